@@ -1,0 +1,48 @@
+//! The language in which schedules are written.
+//!
+//! A schedule is a sequential program for one rank. The engine runs many of its steps at once, and
+//! each in chunks, but only where the result is that of running them one by one: a step waits for
+//! earlier ones that write what it touches or read what it writes, and messages between two ranks
+//! keep their order. Three rules bind every schedule.
+//!
+//! 1. **Nothing is buffered.** A send may not finish until its receive does. The schedule must not
+//!    deadlock when each rank runs only its oldest two unfinished steps.
+//! 2. **Partial results live in scratch.** `Input` holds contributions and is never written,
+//!    `Output` receives finished values only, and an element of `Scratch` may be wider than either.
+//! 3. **Every rank's digest arrives.** Each rank must finish only after a chain of messages from
+//!    every other, each link of which was sent after the one before it was received.
+
+/// Size of the scratch memory that a schedule may use.
+pub(crate) const SCRATCH_BYTES: u64 = 2 << 20;
+
+/// One of the three memories that a call works on.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Place {
+    Input,
+    Output,
+    Scratch,
+}
+
+/// Where a range of elements starts.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Loc {
+    pub(crate) place: Place,
+    pub(crate) offset: u64,
+}
+
+/// One instruction, over `elems` elements, which is never zero.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Step {
+    /// Sends a range. `reduced` tells the link that the receiver has a `with`.
+    Send { peer: u32, elems: u64, from: Loc, reduced: bool },
+    /// Stores the peer's next message, reduced with `with` if there is one. `partial` says that the
+    /// peer sends from its scratch. `with` is either `into` itself or does not overlap it.
+    Recv { peer: u32, elems: u64, partial: bool, with: Option<Loc>, into: Loc },
+    /// The same with a local source, which is also either `into` itself or apart from it.
+    Local { elems: u64, from: Loc, with: Option<Loc>, into: Loc },
+    /// Sends the call's digest alone, once every earlier `Await` has finished. A `claim` replaces
+    /// the length in the digest, for calls whose length differs from pair to pair.
+    Signal { peer: u32, claim: Option<u64> },
+    /// Receives a `Signal`, whose claim must be the same.
+    Await { peer: u32, claim: Option<u64> },
+}

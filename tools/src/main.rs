@@ -1,0 +1,2 @@
+//! The `ringspan` command.
+fn main() {}
