@@ -1,2 +1,50 @@
-//! The `ringspan` command.
-fn main() {}
+//! The `ringspan` command: a launcher for local ranks, and benchmarks of the collectives.
+//!
+//! ```text
+//! ringspan run --ranks 4 -- ./my-program
+//! ringspan bench allreduce --ranks 4
+//! ```
+
+mod launch;
+mod units;
+
+use std::fmt::Display;
+use std::io::Write;
+use std::process::ExitCode;
+
+use clap::{Parser, Subcommand};
+
+/// Collective communication over RDMA and shared memory.
+#[derive(Parser)]
+#[command(name = "ringspan", version, max_term_width = 100)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Start a job of local ranks
+    Run(launch::RunArgs),
+}
+
+fn main() -> ExitCode {
+    let outcome = match Cli::parse().command {
+        Command::Run(args) => launch::run(args),
+    };
+    ExitCode::from(exit_status(outcome))
+}
+
+/// The status to exit with, once any error has been printed.
+fn exit_status(outcome: anyhow::Result<u8>) -> u8 {
+    outcome.unwrap_or_else(|error| {
+        complain(format_args!("{error:#}"));
+        1
+    })
+}
+
+/// Prints a line on stderr. It is one write, so that the lines of several ranks do not mix, and a
+/// closed stderr is no reason to panic.
+fn complain(message: impl Display) {
+    let _ = std::io::stderr().write_all(format!("ringspan: {message}\n").as_bytes());
+}
