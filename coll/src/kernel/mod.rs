@@ -1,0 +1,126 @@
+//! Reduction kernels for host memory.
+//!
+//! Every kernel is the one loop in [`sweep`]: decode a block from each source ([`format`]),
+//! combine the blocks ([`operator`]), and encode the result. [`table`] instantiates the loop for
+//! each type and operator, once for each instruction set in [`isa`]. The arithmetic is plain
+//! IEEE 754 in the default environment ([`float_env`]), so all instruction sets give equal bits.
+
+#![allow(unsafe_code, reason = "kernels read memory that a peer or a NIC can write")]
+
+mod cache;
+mod float_env;
+mod format;
+mod isa;
+mod mean;
+mod operator;
+mod streaming;
+mod sweep;
+mod table;
+#[cfg(test)]
+mod tests;
+
+pub(crate) use cache::cache_bytes;
+
+use crate::element::{Dtype, Op};
+use sweep::Kernel;
+use table::{Family, Table};
+
+/// How the elements of an operand are stored.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Form {
+    /// The user's element type: a rank's contribution, or a finished result.
+    Plain,
+    /// The accumulator type, in which unfinished results are kept and sent.
+    Partial,
+}
+
+/// An operator on one element type, bound to this CPU's kernels.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Reduction {
+    family: &'static Family,
+    ranks: u32,
+}
+
+impl Reduction {
+    /// The reduction over `ranks` contributions, or `None` if the type lacks the operator.
+    #[inline]
+    pub(crate) fn new(dtype: Dtype, op: Op, ranks: u32, reproducible: bool) -> Option<Reduction> {
+        Some(Reduction { family: Table::best().family(dtype, op, reproducible)?, ranks })
+    }
+
+    /// Whether the accumulator is twice as wide as the element. If not, they are the same type.
+    #[inline]
+    pub(crate) fn is_wide(&self) -> bool {
+        self.family.bytes(Form::Partial) != self.family.bytes(Form::Plain)
+    }
+
+    /// Sets `into[i]` to `from[i] op with[i]`, or to `from[i]` if there is no `with`.
+    ///
+    /// `streaming` writes past the cache, and ends with a store fence.
+    ///
+    /// # Safety
+    ///
+    /// Each pointer, of any alignment, must be valid for `elems` elements of its form. `into` must
+    /// be disjoint from each source, or else equal to it and of a form of the same width. A source
+    /// that changes during the call spoils the result and nothing else.
+    #[inline]
+    pub(crate) unsafe fn apply(
+        &self,
+        into: (*mut u8, Form),
+        from: (*const u8, Form),
+        with: Option<(*const u8, Form)>,
+        elems: usize,
+        streaming: bool,
+    ) {
+        // The operators commute, so one kernel serves both orders of a mixed pair.
+        let (from, with) = match with {
+            Some(with @ (_, Form::Plain)) if from.1 == Form::Partial => (with, Some(from)),
+            _ => (from, with),
+        };
+        let kernel = self.family.kernel(into.1, from.1, with.map(|with| with.1));
+        let with = with.unwrap_or(from);
+        // SAFETY: the caller vouches for the operands, and the kernel is the one for their forms.
+        unsafe {
+            if streaming {
+                streaming::apply(self, kernel, into, from, with, elems);
+            } else {
+                self.run(kernel, into.0, from.0, with.0, elems);
+            }
+        }
+    }
+
+    /// Calls a kernel of this family in the floating-point environment that it needs.
+    ///
+    /// # Safety
+    ///
+    /// As for [`Kernel`].
+    #[inline]
+    unsafe fn run(&self, kernel: Kernel, into: *mut u8, a: *const u8, b: *const u8, elems: usize) {
+        // SAFETY: the caller vouches for the operands, and a family comes only from the table of
+        // an instruction set that this CPU has.
+        unsafe {
+            if self.family.is_float() && !float_env::is_default() {
+                float_env::call_in_default(kernel, into, a, b, elems, self.ranks);
+            } else {
+                kernel(into, a, b, elems, self.ranks);
+            }
+        }
+    }
+}
+
+/// Copies with non-temporal stores, where the CPU has them, and ends with a store fence.
+///
+/// # Safety
+///
+/// The two ranges, of any alignment, must be valid for `bytes` and disjoint.
+#[inline]
+pub(crate) unsafe fn copy_streaming(to: *mut u8, from: *const u8, bytes: usize) {
+    // SAFETY: the caller vouches for the ranges, and the fence follows at once.
+    unsafe { streaming::copy(Table::best().stream_lines, to, from, bytes) };
+    streaming::fence();
+}
+
+/// The instruction set in use: `avx512`, `avx2`, `neon` or `portable`.
+pub(crate) fn name() -> &'static str {
+    Table::best().name
+}

@@ -1,0 +1,96 @@
+//! The one loop from which every kernel is made.
+
+use std::marker::PhantomData;
+
+use super::format::Format;
+use super::isa::Isa;
+use super::operator::Operator;
+
+/// Sets `into[i]` to `a[i] op b[i]` for `elems` elements.
+///
+/// It has the C calling convention so that assembly can call it.
+///
+/// # Safety
+///
+/// The CPU must have the kernel's instruction set. Each pointer must be valid for `elems` elements
+/// of its format, and `into` must be disjoint from each source or cover the very same bytes.
+pub(super) type Kernel =
+    unsafe extern "C" fn(into: *mut u8, a: *const u8, b: *const u8, elems: usize, ranks: u32);
+
+/// The body of a kernel, which [`Isa::kernel`] compiles for an instruction set.
+pub(super) trait Body {
+    /// # Safety
+    ///
+    /// As for [`Kernel`].
+    unsafe fn run<I: Isa>(into: *mut u8, a: *const u8, b: *const u8, elems: usize, ranks: u32);
+}
+
+/// Applies `O` to sources in formats `A` and `B`, and stores in format `D`, `N` elements at a time.
+pub(super) struct Sweep<O, D, A, B, const N: usize>(PhantomData<(O, D, A, B)>);
+
+impl<O, D, A, B, const N: usize> Sweep<O, D, A, B, N>
+where
+    O: Operator<D::Lane>,
+    D: Format,
+    A: Format<Lane = D::Lane>,
+    B: Format<Lane = D::Lane>,
+{
+    /// Does the `M` elements from `first` on.
+    ///
+    /// All loads precede all stores, so the compiler needs no proof that the operands are disjoint.
+    /// A loop over single elements would fall back to scalar code when it works in place.
+    ///
+    /// # Safety
+    ///
+    /// As for [`Kernel`], with `first + M` elements.
+    #[inline(always)]
+    unsafe fn block<I: Isa, const M: usize>(
+        (into, a, b): (*mut u8, *const u8, *const u8),
+        first: usize,
+        ranks: u32,
+    ) {
+        // SAFETY: the caller vouches for `I` and for these elements.
+        unsafe {
+            let mut lanes = A::load::<I, M>(a.add(first * A::BYTES), ranks);
+            let others = B::load::<I, M>(b.add(first * B::BYTES), ranks);
+            for i in 0..M {
+                lanes[i] = O::combine(lanes[i], others[i]);
+            }
+            D::store::<I, M>(into.add(first * D::BYTES), lanes, ranks);
+        }
+    }
+}
+
+impl<O, D, A, B, const N: usize> Body for Sweep<O, D, A, B, N>
+where
+    O: Operator<D::Lane>,
+    D: Format,
+    A: Format<Lane = D::Lane>,
+    B: Format<Lane = D::Lane>,
+{
+    #[inline(always)]
+    unsafe fn run<I: Isa>(into: *mut u8, a: *const u8, b: *const u8, elems: usize, ranks: u32) {
+        let mut done = 0;
+        while elems - done >= N {
+            // SAFETY: `N` more elements remain.
+            unsafe { Self::block::<I, N>((into, a, b), done, ranks) };
+            done += N;
+            keep_loop_as_written();
+        }
+        while done < elems {
+            // SAFETY: one more element remains.
+            unsafe { Self::block::<I, 1>((into, a, b), done, ranks) };
+            done += 1;
+            keep_loop_as_written();
+        }
+    }
+}
+
+/// Stops the compiler from vectorising across iterations, and emits no instruction.
+///
+/// It would otherwise transpose several blocks into one, which is far slower than vectorising
+/// each, and would put alias checks and a second vector loop before the last few elements.
+#[inline(always)]
+fn keep_loop_as_written() {
+    std::sync::atomic::compiler_fence(std::sync::atomic::Ordering::SeqCst);
+}
