@@ -77,16 +77,13 @@ impl Reduction {
             Some(with @ (_, Form::Plain)) if from.1 == Form::Partial => (with, Some(from)),
             _ => (from, with),
         };
-        let kernel = self.family.kernel(into.1, from.1, with.map(|with| with.1));
-        let with = with.unwrap_or(from);
-        // SAFETY: the caller vouches for the operands, and the kernel is the one for their forms.
-        unsafe {
-            if streaming {
-                streaming::apply(self, kernel, into, from, with, elems);
-            } else {
-                self.run(kernel, into.0, from.0, with.0, elems);
-            }
+        if streaming {
+            // SAFETY: the contract is the same.
+            return unsafe { streaming::apply(self, into, from, with, elems) };
         }
+        let kernel = self.family.kernel(into.1, from.1, with.map(|with| with.1));
+        // SAFETY: the caller vouches for the operands, and the kernel is the one for their forms.
+        unsafe { self.run(kernel, into.0, from.0, with.unwrap_or(from).0, elems) }
     }
 
     /// Calls a kernel of this family in the floating-point environment that it needs.

@@ -1,9 +1,14 @@
 //! Non-temporal output, which saves reading lines that are about to be overwritten.
 
+use std::hint::black_box;
+use std::marker::PhantomData;
 use std::mem::MaybeUninit;
 use std::ptr;
 
-use super::sweep::Kernel;
+use super::format::Format;
+use super::isa::Isa;
+use super::operator::Operator;
+use super::sweep::{Body, Sweep};
 use super::{Form, Reduction};
 
 /// The unit of a non-temporal write. A line that is only partly written is slow.
@@ -11,6 +16,9 @@ pub(super) const LINE_BYTES: usize = 64;
 
 /// Small enough that the CPU overlaps one tile's stores with the next one's loads.
 const TILE_BYTES: usize = 512;
+
+/// How far ahead sources are asked for. Hardware prefetchers stop at the end of each page.
+const PREFETCH_BYTES: usize = 1024;
 
 /// Copies whole lines past the cache.
 ///
@@ -21,7 +29,7 @@ const TILE_BYTES: usize = 512;
 pub(super) type StreamLines = unsafe fn(to: *mut u8, from: *const u8, lines: usize);
 
 #[repr(align(64))]
-struct Tile(MaybeUninit<[u8; TILE_BYTES]>);
+struct Lines<const BYTES: usize>([u8; BYTES]);
 
 /// Orders earlier non-temporal stores before all later stores.
 #[inline]
@@ -62,37 +70,91 @@ pub(super) unsafe fn copy(stream_lines: StreamLines, to: *mut u8, from: *const u
     }
 }
 
-/// Runs `kernel` into a tile that stays in the first-level cache, and streams each tile out.
+/// Asks for the lines that follow `bytes` at `at` by [`PREFETCH_BYTES`]. Any address will do.
+#[inline(always)]
+fn prefetch(at: *const u8, bytes: usize) {
+    for offset in (0..bytes).step_by(LINE_BYTES) {
+        let line = at.wrapping_add(PREFETCH_BYTES + offset);
+        #[cfg(target_arch = "x86_64")]
+        // SAFETY: a prefetch never faults, and every x86-64 CPU has SSE.
+        unsafe {
+            std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(line.cast());
+        }
+        #[cfg(not(target_arch = "x86_64"))]
+        let _ = line;
+    }
+}
+
+/// A kernel that streams its own output, so that loads, arithmetic and stores all overlap.
 ///
-/// Memory is the limit here, so the extra copy is hidden, and no kernel is needed twice.
+/// Its operands have format `F`, of which `N` elements fill a line. Beyond what any kernel asks, it
+/// must be given whole, aligned lines of output, and be followed by [`fence`].
+pub(super) struct Fused<O, F, const N: usize>(PhantomData<(O, F)>);
+
+impl<O: Operator<F::Lane>, F: Format, const N: usize> Body for Fused<O, F, N> {
+    #[inline(always)]
+    unsafe fn run<I: Isa>(into: *mut u8, a: *const u8, b: *const u8, elems: usize, ranks: u32) {
+        const { assert!(N * F::BYTES == LINE_BYTES) };
+        let mut line = MaybeUninit::<Lines<LINE_BYTES>>::uninit();
+        // Kept in memory, because the compiler builds its vectors backwards from ordinary stores.
+        let line = black_box(line.as_mut_ptr().cast::<u8>());
+        for at in (0..elems / N).map(|index| index * LINE_BYTES) {
+            // SAFETY: one whole line of each operand, which the caller vouches for.
+            unsafe {
+                prefetch(a.add(at), LINE_BYTES);
+                prefetch(b.add(at), LINE_BYTES);
+                Sweep::<O, F, F, F, N>::run::<I>(line, a.add(at), b.add(at), N, ranks);
+                I::stream_lines(into.add(at), line, 1);
+            }
+        }
+    }
+}
+
+/// [`Reduction::apply`] with non-temporal stores.
+///
+/// Where no [`Fused`] kernel fits, the ordinary one fills a tile that stays in the first-level
+/// cache, and the tile is streamed out. That is slower, but needs no second copy of every kernel.
 ///
 /// # Safety
 ///
-/// As for [`Reduction::apply`]. `kernel` must be the reduction's one for these forms.
+/// As for [`Reduction::apply`]. Of two sources in different forms, `from` must be the plain one.
 pub(super) unsafe fn apply(
     reduction: &Reduction,
-    kernel: Kernel,
     into: (*mut u8, Form),
-    a: (*const u8, Form),
-    b: (*const u8, Form),
+    from: (*const u8, Form),
+    with: Option<(*const u8, Form)>,
     elems: usize,
 ) {
     let family = reduction.family;
-    let [into_bytes, a_bytes, b_bytes] = [into.1, a.1, b.1].map(|form| family.bytes(form));
-    let mut tile = Tile(MaybeUninit::uninit());
-    let tile = tile.0.as_mut_ptr().cast::<u8>();
-    let tile_elems = TILE_BYTES / into_bytes;
+    let kernel = family.kernel(into.1, from.1, with.map(|with| with.1));
+    let fused = family.fused.filter(|_| with.is_some());
+    let with = with.unwrap_or(from);
+    let [into_bytes, a_bytes, b_bytes] = [into.1, from.1, with.1].map(|form| family.bytes(form));
+    let (line_elems, tile_elems) = (LINE_BYTES / into_bytes, TILE_BYTES / into_bytes);
+    let mut tile = MaybeUninit::<Lines<TILE_BYTES>>::uninit();
+    let tile = tile.as_mut_ptr().cast::<u8>();
 
-    // A short first tile makes the others start on a line.
+    // A short first tile makes the rest start on a line, if the output is aligned to its elements.
     let mut step = bytes_to_next_line(into.0) / into_bytes;
     let mut done = 0;
     while done < elems {
-        step = step.min(elems - done);
-        // SAFETY: `step` elements remain and fit the tile. The kernel fills what the copy reads,
-        // and has read its sources by then. Nothing reads the output before the fence.
+        let left = elems - done;
+        // SAFETY: each branch does at most the elements that are left. The fused kernel gets whole
+        // lines, and the other fills what the copy reads. Nothing reads the output before the fence.
         unsafe {
-            reduction.run(kernel, tile, a.0.add(done * a_bytes), b.0.add(done * b_bytes), step);
-            copy(family.stream_lines, into.0.add(done * into_bytes), tile, step * into_bytes);
+            let to = into.0.add(done * into_bytes);
+            let (a, b) = (from.0.add(done * a_bytes), with.0.add(done * b_bytes));
+            if let Some(fused) = fused.filter(|_| bytes_to_next_line(to) == 0 && left >= line_elems)
+            {
+                step = left - left % line_elems;
+                reduction.run(fused, to, a, b, step);
+            } else {
+                step = step.min(left);
+                prefetch(a, step * a_bytes);
+                prefetch(b, step * b_bytes);
+                reduction.run(kernel, tile, a, b, step);
+                copy(family.stream_lines, to, tile, step * into_bytes);
+            }
         }
         done += step;
         step = tile_elems;

@@ -7,7 +7,7 @@ use super::format::{Bf16, Bf16Unzipped, F16, Format, Native};
 use super::isa::{self, Isa};
 use super::mean::Mean;
 use super::operator::{And, First, Lane, Max, Min, Operator, Or, Prod, Sum, Xor};
-use super::streaming::StreamLines;
+use super::streaming::{Fused, StreamLines};
 use super::sweep::{Kernel, Sweep};
 use crate::element::{Dtype, Op};
 
@@ -22,6 +22,8 @@ pub(super) struct Family {
     bytes: [usize; 2],
     is_float: bool,
     pub(super) stream_lines: StreamLines,
+    /// A [`Fused`] binary kernel, which only the sums of floats are common enough to deserve.
+    pub(super) fused: Option<Kernel>,
 }
 
 impl Family {
@@ -66,7 +68,16 @@ impl Family {
             bytes: [P::BYTES, Q::BYTES],
             is_float: P::Lane::IS_FLOAT,
             stream_lines: I::stream_lines,
+            fused: None,
         }
+    }
+
+    /// The sum in format `F`, of which `N` elements fill a line.
+    const fn fused_sum<I: Isa, F: Format, const N: usize>() -> Family
+    where
+        Sum: Operator<F::Lane>,
+    {
+        Family { fused: Some(I::kernel::<Fused<Sum, F, N>>), ..Family::new::<I, Sum, F, F, N>() }
     }
 }
 
@@ -104,7 +115,7 @@ const fn family<I: Isa>(dtype: Dtype, op: Op, reproducible: bool) -> Option<&'st
     macro_rules! float {
         ($format:ty, $block:literal, $mean:ty, $mean_block:literal) => {
             match op {
-                Op::Sum => narrow!(Sum, $format, $block),
+                Op::Sum => Some(&const { Family::fused_sum::<I, $format, $block>() }),
                 Op::Prod => narrow!(Prod, $format, $block),
                 Op::Min => narrow!(Min, $format, $block),
                 Op::Max => narrow!(Max, $format, $block),
@@ -126,7 +137,7 @@ const fn family<I: Isa>(dtype: Dtype, op: Op, reproducible: bool) -> Option<&'st
         (Dtype::U32, _) => integer!(u32, u32, 16),
         (Dtype::I64, _) => integer!(i64, u64, 8),
         (Dtype::U64, _) => integer!(u64, u64, 8),
-        (Dtype::F16, _) => float!(F16, 16, Mean<F16>, 16),
+        (Dtype::F16, _) => float!(F16, 32, Mean<F16>, 16),
         (Dtype::Bf16, _) => float!(Bf16Unzipped, 32, Mean<Bf16>, 16),
         (Dtype::F32, _) => float!(Native<f32>, 16, Mean<f32>, 8),
         (Dtype::F64, _) => float!(Native<f64>, 8, Mean<f64>, 4),

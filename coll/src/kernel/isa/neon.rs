@@ -29,6 +29,7 @@ impl Isa for Neon {
     }
 
     #[target_feature(enable = "neon")]
+    #[inline]
     unsafe fn stream_lines(to: *mut u8, from: *const u8, lines: usize) {
         for line in 0..lines {
             // SAFETY: copies one of the caller's lines.

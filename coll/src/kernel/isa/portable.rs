@@ -58,6 +58,7 @@ impl Isa for Portable {
     }
 
     #[cfg(target_arch = "x86_64")]
+    #[inline]
     unsafe fn stream_lines(to: *mut u8, from: *const u8, lines: usize) {
         use std::arch::x86_64::{_mm_loadu_si128, _mm_stream_si128};
         for at in (0..lines * LINE_BYTES).step_by(16) {
@@ -67,6 +68,7 @@ impl Isa for Portable {
     }
 
     #[cfg(not(target_arch = "x86_64"))]
+    #[inline]
     unsafe fn stream_lines(to: *mut u8, from: *const u8, lines: usize) {
         // SAFETY: the caller's ranges are valid and disjoint.
         unsafe { std::ptr::copy_nonoverlapping(from, to, lines * LINE_BYTES) }

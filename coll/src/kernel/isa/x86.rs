@@ -28,6 +28,7 @@ impl Isa for Avx2 {
     }
 
     #[target_feature(enable = "avx2")]
+    #[inline]
     unsafe fn stream_lines(to: *mut u8, from: *const u8, lines: usize) {
         for line in 0..lines {
             // SAFETY: one of the caller's lines, which are aligned in `to`.
@@ -103,6 +104,7 @@ impl Isa for Avx512 {
     }
 
     #[target_feature(enable = "avx512f")]
+    #[inline]
     unsafe fn stream_lines(to: *mut u8, from: *const u8, lines: usize) {
         for line in 0..lines {
             let at = line * LINE_BYTES;
@@ -115,29 +117,33 @@ impl Isa for Avx512 {
 
     #[inline(always)]
     unsafe fn widen_f16<const N: usize>(halves: [u16; N]) -> [f32; N] {
-        // SAFETY: the CPU has AVX-512 and AVX2, and the vector covers both arrays exactly.
+        // SAFETY: the CPU has AVX-512 and AVX2, and each access is to a whole chunk.
         unsafe {
-            if N != 16 {
+            if !N.is_multiple_of(16) {
                 return Avx2::widen_f16(halves);
             }
             let mut floats = [0.0; N];
-            let wide = _mm512_cvtph_ps(_mm256_loadu_si256(halves.as_ptr().cast()));
-            _mm512_storeu_ps(floats.as_mut_ptr(), wide);
+            for (to, from) in floats.chunks_exact_mut(16).zip(halves.chunks_exact(16)) {
+                let wide = _mm512_cvtph_ps(_mm256_loadu_si256(from.as_ptr().cast()));
+                _mm512_storeu_ps(to.as_mut_ptr(), wide);
+            }
             floats
         }
     }
 
     #[inline(always)]
     unsafe fn narrow_f16<const N: usize>(floats: [f32; N]) -> [u16; N] {
-        // SAFETY: the CPU has AVX-512 and AVX2, and the vector covers both arrays exactly.
+        // SAFETY: the CPU has AVX-512 and AVX2, and each access is to a whole chunk.
         unsafe {
-            if N != 16 {
+            if !N.is_multiple_of(16) {
                 return Avx2::narrow_f16(floats);
             }
             let mut halves = [0; N];
-            let wide = _mm512_loadu_ps(floats.as_ptr());
-            let narrow = _mm512_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(wide);
-            _mm256_storeu_si256(halves.as_mut_ptr().cast(), narrow);
+            for (to, from) in halves.chunks_exact_mut(16).zip(floats.chunks_exact(16)) {
+                let wide = _mm512_loadu_ps(from.as_ptr());
+                let narrow = _mm512_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(wide);
+                _mm256_storeu_si256(to.as_mut_ptr().cast(), narrow);
+            }
             halves
         }
     }
