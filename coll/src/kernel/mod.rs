@@ -1,6 +1,6 @@
 //! Reduction kernels for host memory.
 //!
-//! Every kernel is the one loop in [`sweep`]: decode a block from each source ([`format`]),
+//! Every kernel is the one loop in [`sweep`]: decode a block from each source ([`mod@format`]),
 //! combine the blocks ([`operator`]), and encode the result. [`table`] instantiates the loop for
 //! each type and operator, once for each instruction set in [`isa`]. The arithmetic is plain
 //! IEEE 754 in the default environment ([`float_env`]), so all instruction sets give equal bits.
@@ -63,7 +63,7 @@ impl Reduction {
     /// Each pointer, of any alignment, must be valid for `elems` elements of its form. `into` must
     /// be disjoint from each source, or else equal to it and of a form of the same width. A source
     /// that changes during the call spoils the result and nothing else.
-    #[inline]
+    #[inline(always)]
     pub(crate) unsafe fn apply(
         &self,
         into: (*mut u8, Form),
@@ -79,7 +79,7 @@ impl Reduction {
         };
         if streaming {
             // SAFETY: the contract is the same.
-            return unsafe { streaming::apply(self, into, from, with, elems) };
+            return unsafe { streaming::apply(*self, into, from, with, elems) };
         }
         let kernel = self.family.kernel(into.1, from.1, with.map(|with| with.1));
         // SAFETY: the caller vouches for the operands, and the kernel is the one for their forms.
@@ -91,7 +91,7 @@ impl Reduction {
     /// # Safety
     ///
     /// As for [`Kernel`].
-    #[inline]
+    #[inline(always)]
     unsafe fn run(&self, kernel: Kernel, into: *mut u8, a: *const u8, b: *const u8, elems: usize) {
         // SAFETY: the caller vouches for the operands, and a family comes only from the table of
         // an instruction set that this CPU has.

@@ -118,8 +118,9 @@ impl<O: Operator<F::Lane>, F: Format, const N: usize> Body for Fused<O, F, N> {
 /// # Safety
 ///
 /// As for [`Reduction::apply`]. Of two sources in different forms, `from` must be the plain one.
+#[inline(never)]
 pub(super) unsafe fn apply(
-    reduction: &Reduction,
+    reduction: Reduction,
     into: (*mut u8, Form),
     from: (*const u8, Form),
     with: Option<(*const u8, Form)>,
