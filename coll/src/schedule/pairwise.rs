@@ -1,0 +1,99 @@
+//! All-to-all, and calls between two ranks.
+//!
+//! **Steps.** In round d of an all-to-all, each rank sends to the one d ahead and receives from the
+//! one d behind. The rounds depend on the number of ranks alone. Each has one sender for each
+//! receiver, so the engine's window of steps bounds the incast.
+//!
+//! The uneven form starts each round with a signal that claims the pair's count, zero or not. A
+//! signal waits for earlier signals but not for data, so a second sweep sends one more behind each
+//! transfer. The barrier that closes the call then starts on a rank only once its data has
+//! arrived, and one pair's failure fails every rank.
+//!
+//! **Cost.** For p ranks, p - 1 messages, which overlap. The uneven form takes up to 2(p - 1)
+//! latencies for its signals, and log2 p for the barrier.
+//!
+//! **Order.** Nothing is reduced.
+
+use std::ops::Range;
+
+use super::circulant;
+use super::cut::Shards;
+use super::program::{INPUT, OUTPUT, Program};
+
+/// Keeps the steps of one pass few, however many ranks there are.
+const ROUNDS_PER_PASS: u32 = 64;
+
+/// The longest message between two ranks that goes without a claim ahead of it.
+const UNCLAIMED_ELEMS: u64 = 4096;
+
+/// How many passes one sweep over all peers takes.
+pub(super) fn sweep_passes(size: u32) -> u64 {
+    size.div_ceil(ROUNDS_PER_PASS).into()
+}
+
+/// The distances that `pass` of a sweep covers.
+fn distances(size: u32, pass: u64) -> Range<u32> {
+    let at = |pass: u64| u32::try_from(pass * u64::from(ROUNDS_PER_PASS)).unwrap_or(size);
+    at(pass).max(1)..at(pass + 1).min(size)
+}
+
+/// One pass of the sweep that moves the data.
+pub(super) fn all_to_all(p: &mut Program, send: Shards, recv: Shards, claim: bool, pass: u64) {
+    let group = p.group;
+    for distance in distances(group.size, pass) {
+        let (to, from) = (group.ahead(distance), group.behind(distance));
+        let (out, back) = (send.of(to), recv.of(from));
+        if claim {
+            p.signal(to, Some(out.elems));
+            p.wait(from, Some(back.elems));
+        }
+        p.send(to, out.elems, INPUT.plus(out.start));
+        p.recv(from, back.elems, OUTPUT.plus(back.start));
+    }
+    if pass == 0 {
+        let (out, back) = (send.of(group.me), recv.of(group.me));
+        p.copy(out.elems.min(back.elems), INPUT.plus(out.start), OUTPUT.plus(back.start));
+    }
+}
+
+/// One pass of the uneven form, which takes two sweeps.
+pub(super) fn all_to_all_v(p: &mut Program, send: Shards, recv: Shards, pass: u64) {
+    let group = p.group;
+    let sweep = sweep_passes(group.size);
+    if pass < sweep {
+        return all_to_all(p, send, recv, true, pass);
+    }
+    for distance in distances(group.size, pass - sweep) {
+        let (to, from) = (group.ahead(distance), group.behind(distance));
+        if send.of(to).elems > 0 {
+            p.signal(to, None);
+        }
+        if recv.of(from).elems > 0 {
+            p.wait(from, None);
+        }
+    }
+    if pass + 1 == 2 * sweep {
+        circulant::barrier(p);
+    }
+}
+
+/// Sends, receives or both. A claim stands in for an empty message, and lets the ends of a long one
+/// compare lengths before either commits memory to it.
+pub(super) fn send_recv(p: &mut Program, send: Option<(u32, u64)>, recv: Option<(u32, u64)>) {
+    if let Some((_, elems)) = send.filter(|&(to, _)| to == p.group.me) {
+        return p.copy(elems, INPUT, OUTPUT);
+    }
+    let claimed = |&(_, elems): &(u32, u64)| elems == 0 || elems > UNCLAIMED_ELEMS;
+    if let Some((to, elems)) = send.filter(claimed) {
+        p.signal(to, Some(elems));
+    }
+    if let Some((from, elems)) = recv.filter(claimed) {
+        p.wait(from, Some(elems));
+    }
+    if let Some((to, elems)) = send {
+        p.send(to, elems, INPUT);
+    }
+    if let Some((from, elems)) = recv {
+        p.recv(from, elems, OUTPUT);
+    }
+}

@@ -1,0 +1,104 @@
+//! The vocabulary in which phases write their steps.
+
+use super::group::Group;
+use super::step::{Loc, Place, Step};
+
+pub(super) const INPUT: Loc = Loc { place: Place::Input, offset: 0 };
+pub(super) const OUTPUT: Loc = Loc { place: Place::Output, offset: 0 };
+pub(super) const SCRATCH: Loc = Loc { place: Place::Scratch, offset: 0 };
+
+impl Loc {
+    pub(super) fn plus(self, elems: u64) -> Loc {
+        Loc { offset: self.offset + elems, ..self }
+    }
+
+    pub(super) fn in_scratch(self) -> bool {
+        self.place == Place::Scratch
+    }
+}
+
+/// Equal parts of scratch that are used in turn, so that a receive need not wait for the send
+/// before it to complete.
+#[derive(Clone, Copy)]
+pub(super) struct Slots {
+    pub(super) first: Loc,
+    pub(super) elems: u64,
+    /// How many turns earlier passes took.
+    pub(super) used: u64,
+}
+
+impl Slots {
+    pub(super) const COUNT: u64 = 4;
+
+    pub(super) fn turn(self, turn: u32) -> Loc {
+        self.first.plus(self.used.wrapping_add(turn.into()) % Self::COUNT * self.elems)
+    }
+}
+
+/// Appends the steps of one member of a group. It names peers by their index in the group, and
+/// leaves out steps of no elements.
+pub(super) struct Program<'a> {
+    pub(super) group: Group<'a>,
+    steps: &'a mut Vec<Step>,
+}
+
+impl<'a> Program<'a> {
+    pub(super) fn new(group: Group<'a>, steps: &'a mut Vec<Step>) -> Self {
+        Program { group, steps }
+    }
+
+    /// Continues the program in another group.
+    pub(super) fn among<'b>(&'b mut self, group: Group<'b>) -> Program<'b> {
+        Program { group, steps: self.steps }
+    }
+
+    /// Sends a range that the peer stores as it is.
+    pub(super) fn send(&mut self, to: u32, elems: u64, from: Loc) {
+        self.send_operand(to, elems, from, false);
+    }
+
+    /// Sends a range, which the peer reduces on arrival if `reduced`.
+    pub(super) fn send_operand(&mut self, to: u32, elems: u64, from: Loc, reduced: bool) {
+        if elems > 0 {
+            self.steps.push(Step::Send { peer: self.group.rank(to), elems, from, reduced });
+        }
+    }
+
+    /// Stores a range that the peer sends from its input or output.
+    pub(super) fn recv(&mut self, from: u32, elems: u64, into: Loc) {
+        self.recv_operand(from, elems, false, None, into);
+    }
+
+    pub(super) fn recv_operand(
+        &mut self,
+        from: u32,
+        elems: u64,
+        partial: bool,
+        with: Option<Loc>,
+        into: Loc,
+    ) {
+        if elems > 0 {
+            self.steps.push(Step::Recv { peer: self.group.rank(from), elems, partial, with, into });
+        }
+    }
+
+    pub(super) fn copy(&mut self, elems: u64, from: Loc, into: Loc) {
+        if elems > 0 {
+            self.steps.push(Step::Local { elems, from, with: None, into });
+        }
+    }
+
+    pub(super) fn reduce(&mut self, elems: u64, from: Loc, with: Loc, into: Loc) {
+        if elems > 0 {
+            self.steps.push(Step::Local { elems, from, with: Some(with), into });
+        }
+    }
+
+    pub(super) fn signal(&mut self, to: u32, claim: Option<u64>) {
+        self.steps.push(Step::Signal { peer: self.group.rank(to), claim });
+    }
+
+    pub(super) fn wait(&mut self, from: u32, claim: Option<u64>) {
+        self.steps.push(Step::Await { peer: self.group.rank(from), claim });
+    }
+}

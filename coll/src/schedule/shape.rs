@@ -1,0 +1,113 @@
+//! What a schedule needs to know about a call.
+
+/// The kinds of call.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(u8)]
+pub(crate) enum Collective {
+    AllReduce,
+    ReduceScatter,
+    AllGather,
+    Broadcast,
+    Barrier,
+    Reduce,
+    Gather,
+    Scatter,
+    AllToAll,
+    AllGatherV,
+    ReduceScatterV,
+    AllToAllV,
+    SendRecv,
+}
+
+impl Collective {
+    /// Every collective, each at the index of its discriminant.
+    pub(crate) const ALL: [Collective; 13] = [
+        Self::AllReduce,
+        Self::ReduceScatter,
+        Self::AllGather,
+        Self::Broadcast,
+        Self::Barrier,
+        Self::Reduce,
+        Self::Gather,
+        Self::Scatter,
+        Self::AllToAll,
+        Self::AllGatherV,
+        Self::ReduceScatterV,
+        Self::AllToAllV,
+        Self::SendRecv,
+    ];
+
+    pub(crate) fn name(self) -> &'static str {
+        match self {
+            Self::AllReduce => "all_reduce",
+            Self::ReduceScatter => "reduce_scatter",
+            Self::AllGather => "all_gather",
+            Self::Broadcast => "broadcast",
+            Self::Barrier => "barrier",
+            Self::Reduce => "reduce",
+            Self::Gather => "gather",
+            Self::Scatter => "scatter",
+            Self::AllToAll => "all_to_all",
+            Self::AllGatherV => "all_gather_v",
+            Self::ReduceScatterV => "reduce_scatter_v",
+            Self::AllToAllV => "all_to_all_v",
+            Self::SendRecv => "send_recv",
+        }
+    }
+
+    /// Whether the call combines elements, rather than only moving them.
+    pub(crate) fn reduces(self) -> bool {
+        matches!(self, Self::AllReduce | Self::ReduceScatter | Self::Reduce | Self::ReduceScatterV)
+    }
+
+    /// Whether `Shape::elems` counts one shard, rather than the whole vector.
+    pub(super) fn counts_a_shard(self) -> bool {
+        use Collective::{AllGather, AllToAll, Gather, ReduceScatter, Scatter};
+        matches!(self, ReduceScatter | AllGather | Gather | Scatter | AllToAll)
+    }
+}
+
+/// The facts of a call that fit in a few words. All ranks agree on them, except `in_place`.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct Shape {
+    pub(crate) collective: Collective,
+    /// One shard where all shards are equal, zero where only pairs know their lengths, and
+    /// otherwise the whole vector.
+    pub(crate) elems: u64,
+    /// One for calls that only move data.
+    pub(crate) elem_bytes: u64,
+    /// An element of scratch takes twice `elem_bytes`.
+    pub(crate) wide: bool,
+    pub(crate) root: u32,
+    /// Known only to this rank, so it never changes the messages that peers see.
+    pub(crate) in_place: bool,
+}
+
+impl Shape {
+    /// Elements in the whole vector of a group of `size` ranks.
+    pub(super) fn vector_elems(&self, size: u32) -> u64 {
+        self.elems.saturating_mul(if self.collective.counts_a_shard() { size.into() } else { 1 })
+    }
+
+    pub(super) fn scratch_elem_bytes(&self) -> u64 {
+        self.elem_bytes.max(1).saturating_mul(1 + u64::from(self.wide))
+    }
+}
+
+/// Where the shards of a call lie. Each list holds one offset for each rank, and then the total.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Layout<'a> {
+    Even,
+    /// Offsets that all ranks agree on.
+    Uneven(&'a [u64]),
+    /// This rank's own offsets in an uneven all-to-all.
+    Pairs {
+        send: &'a [u64],
+        recv: &'a [u64],
+    },
+    /// The peer and element count of each direction. If one peer is this rank, both are.
+    Peers {
+        send: Option<(u32, u64)>,
+        recv: Option<(u32, u64)>,
+    },
+}
