@@ -1,4 +1,7 @@
 //! The one loop from which every kernel is made.
+//!
+//! Its blocks become vectors only at `opt-level = 3`, and only without debug assertions, which
+//! check every pointer offset. Other builds give the same bits at a fraction of the speed.
 
 use std::marker::PhantomData;
 
