@@ -9,6 +9,8 @@
 //! never touch the same memory.
 
 mod algorithm;
+#[cfg(test)]
+mod check;
 mod circulant;
 mod cost;
 mod cut;

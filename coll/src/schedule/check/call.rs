@@ -1,0 +1,176 @@
+//! A call on all its ranks: their buffers, their steps, and what each must end with.
+
+use std::sync::Arc;
+
+use crate::schedule::Collective::{self, *};
+use crate::schedule::{
+    Algorithm, Layout, LinkCost, SCRATCH_BYTES, Schedule, Shape, Step, Topology,
+};
+
+pub(super) const SHARED_MEMORY: LinkCost =
+    LinkCost { latency_ns: 150.0, message_ns: 30.0, bytes_per_ns: 10.0, eager_bytes: 8192 };
+pub(super) const FABRIC: LinkCost =
+    LinkCost { latency_ns: 1000.0, message_ns: 100.0, bytes_per_ns: 50.0, eager_bytes: 4096 };
+
+pub(super) fn topology(node_of: impl IntoIterator<Item = u32>) -> Arc<Topology> {
+    Arc::new(Topology::new(&Vec::from_iter(node_of), SHARED_MEMORY, FABRIC))
+}
+
+/// `size` ranks, numbered node by node.
+pub(super) fn cluster(size: u32, per_node: u32) -> Arc<Topology> {
+    topology((0..size).map(|rank| rank / per_node))
+}
+
+pub(super) fn shape(collective: Collective, elems: u64) -> Shape {
+    let elem_bytes = if collective.reduces() { 4 } else { 1 };
+    Shape { collective, elems, elem_bytes, wide: false, root: 0, in_place: false }
+}
+
+pub(super) fn offsets(counts: impl IntoIterator<Item = u64>) -> Vec<u64> {
+    let ends = counts.into_iter().scan(0, |end, count| {
+        *end += count;
+        Some(*end)
+    });
+    std::iter::once(0).chain(ends).collect()
+}
+
+/// A range of output: `elems` elements from `index` of one rank's input, or of the sum of all.
+pub(super) struct Expected {
+    pub(super) elems: u64,
+    pub(super) rank: Option<u32>,
+    pub(super) index: u64,
+}
+
+#[derive(Clone, Debug)]
+pub(super) struct Call {
+    pub(super) topology: Arc<Topology>,
+    pub(super) shape: Shape,
+    pub(super) scratch_bytes: u64,
+    pub(super) in_place: Vec<bool>,
+    /// The offsets of uneven shards.
+    pub(super) shards: Vec<u64>,
+    /// Each rank's send and receive offsets, where only pairs know their counts.
+    pub(super) pairs: Vec<(Vec<u64>, Vec<u64>)>,
+}
+
+impl Call {
+    pub(super) fn new(topology: &Arc<Topology>, shape: Shape) -> Call {
+        Call {
+            topology: topology.clone(),
+            shape,
+            scratch_bytes: SCRATCH_BYTES,
+            in_place: vec![shape.in_place; topology.size() as usize],
+            shards: Vec::new(),
+            pairs: Vec::new(),
+        }
+    }
+
+    pub(super) fn with_shards(mut self, counts: impl IntoIterator<Item = u64>) -> Call {
+        self.shards = offsets(counts);
+        self.shape.elems = self.shards[self.shards.len() - 1];
+        self
+    }
+
+    pub(super) fn with_pairs(mut self, count: impl Fn(u32, u32) -> u64) -> Call {
+        let ranks = || 0..self.size();
+        let of = |me| {
+            let send = offsets(ranks().map(|to| count(me, to)));
+            (send, offsets(ranks().map(|from| count(from, me))))
+        };
+        self.pairs = ranks().map(of).collect();
+        self
+    }
+
+    pub(super) fn size(&self) -> u32 {
+        self.topology.size()
+    }
+
+    pub(super) fn layout(&self, rank: u32) -> Layout<'_> {
+        match self.shape.collective {
+            AllGatherV | ReduceScatterV => Layout::Uneven(&self.shards),
+            AllToAllV => {
+                let (send, recv) = &self.pairs[rank as usize];
+                Layout::Pairs { send, recv }
+            }
+            _ => Layout::Even,
+        }
+    }
+
+    pub(super) fn schedule(&self, algorithm: Algorithm, rank: u32) -> Schedule {
+        let shape = Shape { in_place: self.in_place[rank as usize], ..self.shape };
+        Schedule::new(algorithm, &self.topology, self.scratch_bytes, rank, shape, self.layout(rank))
+    }
+
+    pub(super) fn steps(&self, algorithm: Algorithm, rank: u32) -> Vec<Step> {
+        let (schedule, mut steps) = (self.schedule(algorithm, rank), Vec::new());
+        for index in 0..schedule.passes() {
+            schedule.pass(&self.topology, self.layout(rank), index, &mut steps);
+        }
+        steps
+    }
+
+    pub(super) fn programs(&self, algorithm: Algorithm) -> Vec<Vec<Step>> {
+        (0..self.size()).map(|rank| self.steps(algorithm, rank)).collect()
+    }
+
+    /// The start and length of a shard.
+    fn shard(&self, rank: u32) -> (u64, u64) {
+        match self.shards.get(rank as usize..rank as usize + 2) {
+            Some(ends) => (ends[0], ends[1] - ends[0]),
+            None if self.shape.collective.counts_a_shard() => {
+                (u64::from(rank) * self.shape.elems, self.shape.elems)
+            }
+            None => (0, self.shape.elems),
+        }
+    }
+
+    pub(super) fn input_elems(&self, rank: u32) -> u64 {
+        let whole = || self.shard(self.size() - 1).0 + self.shard(self.size() - 1).1;
+        match self.shape.collective {
+            AllReduce | Reduce => self.shape.elems,
+            ReduceScatter | ReduceScatterV | AllToAll => whole(),
+            AllGather | AllGatherV | Gather => self.shard(rank).1,
+            Scatter if rank == self.shape.root => whole(),
+            AllToAllV | SendRecv => self.pairs[rank as usize].0[self.size() as usize],
+            Scatter | Broadcast | Barrier => 0,
+        }
+    }
+
+    /// What the output must hold, from front to back.
+    pub(super) fn expected(&self, me: u32) -> Vec<Expected> {
+        let Shape { collective, elems, root, .. } = self.shape;
+        let (own_start, own_elems) = self.shard(me);
+        let from_each = |range: &dyn Fn(u32) -> (u64, u64)| {
+            let of =
+                |rank| Expected { elems: range(rank).1, rank: Some(rank), index: range(rank).0 };
+            (0..self.size()).map(of).collect()
+        };
+        match collective {
+            Barrier => Vec::new(),
+            Reduce | Gather if me != root => Vec::new(),
+            AllReduce | Reduce => vec![Expected { elems, rank: None, index: 0 }],
+            ReduceScatter | ReduceScatterV => {
+                vec![Expected { elems: own_elems, rank: None, index: own_start }]
+            }
+            Broadcast => vec![Expected { elems, rank: Some(root), index: 0 }],
+            Scatter => vec![Expected { elems, rank: Some(root), index: own_start }],
+            AllGather | AllGatherV | Gather => from_each(&|rank| (0, self.shard(rank).1)),
+            AllToAll => from_each(&|_| (own_start, elems)),
+            AllToAllV | SendRecv => from_each(&|rank| {
+                let ends = &self.pairs[rank as usize].0[me as usize..];
+                (ends[0], ends[1] - ends[0])
+            }),
+        }
+    }
+
+    /// Where the input and the output start in one address space.
+    pub(super) fn addresses(&self, rank: u32) -> (u64, u64) {
+        match self.shape.collective {
+            _ if !self.in_place[rank as usize] => (0, self.input_elems(rank)),
+            AllReduce | Reduce => (0, 0),
+            ReduceScatter | ReduceScatterV => (0, self.shard(rank).0),
+            AllGather | AllGatherV => (self.shard(rank).0, 0),
+            _ => (0, self.input_elems(rank)),
+        }
+    }
+}
