@@ -1,0 +1,271 @@
+//! Completions, the queues that they arrive in, and channels to sleep on.
+
+use std::fmt;
+use std::os::fd::{BorrowedFd, RawFd};
+use std::sync::Arc;
+
+use crate::backend::{Kind, Object};
+use crate::{Device, Error, Result, Status, ffi};
+
+/// What a successful work request did.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum CompletionKind {
+    /// Our send was acknowledged.
+    Send,
+    /// Our write was acknowledged.
+    Write,
+    /// Our read has landed.
+    Read,
+    /// A peer's send has landed in one of our receives.
+    Recv,
+    /// A peer's write with immediate has landed, and used up one of our receives.
+    RecvWrite,
+}
+
+/// The end of one work request.
+///
+/// A device leaves some fields undefined, and on failure most. The methods hide those.
+#[derive(Clone, Copy, Default)]
+#[repr(transparent)]
+pub struct Completion(ffi::ibv_wc);
+
+impl Completion {
+    /// The request's identifier.
+    #[inline]
+    pub fn id(&self) -> u64 {
+        self.0.wr_id
+    }
+
+    /// The number of the local queue pair, which is unique only within its device.
+    #[inline]
+    pub fn qp_number(&self) -> u32 {
+        self.0.qp_num
+    }
+
+    /// How the request ended.
+    #[inline]
+    pub fn status(&self) -> Status {
+        Status(self.0.status)
+    }
+
+    /// Whether the request succeeded.
+    #[inline]
+    pub fn is_ok(&self) -> bool {
+        self.status() == Status::SUCCESS
+    }
+
+    /// Whether the request was discarded because its queue pair had stopped.
+    #[inline]
+    pub fn is_flush(&self) -> bool {
+        self.status() == Status::FLUSHED
+    }
+
+    /// The outcome as a result.
+    ///
+    /// # Errors
+    ///
+    /// If the request failed or was flushed.
+    #[inline]
+    pub fn result(&self) -> Result<()> {
+        if self.is_ok() {
+            return Ok(());
+        }
+        Err(Error::Completion {
+            status: self.status(),
+            vendor_code: self.0.vendor_err,
+            qp_number: self.qp_number(),
+            id: self.id(),
+        })
+    }
+
+    /// What the request did, or `None` if it failed.
+    #[inline]
+    pub fn kind(&self) -> Option<CompletionKind> {
+        match self.0.opcode {
+            _ if !self.is_ok() => None,
+            ffi::IBV_WC_SEND => Some(CompletionKind::Send),
+            ffi::IBV_WC_RDMA_WRITE => Some(CompletionKind::Write),
+            ffi::IBV_WC_RDMA_READ => Some(CompletionKind::Read),
+            ffi::IBV_WC_RECV => Some(CompletionKind::Recv),
+            ffi::IBV_WC_RECV_RDMA_WITH_IMM => Some(CompletionKind::RecvWrite),
+            _ => None,
+        }
+    }
+
+    /// The immediate value, in host order, if this is a successful receive that carries one.
+    #[inline]
+    pub fn imm(&self) -> Option<u32> {
+        // mlx5 sets the flag on the sender's completion too, without a value.
+        let present = self.is_receive() && self.0.wc_flags & ffi::IBV_WC_WITH_IMM != 0;
+        // SAFETY: both fields of the union are plain `u32`s.
+        present.then(|| u32::from_be(unsafe { self.0.__bindgen_anon_1.imm_data }))
+    }
+
+    /// How many bytes arrived, for a successful receive or read. Otherwise 0.
+    #[inline]
+    pub fn bytes(&self) -> u32 {
+        let defined = self.is_receive() || self.kind() == Some(CompletionKind::Read);
+        if defined { self.0.byte_len } else { 0 }
+    }
+
+    #[inline]
+    fn is_receive(&self) -> bool {
+        self.is_ok() && self.0.opcode & ffi::IBV_WC_RECV != 0
+    }
+}
+
+impl fmt::Debug for Completion {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Completion")
+            .field("id", &self.id())
+            .field("qp_number", &self.qp_number())
+            .field("status", &self.status())
+            .field("kind", &self.kind())
+            .field("imm", &self.imm())
+            .field("bytes", &self.bytes())
+            .finish()
+    }
+}
+
+/// Where completions arrive. They keep their order within one send or receive queue, and no more.
+pub struct CompletionQueue {
+    pub(crate) object: Arc<Object>,
+}
+
+impl CompletionQueue {
+    pub(crate) fn new(
+        device: &Device,
+        depth: u32,
+        channel: Option<&CompletionChannel>,
+    ) -> Result<CompletionQueue> {
+        let (backend, channel) = (&device.backend, channel.map(|channel| &channel.object));
+        if let Some(channel) = channel {
+            channel.check_device(backend, "completion channel")?;
+        }
+        let limit = device.limits().max_cqe;
+        let created = match i32::try_from(depth) {
+            // SAFETY: the channel is live, and is this device's.
+            Ok(entries @ 1..) if depth <= limit => unsafe {
+                backend.create_cq(entries, channel.map(|channel| channel.handle))
+            },
+            _ => Err(libc::EINVAL),
+        };
+        let handle = created.map_err(|errno| {
+            Error::call(
+                "ibv_create_cq",
+                errno,
+                format!("{depth} of at most {limit} entries on {}", device.name()),
+            )
+        })?;
+        let parents = channel.into_iter().cloned().collect();
+        Ok(CompletionQueue { object: Arc::new(Object::new(backend, Kind::Cq, handle, parents)) })
+    }
+
+    /// Moves waiting completions to the start of `into` and returns them, without blocking.
+    ///
+    /// The result borrows the array, so the next poll cannot overwrite what is still in use:
+    ///
+    /// ```compile_fail,E0499
+    /// # fn f(cq: &ringspan_verbs::CompletionQueue, into: &mut [ringspan_verbs::Completion]) {
+    /// let first = cq.poll(into).unwrap();
+    /// let second = cq.poll(into).unwrap();
+    /// println!("{first:?} {second:?}");
+    /// # }
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// If the queue itself has failed. A failed request is a [`Completion`] like any other.
+    #[inline]
+    pub fn poll<'a>(&self, into: &'a mut [Completion]) -> Result<&'a [Completion]> {
+        // SAFETY: `Completion` is a transparent `ibv_wc`, and the handle is live.
+        let count = unsafe {
+            let raw = std::slice::from_raw_parts_mut(into.as_mut_ptr().cast(), into.len());
+            self.object.backend.poll_cq(self.object.handle, raw)
+        };
+        // Providers agree only that a failure is negative, so the value is not taken for an errno.
+        usize::try_from(count)
+            .ok()
+            .and_then(|count| into.get(..count))
+            .ok_or_else(|| poll_error(count))
+    }
+
+    /// Asks for one event on the queue's channel when the next completion arrives.
+    ///
+    /// Completions that are already waiting raise none, so arm, poll once more, and then sleep.
+    ///
+    /// # Errors
+    ///
+    /// If the device refuses.
+    pub fn arm(&self) -> Result<()> {
+        // SAFETY: the handle is live.
+        unsafe { self.object.backend.arm_cq(self.object.handle) }
+            .map_err(|errno| Error::call("ibv_req_notify_cq", errno, "any completion"))
+    }
+}
+
+#[cold]
+fn poll_error(code: i32) -> Error {
+    Error::call("ibv_poll_cq", libc::EIO, format!("returned {code}"))
+}
+
+impl fmt::Debug for CompletionQueue {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("CompletionQueue").finish_non_exhaustive()
+    }
+}
+
+/// Wakes a sleeping thread when one of its armed completion queues gets a completion.
+pub struct CompletionChannel {
+    object: Arc<Object>,
+    fd: Option<RawFd>,
+}
+
+impl CompletionChannel {
+    pub(crate) fn new(device: &Device) -> Result<CompletionChannel> {
+        let (handle, fd) = device
+            .backend
+            .create_channel()
+            .map_err(|errno| Error::call("ibv_create_comp_channel", errno, device.name()))?;
+        let object = Arc::new(Object::new(&device.backend, Kind::Channel, handle, Vec::new()));
+        Ok(CompletionChannel { object, fd })
+    }
+
+    /// A descriptor that is readable from when an armed queue fires until [`Self::drain`].
+    /// It is `None` only on a simulated fabric that is stepped.
+    ///
+    /// ```compile_fail,E0505
+    /// # fn f(channel: ringspan_verbs::CompletionChannel) {
+    /// let fd = channel.fd();
+    /// drop(channel);
+    /// println!("{fd:?}");
+    /// # }
+    /// ```
+    pub fn fd(&self) -> Option<BorrowedFd<'_>> {
+        // SAFETY: the descriptor is closed with the channel's object, which outlives `self`.
+        self.fd.map(|fd| unsafe { BorrowedFd::borrow_raw(fd) })
+    }
+
+    /// Takes and acknowledges all events, without blocking, and returns how many there were.
+    ///
+    /// # Errors
+    ///
+    /// If the device has been removed.
+    pub fn drain(&self) -> Result<usize> {
+        let mut events = 0;
+        // SAFETY: the handle is live.
+        while unsafe { self.object.backend.take_cq_event(self.object.handle) }
+            .map_err(|errno| Error::call("ibv_get_cq_event", errno, "completion channel"))?
+        {
+            events += 1;
+        }
+        Ok(events)
+    }
+}
+
+impl fmt::Debug for CompletionChannel {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("CompletionChannel").field("fd", &self.fd).finish()
+    }
+}

@@ -1,0 +1,209 @@
+//! Opening a device, and making the objects that belong directly to it.
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, Ordering};
+use std::{fmt, fs};
+
+use crate::backend::Backend;
+use crate::{
+    AsyncEvent, CompletionChannel, CompletionQueue, Error, Port, PortOptions, ProtectionDomain,
+    Result, ibv,
+};
+
+/// What a device can do, as it reports.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Limits {
+    /// The number of ports, which are numbered from 1.
+    pub ports: u8,
+    /// Queue pairs.
+    pub max_qp: u32,
+    /// Requests in one send or receive queue.
+    pub max_qp_wr: u32,
+    /// Entries in one completion queue.
+    pub max_cqe: u32,
+    /// Scatter-gather entries in one request.
+    pub max_sge: u32,
+    /// Requests in one shared receive queue.
+    pub max_srq_wr: u32,
+    /// Bytes in one memory region.
+    pub max_region_bytes: u64,
+    /// Reads in flight on one queue pair: the lower of the limits for asking and for answering.
+    pub max_reads: u8,
+}
+
+/// Where a device sits in its host. Simulated and software devices sit nowhere.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Locality {
+    /// The nearest NUMA node.
+    pub numa_node: Option<u32>,
+    /// The device's folder under `/sys/devices`. Near devices share a long prefix.
+    pub pci_path: Option<PathBuf>,
+}
+
+impl Locality {
+    fn read(sysfs: &Path) -> Locality {
+        let pci_path = fs::canonicalize(sysfs.join("device")).ok();
+        // The kernel writes -1 when it does not know.
+        let node = fs::read_to_string(sysfs.join("device/numa_node")).unwrap_or_default();
+        Locality { numa_node: node.trim().parse().ok(), pci_path }
+    }
+}
+
+/// An open RDMA device. Clones share it, and it closes once they and all its objects are gone.
+#[derive(Clone)]
+pub struct Device {
+    pub(crate) backend: Arc<dyn Backend>,
+    facts: Arc<Facts>,
+}
+
+struct Facts {
+    name: String,
+    limits: Limits,
+    psn: AtomicU32,
+}
+
+impl Device {
+    /// The names of this host's devices, which may be none.
+    ///
+    /// # Errors
+    ///
+    /// If libibverbs is missing or too old, or may not list the devices.
+    pub fn names() -> Result<Vec<String>> {
+        ibv::device_names()
+    }
+
+    /// Opens the device with this name, such as `mlx5_0`.
+    ///
+    /// # Errors
+    ///
+    /// As [`Device::names`], or if there is no such device or this process may not use it.
+    pub fn open(name: &str) -> Result<Device> {
+        Device::new(name.into(), Arc::new(ibv::Context::open(name)?))
+    }
+
+    pub(crate) fn new(name: String, backend: Arc<dyn Backend>) -> Result<Device> {
+        let attr = backend
+            .query_device()
+            .map_err(|errno| Error::call("ibv_query_device", errno, &name))?;
+        let count = |value: i32| u32::try_from(value).unwrap_or(0);
+        let reads = count(attr.max_qp_rd_atom.min(attr.max_qp_init_rd_atom));
+        let limits = Limits {
+            ports: attr.phys_port_cnt,
+            max_qp: count(attr.max_qp),
+            max_qp_wr: count(attr.max_qp_wr),
+            max_cqe: count(attr.max_cqe),
+            max_sge: count(attr.max_sge),
+            max_srq_wr: count(attr.max_srq_wr),
+            max_region_bytes: attr.max_mr_size,
+            max_reads: u8::try_from(reads).unwrap_or(u8::MAX),
+        };
+        let psn = AtomicU32::new(backend.psn_seed());
+        Ok(Device { backend, facts: Arc::new(Facts { name, limits, psn }) })
+    }
+
+    /// The device's name.
+    pub fn name(&self) -> &str {
+        &self.facts.name
+    }
+
+    /// The device's limits.
+    pub fn limits(&self) -> &Limits {
+        &self.facts.limits
+    }
+
+    /// Where the device sits, read from sysfs.
+    pub fn locality(&self) -> Locality {
+        self.backend.sysfs_path().map(|sysfs| Locality::read(&sysfs)).unwrap_or_default()
+    }
+
+    /// Finds an active port and chooses its address, from the device's tables as they are now.
+    ///
+    /// # Errors
+    ///
+    /// If no port is active and has the GID and partition key asked for.
+    pub fn port(&self, options: &PortOptions) -> Result<Port> {
+        Port::choose(self, options)
+    }
+
+    /// Makes a protection domain.
+    ///
+    /// # Errors
+    ///
+    /// If the device refuses.
+    pub fn alloc_pd(&self) -> Result<ProtectionDomain> {
+        ProtectionDomain::new(self)
+    }
+
+    /// Makes a channel on which a thread can sleep until a completion arrives.
+    ///
+    /// # Errors
+    ///
+    /// If the process is out of file descriptors.
+    pub fn create_channel(&self) -> Result<CompletionChannel> {
+        CompletionChannel::new(self)
+    }
+
+    /// Makes a completion queue of at least `depth` entries.
+    ///
+    /// Size it for every request that can be outstanding, signalled or not: an error completes
+    /// them all, and a queue that overruns is dead.
+    ///
+    /// # Errors
+    ///
+    /// If the depth is 0 or above the device's limit, the channel is another device's, or locked
+    /// memory has run out.
+    pub fn create_cq(
+        &self,
+        depth: u32,
+        channel: Option<&CompletionChannel>,
+    ) -> Result<CompletionQueue> {
+        CompletionQueue::new(self, depth, channel)
+    }
+
+    /// Takes the next asynchronous event, without blocking. On a real device this is a system call.
+    ///
+    /// # Errors
+    ///
+    /// If the device has been removed.
+    pub fn poll_event(&self) -> Result<Option<AsyncEvent>> {
+        self.backend
+            .take_async_event()
+            .map_err(|errno| Error::call("ibv_get_async_event", errno, self.name()))
+    }
+
+    /// A first packet sequence number far from the last, so that a late packet for a destroyed
+    /// queue pair does not fit a new one that has its number.
+    pub(crate) fn next_psn(&self) -> u32 {
+        self.facts.psn.fetch_add(0x9e_3779, Ordering::Relaxed) & 0xff_ffff
+    }
+}
+
+impl fmt::Debug for Device {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Device").field(&self.name()).finish()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn locality_follows_the_sysfs_link() {
+        let root = std::env::temp_dir().join(format!("ringspan-sysfs-{}", std::process::id()));
+        let pci = root.join("pci0000:00/0000:00:01.0");
+        fs::create_dir_all(&pci).unwrap();
+        assert_eq!(Locality::read(&root), Locality::default());
+        std::os::unix::fs::symlink(&pci, root.join("device")).unwrap();
+        for (text, numa_node) in [("1\n", Some(1)), ("-1\n", None)] {
+            fs::write(pci.join("numa_node"), text).unwrap();
+            assert_eq!(
+                Locality::read(&root),
+                Locality { numa_node, pci_path: pci.canonicalize().ok() }
+            );
+        }
+        fs::remove_dir_all(root).unwrap();
+    }
+}

@@ -1,0 +1,374 @@
+//! [`Backend`] on libibverbs. A handle is the address of the library's object.
+
+use std::ffi::{CStr, OsStr, c_char};
+use std::os::fd::RawFd;
+use std::os::unix::ffi::OsStrExt;
+use std::path::PathBuf;
+use std::time::{SystemTime, UNIX_EPOCH};
+use std::{fs, io, process, ptr};
+
+use super::library::Library;
+use crate::backend::{Backend, Handle, Keys, Kind, QpParents, Sys};
+use crate::event::Subject;
+use crate::{AsyncEvent, Error, Result, ffi};
+
+/// The devices present when it was made.
+struct DeviceList {
+    library: &'static Library,
+    /// Null if the kernel has no RDMA support.
+    list: *mut *mut ffi::ibv_device,
+    len: usize,
+}
+
+impl DeviceList {
+    fn new() -> Result<DeviceList> {
+        let library = Library::get()?;
+        let mut len = 0;
+        // SAFETY: `len` is a valid place for the count.
+        match created(unsafe { (library.ibv_get_device_list)(&mut len) }) {
+            Ok(list) => Ok(DeviceList { library, list, len: usize::try_from(len).unwrap_or(0) }),
+            Err(libc::ENOSYS) => Ok(DeviceList { library, list: ptr::null_mut(), len: 0 }),
+            Err(errno) => Err(Error::call("ibv_get_device_list", errno, "all devices")),
+        }
+    }
+
+    fn iter(&self) -> impl Iterator<Item = (String, *mut ffi::ibv_device)> {
+        (0..self.len).map(|index| {
+            // SAFETY: the list holds `len` devices until it is dropped.
+            let (device, name) = unsafe { (*self.list.add(index), &(**self.list.add(index)).name) };
+            (text(name).to_string_lossy().into_owned(), device)
+        })
+    }
+}
+
+impl Drop for DeviceList {
+    fn drop(&mut self) {
+        if !self.list.is_null() {
+            // SAFETY: the list is ours. Devices opened from it stay valid.
+            unsafe { (self.library.ibv_free_device_list)(self.list) };
+        }
+    }
+}
+
+pub(crate) fn device_names() -> Result<Vec<String>> {
+    Ok(DeviceList::new()?.iter().map(|(name, _)| name).collect())
+}
+
+pub(crate) struct Context {
+    library: &'static Library,
+    raw: *mut ffi::ibv_context,
+    /// The provider's data path, which the C header reaches through inline functions.
+    ops: DataPath,
+    sysfs: PathBuf,
+    /// A forked child shares our kernel objects, so it must not destroy them.
+    owner: u32,
+}
+
+type Post<Queue, Request> =
+    unsafe extern "C" fn(*mut Queue, *mut Request, *mut *mut Request) -> i32;
+
+struct DataPath {
+    post_send: Post<ffi::ibv_qp, ffi::ibv_send_wr>,
+    post_recv: Post<ffi::ibv_qp, ffi::ibv_recv_wr>,
+    post_srq_recv: Post<ffi::ibv_srq, ffi::ibv_recv_wr>,
+    poll_cq: unsafe extern "C" fn(*mut ffi::ibv_cq, i32, *mut ffi::ibv_wc) -> i32,
+    req_notify_cq: unsafe extern "C" fn(*mut ffi::ibv_cq, i32) -> i32,
+}
+
+impl DataPath {
+    fn new(ops: &ffi::ibv_context_ops) -> Option<DataPath> {
+        Some(DataPath {
+            post_send: ops.post_send?,
+            post_recv: ops.post_recv?,
+            post_srq_recv: ops.post_srq_recv?,
+            poll_cq: ops.poll_cq?,
+            req_notify_cq: ops.req_notify_cq?,
+        })
+    }
+}
+
+// SAFETY: libibverbs objects may be used from any thread.
+unsafe impl Send for Context {}
+// SAFETY: libibverbs and its providers lock internally.
+unsafe impl Sync for Context {}
+
+impl Context {
+    pub(crate) fn open(name: &str) -> Result<Context> {
+        let devices = DeviceList::new()?;
+        let library = devices.library;
+        let Some((_, device)) = devices.iter().find(|(other, _)| other == name) else {
+            let present = devices.iter().map(|(name, _)| name).collect();
+            return Err(Error::NoDevice { name: name.into(), present });
+        };
+        let fail = |errno| Error::call("ibv_open_device", errno, name);
+        // SAFETY: the list keeps `device` alive, and `raw` is read only if the open succeeded.
+        unsafe {
+            let raw = created((library.ibv_open_device)(device)).map_err(fail)?;
+            let Some(ops) = DataPath::new(&(*raw).ops) else {
+                (library.ibv_close_device)(raw);
+                return Err(fail(libc::EOPNOTSUPP));
+            };
+            let sysfs = text(&(*device).ibdev_path).into();
+            let context = Context { library, raw, ops, sysfs, owner: process::id() };
+            set_nonblocking((*raw).async_fd).map_err(fail)?;
+            Ok(context)
+        }
+    }
+}
+
+impl Drop for Context {
+    fn drop(&mut self) {
+        if self.owner == process::id() {
+            // SAFETY: every object of this context holds it alive, so none is left.
+            unsafe { (self.library.ibv_close_device)(self.raw) };
+        }
+    }
+}
+
+impl Backend for Context {
+    fn query_device(&self) -> Sys<ffi::ibv_device_attr> {
+        let mut attr = ffi::ibv_device_attr::default();
+        // SAFETY: the context is open and `attr` is writable.
+        checked(unsafe { (self.library.ibv_query_device)(self.raw, &mut attr) }).map(|()| attr)
+    }
+
+    fn query_port(&self, port: u8) -> Sys<ffi::ibv_port_attr> {
+        let mut attr = ffi::ibv_port_attr::default();
+        // SAFETY: the exported function fills a prefix of the structure, up to `flags`.
+        checked(unsafe { (self.library.ibv_query_port)(self.raw, port, (&raw mut attr).cast()) })?;
+        Ok(attr)
+    }
+
+    fn query_gid(&self, port: u8, index: u8) -> Sys<ffi::ibv_gid_entry> {
+        let mut entry = ffi::ibv_gid_entry::default();
+        let (query, size) = (self.library._ibv_query_gid_ex, size_of_val(&entry));
+        // SAFETY: the context is open and `entry` is `size` writable bytes.
+        checked(unsafe { query(self.raw, port.into(), index.into(), &mut entry, 0, size) })?;
+        Ok(entry)
+    }
+
+    fn query_pkey(&self, port: u8, index: u16) -> Sys<u16> {
+        let mut pkey = 0;
+        // SAFETY: the context is open and `pkey` is writable.
+        checked(unsafe { (self.library.ibv_query_pkey)(self.raw, port, index.into(), &mut pkey) })?;
+        Ok(u16::from_be(pkey))
+    }
+
+    fn port_gbps(&self, port: u8) -> Option<f64> {
+        // Such as "400 Gb/sec (4X NDR)".
+        let rate = fs::read_to_string(self.sysfs.join(format!("ports/{port}/rate"))).ok()?;
+        rate.split_whitespace().next()?.parse().ok()
+    }
+
+    fn sysfs_path(&self) -> Option<PathBuf> {
+        Some(self.sysfs.clone())
+    }
+
+    fn psn_seed(&self) -> u32 {
+        self.owner ^ SystemTime::now().duration_since(UNIX_EPOCH).map_or(0, |t| t.subsec_nanos())
+    }
+
+    fn take_async_event(&self) -> Sys<Option<AsyncEvent>> {
+        let mut raw = ffi::ibv_async_event::default();
+        // SAFETY: the context is open and `raw` is writable.
+        if !taken(unsafe { (self.library.ibv_get_async_event)(self.raw, &mut raw) })? {
+            return Ok(None);
+        }
+        let mut event = AsyncEvent { kind: raw.event_type, subject: 0 };
+        // SAFETY: the kind selects the union's field, and destroying a queue pair blocks until its
+        // events have been acknowledged.
+        unsafe {
+            event.subject = match event.describe().0 {
+                Subject::Port => raw.element.port_num.cast_unsigned(),
+                Subject::QueuePair => (*raw.element.qp).qp_num,
+                Subject::Other => 0,
+            };
+            (self.library.ibv_ack_async_event)(&mut raw);
+        }
+        Ok(Some(event))
+    }
+
+    fn alloc_pd(&self) -> Sys<Handle> {
+        // SAFETY: the context is open.
+        Ok(created(unsafe { (self.library.ibv_alloc_pd)(self.raw) })? as Handle)
+    }
+
+    fn create_channel(&self) -> Sys<(Handle, Option<RawFd>)> {
+        // SAFETY: the context is open, and the channel is used only if it was made.
+        unsafe {
+            let channel = created((self.library.ibv_create_comp_channel)(self.raw))?;
+            if let Err(errno) = set_nonblocking((*channel).fd) {
+                (self.library.ibv_destroy_comp_channel)(channel);
+                return Err(errno);
+            }
+            Ok((channel as Handle, Some((*channel).fd)))
+        }
+    }
+
+    unsafe fn register(
+        &self,
+        pd: Handle,
+        at: *mut u8,
+        bytes: usize,
+        access: u32,
+    ) -> Sys<(Handle, Keys)> {
+        // Only this entry point drops optional flags, such as relaxed ordering, on old kernels.
+        let register = self.library.ibv_reg_mr_iova2;
+        // SAFETY: `pd` is live, and the kernel checks the range.
+        unsafe {
+            let mr = created(register(pd as _, at.cast(), bytes, at as u64, access))?;
+            Ok((mr as Handle, Keys { local: (*mr).lkey, remote: (*mr).rkey }))
+        }
+    }
+
+    unsafe fn create_cq(&self, depth: i32, channel: Option<Handle>) -> Sys<Handle> {
+        let (create, channel) = (self.library.ibv_create_cq, channel.unwrap_or(0));
+        // SAFETY: the channel is live or null.
+        Ok(created(unsafe { create(self.raw, depth, ptr::null_mut(), channel as _, 0) })? as Handle)
+    }
+
+    unsafe fn create_srq(&self, pd: Handle, attr: ffi::ibv_srq_attr) -> Sys<Handle> {
+        let mut init = ffi::ibv_srq_init_attr { srq_context: ptr::null_mut(), attr };
+        // SAFETY: `pd` is live.
+        Ok(created(unsafe { (self.library.ibv_create_srq)(pd as _, &mut init) })? as Handle)
+    }
+
+    unsafe fn create_qp(
+        &self,
+        parents: &QpParents,
+        cap: &mut ffi::ibv_qp_cap,
+    ) -> Sys<(Handle, u32)> {
+        let mut init = ffi::ibv_qp_init_attr {
+            send_cq: parents.send_cq as _,
+            recv_cq: parents.recv_cq as _,
+            srq: parents.srq.unwrap_or(0) as _,
+            cap: *cap,
+            qp_type: ffi::IBV_QPT_RC,
+            ..Default::default()
+        };
+        // SAFETY: the parents are live, and the queue pair is read only if it was made.
+        unsafe {
+            let qp = created((self.library.ibv_create_qp)(parents.pd as _, &mut init))?;
+            *cap = init.cap;
+            Ok((qp as Handle, (*qp).qp_num))
+        }
+    }
+
+    unsafe fn modify_qp(&self, qp: Handle, mut attr: ffi::ibv_qp_attr, mask: u32) -> Sys<()> {
+        if self.owner != process::id() {
+            return Err(libc::ECHILD);
+        }
+        // SAFETY: `qp` is live.
+        checked(unsafe { (self.library.ibv_modify_qp)(qp as _, &mut attr, mask.cast_signed()) })
+    }
+
+    unsafe fn destroy(&self, kind: Kind, handle: Handle) -> Sys<()> {
+        if self.owner != process::id() {
+            return Err(libc::ECHILD);
+        }
+        // SAFETY: the handle is a live one of this kind.
+        checked(unsafe {
+            match kind {
+                Kind::Pd => (self.library.ibv_dealloc_pd)(handle as _),
+                Kind::Mr => (self.library.ibv_dereg_mr)(handle as _),
+                Kind::Channel => (self.library.ibv_destroy_comp_channel)(handle as _),
+                Kind::Cq => (self.library.ibv_destroy_cq)(handle as _),
+                Kind::Srq => (self.library.ibv_destroy_srq)(handle as _),
+                Kind::Qp => (self.library.ibv_destroy_qp)(handle as _),
+            }
+        })
+    }
+
+    unsafe fn post_send(
+        &self,
+        qp: Handle,
+        first: *mut ffi::ibv_send_wr,
+        bad: &mut *mut ffi::ibv_send_wr,
+    ) -> i32 {
+        // SAFETY: `qp` is live and the chain is valid.
+        unsafe { (self.ops.post_send)(qp as _, first, bad) }
+    }
+
+    unsafe fn post_recv(
+        &self,
+        qp: Handle,
+        first: *mut ffi::ibv_recv_wr,
+        bad: &mut *mut ffi::ibv_recv_wr,
+    ) -> i32 {
+        // SAFETY: `qp` is live and the chain is valid.
+        unsafe { (self.ops.post_recv)(qp as _, first, bad) }
+    }
+
+    unsafe fn post_srq_recv(
+        &self,
+        srq: Handle,
+        first: *mut ffi::ibv_recv_wr,
+        bad: &mut *mut ffi::ibv_recv_wr,
+    ) -> i32 {
+        // SAFETY: `srq` is live and the chain is valid.
+        unsafe { (self.ops.post_srq_recv)(srq as _, first, bad) }
+    }
+
+    unsafe fn poll_cq(&self, cq: Handle, into: &mut [ffi::ibv_wc]) -> i32 {
+        let room = i32::try_from(into.len()).unwrap_or(i32::MAX);
+        // SAFETY: `cq` is live and `into` has room for `room` entries.
+        unsafe { (self.ops.poll_cq)(cq as _, room, into.as_mut_ptr()) }
+    }
+
+    unsafe fn arm_cq(&self, cq: Handle) -> Sys<()> {
+        // SAFETY: `cq` is live.
+        checked(unsafe { (self.ops.req_notify_cq)(cq as _, 0) })
+    }
+
+    unsafe fn take_cq_event(&self, channel: Handle) -> Sys<bool> {
+        let (mut cq, mut user) = (ptr::null_mut(), ptr::null_mut());
+        // SAFETY: the channel is live, and destroying the queue that an event names blocks until
+        // the event has been acknowledged.
+        unsafe {
+            let found = taken((self.library.ibv_get_cq_event)(channel as _, &mut cq, &mut user))?;
+            if found {
+                (self.library.ibv_ack_cq_events)(cq, 1);
+            }
+            Ok(found)
+        }
+    }
+}
+
+fn text(field: &[c_char]) -> &OsStr {
+    // SAFETY: `c_char` is one byte, whatever its sign.
+    let bytes = unsafe { std::slice::from_raw_parts(field.as_ptr().cast::<u8>(), field.len()) };
+    OsStr::from_bytes(CStr::from_bytes_until_nul(bytes).map_or(bytes, CStr::to_bytes))
+}
+
+fn last_errno() -> i32 {
+    io::Error::last_os_error().raw_os_error().filter(|&errno| errno != 0).unwrap_or(libc::EIO)
+}
+
+fn created<T>(object: *mut T) -> Sys<*mut T> {
+    if object.is_null() { Err(last_errno()) } else { Ok(object) }
+}
+
+/// Functions and providers disagree on whether to return the errno, its negation, or -1.
+fn checked(code: i32) -> Sys<()> {
+    match code {
+        0 => Ok(()),
+        -1 => Err(last_errno()),
+        errno => Err(errno.saturating_abs()),
+    }
+}
+
+/// Whether a read of a non-blocking event descriptor found an event.
+fn taken(code: i32) -> Sys<bool> {
+    match checked(code) {
+        Ok(()) => Ok(true),
+        Err(libc::EAGAIN) => Ok(false),
+        Err(errno) => Err(errno),
+    }
+}
+
+fn set_nonblocking(fd: RawFd) -> Sys<()> {
+    // SAFETY: these calls touch no memory.
+    checked(unsafe {
+        libc::fcntl(fd, libc::F_SETFL, libc::fcntl(fd, libc::F_GETFL) | libc::O_NONBLOCK)
+    })
+}

@@ -1,0 +1,11 @@
+//! The real device: libibverbs, loaded at run time.
+
+#[rustfmt::skip]
+#[allow(dead_code, non_camel_case_types, non_upper_case_globals, unreachable_pub)]
+#[allow(clippy::undocumented_unsafe_blocks)]
+pub(crate) mod bindings;
+mod context;
+mod library;
+
+pub(crate) use context::{Context, device_names};
+pub use library::enable_fork_safety;

@@ -1,0 +1,211 @@
+//! Protection domains and the memory registered in them.
+
+use std::fmt;
+use std::sync::Arc;
+
+use memmap2::{MmapOptions, MmapRaw};
+
+use crate::backend::{Keys, Kind, Object};
+use crate::{Device, Error, Port, PreparedQueuePair, QpOptions, Result, SharedReceiveQueue, ffi};
+
+bitflags::bitflags! {
+    /// What may be done to a region. The local device may always read it.
+    #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+    pub struct Access: u32 {
+        /// Receives and reads may land in it.
+        const LOCAL_WRITE = ffi::IBV_ACCESS_LOCAL_WRITE;
+        /// Peers may write it. This needs `LOCAL_WRITE` too.
+        const REMOTE_WRITE = ffi::IBV_ACCESS_REMOTE_WRITE;
+        /// Peers may read it.
+        const REMOTE_READ = ffi::IBV_ACCESS_REMOTE_READ;
+        /// Writes may land out of order, which is faster on some hosts. A receive completion still
+        /// covers all earlier writes. Ignored where unsupported.
+        const RELAXED_ORDERING = ffi::IBV_ACCESS_RELAXED_ORDERING;
+    }
+}
+
+/// A set of regions and queue pairs. A peer of any of its queue pairs can use the remote key of
+/// any of its regions.
+#[derive(Clone)]
+pub struct ProtectionDomain {
+    pub(crate) object: Arc<Object>,
+    device: Device,
+}
+
+impl ProtectionDomain {
+    pub(crate) fn new(device: &Device) -> Result<ProtectionDomain> {
+        let handle = device
+            .backend
+            .alloc_pd()
+            .map_err(|errno| Error::call("ibv_alloc_pd", errno, device.name()))?;
+        let object = Arc::new(Object::new(&device.backend, Kind::Pd, handle, Vec::new()));
+        Ok(ProtectionDomain { object, device: device.clone() })
+    }
+
+    /// The device that this belongs to.
+    pub fn device(&self) -> &Device {
+        &self.device
+    }
+
+    /// Pins and registers the caller's own memory.
+    ///
+    /// # Safety
+    ///
+    /// The range must stay mapped until the region has been deregistered. With `REMOTE_WRITE`, a
+    /// peer can change it at any moment, so hold no reference to bytes that one may be writing.
+    ///
+    /// # Errors
+    ///
+    /// If the range is empty or unmapped, is read-only and `LOCAL_WRITE` is asked for, or does not
+    /// fit in the locked-memory limit.
+    pub unsafe fn register(
+        &self,
+        start: *mut u8,
+        bytes: usize,
+        access: Access,
+    ) -> Result<MemoryRegion> {
+        let backend = &self.object.backend;
+        let registered = if bytes == 0 || start.addr().checked_add(bytes).is_none() {
+            Err(libc::EINVAL)
+        } else {
+            // SAFETY: the handle is live, and the caller answers for the memory.
+            unsafe { backend.register(self.object.handle, start, bytes, access.bits()) }
+        };
+        let (handle, keys) = registered.map_err(|errno| {
+            Error::call("ibv_reg_mr", errno, format!("{bytes} bytes on {}", self.device.name()))
+        })?;
+        let object = Object::new(backend, Kind::Mr, handle, vec![Arc::clone(&self.object)]);
+        Ok(MemoryRegion { object, keys, start: start.expose_provenance(), bytes, owned: None })
+    }
+
+    /// Allocates zeroed, page-aligned memory and registers it. The region owns it.
+    ///
+    /// # Errors
+    ///
+    /// If `bytes` is 0, or does not fit in memory or in the locked-memory limit.
+    pub fn alloc(&self, bytes: usize, access: Access) -> Result<MemoryRegion> {
+        let map = MmapOptions::new().len(bytes).map_anon().map_err(|error| {
+            Error::call(
+                "mmap",
+                error.raw_os_error().unwrap_or(libc::ENOMEM),
+                format!("{bytes} bytes"),
+            )
+        })?;
+        let map = MmapRaw::from(map);
+        // SAFETY: the region unmaps the memory only once deregistered, and lends no reference to it.
+        let mut region = unsafe { self.register(map.as_mut_ptr(), bytes, access) }?;
+        region.owned = Some(map);
+        Ok(region)
+    }
+
+    /// Makes a receive queue for several queue pairs to share.
+    ///
+    /// # Errors
+    ///
+    /// If `depth` or `max_sge` is beyond the device's limits, or locked memory has run out.
+    pub fn create_srq(&self, depth: u32, max_sge: u32) -> Result<SharedReceiveQueue> {
+        SharedReceiveQueue::new(self, depth, max_sge)
+    }
+
+    /// Makes a reliable-connected queue pair on `port`, ready to have receives posted.
+    ///
+    /// # Errors
+    ///
+    /// If the port or a queue is another device's, an option is beyond the device's limits, or
+    /// locked memory has run out.
+    pub fn create_qp(&self, port: &Port, options: &QpOptions<'_>) -> Result<PreparedQueuePair> {
+        PreparedQueuePair::new(self, port, options)
+    }
+}
+
+impl fmt::Debug for ProtectionDomain {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("ProtectionDomain").field(&self.device.name()).finish()
+    }
+}
+
+/// Registered memory. Dropping it deregisters it, then frees the memory if it owns it.
+///
+/// The device may be writing the bytes, so a region lends only a raw pointer:
+///
+/// ```compile_fail,E0308
+/// fn bytes(region: &ringspan_verbs::MemoryRegion) -> &[u8] {
+///     region
+/// }
+/// ```
+///
+/// Its keys cannot be had once it is deregistered:
+///
+/// ```compile_fail,E0382
+/// fn key(region: ringspan_verbs::MemoryRegion) -> u32 {
+///     region.deregister().unwrap();
+///     region.rkey()
+/// }
+/// ```
+pub struct MemoryRegion {
+    object: Object,
+    keys: Keys,
+    start: usize,
+    bytes: usize,
+    owned: Option<MmapRaw>,
+}
+
+impl MemoryRegion {
+    /// The first byte.
+    #[inline]
+    pub fn as_ptr(&self) -> *mut u8 {
+        std::ptr::with_exposed_provenance_mut(self.start)
+    }
+
+    /// The address of the first byte, as work requests give it.
+    #[inline]
+    pub fn addr(&self) -> u64 {
+        self.start as u64
+    }
+
+    /// The length in bytes.
+    #[inline]
+    #[expect(clippy::len_without_is_empty, reason = "an empty range cannot be registered")]
+    pub fn len(&self) -> usize {
+        self.bytes
+    }
+
+    /// The key for local work requests.
+    #[inline]
+    pub fn lkey(&self) -> u32 {
+        self.keys.local
+    }
+
+    /// The key for peers.
+    #[inline]
+    pub fn rkey(&self) -> u32 {
+        self.keys.remote
+    }
+
+    /// Deregisters the region, after which no device touches its memory.
+    ///
+    /// # Errors
+    ///
+    /// If the device refuses. It may then still write the memory, so the caller must leak what it
+    /// passed to [`ProtectionDomain::register`]. Memory that the region owns is leaked for it.
+    pub fn deregister(mut self) -> Result<()> {
+        self.release()
+    }
+
+    fn release(&mut self) -> Result<()> {
+        self.object.destroy().inspect_err(|_| std::mem::forget(self.owned.take()))
+    }
+}
+
+impl Drop for MemoryRegion {
+    fn drop(&mut self) {
+        // `deregister` is the way to hear of a failure.
+        let _ = self.release();
+    }
+}
+
+impl fmt::Debug for MemoryRegion {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "MemoryRegion({} bytes at {:#x})", self.bytes, self.start)
+    }
+}

@@ -1,0 +1,295 @@
+//! Choosing a port, and the GID and partition key to use on it.
+
+use std::fmt;
+use std::net::Ipv6Addr;
+
+use crate::{Device, Error, Result, ffi};
+
+/// The bit of a partition key that marks full membership.
+pub(crate) const FULL_MEMBER: u16 = 0x8000;
+
+/// The kind of network behind a port.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum LinkLayer {
+    /// InfiniBand, addressed by LID.
+    InfiniBand,
+    /// RoCE, addressed by GID.
+    Ethernet,
+}
+
+/// How to choose a port and its address. The default suits most fabrics.
+#[derive(Clone, Debug, Default)]
+pub struct PortOptions {
+    /// The port, from 1. By default, the first usable one.
+    pub number: Option<u8>,
+    /// The entry of the GID table. By default RoCE v2 with IPv4 comes first, then v2 with global
+    /// IPv6, v2 with a link-local address, and v1.
+    pub gid_index: Option<u8>,
+    /// The partition key, whose membership bit is ignored. By default, the first of which the port
+    /// is a full member.
+    pub pkey: Option<u16>,
+    /// The InfiniBand service level or Ethernet priority, up to 15.
+    pub service_level: u8,
+    /// The traffic class, which on RoCE v2 is the IP header's DSCP and ECN byte. By default 0.
+    pub traffic_class: Option<u8>,
+}
+
+/// An active port with its address chosen. It displays as `mlx5_0:1`.
+#[derive(Clone, Debug)]
+pub struct Port {
+    pub(crate) device: String,
+    number: u8,
+    link_layer: LinkLayer,
+    mtu_bytes: u32,
+    max_message_bytes: u32,
+    gbps: f64,
+    lid: u16,
+    gid: Ipv6Addr,
+    gid_index: u8,
+    pkey: u16,
+    pub(crate) pkey_index: u16,
+    pub(crate) needs_grh: bool,
+    pub(crate) service_level: u8,
+    pub(crate) traffic_class: u8,
+}
+
+impl Port {
+    pub(crate) fn choose(device: &Device, options: &PortOptions) -> Result<Port> {
+        if options.service_level > 15 {
+            return Err(Error::invalid(format!(
+                "service level {} is above 15",
+                options.service_level
+            )));
+        }
+        let ports = device.limits().ports;
+        let mut reasons = Vec::new();
+        for number in (1..=ports).filter(|&n| options.number.is_none_or(|wanted| wanted == n)) {
+            match Port::inspect(device, number, options) {
+                Ok(port) => return Ok(port),
+                Err(reason) => reasons.push(format!("port {number} {reason}")),
+            }
+        }
+        if reasons.is_empty() {
+            let wanted = options.number.unwrap_or(1);
+            reasons.push(format!("there is no port {wanted}, only 1 to {ports}"));
+        }
+        Err(Error::NoPort { device: device.name().into(), reason: reasons.join("; ") })
+    }
+
+    fn inspect(
+        device: &Device,
+        number: u8,
+        options: &PortOptions,
+    ) -> std::result::Result<Port, String> {
+        let backend = &device.backend;
+        let attr = backend.query_port(number).map_err(|errno| {
+            format!("did not answer {}", Error::call("ibv_query_port", errno, device.name()))
+        })?;
+        match attr.state {
+            ffi::IBV_PORT_ACTIVE => {}
+            ffi::IBV_PORT_INIT | ffi::IBV_PORT_ARMED => {
+                return Err("has a link but is not active: check that a subnet manager runs".into());
+            }
+            _ => return Err("is down: check the cable, and `ip link` for RoCE".into()),
+        }
+
+        // A route names its source GID in one byte, so later entries are of no use.
+        let gids: Vec<Gid> = (0..=u8::MAX)
+            .take_while(|&index| i32::from(index) < attr.gid_tbl_len)
+            .filter_map(|index| Gid::new(index, &backend.query_gid(number, index).ok()?))
+            .collect();
+        let gid = choose_gid(&gids, options.gid_index)?;
+        let pkeys =
+            (0..attr.pkey_tbl_len).map(|index| backend.query_pkey(number, index).unwrap_or(0));
+        let (pkey_index, pkey) = choose_pkey(pkeys, options.pkey)?;
+
+        let link_layer = match u32::from(attr.link_layer) {
+            ffi::IBV_LINK_LAYER_ETHERNET => LinkLayer::Ethernet,
+            _ => LinkLayer::InfiniBand,
+        };
+        Ok(Port {
+            device: device.name().into(),
+            number,
+            link_layer,
+            mtu_bytes: 128 << attr.active_mtu.clamp(ffi::IBV_MTU_256, ffi::IBV_MTU_4096),
+            max_message_bytes: attr.max_msg_sz,
+            gbps: backend.port_gbps(number).unwrap_or_else(|| nominal_gbps(&attr)),
+            lid: attr.lid,
+            gid: gid.address,
+            gid_index: gid.index,
+            pkey,
+            pkey_index,
+            needs_grh: link_layer == LinkLayer::Ethernet
+                || u32::from(attr.flags) & ffi::IB_UVERBS_QPF_GRH_REQUIRED != 0,
+            service_level: options.service_level,
+            traffic_class: options.traffic_class.unwrap_or(0),
+        })
+    }
+
+    /// The port's number, from 1.
+    pub fn number(&self) -> u8 {
+        self.number
+    }
+
+    /// InfiniBand or RoCE.
+    pub fn link_layer(&self) -> LinkLayer {
+        self.link_layer
+    }
+
+    /// The active MTU. A connection uses the lower of its two ends'.
+    pub fn mtu_bytes(&self) -> u32 {
+        self.mtu_bytes
+    }
+
+    /// The most that one work request may carry.
+    pub fn max_message_bytes(&self) -> u32 {
+        self.max_message_bytes
+    }
+
+    /// The nominal link rate in Gb/s, or 0 if the device does not say.
+    pub fn gbps(&self) -> f64 {
+        self.gbps
+    }
+
+    /// The local identifier, which is 0 on RoCE.
+    pub fn lid(&self) -> u16 {
+        self.lid
+    }
+
+    /// The chosen GID.
+    pub fn gid(&self) -> Ipv6Addr {
+        self.gid
+    }
+
+    /// Where the chosen GID is in the port's table.
+    pub fn gid_index(&self) -> u8 {
+        self.gid_index
+    }
+
+    /// The chosen partition key.
+    pub fn pkey(&self) -> u16 {
+        self.pkey
+    }
+}
+
+impl fmt::Display for Port {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}:{}", self.device, self.number)
+    }
+}
+
+#[derive(Clone, Copy)]
+struct Gid {
+    index: u8,
+    address: Ipv6Addr,
+    kind: ffi::ibv_gid_type,
+}
+
+impl Gid {
+    fn new(index: u8, entry: &ffi::ibv_gid_entry) -> Option<Gid> {
+        // SAFETY: both views of the union are 16 plain bytes.
+        let address = Ipv6Addr::from(unsafe { entry.gid.raw });
+        (!address.is_unspecified()).then_some(Gid { index, address, kind: entry.gid_type })
+    }
+
+    /// Lower is better: the further the address can be routed.
+    fn preference(&self) -> u8 {
+        match self.address.to_ipv4_mapped() {
+            _ if self.kind != ffi::IBV_GID_TYPE_ROCE_V2 => 4,
+            Some(v4) if v4.is_link_local() => 2,
+            Some(_) => 0,
+            None if self.address.is_unicast_link_local() => 3,
+            None => 1,
+        }
+    }
+}
+
+fn choose_gid(gids: &[Gid], wanted: Option<u8>) -> std::result::Result<Gid, String> {
+    let Some(&best) = gids.iter().min_by_key(|gid| gid.preference()) else {
+        return Err("has no GID: give its network interface an IP address".into());
+    };
+    let Some(wanted) = wanted else { return Ok(best) };
+    gids.iter().copied().find(|gid| gid.index == wanted).ok_or_else(|| {
+        format!(
+            "has no GID at index {wanted}: leave the index unset to use {} ({})",
+            best.index, best.address
+        )
+    })
+}
+
+/// Prefers a full member, because two limited members cannot talk to each other. Reading an entry
+/// is a file access, so it stops at the first.
+fn choose_pkey(
+    table: impl Iterator<Item = u16>,
+    wanted: Option<u16>,
+) -> std::result::Result<(u16, u16), String> {
+    let mut limited = None;
+    for (index, pkey) in (0..=u16::MAX).zip(table) {
+        let partition = pkey & !FULL_MEMBER;
+        if partition == 0 || wanted.is_some_and(|wanted| wanted & !FULL_MEMBER != partition) {
+            continue;
+        }
+        if pkey & FULL_MEMBER != 0 {
+            return Ok((index, pkey));
+        }
+        limited.get_or_insert((index, pkey));
+    }
+    limited.ok_or_else(|| match wanted {
+        Some(pkey) => {
+            format!("is not in partition {pkey:#06x}: check the subnet manager's partitions")
+        }
+        None => "is in no partition: check the subnet manager's partitions".into(),
+    })
+}
+
+fn nominal_gbps(attr: &ffi::ibv_port_attr) -> f64 {
+    // Each field has one bit set, which indexes its table.
+    let pick = |bit: u8, table: &[f64]| *table.get(bit.trailing_zeros() as usize).unwrap_or(&0.0);
+    pick(attr.active_width, &[1.0, 4.0, 8.0, 12.0, 2.0])
+        * pick(attr.active_speed, &[2.5, 5.0, 10.0, 10.0, 14.0, 25.0, 50.0, 100.0])
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn gids_are_chosen_by_how_far_they_route() {
+        let (v1, v2) = (ffi::IBV_GID_TYPE_ROCE_V1, ffi::IBV_GID_TYPE_ROCE_V2);
+        let worst_first = [
+            ("::ffff:10.0.0.1", v1),
+            ("fe80::1", v2),
+            ("::ffff:169.254.0.1", v2),
+            ("2001:db8::1", v2),
+            ("::ffff:10.0.0.1", v2),
+        ];
+        let mut table = Vec::new();
+        assert!(choose_gid(&table, None).is_err());
+        for (index, (address, kind)) in (0..).zip(worst_first) {
+            table.push(Gid { index, address: address.parse().unwrap(), kind });
+            assert_eq!(choose_gid(&table, None).unwrap().index, index);
+            assert_eq!(choose_gid(&table, Some(0)).unwrap().index, 0);
+        }
+    }
+
+    #[test]
+    fn full_membership_is_preferred() {
+        let choose =
+            |wanted| choose_pkey([0x8000, 0x7fff, 0x0002, 0x8001, 0xffff].into_iter(), wanted).ok();
+        assert_eq!(choose(None), Some((3, 0x8001)));
+        assert_eq!(choose(Some(0x7fff)), Some((4, 0xffff)));
+        assert_eq!(choose(Some(0x8002)), Some((2, 0x0002)));
+        assert_eq!(choose(Some(0x8003)), None);
+    }
+
+    #[test]
+    fn the_rate_is_width_times_speed() {
+        let gbps = |active_width, active_speed| {
+            nominal_gbps(&ffi::ibv_port_attr { active_width, active_speed, ..Default::default() })
+        };
+        assert_eq!(
+            [gbps(2, 128), gbps(16, 64), gbps(2, 16), gbps(0, 0)],
+            [400.0, 100.0, 56.0, 0.0]
+        );
+    }
+}

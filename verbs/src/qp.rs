@@ -1,0 +1,358 @@
+//! Reliable-connected queue pairs: making, connecting, posting and stopping.
+
+use std::fmt;
+use std::sync::Arc;
+
+use crate::backend::{Kind, Object, QpParents};
+use crate::request::post_chains;
+use crate::{
+    CompletionQueue, Error, Port, ProtectionDomain, QpAddress, RecvRequest, Result, SendRequest,
+    SharedReceiveQueue, ffi,
+};
+
+/// Soft-RoCE takes 7, the usual choice, to mean "for ever", and would never report a dead peer.
+const RETRY_COUNT: u8 = 6;
+/// The code for 0.64 ms between tries while the peer has no receive posted.
+const MIN_RNR_TIMER: u8 = 12;
+
+/// How to make a queue pair. Start from [`QpOptions::new`].
+#[derive(Clone, Copy, Debug)]
+pub struct QpOptions<'a> {
+    /// Where send requests complete.
+    pub send_cq: &'a CompletionQueue,
+    /// Where receive requests complete.
+    pub recv_cq: &'a CompletionQueue,
+    /// A queue to take receives from, instead of having one of its own.
+    pub srq: Option<&'a SharedReceiveQueue>,
+    /// Send requests that may be outstanding. By default 128.
+    pub send_depth: u32,
+    /// Receive requests that may be outstanding, if there is no `srq`. By default 128.
+    pub recv_depth: u32,
+    /// Scatter-gather entries in one request. By default 1.
+    pub max_sge: u32,
+    /// The inline data wished for, which is halved until the device accepts. By default 64.
+    pub inline_bytes: u32,
+    /// Each of a packet's seven tries waits 4.096 µs times 2 to this power, from 1 to 31. The
+    /// default, 18, reports a dead peer after about 7.5 s.
+    pub ack_timeout: u8,
+    /// How often to try again when the peer has no receive posted. The default, 7, means for ever.
+    pub rnr_retries: u8,
+}
+
+impl QpOptions<'_> {
+    /// The defaults, with sends and receives both completing in `cq`.
+    pub fn new(cq: &CompletionQueue) -> QpOptions<'_> {
+        QpOptions {
+            send_cq: cq,
+            recv_cq: cq,
+            srq: None,
+            send_depth: 128,
+            recv_depth: 128,
+            max_sge: 1,
+            inline_bytes: 64,
+            ack_timeout: 18,
+            rnr_retries: 7,
+        }
+    }
+
+    fn check(&self, pd: &ProtectionDomain, port: &Port) -> Result<()> {
+        let (backend, device) = (&pd.object.backend, pd.device().name());
+        self.send_cq.object.check_device(backend, "send completion queue")?;
+        self.recv_cq.object.check_device(backend, "receive completion queue")?;
+        if let Some(srq) = self.srq {
+            srq.object.check_device(backend, "shared receive queue")?;
+        }
+        if port.device != device {
+            return Err(Error::invalid(format!("{port} is not a port of {device}")));
+        }
+        if !(1..=31).contains(&self.ack_timeout) || self.rnr_retries > 7 {
+            return Err(Error::invalid(format!(
+                "ack_timeout {} must be from 1 to 31, and rnr_retries {} at most 7",
+                self.ack_timeout, self.rnr_retries
+            )));
+        }
+        Ok(())
+    }
+}
+
+/// A queue pair that has an address and takes receives, but has no peer yet. It cannot send:
+///
+/// ```compile_fail,E0599
+/// fn send(qp: &mut ringspan_verbs::PreparedQueuePair) {
+///     unsafe { qp.post_send(&[]) };
+/// }
+/// ```
+///
+/// It connects only once:
+///
+/// ```compile_fail,E0382
+/// fn twice(qp: ringspan_verbs::PreparedQueuePair, peer: &ringspan_verbs::QpAddress) {
+///     qp.connect(peer);
+///     qp.connect(peer);
+/// }
+/// ```
+#[derive(Debug)]
+pub struct PreparedQueuePair {
+    qp: QueuePair,
+    port: Port,
+    address: QpAddress,
+    ack_timeout: u8,
+    rnr_retries: u8,
+}
+
+impl PreparedQueuePair {
+    pub(crate) fn new(
+        pd: &ProtectionDomain,
+        port: &Port,
+        options: &QpOptions<'_>,
+    ) -> Result<PreparedQueuePair> {
+        options.check(pd, port)?;
+        let qp = QueuePair::create(pd, options)?;
+        let attr = ffi::ibv_qp_attr {
+            qp_state: ffi::IBV_QPS_INIT,
+            pkey_index: port.pkey_index,
+            port_num: port.number(),
+            // Each region's own rights decide what a peer can really do.
+            qp_access_flags: ffi::IBV_ACCESS_REMOTE_WRITE | ffi::IBV_ACCESS_REMOTE_READ,
+            ..Default::default()
+        };
+        let mask = ffi::IBV_QP_PKEY_INDEX | ffi::IBV_QP_PORT | ffi::IBV_QP_ACCESS_FLAGS;
+        qp.modify(attr, mask, format_args!("to INIT on {port}"))?;
+        let address = QpAddress {
+            number: qp.number,
+            psn: pd.device().next_psn(),
+            lid: port.lid(),
+            gid: port.gid(),
+            mtu_bytes: port.mtu_bytes(),
+            max_reads: pd.device().limits().max_reads,
+            link_layer: port.link_layer(),
+            needs_grh: port.needs_grh,
+        };
+        let &QpOptions { ack_timeout, rnr_retries, .. } = options;
+        Ok(PreparedQueuePair { qp, port: port.clone(), address, ack_timeout, rnr_retries })
+    }
+
+    /// What to tell the peer.
+    pub fn address(&self) -> QpAddress {
+        self.address
+    }
+
+    /// Posts receives, so that they are there before the peer's first packet.
+    ///
+    /// # Safety
+    ///
+    /// As [`QueuePair::post_recv`].
+    ///
+    /// # Errors
+    ///
+    /// As [`QueuePair::post_recv`].
+    pub unsafe fn post_recv(&mut self, requests: &[RecvRequest<'_>]) -> Result<()> {
+        // SAFETY: the caller's promise is the same.
+        unsafe { self.qp.post_recv(requests) }
+    }
+
+    /// Connects to `remote`, at the lower of the two MTUs.
+    ///
+    /// The peer drops packets until it has connected too, which costs the sender an
+    /// [`ack_timeout`](QpOptions::ack_timeout). So wait to hear that it has before sending.
+    ///
+    /// # Errors
+    ///
+    /// If the address is malformed, of another kind of fabric, or has no route. The queue pair is
+    /// then destroyed.
+    pub fn connect(self, remote: &QpAddress) -> Result<QueuePair> {
+        let PreparedQueuePair { qp, port, address, ack_timeout, rnr_retries } = self;
+        let ah_attr = remote.route_from(&port)?;
+        let attr = ffi::ibv_qp_attr {
+            qp_state: ffi::IBV_QPS_RTR,
+            ah_attr,
+            // The code for 256 bytes is 1, and each next one doubles.
+            path_mtu: address.mtu_bytes.min(remote.mtu_bytes).ilog2() - 7,
+            dest_qp_num: remote.number,
+            rq_psn: remote.psn,
+            max_dest_rd_atomic: address.max_reads,
+            min_rnr_timer: MIN_RNR_TIMER,
+            ..Default::default()
+        };
+        let mask = ffi::IBV_QP_AV
+            | ffi::IBV_QP_PATH_MTU
+            | ffi::IBV_QP_DEST_QPN
+            | ffi::IBV_QP_RQ_PSN
+            | ffi::IBV_QP_MAX_DEST_RD_ATOMIC
+            | ffi::IBV_QP_MIN_RNR_TIMER;
+        let (index, from, to) = (port.gid_index(), address.gid, remote.gid);
+        qp.modify(
+            attr,
+            mask,
+            format_args!("to RTR on {port}, from {from} at GID index {index} to {to}"),
+        )?;
+
+        let attr = ffi::ibv_qp_attr {
+            qp_state: ffi::IBV_QPS_RTS,
+            sq_psn: address.psn,
+            timeout: ack_timeout,
+            retry_cnt: RETRY_COUNT,
+            rnr_retry: rnr_retries,
+            max_rd_atomic: address.max_reads.min(remote.max_reads),
+            ..Default::default()
+        };
+        let mask = ffi::IBV_QP_SQ_PSN
+            | ffi::IBV_QP_TIMEOUT
+            | ffi::IBV_QP_RETRY_CNT
+            | ffi::IBV_QP_RNR_RETRY
+            | ffi::IBV_QP_MAX_QP_RD_ATOMIC;
+        qp.modify(attr, mask, format_args!("to RTS on {port}"))?;
+        Ok(qp)
+    }
+}
+
+/// A connected queue pair. Dropping it destroys it, and discards its outstanding requests.
+///
+/// The borrow checker cannot see the device, so posting is `unsafe`:
+///
+/// ```compile_fail,E0133
+/// fn send(qp: &mut ringspan_verbs::QueuePair) {
+///     qp.post_send(&[]);
+/// }
+/// ```
+pub struct QueuePair {
+    object: Object,
+    number: u32,
+    inline_bytes: u32,
+    shares_receives: bool,
+}
+
+impl QueuePair {
+    fn create(pd: &ProtectionDomain, options: &QpOptions<'_>) -> Result<QueuePair> {
+        let &QpOptions { send_cq, recv_cq, srq, send_depth, recv_depth, max_sge, .. } = options;
+        let backend = &pd.object.backend;
+        let parents = QpParents {
+            pd: pd.object.handle,
+            send_cq: send_cq.object.handle,
+            recv_cq: recv_cq.object.handle,
+            srq: srq.map(|srq| srq.object.handle),
+        };
+        // No query gives the inline limit, so it is found by trying. Providers do sums on the
+        // value in an `int`, so the search starts no higher than this.
+        let mut wish = options.inline_bytes.min(1 << 16);
+        loop {
+            let mut cap = ffi::ibv_qp_cap {
+                max_send_wr: send_depth,
+                max_recv_wr: if srq.is_some() { 0 } else { recv_depth },
+                max_send_sge: max_sge,
+                max_recv_sge: if srq.is_some() { 0 } else { max_sge },
+                max_inline_data: wish,
+            };
+            // SAFETY: the parents are live, and `QpOptions::check` found them to be this device's.
+            match unsafe { backend.create_qp(&parents, &mut cap) } {
+                Ok((handle, number)) => {
+                    let held = [&pd.object, &send_cq.object, &recv_cq.object];
+                    let held = held.into_iter().chain(srq.map(|srq| &srq.object)).map(Arc::clone);
+                    return Ok(QueuePair {
+                        object: Object::new(backend, Kind::Qp, handle, held.collect()),
+                        number,
+                        inline_bytes: cap.max_inline_data,
+                        shares_receives: srq.is_some(),
+                    });
+                }
+                Err(libc::EINVAL) if wish > 0 => wish /= 2,
+                Err(errno) => {
+                    let device = pd.device().name();
+                    let context = format!(
+                        "{send_depth} sends and {recv_depth} receives of {max_sge} entries on {device}"
+                    );
+                    return Err(Error::call("ibv_create_qp", errno, context));
+                }
+            }
+        }
+    }
+
+    fn modify(&self, attr: ffi::ibv_qp_attr, mask: u32, step: fmt::Arguments<'_>) -> Result<()> {
+        // SAFETY: the handle is live.
+        unsafe { self.object.backend.modify_qp(self.object.handle, attr, mask | ffi::IBV_QP_STATE) }
+            .map_err(|errno| Error::call("ibv_modify_qp", errno, step.to_string()))
+    }
+
+    /// The number by which completions and the peer know it.
+    #[inline]
+    pub fn number(&self) -> u32 {
+        self.number
+    }
+
+    /// The most that a request may carry inline, as the device granted.
+    #[inline]
+    pub fn inline_bytes(&self) -> u32 {
+        self.inline_bytes
+    }
+
+    /// Posts send requests, with one doorbell for up to [`MAX_CHAIN`](crate::MAX_CHAIN) of them.
+    ///
+    /// # Safety
+    ///
+    /// The device may read each request's local memory, or for a read write it, until its
+    /// completion or a later one of this send queue has been polled, or the queue pair has been
+    /// destroyed. Until then it must stay registered and unchanged, and a read's must not be
+    /// referenced. Inline data need only be readable during this call.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Post`], if the queue is full or a request exceeds what was granted. The requests
+    /// before that one are live.
+    #[inline]
+    pub unsafe fn post_send(&mut self, requests: &[SendRequest<'_>]) -> Result<()> {
+        post_chains("ibv_post_send", requests, |first, bad| {
+            // SAFETY: the handle is live, the chain is valid, and the caller answers for the memory.
+            unsafe { self.object.backend.post_send(self.object.handle, first, bad) }
+        })
+    }
+
+    /// Posts receive requests.
+    ///
+    /// # Safety
+    ///
+    /// The device may write each request's memory until its completion has been polled, or the
+    /// queue pair has been destroyed. Until then nothing else may use that memory.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Post`], if the queue is full or shared, or a request has too many entries. The
+    /// requests before that one are live.
+    #[inline]
+    pub unsafe fn post_recv(&mut self, requests: &[RecvRequest<'_>]) -> Result<()> {
+        // Not every provider checks that there is a queue to post to.
+        if self.shares_receives {
+            return Err(Error::Post { call: "ibv_post_recv", errno: libc::EINVAL, accepted: 0 });
+        }
+        post_chains("ibv_post_recv", requests, |first, bad| {
+            // SAFETY: the handle is live, the chain is valid, and the caller answers for the memory.
+            unsafe { self.object.backend.post_recv(self.object.handle, first, bad) }
+        })
+    }
+
+    /// Moves to the error state: the peer loses access, and every outstanding request, signalled or
+    /// not, completes as flushed. The peer finds out only if it sends.
+    ///
+    /// # Errors
+    ///
+    /// If the device refuses.
+    pub fn stop(&mut self) -> Result<()> {
+        let attr = ffi::ibv_qp_attr { qp_state: ffi::IBV_QPS_ERR, ..Default::default() };
+        self.modify(attr, 0, format_args!("queue pair {} to ERR", self.number))
+    }
+
+    /// Destroys the queue pair, after which it touches no memory. Its unpolled completions may or
+    /// may not remain in their queues.
+    ///
+    /// # Errors
+    ///
+    /// If the device refuses. The caller must then leak the memory of its outstanding requests.
+    pub fn destroy(mut self) -> Result<()> {
+        self.object.destroy()
+    }
+}
+
+impl fmt::Debug for QueuePair {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("QueuePair").field(&self.number).finish()
+    }
+}

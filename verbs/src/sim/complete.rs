@@ -1,0 +1,234 @@
+//! Completions: making them, flushing, polling and waking.
+
+use std::io::{Read, Write};
+
+use super::Call;
+use super::objects::{Entry, Slots};
+use super::post::Work;
+use super::world::{Event, World};
+use crate::backend::{Handle, Sys};
+use crate::{Access, Opcode, SendFlags, Status, ffi};
+
+const POISON: u32 = 0xdead_beef;
+
+/// A completion whose undefined fields all hold what would mislead their reader most.
+fn poisoned(id: u64, qp_num: u32, status: Status) -> ffi::ibv_wc {
+    let mut wc = ffi::ibv_wc {
+        wr_id: id,
+        status: status.0,
+        qp_num,
+        opcode: ffi::IBV_WC_RECV_RDMA_WITH_IMM,
+        byte_len: POISON,
+        src_qp: POISON,
+        wc_flags: ffi::IBV_WC_GRH | ffi::IBV_WC_WITH_IMM,
+        ..Default::default()
+    };
+    wc.__bindgen_anon_1.imm_data = POISON;
+    wc
+}
+
+impl World {
+    /// Ends the oldest send request of a queue pair that is running.
+    pub(super) fn acknowledge(&mut self, handle: Handle) {
+        self.finish_late_read(handle);
+        let sends = &mut self.qps[handle].sends;
+        let Some(work) = sends.works.pop_front() else { return };
+        sends.reads_in_flight -= u8::from(work.is_read());
+        self.complete_send(handle, &work, work.status);
+        if work.status == Status::SUCCESS {
+            self.start_transmitting(handle);
+        } else {
+            self.stop(handle);
+        }
+    }
+
+    /// Fetches a read's bytes after later writes have had the chance to change them.
+    fn finish_late_read(&mut self, handle: Handle) {
+        let qp = &self.qps[handle];
+        let number = qp.sends.completed;
+        let work = qp.sends.work(number);
+        let (Some(peer), Opcode::Read(remote)) = (work.late_read, work.opcode) else { return };
+        let status = match self.qps.get(peer).filter(|peer| !peer.is_stopped()) {
+            _ if work.bytes == 0 => return,
+            None => Status::RETRIES_SPENT,
+            Some(peer)
+                if !self.permits_remote(
+                    peer.parents.pd,
+                    remote,
+                    work.bytes,
+                    Access::REMOTE_READ,
+                ) =>
+            {
+                Status::REMOTE_ACCESS
+            }
+            Some(_) if !self.permits_all(qp.parents.pd, &work.local, true) => {
+                Status::LOCAL_PROTECTION
+            }
+            Some(_) => return self.place_request(handle, number, peer, 0..work.bytes),
+        };
+        self.qps[handle].sends.work_mut(number).status = status;
+    }
+
+    fn complete_send(&mut self, handle: Handle, work: &Work, status: Status) {
+        let qp = &mut self.qps[handle];
+        qp.sends.completed += 1;
+        let mut wc = poisoned(work.id, qp.number, status);
+        if status == Status::SUCCESS {
+            if !work.flags.contains(SendFlags::SIGNALED) {
+                return;
+            }
+            wc.opcode = match work.opcode {
+                Opcode::Send | Opcode::SendWithImm(_) => ffi::IBV_WC_SEND,
+                Opcode::Write(_) | Opcode::WriteWithImm(..) => ffi::IBV_WC_RDMA_WRITE,
+                Opcode::Read(_) => ffi::IBV_WC_RDMA_READ,
+            };
+            if work.is_read() {
+                wc.byte_len = u32::try_from(work.bytes).unwrap_or(POISON);
+            }
+        }
+        let (cq, frees) = (qp.parents.send_cq, Slots::Sends(qp.sends.completed));
+        self.push(cq, Entry { wc, qp: handle, frees });
+    }
+
+    /// Completes the receive that a message has filled, which covers every earlier write.
+    pub(super) fn complete_receive(&mut self, handle: Handle, opcode: Opcode, bytes: u64) {
+        self.land(handle);
+        let qp = &mut self.qps[handle];
+        let Some(receive) = qp.filling.take() else { return };
+        let mut wc = poisoned(receive.id, qp.number, Status::SUCCESS);
+        wc.byte_len = u32::try_from(bytes).unwrap_or(POISON);
+        if !matches!(opcode, Opcode::WriteWithImm(..)) {
+            wc.opcode = ffi::IBV_WC_RECV;
+        }
+        match opcode {
+            Opcode::SendWithImm(imm) | Opcode::WriteWithImm(_, imm) => {
+                wc.__bindgen_anon_1.imm_data = imm.to_be()
+            }
+            _ => wc.wc_flags &= !ffi::IBV_WC_WITH_IMM,
+        }
+        let cq = qp.parents.recv_cq;
+        self.push(cq, Entry { wc, qp: handle, frees: Slots::OneReceive });
+    }
+
+    /// Fails the receive that a message has taken, if there is one.
+    pub(super) fn fail_receive(&mut self, handle: Handle, status: Status) {
+        let qp = &mut self.qps[handle];
+        if let Some(receive) = qp.filling.take() {
+            let (cq, wc) = (qp.parents.recv_cq, poisoned(receive.id, qp.number, status));
+            self.push(cq, Entry { wc, qp: handle, frees: Slots::OneReceive });
+        }
+    }
+
+    pub(super) fn stop_with_event(&mut self, handle: Handle, kind: ffi::ibv_event_type) {
+        self.raise(self.qps[handle].nic, kind, self.qps[handle].number);
+        self.stop(handle);
+    }
+
+    /// Moves a queue pair to the error state.
+    pub(super) fn stop(&mut self, handle: Handle) {
+        let qp = &mut self.qps[handle];
+        if std::mem::replace(&mut qp.state, ffi::IBV_QPS_ERR) == ffi::IBV_QPS_ERR {
+            return;
+        }
+        let (nic, number, queue, shared) =
+            (qp.nic, qp.number, qp.recv_queue, qp.parents.srq.is_some());
+        self.land(handle);
+        self.flush(handle);
+        self.wake(queue);
+        if shared {
+            self.raise(nic, ffi::IBV_EVENT_QP_LAST_WQE_REACHED, number);
+        }
+    }
+
+    /// Completes every request of a stopped queue pair, except those in a shared queue.
+    pub(super) fn flush(&mut self, handle: Handle) {
+        while let Some(work) = self.qps[handle].sends.works.pop_front() {
+            self.complete_send(handle, &work, Status::FLUSHED);
+        }
+        loop {
+            self.fail_receive(handle, Status::FLUSHED);
+            let qp = &mut self.qps[handle];
+            if qp.parents.srq.is_none() {
+                qp.filling = self.recv_queues[qp.recv_queue].posted.pop_front();
+            }
+            if qp.filling.is_none() {
+                return;
+            }
+        }
+    }
+
+    fn push(&mut self, handle: Handle, entry: Entry) {
+        self.trace([entry.qp as u64, entry.wc.status.into(), entry.wc.opcode.into()]);
+        let cq = &mut self.cqs[handle];
+        if !cq.overrun && cq.entries.len() < cq.depth {
+            cq.entries.push_back(entry);
+            return self.announce(handle);
+        }
+        let (nic, depth) = (cq.nic, cq.depth);
+        if !std::mem::replace(&mut cq.overrun, true) {
+            self.violation(nic, format_args!("a completion queue of {depth} entries overran"));
+            self.raise(nic, ffi::IBV_EVENT_CQ_ERR, 0);
+            self.announce(handle);
+        }
+        self.schedule(self.now, Event::Fail, entry.qp);
+    }
+
+    /// Tells whoever waits that a completion has arrived.
+    pub(super) fn announce(&mut self, handle: Handle) {
+        self.notify(self.cqs[handle].nic);
+        let cq = &mut self.cqs[handle];
+        if !std::mem::take(&mut cq.armed) {
+            return;
+        }
+        self.armed_cqs -= 1;
+        if let Some(channel) = cq.channel {
+            let channel = &mut self.channels[channel];
+            channel.events += 1;
+            if let Some(bell) = &mut channel.bell {
+                // An eventfd refuses a write only when it is already readable.
+                let _ = bell.write(&1u64.to_ne_bytes());
+            }
+        }
+    }
+
+    pub(super) fn arm(&mut self, handle: Handle) -> Sys<()> {
+        let cq = &mut self.cqs[handle];
+        self.nics[cq.nic].admit(Call::Arm)?;
+        self.armed_cqs += usize::from(!std::mem::replace(&mut cq.armed, true));
+        Ok(())
+    }
+
+    pub(super) fn take_cq_event(&mut self, handle: Handle) -> bool {
+        let channel = &mut self.channels[handle];
+        let Some(left) = channel.events.checked_sub(1) else { return false };
+        channel.events = left;
+        if let (0, Some(bell)) = (left, &mut channel.bell) {
+            // An eventfd refuses a read only when it is already clear.
+            let _ = bell.read(&mut [0; 8]);
+        }
+        true
+    }
+
+    pub(super) fn poll(&mut self, handle: Handle, into: &mut [ffi::ibv_wc]) -> Sys<usize> {
+        let cq = &self.cqs[handle];
+        self.nics[cq.nic].admit(Call::Poll)?;
+        if cq.overrun {
+            return Err(libc::EOVERFLOW);
+        }
+        let mut count = cq.entries.len().min(into.len());
+        if count > 0 && self.one_in(4) {
+            // To the caller, the rest have not arrived yet. So they must wake it when they do.
+            count = self.rng.usize(..count);
+            self.schedule(self.now, Event::Announce, handle);
+        }
+        for (slot, entry) in into.iter_mut().zip(self.cqs[handle].entries.drain(..count)) {
+            *slot = entry.wc;
+            let qp = &mut self.qps[entry.qp];
+            match entry.frees {
+                Slots::Sends(requests) => qp.sends.freed = requests,
+                Slots::OneReceive => self.recv_queues[qp.recv_queue].occupied -= 1,
+            }
+        }
+        Ok(count)
+    }
+}

@@ -1,0 +1,175 @@
+//! A simulated fabric whose devices refuse what a NIC refuses, and take every liberty that a NIC
+//! may take.
+//!
+//! A [`Device`] from [`Fabric::add_device`] is used like a real one. Code that passes here under
+//! many seeds relies only on what verbs promise.
+//!
+//! ```
+//! use ringspan_verbs::sim::{DeviceOptions, Fabric, FabricOptions};
+//! use ringspan_verbs::Access;
+//!
+//! let fabric = Fabric::new(FabricOptions { seed: 7, ..Default::default() });
+//! let device = fabric.add_device(DeviceOptions { pin_limit_bytes: Some(8192), ..Default::default() });
+//! let error = device.alloc_pd()?.alloc(1 << 20, Access::LOCAL_WRITE).unwrap_err();
+//! assert!(error.to_string().contains("ulimit -l"));
+//! assert!(fabric.violations().is_empty());
+//! # Ok::<(), ringspan_verbs::Error>(())
+//! ```
+
+// A request passes through `post`, `wire` (when its bytes travel), `deliver` (what happens when
+// they arrive), `place` (the bytes themselves) and `complete`. `world` holds the state and the
+// clock, and `backend` is the way in.
+mod backend;
+mod complete;
+mod connect;
+mod deliver;
+mod nic;
+mod objects;
+mod options;
+mod place;
+mod post;
+mod wire;
+mod world;
+
+use std::any::Any;
+use std::fmt;
+use std::ops::Range;
+use std::sync::Arc;
+use std::time::Duration;
+
+use parking_lot::Mutex;
+
+use self::backend::SimDevice;
+use self::nic::Nic;
+pub use self::options::{Call, DeviceOptions, DeviceStats, Drive, FabricOptions, Placed, Timing};
+use self::world::{World, duration, picoseconds};
+use crate::{Device, Status, ffi};
+
+/// A network of simulated devices with a virtual clock. Clones share it.
+///
+/// Passing one of its methods a device that is not on this fabric does nothing but record a
+/// [violation](Fabric::violations).
+#[derive(Clone)]
+pub struct Fabric {
+    world: Arc<Mutex<World>>,
+}
+
+impl Fabric {
+    /// Makes an empty fabric.
+    pub fn new(options: FabricOptions) -> Fabric {
+        Fabric { world: Arc::new_cyclic(|this| Mutex::new(World::new(options, this.clone()))) }
+    }
+
+    /// Adds a device. They are named `sim0`, `sim1` and so on.
+    pub fn add_device(&self, options: DeviceOptions) -> Device {
+        let mut world = self.world.lock();
+        let index = world.nics.len();
+        world.nics.push(Nic::new(index, options));
+        drop(world);
+        let backend = Arc::new(SimDevice { world: Arc::clone(&self.world), index });
+        Device::new(format!("sim{index}"), backend)
+            .expect("a simulated device answers its first query")
+    }
+
+    /// The virtual time since the fabric was made.
+    pub fn now(&self) -> Duration {
+        duration(self.world.lock().now)
+    }
+
+    /// When something next happens, if anything will without another call.
+    pub fn next_event(&self) -> Option<Duration> {
+        self.world.lock().next_event().map(duration)
+    }
+
+    /// Runs every event that is due by `to`, and sets the clock, which never goes back.
+    pub fn advance(&self, to: Duration) {
+        self.world.lock().advance(picoseconds(to));
+    }
+
+    /// Appends the devices that have had a completion or an event since the last call, each once,
+    /// as indices in the order that they were added.
+    pub fn take_notified(&self, into: &mut Vec<usize>) {
+        let world = &mut *self.world.lock();
+        for index in world.notified.drain(..) {
+            world.nics[index].notified = false;
+            into.push(index);
+        }
+    }
+
+    /// Breaches of the contract that a NIC would punish silently or later, up to the first 100.
+    pub fn violations(&self) -> Vec<String> {
+        self.world.lock().violations.clone()
+    }
+
+    /// A hash of every event so far and its time. It depends on no address, key or request
+    /// identifier, so it is equal between runs that replay each other.
+    pub fn trace_digest(&self) -> u64 {
+        self.world.lock().digest
+    }
+
+    /// What `device` has been asked to do.
+    pub fn stats(&self, device: &Device) -> DeviceStats {
+        self.with(device, |world, nic| world.nics[nic].stats)
+    }
+
+    /// Lets `skip` more calls of this kind through, then fails one with `errno`.
+    pub fn fail_call(&self, device: &Device, call: Call, skip: u64, errno: i32) {
+        self.with(device, |world, nic| world.nics[nic].call_faults.push((call, skip, errno)));
+    }
+
+    /// Lets `skip` more send requests through, then completes one with `status`, which stops its
+    /// queue pair.
+    pub fn fail_request(&self, device: &Device, skip: u64, status: Status, placed: Placed) {
+        self.with(device, |world, nic| {
+            let nic = &mut world.nics[nic];
+            nic.request_faults.push((nic.stats.work_requests.saturating_add(skip), status, placed));
+        });
+    }
+
+    /// Cuts `device` off for good, with no event. Whoever sends to or from it runs out of retries.
+    pub fn kill(&self, device: &Device) {
+        self.with(device, |world, nic| {
+            world.nics[nic].alive = false;
+            world.wake_all();
+            world.progress();
+        });
+    }
+
+    /// Takes the port of `device` down or brings it back, with an asynchronous event. Requests
+    /// that run out of retries meanwhile fail.
+    pub fn set_port_active(&self, device: &Device, active: bool) {
+        self.with(device, |world, nic| {
+            if std::mem::replace(&mut world.nics[nic].active, active) != active {
+                let kind =
+                    if active { ffi::IBV_EVENT_PORT_ACTIVE } else { ffi::IBV_EVENT_PORT_ERR };
+                world.raise(nic, kind, 1);
+                world.wake_all();
+                world.progress();
+            }
+        });
+    }
+
+    /// Replaces the address ranges of `device` that peers may write. From the first call on, a
+    /// write that no one range covers fails, and is a violation.
+    pub fn declare_grants(&self, device: &Device, ranges: &[Range<u64>]) {
+        self.with(device, |world, nic| world.nics[nic].grants = Some(ranges.to_vec()));
+    }
+
+    fn with<T: Default>(&self, device: &Device, action: impl FnOnce(&mut World, usize) -> T) -> T {
+        let mut world = self.world.lock();
+        let backend: &dyn Any = &*device.backend;
+        match backend.downcast_ref::<SimDevice>() {
+            Some(sim) if Arc::ptr_eq(&sim.world, &self.world) => action(&mut world, sim.index),
+            _ => {
+                world.violations.push(format!("{} is not on this fabric", device.name()));
+                T::default()
+            }
+        }
+    }
+}
+
+impl fmt::Debug for Fabric {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Fabric").field(&self.world.lock().options).finish()
+    }
+}

@@ -1,0 +1,220 @@
+//! Accepting work requests.
+
+use std::collections::VecDeque;
+
+use super::objects::Receive;
+use super::world::{Time, World, picoseconds};
+use super::{Call, Placed};
+use crate::backend::{Handle, Sys};
+use crate::{Opcode, Remote, SendFlags, Sge, Status, ffi};
+
+/// The longest source that may be read as early as the post.
+const EARLY_READ_BYTES: u64 = 64 << 10;
+
+/// A send request, from its post to its completion.
+pub(super) struct Work {
+    pub(super) id: u64,
+    pub(super) opcode: Opcode,
+    pub(super) flags: SendFlags,
+    pub(super) local: Vec<Sge>,
+    pub(super) bytes: u64,
+    /// The source as it was at the post, for inline data and early reads.
+    pub(super) snapshot: Option<Vec<u8>>,
+    pub(super) ready: Time,
+    pub(super) fault: Option<(Status, Placed)>,
+    pub(super) status: Status,
+    /// For a read that fetches its bytes only when acknowledged: the peer that has them.
+    pub(super) late_read: Option<Handle>,
+}
+
+impl Work {
+    pub(super) fn is_read(&self) -> bool {
+        matches!(self.opcode, Opcode::Read(_))
+    }
+}
+
+/// Requests are numbered from 0 as posted. Each counter is how many have passed that stage.
+#[derive(Default)]
+pub(super) struct SendQueue {
+    /// The requests from `completed` on.
+    pub(super) works: VecDeque<Work>,
+    pub(super) sent: u64,
+    pub(super) arrived: u64,
+    pub(super) delivered: u64,
+    pub(super) completed: u64,
+    /// Requests whose slots polling has freed.
+    pub(super) freed: u64,
+
+    /// Whether an event will look at request `sent`, and how much of that has left.
+    pub(super) transmitting: bool,
+    pub(super) sent_bytes: u64,
+    pub(super) reads_in_flight: u8,
+    pub(super) last_arrival: Time,
+    pub(super) last_acknowledgement: Time,
+    /// Whether request `delivered` is being worked on, is waiting, or has failed.
+    pub(super) delivering: bool,
+    pub(super) attempt: super::deliver::Attempt,
+}
+
+impl SendQueue {
+    pub(super) fn posted(&self) -> u64 {
+        self.completed + self.works.len() as u64
+    }
+
+    fn position(&self, number: u64) -> usize {
+        usize::try_from(number - self.completed).expect("a queue's depth fits")
+    }
+
+    pub(super) fn work(&self, number: u64) -> &Work {
+        &self.works[self.position(number)]
+    }
+
+    pub(super) fn work_mut(&mut self, number: u64) -> &mut Work {
+        let position = self.position(number);
+        &mut self.works[position]
+    }
+}
+
+pub(super) fn total_bytes(entries: &[Sge]) -> u64 {
+    entries.iter().map(|entry| u64::from(entry.bytes)).sum()
+}
+
+/// Copies a request's entries, unless there are more than `limit`.
+///
+/// # Safety
+///
+/// `list` points to `count` entries.
+unsafe fn entries(list: *const ffi::ibv_sge, count: i32, limit: u32) -> Option<Vec<Sge>> {
+    let count = u32::try_from(count).ok().filter(|&count| count <= limit)?;
+    // SAFETY: the caller's promise, and `Sge` has the layout of `ibv_sge`.
+    Some(unsafe { std::slice::from_raw_parts(list.cast::<Sge>(), count as usize) }.to_vec())
+}
+
+fn opcode(wr: &ffi::ibv_send_wr) -> Sys<Opcode> {
+    // SAFETY: these fields are plain integers, and requests start out zeroed.
+    let (rdma, imm) = unsafe { (wr.wr.rdma, u32::from_be(wr.__bindgen_anon_1.imm_data)) };
+    let remote = Remote { addr: rdma.remote_addr, rkey: rdma.rkey };
+    match wr.opcode {
+        ffi::IBV_WR_SEND => Ok(Opcode::Send),
+        ffi::IBV_WR_SEND_WITH_IMM => Ok(Opcode::SendWithImm(imm)),
+        ffi::IBV_WR_RDMA_WRITE => Ok(Opcode::Write(remote)),
+        ffi::IBV_WR_RDMA_WRITE_WITH_IMM => Ok(Opcode::WriteWithImm(remote, imm)),
+        ffi::IBV_WR_RDMA_READ => Ok(Opcode::Read(remote)),
+        _ => Err(libc::EINVAL),
+    }
+}
+
+impl World {
+    /// # Safety
+    ///
+    /// The request's entries, and its data if that is inline, are readable.
+    pub(super) unsafe fn post_send(&mut self, handle: Handle, wr: &ffi::ibv_send_wr) -> Sys<()> {
+        let qp = &self.qps[handle];
+        let nic = qp.nic;
+        self.nics[nic].admit(Call::PostSend)?;
+        let (opcode, flags) =
+            (opcode(wr)?, SendFlags::from_bits(wr.send_flags).ok_or(libc::EINVAL)?);
+        let (inline, read) = (flags.contains(SendFlags::INLINE), matches!(opcode, Opcode::Read(_)));
+        if (qp.state != ffi::IBV_QPS_RTS && !qp.is_stopped())
+            || (read && (inline || qp.path.reads_asked == 0))
+        {
+            return Err(libc::EINVAL);
+        }
+        // mlx5 gives one errno for a full queue and for a request that can never fit.
+        // SAFETY: the caller's promise.
+        let local =
+            unsafe { entries(wr.sg_list, wr.num_sge, qp.cap.max_send_sge) }.ok_or(libc::ENOMEM)?;
+        let bytes = total_bytes(&local);
+        let full = qp.sends.posted() - qp.sends.freed >= qp.cap.max_send_wr.into();
+        if full || (inline && bytes > qp.cap.max_inline_data.into()) {
+            return Err(libc::ENOMEM);
+        }
+
+        // A fenced request may depend on an earlier read, and so may all behind it.
+        let early = !read
+            && bytes <= EARLY_READ_BYTES
+            && self.one_in(4)
+            && self.qps[handle].sends.works.iter().all(|work| !work.is_read())
+            && self.permits_all(self.qps[handle].parents.pd, &local, false);
+        let snapshot = if inline || early {
+            // SAFETY: the caller vouches for inline data, and other data lies in live regions.
+            unsafe { self.snapshot(nic, &local, inline) }
+        } else {
+            None
+        };
+
+        let (delay, per_message) = (self.jitter(), picoseconds(self.options.timing.per_message));
+        let device = &mut self.nics[nic];
+        let stats = &mut device.stats;
+        let fault = device.request_faults.iter().position(|fault| fault.0 == stats.work_requests);
+        let fault =
+            fault.map(|index| device.request_faults.remove(index)).map(|fault| (fault.1, fault.2));
+        stats.work_requests += 1;
+        stats.bytes_sent += if read { 0 } else { bytes };
+        stats.largest_request_bytes = stats.largest_request_bytes.max(bytes);
+        device.engine_free = device.engine_free.max(self.now) + per_message;
+        // A read's bytes start to flow when the request has reached the peer.
+        let ready = device.engine_free + delay + if read { self.hop() } else { 0 };
+        self.trace([handle as u64, wr.opcode.into(), bytes]);
+
+        let (id, status) = (wr.wr_id, Status::SUCCESS);
+        let work = Work {
+            id,
+            opcode,
+            flags,
+            local,
+            bytes,
+            snapshot,
+            ready,
+            fault,
+            status,
+            late_read: None,
+        };
+        self.qps[handle].sends.works.push_back(work);
+        if self.qps[handle].is_stopped() {
+            self.flush(handle);
+        } else {
+            self.start_transmitting(handle);
+        }
+        Ok(())
+    }
+
+    /// # Safety
+    ///
+    /// The request's entries are readable.
+    pub(super) unsafe fn post_recv(&mut self, handle: Handle, wr: &ffi::ibv_recv_wr) -> Sys<()> {
+        let qp = &self.qps[handle];
+        if qp.state == ffi::IBV_QPS_RESET || qp.parents.srq.is_some() {
+            return Err(libc::EINVAL);
+        }
+        // SAFETY: the caller's promise.
+        unsafe { self.enqueue_receive(qp.nic, qp.recv_queue, wr) }?;
+        if self.qps[handle].is_stopped() {
+            self.flush(handle);
+        }
+        Ok(())
+    }
+
+    /// # Safety
+    ///
+    /// The request's entries are readable.
+    pub(super) unsafe fn enqueue_receive(
+        &mut self,
+        nic: usize,
+        handle: Handle,
+        wr: &ffi::ibv_recv_wr,
+    ) -> Sys<()> {
+        self.nics[nic].admit(Call::PostRecv)?;
+        let queue = &mut self.recv_queues[handle];
+        if queue.occupied >= queue.depth {
+            return Err(libc::ENOMEM);
+        }
+        // SAFETY: the caller's promise.
+        let local =
+            unsafe { entries(wr.sg_list, wr.num_sge, queue.max_sge) }.ok_or(libc::EINVAL)?;
+        queue.occupied += 1;
+        queue.posted.push_back(Receive { id: wr.wr_id, local });
+        self.wake(handle);
+        Ok(())
+    }
+}

@@ -1,0 +1,119 @@
+//! When a message's bytes travel.
+//!
+//! A message is cut into at most 16 segments. Each books the sender's outbound link, and as it
+//! leaves books the receiver's inbound link for the same length of time, so that with both free it
+//! cuts through. A queue pair books one segment at a time, so those that share a link take turns,
+//! and one whose receiver is congested slows down. Every hop is equally long, so booking a link at
+//! departure gives the order of arrival.
+
+use super::post::Work;
+use super::world::{Event, Time, World};
+use crate::SendFlags;
+use crate::backend::Handle;
+
+const PACKET_BYTES: u64 = 4096;
+const MIN_SEGMENT_BYTES: u64 = 64 << 10;
+const MAX_SEGMENTS: u64 = 16;
+
+/// One direction of a port.
+///
+/// A NIC takes turns by the packet, so a short message does not wait for a long segment. Here it
+/// overtakes longer ones after waiting as long as it would have shared the link, and what it used
+/// is taken from their next bookings.
+#[derive(Default)]
+pub(super) struct Link {
+    /// When all bookings end that are of one packet, of one smallest segment, and of any length.
+    free: [Time; 3],
+}
+
+impl Link {
+    /// Books `length` of time for part of a message of `bytes`, and returns when that starts.
+    fn book(&mut self, now: Time, bytes: u64, length: Time, packet: Time) -> Time {
+        let class = usize::from(bytes > PACKET_BYTES) + usize::from(bytes > MIN_SEGMENT_BYTES);
+        let overtaking = self.free[class].max(now + length.max(packet));
+        let start = overtaking.min(self.free[2]).max(now);
+        for free in &mut self.free[class..] {
+            *free = (*free).max(start) + length;
+        }
+        start
+    }
+}
+
+/// The next segment of the message that a queue pair is sending.
+struct Segment {
+    message_bytes: u64,
+    bytes: u64,
+    from: Option<usize>,
+    to: Option<usize>,
+}
+
+impl World {
+    #[expect(clippy::cast_possible_truncation, reason = "saturates if the rate is absurd")]
+    fn wire_time(&self, bytes: u64) -> Time {
+        Time::from((bytes as f64 * 8000.0 / self.options.timing.link_gbps).round() as u64)
+    }
+
+    fn segment(&self, handle: Handle) -> Segment {
+        let qp = &self.qps[handle];
+        let work = qp.sends.work(qp.sends.sent);
+        let bytes = work
+            .bytes
+            .div_ceil(MAX_SEGMENTS)
+            .max(MIN_SEGMENT_BYTES)
+            .min(work.bytes - qp.sends.sent_bytes);
+        let (ours, theirs) = (Some(qp.nic), qp.path.peer_nic);
+        let (from, to) = if work.is_read() { (theirs, ours) } else { (ours, theirs) };
+        Segment { message_bytes: work.bytes, bytes, from, to }
+    }
+
+    pub(super) fn start_transmitting(&mut self, handle: Handle) {
+        if !self.qps[handle].sends.transmitting {
+            self.transmit_next(handle, self.now);
+        }
+    }
+
+    /// Schedules the next segment, unless there is none or it must wait for reads to finish.
+    fn transmit_next(&mut self, handle: Handle, earliest: Time) {
+        let qp = &mut self.qps[handle];
+        let sends = &mut qp.sends;
+        let may_start = |work: &&Work| {
+            let fenced = work.flags.contains(SendFlags::FENCE) && sends.reads_in_flight > 0;
+            let too_many_reads = work.is_read() && sends.reads_in_flight >= qp.path.reads_asked;
+            !fenced && !too_many_reads
+        };
+        let next = (sends.sent < sends.posted()).then(|| sends.work(sends.sent));
+        let ready = next.filter(may_start).map(|work| work.ready);
+        sends.transmitting = ready.is_some();
+        if let Some(ready) = ready {
+            self.schedule(ready.max(earliest), Event::Transmit, handle);
+        }
+    }
+
+    pub(super) fn transmit(&mut self, handle: Handle) {
+        let Segment { message_bytes, bytes, from, .. } = self.segment(handle);
+        let (now, length, packet) = (self.now, self.wire_time(bytes), self.wire_time(PACKET_BYTES));
+        match from.map(|nic| self.nics[nic].outbound.book(now, message_bytes, length, packet)) {
+            Some(start) if start > now => self.schedule(start, Event::Depart, handle),
+            _ => self.depart(handle),
+        }
+    }
+
+    pub(super) fn depart(&mut self, handle: Handle) {
+        let Segment { message_bytes, bytes, to, .. } = self.segment(handle);
+        let (now, length, packet) = (self.now, self.wire_time(bytes), self.wire_time(PACKET_BYTES));
+        let admitted =
+            to.map_or(now, |nic| self.nics[nic].inbound.book(now, message_bytes, length, packet));
+        self.qps[handle].sends.sent_bytes += bytes;
+        if self.qps[handle].sends.sent_bytes == message_bytes {
+            let arrival = admitted + length + self.hop() + self.jitter();
+            let sends = &mut self.qps[handle].sends;
+            sends.reads_in_flight += u8::from(sends.work(sends.sent).is_read());
+            sends.sent += 1;
+            sends.sent_bytes = 0;
+            sends.last_arrival = sends.last_arrival.max(arrival);
+            let arrival = sends.last_arrival;
+            self.schedule(arrival, Event::Arrive, handle);
+        }
+        self.transmit_next(handle, admitted.max(now + length));
+    }
+}

@@ -1,0 +1,199 @@
+//! The whole state of a fabric, its clock and its queue of events.
+
+use std::cmp::Reverse;
+use std::collections::{BTreeSet, BinaryHeap};
+use std::fmt;
+use std::sync::Weak;
+use std::time::Duration;
+
+use parking_lot::Mutex;
+
+use super::nic::Nic;
+use super::objects::{Channel, Cq, Qp, RecvQueue, Region, Table};
+use super::{Drive, FabricOptions};
+use crate::AsyncEvent;
+use crate::backend::Handle;
+
+const MAX_VIOLATIONS: usize = 100;
+
+/// Virtual picoseconds: a byte takes 20 of them at 400 Gb/s. Any `Duration` fits.
+pub(super) type Time = u128;
+
+pub(super) fn picoseconds(duration: Duration) -> Time {
+    duration.as_nanos() * 1000
+}
+
+/// Rounds up, so that advancing to the time of an event runs it.
+pub(super) fn duration(time: Time) -> Duration {
+    const SECOND: u128 = 1_000_000_000;
+    let nanos = time.div_ceil(1000);
+    u64::try_from(nanos / SECOND)
+        .map_or(Duration::MAX, |s| Duration::new(s, (nanos % SECOND) as u32))
+}
+
+/// What happens next to a queue pair or, for `Announce`, a completion queue.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Event {
+    /// Its next segment asks for the sending port.
+    Transmit,
+    /// That segment leaves, and asks for the receiving port.
+    Depart,
+    /// Its oldest travelling message has arrived whole.
+    Arrive,
+    /// Its oldest arrived message is tried again, or has another piece placed.
+    Deliver,
+    /// Its oldest delivered message is acknowledged.
+    Acknowledge,
+    /// Bytes that it received and held back reach memory.
+    Land,
+    /// It stops because its completion queue overran.
+    Fail,
+    /// Completions that a poll held back count as arriving now.
+    Announce,
+}
+
+pub(super) struct World {
+    pub(super) options: FabricOptions,
+    pub(super) this: Weak<Mutex<World>>,
+    pub(super) rng: fastrand::Rng,
+    pub(super) now: Time,
+    /// The second field keeps events of one instant in the order that they were scheduled.
+    events: BinaryHeap<Reverse<(Time, u64, Event, Handle)>>,
+    scheduled: u64,
+    pub(super) digest: u64,
+    pub(super) violations: Vec<String>,
+    pub(super) notified: Vec<usize>,
+    pub(super) armed_cqs: usize,
+    /// Senders that wait without a timer, each after the receive queue that it waits on.
+    pub(super) parked: BTreeSet<(Handle, Handle)>,
+
+    pub(super) nics: Vec<Nic>,
+    /// How many objects each protection domain has.
+    pub(super) pds: Table<usize>,
+    pub(super) regions: Table<Region>,
+    pub(super) channels: Table<Channel>,
+    pub(super) cqs: Table<Cq>,
+    pub(super) recv_queues: Table<RecvQueue>,
+    pub(super) qps: Table<Qp>,
+}
+
+impl World {
+    pub(super) fn new(options: FabricOptions, this: Weak<Mutex<World>>) -> World {
+        World {
+            rng: fastrand::Rng::with_seed(options.seed),
+            options,
+            this,
+            now: 0,
+            events: BinaryHeap::new(),
+            scheduled: 0,
+            digest: 0,
+            violations: Vec::new(),
+            notified: Vec::new(),
+            armed_cqs: 0,
+            parked: BTreeSet::new(),
+            nics: Vec::new(),
+            pds: Table::new(),
+            regions: Table::new(),
+            channels: Table::new(),
+            cqs: Table::new(),
+            recv_queues: Table::new(),
+            qps: Table::new(),
+        }
+    }
+
+    pub(super) fn schedule(&mut self, at: Time, event: Event, handle: Handle) {
+        self.scheduled += 1;
+        self.events.push(Reverse((at.max(self.now), self.scheduled, event, handle)));
+    }
+
+    pub(super) fn next_event(&self) -> Option<Time> {
+        self.events.peek().map(|Reverse((at, ..))| *at)
+    }
+
+    pub(super) fn advance(&mut self, to: Time) {
+        while self.next_event().is_some_and(|at| at <= to) {
+            self.step();
+        }
+        self.now = self.now.max(to);
+    }
+
+    /// Makes the progress that a call owes on an `OnCall` fabric.
+    pub(super) fn progress(&mut self) {
+        if self.options.drive == Drive::Stepped {
+            return;
+        }
+        // The owner of an armed queue may be asleep, and this may be the last call by anyone.
+        let to_the_end = self.armed_cqs > 0 || !self.options.scramble;
+        let steps = if to_the_end { usize::MAX } else { self.rng.usize(0..12) };
+        for _ in 0..steps {
+            if !self.step() {
+                break;
+            }
+        }
+    }
+
+    fn step(&mut self) -> bool {
+        let Some(Reverse((at, _, event, handle))) = self.events.pop() else { return false };
+        self.now = at;
+        self.trace([event as u64, handle as u64]);
+        match event {
+            Event::Announce if self.cqs.get(handle).is_some() => self.announce(handle),
+            Event::Announce => {}
+            // A queue pair never leaves the error state, so its leftover events can be dropped.
+            _ if self.qps.get(handle).is_none_or(Qp::is_stopped) => {}
+            Event::Transmit => self.transmit(handle),
+            Event::Depart => self.depart(handle),
+            Event::Arrive => self.arrive(handle),
+            Event::Deliver => self.deliver(handle),
+            Event::Acknowledge => self.acknowledge(handle),
+            Event::Land => self.land(handle),
+            Event::Fail => self.stop_with_event(handle, crate::ffi::IBV_EVENT_QP_FATAL),
+        }
+        true
+    }
+
+    pub(super) fn trace<const N: usize>(&mut self, words: [u64; N]) {
+        #[expect(clippy::cast_possible_truncation, reason = "the low bits are enough for a hash")]
+        let now = self.now as u64;
+        for word in [now].into_iter().chain(words) {
+            self.digest = (self.digest.rotate_left(23) ^ word).wrapping_mul(0x9e37_79b9_7f4a_7c15);
+        }
+    }
+
+    /// True once in `n` times when scrambling, and otherwise never.
+    pub(super) fn one_in(&mut self, n: u32) -> bool {
+        self.options.scramble && self.rng.u32(..n) == 0
+    }
+
+    /// A seeded delay when scrambling: mostly about a hop, and now and then long enough for
+    /// several round trips on other queue pairs to overtake.
+    pub(super) fn jitter(&mut self) -> Time {
+        if !self.options.scramble {
+            return 0;
+        }
+        let hops = if self.one_in(16) { 32 } else { 1 };
+        self.rng.u128(..=hops * self.hop().max(1000))
+    }
+
+    pub(super) fn hop(&self) -> Time {
+        picoseconds(self.options.timing.hop_latency)
+    }
+
+    pub(super) fn violation(&mut self, nic: usize, what: fmt::Arguments<'_>) {
+        if self.violations.len() < MAX_VIOLATIONS {
+            self.violations.push(format!("sim{nic} at {:?}: {what}", duration(self.now)));
+        }
+    }
+
+    pub(super) fn notify(&mut self, nic: usize) {
+        if !std::mem::replace(&mut self.nics[nic].notified, true) {
+            self.notified.push(nic);
+        }
+    }
+
+    pub(super) fn raise(&mut self, nic: usize, kind: u32, subject: u32) {
+        self.trace([nic as u64, kind.into(), subject.into()]);
+        self.nics[nic].events.push_back(AsyncEvent { kind, subject });
+        self.notify(nic);
+    }
+}
