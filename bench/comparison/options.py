@@ -1,0 +1,123 @@
+"""The command line, and the grid of cells that it asks for."""
+
+import argparse
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+DESCRIPTION = """\
+Times Ringspan beside Open MPI, Open MPI with UCX and UCC, MPICH and Intel MPI, on f32 sums.
+All take turns on the same CPUs and are timed in the same way (see mpi_baseline.c), and each
+figure is the median of the rounds. A ratio is the best peer's time over ours: above 1, we are
+faster."""
+
+EPILOG = """\
+Needs cargo, gcc and micromamba. The peers are installed on first use, in $PEERS_CACHE or
+~/.cache/mpi-peers. With --transport verbs the device is $RDMA_DEVICE, or else the first active
+one; on a machine with none, the runs take place in tests/softroce-vm."""
+
+OPS = ("allreduce", "reduce_scatter", "allgather", "alltoall")
+PEERS = {
+    "shm": ("openmpi", "ucc", "mpich", "intel"),
+    "tcp": ("openmpi", "ucc", "mpich"),
+    "verbs": ("ucc",),
+}
+FLOAT_BYTES = 4
+UNITS = {"": 1, "K": 1 << 10, "M": 1 << 20, "G": 1 << 30}
+# The baseline counts elements in an `int`.
+MAX_BYTES = FLOAT_BYTES * (2**31 - 1)
+
+
+@dataclass(frozen=True)
+class Options:
+    """What to compare."""
+
+    transport: str
+    memory: str
+    ranks: int
+    ops: list[str]
+    sizes: list[int]
+    peers: list[str]
+    rounds: int
+    timeout: int
+    json: Path | None
+    in_guest: bool
+
+    def sizes_of(self, op: str) -> list[int]:
+        """The sizes in whole elements, at least one a rank, which both sides then use as given."""
+        least = FLOAT_BYTES * self.ranks
+        step = FLOAT_BYTES if op == "allreduce" else least
+        return sorted({max(least, size // step * step) for size in self.sizes})
+
+
+def parse_sizes(text: str) -> list[int]:
+    """Parses a list such as `8,64K,1.5M`."""
+    sizes = []
+    for word in text.split(","):
+        match = re.fullmatch(r"([0-9]{1,12}(?:\.[0-9]+)?)([KMG]?)(?:I?B)?", word.upper())
+        if not match:
+            raise argparse.ArgumentTypeError(f"{word!r} is not a size such as 8, 64K or 1.5M")
+        sizes.append(int(float(match[1]) * UNITS[match[2]]))
+        if sizes[-1] > MAX_BYTES:
+            raise argparse.ArgumentTypeError(f"{word} is too large: sizes must be under 8G")
+    return sizes
+
+
+def names_among(known: Sequence[str]) -> Callable[[str], list[str]]:
+    """Makes a parser for a list of some of `known`."""
+
+    def parse(text: str) -> list[str]:
+        for name in text.split(","):
+            if name not in known:
+                raise argparse.ArgumentTypeError(f"{name!r} is not one of {', '.join(known)}")
+        return list(dict.fromkeys(text.split(",")))
+
+    return parse
+
+
+def number_within(least: int, most: int) -> Callable[[str], int]:
+    """Makes a parser for a whole number."""
+
+    def parse(text: str) -> int:
+        if not re.fullmatch("[0-9]{1,12}", text) or not least <= int(text) <= most:
+            raise argparse.ArgumentTypeError(f"{text!r} is not a number from {least} to {most}")
+        return int(text)
+
+    return parse
+
+
+def parse_options(argv: Sequence[str]) -> Options:
+    """Parses the command line, and exits with an explanation if it is wrong."""
+    parser = argparse.ArgumentParser(prog="bench/compare", description=DESCRIPTION, epilog=EPILOG)
+    add = parser.add_argument
+    add("--transport", choices=PEERS, default="shm", help="default: shm")
+    add("--memory", choices=("slice", "buffer"), default="slice", help="ours; default: slice")
+    add("--ranks", type=number_within(2, 4096), default=2, metavar="N", help="default: 2")
+    add("--ops", type=names_among(OPS), default=list(OPS), help=f"default: {','.join(OPS)}")
+    add("--sizes", type=parse_sizes, help="default: 8,4K,64K,1M,16M,256M; for verbs, 8,64K,4M")
+    add(
+        "--peers",
+        type=names_among(PEERS["shm"]),
+        help=f"default: those of {','.join(PEERS['shm'])} that have the transport",
+    )
+    add("--rounds", type=number_within(1, 1000), default=5, metavar="N", help="default: 5")
+    add(
+        "--timeout",
+        type=number_within(1, 86400),
+        default=600,
+        metavar="SECONDS",
+        help="for one run of one library; default: 600",
+    )
+    add("--json", type=Path, metavar="FILE", help="also write the figures, with every sample")
+    add("--in-guest", action="store_true", help=argparse.SUPPRESS)
+    args = parser.parse_args(argv)
+
+    args.peers = args.peers or list(PEERS[args.transport])
+    for peer in args.peers:
+        if peer not in PEERS[args.transport]:
+            usable = ", ".join(PEERS[args.transport])
+            parser.error(f"{peer} is not set up for {args.transport}; use {usable}")
+    default_sizes = "8,64K,4M" if args.transport == "verbs" else "8,4K,64K,1M,16M,256M"
+    args.sizes = args.sizes or parse_sizes(default_sizes)
+    return Options(**vars(args))

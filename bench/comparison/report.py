@@ -1,0 +1,131 @@
+"""Turns samples into ratios, and shows them as a table and as JSON."""
+
+from collections import defaultdict
+from dataclasses import asdict, dataclass
+from statistics import geometric_mean, median
+
+from .contenders import FLOOR, OURS
+from .measure import Measurements, Sample
+from .options import Options
+
+# Raised when a key is removed or changes its meaning, but not when one is added.
+FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Cell:
+    """One collective at one size. Times are medians, in microseconds."""
+
+    op: str
+    size: int
+    ours: float
+    # These three are None if every peer failed.
+    best_peer: str | None
+    best_peer_time: float | None
+    ratio: float | None
+    floor: float | None
+    floor_ratio: float | None
+    samples: dict[str, list[float]]
+
+
+@dataclass(frozen=True)
+class Summary:
+    """The ratios of one collective, or of all."""
+
+    op: str
+    geometric_mean: float
+    worst_ratio: float
+    worst_op: str
+    worst_size: int
+
+
+def cells_of(samples: list[Sample]) -> list[Cell]:
+    grouped: dict[tuple[str, int], dict[str, list[float]]] = defaultdict(dict)
+    for sample in samples:
+        grouped[sample.op, sample.size].setdefault(sample.contender, []).append(sample.micros)
+    cells = []
+    for (op, size), by_contender in grouped.items():
+        peers = {name: median(times) for name, times in by_contender.items()}
+        ours, floor = peers.pop(OURS), peers.pop(FLOOR, None)
+        best = min(peers, key=peers.__getitem__, default=None)
+        time = peers[best] if best else None
+        ratio, floor_ratio = time and time / ours, floor and floor / ours
+        cells.append(Cell(op, size, ours, best, time, ratio, floor, floor_ratio, by_contender))
+    return cells
+
+
+def summaries_of(cells: list[Cell]) -> list[Summary]:
+    groups: dict[str, list[tuple[float, str, int]]] = defaultdict(list)
+    for cell in cells:
+        if cell.ratio is not None:
+            groups[cell.op].append((cell.ratio, cell.op, cell.size))
+    if len(groups) > 1:
+        groups["all"] = [entry for group in groups.values() for entry in group]
+    return [
+        Summary(op, geometric_mean(ratio for ratio, _, _ in group), *min(group))
+        for op, group in groups.items()
+    ]
+
+
+def size_name(size: int) -> str:
+    for unit, shift in (("GiB", 30), ("MiB", 20), ("KiB", 10)):
+        if size % (1 << shift) == 0:
+            return f"{size >> shift} {unit}"
+    return f"{size} B"
+
+
+def figure(value: float | None, decimals: int) -> str:
+    return "-" if value is None else f"{value:.{decimals}f}"
+
+
+def table(options: Options, measured: Measurements, cpu: str) -> str:
+    link = options.transport + (f" on {measured.device}" if measured.device else "")
+    binding = f"bound to CPUs {measured.cpus}" if measured.cpus else "not bound"
+    lines = [
+        f"# {options.ranks} ranks, {link}, our memory {options.memory}, f32 sum",
+        f"# {cpu}, ranks {binding}; peers {', '.join(options.peers)}",
+        f"# Microseconds, median of {options.rounds} rounds; ratio = best peer's time / ours",
+    ]
+    if measured.soft_roce:
+        lines.append("# Soft-RoCE: a software device, whose times say nothing about a NIC")
+    lines += [f"# INCOMPLETE: {failure}" for failure in measured.failures]
+
+    columns = "{:<14} {:>11} {:>12}  {:<9} {:>12} {:>6} {:>12} {:>10}"
+    titles = ("collective", "size", "ours", "best peer", "its time", "ratio", "floor", "floor/ours")
+    lines += ["", columns.format(*titles)]
+    cells = cells_of(measured.samples)
+    for cell in cells:
+        ours = (cell.op, size_name(cell.size), figure(cell.ours, 3))
+        peer = (cell.best_peer or "-", figure(cell.best_peer_time, 3), figure(cell.ratio, 2))
+        floor = (figure(cell.floor, 3), figure(cell.floor_ratio, 2))
+        lines.append(columns.format(*ours, *peer, *floor))
+    lines.append("")
+    lines += [
+        f"{summary.op:<14} geometric mean {summary.geometric_mean:.2f}, worst"
+        f" {summary.worst_ratio:.2f} ({summary.worst_op}, {size_name(summary.worst_size)})"
+        for summary in summaries_of(cells)
+    ]
+    return "\n".join(lines)
+
+
+def document(
+    options: Options, measured: Measurements, cpu: str, packages: dict[str, list[str]]
+) -> dict[str, object]:
+    cells = cells_of(measured.samples)
+    return {
+        "version": FORMAT_VERSION,
+        "config": {
+            "transport": options.transport,
+            "memory": options.memory,
+            "ranks": options.ranks,
+            "rounds": options.rounds,
+            "peers": packages,
+            "cpu": cpu,
+            "bound_to": measured.cpus,
+            "device": measured.device,
+            "soft_roce": measured.soft_roce,
+        },
+        "cells": [asdict(cell) for cell in cells],
+        "summaries": [asdict(summary) for summary in summaries_of(cells)],
+        "failures": measured.failures,
+    }

@@ -1,0 +1,104 @@
+"""Tests of the arithmetic and the plumbing. Run `python3 -m unittest` in `bench/`."""
+
+import contextlib
+import io
+import os
+import tempfile
+import unittest
+from pathlib import Path
+from unittest import mock
+
+from .build import Programs
+from .contenders import Contenders, Times, parse_times
+from .host import Device, Failure, find_device, run
+from .measure import Measurements, Sample, measure
+from .options import parse_options
+from .report import Summary, cells_of, summaries_of, table
+
+
+def samples(op: str, size: int, **times: list[float]) -> list[Sample]:
+    return [Sample(name, op, size, micros) for name, each in times.items() for micros in each]
+
+
+class OptionsTest(unittest.TestCase):
+    def test_sizes_become_whole_elements_and_at_least_one_a_rank(self) -> None:
+        options = parse_options(["--ranks=3", "--sizes=1k,8,4,1.5MiB"])
+        self.assertEqual(options.sizes_of("allreduce"), [12, 1024, 3 << 19])
+        self.assertEqual(options.sizes_of("allgather"), [12, 1020, 3 << 19])
+
+    def test_bad_arguments_are_explained(self) -> None:
+        for argv, message in [
+            ("--sizes=8G", "under 8G"),
+            ("--sizes=8,,16", "not a size"),
+            ("--ranks=1", "from 2 to"),
+            ("--ops=allreduce,scan", "'scan' is not one of"),
+            ("--transport=verbs --peers=mpich", "use ucc"),
+        ]:
+            with contextlib.redirect_stderr(io.StringIO()) as stderr, self.assertRaises(SystemExit):
+                parse_options(argv.split())
+            self.assertIn(message, stderr.getvalue())
+
+
+class ReportTest(unittest.TestCase):
+    def test_the_best_peer_is_the_one_with_the_least_median(self) -> None:
+        times = samples("alltoall", 8, ringspan=[9, 2, 1], ucc=[0.1, 7, 8], mpich=[6], floor=[1])
+        [cell] = cells_of(times)
+        self.assertEqual((cell.best_peer, cell.ratio, cell.floor_ratio), ("mpich", 3, 0.5))
+
+    def test_summaries_hold_the_geometric_mean_and_the_worst_cell(self) -> None:
+        times = samples("allreduce", 8, ringspan=[1], ucc=[2])
+        times += samples("allreduce", 64, ringspan=[2], ucc=[1])
+        times += samples("allgather", 8, ringspan=[1], ucc=[8])
+        allreduce, _, overall = summaries_of(cells_of(times))
+        self.assertEqual(allreduce, Summary("allreduce", 1, 0.5, "allreduce", 64))
+        self.assertAlmostEqual(overall.geometric_mean, 2)
+
+    def test_soft_roce_and_failures_are_labelled_after_the_trip_from_the_guest(self) -> None:
+        sent = Measurements(None, "rxe0:1", True, samples("allreduce", 8, ringspan=[1]), ["ucc"])
+        text = table(parse_options(["--transport=verbs"]), Measurements.decode(sent.encode()), "")
+        self.assertIn("# Soft-RoCE", text)
+        self.assertIn("# INCOMPLETE: ucc", text)
+
+
+class MeasureTest(unittest.TestCase):
+    def test_contenders_take_turns_and_a_failed_peer_is_recorded(self) -> None:
+        order = []
+
+        def time(_: Contenders, name: str, op: str) -> Times:
+            order.append(name)
+            if name == "mpich":
+                raise Failure("crashed")
+            return {8: 1.0}
+
+        options = parse_options(["--ops=allreduce", "--peers=ucc,mpich", "--rounds=2"])
+        with (
+            mock.patch.object(Contenders, "time", time),
+            mock.patch("comparison.measure.claim_cpus", return_value=None),
+            contextlib.redirect_stderr(io.StringIO()),
+        ):
+            measured = measure(options, Programs(Path(), Path()), None)
+        self.assertEqual(order, ["ringspan", "ucc", "mpich", "ucc", "ringspan"])
+        self.assertEqual(measured.failures, ["mpich, allreduce, round 1: crashed"])
+
+    def test_a_librarys_chatter_is_not_taken_for_a_time(self) -> None:
+        self.assertEqual(parse_times("UCX WARN 1\nallgather 8 0.5\n", "allgather"), {8: 0.5})
+
+    def test_a_program_that_hangs_fails_or_is_missing_is_a_failure(self) -> None:
+        for command, timeout, message in [
+            (["sleep", "300"], 0.05, "took over"),
+            (["false"], 60, "status 1"),
+            (["./missing"], 60, "cannot run missing"),
+        ]:
+            with self.assertRaisesRegex(Failure, message):
+                run(command, timeout)
+
+    def test_the_device_is_the_first_with_an_active_port(self) -> None:
+        with tempfile.TemporaryDirectory() as folder, mock.patch.dict(os.environ, RDMA_DEVICE=""):
+            sysfs = Path(folder)
+            self.assertIsNone(find_device(sysfs))
+            for port, state in [("a/ports/1", "1: DOWN\n"), ("b/ports/2", "4: ACTIVE\n")]:
+                (sysfs / port).mkdir(parents=True)
+                (sysfs / port / "state").write_text(state)
+            self.assertEqual(find_device(sysfs), Device("b:2", is_soft_roce=False))
+            os.environ["RDMA_DEVICE"] = "a"
+            self.assertRaises(Failure, find_device, sysfs)
