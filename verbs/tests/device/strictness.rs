@@ -1,0 +1,250 @@
+//! The simulator punishes what a NIC may punish, and injects faults.
+
+use std::collections::BTreeSet;
+
+use ringspan_verbs::sim::{Call, DeviceOptions, Fabric, FabricOptions, Placed};
+use ringspan_verbs::*;
+
+use crate::rig::*;
+
+fn pair(options: FabricOptions) -> (Fabric, End, End) {
+    let fabric = Fabric::new(options);
+    let (a, b) = (End::on(&fabric), End::on(&fabric));
+    (fabric, a, b)
+}
+
+fn outcome(fabric: &Fabric, end: &End) -> Status {
+    settle(fabric);
+    end.wait().status()
+}
+
+#[track_caller]
+fn assert_violation(fabric: &Fabric, text: &str) {
+    let violations = fabric.violations();
+    assert!(violations.iter().any(|violation| violation.contains(text)), "{violations:?}");
+}
+
+#[test]
+fn every_liberty_is_taken_under_some_seed() {
+    let mut seen = BTreeSet::new();
+    for_seeds(200, |seed| {
+        let (fabric, a, b) = pair(stepped(seed));
+        let (mut from, _to) = connect(&a, &b);
+        a.store(0, &[1; 1000]);
+        send(&mut from, 1, Opcode::Read(b.remote(0)), &[a.sge(5000, 1000)]);
+        send(&mut from, 2, Opcode::Write(b.remote(0)), &[a.sge(0, 1000)]);
+        let mut completions = 0;
+        while let Some(next) = fabric.next_event() {
+            fabric.advance(next);
+            completions += usize::from(a.poll().is_some());
+            let target = b.load(0, 1000);
+            seen.extend((target[999] > target[0]).then_some("last byte first"));
+            seen.extend(
+                (completions == 2 && target.contains(&0)).then_some("completed but not visible"),
+            );
+        }
+        seen.extend(a.load(5000, 1000).contains(&1).then_some("read saw a later write"));
+
+        send(&mut from, 3, Opcode::Write(b.remote(0)), &[a.sge(0, 1)]);
+        a.store(0, &[2]);
+        for (value, offset) in [(3, 1), (4, 2)] {
+            a.store(offset, &[value]);
+            send(&mut from, 4, Opcode::Write(b.remote(1)), &[a.sge(offset, 1)]);
+        }
+        settle(&fabric);
+        seen.insert(if b.load(0, 1) == [1] { "source read early" } else { "source read late" });
+        seen.extend((b.load(1, 1) == [3]).then_some("relaxed writes swapped"));
+        seen.extend(a.poll().is_none().then_some("empty poll"));
+    });
+    assert_eq!(seen.len(), 7, "{seen:?}");
+}
+
+#[test]
+fn a_seed_replays_exactly() {
+    let run = |seed| {
+        let (fabric, a, b) = pair(stepped(seed));
+        let (mut from, _to) = connect(&a, &b);
+        for index in 0..20 {
+            send(&mut from, a.region.addr(), Opcode::Write(b.remote(0)), &[a.sge(0, index * 9000)]);
+        }
+        settle(&fabric);
+        // Keeping the ends gives the next run other addresses.
+        (fabric.trace_digest(), a, b)
+    };
+    let (first, again, other) = (run(1), run(1), run(2));
+    assert_eq!(first.0, again.0);
+    assert_ne!(first.0, other.0);
+}
+
+#[test]
+fn only_polling_frees_a_send_slot() {
+    let (fabric, a, b) = pair(stepped(0));
+    let (mut from, _to) =
+        join(a.prepare(QpOptions { send_depth: 2, ..a.options() }), b.prepare(b.options()));
+    let quiet = SendRequest {
+        id: 0,
+        opcode: Opcode::Write(b.remote(0)),
+        local: &[],
+        flags: SendFlags::empty(),
+    };
+    post(&mut from, &[quiet, SendRequest { flags: SendFlags::SIGNALED, ..quiet }]).unwrap();
+    settle(&fabric);
+    assert_eq!(post(&mut from, &[quiet]).unwrap_err().errno(), Some(libc::ENOMEM));
+    a.wait();
+    assert!(matches!(post(&mut from, &[quiet; 3]), Err(Error::Post { accepted: 2, .. })));
+    let stats = fabric.stats(&a.device);
+    assert_eq!((stats.doorbells, stats.work_requests, stats.queue_pairs), (3, 4, 1));
+}
+
+#[test]
+fn an_overrun_kills_the_completion_queue() {
+    let (fabric, a, b) = pair(stepped(0));
+    let small = a.device.create_cq(1, None).unwrap();
+    let (mut from, _to) = join(a.prepare(QpOptions::new(&small)), b.prepare(b.options()));
+    (0..2).for_each(|id| send(&mut from, id, Opcode::Write(b.remote(0)), &[]));
+    settle(&fabric);
+    assert!(small.poll(&mut [Completion::default()]).is_err());
+    assert!(a.device.poll_event().unwrap().unwrap().is_fatal());
+    assert_violation(&fabric, "overran");
+}
+
+#[test]
+fn a_sender_waits_for_its_peer_to_connect_and_post() {
+    for options in [stepped(0), FabricOptions { scramble: false, ..Default::default() }] {
+        let (fabric, a, b) = pair(FabricOptions { forbid_rnr: true, ..options });
+        let (from, to) = (a.prepare(a.options()), b.prepare(b.options()));
+        let address = from.address();
+        let mut from = from.connect(&to.address()).unwrap();
+        send(&mut from, 1, Opcode::Send, &[]);
+        fabric.advance(std::time::Duration::from_millis(1));
+        assert_violation(&fabric, "not yet connected");
+        let mut to = to.connect(&address).unwrap();
+        settle(&fabric);
+        assert_violation(&fabric, "no receive");
+        receive(&mut to, 2, &[]);
+        assert_eq!(outcome(&fabric, &a), Status::SUCCESS);
+    }
+}
+
+#[test]
+fn a_peer_that_never_connects_is_given_up_on() {
+    let (_fabric, a, b) = pair(FabricOptions::default());
+    let to = b.prepare(b.options());
+    let mut from =
+        a.prepare(QpOptions { ack_timeout: 8, ..a.options() }).connect(&to.address()).unwrap();
+    send(&mut from, 1, Opcode::Send, &[]);
+    assert_eq!(a.wait().status(), Status::RETRIES_SPENT);
+}
+
+#[test]
+fn a_wrong_address_or_partition_reaches_nobody() {
+    let faults: [fn(&mut QpAddress, &mut Option<u16>); 4] = [
+        |to, _| to.psn ^= 1,
+        |to, _| to.lid += 1,
+        |to, _| to.number += 1,
+        |_, pkey| *pkey = Some(1),
+    ];
+    for fault in faults {
+        let (fabric, a, b) = pair(stepped(0));
+        let from = a.prepare(a.options());
+        let (mut address, mut pkey) = (from.address(), None);
+        fault(&mut address, &mut pkey);
+        let port = b.device.port(&PortOptions { pkey, ..Default::default() }).unwrap();
+        let to = b.pd.create_qp(&port, &b.options()).unwrap();
+        let mut from = from.connect(&to.address()).unwrap();
+        let _to = to.connect(&address).unwrap();
+        send(&mut from, 1, Opcode::Write(b.remote(0)), &[]);
+        assert_eq!(outcome(&fabric, &a), Status::RETRIES_SPENT);
+    }
+}
+
+#[test]
+fn a_dead_device_is_silent_and_a_down_port_is_not() {
+    for_seeds(8, |seed| {
+        let (fabric, a, b) = pair(stepped(seed));
+        let (mut from, _to) = connect(&a, &b);
+        send(&mut from, 1, Opcode::Send, &[]);
+        settle(&fabric);
+        let killed = seed % 2 == 0;
+        if killed {
+            fabric.kill(&b.device)
+        } else {
+            fabric.set_port_active(&b.device, false)
+        }
+        assert_eq!(outcome(&fabric, &a), Status::RETRIES_SPENT);
+        let event =
+            b.device.poll_event().unwrap().map(|event| (event.is_port_down(), event.port()));
+        assert_eq!(event, (!killed).then_some((true, Some(1))));
+        assert_eq!(b.device.port(&PortOptions::default()).is_ok(), killed);
+        let mut notified = Vec::new();
+        fabric.take_notified(&mut notified);
+        assert_eq!(notified, if killed { vec![0] } else { vec![1, 0] });
+    });
+}
+
+#[test]
+fn a_failed_request_may_have_been_placed() {
+    for (placed, expected) in [(Placed::Nothing, 0), (Placed::Half, 50), (Placed::All, 100)] {
+        let (fabric, a, b) = pair(stepped(3));
+        let (mut from, _to) = connect(&a, &b);
+        a.store(0, &[1; 100]);
+        fabric.fail_request(&a.device, 0, Status::RETRIES_SPENT, placed);
+        send(&mut from, 1, Opcode::Write(b.remote(0)), &[a.sge(0, 100)]);
+        send(&mut from, 2, Opcode::Write(b.remote(100)), &[a.sge(0, 100)]);
+        assert_eq!(outcome(&fabric, &a), Status::RETRIES_SPENT);
+        assert!(a.wait().is_flush());
+        assert_eq!(b.load(0, 200).iter().sum::<u8>(), expected);
+    }
+}
+
+#[test]
+fn a_write_needs_a_grant_once_they_are_declared() {
+    let (fabric, a, b) = pair(stepped(0));
+    let (mut from, _to) = connect(&a, &b);
+    fabric.declare_grants(&b.device, &[0..1, b.region.addr()..b.region.addr() + 8]);
+    for (offset, status) in [(0, Status::SUCCESS), (1, Status::REMOTE_ACCESS)] {
+        send(&mut from, 1, Opcode::Write(b.remote(offset)), &[a.sge(0, 8)]);
+        assert_eq!(outcome(&fabric, &a), status);
+    }
+    assert_violation(&fabric, "outside every grant");
+}
+
+#[test]
+fn pinning_is_limited_and_a_failed_release_leaks() {
+    let fabric = Fabric::new(stepped(0));
+    let device =
+        fabric.add_device(DeviceOptions { pin_limit_bytes: Some(8192), ..Default::default() });
+    let pd = device.alloc_pd().unwrap();
+    let [first, second] = [(); 2].map(|()| pd.alloc(1, OPEN).unwrap());
+    assert_eq!(pd.alloc(1, OPEN).unwrap_err().errno(), Some(libc::ENOMEM));
+    fabric.fail_call(&device, Call::Deregister, 1, libc::EIO);
+    first.deregister().unwrap();
+    let leaked = second.as_ptr();
+    assert_eq!(second.deregister().unwrap_err().errno(), Some(libc::EIO));
+    // SAFETY: memory that could not be deregistered is never unmapped.
+    assert_eq!(unsafe { leaked.read() }, 0);
+    assert_eq!(fabric.stats(&device).pinned_bytes, 4096);
+    drop(pd);
+    assert_eq!(fabric.violations(), [""; 0]);
+}
+
+#[test]
+fn long_requests_need_no_memory_without_payloads() {
+    let (fabric, a, b) = pair(FabricOptions { move_payloads: false, ..stepped(0) });
+    // Nothing is mapped this low.
+    let unbacked = std::ptr::without_provenance_mut(8);
+    // SAFETY: the simulator checks that memory is mapped before it touches it.
+    let [source, target] =
+        [&a, &b].map(|end| unsafe { end.pd.register(unbacked, 1 << 40, OPEN) }.unwrap());
+    let (mut from, _to) = connect(&a, &b);
+    let mut write = |bytes| {
+        let opcode = Opcode::Write(Remote { addr: 8, rkey: target.rkey() });
+        send(&mut from, 1, opcode, &[Sge { addr: 8, bytes, lkey: source.lkey() }]);
+        outcome(&fabric, &a)
+    };
+    assert_eq!(write(1 << 30), Status::SUCCESS);
+    assert_eq!(fabric.violations(), [""; 0]);
+    write(8);
+    assert_violation(&fabric, "unmapped");
+    assert_eq!(write((1 << 30) + 1), Status::LOCAL_LENGTH);
+}
