@@ -45,7 +45,7 @@ impl Status {
             ),
             ffi::IBV_WC_WR_FLUSH_ERR => (
                 "flushed",
-                "the queue pair had already stopped: the first other error is the cause",
+                "the queue pair had already stopped: the first other error is the cause; if there is none, check lkeys, local ranges and asynchronous events",
             ),
             ffi::IBV_WC_BAD_RESP_ERR => ("bad response", DEVICE),
             ffi::IBV_WC_LOC_ACCESS_ERR => {

@@ -8,7 +8,8 @@ use crate::LinkLayer;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Drive {
     /// Transfers progress only in [`Fabric::advance`](super::Fabric::advance), so one thread can
-    /// run many ranks and replay them exactly. Channels have no descriptor.
+    /// run many ranks and replay them exactly. Stopping a queue pair still flushes it at once.
+    /// Channels have no descriptor.
     Stepped,
     /// Transfers progress inside posts and polls, for ranks that are real threads. While any
     /// completion queue is armed, each call runs them to the end, so a sleeper is always woken.

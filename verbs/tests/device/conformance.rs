@@ -1,6 +1,5 @@
 //! What every device must do.
 
-use std::os::fd::AsRawFd;
 use std::time::Duration;
 
 use ringspan_verbs::sim::{DeviceOptions, Fabric, FabricOptions};
@@ -61,6 +60,7 @@ suite! {
     a_lost_peer_spends_the_retries,
     a_missing_receive_spends_the_rnr_retries,
     an_armed_queue_wakes_a_sleeper,
+    sleeping_threads_miss_no_completion,
     children_keep_their_parents,
     bad_arguments_are_explained,
 }
@@ -70,6 +70,30 @@ suite! {
 fn a_wrong_name_lists_the_devices() {
     let message = Device::open("absent_9").unwrap_err().to_string();
     assert!(message.contains(&Device::names().unwrap()[0]), "{message}");
+}
+
+#[test]
+#[ignore = "needs an RDMA device"]
+fn a_forked_child_cannot_harm_its_parent() {
+    on_real_devices(|a, b| {
+        let (mut from, _to) = connect(&a, &b);
+        // SAFETY: the child takes no lock but the allocator's, which `fork` resets.
+        let child = unsafe { libc::fork() };
+        if child == 0 {
+            let results = [from.stop(), from.destroy()];
+            let refused = results.map(|result| result.err()?.errno()) == [Some(libc::ECHILD); 2];
+            // SAFETY: ending the child at once is the intent.
+            unsafe { libc::_exit(i32::from(!refused)) };
+        }
+        let mut status = -1;
+        eventually(|| {
+            // SAFETY: `status` is writable.
+            (unsafe { libc::waitpid(child, &mut status, libc::WNOHANG) } == child).then_some(())
+        });
+        assert_eq!(status, 0);
+        send(&mut from, 1, Opcode::Write(b.remote(0)), &[a.sge(0, 8)]);
+        a.wait().result().unwrap();
+    });
 }
 
 fn sends_gather_and_scatter(a: End, b: End) {
@@ -212,7 +236,10 @@ fn a_wrong_rkey_stops_both_ends(a: End, b: End) {
 fn a_wrong_lkey_fails_locally(a: End, b: End) {
     let (mut from, _to) = connect(&a, &b);
     send(&mut from, 1, Opcode::Write(b.remote(0)), &[a.sge(REGION_BYTES - 7, 8)]);
-    assert_eq!(a.wait().status(), Status::LOCAL_PROTECTION);
+    // Soft-RoCE stops the queue pair first, and then reports even the cause as flushed.
+    let software = a.device.name().starts_with("rxe");
+    let done = a.wait();
+    assert!(done.status() == Status::LOCAL_PROTECTION || (software && done.is_flush()), "{done:?}");
 }
 
 fn a_short_receive_fails_both_ends(a: End, b: End) {
@@ -258,27 +285,48 @@ fn a_missing_receive_spends_the_rnr_retries(a: End, b: End) {
 }
 
 fn an_armed_queue_wakes_a_sleeper(a: End, b: End) {
-    let readable = |wait: Duration| {
-        let mut fd = libc::pollfd {
-            fd: b.channel.fd().unwrap().as_raw_fd(),
-            events: libc::POLLIN,
-            revents: 0,
-        };
-        // SAFETY: `fd` is one valid entry.
-        unsafe { libc::poll(&mut fd, 1, wait.as_millis().try_into().unwrap()) == 1 }
-    };
     let (mut from, mut to) = connect(&a, &b);
     receive(&mut to, 1, &[]);
     b.cq.arm().unwrap();
-    assert!(!readable(Duration::ZERO));
+    assert!(!b.readable(Duration::ZERO));
     assert_eq!(b.channel.drain().unwrap(), 0);
     std::thread::scope(|scope| {
         scope.spawn(|| send(&mut from, 2, Opcode::Send, &[]));
-        assert!(readable(PATIENCE));
+        assert!(b.readable(PATIENCE));
     });
     assert_eq!(b.channel.drain().unwrap(), 1);
-    assert!(!readable(Duration::ZERO));
+    assert!(!b.readable(Duration::ZERO));
     assert_eq!(b.wait().id(), 1);
+}
+
+fn sleeping_threads_miss_no_completion(a: End, b: End) {
+    const ROUNDS: u64 = 50;
+    let sleep_for = |end: &End| loop {
+        end.cq.arm().unwrap();
+        if let Some(done) = end.poll() {
+            return done.id();
+        }
+        assert!(end.readable(PATIENCE), "never woken");
+        end.channel.drain().unwrap();
+    };
+    let ball = [SendRequest { id: 0, opcode: Opcode::Send, local: &[], flags: SendFlags::empty() }];
+    let (mut ping, mut pong) = connect(&a, &b);
+    for round in 0..ROUNDS {
+        receive(&mut ping, round, &[]);
+        receive(&mut pong, round, &[]);
+    }
+    std::thread::scope(|scope| {
+        scope.spawn(|| {
+            for round in 0..ROUNDS {
+                assert_eq!(sleep_for(&b), round);
+                post(&mut pong, &ball).unwrap();
+            }
+        });
+        for round in 0..ROUNDS {
+            post(&mut ping, &ball).unwrap();
+            assert_eq!(sleep_for(&a), round);
+        }
+    });
 }
 
 fn children_keep_their_parents(a: End, b: End) {

@@ -1,5 +1,6 @@
 //! Two connected ends, and short ways to post and wait.
 
+use std::os::fd::AsRawFd;
 use std::time::{Duration, Instant};
 
 use ringspan_verbs::sim::{DeviceOptions, Drive, Fabric, FabricOptions};
@@ -89,6 +90,14 @@ impl End {
 
     pub(crate) fn poll(&self) -> Option<Completion> {
         self.cq.poll(&mut [Completion::default()]).unwrap().first().copied()
+    }
+
+    /// Whether the channel becomes readable within `wait`.
+    pub(crate) fn readable(&self, wait: Duration) -> bool {
+        let fd = self.channel.fd().unwrap().as_raw_fd();
+        let mut entry = libc::pollfd { fd, events: libc::POLLIN, revents: 0 };
+        // SAFETY: `entry` is one valid entry.
+        unsafe { libc::poll(&mut entry, 1, wait.as_millis().try_into().unwrap()) == 1 }
     }
 
     pub(crate) fn wait(&self) -> Completion {

@@ -248,3 +248,27 @@ fn long_requests_need_no_memory_without_payloads() {
     assert_violation(&fabric, "unmapped");
     assert_eq!(write((1 << 30) + 1), Status::LOCAL_LENGTH);
 }
+
+#[test]
+fn a_token_rounds_4096_devices_polled_only_when_notified() {
+    const DEVICES: usize = 4096;
+    let fabric = Fabric::new(stepped(5));
+    let ends: Vec<_> = (0..DEVICES).map(|_| End::on(&fabric)).collect();
+    let mut links: Vec<_> =
+        (0..DEVICES).map(|at| connect(&ends[at], &ends[(at + 1) % DEVICES])).collect();
+    links.iter_mut().for_each(|link| receive(&mut link.1, 0, &[]));
+    let token =
+        [SendRequest { id: 0, opcode: Opcode::Send, local: &[], flags: SendFlags::empty() }];
+    post(&mut links[0].0, &token).unwrap();
+    let (mut notified, mut hops) = (Vec::new(), 0);
+    while let Some(next) = fabric.next_event() {
+        fabric.advance(next);
+        fabric.take_notified(&mut notified);
+        for at in notified.drain(..).filter(|&at| ends[at].poll().is_some()) {
+            hops += 1;
+            assert_eq!(at, hops % DEVICES);
+            post(&mut links[at].0, &token).unwrap();
+        }
+    }
+    assert_eq!(hops, DEVICES);
+}
