@@ -16,7 +16,7 @@ use super::step::SCRATCH_BYTES;
 use super::topology::Topology;
 
 /// One-shot and two-shot connect every pair, which is worth it only for this many ranks.
-const MAX_DIRECT_RANKS: u32 = 32;
+pub(super) const MAX_DIRECT_RANKS: u32 = 32;
 /// No element of a reduction takes more in scratch.
 const MAX_ELEM_BYTES: u64 = 16;
 /// The last class starts near 2^48 bytes and has no end.

@@ -8,7 +8,7 @@ use super::call::{Call, cluster, shape, topology};
 use super::machine::{Fault, Machine, Rules, STRICT, Verdict, check};
 use crate::schedule::Algorithm::{self, *};
 use crate::schedule::Collective::{self, *};
-use crate::schedule::table::algorithms;
+use crate::schedule::table::{MAX_DIRECT_RANKS, algorithms};
 use crate::schedule::{Layout, SCRATCH_BYTES, Shape, Step, Table, Topology};
 
 const MAX_RANKS: u32 = 130;
@@ -62,14 +62,16 @@ fn random_call(
     if rng.bool() {
         call.scratch_bytes = shape.scratch_elem_bytes() * (u64::from(size) * rng.u64(1..6) + 16);
     }
-    let mut elems = if passes == 1 { rng.u64(1..=2 * u64::from(size)) } else { passes.min(1) };
-    loop {
+    let passes_of = |call: &Call| call.schedule(algorithm, 0).passes();
+    let mut elems = if passes == 0 { 0 } else { rng.u64(1..=2 * u64::from(size)) };
+    call = resize(rng, call, elems);
+    while elems > 1 && passes_of(&call) > passes {
+        elems /= 2;
         call = resize(rng, call, elems);
-        let enough = passes < 2 || call.schedule(algorithm, 0).passes() >= passes;
-        if enough || elems > 8 * SCRATCH_BYTES {
-            break;
-        }
+    }
+    while passes_of(&call) < passes && elems < 8 * SCRATCH_BYTES {
         elems += rng.u64(1..=elems / 2 + 1);
+        call = resize(rng, call, elems);
     }
     if algorithm == Hierarchical && matches!(collective, ReduceScatter | ReduceScatterV) {
         call.scratch_bytes = 3 * call.shape.vector_elems(size) * shape.scratch_elem_bytes();
@@ -81,14 +83,18 @@ fn prove(collective: Collective) {
     for (size, &algorithm) in
         (1..=MAX_RANKS).flat_map(|size| algorithms(collective).iter().map(move |it| (size, it)))
     {
-        // Small groups have the most special cases. Large ones are dear where each rank takes a step
-        // for every other.
-        let rounds = match algorithm {
-            _ if size <= 9 => 40,
-            Ring | OneShot | TwoShot if size > 32 => 1,
-            _ => 3,
+        // Small groups have the most special cases, and large ones are dear. The table never offers
+        // those one-shot or two-shot, and the uneven forms share the phases of the even ones.
+        let is_optional = matches!(algorithm, OneShot | TwoShot)
+            || matches!(collective, AllGatherV | ReduceScatterV);
+        let (rounds, pass_counts): (_, &[u64]) = match algorithm {
+            _ if size <= 9 => (40, &[0, 1, 2, 3, 7]),
+            _ if size <= MAX_DIRECT_RANKS => (3, &[0, 1, 2]),
+            _ if is_optional && size % 13 != 0 => continue,
+            Ring | OneShot | TwoShot | Pairwise => (1, &[2]),
+            _ => (3, &[0, 1, 2]),
         };
-        for round in 0..rounds {
+        for (round, &passes) in (0..rounds).zip(pass_counts.iter().cycle()) {
             let seed = u64::from(size) << 32 | (algorithm as u64) << 16 | round;
             let rng = &mut Rng::with_seed(seed);
             let topology = match algorithm {
@@ -96,7 +102,6 @@ fn prove(collective: Collective) {
                 _ if rng.bool() => placement(rng, size),
                 _ => cluster(size, size),
             };
-            let passes = [2, 1, 0, 3, 7][usize::try_from(round % 5).unwrap()];
             let call = random_call(rng, &topology, collective, algorithm, passes);
             let fixed_order =
                 matches!(algorithm, RecursiveDoubling | HalvingDoubling | OneShot | TwoShot);
