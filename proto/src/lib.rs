@@ -1,1 +1,42 @@
-//! Ringspan.
+//! How Ringspan's ranks find each other and move bytes.
+//!
+//! This crate is the layer between `ringspan`, which is what programs should use, and
+//! `ringspan-verbs`. It knows nothing of algorithms.
+//!
+//! - [`control`] is the rendezvous and the control plane, over TCP.
+//! - A [`Mesh`] holds a rank's links (verbs, shared memory and TCP) and presents each peer as an
+//!   ordered stream of tagged messages.
+//! - [`memory`] is the process-wide table of memory that links may use in place.
+//!
+//! Nothing here blocks, apart from the thread that [`control::Service`] runs.
+//!
+//! ```
+//! use ringspan_proto::memory::Region;
+//!
+//! let region = Region::alloc(1 << 20, true)?;
+//! let inside = region.start().wrapping_add(4096);
+//! assert!(Region::containing(inside, 8192).is_some());
+//! # Ok::<(), ringspan_proto::Error>(())
+//! ```
+
+pub mod control;
+mod error;
+mod filter;
+pub mod limits;
+mod link;
+pub mod memory;
+mod mesh;
+mod roster;
+mod shm;
+mod tag;
+mod tcp;
+mod verbs;
+
+pub use error::{Error, Result};
+pub use filter::NameFilter;
+pub use link::{Arrival, Mover, Sent, Transfer};
+pub use mesh::{Channel, Links, Mesh, Route};
+pub use roster::{Card, JobId, Roster};
+pub use shm::Mailbox;
+pub use tag::{Digest, Lane, Tag, precedes};
+pub use verbs::{Nic, Note};

@@ -1,0 +1,97 @@
+//! Why a job failed. The first failure is flooded, so that every rank reports the same one.
+
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use crate::Tag;
+
+/// A failure of the job.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Failure {
+    /// The first collective that cannot succeed. A rank that is in an earlier one may finish it.
+    pub from_seq: u64,
+    /// The call that the discoverer was in, if any.
+    pub call: Option<Tag>,
+    /// What happened.
+    pub cause: Cause,
+}
+
+impl Failure {
+    /// A failure of the start-up.
+    pub fn at_startup(cause: Cause) -> Failure {
+        Failure { from_seq: 0, call: None, cause }
+    }
+}
+
+/// What happened.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Cause {
+    /// The group could not be formed, for this reason.
+    Startup(String),
+    /// The start-up timed out.
+    Missing {
+        /// The first few of the ranks that never came.
+        ranks: Vec<u32>,
+        /// How many there are.
+        count: u32,
+    },
+    /// Two ranks are in different calls.
+    Disagreement([(u32, Tag); 2]),
+    /// A rank refused its own arguments, and so never entered the call.
+    Rejected {
+        /// The rank.
+        rank: u32,
+        /// What was wrong with them.
+        reason: String,
+    },
+    /// A rank that was still needed is gone.
+    Lost {
+        /// The rank.
+        rank: u32,
+        /// How it went.
+        how: Departure,
+    },
+    /// A call made no progress until its deadline.
+    Timeout {
+        /// The rank at the end of the chain of waits.
+        rank: u32,
+        /// What that rank is doing.
+        state: Stall,
+        /// The deadline.
+        after: Duration,
+    },
+    /// A link or device failed.
+    Link {
+        /// The rank that saw it.
+        rank: u32,
+        /// The other end, if it concerns one connection.
+        peer: Option<u32>,
+        /// The error.
+        reason: String,
+    },
+}
+
+/// How a rank went.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Departure {
+    /// It dropped its communicator.
+    Left,
+    /// Its connection ended without a word.
+    Died,
+    /// Nothing listens at its address.
+    Refused,
+    /// Its host does not answer, for this reason.
+    Unreachable(String),
+}
+
+/// What a rank that holds up a call is doing.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Stall {
+    /// It runs, but is in no call.
+    Late,
+    /// Its host is up, but it does not answer.
+    Silent,
+    /// It is in a call too, and so is everyone that it waits for.
+    Waiting,
+}

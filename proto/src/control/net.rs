@@ -1,0 +1,204 @@
+//! Addresses and sockets for the control plane.
+
+use std::fmt;
+use std::io;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, ToSocketAddrs};
+use std::ops::RangeInclusive;
+use std::str::FromStr;
+use std::time::Duration;
+
+use nix::net::if_::InterfaceFlags;
+use socket2::{Domain, SockRef, Socket, TcpKeepalive, Type};
+
+use crate::error::During;
+use crate::{Error, NameFilter, Result};
+
+/// A host that has not answered for this long is lost. The kernel of a host whose rank is merely
+/// stopped does answer.
+const SILENCE: Duration = Duration::from_secs(20);
+
+/// Where rank 0 listens: `host:port`, with an IPv6 address in brackets.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Address {
+    host: String,
+    port: u16,
+}
+
+impl FromStr for Address {
+    type Err = String;
+
+    fn from_str(text: &str) -> std::result::Result<Address, String> {
+        let form = "write it as host:port, such as node-a:29400 or [fd00::1]:29400";
+        let (host, port) = text.trim().rsplit_once(':').ok_or(format!("it has no port; {form}"))?;
+        let (host, port) = (host.trim(), port.trim());
+        let bracketed = host.strip_prefix('[').and_then(|host| host.strip_suffix(']'));
+        let is_name = |c: char| c.is_alphanumeric() || "-_.".contains(c);
+        if bracketed.map_or(host.is_empty() || !host.chars().all(is_name), |ip| !ip.contains(':')) {
+            return Err(format!("`{host}` is not a host; {form}"));
+        }
+        match port.parse() {
+            Ok(port @ 1..) => Ok(Address { host: bracketed.unwrap_or(host).to_owned(), port }),
+            _ => Err(format!("`{port}` is not a port from 1 to 65535; {form}")),
+        }
+    }
+}
+
+impl fmt::Display for Address {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.host.contains(':') {
+            true => write!(f, "[{}]:{}", self.host, self.port),
+            false => write!(f, "{}:{}", self.host, self.port),
+        }
+    }
+}
+
+impl Address {
+    /// At least one address, or an error of the kind `NotFound`.
+    pub(super) fn resolve(&self) -> io::Result<Vec<SocketAddr>> {
+        let unknown = |why: &dyn fmt::Display| {
+            io::Error::new(io::ErrorKind::NotFound, format!("cannot resolve {self}: {why}"))
+        };
+        let found = (self.host.as_str(), self.port).to_socket_addrs().map_err(|e| unknown(&e))?;
+        Some(found.collect::<Vec<_>>())
+            .filter(|all| !all.is_empty())
+            .ok_or_else(|| unknown(&"no address"))
+    }
+
+    /// Where to listen, given an address of this host that the rendezvous uses. Many systems resolve
+    /// their own name to a loopback address, though other hosts will come by another; only then
+    /// does a rank listen on every interface.
+    pub(super) fn widen(&self, ip: IpAddr) -> IpAddr {
+        let meant =
+            self.host.parse::<IpAddr>().is_ok() || self.host.eq_ignore_ascii_case("localhost");
+        match ip {
+            IpAddr::V4(ip) if ip.is_loopback() && !meant => Ipv4Addr::UNSPECIFIED.into(),
+            IpAddr::V6(ip) if ip.is_loopback() && !meant => Ipv6Addr::UNSPECIFIED.into(),
+            ip => ip,
+        }
+    }
+
+    /// Rank 0's listener, at the first of the host's addresses that is ours.
+    pub(super) fn listen(&self) -> Result<TcpListener> {
+        let action = format_args!("listen at {self} as rank 0");
+        let mut outcome = Err(io::ErrorKind::NotFound.into());
+        for mut addr in self.resolve().during(action)? {
+            addr.set_ip(self.widen(addr.ip()));
+            outcome = listen(addr);
+            if outcome.as_ref().err().is_none_or(|error| error.kind() == io::ErrorKind::AddrInUse) {
+                break;
+            }
+        }
+        outcome.during(action)
+    }
+}
+
+/// Where a rank may listen for its peers.
+#[derive(Clone, Debug, Default)]
+pub struct Interfaces {
+    /// If empty, the interface through which the rank reaches rank 0.
+    pub names: NameFilter,
+    /// If `None`, any port.
+    pub ports: Option<RangeInclusive<u16>>,
+}
+
+impl Interfaces {
+    /// Listens on a named interface, or else at `default`.
+    ///
+    /// # Errors
+    ///
+    /// If no interface has such a name, or no port is free.
+    pub fn listen(&self, default: IpAddr) -> Result<TcpListener> {
+        let ip = if self.names.is_any() { default } else { self.choose(default)? };
+        let ports = self.ports.clone().unwrap_or(0..=0);
+        let mut attempts = ports.clone().map(|port| listen((ip, port).into()));
+        let is_taken = |error: &io::Error| error.kind() == io::ErrorKind::AddrInUse;
+        match attempts.find(|attempt| !attempt.as_ref().is_err_and(is_taken)) {
+            Some(attempt) => attempt.during(format_args!("listen on {ip}")),
+            None => Err(Error::Unavailable(format!(
+                "no port from {} to {} is free on {ip}; widen RINGSPAN_PORTS",
+                ports.start(),
+                ports.end()
+            ))),
+        }
+    }
+
+    /// Loopback and container bridges come last, and then addresses of the other family.
+    fn choose(&self, like: IpAddr) -> Result<IpAddr> {
+        let all = nix::ifaddrs::getifaddrs().during("list the network interfaces")?;
+        let usable = all.filter(|it| it.flags.contains(InterfaceFlags::IFF_UP)).filter_map(|it| {
+            let addr = it.address?;
+            let v6 =
+                addr.as_sockaddr_in6().map(|v6| v6.ip()).filter(|ip| !ip.is_unicast_link_local());
+            let ip =
+                addr.as_sockaddr_in().map(|v4| IpAddr::from(v4.ip())).or(v6.map(IpAddr::from))?;
+            Some((it.interface_name, ip))
+        });
+        let usable: Vec<_> = usable.collect();
+        let admitted = usable.iter().filter(|(name, _)| self.names.admits(name, None));
+        let rank = |(name, ip): &&(String, IpAddr)| {
+            (ip.is_loopback(), name.starts_with("docker"), ip.is_ipv4() != like.is_ipv4())
+        };
+        admitted.min_by_key(rank).map(|(_, ip)| *ip).ok_or_else(|| {
+            let names: std::collections::BTreeSet<_> =
+                usable.iter().map(|(name, _)| name).collect();
+            Error::Unavailable(format!(
+                "RINGSPAN_IFNAME is `{}`, but the interfaces that are up are {names:?}",
+                self.names
+            ))
+        })
+    }
+}
+
+fn listen(addr: SocketAddr) -> io::Result<TcpListener> {
+    let socket = Socket::new(Domain::for_address(addr), Type::STREAM, None)?;
+    socket.set_reuse_address(true)?;
+    socket.bind(&addr.into())?;
+    prepare_listener(socket.into())
+}
+
+/// Gives a listener the longest backlog that the system allows, since all ranks may come at once.
+pub(super) fn prepare_listener(listener: TcpListener) -> io::Result<TcpListener> {
+    SockRef::from(&listener).listen(i32::MAX)?;
+    listener.set_nonblocking(true)?;
+    Ok(listener)
+}
+
+pub(super) fn prepare_control(socket: &SockRef<'_>) -> io::Result<()> {
+    socket.set_tcp_nodelay(true)?;
+    let probes = TcpKeepalive::new().with_time(SILENCE / 4).with_interval(SILENCE / 4);
+    socket.set_tcp_keepalive(&probes.with_retries(3))?;
+    socket.set_tcp_user_timeout(Some(SILENCE))
+}
+
+/// A late receiver may keep a data connection full for as long as it likes.
+pub(super) fn prepare_stream(socket: &SockRef<'_>) -> io::Result<()> {
+    socket.set_tcp_user_timeout(None)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn addresses_are_read_as_people_type_them() {
+        for (typed, clean) in [(" node-a : 29400 ", "node-a:29400"), ("[::1]:7", "[::1]:7")] {
+            assert_eq!(typed.parse::<Address>().unwrap().to_string(), clean);
+        }
+        for typed in
+            ["", "node-a", ":1", "a:0", "a:65536", "a:x", "::1", "tcp://a:1", "a b:1", "[a]:1"]
+        {
+            assert!(typed.parse::<Address>().unwrap_err().contains("host:port"), "{typed}");
+        }
+    }
+
+    #[test]
+    fn only_a_host_name_that_resolves_to_loopback_is_widened() {
+        let widened = |text: &str| {
+            text.parse::<Address>()
+                .unwrap()
+                .widen(Ipv4Addr::new(127, 0, 1, 1).into())
+                .is_unspecified()
+        };
+        assert!(widened("node-a:1") && !widened("localhost:1") && !widened("127.0.1.1:1"));
+    }
+}

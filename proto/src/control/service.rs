@@ -1,0 +1,387 @@
+//! Runs a [`Control`] on real sockets, on a thread that sleeps until there is something to do.
+
+use std::collections::BTreeMap;
+use std::io::{self, Read, Write};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, mpsc};
+use std::thread::JoinHandle;
+use std::time::{Duration, Instant};
+
+use mio::net::TcpStream;
+use mio::unix::SourceFd;
+use mio::{Interest, Token};
+use nix::sys::eventfd::{EfdFlags, EventFd};
+use socket2::SockRef;
+
+use super::net::{prepare_control, prepare_listener, prepare_stream};
+use super::{
+    Action, Activity, Address, Cause, Command, ConnectionId, Control, Event, Failure, Identity,
+    Interfaces,
+};
+use crate::error::During;
+use crate::{Lane, Result};
+
+/// Commands and listeners share a token, since looking at them costs little.
+const OTHER: Token = Token(usize::MAX);
+/// How soon to accept again after running out of descriptors.
+const ACCEPT_RETRY: Duration = Duration::from_millis(50);
+/// How long the last words may take to leave.
+const LEAVE_TIME: Duration = Duration::from_secs(2);
+
+/// What the thread tells its rank.
+#[derive(Debug)]
+pub enum Notice {
+    /// An event of the control plane.
+    Event(Event),
+    /// A connection for the TCP link, to this peer on this lane.
+    Stream(u32, Lane, std::net::TcpStream),
+}
+
+/// The rank's handle on its control thread. Dropping it says goodbye and ends the thread.
+pub struct Service {
+    commands: mpsc::Sender<Command>,
+    waker: mio::Waker,
+    notices: mpsc::Receiver<Notice>,
+    bell: Arc<Bell>,
+    activity: Activity,
+    thread: Option<JoinHandle<()>>,
+}
+
+/// Says that notices are waiting: a flag for a rank that spins, a descriptor for one that sleeps.
+struct Bell {
+    rung: AtomicBool,
+    fd: EventFd,
+}
+
+impl Service {
+    /// Starts the rendezvous. Rank 0 uses `listener` if there is one, and else listens at `root`.
+    ///
+    /// # Errors
+    ///
+    /// If rank 0 cannot listen, or the system has no room for a thread or a descriptor.
+    pub fn start(
+        identity: Identity,
+        root: Address,
+        listener: Option<TcpListener>,
+        interfaces: Interfaces,
+    ) -> Result<Service> {
+        let action = "start the control plane";
+        let mut entropy = [0; 32];
+        getrandom::fill(&mut entropy).during(action)?;
+        let poll = mio::Poll::new().during(action)?;
+        let waker = mio::Waker::new(poll.registry(), OTHER).during(action)?;
+        let fd =
+            EventFd::from_flags(EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK).during(action)?;
+        let bell = Arc::new(Bell { rung: AtomicBool::new(false), fd });
+        let ((commands, inbox), (outbox, notices)) = (mpsc::channel(), mpsc::channel());
+        let is_root = identity.rank == 0;
+        let mut driver = Driver {
+            control: Control::new(identity, entropy),
+            poll,
+            root,
+            interfaces,
+            dials: 0,
+            meeting: None,
+            listener: None,
+            sockets: BTreeMap::new(),
+            inbox,
+            outbox,
+            bell: Arc::clone(&bell),
+            early: Some(Vec::new()),
+        };
+        if is_root {
+            let meeting = match listener {
+                Some(listener) => prepare_listener(listener).during("use the given listener")?,
+                None => driver.root.listen()?,
+            };
+            let ip = meeting.local_addr().during(action)?.ip();
+            let loopback: IpAddr =
+                if ip.is_ipv4() { Ipv4Addr::LOCALHOST.into() } else { Ipv6Addr::LOCALHOST.into() };
+            driver.listen(ip, loopback)?;
+            driver.watch(&meeting).during(action)?;
+            driver.meeting = Some(meeting);
+        }
+        let activity = driver.control.activity();
+        let thread = std::thread::Builder::new().name("ringspan-control".into());
+        let thread = Some(thread.spawn(move || driver.run()).during(action)?);
+        Ok(Service { commands, waker, notices, bell, activity, thread })
+    }
+
+    /// The counter that the rank must keep up to date.
+    pub fn activity(&self) -> Activity {
+        self.activity.clone()
+    }
+
+    /// Passes a command to the thread.
+    pub fn command(&self, command: Command) {
+        // If the thread is gone, the rank's own deadline ends its call.
+        let _ = self.commands.send(command);
+        let _ = self.waker.wake();
+    }
+
+    /// Whether [`Service::take_notices`] has anything. This costs one load.
+    #[inline]
+    pub fn has_notices(&self) -> bool {
+        self.bell.rung.load(Ordering::Relaxed)
+    }
+
+    /// The notices that have come. The caller must take them all.
+    pub fn take_notices(&self) -> impl Iterator<Item = Notice> {
+        self.bell.rung.swap(false, Ordering::AcqRel);
+        self.notices.try_iter()
+    }
+
+    /// A descriptor that becomes readable with the next notice. The caller must look at
+    /// [`Service::has_notices`] once more before it sleeps.
+    pub fn arm(&self) -> BorrowedFd<'_> {
+        let _ = self.bell.fd.read();
+        self.bell.fd.as_fd()
+    }
+
+    /// Blocks for the outcome of the rendezvous, which has its own deadline.
+    ///
+    /// # Errors
+    ///
+    /// If the group could not be formed.
+    pub fn wait_started(&self) -> std::result::Result<Arc<crate::Roster>, Failure> {
+        match self.notices.recv() {
+            Ok(Notice::Event(Event::Started(roster))) => Ok(roster),
+            Ok(Notice::Event(Event::Failed(failure))) => Err(failure),
+            _ => Err(Failure::at_startup(Cause::Startup("the control thread has ended".into()))),
+        }
+    }
+}
+
+impl Drop for Service {
+    fn drop(&mut self) {
+        self.command(Command::Leave);
+        if let Some(thread) = self.thread.take() {
+            let _ = thread.join();
+        }
+    }
+}
+
+struct Driver {
+    control: Control,
+    poll: mio::Poll,
+    root: Address,
+    interfaces: Interfaces,
+    /// Attempts to reach rank 0, which take its addresses in turn.
+    dials: usize,
+    /// Rank 0's listener at the rendezvous address.
+    meeting: Option<TcpListener>,
+    listener: Option<TcpListener>,
+    sockets: BTreeMap<ConnectionId, Socket>,
+    inbox: mpsc::Receiver<Command>,
+    outbox: mpsc::Sender<Notice>,
+    bell: Arc<Bell>,
+    /// Connections handed over before the first event, which the rank must see first.
+    early: Option<Vec<Notice>>,
+}
+
+struct Socket {
+    stream: TcpStream,
+    unsent: Vec<u8>,
+    /// Dialled to the rendezvous address, and not yet read from.
+    to_root: bool,
+}
+
+impl Driver {
+    fn run(mut self) {
+        let origin = Instant::now();
+        let mut events = mio::Events::with_capacity(64);
+        let (mut leave_by, mut other) = (None, true);
+        loop {
+            let now = origin.elapsed();
+            self.control.handle_time(now);
+            for event in &events {
+                other |= event.token() == OTHER;
+                self.serve(event.token().0);
+            }
+            while let Ok(command) = self.inbox.try_recv() {
+                if matches!(command, Command::Leave) {
+                    leave_by = Some(now + LEAVE_TIME);
+                }
+                self.control.handle_command(command);
+            }
+            let accepting = other && self.control.accepts();
+            if accepting {
+                other = self.accept().is_err();
+            }
+            self.act();
+            self.deliver();
+            let sent = || self.sockets.values().all(|socket| socket.unsent.is_empty());
+            if leave_by.is_some_and(|by| now >= by || sent()) {
+                return;
+            }
+            let retry = (accepting && other).then(|| now + ACCEPT_RETRY);
+            let until = [self.control.poll_timeout(), leave_by, retry].into_iter().flatten().min();
+            match self.poll.poll(&mut events, until.map(|at| at.saturating_sub(origin.elapsed()))) {
+                Err(error) if error.kind() != io::ErrorKind::Interrupted => {
+                    return tracing::error!("the control thread cannot wait: {error}");
+                }
+                _ => {}
+            }
+        }
+    }
+
+    fn watch(&self, listener: &TcpListener) -> io::Result<()> {
+        self.poll.registry().register(
+            &mut SourceFd(&listener.as_raw_fd()),
+            OTHER,
+            Interest::READABLE,
+        )
+    }
+
+    fn listen(&mut self, default: IpAddr, root: IpAddr) -> Result<()> {
+        let listener = self.interfaces.listen(default)?;
+        self.watch(&listener).during("listen for peers")?;
+        self.control.set_addresses(listener.local_addr().during("listen for peers")?, root);
+        self.listener = Some(listener);
+        Ok(())
+    }
+
+    fn accept(&mut self) -> io::Result<()> {
+        for rendezvous in [true, false] {
+            while let Some(listener) = if rendezvous { &self.meeting } else { &self.listener } {
+                let stream = match listener.accept() {
+                    Err(error) if error.kind() == io::ErrorKind::WouldBlock => break,
+                    accepted => accepted?.0,
+                };
+                stream.set_nonblocking(true)?;
+                let id = self.control.handle_accept();
+                let outcome = self.adopt(id, TcpStream::from_std(stream), false);
+                self.settle(id, outcome);
+            }
+        }
+        Ok(())
+    }
+
+    fn adopt(&mut self, id: ConnectionId, mut stream: TcpStream, to_root: bool) -> io::Result<()> {
+        prepare_control(&SockRef::from(&stream))?;
+        let interest = Interest::READABLE | Interest::WRITABLE;
+        self.poll.registry().register(&mut stream, Token(id), interest)?;
+        self.sockets.insert(id, Socket { stream, unsent: Vec::new(), to_root });
+        Ok(())
+    }
+
+    fn dial(&mut self, id: ConnectionId, to: Option<SocketAddr>) -> io::Result<()> {
+        let addr = match to {
+            Some(addr) => addr,
+            None => {
+                let all = self.root.resolve()?;
+                self.dials += 1;
+                all[(self.dials - 1) % all.len()]
+            }
+        };
+        self.adopt(id, TcpStream::connect(addr)?, to.is_none())
+    }
+
+    /// Ends a connection on which something failed.
+    fn settle(&mut self, id: ConnectionId, outcome: io::Result<()>) {
+        if let Err(mut error) = outcome {
+            if self.sockets.remove(&id).is_some_and(|socket| socket.to_root) {
+                error = io::Error::new(error.kind(), format!("{}: {error}", self.root));
+            }
+            let ended = error.kind() == io::ErrorKind::UnexpectedEof;
+            self.control.handle_close(id, (!ended).then_some(&error));
+        }
+    }
+
+    /// Reads first, so that a peer's last words are heard even if it can no longer be written to.
+    fn serve(&mut self, id: ConnectionId) {
+        let outcome = self.read(id).and_then(|()| self.write(id));
+        self.settle(id, outcome);
+    }
+
+    fn read(&mut self, id: ConnectionId) -> io::Result<()> {
+        let mut buffer = [0; 8192];
+        while let (Some(socket), limit @ 1..) =
+            (self.sockets.get_mut(&id), self.control.read_limit(id))
+        {
+            let room = limit.min(buffer.len());
+            let bytes = match socket.stream.read(&mut buffer[..room]) {
+                Ok(0) => return Err(io::ErrorKind::UnexpectedEof.into()),
+                Err(error) if error.kind() == io::ErrorKind::WouldBlock => break,
+                read => read?,
+            };
+            if socket.to_root {
+                let (own, root) = (socket.stream.local_addr()?, socket.stream.peer_addr()?);
+                // Dialling a free port of this host often enough can connect a socket to itself.
+                if own == root {
+                    SockRef::from(&socket.stream).set_linger(Some(Duration::ZERO))?;
+                    return Err(io::ErrorKind::ConnectionRefused.into());
+                }
+                socket.to_root = false;
+                self.listener = None;
+                if let Err(error) = self.listen(self.root.widen(own.ip()), root.ip()) {
+                    let failure = Failure::at_startup(Cause::Startup(error.to_string()));
+                    self.control.handle_command(Command::Fail(failure));
+                }
+            }
+            self.control.handle_bytes(id, &buffer[..bytes]);
+        }
+        Ok(())
+    }
+
+    fn write(&mut self, id: ConnectionId) -> io::Result<()> {
+        let Some(Socket { stream, unsent, .. }) = self.sockets.get_mut(&id) else { return Ok(()) };
+        while !unsent.is_empty() {
+            match stream.write(unsent) {
+                Err(error) if error.kind() == io::ErrorKind::WouldBlock => break,
+                written => drop(unsent.drain(..written?)),
+            }
+        }
+        Ok(())
+    }
+
+    fn act(&mut self) {
+        while let Some(action) = self.control.poll_action() {
+            match action {
+                Action::Dial(id, to) => {
+                    let outcome = self.dial(id, to);
+                    self.settle(id, outcome);
+                }
+                Action::Write(id, bytes) => {
+                    if let Some(socket) = self.sockets.get_mut(&id) {
+                        socket.unsent.extend(bytes);
+                    }
+                    if let Err(error) = self.write(id) {
+                        let _ = self.read(id);
+                        self.settle(id, Err(error));
+                    }
+                }
+                Action::Close(id) => drop(self.sockets.remove(&id)),
+                Action::HandOver(id, peer, lane) => {
+                    let Some(Socket { mut stream, .. }) = self.sockets.remove(&id) else {
+                        continue;
+                    };
+                    // Should either fail, the link will find the socket broken and say so.
+                    let _ = self.poll.registry().deregister(&mut stream);
+                    let _ = prepare_stream(&SockRef::from(&stream));
+                    let notice = Notice::Stream(peer, lane, stream.into());
+                    match &mut self.early {
+                        Some(early) => early.push(notice),
+                        None => self.notify(notice),
+                    }
+                }
+                Action::EndRendezvous => self.meeting = None,
+            }
+        }
+    }
+
+    fn deliver(&mut self) {
+        while let Some(event) = self.control.poll_event() {
+            self.notify(Notice::Event(event));
+            self.early.take().into_iter().flatten().for_each(|notice| self.notify(notice));
+        }
+    }
+
+    fn notify(&self, notice: Notice) {
+        let _ = self.outbox.send(notice);
+        self.bell.rung.store(true, Ordering::Release);
+        let _ = self.bell.fd.write(1);
+    }
+}

@@ -1,0 +1,80 @@
+//! Queue depths and size limits. Those that both ends of a link rely on are part of the wire
+//! format, so changing one means a new [`WIRE_VERSION`].
+
+/// Ranks with different versions refuse each other.
+pub const WIRE_VERSION: u32 = 1;
+/// The largest group.
+pub const MAX_RANKS: u32 = 1 << 20;
+/// A message up to this size is copied and sent at once, on every link.
+pub const EAGER_BYTES: u64 = 4096;
+/// The most NICs that a rank uses.
+pub const MAX_NICS: usize = 8;
+/// The most queue pairs in one connection.
+pub const MAX_PATHS: usize = 16;
+
+/// Links cut messages only at multiples of this, so a chunk holds whole elements of any number.
+pub(crate) const CUT_BYTES: u64 = 64;
+/// Counters start here, so that every job crosses their wrap early and a fault there cannot hide.
+pub(crate) const FIRST_COUNT: u32 = u32::MAX - 99;
+
+/// Limits of the shared-memory link.
+pub(crate) mod shm {
+    /// Cells in each direction of a connection.
+    pub(crate) const CELLS: u32 = 16;
+    /// Payload of a cell.
+    pub(crate) const SLOT_BYTES: u64 = 32 << 10;
+    /// The most that one cell lends.
+    pub(crate) const LEND_BYTES: u64 = 512 << 10;
+    /// From this size a cross-process copy beats two copies through a slot.
+    pub(crate) const PULL_BYTES: u64 = 64 << 10;
+    /// How many of a peer's regions stay mapped.
+    pub(crate) const SHARES: usize = 32;
+    /// A smaller region is not worth a file descriptor.
+    pub(crate) const SHARE_BYTES: usize = 4096;
+
+    // The share that is forgotten must be older than every cell still in the ring.
+    const _: () = assert!(SHARES > CELLS as usize);
+    const _: () = assert!(CELLS.is_power_of_two() && super::FIRST_COUNT < u32::MAX - CELLS);
+    const _: () = assert!(SLOT_BYTES >= super::EAGER_BYTES && SLOT_BYTES % super::CUT_BYTES == 0);
+}
+
+/// Limits of the verbs link.
+pub(crate) mod verbs {
+    /// Slots for eager messages in each direction of a connection.
+    pub(crate) const EAGER_SLOTS: u8 = 8;
+    /// Grants that a connection may have outstanding.
+    pub(crate) const GRANTS: u32 = 32;
+    /// What one grant covers.
+    pub(crate) const CHUNK_BYTES: u64 = 128 << 10;
+    /// The pool's slots do not shrink below this to fit the locked-memory limit.
+    pub(crate) const MIN_SLOT_BYTES: u64 = 4096;
+    /// Pooled slots for arriving chunks.
+    pub(crate) const INBOUND_SLOTS: u8 = 16;
+    /// Pooled slots for chunks that leave from unregistered memory.
+    pub(crate) const OUTBOUND_SLOTS: u8 = 8;
+    pub(crate) const SEND_DEPTH: u32 = 64;
+    /// At least one request in this many is signalled.
+    pub(crate) const SIGNAL_EVERY: u32 = 32;
+    /// Requests behind one doorbell.
+    pub(crate) const SEND_BATCH: usize = 4;
+    pub(crate) const RECV_DEPTH: u32 = 128;
+    /// Receives are replaced this many at a time.
+    pub(crate) const RECV_BATCH: usize = 32;
+    pub(crate) const INLINE_BYTES: u32 = 220;
+    /// Queue pairs that share a completion queue, if the device allows one that deep.
+    pub(crate) const PAIRS_PER_CQ: u32 = 16;
+
+    // A receive must be waiting for every eager message, grant, granted chunk and credit that a
+    // peer can have in flight, while a batch is still to be replaced.
+    const _: () =
+        assert!(RECV_DEPTH as usize >= EAGER_SLOTS as usize + 2 * GRANTS as usize + 2 + RECV_BATCH);
+    const _: () = assert!(SIGNAL_EVERY as usize + SEND_BATCH <= SEND_DEPTH as usize);
+    const _: () = assert!(EAGER_SLOTS.is_power_of_two() && GRANTS.is_power_of_two());
+}
+
+/// Narrows a length that is known to describe memory. Only 64-bit targets are supported.
+#[allow(clippy::cast_possible_truncation)]
+pub const fn to_usize(bytes: u64) -> usize {
+    const _: () = assert!(usize::BITS == 64);
+    bytes as usize
+}

@@ -1,0 +1,32 @@
+//! Memory that links can use in place.
+//!
+//! A [`Region`] is a range whose owner has promised to keep it mapped. Live regions stand in one
+//! process-wide table, so that any sub-range, given to any communicator, finds its registration.
+
+mod mapping;
+mod region;
+mod table;
+
+use std::sync::Arc;
+
+pub(crate) use mapping::Mapping;
+pub use region::{Listed, Region};
+
+use crate::limits::MAX_NICS;
+
+/// What the links know about one buffer, for the length of a call. The default is plain memory.
+#[derive(Default)]
+pub struct Memory {
+    /// Keeps the registration alive, even if another thread drops the owner's handle.
+    pub(crate) region: Option<Arc<Region>>,
+    /// Present if the region is registered with every NIC of the mesh.
+    pub(crate) keys: Option<[Keys; MAX_NICS]>,
+}
+
+/// A region's keys on one NIC.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Keys {
+    pub(crate) lkey: u32,
+    /// Read-only memory has none.
+    pub(crate) rkey: Option<u32>,
+}

@@ -1,0 +1,185 @@
+//! A range of memory with its registrations.
+
+use std::ops::Deref;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use parking_lot::{Mutex, RwLock};
+use ringspan_verbs::{Access, MemoryRegion};
+
+use super::table::Table;
+use super::{Keys, Mapping};
+use crate::error::During;
+use crate::limits::shm::SHARE_BYTES;
+use crate::verbs::Domain;
+use crate::{Error, Result};
+
+static LIVE: RwLock<Table<Arc<Region>>> = RwLock::new(Table::new());
+
+/// Locked memory that pinning a region must leave free, for connections that are yet to be made.
+const HEADROOM_BYTES: usize = 1 << 20;
+
+/// Memory that stays mapped, and so can stay registered.
+pub struct Region {
+    id: u64,
+    start: *mut u8,
+    bytes: usize,
+    /// One entry for each protection domain that was tried; `None` if it refused.
+    pins: Mutex<Vec<(Arc<Domain>, Option<Pin>)>>,
+    owned: Option<Mapping>,
+    file: Option<OwnedFd>,
+    creator: u32,
+}
+
+struct Pin {
+    registration: MemoryRegion,
+    writable: bool,
+}
+
+// SAFETY: the pointer is only handed out; a region never reads or writes through it.
+unsafe impl Send for Region {}
+// SAFETY: as above, and the rest is behind a lock.
+unsafe impl Sync for Region {}
+
+/// Keeps a [`Region`] in the table of live ones.
+pub struct Listed(Arc<Region>);
+
+impl Region {
+    /// Allocates zeroed, page-aligned memory, which neighbours can map if it is `shareable`.
+    ///
+    /// # Errors
+    ///
+    /// If the host has not that much memory.
+    pub fn alloc(bytes: usize, shareable: bool) -> Result<Listed> {
+        let action = format_args!("allocate {bytes} bytes");
+        let mut shared = None;
+        if shareable && bytes > SHARE_BYTES {
+            // The kernel lets a `memfd` be any size, and kills the process when it is touched.
+            let host = nix::sys::sysinfo::sysinfo().during(action)?;
+            let capacity = host.ram_total().saturating_add(host.swap_total());
+            if bytes as u64 > capacity {
+                let reason = format!("cannot {action}: this host has {capacity} bytes of memory");
+                return Err(Error::Unavailable(reason));
+            }
+            shared = Mapping::shared(bytes)
+                .inspect_err(|error| tracing::debug!("{bytes} bytes stay unshared: {error}"))
+                .ok();
+        }
+        let (mapping, file) = match shared {
+            Some((mut mapping, file)) => {
+                mapping.collapse();
+                (mapping, Some(file))
+            }
+            None => (Mapping::private(bytes).during(action)?, None),
+        };
+        Ok(Region::list(mapping.start(), bytes, Some(mapping), file))
+    }
+
+    /// Lists the caller's own memory.
+    ///
+    /// # Safety
+    ///
+    /// The range must not wrap, and must stay mapped to the same pages until the result is dropped
+    /// and every call that uses the range has returned.
+    pub unsafe fn borrow(start: *mut u8, bytes: usize) -> Listed {
+        Region::list(start, bytes, None, None)
+    }
+
+    fn list(start: *mut u8, bytes: usize, owned: Option<Mapping>, file: Option<OwnedFd>) -> Listed {
+        static NEXT_ID: AtomicU64 = AtomicU64::new(1);
+        let id = NEXT_ID.fetch_add(1, Ordering::Relaxed);
+        let (pins, creator) = (Mutex::default(), std::process::id());
+        let region = Arc::new(Region { id, start, bytes, pins, owned, file, creator });
+        LIVE.write().insert(start.addr()..start.addr() + bytes, Arc::clone(&region));
+        Listed(region)
+    }
+
+    /// A live region that holds the whole of a range.
+    pub fn containing(start: *const u8, bytes: usize) -> Option<Arc<Region>> {
+        LIVE.read().containing(start.addr()..start.addr().checked_add(bytes)?).cloned()
+    }
+
+    /// The first byte.
+    pub fn start(&self) -> *mut u8 {
+        self.start
+    }
+
+    /// The length.
+    pub fn bytes(&self) -> usize {
+        self.bytes
+    }
+
+    pub(crate) fn id(&self) -> u64 {
+        self.id
+    }
+
+    /// The file that a neighbour maps to read the region in place.
+    pub(crate) fn file(&self) -> Option<BorrowedFd<'_>> {
+        self.file.as_ref().map(AsFd::as_fd)
+    }
+
+    /// The region's keys in a domain. The first request registers it, or warns that it cannot.
+    pub(crate) fn keys(&self, domain: &Arc<Domain>) -> Option<Keys> {
+        let mut pins = self.pins.lock();
+        let at =
+            pins.iter().position(|(tried, _)| Arc::ptr_eq(tried, domain)).unwrap_or_else(|| {
+                let pin = self.pin(domain).inspect_err(|error| {
+                    tracing::warn!("{} bytes will be copied through slots: {error}", self.bytes);
+                });
+                pins.push((Arc::clone(domain), pin.ok()));
+                pins.len() - 1
+            });
+        pins[at].1.as_ref().map(|Pin { registration, writable }| Keys {
+            lkey: registration.lkey(),
+            rkey: writable.then(|| registration.rkey()),
+        })
+    }
+
+    fn pin(&self, domain: &Domain) -> Result<Pin> {
+        // SAFETY: the memory stays mapped while we live, and `drop` deregisters it first.
+        let register = |access| unsafe { domain.pd.register(self.start, self.bytes, access) };
+        let _headroom = domain.pd.alloc(HEADROOM_BYTES, Access::LOCAL_WRITE)?;
+        match register(Domain::DATA_ACCESS) {
+            Ok(registration) => Ok(Pin { registration, writable: true }),
+            // A read-only mapping can still be a source.
+            Err(error) if error.errno() == Some(libc::EFAULT) => {
+                Ok(Pin { registration: register(Access::empty())?, writable: false })
+            }
+            Err(error) => Err(error.into()),
+        }
+    }
+}
+
+impl Drop for Region {
+    fn drop(&mut self) {
+        let pins = std::mem::take(self.pins.get_mut());
+        if self.creator != std::process::id() {
+            // A forked child shares the registrations and the pages with its parent.
+            return std::mem::forget(pins);
+        }
+        for pin in pins.into_iter().filter_map(|(_, pin)| pin) {
+            if let Err(error) = pin.registration.deregister() {
+                tracing::warn!("leaking {} bytes that a NIC may still write: {error}", self.bytes);
+                std::mem::forget(self.owned.take());
+            }
+        }
+        if let (Some(mapping), Some(_)) = (&mut self.owned, &self.file) {
+            mapping.discard();
+        }
+    }
+}
+
+impl Deref for Listed {
+    type Target = Region;
+
+    fn deref(&self) -> &Region {
+        &self.0
+    }
+}
+
+impl Drop for Listed {
+    fn drop(&mut self) {
+        LIVE.write().retain(|region| !Arc::ptr_eq(region, &self.0));
+    }
+}

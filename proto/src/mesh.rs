@@ -1,0 +1,374 @@
+//! All links of one rank, behind one interface.
+
+use std::collections::BTreeMap;
+use std::os::fd::BorrowedFd;
+use std::sync::Arc;
+use std::time::Duration;
+
+use nix::poll::{PollFd, PollFlags, ppoll};
+
+use crate::control::Command;
+use crate::error::During;
+use crate::limits::{EAGER_BYTES, to_usize};
+use crate::memory::{Memory, Region};
+use crate::shm::ShmLink;
+use crate::tcp::TcpLink;
+use crate::verbs::VerbsLink;
+use crate::{Arrival, Error, Lane, Mailbox, Mover, Nic, Note, Result, Roster, Sent, Transfer};
+
+/// A kind of link.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Route {
+    /// Shared memory.
+    Shm,
+    /// RDMA queue pairs.
+    Verbs,
+    /// TCP.
+    Tcp,
+}
+
+/// An open connection to one peer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Channel {
+    route: Route,
+    index: usize,
+}
+
+impl Channel {
+    /// Whether the receiver of a message of this length must [`Mesh::grant`] it.
+    pub fn needs_grants(self, bytes: u64) -> bool {
+        self.route == Route::Verbs && bytes > EAGER_BYTES
+    }
+}
+
+/// The links that a job has agreed on.
+pub struct Links {
+    /// Present if neighbours on a node use shared memory.
+    pub mailbox: Option<Mailbox>,
+    /// Other peers are reached through these, or through TCP if there is none.
+    pub nics: Vec<Nic>,
+    /// Queue pairs that a connection has on each NIC.
+    pub pairs_per_nic: usize,
+}
+
+/// A rank's connections. Each carries messages in order, in both directions, and is made when first
+/// asked for. No method blocks, apart from [`Mesh::sleep`].
+pub struct Mesh {
+    rank: u32,
+    roster: Arc<Roster>,
+    channels: BTreeMap<(u32, Lane), Channel>,
+    shm: Option<ShmLink>,
+    verbs: Option<VerbsLink>,
+    tcp: TcpLink,
+    dials: Vec<(u32, Lane)>,
+}
+
+const OPEN: &str = "a channel is made only on a link that exists";
+
+impl Mesh {
+    /// Sets up the links, but no connection.
+    ///
+    /// # Errors
+    ///
+    /// If a NIC refuses the smallest slot pool.
+    pub fn new(rank: u32, roster: Arc<Roster>, links: Links) -> Result<Mesh> {
+        let Links { mailbox, nics, pairs_per_nic } = links;
+        Ok(Mesh {
+            rank,
+            channels: BTreeMap::new(),
+            shm: mailbox.map(|mailbox| ShmLink::new(mailbox, Arc::clone(&roster), rank)),
+            verbs: (!nics.is_empty()).then(|| VerbsLink::new(nics, pairs_per_nic)).transpose()?,
+            tcp: TcpLink::default(),
+            dials: Vec::new(),
+            roster,
+        })
+    }
+
+    /// The kind of link that leads to a peer.
+    pub fn route(&self, peer: u32) -> Route {
+        let node = |rank: u32| self.roster.cards[rank as usize].node.map(|(node, _)| node);
+        match (&self.shm, &self.verbs) {
+            (Some(_), _) if node(peer) == node(self.rank) => Route::Shm,
+            (_, Some(_)) => Route::Verbs,
+            _ => Route::Tcp,
+        }
+    }
+
+    /// The NICs in use.
+    pub fn nics(&self) -> impl Iterator<Item = &Nic> {
+        self.verbs.iter().flat_map(VerbsLink::nics)
+    }
+
+    /// The peers to which a connection has been asked for, in order, once for each lane.
+    pub fn peers(&self) -> impl Iterator<Item = u32> {
+        self.channels.keys().map(|(peer, _)| *peer)
+    }
+
+    /// The connection to a peer. The first request starts to make it, and the peer must ask too.
+    ///
+    /// # Errors
+    ///
+    /// If the device has no room for another queue pair.
+    pub fn channel(&mut self, peer: u32, lane: Lane) -> Result<Channel> {
+        if let Some(channel) = self.channels.get(&(peer, lane)) {
+            return Ok(*channel);
+        }
+        let route = self.route(peer);
+        let index = match route {
+            Route::Shm => self.shm().open(peer, lane)?,
+            Route::Verbs => self.verbs().open(peer, lane)?,
+            Route::Tcp => {
+                self.dials.extend((self.rank < peer).then_some((peer, lane)));
+                self.tcp.open(peer, lane)
+            }
+        };
+        Ok(*self.channels.entry((peer, lane)).or_insert(Channel { route, index }))
+    }
+
+    #[inline]
+    fn shm(&mut self) -> &mut ShmLink {
+        self.shm.as_mut().expect(OPEN)
+    }
+
+    #[inline]
+    fn verbs(&mut self) -> &mut VerbsLink {
+        self.verbs.as_mut().expect(OPEN)
+    }
+
+    /// What the control plane must do for connections that are being made.
+    pub fn poll_command(&mut self) -> Option<Command> {
+        if let Some((peer, lane)) = self.dials.pop() {
+            return Some(Command::Stream { peer, lane });
+        }
+        let (peer, lane, note) = self.verbs.as_mut()?.notes.pop_front()?;
+        Some(Command::Note { peer, lane, note })
+    }
+
+    /// Takes a step in making a verbs connection.
+    ///
+    /// # Errors
+    ///
+    /// If the note is out of place, or the queue pairs cannot be connected.
+    pub fn handle_note(&mut self, peer: u32, lane: Lane, note: Note) -> Result<()> {
+        match &mut self.verbs {
+            Some(verbs) => verbs.handle_note(peer, lane, note),
+            None => Err(Error::Link("the peer offers verbs, which this job does not use".into())),
+        }
+    }
+
+    /// Takes over a TCP connection from the control plane.
+    pub fn handle_stream(&mut self, peer: u32, lane: Lane, stream: std::net::TcpStream) {
+        self.tcp.adopt(peer, lane, stream);
+    }
+
+    /// Whether the connection itself will show the end of the peer, after the last of its data.
+    pub fn reports_close(&self, channel: Channel) -> bool {
+        channel.route == Route::Tcp && self.tcp.is_connected(channel.index)
+    }
+
+    /// Looks a buffer up in the table of regions, registering its region on first use.
+    #[inline]
+    pub fn resolve(&self, start: *const u8, bytes: u64) -> Memory {
+        if bytes <= EAGER_BYTES {
+            return Memory::default();
+        }
+        let region = Region::containing(start, to_usize(bytes));
+        let keys = self.verbs.as_ref().zip(region.as_ref()).and_then(|(link, it)| link.keys(it));
+        Memory { region, keys }
+    }
+
+    /// Takes in completions, and says whether there were any.
+    ///
+    /// # Errors
+    ///
+    /// If a completion queue has failed.
+    #[inline]
+    pub fn progress(&mut self) -> Result<bool> {
+        self.verbs.as_mut().map_or(Ok(false), VerbsLink::progress)
+    }
+
+    /// Sends some of the bytes from `offset` to `ready` of the channel's current message. Gives
+    /// `None` if it can take none now.
+    ///
+    /// # Errors
+    ///
+    /// If the link has failed, or the peer is in another call.
+    ///
+    /// # Safety
+    ///
+    /// `offset` must be the total taken so far, and below `ready` unless the message is empty. The
+    /// first `ready` bytes must be readable, and stay unchanged until they are released or
+    /// [`Mesh::abort`] has returned. `transfer.memory` must have been resolved for them.
+    #[inline]
+    pub unsafe fn send(
+        &mut self,
+        channel: Channel,
+        transfer: &Transfer<'_>,
+        offset: u64,
+        ready: u64,
+        mover: &mut impl Mover,
+    ) -> Result<Option<Sent>> {
+        // SAFETY: the caller's promise is passed on.
+        unsafe {
+            match channel.route {
+                Route::Shm => self.shm().send(channel.index, transfer, offset, ready, mover),
+                Route::Verbs => self.verbs().send(channel.index, transfer, offset, ready, mover),
+                Route::Tcp => self.tcp.connection(channel.index).send(transfer, offset, ready),
+            }
+        }
+    }
+
+    /// The position in the outgoing stream before which no source is in use. It wraps.
+    ///
+    /// # Errors
+    ///
+    /// If the link has failed with a source in use.
+    #[inline]
+    pub fn released(&mut self, channel: Channel) -> Result<u64> {
+        match channel.route {
+            Route::Shm => Ok(self.shm().released(channel.index)),
+            Route::Verbs => self.verbs().released(channel.index),
+            Route::Tcp => Ok(0),
+        }
+    }
+
+    /// Lets the peer send more of a message that [`Channel::needs_grants`], from `offset` on, and
+    /// returns how much more. Messages are granted in order, and may be while earlier ones arrive.
+    ///
+    /// # Errors
+    ///
+    /// If the link has failed.
+    ///
+    /// # Safety
+    ///
+    /// Unless the transfer is consumed, its first `writable` bytes must be writable and otherwise
+    /// unused until they have arrived or [`Mesh::abort`] has returned.
+    pub unsafe fn grant(
+        &mut self,
+        channel: Channel,
+        transfer: &Transfer<'_>,
+        offset: u64,
+        writable: u64,
+    ) -> Result<u64> {
+        // SAFETY: the caller's promise is passed on.
+        unsafe { self.verbs().grant(channel.index, transfer, offset, writable) }
+    }
+
+    /// The chunk at `offset` of the channel's current message, if it has come and ends by
+    /// `writable`. It must be released before the next is asked for.
+    ///
+    /// # Errors
+    ///
+    /// If the link has failed, or the peer is in another call.
+    ///
+    /// # Safety
+    ///
+    /// `offset` must be the total received so far, and not above `writable`. Unless the transfer is
+    /// consumed, its first `writable` bytes must be writable.
+    #[inline]
+    pub unsafe fn recv(
+        &mut self,
+        channel: Channel,
+        transfer: &Transfer<'_>,
+        offset: u64,
+        writable: u64,
+    ) -> Result<Option<Arrival>> {
+        // SAFETY: the caller's promise is passed on.
+        unsafe {
+            match channel.route {
+                Route::Shm => self.shm().recv(channel.index, transfer, offset, writable),
+                Route::Verbs => self.verbs().recv(channel.index, transfer, offset, writable),
+                Route::Tcp => self.tcp.connection(channel.index).recv(transfer, offset, writable),
+            }
+        }
+    }
+
+    /// Finishes with a chunk.
+    ///
+    /// # Errors
+    ///
+    /// If it was read under a lease that has been revoked, and so cannot be trusted.
+    #[inline]
+    pub fn release(&mut self, channel: Channel, transfer: &Transfer<'_>) -> Result<()> {
+        match channel.route {
+            Route::Shm => self.shm().release(channel.index),
+            Route::Verbs => self.verbs().release(channel.index, transfer),
+            Route::Tcp => {
+                self.tcp.connection(channel.index).release();
+                Ok(())
+            }
+        }
+    }
+
+    /// Wakes peers that wait for what has been sent or released. Must follow each round of those.
+    #[inline]
+    pub fn flush(&mut self) {
+        if let Some(shm) = &mut self.shm {
+            shm.flush();
+        }
+    }
+
+    /// Whether all that was sent would survive the end of this process. Peers that are gone do not
+    /// count, and neither does a link that has failed.
+    pub fn poll_drained(&mut self, is_gone: impl Fn(u32) -> bool) -> bool {
+        self.verbs.as_mut().is_none_or(|verbs| verbs.poll_drained(is_gone).unwrap_or(true))
+    }
+
+    /// Prepares to sleep. The caller must then try all its transfers once more, and may
+    /// [`Mesh::sleep`] only if nothing moved.
+    ///
+    /// # Errors
+    ///
+    /// If a link has failed.
+    pub fn arm(&mut self) -> Result<()> {
+        self.shm.as_mut().map_or(Ok(()), ShmLink::arm)?;
+        self.verbs.as_mut().map_or(Ok(()), VerbsLink::arm)
+    }
+
+    /// Blocks until a link has news, `also` is readable, a signal comes or the time is up.
+    ///
+    /// # Errors
+    ///
+    /// If the system refuses to wait.
+    pub fn sleep(&self, also: BorrowedFd<'_>, most: Duration) -> Result<()> {
+        let most = most.min(self.shm.as_ref().map_or(most, ShmLink::sleep_limit));
+        let links =
+            self.shm.iter().map(ShmLink::fd).chain(self.verbs.iter().flat_map(VerbsLink::fds));
+        let mut fds = links
+            .chain([also])
+            .map(|fd| PollFd::new(fd, PollFlags::POLLIN))
+            .chain(self.tcp.interests());
+        // Enough for all but a wide exchange over TCP, which can afford an allocation.
+        let mut few: [_; 32] = std::array::from_fn(|_| PollFd::new(also, PollFlags::empty()));
+        let count = few.iter_mut().zip(&mut fds).map(|(place, fd)| *place = fd).count();
+        let mut many: Vec<_> = fds.collect();
+        let fds = if many.is_empty() {
+            &mut few[..count]
+        } else {
+            many.extend(few);
+            &mut many
+        };
+        match ppoll(fds, Some(most.into()), None) {
+            Err(nix::Error::EINTR) => Ok(()),
+            waited => waited.map(drop).during("wait for the links"),
+        }
+    }
+
+    /// Spares peers the cost of waking a rank that no longer sleeps.
+    pub fn disarm(&mut self) {
+        if let Some(shm) = &mut self.shm {
+            shm.disarm();
+        }
+    }
+
+    /// Takes back every grant and lease. Afterwards no peer or NIC uses this rank's buffers, and the
+    /// mesh carries nothing more.
+    pub fn abort(&mut self) {
+        if let Some(shm) = &mut self.shm {
+            shm.abort();
+        }
+        if let Some(verbs) = &mut self.verbs {
+            verbs.abort();
+        }
+    }
+}

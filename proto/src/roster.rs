@@ -1,0 +1,45 @@
+//! What every rank learns about every other at the rendezvous.
+
+use std::net::{Ipv4Addr, SocketAddr};
+
+use serde::{Deserialize, Serialize};
+
+/// A random name for one communicator, which keeps out connections meant for another.
+pub type JobId = [u8; 16];
+
+/// One rank's description of itself.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Card {
+    /// Where its control plane listens. A loopback or wildcard address stands for rank 0's host.
+    pub addr: SocketAddr,
+    /// Host name, for messages only.
+    pub host: String,
+    /// Process id, for messages only.
+    pub pid: u32,
+    /// Ranks with the same node can share memory. The second number names the rank's mailbox.
+    pub node: Option<(u64, u64)>,
+    /// The combined rate of its NICs in Gb/s, or why it has none.
+    pub rdma_gbps: Result<u32, String>,
+}
+
+impl Card {
+    /// This process's card. The control plane fills in the address.
+    pub fn new(node: Option<(u64, u64)>, rdma_gbps: Result<u32, String>) -> Card {
+        Card {
+            addr: (Ipv4Addr::UNSPECIFIED, 0).into(),
+            host: nix::unistd::gethostname().unwrap_or_default().to_string_lossy().into_owned(),
+            pid: std::process::id(),
+            node,
+            rdma_gbps,
+        }
+    }
+}
+
+/// The members of a job.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Roster {
+    /// The job's name.
+    pub job: JobId,
+    /// A card for each rank, in order.
+    pub cards: Vec<Card>,
+}

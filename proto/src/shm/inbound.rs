@@ -1,0 +1,105 @@
+//! The receiving end of a ring.
+
+use std::os::fd::OwnedFd;
+use std::sync::atomic::{Ordering, fence};
+
+use super::ring::{Content, Ring};
+use crate::error::{During, violation};
+use crate::limits::shm::SHARES;
+use crate::limits::{FIRST_COUNT, to_usize};
+use crate::memory::Mapping;
+use crate::{Error, Result};
+
+pub(super) struct Inbound {
+    pub(super) ring: Ring,
+    pub(super) turn: u32,
+    /// The cell of this turn is a lease.
+    pub(super) leased: bool,
+    pid: i32,
+    shares: Vec<(u64, Mapping)>,
+}
+
+impl Inbound {
+    /// Maps a ring, and learns whether this process may read the sender's memory by reading the
+    /// ring's first word at `addr`, where the sender has it.
+    pub(super) fn new(file: OwnedFd, pid: i32, addr: u64) -> Result<Inbound> {
+        let ring = Ring::attach(file)?;
+        let shares = Vec::with_capacity(SHARES);
+        let inbound = Inbound { ring, turn: FIRST_COUNT, leased: false, pid, shares };
+        let mut word = 0u32;
+        // SAFETY: the destination is the four bytes of `word`.
+        match unsafe { inbound.pull((&raw mut word).cast(), addr, 4) } {
+            Ok(()) if word == FIRST_COUNT => {
+                inbound.ring.flags().can_pull.store(1, Ordering::Relaxed)
+            }
+            outcome => tracing::debug!("no cross-process copies from pid {pid}: {outcome:?}"),
+        }
+        Ok(inbound)
+    }
+
+    pub(super) fn add_share(&mut self, id: u64, forget: u64, file: OwnedFd) -> Result<()> {
+        self.shares.retain(|(shared, _)| *shared != forget);
+        if self.shares.len() == SHARES {
+            return Err(violation("too many shared regions"));
+        }
+        self.shares.push((id, Mapping::attach(file, false).during("map a neighbour's buffer")?));
+        Ok(())
+    }
+
+    /// Where the current cell's bytes are in this process, if they are anywhere.
+    #[inline]
+    pub(super) fn locate(&self, bytes: u64, content: Content) -> Result<Option<*const u8>> {
+        match content {
+            Content::Copied => Ok(Some(self.ring.payload(self.turn, bytes))),
+            Content::Foreign { .. } => Ok(None),
+            Content::Shared { region, offset } => {
+                let Some((_, mapping)) = self.shares.iter().rfind(|(id, _)| *id == region) else {
+                    return Ok(None);
+                };
+                if offset.checked_add(bytes).is_none_or(|end| end > mapping.len() as u64) {
+                    return Err(violation("a lease reaches outside its region"));
+                }
+                Ok(Some(mapping.start().wrapping_add(to_usize(offset))))
+            }
+        }
+    }
+
+    /// Copies from the sender's address space, resuming after a short read.
+    ///
+    /// # Safety
+    ///
+    /// `to` must be writable for `bytes`.
+    pub(super) unsafe fn pull(&self, to: *mut u8, from: u64, bytes: usize) -> Result<()> {
+        let mut done = 0;
+        while done < bytes {
+            let part = |base: *mut u8| libc::iovec {
+                iov_base: base.wrapping_add(done).cast(),
+                iov_len: bytes - done,
+            };
+            let (local, remote) =
+                (part(to), part(std::ptr::without_provenance_mut(to_usize(from))));
+            // SAFETY: the kernel writes only to `local`, which the caller vouches for.
+            let read = unsafe { libc::process_vm_readv(self.pid, &local, 1, &remote, 1, 0) };
+            match usize::try_from(read) {
+                Ok(read) if read > 0 => done += read,
+                _ => return Err(std::io::Error::last_os_error()).during("read the peer's memory"),
+            }
+        }
+        Ok(())
+    }
+
+    /// Gives the current cell back. What was read under a lease is good only if the lease still
+    /// stands afterwards.
+    #[inline]
+    pub(super) fn release(&mut self) -> Result<()> {
+        if self.leased {
+            fence(Ordering::Acquire);
+            if self.ring.flags().revoked.load(Ordering::Relaxed) != 0 {
+                return Err(Error::Link("the peer failed while its memory was being read".into()));
+            }
+        }
+        self.turn = self.turn.wrapping_add(1);
+        self.ring.consumed().store(self.turn, Ordering::Release);
+        Ok(())
+    }
+}

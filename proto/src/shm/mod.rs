@@ -1,0 +1,278 @@
+//! The shared-memory link.
+//!
+//! Each direction of a connection is a ring that its sender makes on first use and posts to the
+//! receiver's mailbox, so nobody waits to connect. A chunk is copied through the ring, or lent: the
+//! receiver then reads a shared region in place, or copies once from the sender's process. Peers
+//! only ever read user memory.
+//!
+//! A rank sets a flag in a ring before it sleeps, and the other end looks at the flag after it has
+//! moved the ring on. A full fence on each side means that one of them sees the other.
+
+mod inbound;
+mod mailbox;
+mod outbound;
+mod ring;
+
+use std::collections::BTreeMap;
+use std::os::fd::BorrowedFd;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, Ordering, fence};
+use std::time::Duration;
+
+use inbound::Inbound;
+pub use mailbox::Mailbox;
+use mailbox::{Delivery, Letter, RING, SHARE};
+use outbound::Outbound;
+use ring::Content;
+
+use crate::error::{During, violation};
+use crate::limits::shm::LEND_BYTES;
+use crate::limits::to_usize;
+use crate::link::check_chunk;
+use crate::{Arrival, Lane, Mover, Result, Roster, Sent, Transfer};
+
+pub(crate) struct ShmLink {
+    mailbox: Mailbox,
+    roster: Arc<Roster>,
+    rank: u32,
+    connections: Vec<Connection>,
+    by_peer: BTreeMap<(u32, u16), usize>,
+    /// Connections whose rings have moved since the last `flush`.
+    moved: Vec<usize>,
+    /// A letter found its mailbox full. Nothing will announce that there is room.
+    congested: bool,
+    /// For a lent chunk that cannot be pulled to its final place.
+    bounce: Vec<u8>,
+}
+
+struct Connection {
+    mailbox: u64,
+    lane: u16,
+    outbound: Option<Outbound>,
+    inbound: Option<Inbound>,
+    moved: bool,
+    /// The last look at the inbound ring found it empty.
+    starved: bool,
+}
+
+impl ShmLink {
+    pub(crate) fn new(mailbox: Mailbox, roster: Arc<Roster>, rank: u32) -> ShmLink {
+        let (connections, by_peer, moved, bounce) = Default::default();
+        ShmLink { mailbox, roster, rank, connections, by_peer, moved, congested: false, bounce }
+    }
+
+    pub(crate) fn open(&mut self, peer: u32, lane: Lane) -> Result<usize> {
+        self.find(peer, lane as u16)
+    }
+
+    fn find(&mut self, peer: u32, lane: u16) -> Result<usize> {
+        let node = self.roster.cards.get(peer as usize).and_then(|card| card.node);
+        let Some((_, mailbox)) = node.filter(|_| lane <= Lane::Pair as u16) else {
+            return Err(violation("a letter from an unknown rank or lane"));
+        };
+        Ok(*self.by_peer.entry((peer, lane)).or_insert_with(|| {
+            let (outbound, inbound, moved, starved) = Default::default();
+            self.connections.push(Connection { mailbox, lane, outbound, inbound, moved, starved });
+            self.moved.reserve(self.connections.len());
+            self.connections.len() - 1
+        }))
+    }
+
+    /// # Safety
+    ///
+    /// As for [`crate::Mesh::send`].
+    #[inline]
+    pub(crate) unsafe fn send(
+        &mut self,
+        index: usize,
+        transfer: &Transfer<'_>,
+        offset: u64,
+        ready: u64,
+        mover: &mut impl Mover,
+    ) -> Result<Option<Sent>> {
+        let Connection { mailbox, lane, outbound, .. } = &mut self.connections[index];
+        let outbound = match outbound {
+            Some(outbound) => outbound,
+            None => outbound.insert(Outbound::new()?),
+        };
+        let post = |kind, arguments, file: BorrowedFd<'_>| {
+            let (job, from) = (self.roster.job, self.rank);
+            let letter = Letter { job, from, lane: *lane, kind, arguments };
+            let posted = self.mailbox.post(*mailbox, &letter, file)?;
+            self.congested |= !posted;
+            Ok(posted)
+        };
+        // SAFETY: the caller's promise is passed on.
+        let sent = unsafe { outbound.send(transfer, offset, ready, mover, post)? };
+        if sent.is_some() {
+            self.mark_moved(index);
+        }
+        Ok(sent)
+    }
+
+    #[inline]
+    pub(crate) fn released(&mut self, index: usize) -> u64 {
+        self.connections[index].outbound.as_mut().map_or(0, Outbound::released)
+    }
+
+    /// # Safety
+    ///
+    /// As for [`crate::Mesh::recv`].
+    #[inline]
+    pub(crate) unsafe fn recv(
+        &mut self,
+        index: usize,
+        transfer: &Transfer<'_>,
+        offset: u64,
+        writable: u64,
+    ) -> Result<Option<Arrival>> {
+        if self.connections[index].inbound.is_none() {
+            self.collect()?;
+        }
+        let connection = &mut self.connections[index];
+        let Some(inbound) = &mut connection.inbound else { return Ok(None) };
+        let cell = inbound.ring.peek(inbound.turn, transfer.tag)?;
+        connection.starved = cell.is_none();
+        let Some((bytes, content)) = cell else { return Ok(None) };
+        check_chunk(transfer, offset, bytes)?;
+        if offset + bytes > writable {
+            return Ok(None);
+        }
+        inbound.leased = !matches!(content, Content::Copied);
+        let data = match inbound.locate(bytes, content)? {
+            // SAFETY: the caller's promise is passed on, and the chunk ends by `writable`.
+            None => unsafe { self.fetch(index, transfer, offset, bytes, content)? },
+            data => data,
+        };
+        Ok(Some(Arrival { bytes, data }))
+    }
+
+    /// Gets at a lent chunk that is not mapped here.
+    ///
+    /// # Safety
+    ///
+    /// Unless the transfer is consumed, its `bytes` from `offset` must be writable.
+    unsafe fn fetch(
+        &mut self,
+        index: usize,
+        transfer: &Transfer<'_>,
+        offset: u64,
+        bytes: u64,
+        content: Content,
+    ) -> Result<Option<*const u8>> {
+        if let Content::Shared { .. } = content {
+            // The region was posted before the cell that names it.
+            self.collect()?;
+        }
+        let inbound = self.connections[index].inbound.as_ref().expect("a cell was read from it");
+        let Content::Foreign { addr } = content else {
+            let data = inbound.locate(bytes, content)?;
+            return data.map(Some).ok_or_else(|| violation("a lease names an unknown region"));
+        };
+        let to = if transfer.consumed {
+            self.bounce.resize(to_usize(LEND_BYTES), 0);
+            self.bounce.as_mut_ptr()
+        } else {
+            transfer.at(offset)
+        };
+        // SAFETY: the caller vouches for the final place, and no lease is larger than `bounce`.
+        unsafe { inbound.pull(to, addr, to_usize(bytes))? };
+        Ok(transfer.consumed.then_some(to.cast_const()))
+    }
+
+    #[inline]
+    pub(crate) fn release(&mut self, index: usize) -> Result<()> {
+        self.mark_moved(index);
+        self.connections[index].inbound.as_mut().map_or(Ok(()), Inbound::release)
+    }
+
+    fn mark_moved(&mut self, index: usize) {
+        if !std::mem::replace(&mut self.connections[index].moved, true) {
+            self.moved.push(index);
+        }
+    }
+
+    /// Wakes the peers that sleep on a ring that has moved.
+    #[inline]
+    pub(crate) fn flush(&mut self) {
+        if self.moved.is_empty() {
+            return;
+        }
+        fence(Ordering::SeqCst);
+        let sleeps = |flag: &AtomicU32| {
+            flag.load(Ordering::Relaxed) != 0 && flag.swap(0, Ordering::Relaxed) != 0
+        };
+        while let Some(index) = self.moved.pop() {
+            let Connection { mailbox, outbound, inbound, moved, .. } = &mut self.connections[index];
+            *moved = false;
+            if outbound.as_ref().is_some_and(|end| sleeps(&end.ring.flags().receiver_sleeps))
+                | inbound.as_ref().is_some_and(|end| sleeps(&end.ring.flags().sender_sleeps))
+            {
+                self.mailbox.wake(*mailbox);
+            }
+        }
+    }
+
+    fn collect(&mut self) -> Result<()> {
+        while let Some(Delivery { letter, file, pid }) = self.mailbox.collect(&self.roster.job)? {
+            let file = file.ok_or(nix::Error::EMFILE).during("accept a neighbour's memory")?;
+            let index = self.find(letter.from, letter.lane)?;
+            let connection = &mut self.connections[index];
+            let [first, second] = letter.arguments;
+            match (letter.kind, &mut connection.inbound) {
+                (RING, None) => {
+                    connection.inbound = Some(Inbound::new(file, pid, first)?);
+                    connection.starved = true;
+                }
+                (SHARE, Some(inbound)) => inbound.add_share(first, second, file)?,
+                _ => return Err(violation("an unexpected letter")),
+            }
+        }
+        Ok(())
+    }
+
+    /// Asks to be woken through [`Self::fd`]. The caller looks at its rings once more after this.
+    pub(crate) fn arm(&mut self) -> Result<()> {
+        self.collect()?;
+        (self.mailbox.disturbed, self.congested) = (false, false);
+        self.set_sleeping(1);
+        fence(Ordering::SeqCst);
+        Ok(())
+    }
+
+    /// How long a sleep may last, given what has happened since `arm`.
+    pub(crate) fn sleep_limit(&self) -> Duration {
+        match (self.mailbox.disturbed, self.congested) {
+            (true, _) => Duration::ZERO,
+            (_, true) => Duration::from_millis(1),
+            _ => Duration::MAX,
+        }
+    }
+
+    pub(crate) fn disarm(&mut self) {
+        self.set_sleeping(0);
+    }
+
+    fn set_sleeping(&self, value: u32) {
+        for connection in &self.connections {
+            if let Some(end) = connection.outbound.as_ref().filter(|end| end.may_wait()) {
+                end.ring.flags().sender_sleeps.store(value, Ordering::Relaxed);
+            }
+            if let Some(end) = connection.inbound.as_ref().filter(|_| connection.starved) {
+                end.ring.flags().receiver_sleeps.store(value, Ordering::Relaxed);
+            }
+        }
+    }
+
+    pub(crate) fn fd(&self) -> BorrowedFd<'_> {
+        self.mailbox.fd()
+    }
+
+    /// Revokes every lease, before the caller gets its buffers back.
+    pub(crate) fn abort(&mut self) {
+        for end in self.connections.iter().filter_map(|connection| connection.outbound.as_ref()) {
+            end.ring.flags().revoked.store(1, Ordering::Relaxed);
+        }
+        fence(Ordering::SeqCst);
+    }
+}

@@ -1,0 +1,140 @@
+//! The sending end of a ring.
+
+use std::collections::VecDeque;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::atomic::Ordering;
+
+use super::mailbox::{RING, SHARE};
+use super::ring::{Content, Ring};
+use crate::limits::shm::{CELLS, LEND_BYTES, PULL_BYTES, SHARES, SLOT_BYTES};
+use crate::limits::{EAGER_BYTES, FIRST_COUNT, to_usize};
+use crate::link::{Loans, cut, reached};
+use crate::{Mover, Result, Sent, Transfer};
+
+pub(super) struct Outbound {
+    pub(super) ring: Ring,
+    /// The ring's file, until the peer has been sent it.
+    file: Option<OwnedFd>,
+    turn: u32,
+    /// The ring's count of consumed cells, as last read. Reading it costs a cache miss.
+    consumed: u32,
+    /// Each ends when `consumed` reaches its number.
+    loans: Loans<u32>,
+    /// Regions that the peer has mapped, the most recently used last.
+    shares: VecDeque<u64>,
+}
+
+impl Outbound {
+    pub(super) fn new() -> Result<Outbound> {
+        let (ring, file) = Ring::create(FIRST_COUNT)?;
+        Ok(Outbound {
+            ring,
+            file: Some(file),
+            turn: FIRST_COUNT,
+            consumed: FIRST_COUNT,
+            loans: Loans::new(CELLS as usize),
+            shares: VecDeque::with_capacity(SHARES),
+        })
+    }
+
+    /// Fills as many cells as it can. `post` sends the peer a letter, if there is room for one.
+    ///
+    /// # Safety
+    ///
+    /// As for [`crate::Mesh::send`].
+    #[inline]
+    pub(super) unsafe fn send(
+        &mut self,
+        transfer: &Transfer<'_>,
+        offset: u64,
+        ready: u64,
+        mover: &mut impl Mover,
+        mut post: impl FnMut(u16, [u64; 2], BorrowedFd<'_>) -> Result<bool>,
+    ) -> Result<Option<Sent>> {
+        if let Some(file) = &self.file {
+            let addr = std::ptr::from_ref(self.ring.consumed()).addr() as u64;
+            if !post(RING, [addr, 0], file.as_fd())? {
+                return Ok(None);
+            }
+            self.file = None;
+        }
+        let large = transfer.bytes > EAGER_BYTES;
+        let region = transfer.memory.region.as_deref().filter(|_| large);
+        let shared = region.and_then(|region| Some((region, region.file()?)));
+        // A receiver that computes on the bytes would have to pull them into a slot of its own,
+        // which costs a system call more than our filling one.
+        let pulled = transfer.bytes >= PULL_BYTES
+            && !transfer.consumed
+            && self.ring.flags().can_pull.load(Ordering::Relaxed) != 0;
+        let chunk = if shared.is_some() || pulled { LEND_BYTES } else { SLOT_BYTES };
+
+        let (first, mut at) = (self.turn, offset);
+        loop {
+            // A lease may be short, but one under a slot's size is not worth a cell.
+            let bytes = cut(transfer, at, ready, chunk);
+            if bytes < SLOT_BYTES.min(transfer.bytes - at) || !self.has_room() {
+                break;
+            }
+            let source = transfer.at(at);
+            let content = if let Some((region, file)) = shared {
+                if !self.share(region.id(), |forget| post(SHARE, [region.id(), forget], file))? {
+                    break;
+                }
+                let offset = (source.addr() - region.start().addr()) as u64;
+                Content::Shared { region: region.id(), offset }
+            } else if pulled {
+                Content::Foreign { addr: source.expose_provenance() as u64 }
+            } else {
+                // SAFETY: the caller vouches for the source, and the cell is free and has room.
+                unsafe { mover.copy(self.ring.payload(self.turn, bytes), source, to_usize(bytes)) };
+                Content::Copied
+            };
+            self.ring.publish(self.turn, transfer.tag, bytes, content);
+            self.turn = self.turn.wrapping_add(1);
+            self.loans.push(bytes, (!matches!(content, Content::Copied)).then_some(self.turn));
+            at += bytes;
+            // Stop now and then, so that the caller also attends to what is arriving.
+            if at == transfer.bytes || self.turn.wrapping_sub(first) == CELLS / 4 {
+                break;
+            }
+        }
+        Ok((self.turn != first).then(|| self.loans.sent(at - offset)))
+    }
+
+    fn has_room(&mut self) -> bool {
+        if self.turn.wrapping_sub(self.consumed) >= CELLS {
+            self.consumed = self.ring.consumed().load(Ordering::Acquire);
+        }
+        self.turn.wrapping_sub(self.consumed) < CELLS
+    }
+
+    /// Sees to it that the peer has a region mapped. `post` is given the id of one to unmap.
+    fn share(&mut self, id: u64, post: impl FnOnce(u64) -> Result<bool>) -> Result<bool> {
+        if let Some(at) = self.shares.iter().rposition(|shared| *shared == id) {
+            self.shares.remove(at);
+        } else {
+            let full = self.shares.len() == SHARES;
+            if !post(if full { self.shares[0] } else { 0 })? {
+                return Ok(false);
+            }
+            if full {
+                self.shares.pop_front();
+            }
+        }
+        self.shares.push_back(id);
+        Ok(true)
+    }
+
+    #[inline]
+    pub(super) fn released(&mut self) -> u64 {
+        if !self.loans.is_empty() {
+            self.consumed = self.ring.consumed().load(Ordering::Acquire);
+        }
+        self.loans.settle(|until| reached(self.consumed, until))
+    }
+
+    /// Whether the sender can be waiting for the receiver to consume a cell.
+    pub(super) fn may_wait(&self) -> bool {
+        !self.loans.is_empty() || self.turn.wrapping_sub(self.consumed) >= CELLS
+    }
+}

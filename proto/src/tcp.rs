@@ -1,0 +1,213 @@
+//! The TCP link, for nodes without RDMA.
+//!
+//! The control plane dials and authenticates each connection, and hands it over. A message is a
+//! 32-byte header (the tag, then the length as a `u64`) and its bytes.
+
+use std::collections::BTreeMap;
+use std::io::ErrorKind;
+use std::net::TcpStream;
+use std::os::fd::{AsFd, AsRawFd};
+
+use bytemuck::{Pod, Zeroable};
+use nix::poll::{PollFd, PollFlags};
+
+use crate::error::{During, violation};
+use crate::limits::{EAGER_BYTES, to_usize};
+use crate::link::cut;
+use crate::{Arrival, Error, Lane, Result, Sent, Tag, Transfer};
+
+const HEADER_BYTES: usize = size_of::<Header>();
+/// The most that one system call moves, so that sending and receiving take turns.
+const CHUNK_BYTES: u64 = 256 << 10;
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+struct Header {
+    tag: Tag,
+    bytes: u64,
+}
+
+#[derive(Default)]
+pub(crate) struct TcpLink {
+    connections: Vec<Connection>,
+    by_peer: BTreeMap<(u32, Lane), usize>,
+}
+
+#[derive(Default)]
+pub(crate) struct Connection {
+    stream: Option<TcpStream>,
+    /// How much of the outgoing message's header is written.
+    header_sent: usize,
+    /// The incoming message's header has been checked.
+    in_message: bool,
+    /// `inbox[head..tail]` is what has been read of the incoming message and not yet released.
+    inbox: Vec<u8>,
+    head: usize,
+    tail: usize,
+    /// The chunk that the caller holds: how much of `inbox` it takes, and whether it is the last.
+    held: (usize, bool),
+    awaits_data: bool,
+    awaits_room: bool,
+}
+
+impl TcpLink {
+    pub(crate) fn open(&mut self, peer: u32, lane: Lane) -> usize {
+        *self.by_peer.entry((peer, lane)).or_insert_with(|| {
+            self.connections.push(Connection::default());
+            self.connections.len() - 1
+        })
+    }
+
+    pub(crate) fn adopt(&mut self, peer: u32, lane: Lane, stream: TcpStream) {
+        let index = self.open(peer, lane);
+        let connection = &mut self.connections[index];
+        if connection.stream.is_none() {
+            connection.stream = Some(stream);
+            connection.inbox = vec![0; HEADER_BYTES + to_usize(CHUNK_BYTES)];
+        }
+    }
+
+    pub(crate) fn connection(&mut self, index: usize) -> &mut Connection {
+        &mut self.connections[index]
+    }
+
+    pub(crate) fn is_connected(&self, index: usize) -> bool {
+        self.connections[index].stream.is_some()
+    }
+
+    /// The sockets on which the last attempt would have blocked.
+    pub(crate) fn interests(&self) -> impl Iterator<Item = PollFd<'_>> {
+        self.connections.iter().filter_map(|connection| {
+            let mut events = PollFlags::empty();
+            events.set(PollFlags::POLLIN, connection.awaits_data);
+            events.set(PollFlags::POLLOUT, connection.awaits_room);
+            let stream = connection.stream.as_ref().filter(|_| !events.is_empty())?;
+            Some(PollFd::new(stream.as_fd(), events))
+        })
+    }
+}
+
+impl Connection {
+    /// # Safety
+    ///
+    /// As for [`crate::Mesh::send`].
+    pub(crate) unsafe fn send(
+        &mut self,
+        transfer: &Transfer<'_>,
+        offset: u64,
+        ready: u64,
+    ) -> Result<Option<Sent>> {
+        let Some(stream) = &self.stream else { return Ok(None) };
+        let header = Header { tag: *transfer.tag, bytes: transfer.bytes };
+        let header = &bytemuck::bytes_of(&header)[self.header_sent..];
+        let bytes = to_usize(CHUNK_BYTES.min(ready - offset));
+        let mut parts = [
+            libc::iovec { iov_base: header.as_ptr().cast_mut().cast(), iov_len: header.len() },
+            libc::iovec { iov_base: transfer.at(offset).cast(), iov_len: bytes },
+        ];
+        // SAFETY: all zeros is a valid `msghdr`. The kernel only reads the two parts, and the
+        // caller vouches for the second.
+        let written = outcome(unsafe {
+            let mut message: libc::msghdr = std::mem::zeroed();
+            (message.msg_iov, message.msg_iovlen) = (parts.as_mut_ptr(), 2);
+            libc::sendmsg(stream.as_raw_fd(), &message, libc::MSG_NOSIGNAL)
+        })?;
+        self.awaits_room = written.is_none_or(|written| written < header.len() + bytes);
+        let Some(written) = written else { return Ok(None) };
+        self.header_sent += written.min(header.len());
+        let Some(bytes) = written.checked_sub(header.len()) else { return Ok(None) };
+        if offset + bytes as u64 == transfer.bytes {
+            self.header_sent = 0;
+        }
+        Ok(Some(Sent { bytes: bytes as u64, position: 0 }))
+    }
+
+    /// Never reads past the end of the message, so `inbox` holds one message at a time.
+    ///
+    /// # Safety
+    ///
+    /// As for [`crate::Mesh::recv`].
+    pub(crate) unsafe fn recv(
+        &mut self,
+        transfer: &Transfer<'_>,
+        offset: u64,
+        writable: u64,
+    ) -> Result<Option<Arrival>> {
+        let buffered = transfer.consumed || transfer.bytes <= EAGER_BYTES;
+        let wanted = if buffered { to_usize(CHUNK_BYTES.min(transfer.bytes - offset)) } else { 0 };
+        if !self.in_message {
+            self.fill(HEADER_BYTES + wanted)?;
+            if self.tail < HEADER_BYTES {
+                return Ok(None);
+            }
+            let header: Header = bytemuck::pod_read_unaligned(&self.inbox[..HEADER_BYTES]);
+            transfer.tag.expect(header.tag)?;
+            if header.bytes != transfer.bytes {
+                return Err(violation("a message has the wrong length"));
+            }
+            (self.in_message, self.head) = (true, HEADER_BYTES);
+        } else if buffered && cut(transfer, offset, offset + self.pending(), CHUNK_BYTES) == 0 {
+            self.inbox.copy_within(self.head..self.tail, 0);
+            (self.head, self.tail) = (0, self.tail - self.head);
+            self.fill(wanted)?;
+        }
+        let (bytes, data) = if buffered {
+            let bytes = cut(transfer, offset, writable.min(offset + self.pending()), CHUNK_BYTES);
+            (bytes, Some(self.inbox[self.head..].as_ptr()))
+        } else {
+            let room = to_usize(CHUNK_BYTES.min(writable - offset));
+            // SAFETY: the caller vouches for the message's place up to `writable`.
+            (unsafe { self.read(transfer.at(offset), room)? } as u64, None)
+        };
+        let last = offset + bytes == transfer.bytes;
+        self.held = (if buffered { to_usize(bytes) } else { 0 }, last);
+        Ok((bytes > 0 || last).then_some(Arrival { bytes, data }))
+    }
+
+    pub(crate) fn release(&mut self) {
+        let (bytes, last) = std::mem::take(&mut self.held);
+        self.head += bytes;
+        if last {
+            (self.in_message, self.head, self.tail, self.awaits_data) = (false, 0, 0, false);
+        }
+    }
+
+    fn pending(&self) -> u64 {
+        (self.tail - self.head) as u64
+    }
+
+    /// Reads into `inbox`, up to index `end`.
+    fn fill(&mut self, end: usize) -> Result<()> {
+        if let Some(room) = self.inbox.get_mut(self.tail..end) {
+            let (to, bytes) = (room.as_mut_ptr(), room.len());
+            // SAFETY: the range is part of `inbox`.
+            self.tail += unsafe { self.read(to, bytes)? };
+        }
+        Ok(())
+    }
+
+    /// # Safety
+    ///
+    /// `to` must be writable for `bytes`.
+    unsafe fn read(&mut self, to: *mut u8, bytes: usize) -> Result<usize> {
+        self.awaits_data = false;
+        let Some(stream) = self.stream.as_ref().filter(|_| bytes > 0) else { return Ok(0) };
+        // SAFETY: the caller vouches for the destination.
+        let read = outcome(unsafe { libc::recv(stream.as_raw_fd(), to.cast(), bytes, 0) })?;
+        if read == Some(0) {
+            return Err(Error::Link("the peer closed the connection".into()));
+        }
+        self.awaits_data = read.is_none_or(|read| read < bytes);
+        Ok(read.unwrap_or(0))
+    }
+}
+
+/// The result of a socket call, or `None` if it should be tried again.
+fn outcome(returned: isize) -> Result<Option<usize>> {
+    match usize::try_from(returned).map_err(|_| std::io::Error::last_os_error()) {
+        Err(error) if matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::Interrupted) => {
+            Ok(None)
+        }
+        result => result.map(Some).during("use the TCP connection"),
+    }
+}

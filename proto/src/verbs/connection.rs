@@ -1,0 +1,407 @@
+//! A verbs connection whose queue pairs are connected: eager messages, grants and credits.
+//!
+//! Eager messages, grants and credits travel on path 0, so they keep their order. Granted chunks
+//! take the paths in turn. A grant's place in the inbox is free again once its chunk has arrived,
+//! so only eager slots need credits, and these ride on whatever else is sent.
+
+use std::collections::VecDeque;
+
+use ringspan_verbs::{MemoryRegion, Opcode, Remote, Sge};
+
+use super::path::{Path, RequestId, Write};
+use super::pool::Pool;
+use super::wire::{BOX_BYTES, EAGER_HEADER_BYTES, Grant, Notice, eager_offset, grant_offset};
+use crate::error::violation;
+use crate::limits::verbs::{CHUNK_BYTES, EAGER_SLOTS, GRANTS, SEND_BATCH, SEND_DEPTH};
+use crate::limits::{EAGER_BYTES, FIRST_COUNT, to_usize};
+use crate::link::{Loans, check_chunk, cut};
+use crate::{Arrival, Mover, Result, Sent, Tag, Transfer};
+
+pub(super) struct Connection {
+    /// Declared first, so that the queue pairs are gone before the boxes are freed.
+    pub(super) paths: Vec<Path>,
+    /// The inbox, then the outbox.
+    boxes: MemoryRegion,
+    peer_inbox: Remote,
+    /// The peer's queue pairs are known to be able to receive.
+    pub(super) ready: bool,
+    outgoing: Outgoing,
+    incoming: Incoming,
+}
+
+struct Outgoing {
+    eager_sent: u8,
+    /// How many of those the peer is known to have consumed.
+    eager_freed: u8,
+    grants_received: u32,
+    grants_filled: u32,
+    /// How much of the oldest unfilled grant is written.
+    grant_offset: u64,
+    /// Each ends when a path has completed a count of requests.
+    loans: Loans<(usize, u32)>,
+    /// Pool slots in flight, with what frees each.
+    staged: VecDeque<(usize, u32, u8)>,
+}
+
+struct Incoming {
+    eager_arrived: u8,
+    eager_consumed: u8,
+    /// `eager_consumed` as the peer last heard it.
+    eager_reported: u8,
+    eager_bytes: [u32; EAGER_SLOTS as usize],
+    grants_sent: u32,
+    next_path: usize,
+    granted: VecDeque<Granted>,
+}
+
+#[derive(Clone, Copy)]
+struct Granted {
+    bytes: u64,
+    path: usize,
+    /// `None` if the chunk goes to its final place.
+    slot: Option<u8>,
+}
+
+/// The one place where a length is narrowed for a work request or a grant.
+fn narrow(bytes: u64) -> u32 {
+    u32::try_from(bytes).expect("a chunk is no longer than a grant, whose length has 32 bits")
+}
+
+impl Connection {
+    pub(super) fn new(paths: Vec<Path>, boxes: MemoryRegion, peer_inbox: Remote) -> Connection {
+        let outgoing = Outgoing {
+            eager_sent: 0,
+            eager_freed: 0,
+            grants_received: FIRST_COUNT,
+            grants_filled: FIRST_COUNT,
+            grant_offset: 0,
+            loans: Loans::new(SEND_DEPTH as usize * paths.len()),
+            staged: VecDeque::with_capacity(SEND_DEPTH as usize),
+        };
+        let incoming = Incoming {
+            eager_arrived: 0,
+            eager_consumed: 0,
+            eager_reported: 0,
+            eager_bytes: [0; EAGER_SLOTS as usize],
+            grants_sent: FIRST_COUNT,
+            next_path: 0,
+            granted: VecDeque::with_capacity(GRANTS as usize),
+        };
+        Connection { paths, boxes, peer_inbox, ready: false, outgoing, incoming }
+    }
+
+    fn inbox(&self, offset: usize) -> *const u8 {
+        self.boxes.as_ptr().wrapping_add(offset)
+    }
+
+    fn outbox(&self, offset: usize) -> *mut u8 {
+        self.boxes.as_ptr().wrapping_add(BOX_BYTES + offset)
+    }
+
+    /// Writes part of the outbox to the same place in the peer's inbox.
+    #[inline]
+    fn announce(&mut self, notice: Notice, offset: usize, bytes: usize) -> Result<()> {
+        self.incoming.eager_reported = self.incoming.eager_consumed;
+        let addr = self.peer_inbox.addr.wrapping_add(offset as u64);
+        let imm = notice.encode(self.incoming.eager_consumed);
+        let source = self.outbox(offset).expose_provenance() as u64;
+        let write = Write {
+            opcode: Opcode::WriteWithImm(Remote { addr, ..self.peer_inbox }, imm),
+            source: Sge { addr: source, bytes: narrow(bytes as u64), lkey: self.boxes.lkey() },
+        };
+        // SAFETY: this part of the outbox is rewritten only after a credit or a filled grant has
+        // shown that the peer received it.
+        unsafe { self.paths[0].post(&[write], false) }
+    }
+
+    /// Takes in a successful completion.
+    #[inline]
+    pub(super) fn handle(
+        &mut self,
+        id: RequestId,
+        imm: Option<u32>,
+        pool: &mut Pool,
+    ) -> Result<()> {
+        let path = &mut self.paths[id.path()];
+        if let Some(count) = id.send_count() {
+            path.completed = count;
+            while let Some(&(path, count, slot)) = self.outgoing.staged.front()
+                && self.paths[path].has_completed(count)
+            {
+                self.outgoing.staged.pop_front();
+                pool.outbound.push(slot);
+            }
+            return self.return_credit();
+        }
+        path.handle_receive()?;
+        self.ready = true;
+        let (notice, consumed) = Notice::decode(imm.ok_or_else(|| violation("no immediate"))?);
+        let (outgoing, incoming) = (&mut self.outgoing, &mut self.incoming);
+        match notice {
+            Notice::Filled => {
+                path.filled += 1;
+                return if path.filled <= GRANTS { Ok(()) } else { Err(violation("no grant")) };
+            }
+            Notice::Eager(bytes) => {
+                if incoming.eager_arrived.wrapping_sub(incoming.eager_consumed) >= EAGER_SLOTS {
+                    return Err(violation("an eager message without a credit"));
+                }
+                incoming.eager_bytes[usize::from(incoming.eager_arrived % EAGER_SLOTS)] = bytes;
+                incoming.eager_arrived = incoming.eager_arrived.wrapping_add(1);
+            }
+            Notice::Grants(count) => {
+                outgoing.grants_received = outgoing.grants_received.wrapping_add(count);
+                if outgoing.grants_received.wrapping_sub(outgoing.grants_filled) > GRANTS {
+                    return Err(violation("too many grants"));
+                }
+            }
+            Notice::Credit => {}
+        }
+        if outgoing.eager_sent.wrapping_sub(consumed) > EAGER_SLOTS {
+            return Err(violation("a credit for a slot that was not used"));
+        }
+        outgoing.eager_freed = consumed;
+        Ok(())
+    }
+
+    /// Tells the peer of consumed slots if nothing else has for a while. This needs no credit, only
+    /// room in the send queue, and is tried again whenever that frees up.
+    #[inline]
+    fn return_credit(&mut self) -> Result<()> {
+        let unreported = self.incoming.eager_consumed.wrapping_sub(self.incoming.eager_reported);
+        if unreported >= EAGER_SLOTS / 2 && self.paths[0].room() > 0 {
+            self.announce(Notice::Credit, 0, 0)?;
+        }
+        Ok(())
+    }
+
+    /// # Safety
+    ///
+    /// As for [`crate::Mesh::send`].
+    #[inline]
+    pub(super) unsafe fn send_eager(
+        &mut self,
+        transfer: &Transfer<'_>,
+        ready: u64,
+        mover: &mut impl Mover,
+    ) -> Result<Option<Sent>> {
+        let in_flight = self.outgoing.eager_sent.wrapping_sub(self.outgoing.eager_freed);
+        if ready < transfer.bytes || in_flight >= EAGER_SLOTS || self.paths[0].room() == 0 {
+            return Ok(None);
+        }
+        let (offset, bytes) = (eager_offset(self.outgoing.eager_sent), to_usize(transfer.bytes));
+        let slot = self.outbox(offset);
+        // SAFETY: the slot is aligned, has room for an eager message, and its credit has returned.
+        unsafe {
+            slot.cast::<Tag>().write(*transfer.tag);
+            mover.copy(slot.add(EAGER_HEADER_BYTES), transfer.start, bytes);
+        }
+        self.announce(Notice::Eager(narrow(transfer.bytes)), offset, EAGER_HEADER_BYTES + bytes)?;
+        self.outgoing.eager_sent = self.outgoing.eager_sent.wrapping_add(1);
+        self.outgoing.loans.push(transfer.bytes, None);
+        Ok(Some(self.outgoing.loans.sent(transfer.bytes)))
+    }
+
+    /// Fills the peer's grants with what is ready, in as many writes each as the port's message
+    /// limit or the pool's slots require. Only the last write of a grant is announced.
+    ///
+    /// # Safety
+    ///
+    /// As for [`crate::Mesh::send`].
+    pub(super) unsafe fn send_granted(
+        &mut self,
+        transfer: &Transfer<'_>,
+        offset: u64,
+        ready: u64,
+        pool: &mut Pool,
+        mover: &mut impl Mover,
+    ) -> Result<Option<Sent>> {
+        let nothing = Sge { addr: 0, bytes: 0, lkey: 0 };
+        let mut batch = [Write { opcode: Opcode::Send, source: nothing }; SEND_BATCH];
+        let (mut at, mut queued, mut queued_on) = (offset, 0u8, 0);
+        while at < transfer.bytes && self.outgoing.grants_filled != self.outgoing.grants_received {
+            let grant = self.inbox(grant_offset(self.outgoing.grants_filled)).cast::<Grant>();
+            // SAFETY: its write has completed, and the peer leaves it alone until it is filled.
+            let grant = unsafe { grant.read_volatile() };
+            transfer.tag.expect(grant.tag)?;
+            let (index, written) = (grant.path as usize, self.outgoing.grant_offset);
+            let path = self.paths.get(index).ok_or_else(|| violation("a grant on no path"))?;
+            check_chunk(transfer, at - written, grant.bytes.into())?;
+
+            let keys = transfer.memory.keys.as_ref();
+            let rest = u64::from(grant.bytes).saturating_sub(written);
+            let most = if keys.is_some() { u64::MAX } else { pool.slot_bytes };
+            let bytes = rest.min(most).min(path.max_message_bytes);
+            let fits = usize::from(queued) < SEND_BATCH.min(path.room());
+            if at + bytes > ready || !fits || (queued > 0 && index != queued_on) {
+                break;
+            }
+            let count = path.count_after(u32::from(queued) + 1);
+            let (source, lkey) = if let Some(keys) = keys {
+                (transfer.at(at), keys[path.nic].lkey)
+            } else {
+                // One staged chunk at a time, so that it travels while the next is copied.
+                let Some(slot) = pool.outbound.pop_if(|_| queued == 0) else { break };
+                // SAFETY: the caller vouches for the source, and the slot's last write completed.
+                unsafe { mover.copy(pool.slot(slot), transfer.at(at), to_usize(bytes)) };
+                self.outgoing.staged.push_back((index, count, slot));
+                (pool.slot(slot), pool.registrations[path.nic].lkey())
+            };
+            self.outgoing.loans.push(bytes, keys.map(|_| (index, count)));
+
+            let remote = Remote { addr: grant.addr.wrapping_add(written), rkey: grant.rkey };
+            let opcode = if bytes == rest {
+                self.outgoing.grants_filled = self.outgoing.grants_filled.wrapping_add(1);
+                self.outgoing.grant_offset = 0;
+                Opcode::WriteWithImm(remote, Notice::Filled.encode(0))
+            } else {
+                self.outgoing.grant_offset += bytes;
+                Opcode::Write(remote)
+            };
+            let source =
+                Sge { addr: source.expose_provenance() as u64, bytes: narrow(bytes), lkey };
+            batch[usize::from(queued)] = Write { opcode, source };
+            (at, queued, queued_on) = (at + bytes, queued + 1, index);
+        }
+        // SAFETY: a source is on loan, or in a slot that is held, until its completion is polled.
+        unsafe { self.paths[queued_on].post(&batch[..usize::from(queued)], true)? };
+        Ok((queued > 0).then(|| self.outgoing.loans.sent(at - offset)))
+    }
+
+    /// The released position, and whether anything is still on loan.
+    #[inline]
+    pub(super) fn released(&mut self) -> (u64, bool) {
+        let loans = &mut self.outgoing.loans;
+        (loans.settle(|(path, count)| self.paths[path].has_completed(count)), !loans.is_empty())
+    }
+
+    /// Grants what it can of a large message from `offset` on, in one write.
+    ///
+    /// # Safety
+    ///
+    /// As for [`crate::Mesh::grant`].
+    pub(super) unsafe fn grant(
+        &mut self,
+        transfer: &Transfer<'_>,
+        offset: u64,
+        writable: u64,
+        pool: &mut Pool,
+    ) -> Result<u64> {
+        let (first, mut at) = (self.incoming.grants_sent, offset);
+        while at < transfer.bytes
+            && self.incoming.granted.len() < GRANTS as usize
+            && self.paths[0].room() > 0
+        {
+            let path = self.incoming.next_path;
+            let nic = self.paths[path].nic;
+            let keys = transfer.memory.keys.as_ref().filter(|_| !transfer.consumed);
+            let (place, rkey, bytes, slot) = match keys.and_then(|keys| keys[nic].rkey) {
+                Some(rkey) => {
+                    let bytes = cut(transfer, at, transfer.bytes, CHUNK_BYTES);
+                    if at + bytes > writable {
+                        break;
+                    }
+                    (transfer.at(at), rkey, bytes, None)
+                }
+                None => {
+                    let Some(slot) = pool.inbound.pop() else { break };
+                    let bytes = cut(transfer, at, transfer.bytes, pool.slot_bytes);
+                    (pool.slot(slot), pool.registrations[nic].rkey(), bytes, Some(slot))
+                }
+            };
+            let grant = Grant {
+                tag: *transfer.tag,
+                addr: place.expose_provenance() as u64,
+                rkey,
+                bytes: narrow(bytes),
+                path: narrow(path as u64),
+                reserved: 0,
+            };
+            let entry = self.outbox(grant_offset(self.incoming.grants_sent)).cast::<Grant>();
+            // SAFETY: aligned, and the grant that stood there has been filled.
+            unsafe { entry.write(grant) };
+            self.incoming.granted.push_back(Granted { bytes, path, slot });
+            self.incoming.grants_sent = self.incoming.grants_sent.wrapping_add(1);
+            self.incoming.next_path = (path + 1) % self.paths.len();
+            at += bytes;
+            if grant_offset(self.incoming.grants_sent) == 0 {
+                break;
+            }
+        }
+        let count = self.incoming.grants_sent.wrapping_sub(first);
+        if count > 0 {
+            let bytes = count as usize * size_of::<Grant>();
+            self.announce(Notice::Grants(count), grant_offset(first), bytes)?;
+        }
+        Ok(at - offset)
+    }
+
+    /// The next chunk of a message, whether or not the caller has room for it.
+    #[inline]
+    pub(super) fn peek(&self, transfer: &Transfer<'_>, pool: &Pool) -> Result<Option<Arrival>> {
+        let incoming = &self.incoming;
+        if transfer.bytes > EAGER_BYTES {
+            let granted = incoming.granted.front().filter(|next| self.paths[next.path].filled > 0);
+            return Ok(granted.map(|&Granted { bytes, slot, .. }| Arrival {
+                bytes,
+                data: slot.map(|slot| pool.slot(slot).cast_const()),
+            }));
+        }
+        if incoming.eager_arrived == incoming.eager_consumed {
+            return Ok(None);
+        }
+        let slot = self.inbox(eager_offset(incoming.eager_consumed));
+        // SAFETY: the slot's write has completed, and the peer has no credit to write it again.
+        transfer.tag.expect(unsafe { slot.cast::<Tag>().read() })?;
+        let bytes = incoming.eager_bytes[usize::from(incoming.eager_consumed % EAGER_SLOTS)];
+        if u64::from(bytes) != transfer.bytes {
+            return Err(violation("a message has the wrong length"));
+        }
+        Ok(Some(Arrival {
+            bytes: transfer.bytes,
+            data: Some(slot.wrapping_add(EAGER_HEADER_BYTES)),
+        }))
+    }
+
+    /// Gives back the chunk that `peek` showed.
+    #[inline]
+    pub(super) fn release(&mut self, transfer: &Transfer<'_>, pool: &mut Pool) -> Result<()> {
+        if transfer.bytes <= EAGER_BYTES {
+            self.incoming.eager_consumed = self.incoming.eager_consumed.wrapping_add(1);
+            return self.return_credit();
+        }
+        if let Some(Granted { path, slot, .. }) = self.incoming.granted.pop_front() {
+            self.paths[path].filled -= 1;
+            pool.inbound.extend(slot);
+        }
+        Ok(())
+    }
+
+    /// Whether the peer has acknowledged everything. An empty write follows unsignalled ones, which
+    /// would otherwise never be reported.
+    pub(super) fn poll_drained(&mut self) -> Result<bool> {
+        let marker = Write {
+            opcode: Opcode::Write(self.peer_inbox),
+            source: Sge { addr: 0, bytes: 0, lkey: 0 },
+        };
+        for path in self.paths.iter_mut().filter(|path| path.has_unwatched() && path.room() > 0) {
+            // SAFETY: the write has no source.
+            unsafe { path.post(&[marker], true)? };
+        }
+        Ok(self.paths.iter().all(Path::is_drained))
+    }
+
+    /// Ends all DMA. If a queue pair cannot be destroyed, the boxes are leaked.
+    pub(super) fn stop(self) -> Result<()> {
+        let mut outcome = Ok(());
+        for Path { mut qp, .. } in self.paths {
+            // Destroying a queue pair ends its transfers whether or not it could be stopped first.
+            let _ = qp.stop();
+            outcome = outcome.and(qp.destroy());
+        }
+        if outcome.is_err() {
+            std::mem::forget(self.boxes);
+        }
+        Ok(outcome?)
+    }
+}

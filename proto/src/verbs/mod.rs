@@ -1,0 +1,325 @@
+//! The verbs link: reliable-connected queue pairs, made on first use.
+//!
+//! A message up to [`EAGER_BYTES`] is one write into a slot reserved for the connection. For a
+//! larger one the receiver grants a place for each chunk: its final place if that is registered and
+//! the bytes need no reduction, and otherwise a pooled slot. The sender writes from registered
+//! memory, or copies through a slot of its own. Neither end knows what the other chose.
+
+mod connection;
+mod nic;
+mod path;
+mod pool;
+mod rail;
+mod wire;
+
+use std::collections::{BTreeMap, VecDeque};
+use std::os::fd::BorrowedFd;
+
+use connection::Connection;
+pub(crate) use nic::Domain;
+pub use nic::Nic;
+use path::{Path, RequestId};
+use pool::Pool;
+use rail::Rail;
+use ringspan_verbs::{Access, Completion, MemoryRegion, PreparedQueuePair, QpAddress, Remote};
+pub use wire::Note;
+
+use crate::error::violation;
+use crate::limits::{EAGER_BYTES, MAX_NICS, MAX_PATHS};
+use crate::memory::{Keys, Region};
+use crate::{Arrival, Error, Lane, Mover, Result, Sent, Transfer};
+
+pub(crate) struct VerbsLink {
+    /// Declared before the pool, so that the queue pairs are gone before it is freed.
+    ends: Vec<End>,
+    pool: Pool,
+    rails: Vec<Rail>,
+    paths: usize,
+    by_peer: BTreeMap<(u32, Lane), usize>,
+    /// To be sent through the control plane.
+    pub(crate) notes: VecDeque<(u32, Lane, Note)>,
+    completions: [Completion; 16],
+}
+
+/// This rank's end of a connection.
+struct End {
+    peer: u32,
+    lane: Lane,
+    state: State,
+    /// A failure is reported only to a caller that needs something more from this peer. One that
+    /// has finished and left makes our last credit fail, which harms nobody.
+    fault: Option<Error>,
+}
+
+enum State {
+    Unopened,
+    /// The peer got there first.
+    Invited(Offer),
+    Offered(Vec<PreparedQueuePair>, MemoryRegion),
+    Connected(Connection),
+}
+
+struct Offer {
+    paths: Vec<QpAddress>,
+    inbox: Remote,
+}
+
+impl End {
+    /// The answer when nothing can be done just now.
+    fn blocked<T>(&self) -> Result<Option<T>> {
+        self.fault.clone().map_or(Ok(None), Err)
+    }
+
+    fn sendable(&mut self) -> Option<&mut Connection> {
+        match &mut self.state {
+            State::Connected(connection) if connection.ready && self.fault.is_none() => {
+                Some(connection)
+            }
+            _ => None,
+        }
+    }
+}
+
+impl VerbsLink {
+    /// `nics` must not be empty.
+    pub(crate) fn new(mut nics: Vec<Nic>, pairs_per_nic: usize) -> Result<VerbsLink> {
+        nics.truncate(MAX_NICS);
+        Ok(VerbsLink {
+            ends: Vec::new(),
+            pool: Pool::new(&nics)?,
+            paths: nics.len().saturating_mul(pairs_per_nic).clamp(1, MAX_PATHS),
+            rails: nics.into_iter().map(Rail::new).collect::<Result<_>>()?,
+            by_peer: BTreeMap::new(),
+            notes: VecDeque::new(),
+            completions: Default::default(),
+        })
+    }
+
+    pub(crate) fn nics(&self) -> impl Iterator<Item = &Nic> {
+        self.rails.iter().map(|rail| &rail.nic)
+    }
+
+    /// A region's keys on every NIC, registering it if need be.
+    pub(crate) fn keys(&self, region: &Region) -> Option<[Keys; MAX_NICS]> {
+        let mut all = [Keys::default(); MAX_NICS];
+        for (keys, nic) in all.iter_mut().zip(self.nics()) {
+            *keys = region.keys(&nic.domain)?;
+        }
+        Some(all)
+    }
+
+    fn find(&mut self, peer: u32, lane: Lane) -> usize {
+        *self.by_peer.entry((peer, lane)).or_insert_with(|| {
+            self.ends.push(End { peer, lane, state: State::Unopened, fault: None });
+            self.ends.len() - 1
+        })
+    }
+
+    /// Makes this end's queue pairs and offers them. Called once for each peer and lane.
+    pub(crate) fn open(&mut self, peer: u32, lane: Lane) -> Result<usize> {
+        let index = self.find(peer, lane);
+        let access = Access::LOCAL_WRITE | Access::REMOTE_WRITE;
+        let boxes = self.rails[0].nic.domain.pd.alloc(2 * wire::BOX_BYTES, access)?;
+        let rails = self.rails.len();
+        let pairs = (0..self.paths).map(|path| self.rails[path % rails].create_qp());
+        let pairs = pairs.collect::<Result<Vec<_>>>()?;
+        let paths = pairs.iter().map(|pair| pair.address().to_bytes().to_vec()).collect();
+        let offer = Note::Offer { paths, addr: boxes.addr(), rkey: boxes.rkey() };
+        self.notes.push_back((peer, lane, offer));
+        match std::mem::replace(&mut self.ends[index].state, State::Unopened) {
+            State::Invited(offer) => self.connect(index, pairs, boxes, &offer)?,
+            _ => self.ends[index].state = State::Offered(pairs, boxes),
+        }
+        Ok(index)
+    }
+
+    pub(crate) fn handle_note(&mut self, peer: u32, lane: Lane, note: Note) -> Result<()> {
+        let index = self.find(peer, lane);
+        let state = &mut self.ends[index].state;
+        match (note, &mut *state) {
+            (Note::Ready, State::Connected(connection)) => connection.ready = true,
+            (Note::Offer { paths, addr, rkey }, State::Unopened | State::Offered(..))
+                if (1..=MAX_PATHS).contains(&paths.len()) =>
+            {
+                let paths = paths.iter().map(|path| QpAddress::from_bytes(path));
+                let paths = paths.collect::<std::result::Result<_, _>>()?;
+                let offer = Offer { paths, inbox: Remote { addr, rkey } };
+                match std::mem::replace(state, State::Unopened) {
+                    State::Offered(pairs, boxes) => self.connect(index, pairs, boxes, &offer)?,
+                    _ => *state = State::Invited(offer),
+                }
+            }
+            _ => return Err(violation("an unexpected step in setting up a connection")),
+        }
+        Ok(())
+    }
+
+    /// Connects as many queue pairs as both ends have.
+    fn connect(
+        &mut self,
+        index: usize,
+        pairs: Vec<PreparedQueuePair>,
+        boxes: MemoryRegion,
+        offer: &Offer,
+    ) -> Result<()> {
+        let mut paths = Vec::new();
+        for (path, (pair, remote)) in pairs.into_iter().zip(&offer.paths).enumerate() {
+            let nic = path % self.rails.len();
+            let max_bytes = self.rails[nic].nic.port.max_message_bytes();
+            paths.push(Path::new(
+                pair.connect(remote)?,
+                RequestId::new(index, path),
+                nic,
+                max_bytes,
+            )?);
+        }
+        let end = &mut self.ends[index];
+        end.state = State::Connected(Connection::new(paths, boxes, offer.inbox));
+        self.notes.push_back((end.peer, end.lane, Note::Ready));
+        Ok(())
+    }
+
+    /// Takes in completions, and says whether there were any.
+    #[inline]
+    pub(crate) fn progress(&mut self) -> Result<bool> {
+        let mut any = false;
+        for rail in &mut self.rails {
+            for queue in 0..rail.queues.len() {
+                for completion in rail.queues[queue].poll(&mut self.completions)? {
+                    any = true;
+                    let id = RequestId(completion.id());
+                    let Some(end) = self.ends.get_mut(id.connection()) else { continue };
+                    let State::Connected(connection) = &mut end.state else { continue };
+                    let outcome = match completion.is_ok() {
+                        true => connection.handle(id, completion.imm(), &mut self.pool),
+                        false => Err(diagnose(completion, rail)),
+                    };
+                    // Flushed requests only follow the one that failed, though not in every queue.
+                    if let Err(error) = outcome
+                        && (end.fault.is_none() || !completion.is_flush())
+                    {
+                        end.fault = Some(error);
+                    }
+                }
+            }
+        }
+        Ok(any)
+    }
+
+    /// # Safety
+    ///
+    /// As for [`crate::Mesh::send`].
+    #[inline]
+    pub(crate) unsafe fn send(
+        &mut self,
+        index: usize,
+        transfer: &Transfer<'_>,
+        offset: u64,
+        ready: u64,
+        mover: &mut impl Mover,
+    ) -> Result<Option<Sent>> {
+        let end = &mut self.ends[index];
+        let Some(connection) = end.sendable() else { return end.blocked() };
+        // SAFETY: the caller's promise is passed on.
+        unsafe {
+            match transfer.bytes <= EAGER_BYTES {
+                true => connection.send_eager(transfer, ready, mover),
+                false => connection.send_granted(transfer, offset, ready, &mut self.pool, mover),
+            }
+        }
+    }
+
+    #[inline]
+    pub(crate) fn released(&mut self, index: usize) -> Result<u64> {
+        let end = &mut self.ends[index];
+        let State::Connected(connection) = &mut end.state else { return Ok(0) };
+        match (connection.released(), &end.fault) {
+            ((_, true), Some(fault)) => Err(fault.clone()),
+            ((position, _), _) => Ok(position),
+        }
+    }
+
+    /// # Safety
+    ///
+    /// As for [`crate::Mesh::grant`].
+    pub(crate) unsafe fn grant(
+        &mut self,
+        index: usize,
+        transfer: &Transfer<'_>,
+        offset: u64,
+        writable: u64,
+    ) -> Result<u64> {
+        let end = &mut self.ends[index];
+        match end.sendable() {
+            // SAFETY: the caller's promise is passed on.
+            Some(connection) => unsafe {
+                connection.grant(transfer, offset, writable, &mut self.pool)
+            },
+            None => end.blocked().map(Option::unwrap_or_default),
+        }
+    }
+
+    #[inline]
+    pub(crate) fn recv(
+        &mut self,
+        index: usize,
+        transfer: &Transfer<'_>,
+        offset: u64,
+        writable: u64,
+    ) -> Result<Option<Arrival>> {
+        let end = &self.ends[index];
+        let State::Connected(connection) = &end.state else { return end.blocked() };
+        match connection.peek(transfer, &self.pool)? {
+            Some(arrival) => Ok((offset + arrival.bytes <= writable).then_some(arrival)),
+            None => end.blocked(),
+        }
+    }
+
+    #[inline]
+    pub(crate) fn release(&mut self, index: usize, transfer: &Transfer<'_>) -> Result<()> {
+        match &mut self.ends[index].state {
+            State::Connected(connection) => connection.release(transfer, &mut self.pool),
+            _ => Ok(()),
+        }
+    }
+
+    /// Whether every peer that is still there has acknowledged all that was sent to it.
+    pub(crate) fn poll_drained(&mut self, is_gone: impl Fn(u32) -> bool) -> Result<bool> {
+        while self.progress()? {}
+        let mut drained = true;
+        for end in self.ends.iter_mut().filter(|end| !is_gone(end.peer)) {
+            if let Some(connection) = end.sendable() {
+                drained &= connection.poll_drained()?;
+            }
+        }
+        Ok(drained)
+    }
+
+    pub(crate) fn arm(&mut self) -> Result<()> {
+        self.rails.iter_mut().try_for_each(Rail::arm)
+    }
+
+    pub(crate) fn fds(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
+        self.rails.iter().filter_map(|rail| rail.channel.fd())
+    }
+
+    /// Destroys every queue pair, so that no grant or loan can be acted on any more.
+    pub(crate) fn abort(&mut self) {
+        for end in &mut self.ends {
+            end.fault.get_or_insert_with(|| Error::Link("the link has been stopped".into()));
+            if let State::Connected(connection) = std::mem::replace(&mut end.state, State::Unopened)
+                && let Err(error) = connection.stop()
+            {
+                tracing::error!("the queue pair to rank {} may still be live: {error}", end.peer);
+            }
+        }
+    }
+}
+
+#[cold]
+fn diagnose(completion: &Completion, rail: &mut Rail) -> Error {
+    let status = completion.result().err().map(|error| error.to_string()).unwrap_or_default();
+    let _ = rail.poll_events();
+    let event = rail.event.as_ref().map(|event| format!(" ({event})")).unwrap_or_default();
+    Error::Link(format!("{}: {status}{event}", rail.nic))
+}
