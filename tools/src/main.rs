@@ -5,10 +5,14 @@
 //! ringspan bench allreduce --ranks 4
 //! ```
 
+mod bench;
 mod launch;
+mod log;
+mod report;
+mod sweep;
 mod units;
 
-use std::fmt::Display;
+use std::fmt::{self, Display};
 use std::io::Write;
 use std::process::ExitCode;
 
@@ -26,11 +30,14 @@ struct Cli {
 enum Command {
     /// Start a job of local ranks
     Run(launch::RunArgs),
+    /// Time a collective over a range of sizes, and check its results
+    Bench(Box<bench::BenchArgs>),
 }
 
 fn main() -> ExitCode {
     let outcome = match Cli::parse().command {
         Command::Run(args) => launch::run(args),
+        Command::Bench(args) => bench::run(&args),
     };
     ExitCode::from(exit_status(outcome))
 }
@@ -39,9 +46,22 @@ fn main() -> ExitCode {
 fn exit_status(outcome: anyhow::Result<u8>) -> u8 {
     outcome.unwrap_or_else(|error| {
         complain(format_args!("{error:#}"));
-        1
+        if error.is::<UsageError>() { 2 } else { 1 }
     })
 }
+
+/// Arguments that parse, but cannot be carried out. Like those that do not parse, they give exit
+/// status 2.
+#[derive(Debug)]
+struct UsageError(String);
+
+impl Display for UsageError {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0)
+    }
+}
+
+impl std::error::Error for UsageError {}
 
 /// Prints a line on stderr. It is one write, so that the lines of several ranks do not mix, and a
 /// closed stderr is no reason to panic.

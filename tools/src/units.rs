@@ -4,6 +4,8 @@ use std::time::Duration;
 
 /// The longest duration an argument may give: about 30 years, so adding it to a clock is safe.
 const MAX_SECONDS: f64 = 1e9;
+/// The largest size an argument may give. An `f64` holds every size up to it exactly.
+const MAX_BYTES: u64 = 1 << 50;
 
 /// Parses a number of seconds, which may have a fraction.
 pub(crate) fn parse_seconds(text: &str) -> Result<Duration, String> {
@@ -12,5 +14,54 @@ pub(crate) fn parse_seconds(text: &str) -> Result<Duration, String> {
             Ok(Duration::from_secs_f64(seconds))
         }
         _ => Err(format!("expected a number of seconds from 0 to {MAX_SECONDS}")),
+    }
+}
+
+/// Parses a number of bytes. As in nccl-tests, `K`, `M`, `G` and `T` are powers of 1024 in either
+/// case, and the number may have a fraction. `KB` and `KiB` are `K` too.
+pub(crate) fn parse_bytes(text: &str) -> Result<u64, String> {
+    let expected = || "expected a number of bytes, such as 8, 64K or 1.5G".to_owned();
+    let digits = text.trim_end_matches(|c: char| c.is_ascii_alphabetic());
+    let shift = match &*text[digits.len()..].to_ascii_lowercase() {
+        "" | "b" => 0,
+        "k" | "kb" | "kib" => 10,
+        "m" | "mb" | "mib" => 20,
+        "g" | "gb" | "gib" => 30,
+        "t" | "tb" | "tib" => 40,
+        _ => return Err(expected()),
+    };
+    match digits.parse::<f64>().map(|number| number * (1u64 << shift) as f64) {
+        Ok(bytes) if bytes > MAX_BYTES as f64 => Err("the limit is 1024T".to_owned()),
+        #[expect(clippy::cast_possible_truncation, reason = "it is within 0..=MAX_BYTES")]
+        Ok(bytes) if bytes >= 0.0 => Ok(bytes as u64),
+        _ => Err(expected()),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn sizes_take_suffixes_and_fractions() {
+        for (text, bytes) in [
+            ("0", 0),
+            ("8B", 8),
+            ("64k", 65_536),
+            ("1.5M", 3 << 19),
+            ("5GiB", 5 << 30),
+            ("4294967297", (1 << 32) + 1),
+            ("1024T", MAX_BYTES),
+        ] {
+            assert_eq!(parse_bytes(text), Ok(bytes), "{text}");
+        }
+    }
+
+    #[test]
+    fn what_is_not_a_quantity_is_refused() {
+        for text in ["", "K", "-1", "1X", "1 K", "nan", "inf", "1025T", "1e400", "8é"] {
+            assert!(parse_bytes(text).is_err(), "{text}");
+            assert!(parse_seconds(text).is_err(), "{text}");
+        }
     }
 }

@@ -1,0 +1,241 @@
+//! Presents measurements as the table and the JSON of nccl-tests. It measures nothing.
+
+mod json;
+mod table;
+
+use std::fs::File;
+use std::io::{self, BufWriter, ErrorKind, Write};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+use serde::Serialize;
+
+use crate::sweep::Case;
+
+/// What was measured, on what, and how.
+#[derive(Default, Serialize)]
+pub(crate) struct Header {
+    /// The subcommand that made the figures.
+    pub(crate) command: &'static str,
+    pub(crate) collective: String,
+    pub(crate) ranks: usize,
+    pub(crate) transport: String,
+    pub(crate) kernel: String,
+    pub(crate) memory: String,
+    pub(crate) method: String,
+    /// Which statistic over the ranks a time is.
+    pub(crate) average: String,
+    pub(crate) reproducible: bool,
+    pub(crate) checks: u32,
+    #[serde(skip)]
+    pub(crate) devices: Vec<String>,
+    /// The host name and process id of each rank.
+    #[serde(skip)]
+    pub(crate) hosts: Vec<(String, u32)>,
+    /// Free text, shown under the other lines of the table's header.
+    #[serde(skip)]
+    pub(crate) notes: String,
+}
+
+/// The figures of one call, either out of place or in place.
+#[derive(Clone)]
+pub(crate) struct Timing {
+    pub(crate) seconds: f64,
+    /// The calls that `seconds` is the mean of.
+    pub(crate) iterations: u32,
+    /// Wrong elements on all ranks together; `None` if the result was not checked.
+    pub(crate) wrong: Option<u64>,
+    pub(crate) algorithm: Option<String>,
+}
+
+/// One line of the table.
+pub(crate) struct Row {
+    pub(crate) case: Case,
+    pub(crate) out_of_place: Timing,
+    pub(crate) in_place: Option<Timing>,
+}
+
+impl Row {
+    /// The wrong elements that the checks found.
+    pub(crate) fn wrong(&self) -> u64 {
+        self.timings().filter_map(|timing| timing.wrong).sum()
+    }
+
+    fn timings(&self) -> impl Iterator<Item = &Timing> {
+        std::iter::once(&self.out_of_place).chain(&self.in_place)
+    }
+
+    /// Algorithm and bus bandwidth, in 10⁹ bytes a second.
+    fn bandwidths(&self, timing: &Timing) -> (f64, f64) {
+        let bytes = self.case.bytes() as f64;
+        // A coarse clock can measure no time at all.
+        let algorithm = if timing.seconds > 0.0 { bytes / timing.seconds / 1e9 } else { 0.0 };
+        (algorithm, algorithm * self.case.collective.bus_factor(self.case.ranks))
+    }
+}
+
+/// The figures of the footer.
+struct Totals {
+    /// `None` if nothing was checked.
+    wrong: Option<u64>,
+    bus_bandwidth: f64,
+}
+
+impl Totals {
+    fn of(rows: &[Row]) -> Self {
+        let timings = || rows.iter().flat_map(|row| row.timings().map(move |timing| (row, timing)));
+        let bus: f64 = timings().map(|(row, timing)| row.bandwidths(timing).1).sum();
+        Self {
+            wrong: timings().filter_map(|(_, timing)| timing.wrong).reduce(|a, b| a + b),
+            bus_bandwidth: bus / timings().count().max(1) as f64,
+        }
+    }
+}
+
+/// Prints the table as rows arrive, and writes the JSON file at the end.
+pub(crate) struct Report {
+    header: Header,
+    rows: Vec<Row>,
+    json: Option<(PathBuf, File)>,
+    stdout_open: bool,
+}
+
+impl Report {
+    /// Creates the JSON file now, so that a bad path is known before any time is spent.
+    pub(crate) fn create(json: Option<&Path>) -> Result<Self> {
+        let create = |path: &Path| {
+            let file = File::create(path).with_context(|| format!("cannot create {path:?}"))?;
+            anyhow::Ok((path.to_owned(), file))
+        };
+        let json = json.map(create).transpose()?;
+        Ok(Self { header: Header::default(), rows: Vec::new(), json, stdout_open: true })
+    }
+
+    pub(crate) fn begin(&mut self, header: Header) -> Result<()> {
+        self.header = header;
+        self.print(&table::header(&self.header))
+    }
+
+    pub(crate) fn add(&mut self, row: Row) -> Result<()> {
+        let line = table::row(&row);
+        self.rows.push(row);
+        self.print(&line)
+    }
+
+    /// Whether more rows would reach anyone. They do not after `| head` has had enough.
+    pub(crate) fn has_reader(&self) -> bool {
+        self.stdout_open || self.json.is_some()
+    }
+
+    /// Ends the report. After an `error` the table gets no footer, and the JSON records it.
+    pub(crate) fn finish(mut self, error: Option<&anyhow::Error>) -> Result<()> {
+        if let Some((path, file)) = &self.json {
+            let error = error.map(|error| format!("{error:#}"));
+            json::write(BufWriter::new(file), &self.header, &self.rows, error)
+                .with_context(|| format!("cannot write {path:?}"))?;
+        }
+        match error {
+            None => self.print(&table::footer(&Totals::of(&self.rows))),
+            Some(_) => Ok(()),
+        }
+    }
+
+    fn print(&mut self, text: &str) -> Result<()> {
+        if self.stdout_open {
+            match io::stdout().write_all(text.as_bytes()) {
+                Err(error) if error.kind() == ErrorKind::BrokenPipe => self.stdout_open = false,
+                written => written.context("cannot write the table")?,
+            }
+        }
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use ringspan::Op;
+    use serde_json::{Value, json};
+
+    use super::*;
+    use crate::sweep::{Collective, Dtype};
+
+    /// A call of 4 MB on 4 ranks that took 1 ms out of place and, if it can, 2 ms in place.
+    fn row(collective: Collective, wrong: Option<u64>) -> Row {
+        let case = Case { collective, ranks: 4, dtype: Dtype::F32, op: Op::Max, root: 3, count: 0 };
+        let timing = |seconds, algorithm: &str| Timing {
+            seconds,
+            iterations: 20,
+            wrong,
+            algorithm: Some(algorithm.to_owned()),
+        };
+        Row {
+            case: case.resized(4_000_000),
+            out_of_place: timing(1e-3, "ring"),
+            in_place: collective.has_in_place().then(|| timing(2e-3, "tree")),
+        }
+    }
+
+    fn words(text: &str) -> String {
+        text.split_whitespace().collect::<Vec<_>>().join(" ")
+    }
+
+    #[test]
+    fn rows_have_the_columns_of_nccl_tests() {
+        assert_eq!(
+            words(&table::row(&row(Collective::AllReduce, Some(0)))),
+            "4000000 1000000 float max -1 1000.0 4.00 6.00 0 2000.0 2.00 3.00 0 ring/tree"
+        );
+        assert_eq!(
+            words(&table::row(&row(Collective::Gather, None))),
+            "4000000 250000 float none 3 1000.0 4.00 3.00 N/A N/A N/A N/A N/A ring"
+        );
+    }
+
+    #[test]
+    fn the_footer_says_ok_only_for_checked_and_right_results() {
+        let footer =
+            |wrong| words(&table::footer(&Totals::of(&[row(Collective::AllReduce, wrong)])));
+        assert_eq!(footer(Some(0)), "# Out of bounds values : 0 OK # Avg bus bandwidth : 4.5000 #");
+        assert!(footer(Some(3)).contains(": 6 FAILED"));
+        assert!(footer(None).contains(": N/A"));
+    }
+
+    #[test]
+    fn text_from_outside_cannot_become_a_row_or_a_number() {
+        let header = Header {
+            hosts: vec![("007".to_owned(), 1), ("a\"\n8 2".to_owned(), 2)],
+            notes: "one\ntwo".to_owned(),
+            ..Header::default()
+        };
+        assert!(table::header(&header).lines().all(|line| line.starts_with('#')));
+
+        let mut text = Vec::new();
+        json::write(&mut text, &header, &[], None).unwrap();
+        let hosts = &serde_json::from_slice::<Value>(&text).unwrap()["hosts"];
+        assert_eq!([&hosts[0]["host"], &hosts[1]["host"]], ["007", "a\"\n8 2"]);
+    }
+
+    #[test]
+    fn json_holds_each_row_and_the_verdict() {
+        let document = |wrong, error: Option<&str>| {
+            let (mut text, rows) = (Vec::new(), [row(Collective::Reduce, wrong)]);
+            json::write(&mut text, &Header::default(), &rows, error.map(String::from)).unwrap();
+            serde_json::from_slice::<Value>(&text).unwrap()
+        };
+        assert_eq!(
+            document(Some(2), None)["results"],
+            json!([{
+                "size": 4_000_000, "count": 1_000_000, "type": "float", "redop": "max", "root": 3,
+                "out_of_place": {
+                    "time": 1000.0, "alg_bw": 4.0, "bus_bw": 4.0, "nwrong": 2,
+                    "iterations": 20, "algorithm": "ring",
+                },
+                "in_place": null,
+            }])
+        );
+        let verdict = |wrong, error| document(wrong, error)["out_of_bounds"].clone();
+        assert_eq!(verdict(Some(0), None), json!({"count": 0, "okay": true}));
+        assert_eq!(verdict(Some(2), None), json!({"count": 2, "okay": false}));
+        assert_eq!(verdict(Some(0), Some("lost rank 1")), json!({"count": 0, "okay": false}));
+    }
+}

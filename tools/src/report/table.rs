@@ -1,0 +1,105 @@
+//! The text table. Every line but a row starts with `#`, and the first thirteen columns are those
+//! of nccl-tests, so that scripts written for it can read ours.
+
+use std::fmt::Display;
+
+use super::{Header, Row, Timing, Totals};
+use crate::sweep::{Case, Collective, op_name};
+
+const NOT_APPLICABLE: &str = "N/A";
+/// A larger job has its ranks listed only in the JSON.
+const MAX_LISTED_RANKS: usize = 64;
+
+pub(super) fn header(header: &Header) -> String {
+    let Header { command, collective, ranks, transport, kernel, memory, method, average, .. } =
+        header;
+    let devices = if header.devices.is_empty() { "none" } else { &header.devices.join(",") };
+    let order = if header.reproducible { ", reproducible" } else { "" };
+    let mut lines = vec![
+        format!(" ringspan {} {command} {collective}", env!("CARGO_PKG_VERSION")),
+        format!(" ranks {ranks}, transport {transport}, device {devices}, CPU kernel {kernel}"),
+        format!(
+            " memory {memory}, method {method}, time {average}, checks {}{order}",
+            header.checks
+        ),
+    ];
+    for (rank, (host, pid)) in header.hosts.iter().enumerate().take(MAX_LISTED_RANKS) {
+        lines.push(format!("  Rank {rank:>3} Pid {pid:>7} on {}", host.escape_debug()));
+    }
+    if header.hosts.len() > MAX_LISTED_RANKS {
+        lines.push(format!("  and {} more", header.hosts.len() - MAX_LISTED_RANKS));
+    }
+    lines.extend(header.notes.lines().map(|line| format!(" {line}")));
+
+    let titles = figures([&"time", &"algbw", &"busbw", &"#wrong"]);
+    let units = figures([&"(us)", &"(GB/s)", &"(GB/s)", &""]);
+    let names = call([&"size", &"count", &"type", &"redop", &"root"]);
+    let (left, group) = (names.len() - 1, titles.len());
+    // The `#` takes the place of a row's first character.
+    lines.extend([
+        String::new(),
+        format!("{:left$}{:^group$}{:^group$}", "", "out-of-place", "in-place"),
+        format!("{}{titles}{titles}  algorithm", &names[1..]),
+        format!("{}{units}{units}", &call([&"(B)", &"(elements)", &"", &"", &""])[1..]),
+    ]);
+    lines.iter().map(|line| format!("#{}\n", line.trim_end())).collect()
+}
+
+pub(super) fn row(row: &Row) -> String {
+    let (dtype, op, root) = labels(&row.case);
+    let mut algorithms: Vec<_> =
+        row.timings().map(|timing| timing.algorithm.as_deref().unwrap_or("none")).collect();
+    algorithms.dedup();
+    format!(
+        "{}{}{}  {}\n",
+        call([&row.case.bytes(), &row.case.count, &dtype, &op, &root]),
+        measured(row, Some(&row.out_of_place)),
+        measured(row, row.in_place.as_ref()),
+        algorithms.join("/"),
+    )
+}
+
+pub(super) fn footer(totals: &Totals) -> String {
+    let verdict = match totals.wrong {
+        None => format!("{NOT_APPLICABLE} (not checked)"),
+        Some(0) => "0 OK".to_owned(),
+        Some(wrong) => format!("{wrong} FAILED"),
+    };
+    let bandwidth = totals.bus_bandwidth;
+    format!("# Out of bounds values : {verdict}\n# Avg bus bandwidth    : {bandwidth:.4}\n#\n")
+}
+
+/// The `type`, `redop` and `root` columns: `none` or -1 where the collective has no such thing.
+pub(super) fn labels(case: &Case) -> (String, String, i64) {
+    let none = || "none".to_owned();
+    (
+        if case.collective == Collective::Barrier { none() } else { case.dtype.to_string() },
+        if case.collective.reduces() { op_name(case.op) } else { none() },
+        i64::try_from(case.root).ok().filter(|_| case.collective.has_root()).unwrap_or(-1),
+    )
+}
+
+fn measured(row: &Row, timing: Option<&Timing>) -> String {
+    let Some(timing) = timing else { return figures([&NOT_APPLICABLE; 4]) };
+    let micros = timing.seconds * 1e6;
+    let decimals = match micros {
+        ..10.0 => 3,
+        ..1000.0 => 2,
+        _ => 1,
+    };
+    let (algorithm, bus) = row.bandwidths(timing);
+    figures([
+        &format!("{micros:.decimals$}"),
+        &format!("{algorithm:.2}"),
+        &format!("{bus:.2}"),
+        &timing.wrong.map_or(NOT_APPLICABLE.to_owned(), |wrong| wrong.to_string()),
+    ])
+}
+
+fn call([size, count, dtype, op, root]: [&dyn Display; 5]) -> String {
+    format!("{size:>12} {count:>11} {dtype:>8} {op:>6} {root:>4}")
+}
+
+fn figures([time, algorithm, bus, wrong]: [&dyn Display; 4]) -> String {
+    format!(" {time:>9} {algorithm:>7} {bus:>7} {wrong:>6}")
+}
