@@ -50,16 +50,7 @@ impl fmt::Display for Op {
 pub trait Number: bytemuck::Pod + sealed::Sealed {}
 
 mod sealed {
-    pub trait Sealed {
-        /// The position in `Dtype::ALL`. A public trait cannot name the private type itself.
-        const INDEX: usize;
-    }
-}
-
-/// The run-time name of `T`.
-#[inline]
-pub(crate) fn dtype_of<T: Number>() -> Dtype {
-    const { Dtype::ALL[T::INDEX] }
+    pub trait Sealed {}
 }
 
 macro_rules! numbers {
@@ -101,10 +92,7 @@ macro_rules! numbers {
         }
 
         $(
-            impl sealed::Sealed for $type {
-                const INDEX: usize = Dtype::$variant as usize;
-            }
-
+            impl sealed::Sealed for $type {}
             impl Number for $type {}
         )*
     };
@@ -121,11 +109,11 @@ mod tests {
 
     #[test]
     fn a_type_finds_its_name_and_size() {
-        assert_eq!(dtype_of::<bf16>(), Dtype::Bf16);
+        assert_eq!(Dtype::of::<bf16>(), Some(Dtype::Bf16));
         assert_eq!(Dtype::of::<f16>(), Some(Dtype::F16));
         assert_eq!(Dtype::of::<[u8; 4]>(), None);
         assert_eq!((Dtype::Bf16.name(), Dtype::Bf16.bytes()), ("bf16", 2));
-        assert_eq!((dtype_of::<u64>().name(), dtype_of::<u64>().bytes()), ("u64", 8));
+        assert_eq!((Dtype::U64.name(), Dtype::U64.bytes()), ("u64", 8));
     }
 
     #[test]

@@ -1,1 +1,54 @@
-//! Ringspan.
+//! Collective communication between the processes (*ranks*) of a job, over RDMA queue pairs, shared
+//! memory or TCP, behind a small blocking API.
+//!
+//! ```
+//! use ringspan::{Communicator, Op};
+//!
+//! // A group of one here; under `ringspan run --ranks 4`, a group of four.
+//! let mut comm = Communicator::from_env()?;
+//! let mut data = vec![1.0f32; 1000];
+//! comm.all_reduce_in_place(&mut data, Op::Sum)?;
+//! assert_eq!(data[0], comm.size() as f32);
+//! # Ok::<(), ringspan::Error>(())
+//! ```
+//!
+//! Every call ends, with the result or with an [`Error`] that names the cause and the rank. `Ok`
+//! means that every rank made the same call and that this rank holds the right bytes. Any slice
+//! will do as an argument; a [`Buffer`] or a registered [`Region`] spares the copies.
+
+#![deny(unsafe_code)]
+
+mod call;
+mod collectives;
+#[allow(unsafe_code)]
+mod communicator;
+mod config;
+#[allow(unsafe_code)]
+mod driver;
+mod element;
+#[allow(unsafe_code)]
+mod engine;
+mod error;
+mod kernel;
+#[allow(unsafe_code)]
+mod memory;
+#[allow(unsafe_code)]
+mod rank;
+mod report;
+#[cfg_attr(not(feature = "sim"), allow(unreachable_pub))]
+mod request;
+mod schedule;
+mod setup;
+#[cfg(feature = "sim")]
+#[allow(unsafe_code)]
+pub mod sim;
+mod watch;
+
+pub use communicator::{Communicator, Summary};
+pub use config::{Config, Transport};
+pub use element::{Number, Op};
+pub use engine::Stats;
+pub use error::{CallId, Error, Member, Result};
+pub use half::{bf16, f16};
+pub use memory::{Buffer, Input, Output, Region};
+pub use schedule::Algorithm;

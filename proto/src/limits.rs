@@ -35,7 +35,8 @@ pub(crate) mod shm {
     // The share that is forgotten must be older than every cell still in the ring.
     const _: () = assert!(SHARES > CELLS as usize);
     const _: () = assert!(CELLS.is_power_of_two() && super::FIRST_COUNT < u32::MAX - CELLS);
-    const _: () = assert!(SLOT_BYTES >= super::EAGER_BYTES && SLOT_BYTES % super::CUT_BYTES == 0);
+    const _: () =
+        assert!(SLOT_BYTES >= super::EAGER_BYTES && SLOT_BYTES.is_multiple_of(super::CUT_BYTES));
 }
 
 /// Limits of the verbs link.

@@ -35,7 +35,7 @@ impl Transfer<'_> {
 #[inline]
 pub(crate) fn check_chunk(transfer: &Transfer<'_>, offset: u64, bytes: u64) -> Result<()> {
     let rest = transfer.bytes - offset;
-    if bytes == rest || (0 < bytes && bytes < rest && bytes % CUT_BYTES == 0) {
+    if bytes == rest || (0 < bytes && bytes < rest && bytes.is_multiple_of(CUT_BYTES)) {
         Ok(())
     } else {
         Err(violation("a chunk does not fit its message"))

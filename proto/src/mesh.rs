@@ -135,6 +135,17 @@ impl Mesh {
         self.verbs.as_mut().expect(OPEN)
     }
 
+    /// Whether some peer is reached through shared memory.
+    pub fn shares_memory(&self) -> bool {
+        self.shm.is_some()
+    }
+
+    /// Whether [`Mesh::poll_command`] has anything.
+    #[inline]
+    pub fn has_commands(&self) -> bool {
+        !self.dials.is_empty() || self.verbs.as_ref().is_some_and(|verbs| !verbs.notes.is_empty())
+    }
+
     /// What the control plane must do for connections that are being made.
     pub fn poll_command(&mut self) -> Option<Command> {
         if let Some((peer, lane)) = self.dials.pop() {
@@ -169,9 +180,10 @@ impl Mesh {
     /// Looks a buffer up in the table of regions, registering its region on first use.
     #[inline]
     pub fn resolve(&self, start: *const u8, bytes: u64) -> Memory {
-        if bytes <= EAGER_BYTES {
-            return Memory::default();
-        }
+        if bytes <= EAGER_BYTES { Memory::default() } else { self.look_up(start, bytes) }
+    }
+
+    fn look_up(&self, start: *const u8, bytes: u64) -> Memory {
         let region = Region::containing(start, to_usize(bytes));
         let keys = self.verbs.as_ref().zip(region.as_ref()).and_then(|(link, it)| link.keys(it));
         Memory { region, keys }

@@ -54,6 +54,12 @@ impl Reduction {
         self.family.bytes(Form::Partial) != self.family.bytes(Form::Plain)
     }
 
+    /// The size of an element as the caller has it.
+    #[cfg(feature = "sim")]
+    pub(crate) fn elem_bytes(&self) -> usize {
+        self.family.bytes(Form::Plain)
+    }
+
     /// Sets `into[i]` to `from[i] op with[i]`, or to `from[i]` if there is no `with`.
     ///
     /// `streaming` writes past the cache, and ends with a store fence.

@@ -85,6 +85,7 @@ impl Table {
     }
 
     /// The algorithms that can serve a call, and so can be forced on it.
+    #[cfg(test)]
     pub(crate) fn candidates(&self, shape: &Shape) -> Vec<Algorithm> {
         self.serving(shape.collective, class_limit(self.class(shape)), shape.wide).collect()
     }

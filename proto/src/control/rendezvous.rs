@@ -97,6 +97,10 @@ impl Control {
             }
         };
         self.rendezvous = Some(Rendezvous { deadline: self.identity.timeout, side });
+        if self.identity.size == 1 {
+            let cards = vec![self.identity.card.clone()];
+            self.start(Arc::new(Roster { job: self.job.unwrap_or_default(), cards }), None);
+        }
     }
 
     pub(super) fn rendezvous_time(&mut self) {

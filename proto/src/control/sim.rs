@@ -110,6 +110,11 @@ impl Network {
         into.append(&mut self.notified);
     }
 
+    /// The virtual time.
+    pub fn now(&self) -> Duration {
+        self.now
+    }
+
     /// When the next packet arrives.
     pub fn next_event(&self) -> Option<Duration> {
         self.packets.first_key_value().map(|((at, _), _)| *at)

@@ -83,7 +83,7 @@ impl Path {
     fn post_receives(&mut self) -> Result<()> {
         let request = RecvRequest { id: self.id.0 | RequestId::RECEIVE, local: &[] };
         // SAFETY: the receives name no memory; each only lets one immediate in.
-        Ok(unsafe { self.qp.post_recv(&[request; RECV_BATCH])? })
+        unsafe { self.qp.post_recv(&[request; RECV_BATCH]) }.map_err(Into::into)
     }
 
     #[inline]
@@ -120,7 +120,7 @@ impl Path {
         if let [write] = writes {
             let request = request(write, true);
             // SAFETY: the caller vouches for the source.
-            return Ok(unsafe { self.qp.post_send(&[request])? });
+            return unsafe { self.qp.post_send(&[request]) }.map_err(Into::into);
         }
         let Some(first) = writes.first() else { return Ok(()) };
         let mut batch = [request(first, false); SEND_BATCH];
@@ -128,7 +128,7 @@ impl Path {
             batch[at] = request(write, at + 1 == writes.len());
         }
         // SAFETY: the caller vouches for the sources.
-        Ok(unsafe { self.qp.post_send(&batch[..writes.len()])? })
+        unsafe { self.qp.post_send(&batch[..writes.len()]) }.map_err(Into::into)
     }
 
     #[inline]

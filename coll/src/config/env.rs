@@ -1,0 +1,178 @@
+//! Reads the environment. Case and surrounding spaces do not matter, and empty means unset.
+
+use std::ffi::OsString;
+use std::ops::RangeInclusive;
+use std::time::Duration;
+
+use super::{Config, setting};
+use crate::Result;
+
+type Parsed<T> = std::result::Result<T, String>;
+
+struct Environment<'a>(&'a dyn Fn(&str) -> Option<OsString>);
+
+impl Environment<'_> {
+    fn get<T>(&self, name: &'static str, parse: impl Fn(&str) -> Parsed<T>) -> Result<Option<T>> {
+        let Some(value) = self.0(name) else { return Ok(None) };
+        let text =
+            value.to_str().ok_or_else(|| setting(name, value.display(), "it is not UTF-8"))?;
+        let trimmed = Some(text.trim()).filter(|text| !text.is_empty());
+        trimmed.map(parse).transpose().map_err(|reason| setting(name, text, reason))
+    }
+}
+
+pub(super) fn read(lookup: &dyn Fn(&str) -> Option<OsString>) -> Result<Config> {
+    let env = Environment(lookup);
+    let text = |name| env.get(name, |text| Ok(text.to_owned())).map(Option::unwrap_or_default);
+    let (rank, size) = match (env.get("RINGSPAN_RANK", number)?, env.get("RINGSPAN_SIZE", number)?)
+    {
+        (Some(rank), Some(size)) => (rank, size),
+        (None, None | Some(1)) => (0, 1),
+        (Some(_), None) => return Err(setting("RINGSPAN_SIZE", "", "RINGSPAN_RANK needs it")),
+        (None, Some(_)) => return Err(setting("RINGSPAN_RANK", "", "RINGSPAN_SIZE needs it")),
+    };
+    let defaults = Config::new(rank, size, text("RINGSPAN_ADDR")?);
+    let algorithm =
+        |text: &str| (!text.eq_ignore_ascii_case("auto")).then(|| text.parse()).transpose();
+    let config = Config {
+        secret: text("RINGSPAN_SECRET")?,
+        timeout: env.get("RINGSPAN_TIMEOUT", seconds)?.unwrap_or(defaults.timeout),
+        transport: env.get("RINGSPAN_TRANSPORT", str::parse)?.unwrap_or_default(),
+        device: text("RINGSPAN_DEVICE")?,
+        ifname: text("RINGSPAN_IFNAME")?,
+        ports: env.get("RINGSPAN_PORTS", ports)?,
+        reproducible: env.get("RINGSPAN_REPRODUCIBLE", switch)?.unwrap_or_default(),
+        algorithm: env.get("RINGSPAN_ALGORITHM", algorithm)?.flatten(),
+        queue_pairs: env.get("RINGSPAN_QUEUE_PAIRS", number)?.unwrap_or(defaults.queue_pairs),
+        gid_index: env.get("RINGSPAN_GID_INDEX", number)?,
+        pkey: env.get("RINGSPAN_PKEY", number)?,
+        service_level: env.get("RINGSPAN_SERVICE_LEVEL", number)?.unwrap_or_default(),
+        traffic_class: env.get("RINGSPAN_TRAFFIC_CLASS", number)?,
+        fork_safe: true,
+        ..defaults
+    };
+    config.seat()?;
+    config.interfaces()?;
+    config.device_filter()?;
+    if size > 1 {
+        config.root(None)?;
+    }
+    Ok(config)
+}
+
+/// A whole number, in decimal or with `0x`.
+fn number<T: TryFrom<u64>>(text: &str) -> Parsed<T> {
+    let value = match text.strip_prefix("0x").or(text.strip_prefix("0X")) {
+        Some(hex) => u64::from_str_radix(hex, 16),
+        None => text.parse(),
+    };
+    let most = u64::MAX >> (64 - 8 * size_of::<T>());
+    let value = value.ok().and_then(|value| T::try_from(value).ok());
+    value.ok_or_else(|| format!("it must be a whole number from 0 to {most}"))
+}
+
+fn seconds(text: &str) -> Parsed<Duration> {
+    match text.trim_end_matches(['s', 'S']).trim_end().parse::<f64>() {
+        Ok(seconds) if seconds > 0.0 => {
+            Ok(Duration::try_from_secs_f64(seconds).unwrap_or(Duration::MAX))
+        }
+        _ => Err("it must be a number of seconds above 0, or `inf`".to_owned()),
+    }
+}
+
+fn switch(text: &str) -> Parsed<bool> {
+    match text.to_ascii_lowercase().as_str() {
+        "1" | "true" | "yes" | "on" => Ok(true),
+        "0" | "false" | "no" | "off" => Ok(false),
+        _ => Err("it must be 1 or 0".to_owned()),
+    }
+}
+
+fn ports(text: &str) -> Parsed<RangeInclusive<u16>> {
+    let (first, last) = text.split_once(['-', ':']).unwrap_or((text, text));
+    let ends = number(first.trim()).and_then(|first| Ok(first..=number(last.trim())?));
+    ends.map_err(|_| "write it as first-last, from 1 to 65535".to_owned())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{Error, Transport};
+
+    fn config(pairs: &[(&str, &str)]) -> Result<Config> {
+        read(&|name| {
+            let found = pairs.iter().find(|(key, _)| format!("RINGSPAN_{key}") == name);
+            found.map(|(_, value)| value.into())
+        })
+    }
+
+    #[test]
+    fn values_are_read_as_people_type_them() {
+        let config = config(&[
+            ("RANK", " 1\r"),
+            ("SIZE", "02"),
+            ("ADDR", "node-a:29400 "),
+            ("TIMEOUT", "1.5 s"),
+            ("TRANSPORT", "Verbs, SHM"),
+            ("PORTS", "5000 - 5010"),
+            ("REPRODUCIBLE", "True"),
+            ("ALGORITHM", "AUTO"),
+            ("PKEY", "0x8001"),
+            ("GID_INDEX", ""),
+        ])
+        .unwrap();
+        assert_eq!((config.rank, config.size, &*config.addr), (1, 2, "node-a:29400"));
+        assert_eq!(config.timeout, Duration::from_millis(1500));
+        assert_eq!(config.transport.to_string(), "shm,verbs");
+        assert_eq!((config.ports, config.reproducible), (Some(5000..=5010), true));
+        assert_eq!((config.algorithm, config.pkey, config.gid_index), (None, Some(0x8001), None));
+    }
+
+    #[test]
+    fn nothing_set_is_a_group_of_one() {
+        let config = config(&[("TIMEOUT", "1e400")]).unwrap();
+        assert_eq!((config.rank, config.size, config.transport), (0, 1, Transport::AUTO));
+        assert_eq!(config.timeout, Duration::MAX);
+    }
+
+    #[test]
+    fn a_bad_value_names_its_variable() {
+        let group = [("RANK", "0"), ("SIZE", "2"), ("ADDR", "a:1")];
+        let cases = [
+            ("RANK", "2"),
+            ("RANK", "-1"),
+            ("RANK", ""),
+            ("SIZE", "0"),
+            ("SIZE", ""),
+            ("SIZE", "2000000"),
+            ("ADDR", "node-a"),
+            ("ADDR", ""),
+            ("TIMEOUT", "0"),
+            ("TIMEOUT", "nan"),
+            ("TIMEOUT", "5ms"),
+            ("TRANSPORT", "rdma"),
+            ("DEVICE", "mlx5_0:x"),
+            ("IFNAME", "^"),
+            ("PORTS", "9-1"),
+            ("PORTS", "70000"),
+            ("REPRODUCIBLE", "2"),
+            ("ALGORITHM", "fast"),
+            ("QUEUE_PAIRS", "0"),
+            ("GID_INDEX", "256"),
+            ("SERVICE_LEVEL", "16"),
+        ];
+        for case in cases {
+            match config(&[&[case][..], &group].concat()) {
+                Err(Error::Setting { name, .. }) => {
+                    assert_eq!(name, format!("RINGSPAN_{}", case.0))
+                }
+                other => panic!("{case:?} gave {other:?}"),
+            }
+        }
+    }
+
+    #[test]
+    fn the_secret_stays_out_of_logs() {
+        assert!(!format!("{:?}", config(&[("SECRET", "hunter2")])).contains("hunter2"));
+    }
+}

@@ -1,0 +1,197 @@
+//! The settings of a communicator.
+
+mod env;
+mod transport;
+
+use std::fmt;
+use std::net::TcpListener;
+use std::ops::RangeInclusive;
+use std::time::Duration;
+
+use ringspan_proto::NameFilter;
+use ringspan_proto::control::{Address, Interfaces};
+use ringspan_proto::limits::{MAX_PATHS, MAX_RANKS};
+use ringspan_verbs::PortOptions;
+pub use transport::Transport;
+
+use crate::call::Seat;
+use crate::{Algorithm, Error, Result};
+
+/// The settings of a communicator. Each field names the variable that [`Config::from_env`] reads it
+/// from. `size`, `transport`, `reproducible` and `algorithm` must be the same on every rank.
+#[derive(Clone)]
+#[non_exhaustive]
+pub struct Config {
+    /// `RINGSPAN_RANK`: this process's number in the group, from 0.
+    pub rank: usize,
+    /// `RINGSPAN_SIZE`: how many ranks the group has, at most 1,048,576.
+    pub size: usize,
+    /// `RINGSPAN_ADDR`: the `host:port` at which rank 0 listens. A group of one ignores it.
+    pub addr: String,
+    /// `RINGSPAN_SECRET`: what a process must know to join. With none, anyone can.
+    pub secret: String,
+    /// `RINGSPAN_TIMEOUT`, in seconds: how long a call or the start-up may go without progress.
+    /// 600 s by default; [`Duration::MAX`] waits for live peers for ever.
+    pub timeout: Duration,
+    /// `RINGSPAN_TRANSPORT`: the links that may be used.
+    pub transport: Transport,
+    /// `RINGSPAN_DEVICE`: RDMA devices, as `[^][=]name[:port],...`. If empty, the fastest and nearest.
+    pub device: String,
+    /// `RINGSPAN_IFNAME`: interfaces for TCP, in the same syntax. If empty, the one that leads to
+    /// rank 0.
+    pub ifname: String,
+    /// `RINGSPAN_PORTS`, as `first-last`: the TCP ports on which ranks may listen.
+    pub ports: Option<RangeInclusive<u16>>,
+    /// `RINGSPAN_REPRODUCIBLE`: sum in one order, whatever the length, algorithm or transport.
+    pub reproducible: bool,
+    /// `RINGSPAN_ALGORITHM`: use this for every call that it can serve.
+    pub algorithm: Option<Algorithm>,
+    /// `RINGSPAN_QUEUE_PAIRS`: queue pairs that a connection has on each NIC, from 1 to 16. More
+    /// than one spreads a transfer over the routes of a fabric.
+    pub queue_pairs: usize,
+    /// `RINGSPAN_GID_INDEX`: the GID to use. By default RoCE v2 over IPv4 is preferred.
+    pub gid_index: Option<u8>,
+    /// `RINGSPAN_PKEY`: the partition key. By default the first with full membership.
+    pub pkey: Option<u16>,
+    /// `RINGSPAN_SERVICE_LEVEL`: from 0 to 15; on RoCE, the Ethernet priority.
+    pub service_level: u8,
+    /// `RINGSPAN_TRAFFIC_CLASS`: on RoCE, the DSCP and ECN byte.
+    pub traffic_class: Option<u8>,
+    /// Protect registered memory from `fork` on kernels that need it. This affects every user of
+    /// libibverbs in the process, so only [`Config::from_env`] turns it on.
+    pub fork_safe: bool,
+    /// Devices of a simulated fabric, to use in place of the host's.
+    #[cfg(feature = "sim")]
+    pub simulated_devices: Vec<ringspan_verbs::Device>,
+}
+
+pub(crate) fn setting(name: &'static str, value: impl ToString, reason: impl ToString) -> Error {
+    Error::Setting { name, value: value.to_string(), reason: reason.to_string() }
+}
+
+impl Config {
+    /// The defaults, for one rank of a group whose rank 0 listens at `addr`.
+    pub fn new(rank: usize, size: usize, addr: impl ToString) -> Config {
+        Config {
+            rank,
+            size,
+            addr: addr.to_string(),
+            secret: String::new(),
+            timeout: Duration::from_secs(600),
+            transport: Transport::AUTO,
+            device: String::new(),
+            ifname: String::new(),
+            ports: None,
+            reproducible: false,
+            algorithm: None,
+            queue_pairs: 1,
+            gid_index: None,
+            pkey: None,
+            service_level: 0,
+            traffic_class: None,
+            fork_safe: false,
+            #[cfg(feature = "sim")]
+            simulated_devices: Vec::new(),
+        }
+    }
+
+    /// Reads the `RINGSPAN_*` variables. With no rank and no size, the group is this process alone.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Setting`], for a value that cannot be used.
+    pub fn from_env() -> Result<Config> {
+        env::read(&|name| std::env::var_os(name))
+    }
+
+    /// Checks the numbers, and gives this rank's place in the group.
+    pub(crate) fn seat(&self) -> Result<Seat> {
+        let size = u32::try_from(self.size).ok().filter(|size| (1..=MAX_RANKS).contains(size));
+        let Some(size) = size else {
+            return Err(setting(
+                "RINGSPAN_SIZE",
+                self.size,
+                format!("a group has 1 to {MAX_RANKS} ranks"),
+            ));
+        };
+        let Some(rank) = u32::try_from(self.rank).ok().filter(|rank| *rank < size) else {
+            let reason = format!("a group of {size} has ranks 0 to {}", size - 1);
+            return Err(setting("RINGSPAN_RANK", self.rank, reason));
+        };
+        if !(1..=MAX_PATHS).contains(&self.queue_pairs) {
+            let reason = format!("it must be from 1 to {MAX_PATHS}");
+            return Err(setting("RINGSPAN_QUEUE_PAIRS", self.queue_pairs, reason));
+        }
+        if self.service_level > 15 {
+            return Err(setting(
+                "RINGSPAN_SERVICE_LEVEL",
+                self.service_level,
+                "it must be from 0 to 15",
+            ));
+        }
+        if self.timeout.is_zero() {
+            return Err(setting("RINGSPAN_TIMEOUT", 0, "it must be above 0; `inf` waits for ever"));
+        }
+        Ok(Seat { rank, size, reproducible: self.reproducible })
+    }
+
+    pub(crate) fn root(&self, listener: Option<&TcpListener>) -> Result<Address> {
+        let addr = match listener {
+            Some(listener) => listener.local_addr().map_err(Error::system)?.to_string(),
+            None => self.addr.clone(),
+        };
+        addr.parse().map_err(|reason| setting("RINGSPAN_ADDR", &addr, reason))
+    }
+
+    pub(crate) fn interfaces(&self) -> Result<Interfaces> {
+        if let Some(ports) = self.ports.as_ref().filter(|it| it.is_empty() || *it.start() == 0) {
+            let value = format!("{}-{}", ports.start(), ports.end());
+            return Err(setting(
+                "RINGSPAN_PORTS",
+                value,
+                "write it as first-last, from 1 to 65535",
+            ));
+        }
+        let names =
+            self.ifname.parse().map_err(|why| setting("RINGSPAN_IFNAME", &self.ifname, why))?;
+        Ok(Interfaces { names, ports: self.ports.clone() })
+    }
+
+    pub(crate) fn device_filter(&self) -> Result<NameFilter> {
+        self.device.parse().map_err(|reason| setting("RINGSPAN_DEVICE", &self.device, reason))
+    }
+
+    pub(crate) fn port_options(&self) -> PortOptions {
+        let &Config { gid_index, pkey, service_level, traffic_class, .. } = self;
+        PortOptions { number: None, gid_index, pkey, service_level, traffic_class }
+    }
+
+    pub(crate) fn agreed_settings(&self) -> Vec<(String, String)> {
+        let settings = [
+            ("RINGSPAN_TRANSPORT", self.transport.to_string()),
+            ("RINGSPAN_REPRODUCIBLE", u8::from(self.reproducible).to_string()),
+            ("RINGSPAN_ALGORITHM", self.algorithm.map_or("auto".into(), |it| it.to_string())),
+        ];
+        settings.map(|(name, value)| (name.to_owned(), value)).into()
+    }
+}
+
+/// Leaves out the secret, since configurations end up in logs.
+impl fmt::Debug for Config {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Config")
+            .field("rank", &self.rank)
+            .field("size", &self.size)
+            .field("addr", &self.addr)
+            .field("timeout", &self.timeout)
+            .field("transport", &self.transport)
+            .field("device", &self.device)
+            .field("ifname", &self.ifname)
+            .field("ports", &self.ports)
+            .field("reproducible", &self.reproducible)
+            .field("algorithm", &self.algorithm)
+            .field("queue_pairs", &self.queue_pairs)
+            .field("port", &self.port_options())
+            .finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,96 @@
+//! Does the copies and reductions of a call, and counts them.
+
+use ringspan_proto::Mover;
+
+use crate::kernel::{self, Form, Reduction};
+
+/// How many bytes of payload this rank's CPU has handled, and how many it was spared.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Stats {
+    /// Bytes sent to other ranks.
+    pub sent_bytes: u64,
+    /// Of those, the ones that were first copied into a slot.
+    pub staged_bytes: u64,
+    /// Received bytes that the NIC or the kernel put in their final place.
+    pub placed_bytes: u64,
+    /// Received bytes that were copied to their final place.
+    pub copied_bytes: u64,
+    /// Received bytes that were read by a reduction.
+    pub reduced_bytes: u64,
+    /// Bytes that were copied or reduced from this rank's own memory.
+    pub local_bytes: u64,
+}
+
+/// A source or destination of [`Executor::reduce`].
+pub(crate) type Typed<P> = (P, Form);
+
+/// Touches payload on the engine's behalf.
+pub(crate) trait Executor {
+    /// With `streaming`, the destination will not be read soon and should bypass the cache.
+    ///
+    /// # Safety
+    ///
+    /// As for [`std::ptr::copy_nonoverlapping`].
+    unsafe fn copy(&mut self, to: *mut u8, from: *const u8, bytes: usize, streaming: bool);
+
+    /// # Safety
+    ///
+    /// As for [`Reduction::apply`].
+    unsafe fn reduce(
+        &mut self,
+        reduction: &Reduction,
+        into: Typed<*mut u8>,
+        from: Typed<*const u8>,
+        with: Option<Typed<*const u8>>,
+        elems: usize,
+        streaming: bool,
+    );
+
+    /// Whether work is under way that must end before the engine may go on.
+    fn is_busy(&self) -> bool {
+        false
+    }
+}
+
+/// Does the work at once, on the calling thread.
+pub(crate) struct Cpu;
+
+impl Executor for Cpu {
+    #[inline]
+    unsafe fn copy(&mut self, to: *mut u8, from: *const u8, bytes: usize, streaming: bool) {
+        // SAFETY: the caller's promise is passed on.
+        unsafe {
+            match streaming {
+                true => kernel::copy_streaming(to, from, bytes),
+                false => std::ptr::copy_nonoverlapping(from, to, bytes),
+            }
+        }
+    }
+
+    #[inline]
+    unsafe fn reduce(
+        &mut self,
+        reduction: &Reduction,
+        into: Typed<*mut u8>,
+        from: Typed<*const u8>,
+        with: Option<Typed<*const u8>>,
+        elems: usize,
+        streaming: bool,
+    ) {
+        // SAFETY: the caller's promise is passed on.
+        unsafe { reduction.apply(into, from, with, elems, streaming) }
+    }
+}
+
+/// Lets a link fill its slots through the executor.
+pub(super) struct Stager<'a, E>(pub(super) &'a mut E, pub(super) &'a mut Stats);
+
+impl<E: Executor> Mover for Stager<'_, E> {
+    #[inline]
+    unsafe fn copy(&mut self, to: *mut u8, from: *const u8, bytes: usize) {
+        self.1.staged_bytes += bytes as u64;
+        // SAFETY: the caller's promise is passed on.
+        unsafe { self.0.copy(to, from, bytes, false) }
+    }
+}

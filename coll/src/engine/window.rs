@@ -1,0 +1,105 @@
+//! The steps that are under way.
+
+use super::task::Task;
+
+/// How many steps run at once. This also bounds how many peers send to a rank at once.
+const SLOTS: usize = u32::BITS as usize;
+
+/// The oldest unfinished steps of a call. Sets of them are masks over their slots.
+pub(super) struct Window {
+    pub(super) tasks: [Task; SLOTS],
+    /// Unfinished tasks.
+    pub(super) live: u32,
+    /// Slots in the order of their steps, with finished ones until the next `compact`.
+    order: [u8; SLOTS],
+    len: usize,
+}
+
+impl Window {
+    pub(super) fn new() -> Window {
+        Window { tasks: [Task::IDLE; SLOTS], live: 0, order: [0; SLOTS], len: 0 }
+    }
+
+    pub(super) fn len(&self) -> usize {
+        self.len
+    }
+
+    pub(super) fn is_full(&self) -> bool {
+        self.len == SLOTS
+    }
+
+    /// The slot of the `nth` oldest task.
+    #[inline]
+    pub(super) fn slot(&self, nth: usize) -> usize {
+        usize::from(self.order[nth % SLOTS]) % SLOTS
+    }
+
+    /// Puts a task in the lowest free slot.
+    pub(super) fn admit(&mut self, mut task: Task) {
+        let slot = self.live.trailing_ones();
+        for nth in 0..self.len {
+            let index = self.slot(nth);
+            let earlier = &mut self.tasks[index];
+            // The slot's last occupant has finished, and the new one is not earlier than anything.
+            earlier.after &= !(1 << slot);
+            earlier.behind &= !(1 << slot);
+            task.after |= u32::from(task.depends_on(earlier)) << index;
+            if earlier.kind == task.kind {
+                task.behind = 1 << index;
+            }
+        }
+        self.tasks[slot as usize] = task;
+        self.push(slot);
+    }
+
+    #[inline]
+    fn push(&mut self, slot: u32) {
+        self.order[self.len % SLOTS] = slot.to_le_bytes()[0];
+        self.len += 1;
+        self.live |= 1 << slot;
+    }
+
+    /// Makes the first `count` slots run again, as they were admitted to an empty window.
+    #[inline]
+    pub(super) fn rewind(&mut self, count: usize, seq: u64) {
+        for slot in (0..u32::BITS).take(count) {
+            let task = &mut self.tasks[slot as usize];
+            (task.tag.seq, task.issued, task.done) = (seq, 0, 0);
+            self.push(slot);
+        }
+    }
+
+    /// Drops finished tasks from the order.
+    #[inline]
+    pub(super) fn compact(&mut self) {
+        let mut kept = 0;
+        for nth in 0..if self.live == 0 { 0 } else { self.len } {
+            self.order[kept % SLOTS] = self.order[nth % SLOTS];
+            kept += (self.live >> self.slot(nth) & 1) as usize;
+        }
+        self.len = kept;
+    }
+
+    /// The unfinished task that comes just before this one on its channel.
+    #[inline]
+    pub(super) fn ahead_of(&self, task: &Task) -> Option<&Task> {
+        self.tasks.get((task.behind & self.live).trailing_zeros() as usize)
+    }
+
+    /// How many of a task's bytes earlier tasks let it process, or `None` if they stop it at
+    /// `reached`.
+    #[inline]
+    pub(super) fn limit(&self, task: &Task, reached: u64) -> Option<u64> {
+        let mut earlier = task.after & self.live;
+        if earlier == 0 {
+            return Some(task.bytes());
+        }
+        let mut elems = task.elems;
+        while earlier != 0 && elems << task.shift > reached {
+            elems =
+                elems.min(task.clearance(&self.tasks[earlier.trailing_zeros() as usize % SLOTS]));
+            earlier &= earlier - 1;
+        }
+        Some(elems << task.shift).filter(|limit| *limit > reached)
+    }
+}

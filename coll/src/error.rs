@@ -1,0 +1,174 @@
+//! The error type.
+
+use std::fmt;
+use std::time::Duration;
+
+/// The result type of this crate.
+pub type Result<T> = std::result::Result<T, Error>;
+
+/// Why a call or the start-up failed.
+///
+/// After [`Error::Argument`] the communicator still works if every rank made the same mistake. Any
+/// other error from a call poisons it: later calls return the same error. The call's input is then
+/// unchanged, unless it ran in place, its output is undefined, and no transfer uses either.
+#[derive(Clone, Debug, PartialEq, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// A setting cannot be used.
+    #[error("{name} is {value:?}: {reason}")]
+    #[non_exhaustive]
+    Setting {
+        /// The variable or field.
+        name: &'static str,
+        /// Its value.
+        value: String,
+        /// What is wrong with that.
+        reason: String,
+    },
+    /// This rank's arguments make no sense.
+    #[error("{call}: {reason}")]
+    #[non_exhaustive]
+    Argument {
+        /// The method.
+        call: &'static str,
+        /// What is wrong, with the values.
+        reason: String,
+    },
+    /// The host refused something that this rank needs.
+    #[error("{reason}")]
+    #[non_exhaustive]
+    System {
+        /// What it was, and the likely fix.
+        reason: String,
+    },
+    /// The group could not be formed.
+    #[error("start-up: {reason}")]
+    #[non_exhaustive]
+    Startup {
+        /// Why.
+        reason: String,
+    },
+    /// The start-up timed out.
+    #[error("start-up: timed out; {}", never_came(ranks, *count))]
+    #[non_exhaustive]
+    Missing {
+        /// The first 64 of the ranks that never came.
+        ranks: Vec<usize>,
+        /// How many there are in all.
+        count: usize,
+    },
+    /// Two ranks made different calls.
+    #[error(
+        "{call}: ranks disagree on the {what}: {} passed {}, {} passed {}",
+        sides[0].0, sides[0].1, sides[1].0, sides[1].1
+    )]
+    #[non_exhaustive]
+    Disagreement {
+        /// The call, as the first of the two made it.
+        call: CallId,
+        /// `collective`, `type`, `length`, `operator`, `root` or `counts`.
+        what: &'static str,
+        /// Each rank, with what it passed.
+        sides: Box<[(Member, String); 2]>,
+    },
+    /// Another rank got [`Error::Argument`], and so never entered the call.
+    #[error("{call}: {rank} refused its arguments: {reason}")]
+    #[non_exhaustive]
+    Rejected {
+        /// The call.
+        call: CallId,
+        /// The rank.
+        rank: Member,
+        /// What was wrong with its arguments.
+        reason: String,
+    },
+    /// A rank that was still needed has exited, died or become unreachable.
+    #[error("{call}: {rank} is lost: {reason}")]
+    #[non_exhaustive]
+    Lost {
+        /// The call that needed it.
+        call: CallId,
+        /// The rank.
+        rank: Member,
+        /// How it went.
+        reason: String,
+    },
+    /// A call made no progress until its deadline.
+    #[error("{call}: no progress in {after:?}: {rank} {reason}")]
+    #[non_exhaustive]
+    Timeout {
+        /// The call.
+        call: CallId,
+        /// The rank that holds it up.
+        rank: Member,
+        /// The deadline.
+        after: Duration,
+        /// What that rank is doing.
+        reason: &'static str,
+    },
+    /// A link or a device failed.
+    #[error(
+        "{call}: the link of {rank}{} failed: {reason}",
+        peer.map(|peer| format!(" to rank {peer}")).unwrap_or_default()
+    )]
+    #[non_exhaustive]
+    Link {
+        /// The call.
+        call: CallId,
+        /// The rank that saw the failure.
+        rank: Member,
+        /// The other end, if it concerns one connection.
+        peer: Option<usize>,
+        /// The device's or system's account, and the likely fix.
+        reason: String,
+    },
+}
+
+fn never_came(ranks: &[usize], count: usize) -> String {
+    let listed = ranks.iter().map(usize::to_string).collect::<Vec<_>>().join(", ");
+    match count.saturating_sub(ranks.len()) {
+        _ if count == 1 => format!("rank {listed} never came"),
+        0 => format!("ranks {listed} never came"),
+        more => format!("ranks {listed} and {more} more never came"),
+    }
+}
+
+impl Error {
+    pub(crate) fn system(error: impl fmt::Display) -> Error {
+        Error::System { reason: error.to_string() }
+    }
+}
+
+/// A rank, with what finds its process.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Member {
+    /// The rank.
+    pub rank: usize,
+    /// Its host's name.
+    pub host: Box<str>,
+    /// Its process id there.
+    pub pid: u32,
+}
+
+impl fmt::Display for Member {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "rank {} ({}, pid {})", self.rank, self.host, self.pid)
+    }
+}
+
+/// One call of a communicator.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct CallId {
+    /// The collective.
+    pub name: &'static str,
+    /// Collectives count from 1, and so do the messages from one rank to another. The start-up is 0.
+    pub number: u64,
+}
+
+impl fmt::Display for CallId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} #{}", self.name, self.number)
+    }
+}

@@ -1,0 +1,140 @@
+//! The memory that calls take.
+
+use std::fmt;
+use std::marker::PhantomData;
+use std::ops::{Deref, DerefMut};
+
+use bytemuck::Pod;
+use ringspan_proto::Mesh;
+use ringspan_proto::memory::{self, Listed};
+
+use crate::{Error, Result};
+
+/// Elements that a call reads: anything that is `AsRef<[T]>`.
+pub trait Input<T>: sealed::Input<T> {}
+
+/// Elements that a call writes: anything that is `AsMut<[T]>`.
+pub trait Output<T>: sealed::Output<T> {}
+
+impl<T: Pod, A: AsRef<[T]> + ?Sized> Input<T> for A {}
+impl<T: Pod, A: AsMut<[T]> + ?Sized> Output<T> for A {}
+
+pub(crate) mod sealed {
+    /// Where some elements are.
+    #[derive(Clone, Copy, Default)]
+    pub struct View {
+        pub(crate) start: *mut u8,
+        pub(crate) len: usize,
+    }
+
+    pub trait Input<T> {
+        fn view(&self) -> View;
+    }
+
+    pub trait Output<T> {
+        fn view_mut(&mut self) -> View;
+    }
+
+    impl<T, A: AsRef<[T]> + ?Sized> Input<T> for A {
+        fn view(&self) -> View {
+            let slice = self.as_ref();
+            View { start: slice.as_ptr().cast_mut().cast(), len: slice.len() }
+        }
+    }
+
+    impl<T, A: AsMut<[T]> + ?Sized> Output<T> for A {
+        fn view_mut(&mut self) -> View {
+            let slice = self.as_mut();
+            View { start: slice.as_mut_ptr().cast(), len: slice.len() }
+        }
+    }
+}
+
+/// An array that NICs and neighbouring ranks use in place, from [`crate::Communicator::alloc`].
+///
+/// Any part of it is zero-copy, in any communicator of this process. While it lives, the other
+/// members of those jobs are technically able to reach it. A forked child shares its pages.
+pub struct Buffer<T> {
+    region: Listed,
+    len: usize,
+    elements: PhantomData<T>,
+}
+
+impl<T: Pod> Buffer<T> {
+    pub(crate) fn new(len: usize, shareable: bool, mesh: &Mesh) -> Result<Buffer<T>> {
+        let bytes = match std::alloc::Layout::array::<T>(len) {
+            Ok(layout) if layout.align() <= 4096 => layout.size(),
+            _ => {
+                let (size, align) = (size_of::<T>(), align_of::<T>());
+                let reason = format!(
+                    "{len} elements of {size} bytes, aligned to {align}, are more than can be had"
+                );
+                return Err(Error::Argument { call: "alloc", reason });
+            }
+        };
+        let region = memory::Region::alloc(bytes, shareable).map_err(Error::system)?;
+        mesh.resolve(region.start(), bytes as u64);
+        Ok(Buffer { region, len, elements: PhantomData })
+    }
+}
+
+impl<T> Deref for Buffer<T> {
+    type Target = [T];
+
+    fn deref(&self) -> &[T] {
+        // SAFETY: the region holds `len` aligned elements, for which any bytes are valid. A peer
+        // writes to it only during a call, which borrows it mutably.
+        unsafe { std::slice::from_raw_parts(self.region.start().cast(), self.len) }
+    }
+}
+
+impl<T> DerefMut for Buffer<T> {
+    fn deref_mut(&mut self) -> &mut [T] {
+        // SAFETY: as in `deref`; and a peer reads it only during a call, which borrows it.
+        unsafe { std::slice::from_raw_parts_mut(self.region.start().cast(), self.len) }
+    }
+}
+
+impl<T> AsRef<[T]> for Buffer<T> {
+    fn as_ref(&self) -> &[T] {
+        self
+    }
+}
+
+impl<T> AsMut<[T]> for Buffer<T> {
+    fn as_mut(&mut self) -> &mut [T] {
+        self
+    }
+}
+
+impl<T: fmt::Debug> fmt::Debug for Buffer<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.deref().fmt(f)
+    }
+}
+
+/// Keeps the caller's own memory registered, from [`crate::Communicator::register`].
+#[must_use = "the memory is registered only until this is dropped"]
+pub struct Region(Listed);
+
+impl Region {
+    /// # Safety
+    ///
+    /// As for [`crate::Communicator::register`].
+    pub(crate) unsafe fn new(start: *mut u8, bytes: usize, mesh: &Mesh) -> Result<Region> {
+        if (start.is_null() && bytes > 0) || start.addr().checked_add(bytes).is_none() {
+            let reason = format!("{bytes} bytes at {start:?} are not a range of memory");
+            return Err(Error::Argument { call: "register", reason });
+        }
+        // SAFETY: the range does not wrap, and the caller keeps it mapped.
+        let region = unsafe { memory::Region::borrow(start, bytes) };
+        mesh.resolve(start, bytes as u64);
+        Ok(Region(region))
+    }
+}
+
+impl fmt::Debug for Region {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Region({} bytes at {:?})", self.0.bytes(), self.0.start())
+    }
+}

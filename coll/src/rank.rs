@@ -1,0 +1,230 @@
+//! One rank of a job, as a state machine that never blocks.
+//!
+//! A driver starts a call and then calls `advance` until it is done. Whenever that is idle, it hands
+//! over the control plane's events, calls `advance` again, and tells `handle_idle` the time.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use ringspan_proto::control::{Cause, Command, Event, Failure};
+use ringspan_proto::{Digest, Lane, Mesh, Roster, Tag};
+
+use crate::call::{Call, Seat};
+use crate::engine::{Engine, Executor, Fault, Progress, Tags};
+use crate::request::Request;
+use crate::schedule::{Collective, Layout};
+use crate::watch::{Awaited, Watch, Watched};
+use crate::{Error, Result, report};
+
+/// How long a failing rank lets messages of its earlier calls leave, which peers may still need.
+const DRAIN_TIME: Duration = Duration::from_millis(100);
+
+/// A call that is under way.
+pub(crate) struct Running {
+    call: Call,
+    tags: Tags,
+    watched: Watched,
+    /// The failure that it will end with, and the latest time at which it does.
+    ending: Option<Box<(Failure, Duration)>>,
+}
+
+pub(crate) struct Rank<E> {
+    pub(crate) seat: Seat,
+    pub(crate) roster: Arc<Roster>,
+    /// Declared before the engine, so that transfers have stopped before scratch is freed.
+    pub(crate) mesh: Mesh,
+    pub(crate) engine: Engine<E>,
+    pub(crate) watch: Watch,
+    /// The number of the first collective, and of the first message between two ranks.
+    first_seq: u64,
+    /// The number of the current collective, or else of the next.
+    collective_seq: u64,
+    /// The numbers of the next messages to and from each peer.
+    pair_seqs: BTreeMap<u32, [u64; 2]>,
+    /// A fault in making a connection, which the current or next call must report.
+    fault: Option<Box<Fault>>,
+    pub(crate) poison: Option<Error>,
+}
+
+impl<E: Executor> Rank<E> {
+    pub(crate) fn new(
+        seat: Seat,
+        roster: Arc<Roster>,
+        mesh: Mesh,
+        engine: Engine<E>,
+        watch: Watch,
+        first_seq: u64,
+    ) -> Self {
+        let (pair_seqs, fault, poison) = Default::default();
+        let collective_seq = first_seq;
+        Rank {
+            seat,
+            roster,
+            mesh,
+            engine,
+            watch,
+            first_seq,
+            collective_seq,
+            pair_seqs,
+            fault,
+            poison,
+        }
+    }
+
+    /// # Safety
+    ///
+    /// The request's borrows must last until `advance` is done, `handle_idle` fails or `abandon`
+    /// has been called.
+    #[inline]
+    pub(crate) unsafe fn start(&mut self, request: &Request<'_>) -> Result<Running> {
+        if let Some(poison) = &self.poison {
+            return Err(poison.clone());
+        }
+        let call = match Call::describe(request, self.seat) {
+            Ok(call) => call,
+            Err(reason) => return Err(self.reject(request.collective, reason)),
+        };
+        let tags = self.number(&call);
+        let tag =
+            if tags.lane == Lane::Pair && request.output.len > 0 { tags.recv } else { tags.send };
+        let watched = Watched { tag, lane: tags.lane, collective_seq: self.collective_seq };
+        self.watch.activity.toggle();
+        self.watch.note_progress();
+        if let Some(verdict) = self.watch.doom(&watched) {
+            return Err(self.fail(verdict.clone()));
+        }
+        // SAFETY: the caller keeps the buffers borrowed for as long as the engine needs them.
+        if let Err(fault) = unsafe { self.engine.start(&call, &tags, &mut self.mesh) } {
+            self.fault = Some(fault);
+        }
+        Ok(Running { call, tags, watched, ending: None })
+    }
+
+    #[inline]
+    fn number(&mut self, call: &Call) -> Tags {
+        let tag = Tag { seq: self.collective_seq, digest: call.descriptor.digest };
+        let Layout::Peers { send, recv } = call.layout() else {
+            return Tags { lane: Lane::Collective, send: tag, recv: tag };
+        };
+        let mut next = |end: Option<(u32, u64)>, direction: usize| {
+            let (peer, bytes) = end?;
+            let seq = &mut self.pair_seqs.entry(peer).or_insert([self.first_seq; 2])[direction];
+            let digest = Digest { len: bytes / call.unit_bytes, ..tag.digest };
+            Some(Tag { seq: std::mem::replace(seq, seq.wrapping_add(1)), digest })
+        };
+        let (send, recv) = (next(send, 0), next(recv, 1));
+        let either = send.or(recv).unwrap_or(tag);
+        Tags { lane: Lane::Pair, send: either, recv: recv.unwrap_or(either) }
+    }
+
+    /// A refused collective still takes its number, so that it cannot pair with the peers' next one.
+    /// Peers that did enter it are told why it will not end.
+    #[cold]
+    fn reject(&mut self, collective: Collective, reason: String) -> Error {
+        if collective != Collective::SendRecv {
+            let seq = self.collective_seq;
+            self.collective_seq = seq.wrapping_add(1);
+            let digest = Digest { collective: collective as u8, ..Digest::default() };
+            let cause = Cause::Rejected { rank: self.seat.rank, reason: reason.clone() };
+            let failure = Failure { from_seq: seq, call: Some(Tag { seq, digest }), cause };
+            self.watch.commands.push_back(Command::Reject(failure));
+        }
+        Error::Argument { call: collective.name(), reason }
+    }
+
+    #[inline]
+    pub(crate) fn advance(&mut self, running: &Running) -> Progress {
+        if self.fault.is_none() && !self.watch.is_halted() && running.ending.is_none() {
+            match self.engine.sweep(&running.call, &running.tags, &mut self.mesh) {
+                Ok(Progress::Idle) => return Progress::Idle,
+                Ok(Progress::Moved) => {
+                    self.watch.note_progress();
+                    return Progress::Moved;
+                }
+                Ok(Progress::Done) => {
+                    let step = u64::from(running.tags.lane == Lane::Collective);
+                    self.collective_seq = self.collective_seq.wrapping_add(step);
+                    self.engine.finish();
+                    self.watch.activity.toggle();
+                    return Progress::Done;
+                }
+                Err(fault) => self.fault = Some(fault),
+            }
+        }
+        if let Some(fault) = self.fault.take() {
+            self.watch.handle_fault(&running.watched, &fault);
+        }
+        Progress::Idle
+    }
+
+    /// Takes note that the driver could not wait on the links.
+    pub(crate) fn handle_sleep_error(&mut self, error: ringspan_proto::Error) {
+        self.fault = Some(Fault::new(None, None, error));
+    }
+
+    pub(crate) fn handle_event(&mut self, event: Event) {
+        match event {
+            Event::Note { peer, lane, note } if self.poison.is_none() => {
+                if let Err(error) = self.mesh.handle_note(peer, lane, note) {
+                    self.fault = Some(Fault::new(Some(peer), None, error));
+                }
+            }
+            Event::Gone(peer, how) => drop(self.watch.gone.insert(peer, how)),
+            Event::Rejected(failure) => self.watch.handle_rejection(failure, self.collective_seq),
+            Event::Failed(failure) => self.watch.handle_verdict(failure),
+            Event::Note { .. } | Event::Started(_) => {}
+        }
+    }
+
+    #[inline]
+    pub(crate) fn has_commands(&self) -> bool {
+        !self.watch.commands.is_empty() || self.mesh.has_commands()
+    }
+
+    pub(crate) fn poll_command(&mut self) -> Option<Command> {
+        self.mesh.poll_command().or_else(|| self.watch.commands.pop_front())
+    }
+
+    /// Gives the time by which to look again, or the error with which the call has ended.
+    pub(crate) fn handle_idle(&mut self, running: &mut Running, now: Duration) -> Result<Duration> {
+        let (failure, by) = match running.ending.take() {
+            Some(ending) => *ending,
+            None => {
+                let awaited = self.engine.awaited().map(|(peer, channel)| Awaited {
+                    peer,
+                    reports_close: self.mesh.reports_close(channel),
+                });
+                match self.watch.handle_idle(now, &running.watched, awaited) {
+                    Ok(again) => return Ok(again),
+                    Err(failure) => (failure, now + DRAIN_TIME),
+                }
+            }
+        };
+        if now >= by || self.poll_drained() {
+            return Err(self.fail(failure));
+        }
+        running.ending = Some(Box::new((failure, by)));
+        Ok(by)
+    }
+
+    /// Whether all that this rank has sent would survive its end.
+    pub(crate) fn poll_drained(&mut self) -> bool {
+        self.mesh.poll_drained(|peer| self.watch.gone.contains_key(&peer))
+    }
+
+    #[cold]
+    fn fail(&mut self, failure: Failure) -> Error {
+        let error = report::explain(failure, Some(&self.roster));
+        self.abandon(error.clone());
+        error
+    }
+
+    /// Ends the current call at once, takes its buffers back and poisons the rank.
+    pub(crate) fn abandon(&mut self, error: Error) {
+        self.mesh.abort();
+        self.engine.finish();
+        self.watch.activity.toggle();
+        self.poison = Some(error);
+    }
+}

@@ -1,0 +1,87 @@
+//! Puts a failure of the job into words. Its fields come from a peer, so none is trusted as an index.
+
+use ringspan_proto::control::{Cause, Departure, Failure, Stall};
+use ringspan_proto::{Digest, Roster, Tag};
+
+use crate::element::Dtype;
+use crate::schedule::Collective;
+use crate::{CallId, Error, Member, Op};
+
+/// The error for a failure. There is no roster during the start-up.
+pub(crate) fn explain(failure: Failure, roster: Option<&Roster>) -> Error {
+    let member = |rank: u32| {
+        let card = roster.and_then(|roster| roster.cards.get(rank as usize));
+        let (host, pid) = card.map_or(("unknown host", 0), |card| (&card.host, card.pid));
+        Member { rank: rank as usize, host: host.into(), pid }
+    };
+    let call = failure.call.map_or(CallId { name: "start-up", number: 0 }, call_id);
+    match failure.cause {
+        Cause::Startup(reason) => Error::Startup { reason },
+        Cause::Missing { ranks, count } => Error::Missing {
+            ranks: ranks.into_iter().map(|rank| rank as usize).collect(),
+            count: count as usize,
+        },
+        Cause::Disagreement(mut sides) => {
+            sides.sort_by_key(|(rank, _)| std::cmp::Reverse(*rank));
+            let (what, describe) = difference(&sides[0].1.digest, &sides[1].1.digest);
+            let call = call_id(sides[0].1);
+            let sides = sides.map(|(rank, tag)| (member(rank), describe(&tag.digest)));
+            Error::Disagreement { call, what, sides: Box::new(sides) }
+        }
+        Cause::Rejected { rank, reason } => Error::Rejected { call, rank: member(rank), reason },
+        Cause::Lost { rank, how } => {
+            let reason = match how {
+                Departure::Left => "it dropped its communicator without making the call".into(),
+                Departure::Died => "its process has ended".into(),
+                Departure::Refused => {
+                    "its process has ended, or a firewall refuses its port".into()
+                }
+                Departure::Unreachable(why) => format!("it cannot be reached: {why}"),
+            };
+            Error::Lost { call, rank: member(rank), reason }
+        }
+        Cause::Timeout { rank, state, after } => {
+            let reason = match state {
+                Stall::Late => "has not made the call; if it is only slow, raise RINGSPAN_TIMEOUT",
+                Stall::Silent => "does not answer; it may be stopped or in a debugger",
+                Stall::Waiting => "is waiting too; do the ranks make their calls in one order?",
+            };
+            Error::Timeout { call, rank: member(rank), after, reason }
+        }
+        Cause::Link { rank, peer, reason } => {
+            Error::Link { call, rank: member(rank), peer: peer.map(|peer| peer as usize), reason }
+        }
+    }
+}
+
+fn call_id(tag: Tag) -> CallId {
+    CallId { name: collective(&tag.digest).map_or("call", Collective::name), number: tag.seq }
+}
+
+fn collective(digest: &Digest) -> Option<Collective> {
+    Collective::ALL.get(usize::from(digest.collective)).copied()
+}
+
+/// The first thing in which two digests differ, and how to put it.
+fn difference(a: &Digest, b: &Digest) -> (&'static str, fn(&Digest) -> String) {
+    let length = |digest: &Digest| {
+        let dtype = Dtype::ALL.get(usize::from(digest.dtype));
+        format!("{} {}", digest.len, dtype.map_or("bytes", |dtype| dtype.name()))
+    };
+    let uneven = [Collective::AllGatherV, Collective::ReduceScatterV].map(Some);
+    if a.collective != b.collective {
+        ("collective", |digest| collective(digest).map_or("another", Collective::name).into())
+    } else if a.dtype != b.dtype {
+        ("type", length)
+    } else if a.op != b.op {
+        ("operator", |digest| {
+            Op::ALL.get(usize::from(digest.op)).map_or("none".into(), Op::to_string)
+        })
+    } else if a.len != b.len {
+        ("length", length)
+    } else if uneven.contains(&collective(a)) {
+        ("counts", |digest| format!("counts with the checksum {:08x}", digest.root))
+    } else {
+        ("root", |digest| digest.root.to_string())
+    }
+}

@@ -1,0 +1,202 @@
+//! A call's arguments with their types erased, as yet unchecked.
+
+use std::marker::PhantomData;
+
+use bytemuck::Pod;
+
+use crate::element::Dtype;
+use crate::memory::sealed::View;
+use crate::schedule::Collective;
+use crate::{Input, Number, Op, Output};
+
+/// One rank's call. Each constructor takes the arguments of the [`crate::Communicator`] method of
+/// the same name, and borrows them until the request has run.
+pub struct Request<'a> {
+    pub(crate) collective: Collective,
+    /// `None` for a type that is not a number, which is counted in bytes.
+    pub(crate) dtype: Option<Dtype>,
+    pub(crate) elem_bytes: usize,
+    pub(crate) op: Option<Op>,
+    /// `None` in place.
+    pub(crate) input: Option<View>,
+    pub(crate) output: View,
+    pub(crate) extra: Extra<'a>,
+    buffers: PhantomData<&'a mut [u8]>,
+}
+
+#[derive(Clone, Copy)]
+pub(crate) enum Extra<'a> {
+    None,
+    Root(usize),
+    Counts(&'a [usize]),
+    PairCounts { send: &'a [usize], recv: &'a [usize] },
+    Peers { to: Option<usize>, from: Option<usize> },
+}
+
+#[allow(missing_docs)]
+impl<'a> Request<'a> {
+    #[inline]
+    fn new<T: Pod>(collective: Collective, input: Option<View>, output: View) -> Self {
+        let (dtype, elem_bytes, extra) = (Dtype::of::<T>(), size_of::<T>(), Extra::None);
+        Request {
+            collective,
+            dtype,
+            elem_bytes,
+            op: None,
+            input,
+            output,
+            extra,
+            buffers: PhantomData,
+        }
+    }
+
+    #[inline]
+    fn apart<T: Pod>(
+        collective: Collective,
+        input: &'a (impl Input<T> + ?Sized),
+        output: &'a mut (impl Output<T> + ?Sized),
+    ) -> Self {
+        Request::new::<T>(collective, Some(input.view()), output.view_mut())
+    }
+
+    #[inline]
+    fn in_place<T: Pod>(collective: Collective, data: &'a mut (impl Output<T> + ?Sized)) -> Self {
+        Request::new::<T>(collective, None, data.view_mut())
+    }
+
+    #[inline]
+    fn reducing(self, op: Op) -> Self {
+        Request { op: Some(op), ..self }
+    }
+
+    #[inline]
+    fn with(self, extra: Extra<'a>) -> Self {
+        Request { extra, ..self }
+    }
+
+    pub fn all_reduce<T: Number>(
+        input: &'a (impl Input<T> + ?Sized),
+        output: &'a mut (impl Output<T> + ?Sized),
+        op: Op,
+    ) -> Self {
+        Request::apart(Collective::AllReduce, input, output).reducing(op)
+    }
+
+    pub fn all_reduce_in_place<T: Number>(data: &'a mut (impl Output<T> + ?Sized), op: Op) -> Self {
+        Request::in_place(Collective::AllReduce, data).reducing(op)
+    }
+
+    pub fn reduce_scatter<T: Number>(
+        input: &'a (impl Input<T> + ?Sized),
+        shard: &'a mut (impl Output<T> + ?Sized),
+        op: Op,
+    ) -> Self {
+        Request::apart(Collective::ReduceScatter, input, shard).reducing(op)
+    }
+
+    pub fn reduce_scatter_in_place<T: Number>(
+        data: &'a mut (impl Output<T> + ?Sized),
+        op: Op,
+    ) -> Self {
+        Request::in_place(Collective::ReduceScatter, data).reducing(op)
+    }
+
+    pub fn reduce_scatter_v<T: Number>(
+        input: &'a (impl Input<T> + ?Sized),
+        shard: &'a mut (impl Output<T> + ?Sized),
+        counts: &'a [usize],
+        op: Op,
+    ) -> Self {
+        let request = Request::apart(Collective::ReduceScatterV, input, shard);
+        request.reducing(op).with(Extra::Counts(counts))
+    }
+
+    pub fn all_gather<T: Pod>(
+        shard: &'a (impl Input<T> + ?Sized),
+        output: &'a mut (impl Output<T> + ?Sized),
+    ) -> Self {
+        Request::apart(Collective::AllGather, shard, output)
+    }
+
+    pub fn all_gather_in_place<T: Pod>(data: &'a mut (impl Output<T> + ?Sized)) -> Self {
+        Request::in_place(Collective::AllGather, data)
+    }
+
+    pub fn all_gather_v<T: Pod>(
+        shard: &'a (impl Input<T> + ?Sized),
+        output: &'a mut (impl Output<T> + ?Sized),
+        counts: &'a [usize],
+    ) -> Self {
+        Request::apart(Collective::AllGatherV, shard, output).with(Extra::Counts(counts))
+    }
+
+    pub fn broadcast<T: Pod>(data: &'a mut (impl Output<T> + ?Sized), root: usize) -> Self {
+        Request::in_place(Collective::Broadcast, data).with(Extra::Root(root))
+    }
+
+    pub fn barrier() -> Self {
+        Request::new::<u8>(Collective::Barrier, None, View::default())
+    }
+
+    pub fn reduce<T: Number>(
+        input: &'a (impl Input<T> + ?Sized),
+        output: &'a mut (impl Output<T> + ?Sized),
+        op: Op,
+        root: usize,
+    ) -> Self {
+        Request::apart(Collective::Reduce, input, output).reducing(op).with(Extra::Root(root))
+    }
+
+    pub fn gather<T: Pod>(
+        shard: &'a (impl Input<T> + ?Sized),
+        output: &'a mut (impl Output<T> + ?Sized),
+        root: usize,
+    ) -> Self {
+        Request::apart(Collective::Gather, shard, output).with(Extra::Root(root))
+    }
+
+    pub fn scatter<T: Pod>(
+        input: &'a (impl Input<T> + ?Sized),
+        shard: &'a mut (impl Output<T> + ?Sized),
+        root: usize,
+    ) -> Self {
+        Request::apart(Collective::Scatter, input, shard).with(Extra::Root(root))
+    }
+
+    pub fn all_to_all<T: Pod>(
+        input: &'a (impl Input<T> + ?Sized),
+        output: &'a mut (impl Output<T> + ?Sized),
+    ) -> Self {
+        Request::apart(Collective::AllToAll, input, output)
+    }
+
+    pub fn all_to_all_v<T: Pod>(
+        input: &'a (impl Input<T> + ?Sized),
+        send_counts: &'a [usize],
+        output: &'a mut (impl Output<T> + ?Sized),
+        recv_counts: &'a [usize],
+    ) -> Self {
+        let counts = Extra::PairCounts { send: send_counts, recv: recv_counts };
+        Request::apart(Collective::AllToAllV, input, output).with(counts)
+    }
+
+    pub fn send<T: Pod>(data: &'a (impl Input<T> + ?Sized), to: usize) -> Self {
+        let request = Request::new::<T>(Collective::SendRecv, Some(data.view()), View::default());
+        request.with(Extra::Peers { to: Some(to), from: None })
+    }
+
+    pub fn recv<T: Pod>(data: &'a mut (impl Output<T> + ?Sized), from: usize) -> Self {
+        let request = Request::apart(Collective::SendRecv, &[], data);
+        request.with(Extra::Peers { to: None, from: Some(from) })
+    }
+
+    pub fn send_recv<T: Pod>(
+        input: &'a (impl Input<T> + ?Sized),
+        to: usize,
+        output: &'a mut (impl Output<T> + ?Sized),
+        from: usize,
+    ) -> Self {
+        let peers = Extra::Peers { to: Some(to), from: Some(from) };
+        Request::apart(Collective::SendRecv, input, output).with(peers)
+    }
+}
