@@ -124,7 +124,7 @@ fn configure(args: &BenchArgs) -> Result<Config> {
         let advice = "pass --ranks N to start local ranks, or run this under a launcher";
         bail!(UsageError(format!("this process is a job's only rank: {advice}")));
     }
-    config.transport = args.transport.clone().unwrap_or(config.transport);
+    config.transport = args.transport.unwrap_or(config.transport);
     config.algorithm = args.algorithm.or(config.algorithm);
     config.timeout = args.timeout.unwrap_or(config.timeout);
     config.reproducible |= args.reproducible;
