@@ -4,7 +4,7 @@ use std::fmt;
 use std::sync::{Arc, Weak};
 
 use parking_lot::Mutex;
-use ringspan_verbs::{Access, Device, Port, PortOptions, ProtectionDomain};
+use ringspan_verbs::{Access, Device, LinkLayer, Locality, Port, PortOptions, ProtectionDomain};
 
 use crate::limits::MAX_NICS;
 use crate::{Error, NameFilter, Result};
@@ -92,13 +92,17 @@ impl Nic {
                 _ => reasons.join("; "),
             }));
         }
-        if filter.is_any() {
-            let here = current_numa_node();
-            keep_best(&mut nics, Nic::gbps);
-            keep_best(&mut nics, |nic| nic.domain.device.locality().numa_node == here);
-        }
-        nics.truncate(MAX_NICS);
-        Ok(nics)
+        let here = current_numa_node();
+        let merit = |nic: &Nic| {
+            let Locality { numa_node, pci_path, .. } = nic.domain.device.locality();
+            Merit {
+                gbps: nic.gbps(),
+                infiniband: nic.port.link_layer() == LinkLayer::InfiniBand,
+                same_numa_node: numa_node == here,
+                pci_depth: pci_path.map_or(usize::MAX, |path| path.components().count()),
+            }
+        };
+        Ok(choose(nics, merit, filter.is_any()))
     }
 
     /// The port's rate in whole Gb/s.
@@ -108,9 +112,29 @@ impl Nic {
     }
 }
 
-fn keep_best<T, K: Ord>(items: &mut Vec<T>, score: impl Fn(&T) -> K) {
-    let best = items.iter().map(&score).max();
-    items.retain(|item| Some(score(item)) == best);
+struct Merit {
+    gbps: u32,
+    infiniband: bool,
+    same_numa_node: bool,
+    /// How many bridges lie between the NIC and memory.
+    pci_depth: usize,
+}
+
+/// Puts the nearest NIC first, since it carries all small messages. With `only_best`, drops those
+/// that would slow a striped transfer down, or that are likely to be on another fabric.
+fn choose<T>(mut nics: Vec<T>, merit: impl Fn(&T) -> Merit, only_best: bool) -> Vec<T> {
+    let class = |nic: &T| {
+        let Merit { gbps, infiniband, same_numa_node, .. } = merit(nic);
+        (gbps, infiniband, same_numa_node)
+    };
+    // The ports of a list keep their order, which pairs them with the same rails on other hosts.
+    if only_best {
+        let best = nics.iter().map(class).max();
+        nics.retain(|nic| Some(class(nic)) == best);
+        nics.sort_by_key(|nic| merit(nic).pci_depth);
+    }
+    nics.truncate(MAX_NICS);
+    nics
 }
 
 fn current_numa_node() -> Option<u32> {
@@ -123,5 +147,31 @@ fn current_numa_node() -> Option<u32> {
 impl fmt::Display for Nic {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.port.fmt(f)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_fastest_and_nearest_are_chosen() {
+        let host = vec![
+            ("management", 25, false, true, 2),
+            ("storage", 400, false, true, 2),
+            ("far", 400, true, false, 2),
+            ("switched", 400, true, true, 6),
+            ("direct", 400, true, true, 2),
+        ];
+        let names = |nics, only_best| {
+            let merit = |&(_, gbps, infiniband, same_numa_node, pci_depth): &(&str, _, _, _, _)| {
+                Merit { gbps, infiniband, same_numa_node, pci_depth }
+            };
+            choose(nics, merit, only_best).iter().map(|nic| nic.0).collect::<Vec<_>>()
+        };
+        assert_eq!(names(host.clone(), true), ["direct", "switched"]);
+        assert_eq!(names(host[..3].to_vec(), true), ["far"]);
+        assert_eq!(names(host[2..].to_vec(), false), ["far", "switched", "direct"]);
+        assert_eq!(names(host.repeat(9), true).len(), MAX_NICS);
     }
 }
