@@ -1,1 +1,65 @@
-//! Ringspan.
+//! Runs a test's closure as the ranks of a job, on any [`Rig`], and checks collectives against a
+//! sequential reference. `docs/testing.md` describes the rigs.
+//!
+//! ```no_run
+//! use ringspan_tests::{Checker, Move, Rig};
+//!
+//! Rig::Shm.job(3).run(|mut comm| Checker::new(&mut comm).moves::<u8>(Move::AllGather, 1000));
+//! ```
+
+mod array;
+mod checker;
+mod rig;
+mod value;
+
+pub use array::{Array, Kind};
+pub use checker::{Checker, Move, Reduce};
+pub use rig::{Job, Rig, exit_rank, is_emulated, seed};
+pub use value::{Float, Value, assert_same, mix, pattern};
+
+/// Makes a module of tests from each `fn(Rig)`, with one test for each rig whose ranks are
+/// processes, and for each further rig that is listed first.
+#[macro_export]
+macro_rules! on_processes {
+    ($($case:ident),+ $(,)?) => { $($crate::on_processes!([] $case);)+ };
+    ([$($(#[$attribute:meta])* $name:ident: $rig:ident),*] $case:ident) => {
+        mod $case {
+            $(
+                #[test]
+                $(#[$attribute])*
+                fn $name() {
+                    super::$case($crate::Rig::$rig);
+                }
+            )*
+
+            #[test]
+            fn shm() {
+                super::$case($crate::Rig::Shm);
+            }
+
+            #[test]
+            fn tcp() {
+                super::$case($crate::Rig::Tcp);
+            }
+
+            #[test]
+            #[ignore = "needs an RDMA device; see tests/run-verbs"]
+            fn verbs() {
+                super::$case($crate::Rig::Verbs);
+            }
+        }
+    };
+}
+
+/// Makes a module of tests from each `fn(Rig)`, with one test for every rig.
+#[macro_export]
+macro_rules! on_every_rig {
+    ($($case:ident),+ $(,)?) => {
+        $($crate::on_processes!([
+            simulated_infiniband: SimulatedInfiniBand,
+            simulated_roce: SimulatedRoce,
+            #[ignore = "needs root; see tests/run-namespaces"]
+            namespaces: Namespaces
+        ] $case);)+
+    };
+}

@@ -1,0 +1,159 @@
+//! What a job runs on.
+
+mod namespaces;
+mod processes;
+mod threads;
+
+use std::fmt::Display;
+use std::time::Duration;
+
+pub use processes::exit_rank;
+use ringspan::sim::{Device, Fabric};
+use ringspan::{Algorithm, Communicator, Config, Transport};
+
+/// Far longer than any wait of a healthy job on a loaded machine.
+const CALL_TIME: Duration = Duration::from_secs(90);
+/// Ends a job whose calls fail to time out.
+const JOB_TIME: Duration = Duration::from_secs(400);
+/// The node of each rank in a mixed job: one, two and four ranks, interleaved.
+const MIXED_NODES: [usize; 7] = [2, 1, 2, 0, 2, 1, 2];
+
+/// The seed of all test data and simulated fabrics: `RINGSPAN_TEST_SEED`, or 1.
+pub fn seed() -> u64 {
+    let seed = std::env::var("RINGSPAN_TEST_SEED");
+    seed.map_or(1, |seed| seed.parse().expect("RINGSPAN_TEST_SEED must be a whole number"))
+}
+
+/// Whether `RINGSPAN_TEST_EMULATED` says that the CPU is emulated, and so tens of times slower.
+pub fn is_emulated() -> bool {
+    std::env::var_os("RINGSPAN_TEST_EMULATED").is_some()
+}
+
+/// What carries a job's bytes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Rig {
+    /// Threads, each with one simulated InfiniBand NIC.
+    SimulatedInfiniBand,
+    /// Threads, each with two simulated RoCE NICs that have three queue pairs for each connection,
+    /// take only short requests and have little inline space.
+    SimulatedRoce,
+    /// Processes that share memory.
+    Shm,
+    /// Processes on loopback TCP.
+    Tcp,
+    /// Processes on the host's RDMA devices.
+    Verbs,
+    /// Processes in network namespaces, with shared memory inside each and TCP between them.
+    Namespaces,
+}
+
+impl Rig {
+    /// A job of `size` ranks with default settings.
+    pub fn job(self, size: usize) -> Job {
+        let nodes = MIXED_NODES.into_iter().cycle().take(size).collect();
+        Job { rig: self, size, nodes, algorithm: None, reproducible: false, victim: None }
+    }
+
+    /// A job of each size. The namespaces hold their mixed job of seven ranks instead.
+    pub fn jobs(self, sizes: &[usize]) -> Vec<Job> {
+        let sizes = if self == Rig::Namespaces { &[MIXED_NODES.len()] } else { sizes };
+        sizes.iter().map(|size| self.job(*size)).collect()
+    }
+
+    fn is_simulated(self) -> bool {
+        matches!(self, Rig::SimulatedInfiniBand | Rig::SimulatedRoce)
+    }
+}
+
+/// A group of ranks that is yet to be started.
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct Job {
+    rig: Rig,
+    size: usize,
+    nodes: Vec<usize>,
+    algorithm: Option<Algorithm>,
+    reproducible: bool,
+    victim: Option<usize>,
+}
+
+impl Job {
+    /// A job in namespaces, with rank `r` in the one numbered `nodes[r]`.
+    pub fn placed(nodes: &[usize]) -> Job {
+        Job { nodes: nodes.to_vec(), ..Rig::Namespaces.job(nodes.len()) }
+    }
+
+    /// Forces an algorithm.
+    pub fn algorithm(self, algorithm: Algorithm) -> Job {
+        Job { algorithm: Some(algorithm), ..self }
+    }
+
+    /// Turns the reproducible mode on.
+    pub fn reproducible(self) -> Job {
+        Job { reproducible: true, ..self }
+    }
+
+    /// Names a process that will kill or stop itself. It is killed once the others have finished.
+    pub fn victim(self, rank: usize) -> Job {
+        Job { victim: Some(rank), ..self }
+    }
+
+    /// Runs `body` on every rank, and panics if any does.
+    ///
+    /// A rank that is a process is this test binary again, which repeats the current test but skips
+    /// its earlier jobs. So a test must start the same jobs in the same order each time, from its
+    /// own thread, and make its assertions inside them.
+    pub fn run(&self, body: impl Fn(Communicator) + Sync) {
+        if self.rig.is_simulated() {
+            self.run_simulated(|comm, _, _| body(comm));
+        } else {
+            processes::run(self, &body);
+        }
+    }
+
+    /// As [`Job::run`] on a simulated rig, where a rank also gets the fabric and its own devices.
+    pub fn run_simulated(&self, body: impl Fn(Communicator, &Fabric, &[Device]) + Sync) {
+        assert!(self.rig.is_simulated(), "{:?} has no simulated fabric", self.rig);
+        threads::run(self, &body);
+    }
+
+    /// The test harness shows this if the test fails.
+    fn announce(&self) {
+        let Job { rig, size, algorithm, reproducible, .. } = self;
+        let settings = format!("algorithm {algorithm:?}, reproducible {reproducible}");
+        println!("{size} ranks on {rig:?}, {settings}, RINGSPAN_TEST_SEED={}", seed());
+    }
+
+    fn config(&self, rank: usize, addr: impl Display) -> Config {
+        // A real fabric may need a device, a GID index or a partition key to be named.
+        let mut config = match self.rig {
+            Rig::Verbs => Config::from_env().expect("the RINGSPAN_* variables must be valid"),
+            _ => Config::new(0, 1, ""),
+        };
+        (config.rank, config.size, config.addr) = (rank, self.size, addr.to_string());
+        (config.algorithm, config.reproducible) = (self.algorithm, self.reproducible);
+        config.timeout = CALL_TIME;
+        config.transport = match self.rig {
+            Rig::Shm => Transport::SHM,
+            Rig::Tcp => Transport::TCP,
+            Rig::Namespaces => "shm,tcp".parse().unwrap(),
+            _ => Transport::VERBS,
+        };
+        config
+    }
+
+    /// Proves that the job runs on the links that its rig stands for.
+    fn check_links(&self, comm: &Communicator) {
+        let neighbours = self.nodes.iter().filter(|node| **node == self.nodes[comm.rank()]).count();
+        let links = match self.rig {
+            _ if self.size == 1 => "none",
+            Rig::Shm => "shm",
+            Rig::Tcp => "tcp",
+            Rig::Namespaces if neighbours == self.size => "shm",
+            Rig::Namespaces if neighbours == 1 => "tcp",
+            Rig::Namespaces => "shm,tcp",
+            _ => "verbs",
+        };
+        assert_eq!(comm.summary().transport, links);
+    }
+}

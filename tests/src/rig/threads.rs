@@ -1,0 +1,73 @@
+//! Ranks as threads, on a simulated fabric.
+
+use std::io::Write;
+use std::net::TcpListener;
+use std::sync::mpsc::{self, RecvTimeoutError};
+use std::thread;
+
+use ringspan::Communicator;
+use ringspan::sim::{Device, DeviceOptions, Drive, Fabric, FabricOptions, LinkLayer};
+
+use super::{JOB_TIME, Job, Rig, seed};
+
+pub(super) fn run(job: &Job, body: &(dyn Fn(Communicator, &Fabric, &[Device]) + Sync)) {
+    job.announce();
+    let options = FabricOptions {
+        seed: seed(),
+        drive: Drive::OnCall,
+        forbid_rnr: true,
+        ..FabricOptions::default()
+    };
+    let fabric = &Fabric::new(options);
+    let (nics, queue_pairs, device) = hardware(job.rig);
+    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+    let addr = listener.local_addr().unwrap();
+    let mut listener = Some(listener);
+
+    let (running, all_ended) = mpsc::channel::<()>();
+    let passed = thread::scope(|scope| {
+        let start = |rank| {
+            let devices: Vec<_> = (0..nics).map(|_| fabric.add_device(device.clone())).collect();
+            let mut config = job.config(rank, addr);
+            (config.simulated_devices, config.queue_pairs) = (devices.clone(), queue_pairs);
+            let (listener, running) = (listener.take(), running.clone());
+            let main = move || {
+                let _running = running;
+                let comm = match listener {
+                    Some(listener) => Communicator::with_listener(config, listener),
+                    None => Communicator::new(config),
+                };
+                let comm = comm.unwrap();
+                job.check_links(&comm);
+                body(comm, fabric, &devices);
+            };
+            thread::Builder::new().name(format!("rank {rank}")).spawn_scoped(scope, main).unwrap()
+        };
+        let ranks: Vec<_> = (0..job.size).map(start).collect();
+        drop(running);
+        if all_ended.recv_timeout(JOB_TIME) == Err(RecvTimeoutError::Timeout) {
+            // A thread cannot be killed, and what the harness has captured is lost with the process.
+            let test = thread::current();
+            let _ = writeln!(std::io::stderr(), "{test:?} hangs with seed {}: {job:?}", seed());
+            std::process::abort();
+        }
+        ranks.into_iter().filter_map(|rank| rank.join().ok()).count()
+    });
+    assert_eq!(fabric.violations(), [""; 0]);
+    assert_eq!(passed, job.size, "not every rank passed");
+}
+
+/// A rank's number of NICs, a connection's queue pairs on each, and the kind of NIC.
+fn hardware(rig: Rig) -> (usize, usize, DeviceOptions) {
+    if rig == Rig::SimulatedInfiniBand {
+        return (1, 1, DeviceOptions::default());
+    }
+    let device = DeviceOptions {
+        link_layer: LinkLayer::Ethernet,
+        mtu: 1024,
+        max_message_bytes: 48 << 10,
+        max_inline_bytes: 64,
+        ..DeviceOptions::default()
+    };
+    (2, 3, device)
+}

@@ -1,0 +1,240 @@
+//! Every call, at every kind of length, by every algorithm.
+
+use std::thread;
+use std::time::Duration;
+
+use ringspan::{Algorithm, Communicator, Op};
+use ringspan_tests::{
+    Checker, Job, Kind, Move, Reduce, Rig, assert_same, is_emulated, mix, on_every_rig, pattern,
+    seed,
+};
+
+use crate::large_bytes;
+
+on_every_rig!(
+    short_calls_in_groups_of_every_size,
+    lengths_around_the_limits_of_the_links,
+    large_calls,
+    odd_element_types,
+    forced_algorithms,
+    counters_wrap,
+    messages_keep_their_order,
+    a_barrier_waits_for_the_last_rank,
+    uneven_all_to_all_in_large_groups,
+);
+
+fn short_calls_in_groups_of_every_size(rig: Rig) {
+    for job in rig.jobs(&[1, 2, 3, 4, 5, 8]) {
+        job.run(|mut comm| {
+            let size = comm.size();
+            let mut checker = Checker::new(&mut comm);
+            for len in [0, 1, size - 1, size + 1, 257, 3001] {
+                checker.everything::<f32>(len);
+            }
+            for in_place in [false, true] {
+                checker.in_place = Some(in_place);
+                for len in [0, 1, size - 1, 1500] {
+                    checker.reduces::<i64>(Reduce::All, Op::Sum, len);
+                    checker.reduces::<i64>(Reduce::Scatter, Op::Sum, len);
+                    checker.moves::<i64>(Move::AllGather, len);
+                }
+            }
+        });
+    }
+}
+
+/// The limits are those of an eager message, a shared-memory slot and a granted chunk.
+fn lengths_around_the_limits_of_the_links(rig: Rig) {
+    for job in rig.jobs(if is_emulated() { &[3] } else { &[2, 3] }) {
+        job.run(|mut comm| {
+            let size = comm.size();
+            let mut checker = Checker::new(&mut comm);
+            for limit in [4 << 10, 32 << 10, 128 << 10] {
+                for len in [limit - 1, limit, limit + 1] {
+                    checker.everything::<u8>(len);
+                }
+                for len in [limit / 8 * size - 1, limit / 8 * size + 1] {
+                    checker.reduces::<f64>(Reduce::All, Op::Sum, len);
+                }
+            }
+        });
+    }
+}
+
+fn large_calls(rig: Rig) {
+    for job in rig.jobs(if is_emulated() { &[2, 3] } else { &[1, 2, 5] }) {
+        job.run(|mut comm| {
+            let (whole, size) = (2 * large_bytes() / 8 + 3, comm.size());
+            let mut checker = Checker::new(&mut comm);
+            checker.everything::<u64>(whole / size);
+            checker.reduces::<f64>(Reduce::All, Op::Avg, whole);
+            checker.reduces::<i64>(Reduce::ToRoot, Op::Max, whole);
+            checker.moves::<u64>(Move::Broadcast, whole);
+        });
+    }
+}
+
+fn odd_element_types(rig: Rig) {
+    for job in rig.jobs(&[3]) {
+        job.run(|mut comm| {
+            let mut checker = Checker::new(&mut comm);
+            for call in Move::ALL {
+                checker.moves::<[u8; 3]>(call, 1);
+                checker.moves::<[u8; 3]>(call, 50_001);
+                checker.moves::<[u16; 7]>(call, 293);
+                checker.moves::<[u64; 1024]>(call, 3);
+            }
+            comm.all_gather(&[(); 5], &mut vec![(); 5 * comm.size()]).unwrap();
+        });
+    }
+}
+
+fn forced_algorithms(rig: Rig) {
+    use Algorithm::*;
+    for &algorithm in Algorithm::ALL {
+        let jobs = match (algorithm, rig) {
+            (OneShot | TwoShot, Rig::Shm) | (Hierarchical, Rig::Namespaces) => rig.jobs(&[2, 5]),
+            (HierarchicalSliced, Rig::Namespaces) => vec![Job::placed(&[0, 1, 2, 1, 0, 2, 1])],
+            // These serve only one node, or only several nodes with several ranks.
+            (OneShot | TwoShot | Hierarchical | HierarchicalSliced, _) => continue,
+            // These take other steps unless the size is a power of two.
+            (RecursiveDoubling | HalvingDoubling, _) if !is_emulated() => rig.jobs(&[3, 4]),
+            _ => rig.jobs(if is_emulated() { &[3] } else { &[5] }),
+        };
+        for job in jobs {
+            job.algorithm(algorithm).run(|mut comm| check_algorithm(&mut comm, algorithm));
+        }
+    }
+}
+
+/// Checks at several lengths each call that the algorithm turns out to serve.
+fn check_algorithm(comm: &mut Communicator, algorithm: Algorithm) {
+    let long = large_bytes() / 8 + 1;
+    let (shard, mut served) = (long / comm.size(), 0);
+    let mut checker = Checker::new(comm);
+    let mut sweep = |long: usize, check: &dyn Fn(&mut Checker<'_>, usize)| {
+        check(&mut checker, 3);
+        if checker.comm.last_algorithm() == Some(algorithm) {
+            served += 1;
+            [0, 1031, long].into_iter().for_each(|len| check(&mut checker, len));
+        }
+    };
+    for call in Reduce::ALL {
+        let long = if matches!(call, Reduce::All | Reduce::ToRoot) { long } else { shard };
+        sweep(long, &|checker, len| checker.reduces::<u64>(call, Op::Sum, len));
+        sweep(long / 8, &|checker, len| checker.reduces::<f32>(call, Op::Avg, len));
+    }
+    for call in Move::ALL {
+        let long = if call == Move::Broadcast { long } else { shard };
+        sweep(long, &|checker, len| checker.moves::<u64>(call, len));
+    }
+    sweep(0, &|checker, _| checker.comm.barrier().unwrap());
+    assert!(served > 0, "{algorithm} served no call");
+}
+
+/// A link's counters start 100 before their wrap, and its eager credit wraps at 256.
+fn counters_wrap(rig: Rig) {
+    for job in rig.jobs(&[2]) {
+        job.run(|mut comm| {
+            let (rank, size) = (comm.rank(), comm.size());
+            let (mut input, mut output) = ([0], [0]);
+            for round in 0..700 {
+                input[0] = mix(round, rank);
+                comm.all_reduce(&input, &mut output, Op::BitXor).unwrap();
+                assert_eq!(output[0], (0..size).fold(0, |all, rank| all ^ mix(round, rank)));
+            }
+            // Each call takes at least one grant in each direction.
+            let mut checker = Checker::new(&mut comm);
+            checker.kinds = &[Kind::Heap];
+            for _ in 0..650 {
+                checker.moves::<u64>(Move::AllGather, 600);
+            }
+        });
+    }
+}
+
+fn messages_keep_their_order(rig: Rig) {
+    for job in rig.jobs(&[3]) {
+        job.run(|mut comm| {
+            let (rank, size) = (comm.rank(), comm.size());
+            let message = |from: usize, nth: u64| {
+                let len = [0, 1, 40, 1024, 1025, 7, 40_000, 3][(nth % 8) as usize];
+                pattern::<u32>(mix(nth, from), len)
+            };
+            // Senders run as far ahead as the link lets them, and collectives come in between.
+            for burst in [0..3, 3..300] {
+                if rank == 0 {
+                    for (from, nth) in
+                        (1..size).flat_map(|from| burst.clone().map(move |n| (from, n)))
+                    {
+                        let expected = message(from, nth);
+                        let mut data = vec![0u32; expected.len()];
+                        comm.recv(&mut data, from).unwrap();
+                        assert_same(&data, &expected, format!("message {nth} from {from}"));
+                    }
+                } else {
+                    burst.for_each(|nth| comm.send(&message(rank, nth), 0).unwrap());
+                }
+                Checker::new(&mut comm).reduces::<i32>(Reduce::All, Op::Sum, 10);
+            }
+            // Each half of a send_recv pairs with a plain call, and has a length of its own.
+            let (long, short) = (message(0, 6), message(1, 2));
+            let mut data = vec![0u32; if rank == 1 { long.len() } else { short.len() }];
+            match rank {
+                0 => comm.send(&long, 1).unwrap(),
+                1 => comm.send_recv(&short, 2, &mut data, 0).unwrap(),
+                2 => comm.recv(&mut data, 1).unwrap(),
+                _ => {}
+            }
+            if let 1 | 2 = rank {
+                assert_same(&data, if rank == 1 { &long } else { &short }, "the relay");
+            }
+        });
+    }
+}
+
+fn a_barrier_waits_for_the_last_rank(rig: Rig) {
+    fn host_clock() -> [i64; 2] {
+        let mut now = libc::timespec { tv_sec: 0, tv_nsec: 0 };
+        // SAFETY: `now` is valid for writing.
+        assert_eq!(unsafe { libc::clock_gettime(libc::CLOCK_MONOTONIC, &mut now) }, 0);
+        [now.tv_sec, now.tv_nsec]
+    }
+    for job in rig.jobs(&[5]) {
+        job.run(|mut comm| {
+            for late in 0..comm.size() {
+                if comm.rank() == late {
+                    thread::sleep(Duration::from_millis(20));
+                }
+                let mut entered = [host_clock()];
+                comm.barrier().unwrap();
+                let left = host_clock();
+                comm.broadcast(&mut entered, late).unwrap();
+                assert!(left >= entered[0], "left before rank {late} came");
+            }
+        });
+    }
+}
+
+fn uneven_all_to_all_in_large_groups(rig: Rig) {
+    for &size in if is_emulated() { &[17][..] } else { &[16, 17, 33] } {
+        rig.job(size).run(|mut comm| {
+            let draw = |from, to| usize::try_from(mix(seed(), from * size + to) >> 32).unwrap();
+            let dense = |from, to| 1 + draw(from, to) % 1500;
+            let sparse = |from, to| if draw(from, to) % 7 == 0 { dense(from, to) * 8 } else { 0 };
+            let huge = large_bytes() / 4;
+            let matrices: [(&str, &dyn Fn(usize, usize) -> usize); 6] = [
+                ("all zero", &|_, _| 0),
+                ("sparse", &sparse),
+                ("a zero row", &|from, to| if from == 3 { 0 } else { dense(from, to) }),
+                ("a zero column", &|from, to| if to == 0 { 0 } else { dense(from, to) }),
+                ("one huge entry", &|from, to| if (from, to) == (size - 1, 2) { huge } else { 1 }),
+                ("one column only", &|_, to| if to == 5 { 9000 } else { 0 }),
+            ];
+            let mut checker = Checker::new(&mut comm);
+            for (name, matrix) in matrices {
+                checker.all_to_all_v::<u32>(name, matrix);
+            }
+        });
+    }
+}
