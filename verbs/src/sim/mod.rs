@@ -112,6 +112,15 @@ impl Fabric {
         self.with(device, |world, nic| world.nics[nic].stats)
     }
 
+    /// Makes the requests that are posted on `device` from now on start no earlier than `time` from
+    /// now. This stands for work that the poster does first, in no virtual time.
+    pub fn delay_posts(&self, device: &Device, time: Duration) {
+        self.with(device, |world, nic| {
+            let free = &mut world.nics[nic].engine_free;
+            *free = (*free).max(world.now + picoseconds(time));
+        });
+    }
+
     /// Lets `skip` more calls of this kind through, then fails one with `errno`.
     pub fn fail_call(&self, device: &Device, call: Call, skip: u64, errno: i32) {
         self.with(device, |world, nic| world.nics[nic].call_faults.push((call, skip, errno)));

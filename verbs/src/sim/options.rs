@@ -51,8 +51,9 @@ pub struct FabricOptions {
     pub scramble: bool,
     /// The model of time.
     pub timing: Timing,
-    /// If false, requests of more than 8 KiB are checked and timed but their bytes are not
-    /// touched, so their addresses need no memory behind them. By default true.
+    /// If false, requests of more than 8 KiB and writes to a region with relaxed ordering are
+    /// checked and timed, but their bytes are not moved, so their addresses need no memory behind
+    /// them. By default true.
     pub move_payloads: bool,
     /// Whether it is a violation for a message to find no receive posted, or its queue pair not yet
     /// connected. Either stalls a real sender. By default false.

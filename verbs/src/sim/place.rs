@@ -112,6 +112,17 @@ impl World {
         self.options.move_payloads || request_bytes <= ALWAYS_MOVED_BYTES
     }
 
+    /// Whether a run for timing can leave out a request, however short. Its destination would
+    /// otherwise take a page of memory, or a huge one.
+    fn is_payload(&self, opcode: Opcode) -> bool {
+        let (Opcode::Write(remote) | Opcode::WriteWithImm(remote, _)) = opcode else {
+            return false;
+        };
+        let region = self.regions.get(remote.rkey as usize / 2);
+        !self.options.move_payloads
+            && region.is_some_and(|region| region.access.contains(Access::RELAXED_ORDERING))
+    }
+
     /// A NIC would go on using the pinned pages, and nobody would know. The check is a system
     /// call, so a run for timing makes it only for long ranges.
     fn check_mapped(&mut self, nic: usize, addr: u64, bytes: u64) -> bool {
@@ -168,7 +179,7 @@ impl World {
     ) {
         let (qp, responder) = (&self.qps[handle], &self.qps[peer]);
         let work = qp.sends.work(number);
-        if !self.touches(work.bytes) {
+        if !self.touches(work.bytes) || self.is_payload(work.opcode) {
             return;
         }
         let bytes = u32::try_from(work.bytes).expect("checked against the port's limit");
