@@ -13,23 +13,17 @@ use crate::request::{Extra, Request};
 use crate::schedule::{Collective, Layout, Shape};
 
 /// A range of the caller's memory.
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy)]
 pub(crate) struct Span {
     pub(crate) start: *mut u8,
     pub(crate) bytes: u64,
 }
 
-/// All that decides the steps of a call whose layout is even.
-#[derive(Clone, Copy, PartialEq)]
-pub(crate) struct Descriptor {
+pub(crate) struct Call {
     pub(crate) digest: Digest,
     pub(crate) shape: Shape,
     pub(crate) input: Span,
     pub(crate) output: Span,
-}
-
-pub(crate) struct Call {
-    pub(crate) descriptor: Descriptor,
     /// `None` if the call only moves data, in which case its schedule counts bytes.
     pub(crate) reduction: Option<Reduction>,
     /// Bytes in one of the elements that the digest counts.
@@ -56,6 +50,12 @@ pub(crate) struct Seat {
 type Checked<T> = Result<T, String>;
 
 impl Call {
+    /// Stands in for the current call before the first.
+    pub(crate) fn none() -> Call {
+        let alone = Seat { rank: 0, size: 1, reproducible: false };
+        Call::describe(&Request::barrier(), alone).expect("a barrier has no arguments to refuse")
+    }
+
     pub(crate) fn layout(&self) -> Layout<'_> {
         match &self.offsets {
             Offsets::Even => Layout::Even,
@@ -106,8 +106,16 @@ impl Call {
             in_place: request.input.is_none(),
         };
         let span = |view: View| Span { start: view.start, bytes: view.len as u64 * elem_bytes };
-        let descriptor = Descriptor { digest, shape, input: span(input), output: span(output) };
-        Ok(Call { descriptor, reduction, unit_bytes: dtype.map_or(1, Dtype::bytes), offsets })
+        let (input, output) = (span(input), span(output));
+        Ok(Call {
+            digest,
+            shape,
+            input,
+            output,
+            reduction,
+            unit_bytes: dtype.map_or(1, Dtype::bytes),
+            offsets,
+        })
     }
 }
 

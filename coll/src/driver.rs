@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 use ringspan_proto::control::{Notice, Service};
 
 use crate::engine::{Cpu, Progress};
-use crate::rank::{Rank, Running};
+use crate::rank::Rank;
 use crate::request::Request;
 use crate::{Error, Result};
 
@@ -79,20 +79,17 @@ impl Driver {
         let guard = Unwind(self);
         // SAFETY: `request` outlives this function, which returns only once the call is done or has
         // failed, and `guard` abandons the call if it unwinds instead.
-        let outcome = match unsafe { guard.0.rank.start(request) } {
-            Ok(mut running) => guard.0.complete(&mut running),
-            Err(error) => Err(error),
-        };
+        let outcome = unsafe { guard.0.rank.start(request) }.and_then(|()| guard.0.complete());
         std::mem::forget(guard);
         self.send_commands();
         outcome
     }
 
     #[inline]
-    fn complete(&mut self, running: &mut Running) -> Result<()> {
+    fn complete(&mut self) -> Result<()> {
         let (mut idle_sweeps, mut idle_since, mut sleep_until) = (0, None, None);
         loop {
-            match self.rank.advance(running) {
+            match self.rank.advance() {
                 Progress::Done => return Ok(()),
                 Progress::Moved => (idle_sweeps, idle_since) = (0, None),
                 Progress::Idle if self.exchange() => {}
@@ -101,7 +98,7 @@ impl Driver {
                     std::hint::spin_loop();
                 }
                 Progress::Idle => {
-                    sleep_until = self.wait(running, &mut idle_since, sleep_until)?;
+                    sleep_until = self.wait(&mut idle_since, sleep_until)?;
                     continue;
                 }
             }
@@ -116,7 +113,6 @@ impl Driver {
     #[inline(never)]
     fn wait(
         &mut self,
-        running: &mut Running,
         idle_since: &mut Option<Duration>,
         sleep_until: Option<Duration>,
     ) -> Result<Option<Duration>> {
@@ -125,7 +121,7 @@ impl Driver {
             self.sleep(until.saturating_sub(now));
             return Ok(None);
         }
-        let until = self.rank.handle_idle(running, now)?;
+        let until = self.rank.handle_idle(now)?;
         if until <= now || now - *idle_since.get_or_insert(now) < YIELD_TIME {
             std::thread::yield_now();
             return Ok(None);

@@ -21,7 +21,7 @@ impl<T: Pod, A: AsMut<[T]> + ?Sized> Output<T> for A {}
 
 pub(crate) mod sealed {
     /// Where some elements are.
-    #[derive(Clone, Copy, Default)]
+    #[derive(Clone, Copy, Default, PartialEq)]
     pub struct View {
         pub(crate) start: *mut u8,
         pub(crate) len: usize,
@@ -73,7 +73,7 @@ impl<T: Pod> Buffer<T> {
             }
         };
         let region = memory::Region::alloc(bytes, shareable).map_err(Error::system)?;
-        mesh.resolve(region.start(), bytes as u64);
+        mesh.pin(&region);
         Ok(Buffer { region, len, elements: PhantomData })
     }
 }
@@ -128,7 +128,7 @@ impl Region {
         }
         // SAFETY: the range does not wrap, and the caller keeps it mapped.
         let region = unsafe { memory::Region::borrow(start, bytes) };
-        mesh.resolve(start, bytes as u64);
+        mesh.pin(&region);
         Ok(Region(region))
     }
 }

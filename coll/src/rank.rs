@@ -12,22 +12,13 @@ use ringspan_proto::{Digest, Lane, Mesh, Roster, Tag};
 
 use crate::call::{Call, Seat};
 use crate::engine::{Engine, Executor, Fault, Progress, Tags};
-use crate::request::Request;
+use crate::request::{Request, Signature};
 use crate::schedule::{Collective, Layout};
 use crate::watch::{Awaited, Watch, Watched};
 use crate::{Error, Result, report};
 
 /// How long a failing rank lets messages of its earlier calls leave, which peers may still need.
 const DRAIN_TIME: Duration = Duration::from_millis(100);
-
-/// A call that is under way.
-pub(crate) struct Running {
-    call: Call,
-    tags: Tags,
-    watched: Watched,
-    /// The failure that it will end with, and the latest time at which it does.
-    ending: Option<Box<(Failure, Duration)>>,
-}
 
 pub(crate) struct Rank<E> {
     pub(crate) seat: Seat,
@@ -38,12 +29,17 @@ pub(crate) struct Rank<E> {
     pub(crate) watch: Watch,
     /// The number of the first collective, and of the first message between two ranks.
     first_seq: u64,
-    /// The number of the current collective, or else of the next.
-    collective_seq: u64,
+
     /// The numbers of the next messages to and from each peer.
     pair_seqs: BTreeMap<u32, [u64; 2]>,
     /// A fault in making a connection, which the current or next call must report.
     fault: Option<Box<Fault>>,
+    /// The current or last call.
+    watched: Watched,
+    /// Its arguments, if the engine can run it again without planning it.
+    repeatable: Option<Signature>,
+    /// The failure that it will end with, and the latest time at which it does.
+    ending: Option<Box<(Failure, Duration)>>,
     pub(crate) poison: Option<Error>,
 }
 
@@ -56,8 +52,9 @@ impl<E: Executor> Rank<E> {
         watch: Watch,
         first_seq: u64,
     ) -> Self {
-        let (pair_seqs, fault, poison) = Default::default();
-        let collective_seq = first_seq;
+        let (pair_seqs, fault, repeatable, ending, poison) = Default::default();
+        let watched =
+            Watched { tag: Tag::default(), lane: Lane::Collective, collective_seq: first_seq };
         Rank {
             seat,
             roster,
@@ -65,9 +62,11 @@ impl<E: Executor> Rank<E> {
             engine,
             watch,
             first_seq,
-            collective_seq,
             pair_seqs,
             fault,
+            watched,
+            repeatable,
+            ending,
             poison,
         }
     }
@@ -77,33 +76,48 @@ impl<E: Executor> Rank<E> {
     /// The request's borrows must last until `advance` is done, `handle_idle` fails or `abandon`
     /// has been called.
     #[inline]
-    pub(crate) unsafe fn start(&mut self, request: &Request<'_>) -> Result<Running> {
+    pub(crate) unsafe fn start(&mut self, request: &Request<'_>) -> Result<()> {
         if let Some(poison) = &self.poison {
             return Err(poison.clone());
         }
-        let call = match Call::describe(request, self.seat) {
-            Ok(call) => call,
-            Err(reason) => return Err(self.reject(request.collective, reason)),
-        };
-        let tags = self.number(&call);
-        let tag =
-            if tags.lane == Lane::Pair && request.output.len > 0 { tags.recv } else { tags.send };
-        let watched = Watched { tag, lane: tags.lane, collective_seq: self.collective_seq };
+        if self.repeatable.is_some() && self.repeatable == request.signature() {
+            self.watched.tag.seq = self.watched.collective_seq;
+            // SAFETY: the caller keeps the buffers, which are the last call's, borrowed.
+            unsafe { self.engine.repeat(self.watched.tag.seq, &self.mesh) };
+        } else {
+            // SAFETY: the caller's promise is passed on.
+            unsafe { self.plan(request)? };
+        }
         self.watch.activity.toggle();
         self.watch.note_progress();
-        if let Some(verdict) = self.watch.doom(&watched) {
-            return Err(self.fail(verdict.clone()));
+        match self.watch.doom(&self.watched) {
+            Some(verdict) => Err(self.fail(verdict.clone())),
+            None => Ok(()),
         }
+    }
+
+    /// # Safety
+    ///
+    /// As for `start`.
+    #[inline(never)]
+    unsafe fn plan(&mut self, request: &Request<'_>) -> Result<()> {
+        let call = Call::describe(request, self.seat)
+            .map_err(|reason| self.reject(request.collective, reason))?;
+        let tags = self.number(&call);
+        let receives = tags.lane == Lane::Pair && request.output.len > 0;
+        (self.watched.tag, self.watched.lane) =
+            (if receives { tags.recv } else { tags.send }, tags.lane);
         // SAFETY: the caller keeps the buffers borrowed for as long as the engine needs them.
-        if let Err(fault) = unsafe { self.engine.start(&call, &tags, &mut self.mesh) } {
-            self.fault = Some(fault);
+        match unsafe { self.engine.start(call, tags, &mut self.mesh) } {
+            Ok(fits) => self.repeatable = request.signature().filter(|_| fits),
+            Err(fault) => (self.repeatable, self.fault) = (None, Some(fault)),
         }
-        Ok(Running { call, tags, watched, ending: None })
+        Ok(())
     }
 
     #[inline]
     fn number(&mut self, call: &Call) -> Tags {
-        let tag = Tag { seq: self.collective_seq, digest: call.descriptor.digest };
+        let tag = Tag { seq: self.watched.collective_seq, digest: call.digest };
         let Layout::Peers { send, recv } = call.layout() else {
             return Tags { lane: Lane::Collective, send: tag, recv: tag };
         };
@@ -123,8 +137,8 @@ impl<E: Executor> Rank<E> {
     #[cold]
     fn reject(&mut self, collective: Collective, reason: String) -> Error {
         if collective != Collective::SendRecv {
-            let seq = self.collective_seq;
-            self.collective_seq = seq.wrapping_add(1);
+            let seq = self.watched.collective_seq;
+            self.watched.collective_seq = seq.wrapping_add(1);
             let digest = Digest { collective: collective as u8, ..Digest::default() };
             let cause = Cause::Rejected { rank: self.seat.rank, reason: reason.clone() };
             let failure = Failure { from_seq: seq, call: Some(Tag { seq, digest }), cause };
@@ -134,17 +148,17 @@ impl<E: Executor> Rank<E> {
     }
 
     #[inline]
-    pub(crate) fn advance(&mut self, running: &Running) -> Progress {
-        if self.fault.is_none() && !self.watch.is_halted() && running.ending.is_none() {
-            match self.engine.sweep(&running.call, &running.tags, &mut self.mesh) {
+    pub(crate) fn advance(&mut self) -> Progress {
+        if self.fault.is_none() && !self.watch.is_halted() && self.ending.is_none() {
+            match self.engine.sweep(&mut self.mesh) {
                 Ok(Progress::Idle) => return Progress::Idle,
                 Ok(Progress::Moved) => {
                     self.watch.note_progress();
                     return Progress::Moved;
                 }
                 Ok(Progress::Done) => {
-                    let step = u64::from(running.tags.lane == Lane::Collective);
-                    self.collective_seq = self.collective_seq.wrapping_add(step);
+                    let step = u64::from(self.watched.lane == Lane::Collective);
+                    self.watched.collective_seq = self.watched.collective_seq.wrapping_add(step);
                     self.engine.finish();
                     self.watch.activity.toggle();
                     return Progress::Done;
@@ -153,7 +167,7 @@ impl<E: Executor> Rank<E> {
             }
         }
         if let Some(fault) = self.fault.take() {
-            self.watch.handle_fault(&running.watched, &fault);
+            self.watch.handle_fault(&self.watched, &fault);
         }
         Progress::Idle
     }
@@ -171,7 +185,9 @@ impl<E: Executor> Rank<E> {
                 }
             }
             Event::Gone(peer, how) => drop(self.watch.gone.insert(peer, how)),
-            Event::Rejected(failure) => self.watch.handle_rejection(failure, self.collective_seq),
+            Event::Rejected(failure) => {
+                self.watch.handle_rejection(failure, self.watched.collective_seq)
+            }
             Event::Failed(failure) => self.watch.handle_verdict(failure),
             Event::Note { .. } | Event::Started(_) => {}
         }
@@ -187,15 +203,22 @@ impl<E: Executor> Rank<E> {
     }
 
     /// Gives the time by which to look again, or the error with which the call has ended.
-    pub(crate) fn handle_idle(&mut self, running: &mut Running, now: Duration) -> Result<Duration> {
-        let (failure, by) = match running.ending.take() {
+    pub(crate) fn handle_idle(&mut self, now: Duration) -> Result<Duration> {
+        let (failure, by) = match self.ending.take() {
             Some(ending) => *ending,
             None => {
+                let is_live = |(peer, _): &(u32, _)| !self.watch.gone.contains_key(peer);
+                if self.watch.is_stuck(now)
+                    && let Some((peer, error)) = { self.mesh.broken().find(is_live) }
+                {
+                    let fault = Fault::new(Some(peer), None, error.clone());
+                    self.watch.handle_fault(&self.watched, &fault);
+                }
                 let awaited = self.engine.awaited().map(|(peer, channel)| Awaited {
                     peer,
                     reports_close: self.mesh.reports_close(channel),
                 });
-                match self.watch.handle_idle(now, &running.watched, awaited) {
+                match self.watch.handle_idle(now, &self.watched, awaited) {
                     Ok(again) => return Ok(again),
                     Err(failure) => (failure, now + DRAIN_TIME),
                 }
@@ -204,7 +227,7 @@ impl<E: Executor> Rank<E> {
         if now >= by || self.poll_drained() {
             return Err(self.fail(failure));
         }
-        running.ending = Some(Box::new((failure, by)));
+        self.ending = Some(Box::new((failure, by)));
         Ok(by)
     }
 

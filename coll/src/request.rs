@@ -33,6 +33,29 @@ pub(crate) enum Extra<'a> {
     Peers { to: Option<usize>, from: Option<usize> },
 }
 
+/// All the arguments of a request that has no counts or peers.
+#[derive(PartialEq)]
+pub(crate) struct Signature {
+    input: Option<View>,
+    output: View,
+    root: usize,
+    elem_bytes: usize,
+    kind: (Collective, Option<Dtype>, Option<Op>),
+}
+
+impl Request<'_> {
+    #[inline]
+    pub(crate) fn signature(&self) -> Option<Signature> {
+        let &Request { collective, dtype, elem_bytes, op, input, output, .. } = self;
+        let root = match self.extra {
+            Extra::None => 0,
+            Extra::Root(root) => root,
+            _ => return None,
+        };
+        Some(Signature { input, output, root, elem_bytes, kind: (collective, dtype, op) })
+    }
+}
+
 #[allow(missing_docs)]
 impl<'a> Request<'a> {
     #[inline]

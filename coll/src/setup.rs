@@ -26,9 +26,9 @@ const TCP_COST: LinkCost = LinkCost {
     eager_bytes: u64::MAX,
 };
 
-fn verbs_cost(gbps: u32) -> LinkCost {
+pub(crate) fn verbs_cost(gbps: u32) -> LinkCost {
     let bytes_per_ns = f64::from(gbps.max(1)) / 8.0;
-    LinkCost { latency_ns: 1500.0, message_ns: 150.0, bytes_per_ns, eager_bytes: EAGER_BYTES }
+    LinkCost { latency_ns: 1000.0, message_ns: 100.0, bytes_per_ns, eager_bytes: EAGER_BYTES }
 }
 
 /// How a job's ranks are connected.

@@ -25,7 +25,7 @@ pub(crate) mod shm {
     pub(crate) const SLOT_BYTES: u64 = 32 << 10;
     /// The most that one cell lends.
     pub(crate) const LEND_BYTES: u64 = 512 << 10;
-    /// From this size a cross-process copy beats two copies through a slot.
+    /// From this size a cross-process copy is worth its system call.
     pub(crate) const PULL_BYTES: u64 = 64 << 10;
     /// How many of a peer's regions stay mapped.
     pub(crate) const SHARES: usize = 32;

@@ -177,16 +177,28 @@ impl Mesh {
         channel.route == Route::Tcp && self.tcp.is_connected(channel.index)
     }
 
-    /// Looks a buffer up in the table of regions, registering its region on first use.
-    #[inline]
-    pub fn resolve(&self, start: *const u8, bytes: u64) -> Memory {
-        if bytes <= EAGER_BYTES { Memory::default() } else { self.look_up(start, bytes) }
+    /// Connections that have failed, whether or not a transfer has met their error. A small message
+    /// is finished once it is posted, so its sender may need nothing more from the one that lost it.
+    pub fn broken(&self) -> impl Iterator<Item = (u32, &Error)> {
+        self.verbs.iter().flat_map(VerbsLink::broken)
     }
 
-    fn look_up(&self, start: *const u8, bytes: u64) -> Memory {
-        let region = Region::containing(start, to_usize(bytes));
-        let keys = self.verbs.as_ref().zip(region.as_ref()).and_then(|(link, it)| link.keys(it));
-        Memory { region, keys }
+    /// Registers a region with this rank's NICs now, and not in the first call that uses it.
+    pub fn pin(&self, region: &Region) {
+        if let Some(verbs) = self.verbs.as_ref().filter(|_| region.bytes() as u64 > EAGER_BYTES) {
+            verbs.keys(region);
+        }
+    }
+
+    /// Looks a buffer up in the table of regions, and fills in `memory`, which must be clear.
+    #[inline]
+    pub fn resolve(&self, memory: &mut Memory, start: *const u8, bytes: u64) {
+        if bytes > EAGER_BYTES
+            && let Some(region) = Region::containing(start, to_usize(bytes))
+        {
+            memory.keys = self.verbs.as_ref().and_then(|verbs| verbs.keys(&region));
+            memory.region = Some(region);
+        }
     }
 
     /// Takes in completions, and says whether there were any.

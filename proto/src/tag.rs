@@ -55,9 +55,10 @@ pub fn precedes(a: u64, b: u64) -> bool {
 
 /// Each lane is a connection of its own, so a message that nobody has asked for yet cannot stand
 /// in the way of a collective.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum Lane {
     /// Calls that the whole group makes.
+    #[default]
     Collective,
     /// Send and receive.
     Pair,

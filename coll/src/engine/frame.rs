@@ -11,7 +11,7 @@ use crate::kernel::Form;
 use crate::schedule::{Loc, Place, Step};
 
 /// The tags of what a call sends and receives. They differ only between send and receive.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 pub(crate) struct Tags {
     pub(crate) lane: Lane,
     pub(crate) send: Tag,
@@ -44,19 +44,21 @@ pub(super) struct Frame<'a> {
     pub(super) call: &'a Call,
     pub(super) tags: &'a Tags,
     pub(super) scratch: Span,
+    /// The call's memory cannot stay in the cache, so its output may as well be written past it.
+    pub(super) streaming: bool,
 }
 
 impl Frame<'_> {
     fn shift(&self, partial: bool) -> u32 {
-        let shape = &self.call.descriptor.shape;
+        let shape = &self.call.shape;
         shape.elem_bytes.trailing_zeros() + u32::from(partial && shape.wide)
     }
 
     /// Every unsafe block of the engine rests on the check made here.
     fn operand(&self, loc: Loc, elems: u64) -> Operand {
         let span = match loc.place {
-            Place::Input => self.call.descriptor.input,
-            Place::Output => self.call.descriptor.output,
+            Place::Input => self.call.input,
+            Place::Output => self.call.output,
             Place::Scratch => self.scratch,
         };
         let shift = self.shift(loc.place == Place::Scratch);
@@ -97,6 +99,7 @@ impl Frame<'_> {
                     elems,
                     with: with.map(|with| self.operand(with, elems)),
                     into: Some(target),
+                    streaming: self.streaming && into.place == Place::Output,
                     computes: with.is_some()
                         || shift != target.shift
                         || (finishes && self.call.reduction.is_some()),
@@ -108,7 +111,9 @@ impl Frame<'_> {
             Step::Local { elems, from, with, into } => {
                 let (computes, into) = (self.call.reduction.is_some(), self.operand(into, elems));
                 let with = with.map(|with| self.operand(with, elems));
-                let task = Task { with, into: Some(into), computes, ..sourced(from, elems) };
+                let streaming = self.streaming && into.place == Place::Output;
+                let task =
+                    Task { with, into: Some(into), computes, streaming, ..sourced(from, elems) };
                 if !computes && task.from.is_some_and(|from| from.start == into.start) {
                     return Ok(None);
                 }

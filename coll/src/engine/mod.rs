@@ -20,14 +20,14 @@ pub(crate) use executor::{Cpu, Executor};
 pub(crate) use frame::Tags;
 use frame::{Frame, Memories};
 use ringspan_proto::limits::to_usize;
-use ringspan_proto::memory::{Listed, Memory, Region};
+use ringspan_proto::memory::{Listed, Region};
 use ringspan_proto::{Channel, Mesh, Tag, Transfer};
 use task::{Kind, Task};
 use window::Window;
 
-use crate::call::{Call, Descriptor, Span};
+use crate::call::{Call, Span};
 use crate::kernel;
-use crate::schedule::{Algorithm, Layout, Place, SCRATCH_BYTES, Schedule, Step, Table, Topology};
+use crate::schedule::{Algorithm, SCRATCH_BYTES, Schedule, Step, Table, Topology};
 
 /// The most local work between two looks at the links.
 const LOCAL_BYTES: u64 = 128 << 10;
@@ -68,20 +68,22 @@ pub(crate) struct Engine<E> {
     pub(crate) stats: Stats,
     scratch: Listed,
     memories: Memories,
+    call: Call,
+    tags: Tags,
     window: Window,
     schedule: Option<Schedule>,
     /// The pass that is being admitted, how much of it has been, and the number of the next.
     steps: Vec<Step>,
     admitted: usize,
     next_pass: u64,
-    /// The last call and its number of tasks, if they are all still in the window's slots.
-    prepared: Option<(Descriptor, usize)>,
-    /// From this size an output cannot stay in the cache, and is written past it.
+    /// The call's number of tasks, if they all fit the window at once and so stay in its slots.
+    resident: Option<usize>,
+    /// A call whose input and output together are this large cannot stay in its share of the cache.
     streaming_bytes: u64,
 }
 
-// SAFETY: the pointers in the window and in `prepared` are used only during the call that borrows
-// their memory; afterwards they are just compared.
+// SAFETY: the pointers in the call and in the window are used only while that call borrows their
+// memory.
 unsafe impl<E: Send> Send for Engine<E> {}
 
 impl<E: Executor> Engine<E> {
@@ -92,10 +94,8 @@ impl<E: Executor> Engine<E> {
         mesh: &Mesh,
     ) -> ringspan_proto::Result<Self> {
         let scratch = Region::alloc(to_usize(SCRATCH_BYTES), mesh.shares_memory())?;
-        let memories = Memories {
-            scratch: mesh.resolve(scratch.start(), SCRATCH_BYTES),
-            ..Memories::default()
-        };
+        let mut memories = Memories::default();
+        mesh.resolve(&mut memories.scratch, scratch.start(), SCRATCH_BYTES);
         Ok(Engine {
             rank,
             topology,
@@ -104,12 +104,14 @@ impl<E: Executor> Engine<E> {
             stats: Stats::default(),
             scratch,
             memories,
+            call: Call::none(),
+            tags: Tags::default(),
             window: Window::new(),
             schedule: None,
             steps: Vec::new(),
             admitted: 0,
             next_pass: 0,
-            prepared: None,
+            resident: None,
             streaming_bytes: kernel::cache_bytes() / 2,
         })
     }
@@ -118,51 +120,60 @@ impl<E: Executor> Engine<E> {
         self.schedule.as_ref().map(Schedule::algorithm)
     }
 
-    /// Starts a call, when the last is done.
+    /// Starts a call, when the last is done, and says whether it can be repeated.
     ///
     /// # Safety
     ///
     /// The call's input must stay readable and its output writable, and both otherwise unused, until
-    /// a sweep is `Done` or the mesh is aborted. Each sweep must be given the same call and tags.
-    #[inline]
+    /// a sweep is `Done` or the mesh is aborted.
     pub(crate) unsafe fn start(
         &mut self,
-        call: &Call,
-        tags: &Tags,
+        call: Call,
+        tags: Tags,
         mesh: &mut Mesh,
-    ) -> Result<(), Box<Fault>> {
-        let Descriptor { input, output, shape, .. } = &call.descriptor;
-        self.memories.input = mesh.resolve(input.start, input.bytes);
-        self.memories.output = mesh.resolve(output.start, output.bytes);
-        if let Some((descriptor, tasks)) = &self.prepared
-            && *descriptor == call.descriptor
-        {
-            self.window.rewind(*tasks, tags.send.seq);
-            return Ok(());
-        }
-        self.prepared = None;
-        self.schedule = Some(self.table.schedule(self.rank, *shape, call.layout()));
+    ) -> Result<bool, Box<Fault>> {
+        self.schedule = Some(self.table.schedule(self.rank, call.shape, call.layout()));
+        (self.call, self.tags, self.resident) = (call, tags, None);
         self.steps.clear();
         (self.admitted, self.next_pass) = (0, 0);
-        self.admit(call, tags, mesh)?;
-        if !self.window.is_full() && matches!(call.layout(), Layout::Even) {
-            self.prepared = Some((call.descriptor, self.window.len()));
-        }
-        Ok(())
+        self.resolve(mesh);
+        self.admit(mesh)?;
+        self.resident = (!self.window.is_full()).then_some(self.window.len());
+        Ok(self.resident.is_some())
+    }
+
+    /// Starts the last call again under a new number, without planning it.
+    ///
+    /// # Safety
+    ///
+    /// As for `start`, which must have said that it can be repeated.
+    #[inline]
+    pub(crate) unsafe fn repeat(&mut self, seq: u64, mesh: &Mesh) {
+        self.resolve(mesh);
+        self.window.rewind(self.resident.unwrap_or(0), seq);
+    }
+
+    /// The same addresses may be another region by now, or none.
+    #[inline]
+    fn resolve(&mut self, mesh: &Mesh) {
+        let Call { input, output, .. } = &self.call;
+        mesh.resolve(&mut self.memories.input, input.start, input.bytes);
+        mesh.resolve(&mut self.memories.output, output.start, output.bytes);
     }
 
     /// Lets go of the caller's regions.
     #[inline]
     pub(crate) fn finish(&mut self) {
-        self.memories.input = Memory::default();
-        self.memories.output = Memory::default();
+        self.memories.input.clear();
+        self.memories.output.clear();
     }
 
     /// Fills the window from the schedule.
-    fn admit(&mut self, call: &Call, tags: &Tags, mesh: &mut Mesh) -> Result<(), Box<Fault>> {
-        let Some(schedule) = &self.schedule else { return Ok(()) };
+    fn admit(&mut self, mesh: &mut Mesh) -> Result<(), Box<Fault>> {
+        let (Some(schedule), call) = (&self.schedule, &self.call) else { return Ok(()) };
         let scratch = Span { start: self.scratch.start(), bytes: SCRATCH_BYTES };
-        let frame = Frame { call, tags, scratch };
+        let streaming = call.input.bytes + call.output.bytes >= self.streaming_bytes;
+        let frame = Frame { call, tags: &self.tags, scratch, streaming };
         while !self.window.is_full() {
             if let Some(&step) = self.steps.get(self.admitted) {
                 self.admitted += 1;
@@ -182,12 +193,7 @@ impl<E: Executor> Engine<E> {
 
     /// Does all that can be done without waiting.
     #[inline]
-    pub(crate) fn sweep(
-        &mut self,
-        call: &Call,
-        tags: &Tags,
-        mesh: &mut Mesh,
-    ) -> Result<Progress, Box<Fault>> {
+    pub(crate) fn sweep(&mut self, mesh: &mut Mesh) -> Result<Progress, Box<Fault>> {
         let (live, mut moved) =
             (self.window.live, mesh.progress().map_err(|error| Fault::new(None, None, error))?);
         // Pooled slots go to the steps in order, or a later step could starve an earlier one.
@@ -198,7 +204,7 @@ impl<E: Executor> Engine<E> {
             let task = &self.window.tasks[slot];
             let outcome = match task.kind {
                 Kind::Send(channel) => self.send(slot, channel, mesh),
-                Kind::Recv(channel) => self.recv(slot, channel, call, mesh, &mut may_grant),
+                Kind::Recv(channel) => self.recv(slot, channel, mesh, &mut may_grant),
                 Kind::Local => {
                     local = local.or_else(|| Some((slot, self.window.limit(task, task.done)?)));
                     Ok(false)
@@ -213,14 +219,14 @@ impl<E: Executor> Engine<E> {
         }
         // Local work comes last, so that the links are busy meanwhile.
         if let Some((slot, limit)) = local {
-            self.local(slot, limit, call);
+            self.local(slot, limit);
             moved = true;
         }
         mesh.flush();
         if self.window.live != live {
             self.window.compact();
-            if self.prepared.is_none() {
-                self.admit(call, tags, mesh)?;
+            if self.resident.is_none() {
+                self.admit(mesh)?;
             }
         }
         Ok(match self.window.live {
@@ -272,7 +278,6 @@ impl<E: Executor> Engine<E> {
         &mut self,
         slot: usize,
         channel: Channel,
-        call: &Call,
         mesh: &mut Mesh,
         may_grant: &mut bool,
     ) -> ringspan_proto::Result<bool> {
@@ -311,12 +316,9 @@ impl<E: Executor> Engine<E> {
                 (_, true) => &mut self.stats.reduced_bytes,
             } += arrival.bytes;
             if let Some(data) = arrival.data {
-                let streaming = call.descriptor.output.bytes >= self.streaming_bytes;
                 // SAFETY: the link holds the chunk until the release below, and it ends by
                 // `writable`, up to which earlier steps are finished with the task's memory.
-                unsafe {
-                    process(&mut self.executor, call, task, data, done, arrival.bytes, streaming)
-                };
+                unsafe { process(&mut self.executor, &self.call, task, data, done, arrival.bytes) };
             }
             mesh.release(channel, &transfer)?;
             (done, moved) = (done + arrival.bytes, true);
@@ -330,15 +332,14 @@ impl<E: Executor> Engine<E> {
         Ok(moved)
     }
 
-    fn local(&mut self, slot: usize, limit: u64, call: &Call) {
+    fn local(&mut self, slot: usize, limit: u64) {
         let task = &mut self.window.tasks[slot];
         let bytes = LOCAL_BYTES.min(limit - task.done);
         if let Some(from) = task.from {
             let source = from.at(task.done >> task.shift);
-            let streaming = call.descriptor.output.bytes >= self.streaming_bytes;
             // SAFETY: the ranges lie in their buffers, and earlier steps are finished with them up
             // to `limit`.
-            unsafe { process(&mut self.executor, call, task, source, task.done, bytes, streaming) };
+            unsafe { process(&mut self.executor, &self.call, task, source, task.done, bytes) };
         }
         self.stats.local_bytes += bytes;
         task.done += bytes;
@@ -371,10 +372,10 @@ unsafe fn process(
     source: *const u8,
     offset: u64,
     bytes: u64,
-    streaming: bool,
 ) {
     let Some(into) = task.into else { return };
-    let streaming = streaming && into.place == Place::Output && !call.descriptor.shape.in_place;
+    // A result that replaces one of its operands is in the cache already.
+    let streaming = task.streaming && task.with.is_none_or(|with| with.start != into.start);
     let (first, elems) = (offset >> task.shift, to_usize(bytes >> task.shift));
     // SAFETY: the caller's promise is passed on.
     unsafe {

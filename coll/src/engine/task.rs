@@ -50,6 +50,8 @@ pub(super) struct Task {
     pub(super) into: Option<Operand>,
     /// The bytes are computed on, and not just put in their place.
     pub(super) computes: bool,
+    /// The result is written past the cache.
+    pub(super) streaming: bool,
     /// The form of the elements on the wire, or at the source of a local task, and their size as a
     /// shift. Progress is counted in those bytes.
     pub(super) form: Form,
@@ -76,6 +78,7 @@ impl Task {
         with: None,
         into: None,
         computes: false,
+        streaming: false,
         form: Form::Plain,
         shift: 0,
         after: 0,

@@ -43,7 +43,11 @@ impl Window {
             // The slot's last occupant has finished, and the new one is not earlier than anything.
             earlier.after &= !(1 << slot);
             earlier.behind &= !(1 << slot);
-            task.after |= u32::from(task.depends_on(earlier)) << index;
+            if task.depends_on(earlier) {
+                task.after |= 1 << index;
+                // Memory that two steps use in turn is better kept in the cache.
+                (task.streaming, earlier.streaming) = (false, false);
+            }
             if earlier.kind == task.kind {
                 task.behind = 1 << index;
             }
@@ -88,12 +92,15 @@ impl Window {
 
     /// How many of a task's bytes earlier tasks let it process, or `None` if they stop it at
     /// `reached`.
-    #[inline]
+    #[inline(always)]
     pub(super) fn limit(&self, task: &Task, reached: u64) -> Option<u64> {
-        let mut earlier = task.after & self.live;
-        if earlier == 0 {
-            return Some(task.bytes());
+        match task.after & self.live {
+            0 => Some(task.bytes()),
+            earlier => self.limit_under(earlier, task, reached),
         }
+    }
+
+    fn limit_under(&self, mut earlier: u32, task: &Task, reached: u64) -> Option<u64> {
         let mut elems = task.elems;
         while earlier != 0 && elems << task.shift > reached {
             elems =

@@ -17,6 +17,7 @@
 
 mod model;
 mod start;
+mod unbacked;
 
 use std::collections::BTreeSet;
 use std::time::Duration;
@@ -27,9 +28,10 @@ pub use model::{Options, Rates};
 use ringspan_proto::control::sim::Network;
 pub use ringspan_verbs::sim::{DeviceOptions, DeviceStats, Drive, Fabric, FabricOptions, Timing};
 pub use ringspan_verbs::{Device, LinkLayer};
+pub use unbacked::Unbacked;
 
 use crate::engine::Progress;
-use crate::rank::{Rank, Running};
+use crate::rank::Rank;
 pub use crate::request::Request;
 use crate::{Algorithm, Buffer, Error, Result, Stats};
 
@@ -47,7 +49,7 @@ pub struct Cluster {
 struct Node {
     rank: Rank<Modelled>,
     devices: Vec<Device>,
-    running: Option<Running>,
+    in_call: bool,
     /// Its entry in the agenda.
     due: Option<Duration>,
     /// Its core is copying or reducing until then.
@@ -61,7 +63,7 @@ struct Unwind<'a>(&'a mut Cluster);
 impl Drop for Unwind<'_> {
     fn drop(&mut self) {
         for node in &mut self.0.nodes {
-            if node.running.take().is_some() {
+            if std::mem::take(&mut node.in_call) {
                 node.rank.abandon(Error::system("the simulation panicked"));
             }
         }
@@ -83,8 +85,8 @@ impl Cluster {
             // SAFETY: the buffers are borrowed for `'a`, and this function returns or unwinds only
             // once every call has ended or been abandoned.
             match unsafe { guard.0.nodes[index].rank.start(&request) } {
-                Ok(running) => {
-                    guard.0.nodes[index].running = Some(running);
+                Ok(()) => {
+                    guard.0.nodes[index].in_call = true;
                     guard.0.wake(index, start);
                 }
                 Err(error) => results[index] = Err(error),
@@ -96,7 +98,7 @@ impl Cluster {
                 guard.0.agenda.remove(&(due, index));
                 guard.0.nodes[index].due = None;
                 if let Some(result) = guard.0.step(index) {
-                    guard.0.nodes[index].running = None;
+                    guard.0.nodes[index].in_call = false;
                     results[index] = result;
                 }
                 guard.0.send_commands(index);
@@ -113,6 +115,13 @@ impl Cluster {
     pub fn idle(&mut self, time: Duration) {
         let until = self.now() + time;
         while !self.advance_towards(until) {}
+    }
+
+    /// Lets all that earlier calls have sent arrive, so that the next starts on a quiet fabric.
+    pub fn settle(&mut self) {
+        while let Some(next) = self.fabric.next_event() {
+            self.advance_towards(next);
+        }
     }
 
     /// Moves the clock to the next event, and returns `true` if there is none up to `time`.
@@ -134,7 +143,7 @@ impl Cluster {
     fn wake(&mut self, index: usize, at: Duration) {
         let node = &mut self.nodes[index];
         let at = at.max(node.busy_until).min(node.dies_at.unwrap_or(Duration::MAX));
-        if node.running.is_some() && node.due.is_none_or(|due| at < due) {
+        if node.in_call && node.due.is_none_or(|due| at < due) {
             if let Some(due) = node.due.replace(at) {
                 self.agenda.remove(&(due, index));
             }
@@ -166,13 +175,12 @@ impl Cluster {
             self.network.kill(index);
             return Some(Err(error));
         }
-        let running = node.running.as_mut()?;
-        let progress = node.rank.advance(running);
+        let progress = node.rank.advance();
         node.busy_until = now + node.rank.engine.executor.take_cost();
         let again = match progress {
             Progress::Done => return Some(Ok(())),
             Progress::Moved => now,
-            Progress::Idle => match node.rank.handle_idle(running, now) {
+            Progress::Idle => match node.rank.handle_idle(now) {
                 Ok(again) => again,
                 Err(error) => return Some(Err(error)),
             },
@@ -196,11 +204,11 @@ impl Cluster {
         self.elapsed
     }
 
-    /// As [`crate::Communicator::alloc`], on one rank. Pages that are never touched cost nothing.
+    /// As [`crate::Communicator::alloc`], on one rank.
     ///
     /// # Errors
     ///
-    /// If there is not that much address space.
+    /// If the host has not that much memory.
     pub fn alloc<T: Pod>(&self, rank: usize, len: usize) -> Result<Buffer<T>> {
         Buffer::new(len, false, &self.nodes[rank].rank.mesh)
     }
@@ -228,6 +236,12 @@ impl Cluster {
     /// As [`crate::Communicator::algorithms`].
     pub fn algorithms(&self) -> String {
         self.nodes[0].rank.engine.table.to_string()
+    }
+
+    /// How many connections the ranks have asked for, each end counted. A call that adds to this
+    /// spends most of its time on them.
+    pub fn connections(&self) -> usize {
+        self.nodes.iter().map(|node| node.rank.mesh.peers().count()).sum()
     }
 
     /// How many other ranks a rank has a queue pair or a control connection with.

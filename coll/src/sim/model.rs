@@ -2,7 +2,8 @@
 
 use std::time::Duration;
 
-use ringspan_verbs::sim::{DeviceOptions, Drive, FabricOptions};
+use ringspan_verbs::Device;
+use ringspan_verbs::sim::{DeviceOptions, Drive, Fabric, FabricOptions};
 
 use crate::Algorithm;
 use crate::engine::{Cpu, Executor, Typed};
@@ -51,8 +52,18 @@ impl Options {
             timeout: Duration::from_secs(600),
             rendezvous: true,
             first_call: 1,
-            rates: Rates { copy_bytes_per_ns: 10.0, reduce_bytes_per_ns: 10.0 },
+            rates: Rates::CPU,
         }
+    }
+
+    /// Ranks that only take time: the fabric keeps to its timing and moves no payload, and there is
+    /// no rendezvous.
+    pub fn modelled(ranks: usize) -> Options {
+        let mut options = Options::new(ranks);
+        options.fabric.scramble = false;
+        options.fabric.move_payloads = false;
+        options.rendezvous = false;
+        options
     }
 }
 
@@ -65,31 +76,50 @@ pub struct Rates {
     pub reduce_bytes_per_ns: f64,
 }
 
+impl Rates {
+    /// One CPU core, on arrays that do not fit in its cache.
+    pub const CPU: Rates = Rates { copy_bytes_per_ns: 10.0, reduce_bytes_per_ns: 5.0 };
+    /// A GPU with 3 TB/s of memory bandwidth. A copy moves two bytes for each that it writes, and a
+    /// reduction three.
+    pub const GPU: Rates = Rates { copy_bytes_per_ns: 1500.0, reduce_bytes_per_ns: 1000.0 };
+}
+
 /// Charges virtual time for work, and does the work too if the fabric moves payloads.
 pub(super) struct Modelled {
     rates: Rates,
     moves_payloads: bool,
     cost_ns: f64,
+    fabric: Fabric,
+    devices: Vec<Device>,
 }
 
 impl Modelled {
-    pub(super) fn new(options: &Options) -> Modelled {
+    pub(super) fn new(options: &Options, fabric: &Fabric, devices: &[Device]) -> Modelled {
         Modelled {
             rates: options.rates,
             moves_payloads: options.fabric.move_payloads,
             cost_ns: 0.0,
+            fabric: fabric.clone(),
+            devices: devices.to_vec(),
         }
     }
 
     /// The time of the work since this was last asked.
     pub(super) fn take_cost(&mut self) -> Duration {
-        Duration::try_from_secs_f64(std::mem::take(&mut self.cost_ns) / 1e9).unwrap_or_default()
+        Duration::from_secs_f64(std::mem::take(&mut self.cost_ns) / 1e9)
+    }
+
+    /// A link posts a chunk as soon as it has staged it, and that must wait for the copy too.
+    fn charge(&mut self, bytes: usize, bytes_per_ns: f64) {
+        self.cost_ns += bytes as f64 / bytes_per_ns;
+        let time = Duration::from_secs_f64(self.cost_ns / 1e9);
+        self.devices.iter().for_each(|device| self.fabric.delay_posts(device, time));
     }
 }
 
 impl Executor for Modelled {
     unsafe fn copy(&mut self, to: *mut u8, from: *const u8, bytes: usize, streaming: bool) {
-        self.cost_ns += bytes as f64 / self.rates.copy_bytes_per_ns;
+        self.charge(bytes, self.rates.copy_bytes_per_ns);
         if self.moves_payloads {
             // SAFETY: the caller's promise is passed on.
             unsafe { Cpu.copy(to, from, bytes, streaming) }
@@ -105,7 +135,7 @@ impl Executor for Modelled {
         elems: usize,
         streaming: bool,
     ) {
-        self.cost_ns += (elems * reduction.elem_bytes()) as f64 / self.rates.reduce_bytes_per_ns;
+        self.charge(elems * reduction.elem_bytes(), self.rates.reduce_bytes_per_ns);
         if self.moves_payloads {
             // SAFETY: the caller's promise is passed on.
             unsafe { Cpu.reduce(reduction, into, from, with, elems, streaming) }

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use ringspan_proto::control::sim::Network;
 use ringspan_proto::control::{Control, Event, Identity};
-use ringspan_proto::limits::{EAGER_BYTES, MAX_NICS, WIRE_VERSION};
+use ringspan_proto::limits::{MAX_NICS, WIRE_VERSION};
 use ringspan_proto::{Card, Links, Nic, Roster};
 use ringspan_verbs::PortOptions;
 use ringspan_verbs::sim::{Drive, Fabric, FabricOptions};
@@ -14,8 +14,8 @@ use ringspan_verbs::sim::{Drive, Fabric, FabricOptions};
 use super::{Cluster, Modelled, Node, Options};
 use crate::call::Seat;
 use crate::config::setting;
-use crate::schedule::{LinkCost, Topology};
-use crate::setup::{Assembly, SHM_COST};
+use crate::schedule::Topology;
+use crate::setup::{Assembly, SHM_COST, verbs_cost};
 use crate::watch::Watch;
 use crate::{Config, Error, Result, report};
 
@@ -35,18 +35,24 @@ impl Cluster {
         if !(1..=MAX_NICS).contains(&options.nics) {
             return Err(setting("nics", options.nics, format!("a rank has 1 to {MAX_NICS}")));
         }
+        for (name, rate) in [
+            ("link_gbps", options.fabric.timing.link_gbps),
+            ("copy_bytes_per_ns", options.rates.copy_bytes_per_ns),
+            ("reduce_bytes_per_ns", options.rates.reduce_bytes_per_ns),
+        ] {
+            if !(1e-3..=1e6).contains(&rate) {
+                return Err(setting(name, rate, "a rate is from 0.001 to 1000000"));
+            }
+        }
         let fabric = Fabric::new(FabricOptions { drive: Drive::Stepped, ..options.fabric.clone() });
         let mut network = start_control(options, size);
         let roster = meet(&mut network, options.ranks)?;
         fabric.advance(network.now());
 
-        let timing = &options.fabric.timing;
-        let cost = LinkCost {
-            latency_ns: timing.hop_latency.as_secs_f64() * 1e9,
-            message_ns: timing.per_message.as_secs_f64() * 1e9,
-            bytes_per_ns: timing.link_gbps * options.nics as f64 / 8.0,
-            eager_bytes: EAGER_BYTES,
-        };
+        // The table learns what a real job's would: the NICs' rate, and no other part of the model.
+        #[expect(clippy::cast_possible_truncation, reason = "the rate has been checked")]
+        let cost =
+            verbs_cost((options.fabric.timing.link_gbps * options.nics as f64).round() as u32);
         let topology = Arc::new(Topology::new(&(0..size).collect::<Vec<_>>(), SHM_COST, cost));
         let start = |rank: u32| {
             let devices: Vec<_> =
@@ -64,14 +70,14 @@ impl Cluster {
                 Watch::new(rank, options.timeout, network.control(rank as usize).activity());
             let rank = assembly.finish(
                 options.algorithm,
-                Modelled::new(options),
+                Modelled::new(options, &fabric, &devices),
                 watch,
                 options.first_call,
             )?;
             Ok(Node {
                 rank,
                 devices,
-                running: None,
+                in_call: false,
                 due: None,
                 busy_until: Duration::ZERO,
                 dies_at: None,

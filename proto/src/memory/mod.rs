@@ -23,6 +23,16 @@ pub struct Memory {
     pub(crate) keys: Option<[Keys; MAX_NICS]>,
 }
 
+impl Memory {
+    /// Forgets the buffer.
+    #[inline]
+    pub fn clear(&mut self) {
+        if self.region.take().is_some() {
+            self.keys = None;
+        }
+    }
+}
+
 /// A region's keys on one NIC.
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Keys {

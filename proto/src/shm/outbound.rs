@@ -61,9 +61,11 @@ impl Outbound {
         let large = transfer.bytes > EAGER_BYTES;
         let region = transfer.memory.region.as_deref().filter(|_| large);
         let shared = region.and_then(|region| Some((region, region.file()?)));
-        // A receiver that computes on the bytes would have to pull them into a slot of its own,
-        // which costs a system call more than our filling one.
-        let pulled = transfer.bytes >= PULL_BYTES
+        // Pinning ordinary pages makes a cross-process copy slower than two copies through slots
+        // that stay in the cache, so it is kept for registered memory. A receiver that computes on
+        // the bytes would only pull them into a slot of its own.
+        let pulled = region.is_some()
+            && transfer.bytes >= PULL_BYTES
             && !transfer.consumed
             && self.ring.flags().can_pull.load(Ordering::Relaxed) != 0;
         let chunk = if shared.is_some() || pulled { LEND_BYTES } else { SLOT_BYTES };
