@@ -1,0 +1,215 @@
+//! Ranks finding each other, as threads on loopback.
+
+use std::io::{Read, Write};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, TcpStream};
+use std::thread::{self, JoinHandle};
+use std::time::Duration;
+
+use ringspan::{Algorithm, Communicator, Config, Error, Op, Result, Transport};
+use socket2::{Domain, Socket, Type};
+
+use crate::assert_mentions;
+
+const PATIENCE: Duration = Duration::from_secs(60);
+
+/// An address at which nothing listens yet, and whose port the system will give to nobody else.
+struct Meeting {
+    addr: SocketAddr,
+    _reservation: Socket,
+}
+
+impl Meeting {
+    fn at(ip: IpAddr) -> std::io::Result<Meeting> {
+        let any_port = SocketAddr::new(ip, 0);
+        let socket = Socket::new(Domain::for_address(any_port), Type::STREAM, None)?;
+        socket.set_reuse_address(true)?;
+        socket.bind(&any_port.into())?;
+        Ok(Meeting { addr: socket.local_addr()?.as_socket().unwrap(), _reservation: socket })
+    }
+
+    fn new() -> Meeting {
+        Meeting::at(Ipv4Addr::LOCALHOST.into()).unwrap()
+    }
+
+    fn config(&self, rank: usize, size: usize) -> Config {
+        let mut config = Config::new(rank, size, self.addr);
+        (config.timeout, config.secret) = (PATIENCE, "the right one".to_owned());
+        config
+    }
+}
+
+/// Joins, and proves that the group works.
+fn join(config: Config) -> Result<()> {
+    let mut comm = Communicator::new(config)?;
+    let mut bits = [1u64 << comm.rank()];
+    comm.all_reduce_in_place(&mut bits, Op::Sum)?;
+    assert_eq!(bits, [(1 << comm.size()) - 1]);
+    Ok(())
+}
+
+fn start(config: Config) -> JoinHandle<Result<()>> {
+    thread::spawn(move || join(config))
+}
+
+fn run(configs: impl IntoIterator<Item = Config>) -> Vec<Result<()>> {
+    let ranks: Vec<_> = configs.into_iter().map(start).collect();
+    ranks.into_iter().map(|rank| rank.join().unwrap()).collect()
+}
+
+#[track_caller]
+fn assert_all_refused(outcomes: Vec<Result<()>>, shown: &[&str]) {
+    for outcome in outcomes {
+        let Err(error @ Error::Startup { .. }) = &outcome else { panic!("{outcome:?}") };
+        assert_mentions(error, shown);
+    }
+}
+
+#[test]
+fn ranks_come_in_any_order() {
+    for order in [[0, 1, 2, 3, 4, 5, 6], [6, 5, 4, 3, 2, 1, 0], [5, 2, 6, 0, 3, 1, 4]] {
+        let meeting = Meeting::new();
+        let configs = order.into_iter().map(|rank| {
+            thread::sleep(Duration::from_millis(15));
+            meeting.config(rank, 7)
+        });
+        assert_eq!(run(configs), vec![Ok(()); 7]);
+    }
+}
+
+#[test]
+fn ranks_meet_over_ipv6() {
+    let Ok(meeting) = Meeting::at(Ipv6Addr::LOCALHOST.into()) else {
+        // The harness would hide a plain print.
+        return writeln!(std::io::stderr(), "skipped: this host has no IPv6 loopback").unwrap();
+    };
+    let configs = (0..6).map(|rank| {
+        let mut config = meeting.config(rank, 6);
+        config.transport = Transport::TCP;
+        config
+    });
+    assert_eq!(run(configs), vec![Ok(()); 6]);
+}
+
+#[test]
+fn ranks_meet_at_a_host_name() {
+    let meeting = Meeting::new();
+    let configs = (0..6).map(|rank| {
+        let mut config = meeting.config(rank, 6);
+        config.addr = format!("localhost:{}", meeting.addr.port());
+        config
+    });
+    assert_eq!(run(configs), vec![Ok(()); 6]);
+}
+
+#[test]
+fn groups_follow_each_other_at_one_address() {
+    let meeting = Meeting::new();
+    thread::scope(|scope| {
+        for config in (0..4).map(|rank| meeting.config(rank, 4)) {
+            scope.spawn(move || (0..5).for_each(|_| join(config.clone()).unwrap()));
+        }
+    });
+}
+
+/// News of the failure can reach a rank sooner than the roster does.
+#[test]
+fn a_first_call_that_fails_does_not_fail_the_start() {
+    for _ in 0..20 {
+        let meeting = Meeting::new();
+        thread::scope(|scope| {
+            for config in (0..24).map(|rank| meeting.config(rank, 24)) {
+                scope.spawn(move || {
+                    let mut comm = Communicator::new(config).unwrap();
+                    let mut data = vec![0u8; 1 + comm.rank() % 2];
+                    let outcome = comm.all_reduce_in_place(&mut data, Op::Sum);
+                    assert!(matches!(outcome, Err(Error::Disagreement { .. })), "{outcome:?}");
+                });
+            }
+        });
+    }
+}
+
+#[test]
+fn missing_ranks_are_listed() {
+    let meeting = Meeting::new();
+    let mut configs = [0, 2, 3].map(|rank| meeting.config(rank, 6));
+    configs[0].timeout = Duration::from_secs(2);
+    for outcome in run(configs) {
+        let Err(error @ Error::Missing { ranks, count, .. }) = &outcome else {
+            panic!("{outcome:?}");
+        };
+        assert_eq!((&ranks[..], *count), (&[1, 4, 5][..], 3));
+        assert_mentions(error, &["ranks 1, 4, 5 never came"]);
+    }
+}
+
+#[test]
+fn a_missing_first_rank_is_named() {
+    let meeting = Meeting::new();
+    let mut config = meeting.config(1, 2);
+    config.timeout = Duration::from_millis(200);
+    assert_all_refused(run([config]), &["no word from rank 0"]);
+}
+
+#[test]
+fn different_sizes_are_refused() {
+    let meeting = Meeting::new();
+    let outcomes = run([meeting.config(0, 2), meeting.config(1, 3)]);
+    assert_all_refused(outcomes, &["size", "has 2", "has 3"]);
+}
+
+#[test]
+fn a_duplicate_rank_is_refused() {
+    let meeting = Meeting::new();
+    let outcomes = run([0, 1, 1].map(|rank| meeting.config(rank, 3)));
+    assert_all_refused(outcomes, &["two processes claim to be rank 1"]);
+}
+
+#[test]
+fn different_settings_are_refused() {
+    let check = |name: &str, change: fn(&mut Config)| {
+        let meeting = Meeting::new();
+        let mut configs = [0, 1].map(|rank| meeting.config(rank, 2));
+        change(&mut configs[1]);
+        assert_all_refused(run(configs), &[name, "rank 0", "rank 1"]);
+    };
+    check("RINGSPAN_TRANSPORT", |config| config.transport = Transport::TCP);
+    check("RINGSPAN_REPRODUCIBLE", |config| config.reproducible = true);
+    check("RINGSPAN_ALGORITHM", |config| config.algorithm = Some(Algorithm::Ring));
+}
+
+#[test]
+fn a_wrong_secret_keeps_out_only_its_holder() {
+    let meeting = Meeting::new();
+    let first = start(meeting.config(0, 2));
+    for secret in ["another", ""] {
+        let mut config = meeting.config(1, 2);
+        config.secret = secret.to_owned();
+        assert_all_refused(vec![join(config)], &["RINGSPAN_SECRET"]);
+    }
+    assert_eq!((join(meeting.config(1, 2)), first.join().unwrap()), (Ok(()), Ok(())));
+}
+
+#[test]
+fn strangers_do_not_disturb_the_start() {
+    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+    let addr = listener.local_addr().unwrap();
+    let config = move |rank| {
+        let mut config = Config::new(rank, 2, addr);
+        config.timeout = PATIENCE;
+        config
+    };
+    let first = thread::spawn(move || Communicator::with_listener(config(0), listener)?.barrier());
+
+    let _silent = TcpStream::connect(addr).unwrap();
+    drop(TcpStream::connect(addr).unwrap());
+    let mut probe = TcpStream::connect(addr).unwrap();
+    probe.write_all(b"GET /health HTTP/1.1\r\nHost: localhost\r\nAccept: */*\r\n\r\n").unwrap();
+    probe.set_read_timeout(Some(PATIENCE)).unwrap();
+    if let Err(error) = probe.read_to_end(&mut Vec::new()) {
+        assert_eq!(error.kind(), std::io::ErrorKind::ConnectionReset, "the probe is kept waiting");
+    }
+
+    Communicator::new(config(1)).unwrap().barrier().unwrap();
+    first.join().unwrap().unwrap();
+}
