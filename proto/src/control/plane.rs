@@ -45,6 +45,8 @@ pub struct Control {
     pub(super) rendezvous: Option<Rendezvous>,
     pub(super) inquiry: Inquiry,
     pub(super) failure: Option<Failure>,
+    /// The failure of a call that faster ranks have made, if it has overtaken the roster.
+    pub(super) early_failure: Option<Failure>,
     last_rejected: Option<u64>,
     pub(super) actions: VecDeque<Action>,
     pub(super) events: VecDeque<Event>,
@@ -102,6 +104,7 @@ impl Control {
             rendezvous: None,
             inquiry: Inquiry::default(),
             failure: None,
+            early_failure: None,
             last_rejected: None,
             actions: VecDeque::new(),
             events: VecDeque::new(),
@@ -328,7 +331,9 @@ impl Control {
     pub(super) fn fail(&mut self, failure: Failure) {
         if self.failure.is_none() {
             self.flood(&Message::Failed(failure.clone()));
-            self.events.push_front(Event::Failed(failure.clone()));
+            let is_starting = matches!(self.events.front(), Some(Event::Started(_)));
+            let place = usize::from(is_starting && failure.call.is_some());
+            self.events.insert(place, Event::Failed(failure.clone()));
             self.failure = Some(failure);
             self.rendezvous_failed();
         }
@@ -416,6 +421,9 @@ impl Control {
 
     fn handle_message(&mut self, id: ConnectionId, role: Role, message: Message) {
         match (message, role) {
+            (Message::Failed(failure), _) if failure.call.is_some() && self.roster.is_none() => {
+                self.early_failure.get_or_insert(failure);
+            }
             (Message::Failed(failure), _) => self.fail(failure),
             (Message::Rejected(failure), _) => self.reject(failure),
             (Message::Expired(after), _) => self.expire(after, false),

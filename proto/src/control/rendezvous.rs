@@ -275,6 +275,9 @@ impl Control {
         }
         self.events.push_front(Event::Started(Arc::clone(&roster)));
         self.roster = Some(roster);
+        if let Some(failure) = self.early_failure.take() {
+            self.fail(failure);
+        }
     }
 
     /// Rank 0 may not be up yet, or may still be ending an earlier group at the same address.
