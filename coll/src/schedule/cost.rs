@@ -1,4 +1,5 @@
-//! The latency and bandwidth model that ranks the algorithms.
+//! The latency and bandwidth model that ranks the algorithms. Groups with one rank on each node have
+//! a closer one, in `network`.
 //!
 //! Every rank must reach the same verdict, so this uses only the floating-point operations that
 //! IEEE 754 defines to the bit. Times are in nanoseconds.
@@ -6,6 +7,7 @@
 use super::algorithm::Algorithm::{self, *};
 use super::group::{depth, rounds};
 use super::hierarchy;
+use super::network::Network;
 use super::plan::piece_elems;
 use super::shape::Collective::{self, *};
 use super::step::SCRATCH_BYTES;
@@ -184,6 +186,9 @@ impl Net {
 
 /// Whether a k-nomial broadcast of `bytes` is faster with radix 4 than with 2.
 pub(super) fn prefers_radix_four(topology: &Topology, bytes: u64) -> bool {
+    if let Some(network) = Network::of(topology, 1.0) {
+        return network.prefers_radix_four(bytes as f64);
+    }
     let net = Net::flat(topology, 1.0);
     net.radix_four(bytes as f64) < net.binomial(bytes as f64, false)
 }
@@ -200,6 +205,10 @@ pub(super) fn estimate(
     let (flat, ring) = (Net::flat(topology, widening), Net::ring(topology, widening));
     let (bytes, ranks, reduced) = (bytes as f64, flat.ranks(), collective.reduces());
     let piece = piece_elems(algorithm, topology, SCRATCH_BYTES) as f64 / widening;
+    let network = Network::of(topology, widening);
+    if let Some(time) = network.and_then(|it| it.estimate(algorithm, collective, bytes, piece)) {
+        return time;
+    }
     // Passes overlap little where they are worth taking, so each is charged in full.
     let passes = |pieces: f64| (bytes / (piece * pieces)).ceil().max(1.0);
     let in_passes =

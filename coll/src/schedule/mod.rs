@@ -18,6 +18,7 @@ mod direct;
 mod doubling;
 mod group;
 mod hierarchy;
+mod network;
 mod pairwise;
 mod plan;
 mod program;
