@@ -86,6 +86,11 @@ impl Watch {
         self.trouble.is_some()
     }
 
+    /// Whether the call has waited so long that any broken link to a live peer is the likely cause.
+    pub(crate) fn is_stuck(&self, now: Duration) -> bool {
+        self.stall.is_some_and(|(since, _)| now.saturating_sub(since) >= EXPLANATION_GRACE)
+    }
+
     pub(crate) fn handle_verdict(&mut self, failure: Failure) {
         self.verdict = Some(failure);
     }

@@ -283,6 +283,11 @@ impl VerbsLink {
         }
     }
 
+    /// The connections that have failed, with their peers.
+    pub(crate) fn broken(&self) -> impl Iterator<Item = (u32, &Error)> {
+        self.ends.iter().filter_map(|end| Some((end.peer, end.fault.as_ref()?)))
+    }
+
     /// Whether every peer that is still there has acknowledged all that was sent to it.
     pub(crate) fn poll_drained(&mut self, is_gone: impl Fn(u32) -> bool) -> Result<bool> {
         while self.progress()? {}

@@ -1,0 +1,145 @@
+//! Every collective by every algorithm, with real data, on a fabric that reorders all that it may.
+
+use ringspan::sim::{LinkLayer, Options, Request};
+use ringspan::{Algorithm, Op, bf16};
+
+use crate::call::{Call, KINDS, Kind};
+use crate::job::{Job, seeded};
+
+/// A job whose size, NICs and limits the seed chooses.
+fn varied(seed: u64) -> Options {
+    let mut random = fastrand::Rng::with_seed(!seed);
+    let mut options = seeded([1, 2, 3, 4, 5, 6, 7, 8, 11, 13][random.usize(..10)], seed);
+    options.nics = random.usize(1..=2);
+    options.queue_pairs = [1, 1, 2, 3][random.usize(..4)];
+    options.reproducible = random.u8(..4) == 0;
+    options.device.max_message_bytes = [1 << 30, 1 << 30, 50_000, 8192][random.usize(..4)];
+    options.device.pin_limit_bytes = (random.u8(..4) == 0).then_some(2 << 20);
+    if random.bool() {
+        options.device.link_layer = LinkLayer::Ethernet;
+    }
+    options
+}
+
+/// Empty, shorter than the group, eager, near the eager limit, or of several chunks.
+fn length(job: &mut Job) -> usize {
+    let (ranks, random) = (job.options.ranks, &mut job.random);
+    match random.u8(..8) {
+        0 => random.usize(..=ranks),
+        1 | 2 => random.usize(..1000),
+        3 => random.usize(1020..1030) * [1, ranks][random.usize(..2)],
+        4..=6 => random.usize(..30_000),
+        _ => random.usize(..200_000),
+    }
+}
+
+fn check(job: &mut Job, kind: Kind, elems: usize) {
+    let call = Call::new(job, kind, elems);
+    match job.options.reproducible {
+        true => call.check::<bf16>(job),
+        false => call.check::<u32>(job),
+    }
+}
+
+#[test]
+fn every_collective_is_right_under_many_seeds() {
+    for seed in 0..60 {
+        let mut job = Job::start(&varied(seed));
+        let mut kinds = KINDS;
+        job.random.shuffle(&mut kinds);
+        for kind in kinds {
+            let elems = length(&mut job);
+            check(&mut job, kind, elems);
+        }
+    }
+}
+
+#[test]
+fn every_forced_algorithm_is_right_under_many_seeds() {
+    use Algorithm::{Hierarchical, HierarchicalSliced, OneShot, TwoShot};
+    // These need ranks that share a node.
+    let between_nodes =
+        |it: &&Algorithm| !matches!(it, OneShot | TwoShot | Hierarchical | HierarchicalSliced);
+    for (&algorithm, first) in
+        Algorithm::ALL.iter().filter(between_nodes).zip((1000..).step_by(100))
+    {
+        let mut served = 0;
+        for seed in first..first + 8 {
+            let mut options = varied(seed);
+            options.algorithm = Some(algorithm);
+            let mut job = Job::start(&options);
+            for kind in KINDS {
+                let elems = length(&mut job);
+                check(&mut job, kind, elems);
+                if job.last_algorithm() == Some(algorithm) {
+                    served += 1;
+                    // Longer than the scratch, so that it takes several passes.
+                    if seed < first + 1 {
+                        let elems = job.random.usize(600_000..1_200_000);
+                        check(&mut job, kind, elems);
+                    }
+                }
+            }
+        }
+        assert!(served >= 4, "{algorithm} served only {served} calls");
+    }
+}
+
+#[test]
+fn a_repeated_call_sees_new_data() {
+    for seed in 0..12 {
+        let mut job = Job::start(&varied(seed));
+        let (ranks, elems) = (u32::try_from(job.options.ranks).unwrap(), 1 + length(&mut job));
+        let mut arrays =
+            Vec::from_iter((0..job.options.ranks).map(|rank| job.array(rank, vec![1; elems])));
+        let mut expected = 1u32;
+        for _ in 0..5 {
+            let requests =
+                arrays.iter_mut().map(|it| Request::all_reduce_in_place(it.values(), Op::Sum));
+            assert!(job.run(requests).iter().all(Result::is_ok));
+            expected *= ranks;
+            assert!(arrays.iter_mut().all(|it| it.values().iter().all(|sum| *sum == expected)));
+        }
+    }
+}
+
+#[test]
+fn a_tiny_pin_limit_shrinks_the_pool_and_stages_buffers() {
+    const SHARD: usize = 300_000;
+    // Gives the bytes that rank 0 staged and the longest request that it posted.
+    let gather = |pin_limit_bytes| {
+        let mut options = seeded(3, 7);
+        options.device.pin_limit_bytes = pin_limit_bytes;
+        let mut job = Job::start(&options);
+        let mut buffers = [0, 1, 2].map(|rank| job.alloc::<u8>(rank, 3 * SHARD).unwrap());
+        buffers.iter_mut().zip(1..).for_each(|(buffer, value)| buffer.fill(value));
+        assert!(
+            job.run(buffers.iter_mut().map(Request::all_gather_in_place)).iter().all(Result::is_ok)
+        );
+        let expected = [[1; SHARD], [2; SHARD], [3; SHARD]].concat();
+        assert!(buffers.iter().all(|buffer| **buffer == expected));
+        (job.stats(0).staged_bytes, job.fabric().stats(&job.devices(0)[0]).largest_request_bytes)
+    };
+    let ((staged, chunk_bytes), (limited, slot_bytes)) = (gather(None), gather(Some(512 << 10)));
+    assert_eq!((staged, limited), (0, 2 * SHARD as u64));
+    assert!(slot_bytes <= 8192 && chunk_bytes > 8192, "{slot_bytes} and {chunk_bytes}");
+}
+
+#[test]
+fn uneven_all_to_all_takes_awkward_matrices() {
+    for ranks in [16, 17, 33] {
+        let mut job = Job::start(&seeded(ranks, ranks as u64));
+        let shapes: [fn(usize, usize) -> usize; 5] = [
+            |from, to| usize::from((from * 7 + to * 3) % 11 == 0) * (from + 1) * 200,
+            |from, to| if from == 3 { 0 } else { 1 + to * 100 },
+            |from, to| if to == 5 { 0 } else { 1 + from * 100 },
+            |_, _| 0,
+            |from, to| if (from, to) == (2, 9) { 1 << 20 } else { 1 },
+        ];
+        for count in shapes {
+            let row = |from| (0..ranks).map(|to| count(from, to)).collect();
+            let matrix = (0..ranks).map(row).collect();
+            Call::new(&mut job, Kind::AllToAllV, 0).with_matrix(matrix).check::<u32>(&mut job);
+        }
+    }
+}
