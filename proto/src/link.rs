@@ -70,10 +70,12 @@ pub struct Arrival {
 
 /// Copies payload on a link's behalf, so that the caller can count or model the work.
 pub trait Mover {
+    /// With `streaming`, the stores bypass the cache and are fenced.
+    ///
     /// # Safety
     ///
     /// As for [`std::ptr::copy_nonoverlapping`].
-    unsafe fn copy(&mut self, to: *mut u8, from: *const u8, bytes: usize);
+    unsafe fn copy(&mut self, to: *mut u8, from: *const u8, bytes: usize, streaming: bool);
 }
 
 /// Tracks which part of an outgoing stream is still being read from its source. `T` says what ends

@@ -88,9 +88,9 @@ pub(super) struct Stager<'a, E>(pub(super) &'a mut E, pub(super) &'a mut Stats);
 
 impl<E: Executor> Mover for Stager<'_, E> {
     #[inline]
-    unsafe fn copy(&mut self, to: *mut u8, from: *const u8, bytes: usize) {
+    unsafe fn copy(&mut self, to: *mut u8, from: *const u8, bytes: usize, streaming: bool) {
         self.1.staged_bytes += bytes as u64;
         // SAFETY: the caller's promise is passed on.
-        unsafe { self.0.copy(to, from, bytes, false) }
+        unsafe { self.0.copy(to, from, bytes, streaming) }
     }
 }

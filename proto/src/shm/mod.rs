@@ -12,6 +12,7 @@ mod inbound;
 mod mailbox;
 mod outbound;
 mod ring;
+mod stores;
 
 use std::collections::BTreeMap;
 use std::os::fd::BorrowedFd;

@@ -6,6 +6,7 @@ use std::sync::atomic::Ordering;
 
 use super::mailbox::{RING, SHARE};
 use super::ring::{Content, Ring};
+use super::stores::Stores;
 use crate::limits::shm::{CELLS, LEND_BYTES, PULL_BYTES, SHARES, SLOT_BYTES};
 use crate::limits::{EAGER_BYTES, FIRST_COUNT, to_usize};
 use crate::link::{Loans, cut, reached};
@@ -22,6 +23,7 @@ pub(super) struct Outbound {
     loans: Loans<u32>,
     /// Regions that the peer has mapped, the most recently used last.
     shares: VecDeque<u64>,
+    stores: Stores,
 }
 
 impl Outbound {
@@ -34,6 +36,7 @@ impl Outbound {
             consumed: FIRST_COUNT,
             loans: Loans::new(CELLS as usize),
             shares: VecDeque::with_capacity(SHARES),
+            stores: Stores::default(),
         })
     }
 
@@ -61,9 +64,9 @@ impl Outbound {
         let large = transfer.bytes > EAGER_BYTES;
         let region = transfer.memory.region.as_deref().filter(|_| large);
         let shared = region.and_then(|region| Some((region, region.file()?)));
-        // Pinning ordinary pages makes a cross-process copy slower than two copies through slots
-        // that stay in the cache, so it is kept for registered memory. A receiver that computes on
-        // the bytes would only pull them into a slot of its own.
+        // Pinning ordinary pages makes a cross-process copy slower than two copies through slots,
+        // so it is kept for registered memory. A receiver that computes on the bytes would only
+        // pull them into a slot of its own.
         let pulled = region.is_some()
             && transfer.bytes >= PULL_BYTES
             && !transfer.consumed
@@ -87,8 +90,9 @@ impl Outbound {
             } else if pulled {
                 Content::Foreign { addr: source.expose_provenance() as u64 }
             } else {
+                let slot = self.ring.payload(self.turn, bytes);
                 // SAFETY: the caller vouches for the source, and the cell is free and has room.
-                unsafe { mover.copy(self.ring.payload(self.turn, bytes), source, to_usize(bytes)) };
+                unsafe { self.stores.fill(slot, source, to_usize(bytes), mover) };
                 Content::Copied
             };
             self.ring.publish(self.turn, transfer.tag, bytes, content);

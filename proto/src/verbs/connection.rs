@@ -194,7 +194,7 @@ impl Connection {
         // SAFETY: the slot is aligned, has room for an eager message, and its credit has returned.
         unsafe {
             slot.cast::<Tag>().write(*transfer.tag);
-            mover.copy(slot.add(EAGER_HEADER_BYTES), transfer.start, bytes);
+            mover.copy(slot.add(EAGER_HEADER_BYTES), transfer.start, bytes, false);
         }
         self.announce(Notice::Eager(narrow(transfer.bytes)), offset, EAGER_HEADER_BYTES + bytes)?;
         self.outgoing.eager_sent = self.outgoing.eager_sent.wrapping_add(1);
@@ -243,7 +243,7 @@ impl Connection {
                 // One staged chunk at a time, so that it travels while the next is copied.
                 let Some(slot) = pool.outbound.pop_if(|_| queued == 0) else { break };
                 // SAFETY: the caller vouches for the source, and the slot's last write completed.
-                unsafe { mover.copy(pool.slot(slot), transfer.at(at), to_usize(bytes)) };
+                unsafe { mover.copy(pool.slot(slot), transfer.at(at), to_usize(bytes), false) };
                 self.outgoing.staged.push_back((index, count, slot));
                 (pool.slot(slot), pool.registrations[path.nic].lkey())
             };

@@ -1,0 +1,85 @@
+//! Chooses how slots are filled.
+//!
+//! Between cores that share a cache, ordinary stores are fastest. Between cores that do not, each
+//! line of the slot must first be fetched back from the reader's cache, and non-temporal stores are
+//! about three times as fast. Threads move, and a virtual machine's topology says little, so a
+//! connection times a chunk each way now and then.
+
+use std::sync::atomic::{Ordering, fence};
+use std::time::Instant;
+
+use crate::Mover;
+
+/// A smaller payload is always copied in the ordinary way.
+const SMALLEST_BYTES: usize = 1024;
+/// Chunks between trials: few while the verdict is in doubt, and otherwise many.
+const SHORT_GAP: u32 = 4;
+const LONG_GAP: u32 = 96;
+/// Streaming also sends the reader to memory, so it must win by this much.
+const MARGIN: f32 = 1.3;
+const CERTAIN: u8 = 3;
+
+#[derive(Default)]
+pub(super) struct Stores {
+    /// Up to [`CERTAIN`]; the upper half streams. One trial that an interrupt spoils changes nothing.
+    confidence: u8,
+    until_trial: u32,
+    /// Nanoseconds a byte with ordinary stores, between the two halves of a trial.
+    cached: Option<f32>,
+}
+
+impl Stores {
+    /// # Safety
+    ///
+    /// As for [`Mover::copy`].
+    #[inline]
+    pub(super) unsafe fn fill(
+        &mut self,
+        slot: *mut u8,
+        source: *const u8,
+        bytes: usize,
+        mover: &mut impl Mover,
+    ) {
+        // SAFETY: the caller's promise is passed on.
+        let mut copy = |streaming| unsafe { mover.copy(slot, source, bytes, streaming) };
+        if bytes < SMALLEST_BYTES {
+            copy(false);
+        } else if self.until_trial > 0 {
+            self.until_trial -= 1;
+            copy(self.is_streaming());
+        } else {
+            let start = Instant::now();
+            copy(self.cached.is_some());
+            fence(Ordering::SeqCst);
+            self.record(start.elapsed().as_secs_f32() * 1e9 / bytes as f32);
+        }
+    }
+
+    fn is_streaming(&self) -> bool {
+        self.confidence > CERTAIN / 2
+    }
+
+    fn record(&mut self, cost: f32) {
+        let Some(cached) = self.cached.take() else { return self.cached = Some(cost) };
+        let before = self.confidence;
+        self.confidence =
+            if cached > cost * MARGIN { CERTAIN.min(before + 1) } else { before.saturating_sub(1) };
+        self.until_trial = if self.confidence == before { LONG_GAP } else { SHORT_GAP };
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn two_trials_change_the_verdict_and_one_does_not() {
+        let (far, near) = ([3.0, 1.0], [1.2, 1.0]);
+        let mut stores = Stores::default();
+        let verdicts = [far, near, far, far, far, near, far, near, near].map(|trial| {
+            trial.into_iter().for_each(|cost| stores.record(cost));
+            stores.is_streaming()
+        });
+        assert_eq!(verdicts, [false, false, false, true, true, true, true, true, false]);
+    }
+}
