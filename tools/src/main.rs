@@ -1,14 +1,16 @@
-//! The `ringspan` command: a launcher for local ranks, and benchmarks of the collectives.
+//! The `ringspan` command: a launcher for local ranks, and measured and modelled benchmarks.
 //!
 //! ```text
 //! ringspan run --ranks 4 -- ./my-program
 //! ringspan bench allreduce --ranks 4
+//! ringspan sim allreduce --ranks 64
 //! ```
 
 mod bench;
 mod launch;
 mod log;
 mod report;
+mod sim;
 mod sweep;
 mod units;
 
@@ -32,12 +34,15 @@ enum Command {
     Run(launch::RunArgs),
     /// Time a collective over a range of sizes, and check its results
     Bench(Box<bench::BenchArgs>),
+    /// Model the time of a collective on a simulated cluster
+    Sim(Box<sim::SimArgs>),
 }
 
 fn main() -> ExitCode {
     let outcome = match Cli::parse().command {
         Command::Run(args) => launch::run(args),
         Command::Bench(args) => bench::run(&args),
+        Command::Sim(args) => sim::run(&args),
     };
     ExitCode::from(exit_status(outcome))
 }

@@ -142,7 +142,7 @@ impl<'a> Meter<'a> {
         let out_of_place = self.time_and_check(&mut call)?;
         let in_place = call.into_in_place().filter(|_| self.args.method == Method::Nccl);
         let in_place = in_place.map(|mut call| self.time_and_check(&mut call)).transpose()?;
-        Ok(Row { case: *case, out_of_place, in_place })
+        Ok(Row { case: *case, out_of_place, in_place, arrays: None })
     }
 
     fn time_and_check<T: Number>(&mut self, call: &mut Call<T>) -> Result<Timing> {

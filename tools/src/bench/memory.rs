@@ -13,7 +13,7 @@ const ALIGNMENT: usize = 4096;
 
 /// Where the buffers come from.
 #[derive(Clone, Copy, clap::ValueEnum)]
-pub(super) enum Memory {
+pub(crate) enum Memory {
     /// Ordinary heap memory
     Slice,
     /// Zero-copy memory from Communicator::alloc

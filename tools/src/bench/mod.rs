@@ -14,6 +14,7 @@ use anyhow::{Context, Result, bail};
 use ringspan::{Algorithm, Communicator, Config, Transport};
 
 use self::measure::{MeasureArgs, Meter};
+pub(crate) use self::memory::Memory;
 use self::memory::ensure_room;
 use crate::launch::{self, Bind, RunArgs};
 use crate::report::{Header, Report};
@@ -176,6 +177,7 @@ fn describe(args: &BenchArgs, comm: &Communicator, reproducible: bool) -> Header
         average: name_of(&args.measure.average()),
         reproducible,
         checks: args.measure.checks,
+        model: None,
         devices: summary.devices,
         hosts: summary.hosts,
         notes: if args.show_algorithms { comm.algorithms() } else { String::new() },

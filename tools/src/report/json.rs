@@ -20,6 +20,10 @@ pub(super) fn write(
     let hosts = header.hosts.iter().enumerate();
     let hosts = hosts.map(|(rank, (host, pid))| json!({"rank": rank, "host": host, "pid": pid}));
     let args = std::env::args_os().map(|arg| arg.to_string_lossy().into_owned());
+    let mut averages = json!({"bandwidth": totals.bus_bandwidth});
+    for (memory, bandwidth) in &totals.by_memory {
+        averages[memory] = json!(bandwidth);
+    }
     let document = json!({
         "version": FORMAT_VERSION,
         "ringspan_version": env!("CARGO_PKG_VERSION"),
@@ -32,7 +36,7 @@ pub(super) fn write(
             "count": totals.wrong,
             "okay": error.is_none() && totals.wrong.unwrap_or(0) == 0,
         },
-        "average_bus_bandwidth": {"bandwidth": totals.bus_bandwidth},
+        "average_bus_bandwidth": averages,
         "error": error,
     });
     serde_json::to_writer_pretty(&mut to, &document)?;
@@ -53,7 +57,7 @@ fn result(row: &Row) -> Value {
         })
     };
     let (dtype, op, root) = labels(&row.case);
-    json!({
+    let mut result = json!({
         "size": row.case.bytes(),
         "count": row.case.count,
         "type": dtype,
@@ -61,5 +65,10 @@ fn result(row: &Row) -> Value {
         "root": root,
         "out_of_place": figures(&row.out_of_place),
         "in_place": row.in_place.as_ref().map(figures),
-    })
+    });
+    if let Some(arrays) = &row.arrays {
+        result["memory"] = json!(arrays.memory);
+        result["register_time"] = json!(arrays.register_seconds * 1e6);
+    }
+    result
 }

@@ -10,6 +10,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result};
 use serde::Serialize;
 
+use crate::sim::Model;
 use crate::sweep::Case;
 
 /// What was measured, on what, and how.
@@ -27,6 +28,9 @@ pub(crate) struct Header {
     pub(crate) average: String,
     pub(crate) reproducible: bool,
     pub(crate) checks: u32,
+    /// Present if the figures are modelled, not measured.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(crate) model: Option<Model>,
     #[serde(skip)]
     pub(crate) devices: Vec<String>,
     /// The host name and process id of each rank.
@@ -53,6 +57,15 @@ pub(crate) struct Row {
     pub(crate) case: Case,
     pub(crate) out_of_place: Timing,
     pub(crate) in_place: Option<Timing>,
+    /// Present in a modelled table, whose rows differ in their kind of memory.
+    pub(crate) arrays: Option<Arrays>,
+}
+
+/// The memory of a modelled call.
+pub(crate) struct Arrays {
+    pub(crate) memory: String,
+    /// What a rank pays once to register them, which is in no call's time.
+    pub(crate) register_seconds: f64,
 }
 
 impl Row {
@@ -79,15 +92,23 @@ struct Totals {
     /// `None` if nothing was checked.
     wrong: Option<u64>,
     bus_bandwidth: f64,
+    /// In a modelled table, the same for each kind of memory.
+    by_memory: Vec<(String, f64)>,
 }
 
 impl Totals {
     fn of(rows: &[Row]) -> Self {
-        let timings = || rows.iter().flat_map(|row| row.timings().map(move |timing| (row, timing)));
-        let bus: f64 = timings().map(|(row, timing)| row.bandwidths(timing).1).sum();
+        let mean = |rows: &[Row]| {
+            let bus = || rows.iter().flat_map(|row| row.timings().map(|it| row.bandwidths(it).1));
+            bus().sum::<f64>() / bus().count().max(1) as f64
+        };
+        let memory = |row: &Row| row.arrays.as_ref().map(|arrays| arrays.memory.clone());
+        let kinds = rows.chunk_by(|a, b| memory(a) == memory(b));
+        let timings = rows.iter().flat_map(Row::timings);
         Self {
-            wrong: timings().filter_map(|(_, timing)| timing.wrong).reduce(|a, b| a + b),
-            bus_bandwidth: bus / timings().count().max(1) as f64,
+            wrong: timings.filter_map(|timing| timing.wrong).reduce(|a, b| a + b),
+            bus_bandwidth: mean(rows),
+            by_memory: kinds.filter_map(|rows| Some((memory(&rows[0])?, mean(rows)))).collect(),
         }
     }
 }
@@ -172,6 +193,7 @@ mod tests {
             case: case.resized(4_000_000),
             out_of_place: timing(1e-3, "ring"),
             in_place: collective.has_in_place().then(|| timing(2e-3, "tree")),
+            arrays: None,
         }
     }
 

@@ -3,7 +3,7 @@
 
 use std::fmt::Display;
 
-use super::{Header, Row, Timing, Totals};
+use super::{Arrays, Header, Row, Timing, Totals};
 use crate::sweep::{Case, Collective, op_name};
 
 const NOT_APPLICABLE: &str = "N/A";
@@ -15,14 +15,20 @@ pub(super) fn header(header: &Header) -> String {
         header;
     let devices = if header.devices.is_empty() { "none" } else { &header.devices.join(",") };
     let order = if header.reproducible { ", reproducible" } else { "" };
-    let mut lines = vec![
-        format!(" ringspan {} {command} {collective}", env!("CARGO_PKG_VERSION")),
-        format!(" ranks {ranks}, transport {transport}, device {devices}, CPU kernel {kernel}"),
-        format!(
-            " memory {memory}, method {method}, time {average}, checks {}{order}",
-            header.checks
-        ),
-    ];
+    let mut lines = vec![format!(" ringspan {} {command} {collective}", env!("CARGO_PKG_VERSION"))];
+    let (mut last_titles, mut last_units) = ("algorithm".to_owned(), String::new());
+    if let Some(model) = &header.model {
+        lines.push(format!(" MODELLED, not measured: ranks {ranks}, one on each node{order}"));
+        lines.extend(model.to_string().lines().map(|line| format!(" {line}")));
+        last_titles = modelled([&last_titles, &"memory", &"register"]);
+        last_units = modelled([&"", &"", &"(us, once)"]);
+    } else {
+        let checks = header.checks;
+        lines.extend([
+            format!(" ranks {ranks}, transport {transport}, device {devices}, CPU kernel {kernel}"),
+            format!(" memory {memory}, method {method}, time {average}, checks {checks}{order}"),
+        ]);
+    }
     for (rank, (host, pid)) in header.hosts.iter().enumerate().take(MAX_LISTED_RANKS) {
         lines.push(format!("  Rank {rank:>3} Pid {pid:>7} on {}", host.escape_debug()));
     }
@@ -39,8 +45,11 @@ pub(super) fn header(header: &Header) -> String {
     lines.extend([
         String::new(),
         format!("{:left$}{:^group$}{:^group$}", "", "out-of-place", "in-place"),
-        format!("{}{titles}{titles}  algorithm", &names[1..]),
-        format!("{}{units}{units}", &call([&"(B)", &"(elements)", &"", &"", &""])[1..]),
+        format!("{}{titles}{titles}  {last_titles}", &names[1..]),
+        format!(
+            "{}{units}{units}  {last_units}",
+            &call([&"(B)", &"(elements)", &"", &"", &""])[1..]
+        ),
     ]);
     lines.iter().map(|line| format!("#{}\n", line.trim_end())).collect()
 }
@@ -50,12 +59,15 @@ pub(super) fn row(row: &Row) -> String {
     let mut algorithms: Vec<_> =
         row.timings().map(|timing| timing.algorithm.as_deref().unwrap_or("none")).collect();
     algorithms.dedup();
+    let mut last = algorithms.join("/");
+    if let Some(Arrays { memory, register_seconds }) = &row.arrays {
+        last = modelled([&last, memory, &format!("{:.1}", register_seconds * 1e6)]);
+    }
     format!(
-        "{}{}{}  {}\n",
+        "{}{}{}  {last}\n",
         call([&row.case.bytes(), &row.case.count, &dtype, &op, &root]),
         measured(row, Some(&row.out_of_place)),
         measured(row, row.in_place.as_ref()),
-        algorithms.join("/"),
     )
 }
 
@@ -65,8 +77,15 @@ pub(super) fn footer(totals: &Totals) -> String {
         Some(0) => "0 OK".to_owned(),
         Some(wrong) => format!("{wrong} FAILED"),
     };
-    let bandwidth = totals.bus_bandwidth;
-    format!("# Out of bounds values : {verdict}\n# Avg bus bandwidth    : {bandwidth:.4}\n#\n")
+    let line =
+        |bandwidth: f64, note: &str| format!("# Avg bus bandwidth    : {bandwidth:.4}{note}\n");
+    let averages = match &totals.by_memory[..] {
+        [] => line(totals.bus_bandwidth, ""),
+        kinds => {
+            kinds.iter().map(|(kind, it)| line(*it, &format!(" ({kind}, modelled)"))).collect()
+        }
+    };
+    format!("# Out of bounds values : {verdict}\n{averages}#\n")
 }
 
 /// The `type`, `redop` and `root` columns: `none` or -1 where the collective has no such thing.
@@ -98,6 +117,10 @@ fn measured(row: &Row, timing: Option<&Timing>) -> String {
 
 fn call([size, count, dtype, op, root]: [&dyn Display; 5]) -> String {
     format!("{size:>12} {count:>11} {dtype:>8} {op:>6} {root:>4}")
+}
+
+fn modelled([algorithm, memory, register]: [&dyn Display; 3]) -> String {
+    format!("{algorithm:<18} {memory:<6} {register:>10}")
 }
 
 fn figures([time, algorithm, bus, wrong]: [&dyn Display; 4]) -> String {

@@ -1,0 +1,92 @@
+//! `ringspan sim`, as a user runs it.
+
+mod common;
+
+use common::Job;
+use serde_json::Value;
+
+/// The table and the JSON of a run that succeeds.
+fn sim(line: &str) -> (String, Value) {
+    let line = format!("sim {line} --json out.json");
+    let mut job = Job::start(&Vec::from_iter(line.split(' ')));
+    let table = job.finish().expect(0, "").stdout;
+    (table, serde_json::from_str(&job.read("out.json")).unwrap())
+}
+
+/// The microseconds of each row.
+fn times(json: &Value) -> Vec<f64> {
+    let rows = json["results"].as_array().unwrap();
+    rows.iter().map(|row| row["out_of_place"]["time"].as_f64().unwrap()).collect()
+}
+
+#[test]
+fn the_table_is_labelled_and_keeps_the_kinds_of_memory_apart() {
+    let (table, json) = sim("allgather --ranks 4 --sizes 4M --copy-rate 8 --register-rate 2");
+    for text in
+        ["MODELLED", "1 x 400 Gb/s", "copy 8 GB/s", "(buffer, modelled)", "(slice, modelled)"]
+    {
+        assert!(table.contains(text), "no {text:?} in\n{table}");
+    }
+    assert_eq!(json["config"]["model"]["copy_rate"], 8.0);
+    let [buffer, slice] = [0, 1].map(|row| &json["results"][row]);
+    assert_eq!([&buffer["memory"], &slice["memory"]], ["buffer", "slice"]);
+    let register_us = f64::from(5 << 20) / 2e3;
+    assert!((buffer["register_time"].as_f64().unwrap() - register_us).abs() < 1e-6);
+    assert_eq!(slice["register_time"], 0.0);
+    // A slice's three shards are copied on their way out and on their way in.
+    let (times, copying_us) = (times(&json), f64::from(6 << 20) / 8e3);
+    assert!(times[0] < copying_us && copying_us < times[1], "{times:?}");
+}
+
+#[test]
+fn the_flags_set_the_time() {
+    let time = |flags: &str| times(&sim(&format!("allreduce --memory buffer {flags}")).1)[0];
+    let small = time("--ranks 8 --sizes 8 --hop-us 5 --message-ns 500");
+    assert!((16.5..16.6).contains(&small), "three rounds took {small}");
+    let wire_us = f64::from(16 << 20) / 12.5e3;
+    let large = time("--ranks 2 --sizes 16M --link-gbps 50 --nics 2");
+    assert!((wire_us..1.05 * wire_us).contains(&large), "{large} for {wire_us}");
+    let reducing_us = f64::from(8 << 20) / 1e3;
+    let slow = time("--ranks 2 --sizes 16M --reduce-rate 1 --algorithm ring");
+    assert!((reducing_us..1.05 * reducing_us).contains(&slow), "{slow} for {reducing_us}");
+}
+
+#[test]
+fn every_collective_runs() {
+    let names = "allreduce reduce_scatter allgather broadcast reduce gather scatter alltoall \
+                 sendrecv barrier";
+    for name in names.split(' ') {
+        let (_, json) = sim(&format!("{name} --ranks 5 --sizes 100,1M -d bf16 -r 3 --in-place"));
+        let times = times(&json);
+        assert_eq!(times.len(), if name == "barrier" { 2 } else { 4 }, "{name}");
+        assert!(times.iter().all(|time| (1.0..200.0).contains(time)), "{name}: {times:?}");
+    }
+}
+
+#[test]
+fn the_choice_can_be_shown_and_forced() {
+    let algorithm = |json: &Value| json["results"][0]["out_of_place"]["algorithm"].clone();
+    let (table, json) = sim("allreduce --ranks 8 --sizes 8 --algorithm ring --show-algorithms");
+    assert!(table.contains("# all_reduce\n#   any size        ring\n"), "{table}");
+    assert_eq!(algorithm(&json), "ring");
+    assert_eq!(
+        algorithm(&sim("allreduce --ranks 8 --sizes 8M --reproducible").1),
+        "halving_doubling"
+    );
+}
+
+#[test]
+fn input_past_a_limit_is_refused() {
+    for (line, message) in [
+        ("allreduce --ranks 8193", "2..=8192"),
+        ("allreduce --ranks 8192 --nics 2", "over 8192"),
+        ("alltoall --ranks 513", "over 512"),
+        ("allreduce --ranks 4096 --sizes 2G", "over 1073741824"),
+        ("allreduce --ranks 2 --link-gbps 0", "from 1 to 100000"),
+        ("allreduce --ranks 2 --reduce-rate nan", "from 0.1 to"),
+    ] {
+        Job::start(&Vec::from_iter(["sim"].into_iter().chain(line.split(' '))))
+            .finish()
+            .expect(2, message);
+    }
+}
