@@ -7,7 +7,7 @@
 use super::algorithm::Algorithm::{self, *};
 use super::group::{depth, rounds};
 use super::hierarchy;
-use super::network::Network;
+use super::network::{Network, typical_bytes};
 use super::plan::piece_elems;
 use super::shape::Collective::{self, *};
 use super::step::SCRATCH_BYTES;
@@ -203,10 +203,11 @@ pub(super) fn estimate(
 ) -> f64 {
     let widening = if wide { 2.0 } else { 1.0 };
     let (flat, ring) = (Net::flat(topology, widening), Net::ring(topology, widening));
+    let typical = typical_bytes(bytes) as f64;
     let (bytes, ranks, reduced) = (bytes as f64, flat.ranks(), collective.reduces());
     let piece = piece_elems(algorithm, topology, SCRATCH_BYTES) as f64 / widening;
     let network = Network::of(topology, widening);
-    if let Some(time) = network.and_then(|it| it.estimate(algorithm, collective, bytes, piece)) {
+    if let Some(time) = network.and_then(|it| it.estimate(algorithm, collective, typical, piece)) {
         return time;
     }
     // Passes overlap little where they are worth taking, so each is charged in full.

@@ -20,16 +20,23 @@ const REDUCE_BYTES_PER_NS: f64 = 128.0;
 // How much longer a message takes after its first two chunks, where rounds that overlap share the
 // link and the slots. A ring has one peer each way, and loses nothing.
 const CIRCULANT_PHASE: f64 = 1.15;
-const CIRCULANT_ALL_REDUCE: f64 = 1.2;
+const CIRCULANT_ALL_REDUCE: f64 = 1.25;
 const HALVING: f64 = 1.3;
 /// The loss of a circulant allreduce in several passes whose blocks are not whole chunks.
 const RAGGED_PASSES: f64 = 1.15;
 /// The loss of a tree, once a half is long enough to wait for room in scratch.
 const LONG_TREE: (f64, f64) = (4_194_304.0, 0.1);
 /// A parent's children share its link, so its largest one can relay little until the end.
-const RELAYED_SCATTER: f64 = 1.7;
+const RELAYED_SCATTER: f64 = 1.8;
 /// For the same reason, each inner level of a broadcast tree adds the time of this many chunks.
 const SHARED_CHUNKS: f64 = 1.75;
+
+/// The size that stands for the class that ends at `limit`. Among long vectors the ring's time is
+/// flat while its rivals' grows, so the middle is the fairer place to compare them. Among short ones
+/// the end matters more, since it decides which messages are eager.
+pub(super) fn typical_bytes(limit: u64) -> u64 {
+    if limit > 1 << 20 { limit - (1 << (limit - 1).ilog2()) / 8 } else { limit }
+}
 
 /// Ranks that all send at once, each over a link of its own.
 #[derive(Clone, Copy)]
@@ -199,7 +206,7 @@ impl Network {
             + f64::from(rounds % 2) * (latency + wire);
         // A short message leaves before the next one starts.
         let chunk = if bytes > CHUNK_BYTES / 2.0 { bytes.min(CHUNK_BYTES) } else { 0.0 };
-        let inner = (self.depth() - self.spared_rounds() - 2.0).max(0.0);
+        let inner = f64::from(self.size.ilog2().saturating_sub(2));
         let shared = SHARED_CHUNKS * inner * chunk / self.link.bytes_per_ns;
         let tree = radix_four.min(self.depth() * (latency + wire));
         tree + shared - self.spared_rounds() * latency + 2.0 * self.edge(bytes)

@@ -91,7 +91,7 @@ fn range_ends(table: &str, collective: &str) -> Vec<(usize, String)> {
 }
 
 #[test]
-#[ignore = "takes tens of seconds"]
+#[ignore = "takes two minutes"]
 fn large_groups_connect_each_rank_to_few_peers() {
     for ranks in [255, 256] {
         let mut options = model::options(ranks);

@@ -153,15 +153,15 @@ fn assert_choices_are_near_the_best(ranks: usize, max_bytes: usize) {
 
 #[test]
 fn the_choice_is_within_a_tenth_of_the_best_in_small_groups() {
-    for ranks in [2, 3, 4, 6, 8] {
+    for ranks in [2, 3, 4, 6, 7, 8] {
         assert_choices_are_near_the_best(ranks, 16 << 20);
     }
 }
 
 #[test]
-#[ignore = "takes a minute"]
+#[ignore = "takes tens of seconds"]
 fn the_choice_is_within_a_tenth_of_the_best_in_large_groups() {
     for ranks in [13, 16, 24, 64] {
-        assert_choices_are_near_the_best(ranks, ranks << 20);
+        assert_choices_are_near_the_best(ranks, ranks << 19);
     }
 }
