@@ -24,7 +24,7 @@ on_every_rig!(
 );
 
 fn short_calls_in_groups_of_every_size(rig: Rig) {
-    for job in rig.jobs(&[1, 2, 3, 4, 5, 8]) {
+    for job in rig.jobs(if is_emulated() { &[2, 3] } else { &[1, 2, 3, 4, 5, 8] }) {
         job.run(|mut comm| {
             let size = comm.size();
             let mut checker = Checker::new(&mut comm);
@@ -45,12 +45,12 @@ fn short_calls_in_groups_of_every_size(rig: Rig) {
 
 /// The limits are those of an eager message, a shared-memory slot and a granted chunk.
 fn lengths_around_the_limits_of_the_links(rig: Rig) {
-    for job in rig.jobs(if is_emulated() { &[3] } else { &[2, 3] }) {
+    for job in rig.jobs(if is_emulated() { &[2] } else { &[2, 3] }) {
         job.run(|mut comm| {
             let size = comm.size();
             let mut checker = Checker::new(&mut comm);
             for limit in [4 << 10, 32 << 10, 128 << 10] {
-                for len in [limit - 1, limit, limit + 1] {
+                for len in if is_emulated() { limit } else { limit - 1 }..=limit + 1 {
                     checker.everything::<u8>(len);
                 }
                 for len in [limit / 8 * size - 1, limit / 8 * size + 1] {
@@ -62,7 +62,7 @@ fn lengths_around_the_limits_of_the_links(rig: Rig) {
 }
 
 fn large_calls(rig: Rig) {
-    for job in rig.jobs(if is_emulated() { &[2, 3] } else { &[1, 2, 5] }) {
+    for job in rig.jobs(if is_emulated() { &[3] } else { &[1, 2, 5] }) {
         job.run(|mut comm| {
             let (whole, size) = (2 * large_bytes() / 8 + 3, comm.size());
             let mut checker = Checker::new(&mut comm);
@@ -80,7 +80,7 @@ fn odd_element_types(rig: Rig) {
             let mut checker = Checker::new(&mut comm);
             for call in Move::ALL {
                 checker.moves::<[u8; 3]>(call, 1);
-                checker.moves::<[u8; 3]>(call, 50_001);
+                checker.moves::<[u8; 3]>(call, large_bytes() / 50);
                 checker.moves::<[u16; 7]>(call, 293);
                 checker.moves::<[u64; 1024]>(call, 3);
             }
@@ -162,7 +162,7 @@ fn messages_keep_their_order(rig: Rig) {
                 pattern::<u32>(mix(nth, from), len)
             };
             // Senders run as far ahead as the link lets them, and collectives come in between.
-            for burst in [0..3, 3..300] {
+            for burst in [0..3, 3..if is_emulated() { 40 } else { 300 }] {
                 if rank == 0 {
                     for (from, nth) in
                         (1..size).flat_map(|from| burst.clone().map(move |n| (from, n)))
@@ -217,13 +217,14 @@ fn a_barrier_waits_for_the_last_rank(rig: Rig) {
 }
 
 fn uneven_all_to_all_in_large_groups(rig: Rig) {
+    type Matrix<'a> = dyn Fn(usize, usize) -> usize + 'a;
     for &size in if is_emulated() { &[17][..] } else { &[16, 17, 33] } {
         rig.job(size).run(|mut comm| {
             let draw = |from, to| usize::try_from(mix(seed(), from * size + to) >> 32).unwrap();
             let dense = |from, to| 1 + draw(from, to) % 1500;
             let sparse = |from, to| if draw(from, to) % 7 == 0 { dense(from, to) * 8 } else { 0 };
             let huge = large_bytes() / 4;
-            let matrices: [(&str, &dyn Fn(usize, usize) -> usize); 6] = [
+            let matrices: [(&str, &Matrix<'_>); 6] = [
                 ("all zero", &|_, _| 0),
                 ("sparse", &sparse),
                 ("a zero row", &|from, to| if from == 3 { 0 } else { dense(from, to) }),

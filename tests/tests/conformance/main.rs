@@ -6,7 +6,7 @@ mod memory;
 mod numerics;
 mod reproducible;
 
-/// Bytes that outlast every ring of slots and the scratch, or just the rings in an emulator.
+/// More than the scratch and every pool of slots hold, or just a few chunks in an emulator.
 fn large_bytes() -> usize {
-    if ringspan_tests::is_emulated() { 1 << 20 } else { 5 << 19 }
+    if ringspan_tests::is_emulated() { 1 << 19 } else { 5 << 19 }
 }

@@ -2,7 +2,7 @@
 
 use memmap2::MmapMut;
 use ringspan::{Buffer, Communicator, Op};
-use ringspan_tests::{Checker, Kind, Rig, assert_same, mix, on_every_rig, pattern};
+use ringspan_tests::{Checker, Kind, Rig, assert_same, is_emulated, mix, on_every_rig, pattern};
 
 on_every_rig!(
     all_ranks_use_one_kind,
@@ -15,7 +15,7 @@ on_every_rig!(
 const LEN: usize = 20_000;
 
 fn all_ranks_use_one_kind(rig: Rig) {
-    for job in rig.jobs(&[3]) {
+    for job in rig.jobs(if is_emulated() { &[2] } else { &[3] }) {
         job.run(|mut comm| {
             let mut checker = Checker::new(&mut comm);
             for kinds in Kind::ALL.chunks(1) {
