@@ -87,8 +87,9 @@ impl Call {
             Some(input) => (input, request.output),
             None => seat.split_in_place(request)?,
         };
-        let len = seat.check_lengths(collective, extra, root, input.len, output.len)? as u64;
-        let offsets = seat.offsets(extra, scale, input.len, output.len)?;
+        let len = seat.check_lengths(collective, extra, root, input.len, output.len)?;
+        let offsets = seat.offsets(extra, scale, len, input.len, output.len)?;
+        let len = len as u64;
         let digest = Digest {
             len: if dtype.is_some() { len } else { len * elem_bytes },
             root: if let Extra::Counts(counts) = extra { checksum(counts) } else { root },
@@ -201,15 +202,14 @@ impl Seat {
         self,
         extra: Extra<'_>,
         scale: u64,
+        whole: usize,
         input: usize,
         output: usize,
     ) -> Checked<Offsets> {
         let rank = self.rank as usize;
         Ok(match extra {
             Extra::None | Extra::Root(_) => Offsets::Even,
-            Extra::Counts(counts) => {
-                Offsets::Uneven(self.prefix("counts", counts, input.max(output), scale)?)
-            }
+            Extra::Counts(counts) => Offsets::Uneven(self.prefix("counts", counts, whole, scale)?),
             Extra::PairCounts { send, recv } => {
                 let offsets = Offsets::Pairs {
                     send: self.prefix("send_counts", send, input, scale)?,
@@ -273,4 +273,22 @@ fn checksum(counts: &[usize]) -> u32 {
         (product >> 64) as u64 ^ (product & 0xffff_ffff_ffff_ffff) as u64
     };
     (counts.iter().chain([&0]).fold(0x2545_f491_4f6c_dd1d, mix) >> 32) as u32
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::Op;
+
+    #[test]
+    fn counts_must_fill_the_whole_array_even_if_one_shard_holds_them_all() {
+        let seat = Seat { rank: 0, size: 2, reproducible: false };
+        let refusal = |request: Request<'_>| Call::describe(&request, seat).err();
+        let expected = Some("counts add up to 10, but their array has 5 elements".to_owned());
+        assert_eq!(refusal(Request::all_gather_v(&[1u8; 10], &mut [0; 5], &[10, 0])), expected);
+        assert_eq!(
+            refusal(Request::reduce_scatter_v(&[1u8; 5], &mut [0; 10], &[10, 0], Op::Sum)),
+            expected
+        );
+    }
 }

@@ -7,7 +7,7 @@ use std::sync::Once;
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::{Duration, Instant};
 
-use ringspan_proto::control::{Notice, Service};
+use ringspan_proto::control::{Command, Notice, Service};
 
 use crate::engine::{Cpu, Progress};
 use crate::rank::Rank;
@@ -21,8 +21,8 @@ const SPINS: u32 = 200;
 const YIELD_TIME: Duration = Duration::from_millis(1);
 /// Bounds the damage of a wake-up that a peer had no room to send.
 const LONGEST_SLEEP: Duration = Duration::from_millis(100);
-/// How long a drop waits for peers to acknowledge what was sent.
-const FLUSH_TIME: Duration = Duration::from_secs(10);
+/// How often a drop looks whether its last bytes have left, which TCP does not announce.
+const FLUSH_POLL: Duration = Duration::from_millis(5);
 
 /// Differs in a forked child, and is cheaper to read than the process id.
 static FORKS: AtomicU32 = AtomicU32::new(0);
@@ -177,12 +177,12 @@ impl Driver {
 
     /// Waits until peers have all that was sent to them.
     fn flush(&mut self) {
-        let deadline = Instant::now() + FLUSH_TIME;
-        while !self.rank.poll_drained() && Instant::now() < deadline {
+        let (start, timeout) = (Instant::now(), self.rank.watch.timeout);
+        while self.rank.poison.is_none() && !self.rank.poll_drained() && start.elapsed() < timeout {
             if self.rank.mesh.arm().is_err() || self.rank.poll_drained() {
                 break;
             }
-            self.sleep(LONGEST_SLEEP);
+            self.sleep(FLUSH_POLL);
             self.exchange();
         }
     }
@@ -195,6 +195,9 @@ impl Drop for Driver {
             return std::mem::forget(self.service.take());
         }
         self.flush();
+        if let Some(service) = &self.service {
+            service.command(Command::Leave(Some(self.rank.next_collective())));
+        }
         // SAFETY: the field is not used again.
         unsafe { ManuallyDrop::drop(&mut self.rank) };
     }

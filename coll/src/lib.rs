@@ -52,3 +52,10 @@ pub use error::{CallId, Error, Member, Result};
 pub use half::{bf16, f16};
 pub use memory::{Buffer, Input, Output, Region};
 pub use schedule::Algorithm;
+
+const _: () = {
+    const fn is_send<T: Send>() {}
+    const fn is_shared<T: Send + Sync>() {}
+    is_send::<Communicator>();
+    is_shared::<(Buffer<f32>, Region, Error)>();
+};

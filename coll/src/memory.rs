@@ -21,7 +21,7 @@ impl<T: Pod, A: AsMut<[T]> + ?Sized> Output<T> for A {}
 
 pub(crate) mod sealed {
     /// Where some elements are.
-    #[derive(Clone, Copy, Default, PartialEq)]
+    #[derive(Clone, Copy, Default)]
     pub struct View {
         pub(crate) start: *mut u8,
         pub(crate) len: usize,

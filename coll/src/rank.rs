@@ -184,7 +184,7 @@ impl<E: Executor> Rank<E> {
                     self.fault = Some(Fault::new(Some(peer), None, error));
                 }
             }
-            Event::Gone(peer, how) => drop(self.watch.gone.insert(peer, how)),
+            Event::Gone(peer, how) => self.watch.handle_departure(peer, how),
             Event::Rejected(failure) => {
                 self.watch.handle_rejection(failure, self.watched.collective_seq)
             }
@@ -229,6 +229,11 @@ impl<E: Executor> Rank<E> {
         }
         self.ending = Some(Box::new((failure, by)));
         Ok(by)
+    }
+
+    /// The number of the first collective that this rank has not finished.
+    pub(crate) fn next_collective(&self) -> u64 {
+        self.watched.collective_seq
     }
 
     /// Whether all that this rank has sent would survive its end.

@@ -31,7 +31,7 @@ pub(crate) fn explain(failure: Failure, roster: Option<&Roster>) -> Error {
         Cause::Rejected { rank, reason } => Error::Rejected { call, rank: member(rank), reason },
         Cause::Lost { rank, how } => {
             let reason = match how {
-                Departure::Left => "it dropped its communicator without making the call".into(),
+                Departure::Left(_) => "it dropped its communicator without making the call".into(),
                 Departure::Died => "its process has ended".into(),
                 Departure::Refused => {
                     "its process has ended, or a firewall refuses its port".into()

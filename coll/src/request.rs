@@ -36,8 +36,9 @@ pub(crate) enum Extra<'a> {
 /// All the arguments of a request that has no counts or peers.
 #[derive(PartialEq)]
 pub(crate) struct Signature {
-    input: Option<View>,
-    output: View,
+    /// Addresses and lengths.
+    input: Option<(usize, usize)>,
+    output: (usize, usize),
     root: usize,
     elem_bytes: usize,
     kind: (Collective, Option<Dtype>, Option<Op>),
@@ -52,6 +53,8 @@ impl Request<'_> {
             Extra::Root(root) => root,
             _ => return None,
         };
+        let range = |view: View| (view.start.addr(), view.len);
+        let (input, output) = (input.map(range), range(output));
         Some(Signature { input, output, root, elem_bytes, kind: (collective, dtype, op) })
     }
 }

@@ -19,6 +19,8 @@ const FIRST_INQUIRY: Duration = Duration::from_millis(50);
 const LONGEST_INQUIRY_GAP: Duration = Duration::from_millis(500);
 /// How long the last data or words of a peer that is gone may take to arrive.
 const DEPARTURE_GRACE: Duration = Duration::from_millis(100);
+/// The same for a peer that said that it had finished the call, and so has sent all its data.
+const FINISHED_GRACE: Duration = Duration::from_secs(10);
 /// How long a call may stall before it takes the failure of a later call, or a link's error, for
 /// its own.
 const EXPLANATION_GRACE: Duration = Duration::from_millis(400);
@@ -63,7 +65,8 @@ pub(crate) struct Watch {
     /// When the call last stopped making progress, and how long after that it next asks why.
     stall: Option<(Duration, Duration)>,
     trouble: Option<Trouble>,
-    pub(crate) gone: BTreeMap<u32, Departure>,
+    /// How each peer went, and when a waiting call first noticed.
+    pub(crate) gone: BTreeMap<u32, (Departure, Option<Duration>)>,
     rejections: VecDeque<Failure>,
     /// The job's failure, according to the control plane.
     verdict: Option<Failure>,
@@ -89,6 +92,13 @@ impl Watch {
     /// Whether the call has waited so long that any broken link to a live peer is the likely cause.
     pub(crate) fn is_stuck(&self, now: Duration) -> bool {
         self.stall.is_some_and(|(since, _)| now.saturating_sub(since) >= EXPLANATION_GRACE)
+    }
+
+    pub(crate) fn handle_departure(&mut self, peer: u32, how: Departure) {
+        self.gone.insert(peer, (how, None));
+        if let Some((_, inquiry)) = &mut self.stall {
+            *inquiry = FIRST_INQUIRY;
+        }
     }
 
     pub(crate) fn handle_verdict(&mut self, failure: Failure) {
@@ -156,8 +166,9 @@ impl Watch {
         let (since, inquiry) = *self.stall.get_or_insert((now, FIRST_INQUIRY));
         let waited = now.saturating_sub(since);
         if waited >= inquiry.min(self.timeout) {
-            self.inquire(waited, call, awaited.collect())?;
-            self.stall = Some((since, waited + waited.min(LONGEST_INQUIRY_GAP)));
+            let gap = if self.gone.is_empty() { LONGEST_INQUIRY_GAP } else { DEPARTURE_GRACE };
+            self.inquire(now, waited, call, awaited.collect())?;
+            self.stall = Some((since, waited + waited.min(gap)));
             return Ok(now);
         }
         Ok(since + inquiry.min(self.timeout))
@@ -165,6 +176,7 @@ impl Watch {
 
     fn inquire(
         &mut self,
+        now: Duration,
         waited: Duration,
         call: &Watched,
         mut awaited: Vec<Awaited>,
@@ -176,12 +188,21 @@ impl Watch {
             awaited = peer.map(|peer| Awaited { peer, reports_close: false }).into_iter().collect();
         }
         let lost = awaited.iter().find_map(|&Awaited { peer, reports_close }| {
-            let how = self.gone.get(&peer)?.clone();
+            let (how, noticed) = self.gone.get_mut(&peer)?;
+            let grace = match *how {
+                Departure::Left(Some(next))
+                    if call.lane == Lane::Collective && precedes(call.tag.seq, next) =>
+                {
+                    FINISHED_GRACE
+                }
+                _ => DEPARTURE_GRACE,
+            };
+            let silence = waited.min(now - *noticed.get_or_insert(now));
             let is_final = !reports_close || matches!(how, Departure::Unreachable(_));
-            is_final.then_some(Cause::Lost { rank: peer, how })
+            (is_final && silence >= grace).then(|| Cause::Lost { rank: peer, how: how.clone() })
         });
         match (lost, &self.trouble) {
-            (Some(cause), _) if waited >= DEPARTURE_GRACE => self.report(call.failure(cause)),
+            (Some(cause), _) => self.report(call.failure(cause)),
             (_, Some(Trouble::Suspected(_, cause)))
                 if waited >= EXPLANATION_GRACE.min(self.timeout) =>
             {

@@ -333,9 +333,11 @@ impl Mesh {
     }
 
     /// Whether all that was sent would survive the end of this process. Peers that are gone do not
-    /// count, and neither does a link that has failed.
+    /// count, and neither does a link that has failed. Nothing can be received after this.
     pub fn poll_drained(&mut self, is_gone: impl Fn(u32) -> bool) -> bool {
-        self.verbs.as_mut().is_none_or(|verbs| verbs.poll_drained(is_gone).unwrap_or(true))
+        let verbs = self.verbs.as_mut();
+        self.tcp.poll_drained()
+            & verbs.is_none_or(|verbs| verbs.poll_drained(is_gone).unwrap_or(true))
     }
 
     /// Prepares to sleep. The caller must then try all its transfers once more, and may
@@ -345,6 +347,7 @@ impl Mesh {
     ///
     /// If a link has failed.
     pub fn arm(&mut self) -> Result<()> {
+        self.tcp.arm();
         self.shm.as_mut().map_or(Ok(()), ShmLink::arm)?;
         self.verbs.as_mut().map_or(Ok(()), VerbsLink::arm)
     }

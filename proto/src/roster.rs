@@ -10,7 +10,7 @@ pub type JobId = [u8; 16];
 /// One rank's description of itself.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Card {
-    /// Where its control plane listens. A loopback or wildcard address stands for rank 0's host.
+    /// Where its control plane listens. A wildcard address stands for rank 0's host.
     pub addr: SocketAddr,
     /// Host name, for messages only.
     pub host: String,

@@ -4,7 +4,7 @@
 //! 32-byte header (the tag, then the length as a `u64`) and its bytes.
 
 use std::collections::BTreeMap;
-use std::io::ErrorKind;
+use std::io::{ErrorKind, Read};
 use std::net::TcpStream;
 use std::os::fd::{AsFd, AsRawFd};
 
@@ -73,6 +73,33 @@ impl TcpLink {
 
     pub(crate) fn is_connected(&self, index: usize) -> bool {
         self.connections[index].stream.is_some()
+    }
+
+    /// Forgets what the sockets were waited for. A step that is now held back by another would
+    /// otherwise keep waking the rank for bytes that it does not read.
+    pub(crate) fn arm(&mut self) {
+        for connection in &mut self.connections {
+            (connection.awaits_data, connection.awaits_room) = (false, false);
+        }
+    }
+
+    /// Whether all that was written has left for its peer. The kernel gives up on a closed socket
+    /// whose receiver is late. Input is thrown away, so that two leaving ranks do not wait for each
+    /// other, and since closing a socket with unread input resets it.
+    pub(crate) fn poll_drained(&mut self) -> bool {
+        let mut drained = true;
+        for Connection { stream, inbox, .. } in &mut self.connections {
+            let Some(stream) = stream else { continue };
+            let ended = match stream.read(inbox) {
+                Ok(bytes) => bytes == 0,
+                Err(error) => error.kind() != ErrorKind::WouldBlock,
+            };
+            let mut unsent: libc::c_int = 0;
+            // SAFETY: this request writes one `int`.
+            unsafe { libc::ioctl(stream.as_raw_fd(), libc::SIOCOUTQNSD as _, &raw mut unsent) };
+            drained &= ended || unsent == 0;
+        }
+        drained
     }
 
     /// The sockets on which the last attempt would have blocked.

@@ -12,6 +12,8 @@ use crate::{
 
 /// Soft-RoCE takes 7, the usual choice, to mean "for ever", and would never report a dead peer.
 const RETRY_COUNT: u8 = 6;
+/// Each try to resolve a peer's address waits about a second.
+const RESOLVE_TRIES: u32 = 8;
 /// The code for 0.64 ms between tries while the peer has no receive posted.
 const MIN_RNR_TIMER: u8 = 12;
 
@@ -181,11 +183,15 @@ impl PreparedQueuePair {
             | ffi::IBV_QP_MAX_DEST_RD_ATOMIC
             | ffi::IBV_QP_MIN_RNR_TIMER;
         let (index, from, to) = (port.gid_index(), address.gid, remote.gid);
-        qp.modify(
-            attr,
-            mask,
-            format_args!("to RTR on {port}, from {from} at GID index {index} to {to}"),
-        )?;
+        let what = format_args!("to RTR on {port}, from {from} at GID index {index} to {to}");
+        // On RoCE this resolves the peer's Ethernet address, which can time out on a busy fabric.
+        let mut tries = 1;
+        while let Err(error) = qp.modify(attr, mask, what) {
+            if error.errno() != Some(libc::ETIMEDOUT) || tries == RESOLVE_TRIES {
+                return Err(error);
+            }
+            tries += 1;
+        }
 
         let attr = ffi::ibv_qp_attr {
             qp_state: ffi::IBV_QPS_RTS,

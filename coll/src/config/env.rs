@@ -1,4 +1,5 @@
-//! Reads the environment. Case and surrounding spaces do not matter, and empty means unset.
+//! Reads the environment. Surrounding spaces and the case of keywords do not matter, and empty means
+//! unset.
 
 use std::ffi::OsString;
 use std::ops::RangeInclusive;
@@ -8,6 +9,16 @@ use super::{Config, setting};
 use crate::Result;
 
 type Parsed<T> = std::result::Result<T, String>;
+
+/// The variables that hold a rank and a size: ours, and then those of torchrun, Open MPI, Hydra and
+/// `srun`. Launchers nest, so the first that has a size counts.
+const PLACES: [(&str, &str); 5] = [
+    ("RINGSPAN_RANK", "RINGSPAN_SIZE"),
+    ("RANK", "WORLD_SIZE"),
+    ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
+    ("PMI_RANK", "PMI_SIZE"),
+    ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS"),
+];
 
 struct Environment<'a>(&'a dyn Fn(&str) -> Option<OsString>);
 
@@ -19,18 +30,35 @@ impl Environment<'_> {
         let trimmed = Some(text.trim()).filter(|text| !text.is_empty());
         trimmed.map(parse).transpose().map_err(|reason| setting(name, text, reason))
     }
+
+    /// This process's rank, and the size of its group.
+    fn place(&self) -> Result<(usize, usize)> {
+        let unset = |name, reason: &str| setting(name, "", reason);
+        for (index, (rank, size)) in PLACES.into_iter().enumerate() {
+            match self.get(size, number)? {
+                Some(1) => return Ok((self.get(rank, number)?.unwrap_or(0), 1)),
+                Some(ranks) => {
+                    let missing = || unset(rank, &format!("{size} needs it"));
+                    return Ok((self.get(rank, number)?.ok_or_else(missing)?, ranks));
+                }
+                None if index == 0 && self.get(rank, number::<usize>)?.is_some() => {
+                    return Err(unset(size, &format!("{rank} needs it")));
+                }
+                None => {}
+            }
+        }
+        // Left alone, each process of a job would reduce nothing and succeed.
+        match self.get("RINGSPAN_ADDR", |_| Ok(()))? {
+            Some(()) => Err(unset("RINGSPAN_SIZE", "RINGSPAN_ADDR needs it, and RINGSPAN_RANK")),
+            None => Ok((0, 1)),
+        }
+    }
 }
 
 pub(super) fn read(lookup: &dyn Fn(&str) -> Option<OsString>) -> Result<Config> {
     let env = Environment(lookup);
     let text = |name| env.get(name, |text| Ok(text.to_owned())).map(Option::unwrap_or_default);
-    let (rank, size) = match (env.get("RINGSPAN_RANK", number)?, env.get("RINGSPAN_SIZE", number)?)
-    {
-        (Some(rank), Some(size)) => (rank, size),
-        (None, None | Some(1)) => (0, 1),
-        (Some(_), None) => return Err(setting("RINGSPAN_SIZE", "", "RINGSPAN_RANK needs it")),
-        (None, Some(_)) => return Err(setting("RINGSPAN_RANK", "", "RINGSPAN_SIZE needs it")),
-    };
+    let (rank, size) = env.place()?;
     let defaults = Config::new(rank, size, text("RINGSPAN_ADDR")?);
     let algorithm =
         |text: &str| (!text.eq_ignore_ascii_case("auto")).then(|| text.parse()).transpose();
@@ -133,6 +161,21 @@ mod tests {
         let config = config(&[("TIMEOUT", "1e400")]).unwrap();
         assert_eq!((config.rank, config.size, config.transport), (0, 1, Transport::AUTO));
         assert_eq!(config.timeout, Duration::MAX);
+    }
+
+    #[test]
+    fn a_launched_process_is_never_quietly_alone() {
+        let place = |pairs: &[(&str, &str)]| {
+            let lookup = |name: &str| pairs.iter().find(|it| it.0 == name).map(|it| it.1.into());
+            read(&lookup).map(|config| (config.rank, config.size)).map_err(|it| it.to_string())
+        };
+        let (addr, srun) = (("RINGSPAN_ADDR", "a:1"), ("SLURM_STEP_NUM_TASKS", "8"));
+        let (task, inner) = (("SLURM_PROCID", "5"), [("PMI_RANK", "1"), ("PMI_SIZE", "2")]);
+        assert_eq!(place(&[addr, srun, task]), Ok((5, 8)));
+        assert_eq!(place(&[addr, srun, task, inner[0], inner[1]]), Ok((1, 2)));
+        assert_eq!(place(&[("SLURM_PROCID", "0")]), Ok((0, 1)));
+        assert!(place(&[srun, task]).unwrap_err().starts_with("RINGSPAN_ADDR"));
+        assert!(place(&[addr]).unwrap_err().starts_with("RINGSPAN_SIZE"));
     }
 
     #[test]

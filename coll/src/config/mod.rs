@@ -95,7 +95,8 @@ impl Config {
         }
     }
 
-    /// Reads the `RINGSPAN_*` variables. With no rank and no size, the group is this process alone.
+    /// Reads the `RINGSPAN_*` variables. The rank and the size may come from the launcher instead;
+    /// with none, the group is this process alone.
     ///
     /// # Errors
     ///

@@ -75,8 +75,8 @@ pub enum Cause {
 /// How a rank went.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Departure {
-    /// It dropped its communicator.
-    Left,
+    /// It dropped its communicator, having finished the collectives before this number.
+    Left(Option<u64>),
     /// Its connection ended without a word.
     Died,
     /// Nothing listens at its address.

@@ -38,8 +38,8 @@ pub(super) enum Message {
     Admit { job: JobId, parent: Option<(u32, SocketAddr)> },
     /// Up the tree: this rank is in it.
     Attached(u32),
-    /// Up the tree: some rank's deadline for the start-up has passed.
-    Impatient,
+    /// Up the tree: some rank has seen no progress for as long as its timeout.
+    Impatient(Duration),
     /// Down the tree: everyone is here.
     Roster(Arc<Roster>),
     /// A step in making a verbs connection.
@@ -54,8 +54,10 @@ pub(super) enum Message {
     Rejected(Failure),
     /// Flooded: the job has failed.
     Failed(Failure),
-    /// The sender is dropping its communicator.
-    Bye,
+    /// The sender is dropping its communicator, having finished the collectives before this one.
+    Bye(Option<u64>),
+    /// Down the tree, in answer to `Impatient`: the last rank came only this long ago.
+    Gathering(Duration),
 }
 
 pub(super) fn frame(value: &impl Serialize) -> Vec<u8> {
@@ -74,7 +76,7 @@ mod tests {
     fn frames_have_fixed_bytes() {
         assert_eq!(frame(&Message::Attached(300)), [3, 0, 0, 0, 1, 0xac, 2]);
         assert_eq!(frame(&Message::Note(Lane::Pair, Note::Ready)), [3, 0, 0, 0, 4, 1, 1]);
-        assert_eq!(frame(&Message::Bye), [1, 0, 0, 0, 10]);
+        assert_eq!(frame(&Message::Bye(Some(7))), [3, 0, 0, 0, 10, 1, 7]);
         let failure = Failure::at_startup(Cause::Startup("x".into()));
         assert_eq!(frame(&Message::Failed(failure)), [6, 0, 0, 0, 9, 0, 0, 0, 1, b'x']);
         let intro = Intro::Member { job: [7; 16], rank: 2, purpose: Purpose::Stream(Lane::Pair) };

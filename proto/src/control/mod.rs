@@ -112,8 +112,8 @@ pub enum Command {
     Reject(Failure),
     /// Fail the job. Ends in [`Event::Failed`], with an earlier failure if there was one.
     Fail(Failure),
-    /// Say goodbye.
-    Leave,
+    /// Say goodbye, having finished the collectives before this number, if that is known.
+    Leave(Option<u64>),
 }
 
 /// What the control plane tells its rank. The first event is `Started` or `Failed`.

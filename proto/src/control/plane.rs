@@ -173,7 +173,7 @@ impl Control {
             Command::Expire(after) => self.expire(after, true),
             Command::Reject(failure) => self.reject(failure),
             Command::Fail(failure) => self.fail(failure),
-            Command::Leave => self.flood(&Message::Bye),
+            Command::Leave(next) => self.flood(&Message::Bye(next)),
         }
     }
 
@@ -219,7 +219,11 @@ impl Control {
         let how = match error {
             Some(error) if error.kind() == ConnectionRefused => Departure::Refused,
             Some(error) if !matches!(error.kind(), ConnectionReset | BrokenPipe) => {
-                Departure::Unreachable(error.to_string())
+                let hint = match error.raw_os_error() {
+                    Some(libc::EMFILE) => " in the rank that dials it; raise ulimit -n",
+                    _ => "",
+                };
+                Departure::Unreachable(format!("{error}{hint}"))
             }
             _ if connection.session.is_open() || connection.redials == REDIALS => Departure::Died,
             _ => {
@@ -427,7 +431,7 @@ impl Control {
             (Message::Failed(failure), _) => self.fail(failure),
             (Message::Rejected(failure), _) => self.reject(failure),
             (Message::Expired(after), _) => self.expire(after, false),
-            (Message::Bye, Role::Member(peer, _)) => self.depart(peer, Departure::Left),
+            (Message::Bye(next), Role::Member(peer, _)) => self.depart(peer, Departure::Left(next)),
             (Message::Note(lane, note), Role::Member(peer, _)) => {
                 self.events.push_back(Event::Note { peer, lane, note });
             }

@@ -40,6 +40,7 @@ enum Side {
         attached: BTreeSet<u32>,
         /// Every `Join`, the refused ones too.
         joins: u32,
+        last_join: Duration,
     },
     Joiner {
         retry_at: Option<Duration>,
@@ -86,7 +87,13 @@ impl Control {
         let side = if self.identity.rank == 0 {
             self.job = Some(self.random());
             let cards = vec![None; self.identity.size as usize];
-            Side::Root { cards, order: vec![0], attached: BTreeSet::new(), joins: 0 }
+            Side::Root {
+                cards,
+                order: vec![0],
+                attached: BTreeSet::new(),
+                joins: 0,
+                last_join: Duration::ZERO,
+            }
         } else {
             Side::Joiner {
                 retry_at: Some(Duration::ZERO),
@@ -118,7 +125,7 @@ impl Control {
             Side::Joiner { parent: Some(parent), impatient: impatient @ false, .. } => {
                 let parent = *parent;
                 *impatient = true;
-                self.send(parent, &Message::Impatient);
+                self.send(parent, &Message::Impatient(timeout));
                 self.extend_deadline(GRACE);
             }
             Side::Joiner { last_error, .. } => {
@@ -160,12 +167,12 @@ impl Control {
         card: Card,
         settings: &[(String, String)],
     ) {
-        let Some(Rendezvous { side: Side::Root { cards, order, joins, .. }, .. }) =
+        let Some(Rendezvous { side: Side::Root { cards, order, joins, last_join, .. }, .. }) =
             &mut self.rendezvous
         else {
             return;
         };
-        *joins = joins.saturating_add(1);
+        (*joins, *last_join) = (joins.saturating_add(1), self.now);
         if self.failure.is_some() {
             return self.rendezvous_failed();
         }
@@ -224,7 +231,7 @@ impl Control {
     }
 
     pub(super) fn rendezvous_message(&mut self, id: ConnectionId, message: Message) {
-        let (size, failed) = (self.identity.size, self.failure.is_some());
+        let (size, failed, now) = (self.identity.size, self.failure.is_some(), self.now);
         match (message, self.side().filter(|_| !failed)) {
             (Message::Admit { job, parent }, Some(Side::Joiner { parent: None, .. })) => {
                 self.job = Some(job);
@@ -243,10 +250,20 @@ impl Control {
                 self.extend_deadline(self.identity.timeout);
             }
             (
-                message @ (Message::Attached(_) | Message::Impatient),
+                message @ (Message::Attached(_) | Message::Impatient(_)),
                 Some(&mut Side::Joiner { parent: Some(parent), .. }),
             ) => self.send(parent, &message),
-            (Message::Impatient, Some(Side::Root { .. })) => self.give_up(),
+            (Message::Impatient(timeout), Some(Side::Root { last_join, .. })) => {
+                match now.saturating_sub(*last_join) {
+                    quiet if quiet >= timeout => self.give_up(),
+                    quiet => self.send_down(&Message::Gathering(quiet), None),
+                }
+            }
+            (Message::Gathering(quiet), Some(Side::Joiner { impatient, .. })) => {
+                *impatient = false;
+                self.extend_deadline(self.identity.timeout.saturating_sub(quiet));
+                self.send_down(&Message::Gathering(quiet), Some(id));
+            }
             (Message::Attached(rank), Some(Side::Root { cards, attached, .. }))
                 if rank != 0 && cards.get(rank as usize).is_some_and(Option::is_some) =>
             {
@@ -265,14 +282,17 @@ impl Control {
         }
     }
 
-    fn start(&mut self, roster: Arc<Roster>, parent: Option<ConnectionId>) {
-        self.end_rendezvous();
-        let message = Message::Roster(Arc::clone(&roster));
+    fn send_down(&mut self, message: &Message, parent: Option<ConnectionId>) {
         for id in self.connections_where(|role| matches!(role, Role::Member(_, Purpose::Tree))) {
             if Some(id) != parent {
-                self.send(id, &message);
+                self.send(id, message);
             }
         }
+    }
+
+    fn start(&mut self, roster: Arc<Roster>, parent: Option<ConnectionId>) {
+        self.end_rendezvous();
+        self.send_down(&Message::Roster(Arc::clone(&roster)), parent);
         self.events.push_front(Event::Started(Arc::clone(&roster)));
         self.roster = Some(roster);
         if let Some(failure) = self.early_failure.take() {

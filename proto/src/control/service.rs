@@ -156,7 +156,7 @@ impl Service {
 
 impl Drop for Service {
     fn drop(&mut self) {
-        self.command(Command::Leave);
+        self.command(Command::Leave(None));
         if let Some(thread) = self.thread.take() {
             let _ = thread.join();
         }
@@ -201,7 +201,7 @@ impl Driver {
                 self.serve(event.token().0);
             }
             while let Ok(command) = self.inbox.try_recv() {
-                if matches!(command, Command::Leave) {
+                if matches!(command, Command::Leave(_)) {
                     leave_by = Some(now + LEAVE_TIME);
                 }
                 self.control.handle_command(command);

@@ -1,10 +1,11 @@
 //! A range of memory with its registrations.
 
 use std::ops::Deref;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
+use nix::sys::resource::{Resource, getrlimit};
 use parking_lot::{Mutex, RwLock};
 use ringspan_verbs::{Access, MemoryRegion};
 
@@ -64,7 +65,8 @@ impl Region {
             }
             shared = Mapping::shared(bytes)
                 .inspect_err(|error| tracing::debug!("{bytes} bytes stay unshared: {error}"))
-                .ok();
+                .ok()
+                .filter(|(_, file)| can_spare(file));
         }
         let (mapping, file) = match shared {
             Some((mut mapping, file)) => {
@@ -149,6 +151,12 @@ impl Region {
             Err(error) => Err(error.into()),
         }
     }
+}
+
+/// A program with thousands of buffers must not starve its connections, or itself, of descriptors.
+fn can_spare(file: &OwnedFd) -> bool {
+    let number = u64::from(file.as_raw_fd().unsigned_abs());
+    getrlimit(Resource::RLIMIT_NOFILE).is_ok_and(|(limit, _)| number < limit / 2)
 }
 
 impl Drop for Region {

@@ -247,7 +247,9 @@ impl Connection {
                 self.outgoing.staged.push_back((index, count, slot));
                 (pool.slot(slot), pool.registrations[path.nic].lkey())
             };
-            self.outgoing.loans.push(bytes, keys.map(|_| (index, count)));
+            // A staged chunk counts as lent too, so that a call's large messages have all arrived
+            // when it returns, even if the process then exits without dropping anything.
+            self.outgoing.loans.push(bytes, Some((index, count)));
 
             let remote = Remote { addr: grant.addr.wrapping_add(written), rkey: grant.rkey };
             let opcode = if bytes == rest {

@@ -7,6 +7,7 @@ use parking_lot::Mutex;
 use ringspan_verbs::{Access, Device, LinkLayer, Locality, Port, PortOptions, ProtectionDomain};
 
 use crate::limits::MAX_NICS;
+use crate::limits::verbs::LEAST_PINNED_BYTES;
 use crate::{Error, NameFilter, Result};
 
 /// A device and its one protection domain. Communicators share it, so that memory is registered
@@ -54,7 +55,7 @@ impl Nic {
     ///
     /// If it has no such active port.
     pub fn new(device: Device, options: &PortOptions) -> Result<Nic> {
-        Ok(Nic { port: device.port(options)?, domain: Domain::new(device)? })
+        Nic { port: device.port(options)?, domain: Domain::new(device)? }.usable()
     }
 
     /// Opens the active ports that a filter admits. With an empty filter only the fastest are taken,
@@ -102,7 +103,14 @@ impl Nic {
                 pci_depth: pci_path.map_or(usize::MAX, |path| path.components().count()),
             }
         };
-        Ok(choose(nics, merit, filter.is_any()))
+        choose(nics, merit, filter.is_any()).into_iter().map(Nic::usable).collect()
+    }
+
+    /// A port is of no use if the smallest slot pool and one connection cannot be pinned. Finding
+    /// that out before the rendezvous lets the job agree on another link.
+    fn usable(self) -> Result<Nic> {
+        self.domain.pd.alloc(LEAST_PINNED_BYTES, Access::LOCAL_WRITE)?;
+        Ok(self)
     }
 
     /// The port's rate in whole Gb/s.
