@@ -63,7 +63,7 @@ impl Executor for Cpu {
         unsafe {
             match streaming {
                 true => kernel::copy_streaming(to, from, bytes),
-                false => std::ptr::copy_nonoverlapping(from, to, bytes),
+                false => kernel::copy(to, from, bytes),
             }
         }
     }

@@ -8,6 +8,7 @@
 #![allow(unsafe_code, reason = "kernels read memory that a peer or a NIC can write")]
 
 mod cache;
+mod copy;
 mod float_env;
 mod format;
 mod isa;
@@ -20,6 +21,7 @@ mod table;
 mod tests;
 
 pub(crate) use cache::cache_bytes;
+pub(crate) use copy::copy;
 
 use crate::element::{Dtype, Op};
 use sweep::Kernel;
