@@ -102,3 +102,18 @@ fn a_buffer_serves_any_communicator(rig: Rig) {
         });
     }
 }
+
+#[test]
+fn buffers_leave_descriptors_for_connections() {
+    Rig::Shm.job(2).run(|mut comm| {
+        let limit = libc::rlimit { rlim_cur: 128, rlim_max: 128 };
+        // SAFETY: the pointer is to a whole `rlimit`, and this rank is a process of its own.
+        assert_eq!(unsafe { libc::setrlimit(libc::RLIMIT_NOFILE, &limit) }, 0);
+        let mut buffers: Vec<Buffer<u32>> = (0..200).map(|_| comm.alloc(LEN).unwrap()).collect();
+        for at in [199, 0] {
+            buffers[at].fill(1);
+            comm.all_reduce_in_place(&mut buffers[at], Op::Sum).unwrap();
+            assert!(buffers[at].iter().all(|element| *element == 2));
+        }
+    });
+}

@@ -128,3 +128,27 @@ fn a_rank_that_finishes_first_harms_nobody(rig: Rig) {
         });
     }
 }
+
+#[test]
+fn a_drop_waits_until_tcp_has_sent_everything() {
+    // More than a new socket's receive window, and less than the two ends' buffers together.
+    const LEN: usize = 1 << 20;
+    Rig::Tcp.job(2).run(|mut parent| {
+        let mut comm = duplicate(&mut parent);
+        let clock = || std::time::SystemTime::UNIX_EPOCH.elapsed().unwrap().as_micros();
+        let time = if comm.rank() == 0 {
+            comm.send(&vec![5u8; LEN], 1).unwrap();
+            drop(comm);
+            clock()
+        } else {
+            thread::sleep(Duration::from_millis(300));
+            let (mut data, start) = (vec![0u8; LEN], clock());
+            comm.recv(&mut data, 0).unwrap();
+            assert!(data.iter().all(|byte| *byte == 5));
+            start
+        };
+        let mut times = [0; 2];
+        parent.all_gather(&[time], &mut times).unwrap();
+        assert!(times[0] >= times[1], "the sender was gone before the receiver began");
+    });
+}

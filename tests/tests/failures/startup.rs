@@ -5,6 +5,7 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, TcpStream};
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
+use ringspan::sim::{DeviceOptions, Fabric, FabricOptions};
 use ringspan::{Algorithm, Communicator, Config, Error, Op, Result, Transport};
 use socket2::{Domain, Socket, Type};
 
@@ -212,4 +213,18 @@ fn strangers_do_not_disturb_the_start() {
 
     Communicator::new(config(1)).unwrap().barrier().unwrap();
     first.join().unwrap().unwrap();
+}
+
+#[test]
+fn a_nic_that_cannot_pin_its_slots_gives_way_to_tcp() {
+    let (meeting, fabric) = (Meeting::new(), Fabric::new(FabricOptions::default()));
+    let config = |rank, transport: &str| {
+        let mut config = meeting.config(rank, 2);
+        let pin_limit_bytes = (rank == 1).then_some(64 << 10);
+        let device = fabric.add_device(DeviceOptions { pin_limit_bytes, ..Default::default() });
+        (config.transport, config.simulated_devices) = (transport.parse().unwrap(), vec![device]);
+        config
+    };
+    assert_eq!(run([0, 1].map(|rank| config(rank, "verbs,tcp"))), [Ok(()), Ok(())]);
+    assert_all_refused(run([0, 1].map(|rank| config(rank, "verbs"))), &["rank 1", "ulimit -l"]);
 }

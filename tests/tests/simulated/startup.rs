@@ -27,19 +27,18 @@ fn sixty_four_ranks_meet_and_reduce_and_a_seed_replays() {
     assert!(first.0 != other.0 && first.1 != other.1, "{first:?} and {other:?}");
 }
 
+const TIMEOUT: Duration = Duration::from_secs(5);
+
+fn identity(rank: u32, size: u32) -> Identity {
+    let (secret, card) = (b"secret".to_vec(), Card::new(None, Ok(1)));
+    Identity { rank, size, secret, card, settings: vec![], timeout: TIMEOUT, version: WIRE_VERSION }
+}
+
 /// Starts `present` ranks of `size`, and gives the cause for which each of them gave up.
 fn failed_start(seed: u64, present: u32, size: u32, adjust: impl Fn(&mut Identity)) -> Vec<Cause> {
     let mut network = Network::new(seed, Duration::from_micros(100));
     for rank in 0..present {
-        let mut identity = Identity {
-            rank,
-            size,
-            secret: b"secret".to_vec(),
-            card: Card::new(None, Ok(1)),
-            settings: Vec::new(),
-            timeout: Duration::from_secs(5),
-            version: WIRE_VERSION,
-        };
+        let mut identity = identity(rank, size);
         adjust(&mut identity);
         network.add(Control::new(identity, [u8::try_from(rank).unwrap(); 32]));
     }
@@ -69,5 +68,20 @@ fn every_rank_learns_which_ones_never_came() {
         for cause in failed_start(seed, 18, 20, |_| {}) {
             assert_eq!(cause, Cause::Missing { ranks: vec![18, 19], count: 2 }, "seed {seed}");
         }
+    }
+}
+
+#[test]
+fn the_start_up_waits_for_as_long_as_ranks_keep_coming() {
+    let mut network = Network::new(1, Duration::from_micros(100));
+    for rank in 0..8 {
+        // Every rank's clock starts with the network's, so the later ones need longer.
+        let timeout = if rank < 2 { TIMEOUT } else { network.now() + TIMEOUT };
+        network.add(Control::new(Identity { timeout, ..identity(rank, 8) }, [1; 32]));
+        network.advance(network.now() + TIMEOUT * 3 / 4);
+    }
+    for rank in 0..8 {
+        let event = network.poll_event(rank);
+        assert!(matches!(event, Some(Event::Started(_))), "rank {rank} has {event:?}");
     }
 }

@@ -272,3 +272,13 @@ fn a_token_rounds_4096_devices_polled_only_when_notified() {
     }
     assert_eq!(hops, DEVICES);
 }
+
+#[test]
+fn connecting_outlasts_one_timeout_of_address_resolution() {
+    let (fabric, a, b) = pair(stepped(0));
+    // Making the queue pair is its first change of state, and the step to RTR its second.
+    fabric.fail_call(&a.device, Call::ModifyQp, 1, libc::ETIMEDOUT);
+    let (mut from, _to) = connect(&a, &b);
+    send(&mut from, 1, Opcode::Write(b.remote(0)), &[a.sge(0, 8)]);
+    assert_eq!(outcome(&fabric, &a), Status::SUCCESS);
+}
