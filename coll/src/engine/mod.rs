@@ -198,11 +198,14 @@ impl<E: Executor> Engine<E> {
             (self.window.live, mesh.progress().map_err(|error| Fault::new(None, None, error))?);
         // Pooled slots go to the steps in order, or a later step could starve an earlier one.
         let mut may_grant = true;
+        // Staging keeps pace with local work, so that a source that both read is fetched only once.
+        let staging_ends = self.stats.staged_bytes + LOCAL_BYTES;
         let mut local = None;
         for nth in 0..self.window.len() {
             let slot = self.window.slot(nth);
             let task = &self.window.tasks[slot];
             let outcome = match task.kind {
+                Kind::Send(_) if self.stats.staged_bytes >= staging_ends => Ok(false),
                 Kind::Send(channel) => self.send(slot, channel, mesh),
                 Kind::Recv(channel) => self.recv(slot, channel, mesh, &mut may_grant),
                 Kind::Local => {
