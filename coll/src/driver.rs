@@ -171,7 +171,9 @@ impl Driver {
         while self.rank.has_commands()
             && let Some(command) = self.rank.poll_command()
         {
-            self.service.iter().zip([command]).for_each(|(service, it)| service.command(it));
+            if let Some(service) = &self.service {
+                service.command(command);
+            }
         }
     }
 
