@@ -1,14 +1,18 @@
 //! Making a communicator, and all of it but the collectives.
 
 use std::fmt;
-use std::net::{SocketAddr, TcpListener};
+use std::net::TcpListener;
 use std::time::Duration;
 
 use bytemuck::Pod;
-use ringspan_proto::Route;
+use ringspan_proto::{Card, Route};
 
 use crate::driver::Driver;
-use crate::{Algorithm, Buffer, Config, Error, Region, Result, Stats, Transport, kernel, setup};
+use crate::rank::Rank;
+use crate::{
+    AbortHandle, Algorithm, Buffer, CallRecord, Config, Error, Lineage, Region, Result, Stats,
+    Transport, kernel, setup,
+};
 
 /// One rank's membership of a group.
 ///
@@ -16,8 +20,10 @@ use crate::{Algorithm, Buffer, Config, Error, Region, Result, Stats, Transport, 
 /// part is done. Dropping a communicator first waits for what it has sent to arrive.
 pub struct Communicator {
     pub(crate) driver: Driver,
-    config: Config,
+    pub(crate) config: Config,
     local_rank: usize,
+    links: Transport,
+    pub(crate) lineage: Option<Lineage>,
 }
 
 /// What a communicator runs on.
@@ -69,55 +75,27 @@ impl Communicator {
         Communicator::connect(config, Some(listener))
     }
 
-    fn connect(config: Config, listener: Option<TcpListener>) -> Result<Communicator> {
-        let (driver, local_rank) = setup::connect(&config, listener)?;
-        Ok(Communicator { driver, config, local_rank })
+    pub(crate) fn connect(config: Config, listener: Option<TcpListener>) -> Result<Communicator> {
+        Ok(Communicator::assemble(setup::connect(&config, listener)?, config, None))
     }
 
-    /// Makes a group of the ranks that pass the same `color`, ordered by `key` and then by their
-    /// rank here. A rank that passes `None` joins none. All ranks must call this.
-    ///
-    /// The new communicator has the same settings, and is independent of this one: the two may be
-    /// used at once from two threads.
-    ///
-    /// # Errors
-    ///
-    /// As for a collective, or for [`Communicator::new`].
-    pub fn split(&mut self, color: Option<usize>, key: usize) -> Result<Option<Communicator>> {
-        let mut wishes = vec![[0; 3]; self.size()];
-        self.all_gather(&[[usize::from(color.is_some()), color.unwrap_or(0), key]], &mut wishes)?;
-        let is_member = |rank: &usize| color.is_some_and(|color| wishes[*rank][..2] == [1, color]);
-        let mut members: Vec<usize> = (0..self.size()).filter(is_member).collect();
-        members.sort_by_key(|rank| wishes[*rank][2]);
-
-        // The members meet as any group does, at a port of the first of them.
-        let address_of =
-            |comm: &Communicator, rank: usize| comm.driver.rank.roster.cards[rank].addr;
-        let listener = (members.first() == Some(&self.rank())).then(|| {
-            let ip = address_of(self, self.rank()).ip();
-            let listener = self.config.interfaces()?.listen(ip).map_err(Error::system)?;
-            Ok((listener.local_addr().map_err(Error::system)?.port(), listener))
-        });
-        let port = if let Some(Ok((port, _))) = &listener { *port } else { 0 };
-        let mut ports = vec![0; self.size()];
-        self.all_gather(&[port], &mut ports)?;
-        let listener = listener.transpose()?.map(|(_, listener)| listener);
-        let Some(rank) = members.iter().position(|rank| *rank == self.rank()) else {
-            return Ok(None);
+    pub(crate) fn assemble(driver: Driver, config: Config, lineage: Option<Lineage>) -> Self {
+        let Rank { mesh, roster, seat, .. } = &*driver.rank;
+        let own = &roster.cards[config.rank];
+        let same_host = |card: &&Card| match (card.node, own.node) {
+            (Some((theirs, _)), Some((ours, _))) => theirs == ours,
+            _ => card.host == own.host && card.addr.ip() == own.addr.ip(),
         };
-        let addr = match (address_of(self, members[0]).ip(), ports[members[0]]) {
-            (_, 0) => {
-                let reason = format!("rank {} cannot listen for its new group", members[0]);
-                return Err(Error::Startup { reason });
-            }
-            (ip, port) if ip.is_unspecified() => {
-                let host = self.config.addr.rsplit_once(':').map_or("localhost", |(host, _)| host);
-                format!("{host}:{port}")
-            }
-            (ip, port) => SocketAddr::new(ip, port).to_string(),
-        };
-        let config = Config { rank, size: members.len(), addr, ..self.config.clone() };
-        Communicator::connect(config, listener).map(Some)
+        let local_rank = roster.cards[..config.rank].iter().filter(same_host).count();
+        let mut links = Transport::NONE;
+        for peer in (0..seat.size).filter(|peer| *peer != seat.rank) {
+            *match mesh.route(peer) {
+                Route::Shm => &mut links.shm,
+                Route::Verbs => &mut links.verbs,
+                Route::Tcp => &mut links.tcp,
+            } = true;
+        }
+        Communicator { driver, config, local_rank, links, lineage }
     }
 
     /// This rank's number, from 0.
@@ -141,6 +119,22 @@ impl Communicator {
         self.driver.rank.watch.timeout = timeout;
     }
 
+    /// A handle with which another thread can end this communicator's calls.
+    pub fn abort_handle(&self) -> AbortHandle {
+        self.driver.abort.clone()
+    }
+
+    /// The number of the last collective that this rank has completed, or 0. Collectives count from
+    /// 1, refused ones included; `split` makes two, and send and receive none.
+    pub fn last_call(&self) -> u64 {
+        self.driver.rank.watch.activity.last_call()
+    }
+
+    /// This rank's last 32 calls, oldest first, for a bug report.
+    pub fn recent_calls(&self) -> Vec<CallRecord> {
+        self.driver.rank.history.records()
+    }
+
     /// Allocates `len` zeroed elements that calls use without copying. No peer is involved.
     ///
     /// If the memory cannot be pinned, as under a low locked-memory limit, it is copied like any
@@ -150,6 +144,7 @@ impl Communicator {
     ///
     /// If the host has not that much memory.
     pub fn alloc<T: Pod>(&self, len: usize) -> Result<Buffer<T>> {
+        self.driver.check_process()?;
         Buffer::new(len, self.config.transport.shm, &self.driver.rank.mesh)
     }
 
@@ -165,6 +160,7 @@ impl Communicator {
     /// The `bytes` at `start` must stay mapped to the same pages until the region has been dropped
     /// and every call on them has returned. A NIC would go on using the old pages.
     pub unsafe fn register<T>(&self, start: *const T, bytes: usize) -> Result<Region> {
+        self.driver.check_process()?;
         // SAFETY: the caller's promise is passed on.
         unsafe { Region::new(start.cast_mut().cast(), bytes, &self.driver.rank.mesh) }
     }
@@ -172,16 +168,8 @@ impl Communicator {
     /// What this communicator runs on.
     pub fn summary(&self) -> Summary {
         let rank = &self.driver.rank;
-        let mut links = Transport::NONE;
-        for peer in (0..rank.seat.size).filter(|peer| *peer != rank.seat.rank) {
-            *match rank.mesh.route(peer) {
-                Route::Shm => &mut links.shm,
-                Route::Verbs => &mut links.verbs,
-                Route::Tcp => &mut links.tcp,
-            } = true;
-        }
         Summary {
-            transport: if self.size() == 1 { "none".to_owned() } else { links.list() },
+            transport: if self.size() == 1 { "none".to_owned() } else { self.links.list() },
             devices: rank.mesh.nics().map(ToString::to_string).collect(),
             kernel: kernel::name(),
             hosts: rank.roster.cards.iter().map(|card| (card.host.clone(), card.pid)).collect(),

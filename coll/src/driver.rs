@@ -3,16 +3,17 @@
 //! A waiting call spins, then yields its core, and then sleeps on all its links at once.
 
 use std::mem::ManuallyDrop;
-use std::sync::Once;
-use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::{Duration, Instant};
 
-use ringspan_proto::control::{Command, Notice, Service};
+use ringspan_proto::control::{
+    Abort, Cause, Command, Departure, Event, Notice, Service, Survivors, Volunteer,
+};
+use ringspan_proto::{Generation, Mailbox};
 
 use crate::engine::{Cpu, Progress};
 use crate::rank::Rank;
 use crate::request::Request;
-use crate::{Error, Result};
+use crate::{AbortHandle, Error, Result, report};
 
 /// Idle sweeps before the first yield: a few microseconds, which is longer than a peer that is
 /// running takes to answer.
@@ -24,16 +25,18 @@ const LONGEST_SLEEP: Duration = Duration::from_millis(100);
 /// How often a drop looks whether its last bytes have left, which TCP does not announce.
 const FLUSH_POLL: Duration = Duration::from_millis(5);
 
-/// Differs in a forked child, and is cheaper to read than the process id.
-static FORKS: AtomicU32 = AtomicU32::new(0);
+/// How often a wait for the survivors looks whether it has been aborted.
+const ABORT_POLL: Duration = Duration::from_millis(20);
 
 pub(crate) struct Driver {
     pub(crate) rank: ManuallyDrop<Rank<Cpu>>,
-    /// A group of one has no control plane.
+    /// A group that starts as one rank has no control plane.
     service: Option<Service>,
+    pub(crate) abort: AbortHandle,
     origin: Instant,
     spins: u32,
-    forks: u32,
+    generation: Generation,
+    is_retired: bool,
 }
 
 /// Takes a call's buffers back if a panic, as in a log subscriber, unwinds through it.
@@ -41,40 +44,42 @@ struct Unwind<'a>(&'a mut Driver);
 
 impl Drop for Unwind<'_> {
     fn drop(&mut self) {
+        self.0.rank.abort(Abort::Panic);
         self.0.rank.abandon(Error::system("an earlier call on this communicator panicked"));
+        self.0.send_commands();
     }
 }
 
 impl Driver {
-    /// With more `neighbours` on this host than it has cores, spinning would keep one from running.
-    pub(crate) fn new(rank: Rank<Cpu>, service: Option<Service>, neighbours: usize) -> Driver {
-        extern "C" fn count_fork() {
-            FORKS.fetch_add(1, Ordering::Relaxed);
-        }
-        static WATCH_FORKS: Once = Once::new();
-        // SAFETY: the handler does one atomic addition, which is allowed in a forked child.
-        WATCH_FORKS.call_once(|| _ = unsafe { libc::pthread_atfork(None, None, Some(count_fork)) });
+    pub(crate) fn new(rank: Rank<Cpu>, service: Option<Service>) -> Driver {
+        let Rank { roster, seat, .. } = &rank;
+        let host = &roster.cards[seat.rank as usize].host;
+        let neighbours = roster.cards.iter().filter(|card| card.host == *host).count();
         // SAFETY: `sysconf` has no preconditions.
         let cores = unsafe { libc::sysconf(libc::_SC_NPROCESSORS_ONLN) };
+        // With more ranks on this host than it has cores, spinning would keep one from running.
         let crowded = usize::try_from(cores).is_ok_and(|cores| neighbours > cores);
         Driver {
             rank: ManuallyDrop::new(rank),
+            abort: AbortHandle::new(service.as_ref().map(Service::doorbell)),
             service,
             origin: Instant::now(),
             spins: if crowded { 0 } else { SPINS },
-            forks: FORKS.load(Ordering::Relaxed),
+            generation: Generation::current(),
+            is_retired: false,
         }
     }
 
     #[inline]
-    fn is_inherited(&self) -> bool {
-        self.forks != FORKS.load(Ordering::Relaxed)
+    pub(crate) fn check_process(&self) -> Result<()> {
+        match self.generation.is_inherited() {
+            true => Err(Error::system("a forked child cannot use its parent's communicator")),
+            false => Ok(()),
+        }
     }
 
     pub(crate) fn run(&mut self, request: &Request<'_>) -> Result<()> {
-        if self.is_inherited() {
-            return Err(Error::system("a forked child cannot use its parent's communicator"));
-        }
+        self.check_process()?;
         self.exchange();
         let guard = Unwind(self);
         // SAFETY: `request` outlives this function, which returns only once the call is done or has
@@ -127,7 +132,7 @@ impl Driver {
             return Ok(None);
         }
         if let Err(error) = self.rank.mesh.arm() {
-            self.rank.handle_sleep_error(error);
+            self.rank.handle_local_error(error);
         }
         Ok(Some(until))
     }
@@ -137,7 +142,7 @@ impl Driver {
             let bell = service.arm();
             let most = if service.has_notices() { Duration::ZERO } else { most.min(LONGEST_SLEEP) };
             if let Err(error) = self.rank.mesh.sleep(bell, most) {
-                self.rank.handle_sleep_error(error);
+                self.rank.handle_local_error(error);
             }
         }
         self.rank.mesh.disarm();
@@ -146,12 +151,12 @@ impl Driver {
     /// Trades commands and notices with the control thread, and says whether any notice came.
     #[inline]
     fn exchange(&mut self) -> bool {
-        let noticed = self.service.as_ref().is_some_and(Service::has_notices);
+        let noticed = self.service.as_ref().is_none_or(Service::has_notices);
         if noticed {
             self.take_notices();
         }
         self.send_commands();
-        noticed
+        noticed && self.service.is_some()
     }
 
     #[cold]
@@ -163,6 +168,9 @@ impl Driver {
                     self.rank.mesh.handle_stream(peer, lane, stream)
                 }
             }
+        }
+        if self.abort.take() {
+            self.rank.abort(Abort::Handle);
         }
     }
 
@@ -188,17 +196,50 @@ impl Driver {
             self.exchange();
         }
     }
+
+    /// Ends this rank's part in its group, and gives up what the next group needs.
+    pub(crate) fn retire(&mut self) -> Result<(Option<Service>, Option<Mailbox>)> {
+        self.check_process()?;
+        if std::mem::replace(&mut self.is_retired, true) {
+            let reason = "it has been called on this communicator before".to_owned();
+            return Err(Error::Argument { call: "shrink", reason });
+        }
+        self.exchange();
+        self.rank.abort(Abort::Shrink);
+        self.send_commands();
+        self.flush();
+        Ok((self.service.take(), self.rank.retire()))
+    }
+
+    /// Waits for the survivors to agree, on the control plane that `retire` gave up.
+    pub(crate) fn elect(&self, service: &Service, volunteer: Volunteer) -> Result<Survivors> {
+        service.command(Command::Shrink(volunteer));
+        let cause = loop {
+            match service.wait(ABORT_POLL) {
+                Ok(Some(Notice::Event(Event::Shrunk(Ok(survivors))))) => return Ok(survivors),
+                Ok(Some(Notice::Event(Event::Shrunk(Err(cause))))) | Err(cause) => break cause,
+                _ if self.abort.take() => {
+                    break Cause::Aborted { rank: self.rank.seat.rank, how: Abort::Handle };
+                }
+                _ => {}
+            }
+        };
+        Err(report::explain_shrink(cause, Some(&self.rank.roster)))
+    }
 }
 
 impl Drop for Driver {
     fn drop(&mut self) {
-        if self.is_inherited() {
-            // The queue pairs and sockets are the parent's too, and the thread is not here.
+        if self.generation.is_inherited() {
+            // The queue pairs are the parent's too, the sockets are closed, and the thread is not here.
             return std::mem::forget(self.service.take());
         }
         self.flush();
         if let Some(service) = &self.service {
-            service.command(Command::Leave(Some(self.rank.next_collective())));
+            service.command(Command::Leave(match std::thread::panicking() {
+                true => Departure::Panicked,
+                false => Departure::Left(Some(self.rank.next_collective())),
+            }));
         }
         // SAFETY: the field is not used again.
         unsafe { ManuallyDrop::drop(&mut self.rank) };

@@ -9,7 +9,8 @@ pub type Result<T> = std::result::Result<T, Error>;
 /// Why a call or the start-up failed.
 ///
 /// After [`Error::Argument`] the communicator still works if every rank made the same mistake. Any
-/// other error from a call poisons it: later calls return the same error. The call's input is then
+/// other error from a call poisons it: later calls return the same error, and
+/// [`crate::Communicator::shrink`] makes a new one of the survivors. The call's input is then
 /// unchanged, unless it ran in place, its output is undefined, and no transfer uses either.
 #[derive(Clone, Debug, PartialEq, thiserror::Error)]
 #[non_exhaustive]
@@ -122,6 +123,33 @@ pub enum Error {
         /// The device's or system's account, and the likely fix.
         reason: String,
     },
+    /// A rank's program has ended the job.
+    #[error("{call}: {rank} {reason}")]
+    #[non_exhaustive]
+    Aborted {
+        /// The call that this rank was in, or was to make next.
+        call: CallId,
+        /// The rank.
+        rank: Member,
+        /// Whether it used an [`crate::AbortHandle`], panicked in a call, or called `shrink`.
+        reason: &'static str,
+    },
+    /// The others have shrunk the group while this rank was stopped, late or cut off.
+    #[error("the other ranks have shrunk the group, and gone on without this one")]
+    #[non_exhaustive]
+    Excluded {},
+    /// Too few ranks have called `shrink`. The rest may be going on without them.
+    #[error(
+        "shrink: only {present} of the {running} ranks that may still run have come, and that is \
+         no majority; the network may be split"
+    )]
+    #[non_exhaustive]
+    NoMajority {
+        /// How many have come.
+        present: usize,
+        /// How many are not known to have exited.
+        running: usize,
+    },
 }
 
 fn never_came(ranks: &[usize], count: usize) -> String {
@@ -163,12 +191,16 @@ impl fmt::Display for Member {
 pub struct CallId {
     /// The collective.
     pub name: &'static str,
-    /// Collectives count from 1, and so do the messages from one rank to another. The start-up is 0.
+    /// Collectives count from 1, and so do the messages from one rank to another. What has no number,
+    /// such as the start-up, has 0.
     pub number: u64,
 }
 
 impl fmt::Display for CallId {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{} #{}", self.name, self.number)
+        match self.number {
+            0 => f.write_str(self.name),
+            number => write!(f, "{} #{number}", self.name),
+        }
     }
 }

@@ -18,6 +18,7 @@
 
 #![deny(unsafe_code)]
 
+mod abort;
 mod call;
 mod collectives;
 #[allow(unsafe_code)]
@@ -29,11 +30,13 @@ mod element;
 #[allow(unsafe_code)]
 mod engine;
 mod error;
+mod history;
 mod kernel;
 #[allow(unsafe_code)]
 mod memory;
 #[allow(unsafe_code)]
 mod rank;
+mod regroup;
 mod report;
 #[cfg_attr(not(feature = "sim"), allow(unreachable_pub))]
 mod request;
@@ -43,19 +46,23 @@ mod setup;
 #[allow(unsafe_code)]
 pub mod sim;
 mod watch;
+mod wiring;
 
+pub use abort::AbortHandle;
 pub use communicator::{Communicator, Summary};
 pub use config::{Config, Transport};
 pub use element::{Number, Op};
 pub use engine::Stats;
 pub use error::{CallId, Error, Member, Result};
 pub use half::{bf16, f16};
+pub use history::{CallRecord, Outcome};
 pub use memory::{Buffer, Input, Output, Region};
+pub use regroup::Lineage;
 pub use schedule::Algorithm;
 
 const _: () = {
     const fn is_send<T: Send>() {}
     const fn is_shared<T: Send + Sync>() {}
     is_send::<Communicator>();
-    is_shared::<(Buffer<f32>, Region, Error)>();
+    is_shared::<(Buffer<f32>, Region, Error, AbortHandle)>();
 };

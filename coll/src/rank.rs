@@ -7,18 +7,21 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use ringspan_proto::control::{Cause, Command, Event, Failure};
-use ringspan_proto::{Digest, Lane, Mesh, Roster, Tag};
+use ringspan_proto::control::{Abort, Cause, Command, Event, Failure};
+use ringspan_proto::{Digest, Lane, Mailbox, Mesh, Roster, Tag};
 
 use crate::call::{Call, Seat};
 use crate::engine::{Engine, Executor, Fault, Progress, Tags};
+use crate::history::History;
 use crate::request::{Request, Signature};
 use crate::schedule::{Collective, Layout};
 use crate::watch::{Awaited, Watch, Watched};
-use crate::{Error, Result, report};
+use crate::{Error, Outcome, Result, report};
 
 /// How long a failing rank lets messages of its earlier calls leave, which peers may still need.
 const DRAIN_TIME: Duration = Duration::from_millis(100);
+/// A stalled rank names its own dead port well before its peers' retries run out and name theirs.
+const PORT_CHECK_TIME: Duration = Duration::from_millis(100);
 
 pub(crate) struct Rank<E> {
     pub(crate) seat: Seat,
@@ -29,13 +32,15 @@ pub(crate) struct Rank<E> {
     pub(crate) watch: Watch,
     /// The number of the first collective, and of the first message between two ranks.
     first_seq: u64,
-
+    pub(crate) history: History,
     /// The numbers of the next messages to and from each peer.
     pair_seqs: BTreeMap<u32, [u64; 2]>,
     /// A fault in making a connection, which the current or next call must report.
     fault: Option<Box<Fault>>,
     /// The current or last call.
     watched: Watched,
+    /// When the NICs' ports were last looked at.
+    ports_checked: Duration,
     /// Its arguments, if the engine can run it again without planning it.
     repeatable: Option<Signature>,
     /// The failure that it will end with, and the latest time at which it does.
@@ -52,7 +57,9 @@ impl<E: Executor> Rank<E> {
         watch: Watch,
         first_seq: u64,
     ) -> Self {
-        let (pair_seqs, fault, repeatable, ending, poison) = Default::default();
+        let (history, pair_seqs, fault, ports_checked, repeatable, ending, poison) =
+            Default::default();
+        watch.activity.set_last_call(first_seq.wrapping_sub(1));
         let watched =
             Watched { tag: Tag::default(), lane: Lane::Collective, collective_seq: first_seq };
         Rank {
@@ -62,6 +69,8 @@ impl<E: Executor> Rank<E> {
             engine,
             watch,
             first_seq,
+            history,
+            ports_checked,
             pair_seqs,
             fault,
             watched,
@@ -82,6 +91,7 @@ impl<E: Executor> Rank<E> {
         }
         if self.repeatable.is_some() && self.repeatable == request.signature() {
             self.watched.tag.seq = self.watched.collective_seq;
+            self.history.push(self.watched.tag);
             // SAFETY: the caller keeps the buffers, which are the last call's, borrowed.
             unsafe { self.engine.repeat(self.watched.tag.seq, &self.mesh) };
         } else {
@@ -107,6 +117,11 @@ impl<E: Executor> Rank<E> {
         let receives = tags.lane == Lane::Pair && request.output.len > 0;
         (self.watched.tag, self.watched.lane) =
             (if receives { tags.recv } else { tags.send }, tags.lane);
+        let mut recorded = self.watched.tag;
+        if let Layout::Peers { send, recv } = call.layout() {
+            recorded.digest.root = recv.filter(|_| receives).or(send).or(recv).map_or(0, |it| it.0);
+        }
+        self.history.push(recorded);
         // SAFETY: the caller keeps the buffers borrowed for as long as the engine needs them.
         match unsafe { self.engine.start(call, tags, &mut self.mesh) } {
             Ok(fits) => self.repeatable = request.signature().filter(|_| fits),
@@ -136,10 +151,12 @@ impl<E: Executor> Rank<E> {
     /// Peers that did enter it are told why it will not end.
     #[cold]
     fn reject(&mut self, collective: Collective, reason: String) -> Error {
+        let digest = Digest { collective: collective as u8, ..Digest::default() };
+        let seq = if collective == Collective::SendRecv { 0 } else { self.watched.collective_seq };
+        self.history.push(Tag { seq, digest });
+        self.history.mark_last(Outcome::Refused);
         if collective != Collective::SendRecv {
-            let seq = self.watched.collective_seq;
             self.watched.collective_seq = seq.wrapping_add(1);
-            let digest = Digest { collective: collective as u8, ..Digest::default() };
             let cause = Cause::Rejected { rank: self.seat.rank, reason: reason.clone() };
             let failure = Failure { from_seq: seq, call: Some(Tag { seq, digest }), cause };
             self.watch.commands.push_back(Command::Reject(failure));
@@ -157,8 +174,10 @@ impl<E: Executor> Rank<E> {
                     return Progress::Moved;
                 }
                 Ok(Progress::Done) => {
-                    let step = u64::from(self.watched.lane == Lane::Collective);
-                    self.watched.collective_seq = self.watched.collective_seq.wrapping_add(step);
+                    if self.watched.lane == Lane::Collective {
+                        self.watch.activity.set_last_call(self.watched.collective_seq);
+                        self.watched.collective_seq = self.watched.collective_seq.wrapping_add(1);
+                    }
                     self.engine.finish();
                     self.watch.activity.toggle();
                     return Progress::Done;
@@ -172,8 +191,15 @@ impl<E: Executor> Rank<E> {
         Progress::Idle
     }
 
-    /// Takes note that the driver could not wait on the links.
-    pub(crate) fn handle_sleep_error(&mut self, error: ringspan_proto::Error) {
+    /// Fails the job, which ends the current call or the next.
+    pub(crate) fn abort(&mut self, how: Abort) {
+        if self.poison.is_none() {
+            self.watch.convict(self.watched.failure(Cause::Aborted { rank: self.seat.rank, how }));
+        }
+    }
+
+    /// Takes note of a failure on this host that concerns no one peer.
+    pub(crate) fn handle_local_error(&mut self, error: ringspan_proto::Error) {
         self.fault = Some(Fault::new(None, None, error));
     }
 
@@ -189,7 +215,8 @@ impl<E: Executor> Rank<E> {
                 self.watch.handle_rejection(failure, self.watched.collective_seq)
             }
             Event::Failed(failure) => self.watch.handle_verdict(failure),
-            Event::Note { .. } | Event::Started(_) => {}
+            Event::Fault(error) => self.handle_local_error(error),
+            Event::Note { .. } | Event::Started(_) | Event::Shrunk(_) => {}
         }
     }
 
@@ -207,13 +234,7 @@ impl<E: Executor> Rank<E> {
         let (failure, by) = match self.ending.take() {
             Some(ending) => *ending,
             None => {
-                let is_live = |(peer, _): &(u32, _)| !self.watch.gone.contains_key(peer);
-                if self.watch.is_stuck(now)
-                    && let Some((peer, error)) = { self.mesh.broken().find(is_live) }
-                {
-                    let fault = Fault::new(Some(peer), None, error.clone());
-                    self.watch.handle_fault(&self.watched, &fault);
-                }
+                self.inspect_links(now);
                 let awaited = self.engine.awaited().map(|(peer, channel)| Awaited {
                     peer,
                     reports_close: self.mesh.reports_close(channel),
@@ -231,6 +252,26 @@ impl<E: Executor> Rank<E> {
         Ok(by)
     }
 
+    /// Looks for the failures that no transfer of a stalled call will report, or not for seconds.
+    fn inspect_links(&mut self, now: Duration) {
+        if self.watch.stalled_for(now) >= PORT_CHECK_TIME
+            && now >= self.ports_checked + PORT_CHECK_TIME
+        {
+            self.ports_checked = now;
+            if let Err(error) = self.mesh.check_ports() {
+                let (rank, reason) = (self.seat.rank, error.to_string());
+                self.watch.handle_cause(&self.watched, Cause::Link { rank, peer: None, reason });
+            }
+        }
+        let is_live = |(peer, _): &(u32, _)| !self.watch.gone.contains_key(peer);
+        if self.watch.is_stuck(now)
+            && let Some((peer, error)) = { self.mesh.broken().find(is_live) }
+        {
+            let fault = Fault::new(Some(peer), None, error.clone());
+            self.watch.handle_fault(&self.watched, &fault);
+        }
+    }
+
     /// The number of the first collective that this rank has not finished.
     pub(crate) fn next_collective(&self) -> u64 {
         self.watched.collective_seq
@@ -242,7 +283,10 @@ impl<E: Executor> Rank<E> {
     }
 
     #[cold]
-    fn fail(&mut self, failure: Failure) -> Error {
+    fn fail(&mut self, mut failure: Failure) -> Error {
+        if matches!(failure.cause, Cause::Aborted { .. }) {
+            failure.call = Some(self.watched.tag);
+        }
         let error = report::explain(failure, Some(&self.roster));
         self.abandon(error.clone());
         error
@@ -253,6 +297,15 @@ impl<E: Executor> Rank<E> {
         self.mesh.abort();
         self.engine.finish();
         self.watch.activity.toggle();
+        self.history.mark_last(Outcome::Failed);
         self.poison = Some(error);
+    }
+
+    /// Frees the links of a rank that is in no call, for the group that follows it.
+    pub(crate) fn retire(&mut self) -> Option<Mailbox> {
+        self.mesh.abort();
+        self.poison.get_or_insert(Error::system("this communicator has been shrunk"));
+        self.watch.activity = self.watch.activity.snapshot();
+        self.mesh.close()
     }
 }

@@ -1,6 +1,6 @@
 //! Puts a failure of the job into words. Its fields come from a peer, so none is trusted as an index.
 
-use ringspan_proto::control::{Cause, Departure, Failure, Stall};
+use ringspan_proto::control::{Abort, Cause, Departure, Failure, Stall};
 use ringspan_proto::{Digest, Roster, Tag};
 
 use crate::element::Dtype;
@@ -9,13 +9,22 @@ use crate::{CallId, Error, Member, Op};
 
 /// The error for a failure. There is no roster during the start-up.
 pub(crate) fn explain(failure: Failure, roster: Option<&Roster>) -> Error {
+    let call = failure.call.map_or(CallId { name: "start-up", number: 0 }, call_id);
+    explain_in(call, failure.cause, roster)
+}
+
+/// The error for a `shrink` that has failed.
+pub(crate) fn explain_shrink(cause: Cause, roster: Option<&Roster>) -> Error {
+    explain_in(CallId { name: "shrink", number: 0 }, cause, roster)
+}
+
+fn explain_in(call: CallId, cause: Cause, roster: Option<&Roster>) -> Error {
     let member = |rank: u32| {
         let card = roster.and_then(|roster| roster.cards.get(rank as usize));
         let (host, pid) = card.map_or(("unknown host", 0), |card| (&card.host, card.pid));
         Member { rank: rank as usize, host: host.into(), pid }
     };
-    let call = failure.call.map_or(CallId { name: "start-up", number: 0 }, call_id);
-    match failure.cause {
+    match cause {
         Cause::Startup(reason) => Error::Startup { reason },
         Cause::Missing { ranks, count } => Error::Missing {
             ranks: ranks.into_iter().map(|rank| rank as usize).collect(),
@@ -33,6 +42,7 @@ pub(crate) fn explain(failure: Failure, roster: Option<&Roster>) -> Error {
             let reason = match how {
                 Departure::Left(_) => "it dropped its communicator without making the call".into(),
                 Departure::Died => "its process has ended".into(),
+                Departure::Panicked => "it has panicked".into(),
                 Departure::Refused => {
                     "its process has ended, or a firewall refuses its port".into()
                 }
@@ -51,10 +61,22 @@ pub(crate) fn explain(failure: Failure, roster: Option<&Roster>) -> Error {
         Cause::Link { rank, peer, reason } => {
             Error::Link { call, rank: member(rank), peer: peer.map(|peer| peer as usize), reason }
         }
+        Cause::Aborted { rank, how } => {
+            let reason = match how {
+                Abort::Handle => "has aborted the communicator",
+                Abort::Panic => "has panicked during a call",
+                Abort::Shrink => "has called shrink",
+            };
+            Error::Aborted { call, rank: member(rank), reason }
+        }
+        Cause::Excluded => Error::Excluded {},
+        Cause::NoMajority { present, running } => {
+            Error::NoMajority { present: present as usize, running: running as usize }
+        }
     }
 }
 
-fn call_id(tag: Tag) -> CallId {
+pub(crate) fn call_id(tag: Tag) -> CallId {
     CallId { name: collective(&tag.digest).map_or("call", Collective::name), number: tag.seq }
 }
 
@@ -62,12 +84,27 @@ fn collective(digest: &Digest) -> Option<Collective> {
     Collective::ALL.get(usize::from(digest.collective)).copied()
 }
 
+fn length(digest: &Digest) -> String {
+    let dtype = Dtype::ALL.get(usize::from(digest.dtype));
+    format!("{} {}", digest.len, dtype.map_or("bytes", |dtype| dtype.name()))
+}
+
+/// The arguments in a digest. That of a send or receive has its peer in place of a root.
+pub(crate) fn arguments(digest: &Digest) -> String {
+    use Collective::*;
+    let op = Op::ALL.get(usize::from(digest.op)).map(|op| format!(", {op}")).unwrap_or_default();
+    match collective(digest) {
+        Some(Barrier | AllToAllV) => String::new(),
+        Some(SendRecv) => format!("{}, peer {}", length(digest), digest.root),
+        Some(Broadcast | Reduce | Gather | Scatter) => {
+            format!("{}{op}, root {}", length(digest), digest.root)
+        }
+        _ => format!("{}{op}", length(digest)),
+    }
+}
+
 /// The first thing in which two digests differ, and how to put it.
 fn difference(a: &Digest, b: &Digest) -> (&'static str, fn(&Digest) -> String) {
-    let length = |digest: &Digest| {
-        let dtype = Dtype::ALL.get(usize::from(digest.dtype));
-        format!("{} {}", digest.len, dtype.map_or("bytes", |dtype| dtype.name()))
-    };
     let uneven = [Collective::AllGatherV, Collective::ReduceScatterV].map(Some);
     if a.collective != b.collective {
         ("collective", |digest| collective(digest).map_or("another", Collective::name).into())

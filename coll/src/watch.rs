@@ -89,9 +89,13 @@ impl Watch {
         self.trouble.is_some()
     }
 
+    pub(crate) fn stalled_for(&self, now: Duration) -> Duration {
+        self.stall.map_or(Duration::ZERO, |(since, _)| now.saturating_sub(since))
+    }
+
     /// Whether the call has waited so long that any broken link to a live peer is the likely cause.
     pub(crate) fn is_stuck(&self, now: Duration) -> bool {
-        self.stall.is_some_and(|(since, _)| now.saturating_sub(since) >= EXPLANATION_GRACE)
+        self.stalled_for(now) >= EXPLANATION_GRACE
     }
 
     pub(crate) fn handle_departure(&mut self, peer: u32, how: Departure) {
@@ -102,7 +106,7 @@ impl Watch {
     }
 
     pub(crate) fn handle_verdict(&mut self, failure: Failure) {
-        self.verdict = Some(failure);
+        self.verdict.get_or_insert(failure);
     }
 
     pub(crate) fn handle_rejection(&mut self, failure: Failure, collective_seq: u64) {
@@ -128,6 +132,19 @@ impl Watch {
                 self.trouble = Some(Trouble::Suspected(peer, cause));
             }
         }
+    }
+
+    /// Takes a failure that needs no further explanation.
+    pub(crate) fn handle_cause(&mut self, call: &Watched, cause: Cause) {
+        if !matches!(self.trouble, Some(Trouble::Reported(..))) {
+            self.report(call.failure(cause));
+        }
+    }
+
+    /// Fails the job without waiting to hear from the control plane.
+    pub(crate) fn convict(&mut self, failure: Failure) {
+        self.verdict.get_or_insert(failure.clone());
+        self.report(failure);
     }
 
     fn report(&mut self, failure: Failure) {

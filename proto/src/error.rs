@@ -29,6 +29,15 @@ pub enum Error {
     /// The host or the job lacks something that was asked for.
     #[error("{0}")]
     Unavailable(String),
+    /// A list of devices names none of those that the host has.
+    #[error("it matches no port of {0}")]
+    Unmatched(String),
+}
+
+impl Error {
+    pub(crate) fn system(action: impl std::fmt::Display, source: std::io::Error) -> Error {
+        Error::System { action: action.to_string(), source: source.into() }
+    }
 }
 
 fn hint(error: &std::io::Error) -> &'static str {
@@ -47,10 +56,7 @@ pub(crate) trait During<T> {
 
 impl<T, E: Into<std::io::Error>> During<T> for std::result::Result<T, E> {
     fn during(self, action: impl std::fmt::Display) -> Result<T> {
-        self.map_err(|error| Error::System {
-            action: action.to_string(),
-            source: error.into().into(),
-        })
+        self.map_err(|error| Error::system(action, error.into()))
     }
 }
 

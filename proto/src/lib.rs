@@ -22,6 +22,7 @@
 pub mod control;
 mod error;
 mod filter;
+mod fork;
 pub mod limits;
 mod link;
 pub mod memory;
@@ -34,6 +35,7 @@ mod verbs;
 
 pub use error::{Error, Result};
 pub use filter::NameFilter;
+pub use fork::{Generation, Stream};
 pub use link::{Arrival, Mover, Sent, Transfer};
 pub use mesh::{Channel, Links, Mesh, Route};
 pub use roster::{Card, JobId, Roster};

@@ -17,6 +17,16 @@ pub(crate) const CUT_BYTES: u64 = 64;
 /// Counters start here, so that every job crosses their wrap early and a fault there cannot hide.
 pub(crate) const FIRST_COUNT: u32 = u32::MAX - 99;
 
+/// Limits of the control plane. A longer frame is refused at its header.
+pub(crate) mod control {
+    /// The most that a rank's card may take of a frame.
+    pub(crate) const CARD_BYTES: usize = 1024;
+    /// The first frame of a connection, which has a card and the settings.
+    pub(crate) const INTRO_BYTES: usize = 16 << 10;
+    /// Any other may be this long, plus a card for each rank.
+    pub(crate) const FRAME_BYTES: usize = 64 << 10;
+}
+
 /// Limits of the shared-memory link.
 pub(crate) mod shm {
     /// Cells in each direction of a connection.

@@ -14,7 +14,9 @@ use crate::memory::{Memory, Region};
 use crate::shm::ShmLink;
 use crate::tcp::TcpLink;
 use crate::verbs::VerbsLink;
-use crate::{Arrival, Error, Lane, Mailbox, Mover, Nic, Note, Result, Roster, Sent, Transfer};
+use crate::{
+    Arrival, Error, Lane, Mailbox, Mover, Nic, Note, Result, Roster, Sent, Stream, Transfer,
+};
 
 /// A kind of link.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -168,7 +170,7 @@ impl Mesh {
     }
 
     /// Takes over a TCP connection from the control plane.
-    pub fn handle_stream(&mut self, peer: u32, lane: Lane, stream: std::net::TcpStream) {
+    pub fn handle_stream(&mut self, peer: u32, lane: Lane, stream: Stream) {
         self.tcp.adopt(peer, lane, stream);
     }
 
@@ -181,6 +183,15 @@ impl Mesh {
     /// is finished once it is posted, so its sender may need nothing more from the one that lost it.
     pub fn broken(&self) -> impl Iterator<Item = (u32, &Error)> {
         self.verbs.iter().flat_map(VerbsLink::broken)
+    }
+
+    /// Asks each NIC whether its port is still active, which takes a system call.
+    ///
+    /// # Errors
+    ///
+    /// If one is not.
+    pub fn check_ports(&self) -> Result<()> {
+        self.nics().try_for_each(Nic::check)
     }
 
     /// Registers a region with this rank's NICs now, and not in the first call that uses it.
@@ -397,5 +408,11 @@ impl Mesh {
         if let Some(verbs) = &mut self.verbs {
             verbs.abort();
         }
+    }
+
+    /// Frees all that an aborted mesh holds, and gives up its mailbox for another to use.
+    pub fn close(&mut self) -> Option<Mailbox> {
+        (self.channels, self.verbs, self.tcp, self.dials) = Default::default();
+        self.shm.take().map(|shm| shm.mailbox)
     }
 }

@@ -43,3 +43,10 @@ pub struct Roster {
     /// A card for each rank, in order.
     pub cards: Vec<Card>,
 }
+
+impl Roster {
+    /// How many ranks there are.
+    pub fn size(&self) -> u32 {
+        u32::try_from(self.cards.len()).unwrap_or(u32::MAX)
+    }
+}

@@ -5,7 +5,6 @@
 
 use std::collections::BTreeMap;
 use std::io::{ErrorKind, Read};
-use std::net::TcpStream;
 use std::os::fd::{AsFd, AsRawFd};
 
 use bytemuck::{Pod, Zeroable};
@@ -14,7 +13,7 @@ use nix::poll::{PollFd, PollFlags};
 use crate::error::{During, violation};
 use crate::limits::{EAGER_BYTES, to_usize};
 use crate::link::cut;
-use crate::{Arrival, Error, Lane, Result, Sent, Tag, Transfer};
+use crate::{Arrival, Error, Lane, Result, Sent, Stream, Tag, Transfer};
 
 const HEADER_BYTES: usize = size_of::<Header>();
 /// The most that one system call moves, so that sending and receiving take turns.
@@ -35,7 +34,7 @@ pub(crate) struct TcpLink {
 
 #[derive(Default)]
 pub(crate) struct Connection {
-    stream: Option<TcpStream>,
+    stream: Option<Stream>,
     /// How much of the outgoing message's header is written.
     header_sent: usize,
     /// The incoming message's header has been checked.
@@ -58,7 +57,7 @@ impl TcpLink {
         })
     }
 
-    pub(crate) fn adopt(&mut self, peer: u32, lane: Lane, stream: TcpStream) {
+    pub(crate) fn adopt(&mut self, peer: u32, lane: Lane, stream: Stream) {
         let index = self.open(peer, lane);
         let connection = &mut self.connections[index];
         if connection.stream.is_none() {

@@ -45,6 +45,19 @@ fn is_running(job: &Job, name: &str) -> bool {
 }
 
 #[test]
+fn the_example_loses_a_rank_and_finishes_with_the_right_answer() {
+    // Cargo builds the examples for a test of the whole workspace.
+    let example = std::path::Path::new(common::RINGSPAN).with_file_name("examples/survive");
+    assert!(example.exists(), "run `cargo build --example survive` first");
+    let args = ["run", "--ranks", "4", "--keep-going", "--", example.to_str().unwrap()];
+    let outcome = Job::start(&args).finish();
+    let mut lines = Vec::from_iter(outcome.stdout.lines());
+    lines.sort_unstable();
+    assert_eq!(lines, [0, 1, 2].map(|rank| format!("rank {rank} of 3: total 247475250000")));
+    assert!(outcome.stderr.contains("is lost") && outcome.status.code() == Some(1), "{outcome:?}");
+}
+
+#[test]
 fn ranks_share_an_address_and_a_secret_that_are_new_for_each_job() {
     let secret_of_a_job = || {
         let script = "echo $R $RINGSPAN_SIZE $RINGSPAN_ADDR $RINGSPAN_SECRET";

@@ -127,6 +127,15 @@ impl Device {
         Port::choose(self, options)
     }
 
+    /// Asks whether a port of this device is still active.
+    ///
+    /// # Errors
+    ///
+    /// If it is not, or the device has failed.
+    pub fn check_port(&self, port: &Port) -> Result<()> {
+        port.check(self)
+    }
+
     /// Makes a protection domain.
     ///
     /// # Errors

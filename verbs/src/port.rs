@@ -53,7 +53,27 @@ pub struct Port {
     pub(crate) traffic_class: u8,
 }
 
+fn query_active(device: &Device, number: u8) -> std::result::Result<ffi::ibv_port_attr, String> {
+    let attr = device.backend.query_port(number).map_err(|errno| {
+        format!("did not answer {}", Error::call("ibv_query_port", errno, device.name()))
+    })?;
+    match attr.state {
+        ffi::IBV_PORT_ACTIVE => Ok(attr),
+        ffi::IBV_PORT_INIT | ffi::IBV_PORT_ARMED => {
+            Err("has a link but is not active: check that a subnet manager runs".into())
+        }
+        _ => Err("is down: check the cable, and `ip link` for RoCE".into()),
+    }
+}
+
 impl Port {
+    pub(crate) fn check(&self, device: &Device) -> Result<()> {
+        query_active(device, self.number).map(drop).map_err(|reason| Error::NoPort {
+            device: device.name().into(),
+            reason: format!("port {self} {reason}"),
+        })
+    }
+
     pub(crate) fn choose(device: &Device, options: &PortOptions) -> Result<Port> {
         if options.service_level > 15 {
             return Err(Error::invalid(format!(
@@ -82,16 +102,7 @@ impl Port {
         options: &PortOptions,
     ) -> std::result::Result<Port, String> {
         let backend = &device.backend;
-        let attr = backend.query_port(number).map_err(|errno| {
-            format!("did not answer {}", Error::call("ibv_query_port", errno, device.name()))
-        })?;
-        match attr.state {
-            ffi::IBV_PORT_ACTIVE => {}
-            ffi::IBV_PORT_INIT | ffi::IBV_PORT_ARMED => {
-                return Err("has a link but is not active: check that a subnet manager runs".into());
-            }
-            _ => return Err("is down: check the cable, and `ip link` for RoCE".into()),
-        }
+        let attr = query_active(device, number)?;
 
         // A route names its source GID in one byte, so later entries are of no use.
         let gids: Vec<Gid> = (0..=u8::MAX)

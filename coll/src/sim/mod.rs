@@ -15,14 +15,17 @@
 //! # Ok::<(), ringspan::Error>(())
 //! ```
 
+mod fault;
 mod model;
 mod start;
 mod unbacked;
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, VecDeque};
 use std::time::Duration;
 
 use bytemuck::Pod;
+pub use fault::Fault;
+use fault::Returned;
 use model::Modelled;
 pub use model::{Options, Rates};
 use ringspan_proto::control::sim::Network;
@@ -31,30 +34,43 @@ pub use ringspan_verbs::{Device, LinkLayer};
 pub use unbacked::Unbacked;
 
 use crate::engine::Progress;
+use crate::memory::sealed::View;
 use crate::rank::Rank;
 pub use crate::request::Request;
 use crate::{Algorithm, Buffer, Error, Result, Stats};
 
 /// All ranks of a simulated job.
 pub struct Cluster {
-    nodes: Vec<Node>,
+    options: Options,
+    hosts: Vec<Host>,
+    /// The host of each rank. They differ once the job has shrunk.
+    members: Vec<usize>,
     fabric: Fabric,
     network: Network,
-    nics: usize,
-    /// When each rank that is in a call next runs.
+    /// When each host that is in a call next runs.
     agenda: BTreeSet<(Duration, usize)>,
+    /// In order of time.
+    faults: VecDeque<(Duration, Fault)>,
+    /// The hosts that the last step of the clock has concerned.
+    woken: Vec<usize>,
     elapsed: Duration,
+    late_writes: Vec<String>,
 }
 
-struct Node {
-    rank: Rank<Modelled>,
+#[derive(Default)]
+struct Host {
+    /// `None` if it never started.
+    rank: Option<Rank<Modelled>>,
     devices: Vec<Device>,
-    in_call: bool,
+    /// Its rank and its output, during a call.
+    call: Option<(usize, View)>,
     /// Its entry in the agenda.
     due: Option<Duration>,
     /// Its core is copying or reducing until then.
     busy_until: Duration,
-    dies_at: Option<Duration>,
+    stopped_until: Duration,
+    /// Why its process has ended.
+    ended: Option<Error>,
 }
 
 /// Ends the calls that are under way if a run unwinds, since their buffers are about to go.
@@ -62,9 +78,9 @@ struct Unwind<'a>(&'a mut Cluster);
 
 impl Drop for Unwind<'_> {
     fn drop(&mut self) {
-        for node in &mut self.0.nodes {
-            if std::mem::take(&mut node.in_call) {
-                node.rank.abandon(Error::system("the simulation panicked"));
+        for host in &mut self.0.hosts {
+            if let (Some(rank), Some(_)) = (&mut host.rank, host.call.take()) {
+                rank.abandon(Error::system("the simulation panicked"));
             }
         }
     }
@@ -77,38 +93,61 @@ impl Cluster {
         &mut self,
         requests: impl IntoIterator<Item = R>,
     ) -> Vec<Result<()>> {
-        let (start, mut results) = (self.now(), vec![Ok(()); self.nodes.len()]);
+        let (start, mut results) = (self.now(), vec![Ok(()); self.size()]);
         let guard = Unwind(self);
-        for (index, request) in requests.into_iter().take(results.len()).enumerate() {
-            let Some(request) = request.into() else { continue };
-            guard.0.take_events(index);
-            // SAFETY: the buffers are borrowed for `'a`, and this function returns or unwinds only
-            // once every call has ended or been abandoned.
-            match unsafe { guard.0.nodes[index].rank.start(&request) } {
-                Ok(()) => {
-                    guard.0.nodes[index].in_call = true;
-                    guard.0.wake(index, start);
-                }
-                Err(error) => results[index] = Err(error),
+        for (rank, request) in requests.into_iter().take(results.len()).enumerate() {
+            if let Some(request) = request.into() {
+                // SAFETY: the buffers are borrowed for `'a`, and this function returns or unwinds
+                // only once every call has ended or been abandoned.
+                results[rank] = unsafe { guard.0.start(rank, &request) };
             }
-            guard.0.send_commands(index);
         }
-        while let Some(&(due, index)) = guard.0.agenda.first() {
+        let mut returned = Vec::new();
+        while let Some(&(due, host)) = guard.0.agenda.first() {
             if guard.0.advance_towards(due) {
-                guard.0.agenda.remove(&(due, index));
-                guard.0.nodes[index].due = None;
-                if let Some(result) = guard.0.step(index) {
-                    guard.0.nodes[index].in_call = false;
-                    results[index] = result;
+                guard.0.agenda.remove(&(due, host));
+                guard.0.hosts[host].due = None;
+                if let Some(result) = guard.0.step(host)
+                    && let Some((rank, output)) = guard.0.hosts[host].call.take()
+                {
+                    results[rank] = result;
+                    // SAFETY: the output is borrowed for `'a`, and is restored below.
+                    let cover = || (rank, unsafe { Returned::cover(output) });
+                    returned.extend(guard.0.options.audit.then(cover));
                 }
-                guard.0.send_commands(index);
+                guard.0.send_commands(host);
             }
         }
         drop(guard);
-        let end = self.nodes.iter().map(|node| node.busy_until).fold(self.now(), Duration::max);
+        let end = self.hosts.iter().map(|host| host.busy_until).fold(self.now(), Duration::max);
         self.elapsed = end - start;
         self.idle(end - self.now());
+        if self.options.audit && results.iter().any(Result::is_err) {
+            self.settle();
+        }
+        for (rank, output) in returned {
+            let breach = || format!("rank {rank}'s output was written after its call returned");
+            self.late_writes.extend((!output.restore()).then(breach));
+        }
         results
+    }
+
+    /// # Safety
+    ///
+    /// As for [`Rank::start`].
+    unsafe fn start(&mut self, rank: usize, request: &Request<'_>) -> Result<()> {
+        let index = self.members[rank];
+        self.take_events(index);
+        let host = &mut self.hosts[index];
+        let Some(member) = host.rank.as_mut().filter(|_| host.ended.is_none()) else {
+            return host.ended.clone().map_or(Ok(()), Err);
+        };
+        // SAFETY: the caller's promise is passed on.
+        let started = unsafe { member.start(request) };
+        host.call = started.is_ok().then(|| (rank, Returned::output_of(request)));
+        self.wake(index, self.now());
+        self.send_commands(index);
+        started
     }
 
     /// Lets time pass with no call under way.
@@ -124,27 +163,35 @@ impl Cluster {
         }
     }
 
+    fn next_event(&self) -> Option<Duration> {
+        let fault = self.faults.front().map(|(at, _)| *at);
+        [self.fabric.next_event(), self.network.next_event(), fault].into_iter().flatten().min()
+    }
+
     /// Moves the clock to the next event, and returns `true` if there is none up to `time`.
     fn advance_towards(&mut self, time: Duration) -> bool {
-        let next = self.fabric.next_event().into_iter().chain(self.network.next_event()).min();
-        let next = next.filter(|next| *next <= time);
+        let next = self.next_event().filter(|next| *next <= time);
         let now = next.unwrap_or(time).max(self.now());
         self.fabric.advance(now);
         self.network.advance(now);
-        let mut woken = Vec::new();
+        while self.faults.front().is_some_and(|(at, _)| *at <= now) {
+            self.faults.pop_front().into_iter().for_each(|(_, fault)| self.apply(fault));
+        }
+        let mut woken = std::mem::take(&mut self.woken);
+        woken.clear();
         self.fabric.take_notified(&mut woken);
-        woken.iter_mut().for_each(|device| *device /= self.nics);
+        woken.iter_mut().for_each(|device| *device /= self.options.nics);
         self.network.take_notified(&mut woken);
-        let quiet = next.is_none() && woken.is_empty();
-        woken.into_iter().for_each(|index| self.wake(index, now));
-        quiet
+        woken.iter().for_each(|index| self.wake(*index, now));
+        self.woken = woken;
+        next.is_none() && self.woken.is_empty()
     }
 
     fn wake(&mut self, index: usize, at: Duration) {
-        let node = &mut self.nodes[index];
-        let at = at.max(node.busy_until).min(node.dies_at.unwrap_or(Duration::MAX));
-        if node.in_call && node.due.is_none_or(|due| at < due) {
-            if let Some(due) = node.due.replace(at) {
+        let host = &mut self.hosts[index];
+        let at = at.max(host.busy_until).max(host.stopped_until);
+        if host.call.is_some() && host.due.is_none_or(|due| at < due) {
+            if let Some(due) = host.due.replace(at) {
                 self.agenda.remove(&(due, index));
             }
             self.agenda.insert((at, index));
@@ -152,13 +199,15 @@ impl Cluster {
     }
 
     fn take_events(&mut self, index: usize) {
-        while let Some(event) = self.network.poll_event(index) {
-            self.nodes[index].rank.handle_event(event);
+        while let (Some(rank), Some(event)) =
+            (&mut self.hosts[index].rank, self.network.poll_event(index))
+        {
+            rank.handle_event(event);
         }
     }
 
     fn send_commands(&mut self, index: usize) {
-        while let Some(command) = self.nodes[index].rank.poll_command() {
+        while let Some(command) = self.hosts[index].rank.as_mut().and_then(Rank::poll_command) {
             self.network.command(index, command);
         }
     }
@@ -167,20 +216,18 @@ impl Cluster {
     fn step(&mut self, index: usize) -> Option<Result<()>> {
         let now = self.now();
         self.take_events(index);
-        let node = &mut self.nodes[index];
-        if node.dies_at.is_some_and(|at| at <= now) {
-            let error = Error::system("this rank was killed");
-            node.rank.abandon(error.clone());
-            node.devices.iter().for_each(|device| self.fabric.kill(device));
-            self.network.kill(index);
-            return Some(Err(error));
+        let host = &mut self.hosts[index];
+        let rank = host.rank.as_mut()?;
+        if let Some(error) = &host.ended {
+            rank.abandon(error.clone());
+            return Some(Err(error.clone()));
         }
-        let progress = node.rank.advance();
-        node.busy_until = now + node.rank.engine.executor.take_cost();
+        let progress = if now < host.stopped_until { Progress::Moved } else { rank.advance() };
+        host.busy_until = now + rank.engine.executor.take_cost();
         let again = match progress {
             Progress::Done => return Some(Ok(())),
             Progress::Moved => now,
-            Progress::Idle => match node.rank.handle_idle(now) {
+            Progress::Idle => match rank.handle_idle(now) {
                 Ok(again) => again,
                 Err(error) => return Some(Err(error)),
             },
@@ -189,9 +236,23 @@ impl Cluster {
         None
     }
 
-    /// Kills a rank after this much more time, or in its next call after that.
-    pub fn kill(&mut self, rank: usize, after: Duration) {
-        self.nodes[rank].dies_at = Some(self.now() + after);
+    fn rank(&self, rank: usize) -> Option<&Rank<Modelled>> {
+        self.hosts[self.members[rank]].rank.as_ref()
+    }
+
+    /// How many ranks the job has now.
+    pub fn size(&self) -> usize {
+        self.members.len()
+    }
+
+    /// The rank that each had at the start.
+    pub fn hosts(&self) -> &[usize] {
+        &self.members
+    }
+
+    /// Breaches of the devices' rules, and what the audit has found.
+    pub fn violations(&self) -> Vec<String> {
+        [self.fabric.violations(), self.late_writes.clone()].concat()
     }
 
     /// The virtual time.
@@ -210,43 +271,47 @@ impl Cluster {
     ///
     /// If the host has not that much memory.
     pub fn alloc<T: Pod>(&self, rank: usize, len: usize) -> Result<Buffer<T>> {
-        Buffer::new(len, false, &self.nodes[rank].rank.mesh)
+        let rank = self.rank(rank).ok_or_else(|| Error::system("this rank never started"))?;
+        Buffer::new(len, false, &rank.mesh)
     }
 
-    /// The fabric, for its counts, its record of broken rules and its faults.
+    /// The fabric, for its counts and its faults.
     pub fn fabric(&self) -> &Fabric {
         &self.fabric
     }
 
     /// A rank's NICs.
     pub fn devices(&self, rank: usize) -> &[Device] {
-        &self.nodes[rank].devices
+        &self.hosts[self.members[rank]].devices
     }
 
     /// As [`crate::Communicator::stats`], on one rank.
     pub fn stats(&self, rank: usize) -> Stats {
-        self.nodes[rank].rank.engine.stats
+        self.rank(rank).map(|rank| rank.engine.stats).unwrap_or_default()
     }
 
     /// The algorithm of rank 0's last call.
     pub fn last_algorithm(&self) -> Option<Algorithm> {
-        self.nodes[0].rank.engine.algorithm()
+        self.rank(0)?.engine.algorithm()
     }
 
     /// As [`crate::Communicator::algorithms`].
     pub fn algorithms(&self) -> String {
-        self.nodes[0].rank.engine.table.to_string()
+        self.rank(0).map(|rank| rank.engine.table.to_string()).unwrap_or_default()
     }
 
     /// How many connections the ranks have asked for, each end counted. A call that adds to this
     /// spends most of its time on them.
     pub fn connections(&self) -> usize {
-        self.nodes.iter().map(|node| node.rank.mesh.peers().count()).sum()
+        self.hosts.iter().flat_map(|host| &host.rank).map(|rank| rank.mesh.peers().count()).sum()
     }
 
     /// How many other ranks a rank has a queue pair or a control connection with.
     pub fn peer_count(&self, rank: usize) -> usize {
-        let peers = self.nodes[rank].rank.mesh.peers().chain(self.network.control(rank).peers());
-        peers.collect::<BTreeSet<_>>().len()
+        let linked = self.rank(rank).into_iter().flat_map(|rank| rank.mesh.peers());
+        linked
+            .chain(self.network.control(self.members[rank]).peers())
+            .collect::<BTreeSet<_>>()
+            .len()
     }
 }

@@ -5,6 +5,7 @@ use std::time::Duration;
 use ringspan_verbs::Device;
 use ringspan_verbs::sim::{DeviceOptions, Drive, Fabric, FabricOptions};
 
+use super::Fault;
 use crate::Algorithm;
 use crate::engine::{Cpu, Executor, Typed};
 use crate::kernel::Reduction;
@@ -36,6 +37,10 @@ pub struct Options {
     pub first_call: u64,
     /// The speed of a rank's core.
     pub rates: Rates,
+    /// Faults, with their times from the beginning, which may lie in the start-up.
+    pub faults: Vec<(Duration, Fault)>,
+    /// Whether to look for transfers that use a call's output after it has returned.
+    pub audit: bool,
 }
 
 impl Options {
@@ -53,6 +58,8 @@ impl Options {
             rendezvous: true,
             first_call: 1,
             rates: Rates::CPU,
+            faults: Vec::new(),
+            audit: false,
         }
     }
 

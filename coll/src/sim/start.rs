@@ -1,102 +1,233 @@
-//! Starts the ranks of a simulated job.
+//! Starts the ranks of a simulated job, and starts them again when it shrinks.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
 use std::time::Duration;
 
 use ringspan_proto::control::sim::Network;
-use ringspan_proto::control::{Control, Event, Identity};
+use ringspan_proto::control::{Abort, Command, Control, Event, Identity};
 use ringspan_proto::limits::{MAX_NICS, WIRE_VERSION};
-use ringspan_proto::{Card, Links, Nic, Roster};
-use ringspan_verbs::PortOptions;
+use ringspan_proto::{Card, Links, Roster};
 use ringspan_verbs::sim::{Drive, Fabric, FabricOptions};
 
-use super::{Cluster, Modelled, Node, Options};
+use super::{Cluster, Host, Modelled, Options};
 use crate::call::Seat;
 use crate::config::setting;
 use crate::schedule::Topology;
-use crate::setup::{Assembly, SHM_COST, verbs_cost};
+use crate::setup::{Assembly, Nics};
 use crate::watch::Watch;
-use crate::{Config, Error, Result, report};
+use crate::wiring::Wiring;
+use crate::{Config, Error, Lineage, Result, Transport, report};
 
 /// The longest that a control message takes.
 const CONTROL_DELAY: Duration = Duration::from_micros(100);
 
 impl Cluster {
-    /// Builds the fabric and starts the ranks.
+    /// Builds the fabric and starts the ranks. One that a fault keeps from starting gives its error
+    /// to every call.
     ///
     /// # Errors
     ///
     /// If an option is out of range, or the devices refuse what a rank needs.
     pub fn new(options: &Options) -> Result<Cluster> {
-        let mut config = Config::new(0, options.ranks, "");
-        (config.queue_pairs, config.timeout) = (options.queue_pairs, options.timeout);
-        let size = config.seat()?.size;
-        if !(1..=MAX_NICS).contains(&options.nics) {
-            return Err(setting("nics", options.nics, format!("a rank has 1 to {MAX_NICS}")));
+        let size = options.check()?;
+        let fabric = Fabric::new(FabricOptions { drive: Drive::Stepped, ..options.fabric.clone() });
+        let host = |_| Host {
+            devices: (0..options.nics).map(|_| fabric.add_device(options.device.clone())).collect(),
+            ..Host::default()
+        };
+        let mut cluster = Cluster {
+            hosts: (0..size).map(host).collect(),
+            members: (0..options.ranks).collect(),
+            network: start_control(options, size),
+            options: options.clone(),
+            fabric,
+            agenda: BTreeSet::new(),
+            faults: VecDeque::new(),
+            woken: Vec::new(),
+            elapsed: Duration::ZERO,
+            late_writes: Vec::new(),
+        };
+        options.faults.iter().for_each(|(at, fault)| cluster.inject(*at, fault.clone()));
+        let rosters = cluster.await_events(cluster.members.clone(), |event| match event {
+            Event::Started(roster) => Some(Ok(roster)),
+            Event::Failed(failure) => Some(Err(report::explain(failure, None))),
+            _ => None,
+        });
+        let mut topology = None;
+        for (host, roster) in rosters {
+            let (rank, nics) = (u32::try_from(host).unwrap_or(size), cluster.nics(host));
+            match cluster.seat(host, rank, roster, nics?, &mut topology) {
+                Err(error) if !options.faults.is_empty() => cluster.exit(host, error),
+                seated => seated?,
+            }
+        }
+        Ok(cluster)
+    }
+
+    /// Has every rank call `shrink`, and gives each one's outcome. The ranks are then those of the
+    /// group that has gone on, if any has.
+    pub fn shrink(&mut self) -> Vec<Result<Lineage>> {
+        let (start, members) = (self.now(), std::mem::take(&mut self.members));
+        let mut nics = BTreeMap::new();
+        let mut roster = None;
+        for &host in &members {
+            self.take_events(host);
+            let Host { rank: Some(rank), ended: None, .. } = &mut self.hosts[host] else {
+                continue;
+            };
+            roster = Some(Arc::clone(&rank.roster));
+            rank.abort(Abort::Shrink);
+            rank.retire();
+            self.send_commands(host);
+            match self.volunteer(host) {
+                Ok(opened) => drop(nics.insert(host, opened)),
+                Err(error) => self.exit(host, error),
+            }
+        }
+        let mut outcomes = self.await_events(nics.keys().copied().collect(), |event| match event {
+            Event::Shrunk(outcome) => {
+                Some(outcome.map_err(|cause| report::explain_shrink(cause, roster.as_deref())))
+            }
+            _ => None,
+        });
+        self.elapsed = self.now() - start;
+        let mut topology = None;
+        let conclude = |host: &usize| {
+            let (Some(survivors), Some(nics)) = (outcomes.remove(host), nics.remove(host)) else {
+                return Err(self.hosts[*host].ended.clone().unwrap_or_else(hang));
+            };
+            let lineage = Lineage::from(&survivors);
+            self.members = lineage.old_ranks.iter().map(|rank| members[*rank]).collect();
+            if let Err(error) =
+                self.seat(*host, survivors.rank, survivors.roster, nics, &mut topology)
+            {
+                self.exit(*host, error);
+            }
+            Ok(lineage)
+        };
+        members.iter().map(conclude).collect()
+    }
+
+    fn config(&self, host: usize) -> Config {
+        let rank = self.hosts[host].rank.as_ref().map_or(0, |rank| rank.seat.rank as usize);
+        let mut config = Config::new(rank, self.options.ranks, "");
+        (config.transport, config.timeout) = (Transport::VERBS, self.options.timeout);
+        config.simulated_devices.clone_from(&self.hosts[host].devices);
+        config
+    }
+
+    fn nics(&self, host: usize) -> Result<Nics> {
+        Nics::open(&self.config(host))
+    }
+
+    fn volunteer(&mut self, host: usize) -> Result<Nics> {
+        let nics = self.nics(host)?;
+        if let Some(rank) = &self.hosts[host].rank {
+            let volunteer = nics.volunteer(rank, &self.config(host))?;
+            self.network.command(host, Command::Shrink(volunteer));
+        }
+        Ok(nics)
+    }
+
+    /// Runs until each of these hosts has ended, or has had an event that `outcome` takes for its
+    /// last. One whose outcome is an error exits.
+    fn await_events<T>(
+        &mut self,
+        hosts: Vec<usize>,
+        outcome: impl Fn(Event) -> Option<Result<T>>,
+    ) -> BTreeMap<usize, T> {
+        let mut waiting = BTreeSet::from_iter(hosts.iter().copied());
+        let (mut outcomes, mut woken) = (BTreeMap::new(), hosts);
+        loop {
+            for host in woken {
+                let events = std::iter::from_fn(|| self.network.poll_event(host));
+                if !waiting.contains(&host) {
+                    continue;
+                } else if self.hosts[host].ended.is_none() {
+                    match events.filter_map(&outcome).next() {
+                        Some(Ok(value)) => drop(outcomes.insert(host, value)),
+                        Some(Err(error)) => self.exit(host, error),
+                        None => continue,
+                    }
+                }
+                waiting.remove(&host);
+            }
+            let Some(next) = self.next_event().filter(|_| !waiting.is_empty()) else { break };
+            self.advance_towards(next);
+            woken = std::mem::take(&mut self.woken);
+        }
+        waiting.into_iter().for_each(|host| self.exit(host, hang()));
+        outcomes
+    }
+
+    /// Builds a rank. The `topology` of its group is worked out once.
+    fn seat(
+        &mut self,
+        host: usize,
+        rank: u32,
+        roster: Arc<Roster>,
+        nics: Nics,
+        topology: &mut Option<Arc<Topology>>,
+    ) -> Result<()> {
+        let options = &self.options;
+        let topology = match topology {
+            Some(topology) => Arc::clone(topology),
+            None => {
+                let wiring = Wiring::choose(&roster, Transport::VERBS).map_err(Error::system)?;
+                Arc::clone(topology.insert(Arc::new(wiring.topology())))
+            }
+        };
+        let nics = nics.required().map_err(Error::system)?;
+        let assembly = Assembly {
+            seat: Seat { rank, size: roster.size(), reproducible: options.reproducible },
+            roster,
+            topology,
+            links: Links { mailbox: None, nics, pairs_per_nic: options.queue_pairs },
+        };
+        let watch = Watch::new(rank, options.timeout, self.network.control(host).activity());
+        let executor = Modelled::new(options, &self.fabric, &self.hosts[host].devices);
+        let rank = assembly.finish(options.algorithm, executor, watch, options.first_call);
+        self.hosts[host].rank = Some(rank.map_err(Error::system)?);
+        Ok(())
+    }
+}
+
+fn hang() -> Error {
+    Error::system("this rank would wait for ever")
+}
+
+impl Options {
+    /// Gives the number of ranks.
+    fn check(&self) -> Result<u32> {
+        let mut config = Config::new(0, self.ranks, "");
+        (config.queue_pairs, config.timeout) = (self.queue_pairs, self.timeout);
+        if !(1..=MAX_NICS).contains(&self.nics) {
+            return Err(setting("nics", self.nics, format!("a rank has 1 to {MAX_NICS}")));
         }
         for (name, rate) in [
-            ("link_gbps", options.fabric.timing.link_gbps),
-            ("copy_bytes_per_ns", options.rates.copy_bytes_per_ns),
-            ("reduce_bytes_per_ns", options.rates.reduce_bytes_per_ns),
+            ("link_gbps", self.fabric.timing.link_gbps),
+            ("copy_bytes_per_ns", self.rates.copy_bytes_per_ns),
+            ("reduce_bytes_per_ns", self.rates.reduce_bytes_per_ns),
         ] {
             if !(1e-3..=1e6).contains(&rate) {
                 return Err(setting(name, rate, "a rate is from 0.001 to 1000000"));
             }
         }
-        let fabric = Fabric::new(FabricOptions { drive: Drive::Stepped, ..options.fabric.clone() });
-        let mut network = start_control(options, size);
-        let roster = meet(&mut network, options.ranks)?;
-        fabric.advance(network.now());
-
-        // The table learns what a real job's would: the NICs' rate, and no other part of the model.
-        #[expect(clippy::cast_possible_truncation, reason = "the rate has been checked")]
-        let cost =
-            verbs_cost((options.fabric.timing.link_gbps * options.nics as f64).round() as u32);
-        let topology = Arc::new(Topology::new(&(0..size).collect::<Vec<_>>(), SHM_COST, cost));
-        let start = |rank: u32| {
-            let devices: Vec<_> =
-                (0..options.nics).map(|_| fabric.add_device(options.device.clone())).collect();
-            let nics =
-                devices.iter().map(|device| Nic::new(device.clone(), &PortOptions::default()));
-            let nics = nics.collect::<ringspan_proto::Result<_>>()?;
-            let assembly = Assembly {
-                seat: Seat { rank, size, reproducible: options.reproducible },
-                roster: Arc::clone(&roster),
-                topology: Arc::clone(&topology),
-                links: Links { mailbox: None, nics, pairs_per_nic: options.queue_pairs },
-            };
-            let watch =
-                Watch::new(rank, options.timeout, network.control(rank as usize).activity());
-            let rank = assembly.finish(
-                options.algorithm,
-                Modelled::new(options, &fabric, &devices),
-                watch,
-                options.first_call,
-            )?;
-            Ok(Node {
-                rank,
-                devices,
-                in_call: false,
-                due: None,
-                busy_until: Duration::ZERO,
-                dies_at: None,
-            })
-        };
-        let nodes =
-            (0..size).map(start).collect::<ringspan_proto::Result<_>>().map_err(Error::system)?;
-        let (agenda, elapsed) = (BTreeSet::new(), Duration::ZERO);
-        Ok(Cluster { nodes, fabric, network, nics: options.nics, agenda, elapsed })
+        Ok(config.seat()?.size)
     }
 }
 
 fn start_control(options: &Options, size: u32) -> Network {
+    // The table learns what a real job's would: the NICs' rate, and no other part of the model.
+    #[expect(clippy::cast_possible_truncation, reason = "the rate has been checked")]
+    let gbps = (options.fabric.timing.link_gbps * options.nics as f64).round() as u32;
     let card = |rank| Card {
         addr: Network::address(rank),
         host: format!("node-{rank}"),
         pid: 1,
         node: None,
-        rdma_gbps: Ok(1),
+        rdma_gbps: Ok(gbps),
     };
     let roster = (!options.rendezvous)
         .then(|| Arc::new(Roster { job: [1; 16], cards: (0..size).map(card).collect() }));
@@ -114,23 +245,4 @@ fn start_control(options: &Options, size: u32) -> Network {
         });
     }
     network
-}
-
-/// Runs the rendezvous until every rank has its outcome.
-fn meet(network: &mut Network, ranks: usize) -> Result<Arc<Roster>> {
-    let mut roster = None;
-    for rank in 0..ranks {
-        let event = loop {
-            match (network.poll_event(rank), network.next_event()) {
-                (None, Some(next)) => network.advance(next),
-                (event, _) => break event,
-            }
-        };
-        match event {
-            Some(Event::Started(theirs)) => drop(roster.get_or_insert(theirs)),
-            Some(Event::Failed(failure)) => return Err(report::explain(failure, None)),
-            _ => break,
-        }
-    }
-    roster.ok_or_else(|| Error::Startup { reason: "the simulated ranks never met".to_owned() })
 }

@@ -70,6 +70,33 @@ pub enum Cause {
         /// The error.
         reason: String,
     },
+    /// A rank's program has ended the job.
+    Aborted {
+        /// The rank.
+        rank: u32,
+        /// How.
+        how: Abort,
+    },
+    /// The others have shrunk the group without this rank.
+    Excluded,
+    /// Too few ranks have come to shrink the group.
+    NoMajority {
+        /// How many have.
+        present: u32,
+        /// How many are not known to have exited.
+        running: u32,
+    },
+}
+
+/// How a program ends its job.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Abort {
+    /// Through an abort handle.
+    Handle,
+    /// By a panic.
+    Panic,
+    /// By calling `shrink` on a group that had not failed.
+    Shrink,
 }
 
 /// How a rank went.
@@ -83,6 +110,15 @@ pub enum Departure {
     Refused,
     /// Its host does not answer, for this reason.
     Unreachable(String),
+    /// It dropped its communicator as a panic unwound.
+    Panicked,
+}
+
+impl Departure {
+    /// Whether the rank is known to take no further part in anything.
+    pub fn is_exit(&self) -> bool {
+        !matches!(self, Departure::Unreachable(_))
+    }
 }
 
 /// What a rank that holds up a call is doing.

@@ -13,7 +13,7 @@ use std::time::Duration;
 
 use super::message::Message;
 use super::{Cause, ConnectionId, Control, Failure, Stall, Wait};
-use crate::{Lane, Tag};
+use crate::{Lane, Tag, precedes};
 
 const WARN_AFTER: Duration = Duration::from_secs(10);
 /// How long a peer has to answer once a deadline has passed.
@@ -77,7 +77,8 @@ impl Control {
     }
 
     pub(super) fn handle_ask(&mut self, id: ConnectionId, peer: u32, theirs: Option<Tag>) {
-        self.send(id, &Message::Answer { in_call: self.activity.count() % 2 == 1 });
+        let (in_call, last_call) = (self.activity.count() % 2 == 1, self.activity.last_call());
+        self.send(id, &Message::Answer { in_call, last_call });
         if let (Some(wait), Some(theirs)) = (&self.inquiry.wait, theirs)
             && wait.lane == Lane::Collective
             && wait.tag.seq == theirs.seq
@@ -87,16 +88,21 @@ impl Control {
         }
     }
 
-    pub(super) fn handle_answer(&mut self, peer: u32, in_call: bool) {
+    pub(super) fn handle_answer(&mut self, peer: u32, in_call: bool, last_call: u64) {
         self.inquiry.unanswered.remove(&peer);
-        if in_call || !self.current_wait().is_some_and(|wait| wait.peers.contains(&peer)) {
-            return;
-        }
-        match self.inquiry.expiry {
-            Some(Expiry { after, .. }) => {
+        let wait = self.current_wait().filter(|wait| !in_call && wait.peers.contains(&peer));
+        let Some(wait) = wait else { return };
+        let has_finished = wait.lane == Lane::Collective && !precedes(last_call, wait.tag.seq);
+        match (&self.inquiry.expiry, has_finished) {
+            (Some(_), true) => {
+                let reason = "it finished the call, but its last message never arrived".to_owned();
+                self.fail_wait(Cause::Link { rank: peer, peer: Some(self.identity.rank), reason });
+            }
+            (&Some(Expiry { after, .. }), false) => {
                 self.fail_wait(Cause::Timeout { rank: peer, state: Stall::Late, after });
             }
-            None => self.warn(peer, "has not made the call"),
+            (None, true) => {}
+            (None, false) => self.warn(peer, "has not made the call"),
         }
     }
 

@@ -10,7 +10,8 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::Failure;
+use super::election::{Ballot, Plan, Standing};
+use super::{Cause, Departure, Failure};
 use crate::{Card, JobId, Lane, Note, Roster, Tag};
 
 /// The dialler's first frame, which says what the connection is for.
@@ -30,6 +31,8 @@ pub(super) enum Purpose {
     Control,
     /// A connection for the TCP link.
     Stream(Lane),
+    /// One question of an election, and its answer.
+    Poll,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -46,18 +49,28 @@ pub(super) enum Message {
     Note(Lane, Note),
     /// "I am waiting for you", in this collective or else in a send or receive.
     Ask(Option<Tag>),
-    /// The answer: whether the rank is in any call.
-    Answer { in_call: bool },
+    /// The answer: whether the rank is in any call, and the last collective that it completed.
+    Answer { in_call: bool, last_call: u64 },
     /// Flooded: this deadline has passed, so whoever waits for an idle rank should name it.
     Expired(Duration),
     /// Flooded: one collective cannot succeed, though later ones can if nobody entered it.
     Rejected(Failure),
     /// Flooded: the job has failed.
     Failed(Failure),
-    /// The sender is dropping its communicator, having finished the collectives before this one.
-    Bye(Option<u64>),
+    /// The sender is dropping its communicator.
+    Bye(Departure),
     /// Down the tree, in answer to `Impatient`: the last rank came only this long ago.
     Gathering(Duration),
+    /// Flooded: a rank leads the election of the survivors.
+    Ballot(Ballot),
+    /// Follow this ballot unless there is a higher one, and accept its plan if it has one.
+    Poll(Ballot, Option<Arc<Plan>>),
+    /// The answer.
+    Standing(Box<Standing>),
+    /// Flooded: this ballot has found no majority.
+    Conceded(Ballot, Cause),
+    /// Flooded: this group goes on.
+    Decided(Arc<Plan>),
 }
 
 pub(super) fn frame(value: &impl Serialize) -> Vec<u8> {
@@ -70,13 +83,12 @@ pub(super) fn frame(value: &impl Serialize) -> Vec<u8> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::control::Cause;
 
     #[test]
     fn frames_have_fixed_bytes() {
         assert_eq!(frame(&Message::Attached(300)), [3, 0, 0, 0, 1, 0xac, 2]);
         assert_eq!(frame(&Message::Note(Lane::Pair, Note::Ready)), [3, 0, 0, 0, 4, 1, 1]);
-        assert_eq!(frame(&Message::Bye(Some(7))), [3, 0, 0, 0, 10, 1, 7]);
+        assert_eq!(frame(&Message::Bye(Departure::Left(Some(7)))), [4, 0, 0, 0, 10, 0, 1, 7]);
         let failure = Failure::at_startup(Cause::Startup("x".into()));
         assert_eq!(frame(&Message::Failed(failure)), [6, 0, 0, 0, 9, 0, 0, 0, 1, b'x']);
         let intro = Intro::Member { job: [7; 16], rank: 2, purpose: Purpose::Stream(Lane::Pair) };

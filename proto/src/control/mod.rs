@@ -7,6 +7,8 @@
 //! A rank holds the edges of the start-up tree, and one connection to each peer that it has had to
 //! set up queue pairs with or ask after. Failures are flooded over all of them.
 
+mod connection;
+mod election;
 mod failure;
 mod inquiry;
 mod message;
@@ -15,6 +17,7 @@ mod plane;
 mod rendezvous;
 mod service;
 mod session;
+mod shrink;
 #[cfg(feature = "sim")]
 pub mod sim;
 
@@ -23,12 +26,14 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
-pub use failure::{Cause, Departure, Failure, Stall};
+use serde::{Deserialize, Serialize};
+
+pub use failure::{Abort, Cause, Departure, Failure, Stall};
 pub use net::{Address, Interfaces};
 pub use plane::Control;
-pub use service::{Notice, Service};
+pub use service::{Doorbell, Notice, Service};
 
-use crate::{Card, Lane, Note, Roster, Tag};
+use crate::{Card, Error, Lane, Note, Roster, Tag};
 
 /// Who a rank is, and what it brings to the rendezvous.
 #[derive(Clone)]
@@ -49,22 +54,45 @@ pub struct Identity {
     pub version: u32,
 }
 
-/// Counts the starts and ends of a rank's calls, so that the control plane can answer for a rank
-/// that is busy elsewhere. It has one writer, and costs a call two plain stores.
+/// Follows a rank's calls, so that the control plane can answer for a rank that is busy elsewhere.
+/// It has one writer, and costs a call three plain stores.
 #[derive(Clone, Default)]
-pub struct Activity(Arc<AtomicU64>);
+pub struct Activity(Arc<Counters>);
+
+#[derive(Default)]
+struct Counters {
+    starts_and_ends: AtomicU64,
+    last_call: AtomicU64,
+}
 
 impl Activity {
     /// Notes the start or the end of a call.
     #[inline]
     pub fn toggle(&self) {
-        self.0.store(self.count().wrapping_add(1), Ordering::Relaxed);
+        self.0.starts_and_ends.store(self.count().wrapping_add(1), Ordering::Relaxed);
+    }
+
+    /// A copy that no longer follows this one.
+    pub fn snapshot(&self) -> Activity {
+        let (starts_and_ends, last_call) = (self.count().into(), self.last_call().into());
+        Activity(Arc::new(Counters { starts_and_ends, last_call }))
     }
 
     /// Odd during a call.
     #[inline]
     pub fn count(&self) -> u64 {
-        self.0.load(Ordering::Relaxed)
+        self.0.starts_and_ends.load(Ordering::Relaxed)
+    }
+
+    /// Notes that the collective of this number has been completed.
+    #[inline]
+    pub fn set_last_call(&self, seq: u64) {
+        self.0.last_call.store(seq, Ordering::Relaxed);
+    }
+
+    /// The number of the last collective that was completed.
+    pub fn last_call(&self) -> u64 {
+        self.0.last_call.load(Ordering::Relaxed)
     }
 }
 
@@ -112,8 +140,34 @@ pub enum Command {
     Reject(Failure),
     /// Fail the job. Ends in [`Event::Failed`], with an earlier failure if there was one.
     Fail(Failure),
-    /// Say goodbye, having finished the collectives before this number, if that is known.
-    Leave(Option<u64>),
+    /// Agree with the other survivors on a new group. Ends in [`Event::Shrunk`].
+    Shrink(Volunteer),
+    /// Say goodbye.
+    Leave(Departure),
+}
+
+/// What a rank brings to a group that shrinks.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Volunteer {
+    /// The last collective that it has completed.
+    pub last_call: u64,
+    /// What its card should now say of its NICs, if that has changed.
+    pub rdma_gbps: Option<Result<u32, String>>,
+    /// How long it waits for ranks that run but have not come.
+    pub timeout: Duration,
+}
+
+/// The group that goes on. From this event on, the control plane is that group's.
+#[derive(Debug)]
+pub struct Survivors {
+    /// This rank's number in it.
+    pub rank: u32,
+    /// Its members.
+    pub roster: Arc<Roster>,
+    /// The number that each had before.
+    pub old_ranks: Vec<u32>,
+    /// The last collective that all of them completed.
+    pub last_call: u64,
 }
 
 /// What the control plane tells its rank. The first event is `Started` or `Failed`.
@@ -136,6 +190,10 @@ pub enum Event {
     Rejected(Failure),
     /// The job has failed.
     Failed(Failure),
+    /// The control plane lacks something on this host.
+    Fault(Error),
+    /// The outcome of [`Command::Shrink`].
+    Shrunk(Result<Survivors, Cause>),
 }
 
 /// Names a control connection. It is never reused.

@@ -15,7 +15,7 @@ use crate::{Error, NameFilter, Result};
 
 /// A host that has not answered for this long is lost. The kernel of a host whose rank is merely
 /// stopped does answer.
-const SILENCE: Duration = Duration::from_secs(20);
+pub(super) const SILENCE: Duration = Duration::from_secs(20);
 
 /// Where rank 0 listens: `host:port`, with an IPv6 address in brackets.
 #[derive(Clone, Debug, PartialEq, Eq)]

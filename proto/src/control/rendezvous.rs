@@ -11,13 +11,14 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::message::{Message, Purpose};
+use super::message::{Message, Purpose, frame};
 use super::plane::Role;
 use super::session::Refusal;
-use super::{Action, Cause, ConnectionId, Control, Departure, Event, Failure};
+use super::{Action, Cause, ConnectionId, Control, Departure, Event, Failure, Identity};
+use crate::limits::control::CARD_BYTES;
 use crate::{Card, Roster};
 
-const FAN_OUT: usize = 4;
+pub(super) const FAN_OUT: u32 = 4;
 const FIRST_RETRY: Duration = Duration::from_millis(1);
 const LAST_RETRY: Duration = Duration::from_millis(250);
 /// How long a name may fail to resolve. Some clusters publish it only once the host is up.
@@ -75,7 +76,7 @@ impl Control {
         }
     }
 
-    fn fail_startup(&mut self, reason: String) {
+    pub(super) fn fail_startup(&mut self, reason: String) {
         self.fail(Failure::at_startup(Cause::Startup(reason)));
     }
 
@@ -187,6 +188,9 @@ impl Control {
         let setting = own.settings.iter().zip(settings).find(|(ours, theirs)| ours != theirs);
         let objection = match (cards.get(rank as usize), setting) {
             _ if size != own.size => Some(differ("the size of the group", &size, &own.size)),
+            _ if settings.len() != own.settings.len() || frame(&card).len() > CARD_BYTES => {
+                Some(format!("rank {rank} has described itself in a way that is not valid"))
+            }
             (None, _) => Some(format!("rank {rank} is out of range in a group of {size}")),
             (Some(Some(first)), _) => Some(format!(
                 "two processes claim to be rank {rank}: ({}) and ({})",
@@ -199,7 +203,7 @@ impl Control {
         if let Some(reason) = objection {
             return self.fail_startup(reason);
         }
-        let parent = order[(order.len() - 1) / FAN_OUT];
+        let parent = order[(order.len() - 1) / FAN_OUT as usize];
         let parent =
             cards[parent as usize].as_ref().filter(|_| parent != 0).map(|it| (parent, it.addr));
         cards[rank as usize] = Some(card);
@@ -231,9 +235,12 @@ impl Control {
     }
 
     pub(super) fn rendezvous_message(&mut self, id: ConnectionId, message: Message) {
-        let (size, failed, now) = (self.identity.size, self.failure.is_some(), self.now);
+        let Identity { rank, size, .. } = self.identity;
+        let (job, failed, now) = (self.job, self.failure.is_some(), self.now);
         match (message, self.side().filter(|_| !failed)) {
-            (Message::Admit { job, parent }, Some(Side::Joiner { parent: None, .. })) => {
+            (Message::Admit { job, parent }, Some(Side::Joiner { parent: None, .. }))
+                if parent.is_none_or(|(parent, _)| parent < size && parent != rank) =>
+            {
                 self.job = Some(job);
                 let edge = match parent {
                     Some((parent, addr)) => self.dial(parent, addr, Purpose::Tree),
@@ -274,7 +281,7 @@ impl Control {
                 }
             }
             (Message::Roster(roster), Some(Side::Joiner { .. }))
-                if roster.cards.len() == size as usize =>
+                if roster.size() == size && Some(roster.job) == job =>
             {
                 self.start(roster, Some(id));
             }

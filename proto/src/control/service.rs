@@ -15,18 +15,22 @@ use mio::{Interest, Token};
 use nix::sys::eventfd::{EfdFlags, EventFd};
 use socket2::SockRef;
 
+use super::connection::is_shortage;
 use super::net::{prepare_control, prepare_listener, prepare_stream};
 use super::{
-    Action, Activity, Address, Cause, Command, ConnectionId, Control, Event, Failure, Identity,
-    Interfaces,
+    Action, Activity, Address, Cause, Command, ConnectionId, Control, Departure, Event, Failure,
+    Identity, Interfaces,
 };
 use crate::error::During;
-use crate::{Lane, Result};
+use crate::fork::Private;
+use crate::{JobId, Lane, Result, Stream};
 
 /// Commands and listeners share a token, since looking at them costs little.
 const OTHER: Token = Token(usize::MAX);
 /// How soon to accept again after running out of descriptors.
 const ACCEPT_RETRY: Duration = Duration::from_millis(50);
+/// What rank 0 needs to tell the others of a failure: two listeners and a few connections.
+const SPARE_DESCRIPTORS: usize = 8;
 /// How long the last words may take to leave.
 const LEAVE_TIME: Duration = Duration::from_secs(2);
 
@@ -36,7 +40,7 @@ pub enum Notice {
     /// An event of the control plane.
     Event(Event),
     /// A connection for the TCP link, to this peer on this lane.
-    Stream(u32, Lane, std::net::TcpStream),
+    Stream(u32, Lane, Stream),
 }
 
 /// The rank's handle on its control thread. Dropping it says goodbye and ends the thread.
@@ -44,15 +48,27 @@ pub struct Service {
     commands: mpsc::Sender<Command>,
     waker: mio::Waker,
     notices: mpsc::Receiver<Notice>,
-    bell: Arc<Bell>,
+    bell: Doorbell,
     activity: Activity,
     thread: Option<JoinHandle<()>>,
 }
 
-/// Says that notices are waiting: a flag for a rank that spins, a descriptor for one that sleeps.
+/// Makes a rank look for notices.
+#[derive(Clone)]
+pub struct Doorbell(Arc<Bell>);
+
+/// A flag for a rank that spins, and a descriptor for one that sleeps.
 struct Bell {
     rung: AtomicBool,
     fd: EventFd,
+}
+
+impl Doorbell {
+    /// What the caller has written before is visible after [`Service::take_notices`].
+    pub fn ring(&self) {
+        self.0.rung.store(true, Ordering::Release);
+        let _ = self.0.fd.write(1);
+    }
 }
 
 impl Service {
@@ -74,7 +90,11 @@ impl Service {
         let waker = mio::Waker::new(poll.registry(), OTHER).during(action)?;
         let fd =
             EventFd::from_flags(EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK).during(action)?;
-        let bell = Arc::new(Bell { rung: AtomicBool::new(false), fd });
+        let bell = Doorbell(Arc::new(Bell { rung: AtomicBool::new(false), fd }));
+        // Under a limit that all ranks share, all then fail at once, and none waits for another.
+        let spares = SPARE_DESCRIPTORS - usize::from(listener.is_some());
+        let spares = (0..spares).map(|_| bell.0.fd.as_fd().try_clone_to_owned());
+        spares.collect::<io::Result<Vec<_>>>().during(action)?;
         let ((commands, inbox), (outbox, notices)) = (mpsc::channel(), mpsc::channel());
         let is_root = identity.rank == 0;
         let mut driver = Driver {
@@ -88,14 +108,15 @@ impl Service {
             sockets: BTreeMap::new(),
             inbox,
             outbox,
-            bell: Arc::clone(&bell),
-            early: Some(Vec::new()),
+            bell: bell.clone(),
+            started: false,
+            streams: Vec::new(),
         };
         if is_root {
-            let meeting = match listener {
+            let meeting = Private::adopt(match listener {
                 Some(listener) => prepare_listener(listener).during("use the given listener")?,
                 None => driver.root.listen()?,
-            };
+            });
             let ip = meeting.local_addr().during(action)?.ip();
             let loopback: IpAddr =
                 if ip.is_ipv4() { Ipv4Addr::LOCALHOST.into() } else { Ipv6Addr::LOCALHOST.into() };
@@ -114,6 +135,11 @@ impl Service {
         self.activity.clone()
     }
 
+    /// The bell behind [`Service::has_notices`] and [`Service::arm`].
+    pub fn doorbell(&self) -> Doorbell {
+        self.bell.clone()
+    }
+
     /// Passes a command to the thread.
     pub fn command(&self, command: Command) {
         // If the thread is gone, the rank's own deadline ends its call.
@@ -124,20 +150,34 @@ impl Service {
     /// Whether [`Service::take_notices`] has anything. This costs one load.
     #[inline]
     pub fn has_notices(&self) -> bool {
-        self.bell.rung.load(Ordering::Relaxed)
+        self.bell.0.rung.load(Ordering::Relaxed)
     }
 
     /// The notices that have come. The caller must take them all.
     pub fn take_notices(&self) -> impl Iterator<Item = Notice> {
-        self.bell.rung.swap(false, Ordering::AcqRel);
+        self.bell.0.rung.swap(false, Ordering::AcqRel);
         self.notices.try_iter()
     }
 
     /// A descriptor that becomes readable with the next notice. The caller must look at
     /// [`Service::has_notices`] once more before it sleeps.
     pub fn arm(&self) -> BorrowedFd<'_> {
-        let _ = self.bell.fd.read();
-        self.bell.fd.as_fd()
+        let _ = self.bell.0.fd.read();
+        self.bell.0.fd.as_fd()
+    }
+
+    /// Blocks for the next notice, and gives `None` after this long.
+    ///
+    /// # Errors
+    ///
+    /// If the control thread has ended.
+    pub fn wait(&self, most: Duration) -> std::result::Result<Option<Notice>, Cause> {
+        match self.notices.recv_timeout(most) {
+            Err(mpsc::RecvTimeoutError::Disconnected) => {
+                Err(Cause::Startup("the control thread has ended".into()))
+            }
+            notice => Ok(notice.ok()),
+        }
     }
 
     /// Blocks for the outcome of the rendezvous, which has its own deadline.
@@ -146,17 +186,19 @@ impl Service {
     ///
     /// If the group could not be formed.
     pub fn wait_started(&self) -> std::result::Result<Arc<crate::Roster>, Failure> {
-        match self.notices.recv() {
-            Ok(Notice::Event(Event::Started(roster))) => Ok(roster),
-            Ok(Notice::Event(Event::Failed(failure))) => Err(failure),
-            _ => Err(Failure::at_startup(Cause::Startup("the control thread has ended".into()))),
+        loop {
+            match self.wait(Duration::MAX).map_err(Failure::at_startup)? {
+                Some(Notice::Event(Event::Started(roster))) => return Ok(roster),
+                Some(Notice::Event(Event::Failed(failure))) => return Err(failure),
+                _ => {}
+            }
         }
     }
 }
 
 impl Drop for Service {
     fn drop(&mut self) {
-        self.command(Command::Leave(None));
+        self.command(Command::Leave(Departure::Left(None)));
         if let Some(thread) = self.thread.take() {
             let _ = thread.join();
         }
@@ -171,18 +213,19 @@ struct Driver {
     /// Attempts to reach rank 0, which take its addresses in turn.
     dials: usize,
     /// Rank 0's listener at the rendezvous address.
-    meeting: Option<TcpListener>,
-    listener: Option<TcpListener>,
+    meeting: Option<Private<TcpListener>>,
+    listener: Option<Private<TcpListener>>,
     sockets: BTreeMap<ConnectionId, Socket>,
     inbox: mpsc::Receiver<Command>,
     outbox: mpsc::Sender<Notice>,
-    bell: Arc<Bell>,
-    /// Connections handed over before the first event, which the rank must see first.
-    early: Option<Vec<Notice>>,
+    bell: Doorbell,
+    started: bool,
+    /// Connections to hand over after the events, one of which may start their group.
+    streams: Vec<(Option<JobId>, Notice)>,
 }
 
 struct Socket {
-    stream: TcpStream,
+    stream: Stream,
     unsent: Vec<u8>,
     /// Dialled to the rendezvous address, and not yet read from.
     to_root: bool,
@@ -208,7 +251,8 @@ impl Driver {
             }
             let accepting = other && self.control.accepts();
             if accepting {
-                other = self.accept().is_err();
+                other =
+                    self.accept().map_err(|error| self.control.handle_accept_error(error)).is_err();
             }
             self.act();
             self.deliver();
@@ -236,7 +280,7 @@ impl Driver {
     }
 
     fn listen(&mut self, default: IpAddr, root: IpAddr) -> Result<()> {
-        let listener = self.interfaces.listen(default)?;
+        let listener = Private::open(|| self.interfaces.listen(default))?;
         self.watch(&listener).during("listen for peers")?;
         self.control.set_addresses(listener.local_addr().during("listen for peers")?, root);
         self.listener = Some(listener);
@@ -246,23 +290,23 @@ impl Driver {
     fn accept(&mut self) -> io::Result<()> {
         for rendezvous in [true, false] {
             while let Some(listener) = if rendezvous { &self.meeting } else { &self.listener } {
-                let stream = match listener.accept() {
+                let stream = match accept(listener) {
                     Err(error) if error.kind() == io::ErrorKind::WouldBlock => break,
-                    accepted => accepted?.0,
+                    accepted => accepted?,
                 };
-                stream.set_nonblocking(true)?;
                 let id = self.control.handle_accept();
-                let outcome = self.adopt(id, TcpStream::from_std(stream), false);
+                let outcome = self.adopt(id, stream, false).and_then(|()| self.read(id));
                 self.settle(id, outcome);
+                self.act();
             }
         }
         Ok(())
     }
 
-    fn adopt(&mut self, id: ConnectionId, mut stream: TcpStream, to_root: bool) -> io::Result<()> {
-        prepare_control(&SockRef::from(&stream))?;
+    fn adopt(&mut self, id: ConnectionId, mut stream: Stream, to_root: bool) -> io::Result<()> {
+        prepare_control(&SockRef::from(&*stream))?;
         let interest = Interest::READABLE | Interest::WRITABLE;
-        self.poll.registry().register(&mut stream, Token(id), interest)?;
+        self.poll.registry().register(&mut *stream, Token(id), interest)?;
         self.sockets.insert(id, Socket { stream, unsent: Vec::new(), to_root });
         Ok(())
     }
@@ -276,17 +320,18 @@ impl Driver {
                 all[(self.dials - 1) % all.len()]
             }
         };
-        self.adopt(id, TcpStream::connect(addr)?, to.is_none())
+        self.adopt(id, Private::open(|| TcpStream::connect(addr))?, to.is_none())
     }
 
     /// Ends a connection on which something failed.
     fn settle(&mut self, id: ConnectionId, outcome: io::Result<()>) {
         if let Err(mut error) = outcome {
-            if self.sockets.remove(&id).is_some_and(|socket| socket.to_root) {
+            if self.sockets.remove(&id).is_some_and(|socket| socket.to_root) && !is_shortage(&error)
+            {
                 error = io::Error::new(error.kind(), format!("{}: {error}", self.root));
             }
             let ended = error.kind() == io::ErrorKind::UnexpectedEof;
-            self.control.handle_close(id, (!ended).then_some(&error));
+            self.control.handle_close(id, (!ended).then_some(error));
         }
     }
 
@@ -311,7 +356,7 @@ impl Driver {
                 let (own, root) = (socket.stream.local_addr()?, socket.stream.peer_addr()?);
                 // Dialling a free port of this host often enough can connect a socket to itself.
                 if own == root {
-                    SockRef::from(&socket.stream).set_linger(Some(Duration::ZERO))?;
+                    SockRef::from(&*socket.stream).set_linger(Some(Duration::ZERO))?;
                     return Err(io::ErrorKind::ConnectionRefused.into());
                 }
                 socket.to_root = false;
@@ -359,13 +404,9 @@ impl Driver {
                         continue;
                     };
                     // Should either fail, the link will find the socket broken and say so.
-                    let _ = self.poll.registry().deregister(&mut stream);
-                    let _ = prepare_stream(&SockRef::from(&stream));
-                    let notice = Notice::Stream(peer, lane, stream.into());
-                    match &mut self.early {
-                        Some(early) => early.push(notice),
-                        None => self.notify(notice),
-                    }
+                    let _ = self.poll.registry().deregister(&mut *stream);
+                    let _ = prepare_stream(&SockRef::from(&*stream));
+                    self.streams.push((self.control.job, Notice::Stream(peer, lane, stream)));
                 }
                 Action::EndRendezvous => self.meeting = None,
             }
@@ -374,14 +415,28 @@ impl Driver {
 
     fn deliver(&mut self) {
         while let Some(event) = self.control.poll_event() {
+            if matches!(event, Event::Shrunk(_)) {
+                self.streams.retain(|(job, _)| *job == self.control.job);
+            }
+            self.started = true;
             self.notify(Notice::Event(event));
-            self.early.take().into_iter().flatten().for_each(|notice| self.notify(notice));
+        }
+        if self.started {
+            std::mem::take(&mut self.streams).into_iter().for_each(|(_, it)| self.notify(it));
         }
     }
 
     fn notify(&self, notice: Notice) {
         let _ = self.outbox.send(notice);
-        self.bell.rung.store(true, Ordering::Release);
-        let _ = self.bell.fd.write(1);
+        self.bell.ring();
     }
+}
+
+/// Takes a connection from a listener that does not block.
+pub(crate) fn accept(listener: &TcpListener) -> io::Result<Stream> {
+    Private::open(|| {
+        let (stream, _) = listener.accept()?;
+        stream.set_nonblocking(true)?;
+        Ok(TcpStream::from_std(stream))
+    })
 }

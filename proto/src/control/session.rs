@@ -15,11 +15,11 @@ use hmac::{Hmac, Mac};
 use sha2::Sha256;
 
 use super::message::{Intro, Message, frame};
+use crate::limits::control::INTRO_BYTES;
 
 const MAGIC: &[u8; 8] = b"RINGSPAN";
 const GREETING_BYTES: usize = 28;
 const PROOF_BYTES: usize = 32;
-const MAX_INTRO_BYTES: usize = 16 << 10;
 
 pub(super) type Key = Hmac<Sha256>;
 
@@ -71,6 +71,10 @@ impl Session {
 
     pub(super) fn is_open(&self) -> bool {
         self.stage == Stage::Open
+    }
+
+    pub(super) fn is_greeted(&self) -> bool {
+        self.stage != Stage::Greeting
     }
 
     /// The most that may be read. A dialler reads no further than the handshake, since what follows
@@ -145,7 +149,7 @@ impl Session {
                 self.stage = Stage::Intro;
                 self.poll(key, max_bytes)
             }
-            Stage::Intro => Ok(self.take_frame(MAX_INTRO_BYTES)?.map(Received::Intro)),
+            Stage::Intro => Ok(self.take_frame(INTRO_BYTES)?.map(Received::Intro)),
             Stage::Open => Ok(self.take_frame(max_bytes)?.map(Received::Message)),
         }
     }

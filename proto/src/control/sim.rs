@@ -7,6 +7,7 @@ use std::io;
 use std::net::{Ipv4Addr, SocketAddr};
 use std::time::Duration;
 
+use super::net::SILENCE;
 use super::{Action, Command, ConnectionId, Control, Event};
 
 /// One end of a connection: a rank, and its name for it.
@@ -17,7 +18,8 @@ enum Packet {
     Connect(End, bool),
     /// From this end of a connection; `None` closes it.
     Bytes(End, Option<Vec<u8>>),
-    Refused(ConnectionId),
+    Failed(ConnectionId, io::ErrorKind),
+    Command(Command),
     Timer,
 }
 
@@ -25,6 +27,9 @@ struct Host {
     control: Control,
     starts_at: Duration,
     alive: bool,
+    stopped_until: Duration,
+    /// Hosts reach each other if this is equal.
+    side: usize,
     meeting: bool,
     timer: Option<Duration>,
 }
@@ -76,7 +81,16 @@ impl Network {
         control.set_addresses(Network::address(control.identity.rank), Network::address(0).ip());
         let starts_at =
             if control.roster.is_some() { self.now } else { self.now + 10 * self.delay() };
-        self.hosts.push(Host { control, starts_at, alive: true, meeting: true, timer: None });
+        let (stopped_until, side, timer) = Default::default();
+        self.hosts.push(Host {
+            control,
+            starts_at,
+            alive: true,
+            stopped_until,
+            side,
+            meeting: true,
+            timer,
+        });
         self.post(starts_at, self.hosts.len() - 1, Packet::Timer);
     }
 
@@ -87,9 +101,7 @@ impl Network {
 
     /// Passes on a rank's command.
     pub fn command(&mut self, rank: usize, command: Command) {
-        self.hosts[rank].control.handle_time(self.now);
-        self.hosts[rank].control.handle_command(command);
-        self.act(rank);
+        self.deliver(rank, Packet::Command(command));
     }
 
     /// A rank's next event.
@@ -99,10 +111,34 @@ impl Network {
 
     /// Ends a rank's process.
     pub fn kill(&mut self, rank: usize) {
-        self.hosts[rank].alive = false;
+        (self.hosts[rank].alive, self.hosts[rank].stopped_until) = (false, Duration::ZERO);
+        self.notified.push(rank);
         let ends: Vec<End> =
             self.wires.range((rank, 0)..(rank + 1, 0)).map(|(end, _)| *end).collect();
         ends.into_iter().for_each(|end| self.transmit(end, None));
+    }
+
+    /// Stops a rank's process until then.
+    pub fn stop(&mut self, rank: usize, until: Duration) {
+        let host = &mut self.hosts[rank];
+        host.stopped_until =
+            if host.alive { host.stopped_until.max(until) } else { Duration::ZERO };
+    }
+
+    /// Cuts these hosts off from the rest, for good.
+    pub fn isolate(&mut self, ranks: &[usize]) {
+        let side = self.hosts.iter().map(|host| host.side + 1).max().unwrap_or(0);
+        ranks.iter().for_each(|rank| self.hosts[*rank].side = side);
+        let ends: Vec<End> = self.wires.keys().copied().collect();
+        ends.into_iter().for_each(|end| self.time_out_if_cut(end));
+    }
+
+    fn time_out_if_cut(&mut self, (rank, id): End) {
+        let is_cut = |wire: &Wire| self.hosts[wire.to].side != self.hosts[rank].side;
+        if self.wires.get(&(rank, id)).is_some_and(is_cut) {
+            self.wires.remove(&(rank, id));
+            self.post(self.now + SILENCE, rank, Packet::Failed(id, io::ErrorKind::TimedOut));
+        }
     }
 
     /// Adds the ranks that may have had an event since this was last asked.
@@ -151,6 +187,12 @@ impl Network {
     }
 
     fn deliver(&mut self, rank: usize, packet: Packet) {
+        let Host { stopped_until, side, .. } = self.hosts[rank];
+        match packet {
+            Packet::Connect((from, _), _) if self.hosts[from].side != side => return,
+            _ if self.now < stopped_until => return self.post(stopped_until, rank, packet),
+            _ => {}
+        }
         let (now, host) = (self.now, &mut self.hosts[rank]);
         let up = host.alive && host.starts_at <= now;
         if up {
@@ -159,7 +201,7 @@ impl Network {
         match packet {
             Packet::Connect((from, id), meeting) if !up || (meeting && !host.meeting) => {
                 self.wires.remove(&(from, id));
-                self.post(now, from, Packet::Refused(id));
+                self.post(now, from, Packet::Failed(id, io::ErrorKind::ConnectionRefused));
             }
             Packet::Connect(from, _) if !host.control.accepts() => self.backlog(rank, from),
             Packet::Connect(from, _) => {
@@ -176,9 +218,8 @@ impl Network {
                 }
                 (None, _) => {}
             },
-            Packet::Refused(id) => {
-                host.control.handle_close(id, Some(&io::ErrorKind::ConnectionRefused.into()));
-            }
+            Packet::Failed(id, kind) => host.control.handle_close(id, Some(kind.into())),
+            Packet::Command(command) => host.control.handle_command(command),
             Packet::Timer => host.timer = None,
         }
         if up {
@@ -214,6 +255,7 @@ impl Network {
                     let busy_until = self.now + self.delay();
                     self.wires.insert((rank, id), Wire { to, busy_until });
                     self.post(busy_until, to, Packet::Connect((rank, id), addr.is_none()));
+                    self.time_out_if_cut((rank, id));
                 }
                 Action::Write(id, mut bytes) => {
                     let tail = bytes.split_off(self.random.usize(..=bytes.len()));

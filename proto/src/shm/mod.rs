@@ -33,7 +33,7 @@ use crate::link::check_chunk;
 use crate::{Arrival, Lane, Mover, Result, Roster, Sent, Transfer};
 
 pub(crate) struct ShmLink {
-    mailbox: Mailbox,
+    pub(crate) mailbox: Mailbox,
     roster: Arc<Roster>,
     rank: u32,
     connections: Vec<Connection>,

@@ -140,7 +140,11 @@ impl Connection {
         match notice {
             Notice::Filled => {
                 path.filled += 1;
-                return if path.filled <= GRANTS { Ok(()) } else { Err(violation("no grant")) };
+                return if path.filled <= path.granted {
+                    Ok(())
+                } else {
+                    Err(violation("no grant"))
+                };
             }
             Notice::Eager(bytes) => {
                 if incoming.eager_arrived.wrapping_sub(incoming.eager_consumed) >= EAGER_SLOTS {
@@ -323,6 +327,7 @@ impl Connection {
             // SAFETY: aligned, and the grant that stood there has been filled.
             unsafe { entry.write(grant) };
             self.incoming.granted.push_back(Granted { bytes, path, slot });
+            self.paths[path].granted += 1;
             self.incoming.grants_sent = self.incoming.grants_sent.wrapping_add(1);
             self.incoming.next_path = (path + 1) % self.paths.len();
             at += bytes;
@@ -373,6 +378,7 @@ impl Connection {
             return self.return_credit();
         }
         if let Some(Granted { path, slot, .. }) = self.incoming.granted.pop_front() {
+            self.paths[path].granted -= 1;
             self.paths[path].filled -= 1;
             pool.inbound.extend(slot);
         }

@@ -49,13 +49,20 @@ pub struct Nic {
 }
 
 impl Nic {
-    /// Uses a device that is already open, such as a simulated one.
+    /// Uses those that work of some devices that are already open, such as simulated ones.
     ///
     /// # Errors
     ///
-    /// If it has no such active port.
-    pub fn new(device: Device, options: &PortOptions) -> Result<Nic> {
-        Nic { port: device.port(options)?, domain: Domain::new(device)? }.usable()
+    /// If none does; the message says what was wrong with each.
+    pub fn adopt(devices: &[Device], options: &PortOptions) -> Result<Vec<Nic>> {
+        let adopt = |device: &Device| {
+            Nic { port: device.port(options)?, domain: Domain::new(device.clone())? }.usable()
+        };
+        let mut reasons = Vec::new();
+        let mut note = |error: Error| reasons.push(error.to_string());
+        let nics: Vec<_> =
+            devices.iter().filter_map(|it| adopt(it).map_err(&mut note).ok()).collect();
+        if nics.is_empty() { Err(Error::Unavailable(reasons.join("; "))) } else { Ok(nics) }
     }
 
     /// Opens the active ports that a filter admits. With an empty filter only the fastest are taken,
@@ -87,11 +94,11 @@ impl Nic {
             }
         }
         if nics.is_empty() {
-            return Err(Error::Unavailable(match (&names[..], &reasons[..]) {
-                ([], _) => "this host has no RDMA device".to_owned(),
-                (_, []) => format!("`{filter}` matches no port of {}", names.join(", ")),
-                _ => reasons.join("; "),
-            }));
+            return Err(match (&names[..], &reasons[..]) {
+                ([], _) => Error::Unavailable("this host has no RDMA device".to_owned()),
+                (_, []) => Error::Unmatched(names.join(", ")),
+                _ => Error::Unavailable(reasons.join("; ")),
+            });
         }
         let here = current_numa_node();
         let merit = |nic: &Nic| {
@@ -111,6 +118,10 @@ impl Nic {
     fn usable(self) -> Result<Nic> {
         self.domain.pd.alloc(LEAST_PINNED_BYTES, Access::LOCAL_WRITE)?;
         Ok(self)
+    }
+
+    pub(crate) fn check(&self) -> Result<()> {
+        Ok(self.domain.device.check_port(&self.port)?)
     }
 
     /// The port's rate in whole Gb/s.

@@ -56,7 +56,8 @@ pub(super) struct Path {
     /// and those before it.
     pub(super) completed: u32,
     spent_receives: usize,
-    /// Filled grants that the receiver has not yet released.
+    /// Grants that the receiver has not yet released, and how many of those are filled.
+    pub(super) granted: u32,
     pub(super) filled: u32,
 }
 
@@ -72,6 +73,7 @@ impl Path {
             signalled: FIRST_COUNT,
             completed: FIRST_COUNT,
             spent_receives: 0,
+            granted: 0,
             filled: 0,
         };
         for _ in 0..RECV_DEPTH as usize / RECV_BATCH {

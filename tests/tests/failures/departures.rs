@@ -17,16 +17,16 @@ on_processes!(
 );
 
 /// Short, but well above what a busy machine does to a healthy rank.
-fn deadline() -> Duration {
+pub(crate) fn deadline() -> Duration {
     Duration::from_millis(if is_emulated() { 3000 } else { 1500 })
 }
 
-fn signal_self(signal: i32) {
+pub(crate) fn signal_self(signal: i32) {
     // SAFETY: neither call takes a pointer, and the target is this process.
     unsafe { libc::kill(libc::getpid(), signal) };
 }
 
-fn reduce_until_error(comm: &mut Communicator, data: &mut [u32]) -> Error {
+pub(crate) fn reduce_until_error(comm: &mut Communicator, data: &mut [u32]) -> Error {
     std::iter::repeat_with(|| comm.all_reduce_in_place(data, Op::Sum))
         .find_map(Result::err)
         .unwrap()

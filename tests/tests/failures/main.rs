@@ -3,6 +3,9 @@
 mod arguments;
 mod departures;
 mod disagreements;
+mod forks;
+mod ports;
+mod recovery;
 mod startup;
 
 use ringspan::{Communicator, Error};

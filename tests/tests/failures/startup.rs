@@ -112,6 +112,35 @@ fn groups_follow_each_other_at_one_address() {
     });
 }
 
+/// One rank starts again at once. The others come when they notice, and keep their old communicators
+/// for as long as they like.
+#[test]
+fn a_restarted_rank_rejoins_at_the_same_address_however_late_the_others_tear_down() {
+    for restarted in [0, 1] {
+        let meeting = Meeting::new();
+        let live = |config: Config| {
+            let mut old = Some(Communicator::new(config.clone()).unwrap());
+            let (rank, comm) = (config.rank, old.as_mut().unwrap());
+            let _unread = comm.send(&[99u64], (rank + 1) % 4);
+            if rank != restarted {
+                comm.barrier().unwrap_err();
+                thread::sleep(Duration::from_millis(100) * u32::try_from(rank).unwrap());
+            }
+            old.take_if(|_| rank == restarted || rank == 2);
+            let mut comm = Communicator::new(config).unwrap();
+            let mut got = [0];
+            comm.send_recv(&[7u64], (rank + 1) % 4, &mut got, (rank + 3) % 4).unwrap();
+            assert_eq!(got, [7]);
+            comm.barrier().unwrap();
+        };
+        thread::scope(|scope| {
+            for config in (0..4).map(|rank| meeting.config(rank, 4)) {
+                scope.spawn(move || live(config));
+            }
+        });
+    }
+}
+
 /// News of the failure can reach a rank sooner than the roster does.
 #[test]
 fn a_first_call_that_fails_does_not_fail_the_start() {

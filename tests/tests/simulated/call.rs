@@ -90,7 +90,7 @@ pub(crate) struct Call {
 impl Call {
     /// A call on a vector of about `elems`, with a seeded root and, if it is uneven, seeded counts.
     pub(crate) fn new(job: &mut Job, kind: Kind, elems: usize) -> Call {
-        let (ranks, random) = (job.options.ranks, &mut job.random);
+        let (ranks, random) = (job.size(), &mut job.random);
         let shard = elems.div_ceil(ranks);
         let mut count = |rank: usize| match kind {
             Barrier => 0,

@@ -4,6 +4,7 @@
 use std::time::Duration;
 
 use ringspan::Error;
+use ringspan::sim::Fault;
 use ringspan_verbs::Status;
 use ringspan_verbs::sim::Placed;
 
@@ -93,7 +94,7 @@ fn a_kill_at_any_moment_ends_every_call_and_names_the_rank() {
             span = job.elapsed();
         }
         let victim = random.usize(..ranks);
-        job.kill(victim, span.mul_f64(random.f64()));
+        job.inject(span.mul_f64(random.f64()), Fault::Kill(victim));
 
         // A rank may have all that it needs from the victim. The barrier is then the one to fail.
         let mut results = call.run::<u32>(&mut job);

@@ -29,10 +29,9 @@ impl Job {
 
     /// A `Buffer` or a plain slice, as the seed has it.
     pub(crate) fn array<T: Pod>(&mut self, rank: usize, values: Vec<T>) -> Array<T> {
-        if self.random.bool() {
-            return Array::Slice(values);
-        }
-        let mut buffer = self.alloc(rank, values.len()).unwrap();
+        let buffer = self.random.bool().then(|| self.alloc(rank, values.len()));
+        // A rank that never started has nothing to allocate with.
+        let Some(Ok(mut buffer)) = buffer else { return Array::Slice(values) };
         buffer.copy_from_slice(&values);
         Array::Buffer(buffer)
     }
@@ -40,7 +39,7 @@ impl Job {
 
 impl Drop for Job {
     fn drop(&mut self) {
-        let (seed, violations) = (self.options.fabric.seed, self.fabric().violations());
+        let (seed, violations) = (self.options.fabric.seed, self.violations());
         if std::thread::panicking() {
             eprintln!("seed {seed}: {:?}\nviolations: {violations:#?}", self.options);
         } else {

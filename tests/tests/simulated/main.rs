@@ -4,9 +4,11 @@
 //! their names take gigabytes or tens of seconds, and run with `--ignored`.
 
 mod call;
+mod chaos;
 mod collectives;
 mod faults;
 mod job;
 mod limits;
 mod model;
+mod shrink;
 mod startup;

@@ -97,7 +97,7 @@ fn start_ranks(args: &BenchArgs, ranks: usize) -> Result<u8> {
     let program = std::env::current_exe().context("cannot find this program's own file")?;
     let mut command: Vec<OsString> = vec![program.into(), "bench".into(), "--launched".into()];
     command.extend(std::env::args_os().skip(2));
-    launch::run(RunArgs { ranks, bind: args.bind, grace: GRACE, command })
+    launch::run(RunArgs { ranks, bind: args.bind, grace: GRACE, keep_going: false, command })
 }
 
 fn be_a_rank(args: &BenchArgs) -> Result<u8> {

@@ -2,7 +2,7 @@
 //!
 //! | Event | SIGTERM to every process | SIGKILL |
 //! |---|---|---|
-//! | A rank fails, or the last one ends | after [`LINGER`] | the grace period later |
+//! | A rank fails (unless `--keep-going`), or the last one ends | after [`LINGER`] | the grace period later |
 //! | The launcher is told to stop | once the ranks have ended | after the grace period |
 //! | The launcher is gone | | at once |
 //!
@@ -135,10 +135,12 @@ impl Keeper<'_> {
 
     fn handle_ending(&mut self, pid: Pid, ending: Ending) {
         let Some(rank) = self.ranks.live.remove(&pid) else { return };
-        if ending != Ending::Exited(0) && self.status.is_none() {
-            self.status = Some(ending.status());
+        if ending != Ending::Exited(0) && (self.status.is_none() || self.job.keep_going) {
+            self.status.get_or_insert(ending.status());
             if !self.told_to_stop {
                 self.report_failure(rank, pid, ending);
+            }
+            if !self.told_to_stop && !self.job.keep_going {
                 self.terminate_after(LINGER);
             }
         }

@@ -51,6 +51,10 @@ pub(crate) struct RunArgs {
     #[arg(long, value_name = "SECONDS", default_value = "3", value_parser = parse_seconds)]
     pub(crate) grace: Duration,
 
+    /// Let the other ranks run on when one fails, for programs that call `shrink`
+    #[arg(long)]
+    pub(crate) keep_going: bool,
+
     /// The program that every rank runs, and its arguments
     #[arg(value_name = "CMD", required = true, trailing_var_arg = true)]
     pub(crate) command: Vec<OsString>,

@@ -123,7 +123,7 @@ fn simulate(args: &SimArgs, cases: &[Case], report: &mut Report) -> Result<()> {
             })?;
         }
     }
-    let violations = cluster.fabric().violations();
+    let violations = cluster.violations();
     ensure!(violations.is_empty(), "a rule of the device was broken: {}", violations.join("; "));
     // Ending thousands of ranks one object at a time takes seconds, and the process is about to go.
     std::mem::forget(cluster);

@@ -1,0 +1,109 @@
+//! What can befall the ranks of a simulated job.
+
+use std::time::Duration;
+
+use ringspan_proto::control::{Command, Departure};
+
+use super::Cluster;
+use crate::Error;
+use crate::memory::sealed::View;
+use crate::request::Request;
+
+/// Something that happens to a host, which is named by the rank that it had at the start.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub enum Fault {
+    /// Its process is killed.
+    Kill(usize),
+    /// Its process is stopped for this long.
+    Stop(usize, Duration),
+    /// The port of this one of its NICs goes down.
+    PortDown(usize, usize),
+    /// These hosts lose their NICs, and their other network reaches only each other.
+    Isolate(Vec<usize>),
+}
+
+impl Cluster {
+    /// Makes a fault happen after this much more time, whatever the ranks are doing then.
+    pub fn inject(&mut self, after: Duration, fault: Fault) {
+        let at = self.now().saturating_add(after);
+        self.faults.insert(self.faults.partition_point(|(other, _)| *other <= at), (at, fault));
+    }
+
+    pub(super) fn apply(&mut self, fault: Fault) {
+        match fault {
+            Fault::Kill(host) => self.end(host, Error::system("this rank was killed")),
+            Fault::Stop(host, time) => {
+                let until = self.now().saturating_add(time);
+                self.hosts[host].stopped_until = self.hosts[host].stopped_until.max(until);
+                self.network.stop(host, until);
+            }
+            Fault::PortDown(host, nic) => {
+                self.fabric.set_port_active(&self.hosts[host].devices[nic], false);
+            }
+            Fault::Isolate(hosts) => {
+                let devices = hosts.iter().flat_map(|host| &self.hosts[*host].devices);
+                devices.for_each(|device| self.fabric.kill(device));
+                self.network.isolate(&hosts);
+            }
+        }
+    }
+
+    /// Ends a process that gives up, after it has said goodbye.
+    pub(super) fn exit(&mut self, host: usize, error: Error) {
+        self.network.command(host, Command::Leave(Departure::Left(None)));
+        self.end(host, error);
+    }
+
+    fn end(&mut self, index: usize, error: Error) {
+        let host = &mut self.hosts[index];
+        if host.ended.is_none() {
+            host.devices.iter().for_each(|device| self.fabric.kill(device));
+            (host.ended, host.stopped_until) = (Some(error), Duration::ZERO);
+            self.network.kill(index);
+            self.wake(index, self.now());
+        }
+    }
+}
+
+/// The output of a call that has returned while others go on. It holds a pattern meanwhile, so that
+/// a transfer that still writes it is seen, and one that still reads it spoils a peer's result.
+pub(super) struct Returned {
+    output: View,
+    saved: Vec<u8>,
+}
+
+impl Returned {
+    const PATTERN: u8 = 0xa5;
+
+    /// A request's output, in bytes.
+    pub(super) fn output_of(request: &Request<'_>) -> View {
+        View { len: request.output.len * request.elem_bytes, ..request.output }
+    }
+
+    /// # Safety
+    ///
+    /// The output must stay borrowed until `restore`.
+    pub(super) unsafe fn cover(output: View) -> Returned {
+        let mut returned = Returned { output, saved: Vec::new() };
+        returned.saved = returned.bytes().to_vec();
+        returned.bytes().fill(Returned::PATTERN);
+        returned
+    }
+
+    /// Says whether the output was left alone.
+    pub(super) fn restore(mut self) -> bool {
+        let saved = std::mem::take(&mut self.saved);
+        let is_intact = self.bytes().iter().all(|byte| *byte == Returned::PATTERN);
+        self.bytes().copy_from_slice(&saved);
+        is_intact
+    }
+
+    fn bytes(&mut self) -> &mut [u8] {
+        if self.output.len == 0 {
+            return &mut [];
+        }
+        // SAFETY: the run has borrowed the output, and the fabric does not move during this borrow.
+        unsafe { std::slice::from_raw_parts_mut(self.output.start, self.output.len) }
+    }
+}

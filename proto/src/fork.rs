@@ -1,0 +1,116 @@
+//! Keeps a rank's sockets out of its forked children.
+//!
+//! Peers learn of a rank's death from the closing of its sockets, which a child that inherited them
+//! would prevent. So a child closes them as it starts. The objects that own them must then never be
+//! used or dropped there, which [`Generation`] lets their owner see to.
+
+use std::cell::RefCell;
+use std::collections::BTreeSet;
+use std::mem::ManuallyDrop;
+use std::ops::{Deref, DerefMut};
+use std::os::fd::{AsRawFd, RawFd};
+use std::sync::atomic::{AtomicU32, Ordering};
+use std::sync::{Mutex, MutexGuard, Once, PoisonError};
+
+static SOCKETS: Mutex<BTreeSet<RawFd>> = Mutex::new(BTreeSet::new());
+static FORKS: AtomicU32 = AtomicU32::new(0);
+
+thread_local! {
+    /// Held across a fork, so that the child finds the set whole.
+    static FORKING: RefCell<Option<ManuallyDrop<Sockets>>> = const { RefCell::new(None) };
+}
+
+type Sockets = MutexGuard<'static, BTreeSet<RawFd>>;
+
+fn sockets() -> Sockets {
+    SOCKETS.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+fn watch_forks() {
+    extern "C" fn before() {
+        FORKING.set(Some(ManuallyDrop::new(sockets())));
+    }
+    extern "C" fn in_parent() {
+        drop(FORKING.take().map(ManuallyDrop::into_inner));
+    }
+    extern "C" fn in_child() {
+        FORKS.fetch_add(1, Ordering::Relaxed);
+        if let Some(mut sockets) = FORKING.take().map(ManuallyDrop::into_inner) {
+            // Freeing memory is not allowed here.
+            for fd in ManuallyDrop::new(std::mem::take(&mut *sockets)).iter() {
+                // SAFETY: its owner belongs to an earlier generation, and so never uses it again.
+                unsafe { libc::close(*fd) };
+            }
+        }
+    }
+    static ONCE: Once = Once::new();
+    // SAFETY: the child's handler neither allocates nor waits.
+    ONCE.call_once(|| unsafe {
+        libc::pthread_atfork(Some(before), Some(in_parent), Some(in_child));
+    });
+}
+
+/// Tells the process that made something from its forked children, more cheaply than a process id.
+#[derive(Clone, Copy)]
+pub struct Generation(u32);
+
+impl Generation {
+    /// This process's.
+    pub fn current() -> Generation {
+        watch_forks();
+        Generation(FORKS.load(Ordering::Relaxed))
+    }
+
+    /// Whether this process is a child of the one that made this value.
+    #[inline]
+    pub fn is_inherited(self) -> bool {
+        self.0 != FORKS.load(Ordering::Relaxed)
+    }
+}
+
+/// A socket that forked children do not keep.
+#[derive(Debug)]
+pub struct Private<T: AsRawFd>(ManuallyDrop<T>);
+
+impl<T: AsRawFd> Private<T> {
+    /// No fork can come between the making of the socket and its listing, so `open` must not block.
+    pub(crate) fn open<E>(open: impl FnOnce() -> Result<T, E>) -> Result<Private<T>, E> {
+        watch_forks();
+        let mut sockets = sockets();
+        let socket = open()?;
+        sockets.insert(socket.as_raw_fd());
+        Ok(Private(ManuallyDrop::new(socket)))
+    }
+
+    /// Takes over a socket that is open already.
+    pub(crate) fn adopt(socket: T) -> Private<T> {
+        let Ok(socket) = Private::open(|| Ok::<_, std::convert::Infallible>(socket));
+        socket
+    }
+}
+
+impl<T: AsRawFd> Deref for Private<T> {
+    type Target = T;
+
+    fn deref(&self) -> &T {
+        &self.0
+    }
+}
+
+impl<T: AsRawFd> DerefMut for Private<T> {
+    fn deref_mut(&mut self) -> &mut T {
+        &mut self.0
+    }
+}
+
+impl<T: AsRawFd> Drop for Private<T> {
+    fn drop(&mut self) {
+        let mut sockets = sockets();
+        sockets.remove(&self.0.as_raw_fd());
+        // SAFETY: the field is not used again.
+        unsafe { ManuallyDrop::drop(&mut self.0) };
+    }
+}
+
+/// A TCP connection that has passed the handshake.
+pub type Stream = Private<mio::net::TcpStream>;

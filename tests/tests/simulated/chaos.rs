@@ -1,0 +1,270 @@
+//! Seeded lives of whole jobs, with faults at random moments of the start-up, of calls and of
+//! `shrink`. `Call::run` checks every `Ok`, and the audit that nothing is written after a return.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
+
+use ringspan::sim::{Fault, Request};
+use ringspan::{Error, Op, Result};
+use ringspan_verbs::Status;
+use ringspan_verbs::sim::Placed;
+
+use crate::call::{Call, KINDS, Kind};
+use crate::job::{Job, seeded};
+
+const TIMEOUT: Duration = Duration::from_secs(40);
+/// Ends of stops that the job must sit out, and that it must not.
+const PAUSES: [Duration; 3] =
+    [Duration::from_micros(300), Duration::from_millis(700), Duration::from_secs(3)];
+const COMA: Duration = Duration::from_secs(100);
+
+/// One job, with what has been done to it.
+struct Life {
+    job: Job,
+    /// Hosts that have had a fault that may cost them their place, or have exited.
+    doomed: BTreeSet<usize>,
+    /// Whether a fault that fails calls but harms no rank has been injected.
+    links_hit: bool,
+    /// The last collective that each rank of the current group has completed, and has made.
+    completed: Vec<u64>,
+    calls: u64,
+    /// What happened, for the replay and the totals.
+    log: Vec<String>,
+}
+
+impl Life {
+    fn begin(seed: u64) -> Life {
+        let mut random = fastrand::Rng::with_seed(!seed);
+        let ranks = if seed.is_multiple_of(50) { 23 } else { random.usize(2..10) };
+        let mut options = seeded(ranks, seed);
+        (options.timeout, options.audit, options.nics) = (TIMEOUT, true, random.usize(1..=2));
+        let mut doomed = BTreeSet::new();
+        if random.u8(..5) == 0 {
+            let fault = host_fault(&mut random, &Vec::from_iter(0..ranks), &mut doomed);
+            options.faults.push((Duration::from_micros(random.u64(..3000)), fault));
+        }
+        let (job, completed) = (Job::start(&options), vec![0; ranks]);
+        Life { job, doomed, links_hit: false, completed, calls: 0, log: Vec::new() }
+    }
+
+    /// Makes a fault happen within about this long.
+    fn strike(&mut self, within: Duration) {
+        let (hosts, job) = (self.job.hosts().to_vec(), &mut self.job);
+        let (after, rank) = (within.mul_f64(job.random.f64()), job.random.usize(..hosts.len()));
+        let nic = job.random.usize(..job.options.nics);
+        match job.random.u8(..6) {
+            0 => {
+                let placed = [Placed::Nothing, Placed::Half, Placed::All][job.random.usize(..3)];
+                let status = [Status::RETRIES_SPENT, Status::REMOTE_ACCESS][job.random.usize(..2)];
+                let skip = job.random.u64(..8);
+                job.fabric().fail_request(&job.devices(rank)[nic], skip, status, placed);
+                self.links_hit = true;
+            }
+            1 => {
+                job.inject(after, Fault::PortDown(hosts[rank], nic));
+                // With a second NIC it goes on, unless that has gone too.
+                self.doomed.insert(hosts[rank]);
+            }
+            _ => {
+                let fault = host_fault(&mut job.random, &hosts, &mut self.doomed);
+                job.inject(after, fault);
+            }
+        }
+    }
+
+    /// Runs a call, with a fault or a disagreement or neither, and says whether it failed anywhere.
+    fn call(&mut self, kind: Kind, may_strike: bool) -> bool {
+        let (ranks, random) = (self.job.size(), &mut self.job.random);
+        let elems = [0, 10, 3000, 70_000][random.usize(..4)];
+        let within = Duration::from_micros([5, 50, 1000][random.usize(..3)]);
+        let (strikes, disagrees) = (may_strike && random.bool(), may_strike && random.u8(..8) == 0);
+        if strikes {
+            self.strike(within);
+        }
+        let disagrees = disagrees && ranks > 1;
+        let results = match disagrees {
+            true => disagree(&mut self.job, elems),
+            false => Call::new(&mut self.job, kind, elems).run::<u32>(&mut self.job),
+        };
+        assert!(self.job.elapsed() < 3 * COMA, "a call took {:?}", self.job.elapsed());
+        self.calls += u64::from(disagrees || kind != Kind::SendRecv);
+        for (rank, result) in results.iter().enumerate() {
+            match result {
+                Ok(()) if disagrees => panic!("rank {rank} has missed a disagreement"),
+                Ok(()) if kind == Kind::SendRecv => {}
+                Ok(()) => self.completed[rank] = self.calls,
+                Err(error) => self.check_cause(rank, error, kind, disagrees),
+            }
+            self.note("call", result);
+        }
+        results.iter().any(Result::is_err)
+    }
+
+    /// A healthy rank must blame nobody who is innocent.
+    fn check_cause(&mut self, rank: usize, error: &Error, kind: Kind, disagrees: bool) {
+        let hosts = self.job.hosts();
+        let is_doomed = |rank: usize| self.doomed.contains(&hosts[rank]);
+        let is_just = match error {
+            _ if is_doomed(rank) => true,
+            Error::Disagreement { .. } => {
+                disagrees || self.log.iter().any(|it| it.contains("Disag"))
+            }
+            Error::Lost { rank, .. } | Error::Timeout { rank, .. } if is_doomed(rank.rank) => true,
+            // A sender whose message was lost finds that out only in its next call.
+            Error::Timeout { .. }
+                if kind == Kind::SendRecv || self.log.iter().any(|it| it.contains("Timeout")) =>
+            {
+                self.links_hit || !self.doomed.is_empty()
+            }
+            Error::Link { rank, peer, .. } => {
+                self.links_hit || is_doomed(rank.rank) || peer.is_some_and(is_doomed)
+            }
+            // The start-up has failed, and those that learnt of it first have left.
+            _ => self.completed.iter().all(|it| *it == 0) && !self.job.options.faults.is_empty(),
+        };
+        assert!(is_just, "rank {rank} says: {error}; doomed hosts: {:?}", self.doomed);
+        if matches!(error, Error::Startup { .. } | Error::Missing { .. })
+            || error.to_string().starts_with("start-up")
+        {
+            self.doomed.insert(hosts[rank]);
+        }
+    }
+
+    /// Says whether some group has gone on.
+    fn shrink(&mut self) -> bool {
+        for _ in 0..self.job.random.usize(..4).saturating_sub(1) {
+            let within = [2, 6, 8, 300][self.job.random.usize(..4)];
+            self.strike(Duration::from_millis(within));
+        }
+        let hosts = self.job.hosts().to_vec();
+        let results = self.job.shrink();
+        assert!(self.job.elapsed() < 3 * COMA, "shrink took {:?}", self.job.elapsed());
+        results.iter().for_each(|result| self.note("shrink", result));
+
+        let is_healthy = |rank: &usize| !self.doomed.contains(&hosts[*rank]);
+        let healthy = Vec::from_iter((0..hosts.len()).filter(is_healthy));
+        for (rank, result) in results.iter().enumerate() {
+            let Err(error) = result else { continue };
+            let is_owed = 2 * healthy.len() > hosts.len() && healthy.contains(&rank);
+            assert!(!is_owed, "rank {rank} was healthy, but: {error}");
+            assert!(!error.to_string().contains("for ever"), "rank {rank}: {error}");
+            self.doomed.insert(hosts[rank]);
+        }
+        let Some(lineage) = results.iter().flatten().next() else { return false };
+        for (rank, theirs) in
+            results.iter().enumerate().filter_map(|(at, it)| Some((at, it.as_ref().ok()?)))
+        {
+            assert!(theirs == lineage && lineage.old_ranks.contains(&rank), "{results:#?}");
+        }
+        assert!(lineage.old_ranks.is_sorted());
+        let completed = lineage.old_ranks.iter().map(|rank| self.completed[*rank]).min();
+        assert_eq!(Some(lineage.last_call), completed);
+        (self.completed, self.calls) = (vec![0; self.job.size()], 0);
+        true
+    }
+
+    fn note<T>(&mut self, what: &str, result: &Result<T>) {
+        let outcome = result.as_ref().err().map_or("Ok".to_owned(), |error| format!("{error:?}"));
+        self.log.push(format!("{what} {outcome} at {:?}", self.job.now()));
+    }
+
+    fn live(mut self) -> (Vec<String>, u64) {
+        for _ in 0..3 {
+            let kinds = [0; 3].map(|_| KINDS[self.job.random.usize(..KINDS.len())]);
+            let has_failed = kinds.into_iter().any(|kind| self.call(kind, true));
+            // Often the ranks shrink straight away, and those whose call succeeded are not told.
+            if has_failed && self.job.random.bool() {
+                assert!(self.call(Kind::Barrier, false), "a failed job has passed a barrier");
+            }
+            if !self.shrink() {
+                break;
+            }
+        }
+        (self.log.clone(), self.job.fabric().trace_digest())
+    }
+}
+
+impl Drop for Life {
+    fn drop(&mut self) {
+        if std::thread::panicking() {
+            eprintln!("{}", self.log.join("\n"));
+        }
+    }
+}
+
+fn host_fault(random: &mut fastrand::Rng, hosts: &[usize], doomed: &mut BTreeSet<usize>) -> Fault {
+    let mut chosen = hosts.to_vec();
+    random.shuffle(&mut chosen);
+    // The lowest rank leads the start-up, and usually the election.
+    let host = if random.u8(..3) == 0 { hosts[0] } else { chosen[0] };
+    chosen.truncate(random.usize(1..=hosts.len().div_ceil(2)));
+    let (fault, harmed) = match random.u8(..8) {
+        0..4 => (Fault::Kill(host), vec![host]),
+        4 | 5 => (Fault::Stop(host, PAUSES[random.usize(..PAUSES.len())]), vec![]),
+        6 => (Fault::Stop(host, COMA), vec![host]),
+        _ => (Fault::Isolate(chosen.clone()), chosen),
+    };
+    doomed.extend(harmed);
+    fault
+}
+
+/// One rank makes another call than the rest.
+fn disagree(job: &mut Job, elems: usize) -> Vec<Result<()>> {
+    let (odd, ranks) = (job.random.usize(..job.size()), job.size());
+    let usual = job.random.usize(..7);
+    let other = (usual + job.random.usize(1..7)) % 7;
+    let mut arrays =
+        Vec::from_iter((0..ranks).map(|it| job.array(it, vec![0u32; 2 * elems + 9000])));
+    let requests = arrays.iter_mut().enumerate().map(|(rank, array)| {
+        let data = array.values();
+        match if rank == odd { other } else { usual } {
+            0 => Request::all_reduce_in_place(&mut data[..elems], Op::Sum),
+            1 => Request::all_reduce_in_place(&mut data[..elems], Op::Max),
+            2 => Request::all_reduce_in_place(data, Op::Sum),
+            3 => Request::broadcast(&mut data[..elems], odd),
+            4 => Request::broadcast(&mut data[..elems], (odd + 1) % ranks),
+            5 => Request::all_gather_in_place(&mut data[..elems / ranks * ranks]),
+            _ => Request::barrier(),
+        }
+    });
+    job.run(requests)
+}
+
+/// Lives these seeds, and requires that each kind of ending has come up.
+fn sweep(seeds: std::ops::Range<u64>) {
+    let mut totals = BTreeMap::<String, usize>::new();
+    let mut failed = Vec::new();
+    for seed in seeds {
+        let life = std::panic::catch_unwind(|| Life::begin(seed).live().0);
+        for line in life.map_err(|_| failed.push(seed)).unwrap_or_default() {
+            let kind = Vec::from_iter(line.split(' ').take(2)).join(" ");
+            *totals.entry(kind).or_default() += 1;
+        }
+    }
+    println!("{totals:#?}");
+    assert_eq!(failed, [0; 0], "these seeds have failed");
+    let calls = ["Ok", "Lost", "Timeout", "Link", "Disagreement"].map(|it| format!("call {it}"));
+    let shrinks = ["Ok", "Excluded", "NoMajority"].map(|it| format!("shrink {it}"));
+    for kind in calls.iter().chain(&shrinks) {
+        assert!(totals.contains_key(kind), "no seed has led to {kind}");
+    }
+}
+
+#[test]
+fn three_hundred_lives_end_without_a_hang_or_a_wrong_result() {
+    sweep(0..300);
+}
+
+#[test]
+#[ignore = "takes minutes"]
+fn ten_thousand_lives_end_without_a_hang_or_a_wrong_result() {
+    sweep(300..10_300);
+}
+
+/// To look at a seed that has failed, set `RINGSPAN_TEST_SEED` to it.
+#[test]
+fn a_life_replays_exactly() {
+    for seed in ringspan_tests::seed()..ringspan_tests::seed() + 10 {
+        assert_eq!(Life::begin(seed).live(), Life::begin(seed).live(), "seed {seed}");
+    }
+}
