@@ -1,0 +1,101 @@
+/* A stand-in for libsharp_coll that reduces across the processes of one host. docs/sharp.md lists
+ * its rules and faults.
+ *
+ * The ranks share one anonymous file, in which each has a ring of cells. Posting copies the input
+ * into the next cell. Once every rank has filled that cell with the same call, each works out its
+ * own result, the next time that it polls. */
+
+#ifndef STANDIN_H
+#define STANDIN_H
+
+#include <stdatomic.h>
+#include <stdbool.h>
+
+#include <sharp/api/sharp_coll.h>
+
+enum {
+    MAX_REQUESTS = 4,
+    MAX_BYTES = 1 << 20,
+    /* Where an allreduce moves to a streaming tree, if there is one. */
+    STREAMING_BYTES = 16384,
+    /* A rank that posts number n has finished n - MAX_REQUESTS. So all have posted that one, and
+     * have finished with the cells of n - CELLS. */
+    CELLS = 2 * MAX_REQUESTS,
+};
+
+enum { INJECTED = -201, INVALID = -202, UNREGISTERED = -203, TOO_LONG = -204, TOO_MANY = -205 };
+
+enum fault_kind {
+    NONE, NO_STREAMING, STUCK_STREAMING, QUOTA, FAIL, WHOLE_LENGTH, HANG, BLOCK, LATE
+};
+
+struct fault {
+    enum fault_kind kind;
+    /* The call that fails or blocks, or "post" for any operation. */
+    char call[32];
+    unsigned long after;
+};
+
+struct call {
+    enum { BARRIER, ALL_REDUCE, REDUCE_SCATTER, ALL_GATHER } kind;
+    enum sharp_datatype dtype;
+    enum sharp_reduce_op op;
+    size_t input_bytes, output_bytes;
+};
+
+struct cell {
+    /* The operation's number, from 1. It is stored last. */
+    _Atomic uint64_t number;
+    struct call call;
+    _Alignas(64) char data[MAX_BYTES];
+};
+
+struct request {
+    struct sharp_coll_context *context;
+    enum { FREE, PENDING, STUCK, COMPLETE } state;
+    char *input, *output;
+};
+
+struct sharp_coll_comm {
+    struct sharp_coll_context *context;
+    struct cell (*cells)[CELLS];
+    void *oob;
+    bool allocated;
+    uint64_t posted, completed;
+    struct request requests[MAX_REQUESTS];
+};
+
+/* It has at most one group and one region. */
+struct sharp_coll_context {
+    struct sharp_coll_init_spec spec;
+    bool streaming;
+    struct fault fault;
+    /* The operations asked for so far, refused ones included. */
+    uint64_t started;
+    struct sharp_coll_comm comm;
+    struct {
+        char *start;
+        size_t bytes;
+    } region;
+};
+
+#pragma GCC visibility push(hidden)
+
+/* faults.c */
+struct fault read_fault(uint64_t job, int rank);
+bool suffers(const struct sharp_coll_context *, enum fault_kind);
+/* Begins the named call: blocks, or gives an error, if the fault says so. */
+int enter(const struct sharp_coll_context *, const char *call);
+void keep_writing(char *output, size_t bytes);
+_Noreturn void block(void);
+/* For a mistake that the caller would not hear of through a status. */
+_Noreturn void die(const char *why);
+
+/* reduce.c */
+size_t dtype_bytes(enum sharp_datatype);
+bool can_reduce(enum sharp_datatype, enum sharp_reduce_op);
+void reduce(enum sharp_datatype, enum sharp_reduce_op, void *into, const void *from, size_t elems);
+
+#pragma GCC visibility pop
+
+#endif
