@@ -34,6 +34,7 @@ mod history;
 mod kernel;
 #[allow(unsafe_code)]
 mod memory;
+mod offload;
 #[allow(unsafe_code)]
 mod rank;
 mod regroup;
