@@ -158,7 +158,7 @@ struct Pass<'a> {
 impl<'a> Pass<'a> {
     fn all_reduce(&self, p: &mut Program) {
         let Schedule { algorithm, piece_elems, passes, shape, .. } = *self.plan;
-        let window = self.window();
+        let window = if algorithm == Circulant { self.full_window() } else { self.window() };
         let (source, into) = (INPUT.plus(window.start), OUTPUT.plus(window.start));
         let job = Reduction { elems: window.elems, source, into, aliased: shape.in_place };
         let cut = Cut::slices(window.elems, p.group.size, p.group.size);
@@ -330,6 +330,14 @@ impl<'a> Pass<'a> {
     /// This pass's part of the vector, where passes take it from front to back.
     fn window(&self) -> Span {
         part(self.elems, self.plan.passes, self.index)
+    }
+
+    /// The same, where every pass but the last fills the scratch. Where that makes a block a power
+    /// of two, a circulant round forwards whole chunks of the one before it.
+    fn full_window(&self) -> Span {
+        let elems = self.plan.piece_elems.saturating_mul(self.topology.size().into());
+        let start = self.index * elems;
+        Span { start, elems: elems.min(self.elems - start) }
     }
 
     /// This pass's blocks, where each pass takes a piece of every shard.
