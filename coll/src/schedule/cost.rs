@@ -7,7 +7,7 @@
 use super::algorithm::Algorithm::{self, *};
 use super::group::{depth, rounds};
 use super::hierarchy;
-use super::network::{Network, typical_bytes};
+use super::network::Network;
 use super::plan::piece_elems;
 use super::shape::Collective::{self, *};
 use super::step::SCRATCH_BYTES;
@@ -193,6 +193,11 @@ pub(super) fn prefers_radix_four(topology: &Topology, bytes: u64) -> bool {
     net.radix_four(bytes as f64) < net.binomial(bytes as f64, false)
 }
 
+/// Whether the model follows the schedules closely enough to say at which byte the best one changes.
+pub(super) fn is_close(topology: &Topology) -> bool {
+    Network::of(topology, 1.0).is_some()
+}
+
 /// The modelled time of a call on a whole vector of `bytes`, by an algorithm that serves it.
 pub(super) fn estimate(
     topology: &Topology,
@@ -203,13 +208,15 @@ pub(super) fn estimate(
 ) -> f64 {
     let widening = if wide { 2.0 } else { 1.0 };
     let (flat, ring) = (Net::flat(topology, widening), Net::ring(topology, widening));
-    let typical = typical_bytes(bytes) as f64;
-    let (bytes, ranks, reduced) = (bytes as f64, flat.ranks(), collective.reduces());
-    let piece = piece_elems(algorithm, topology, SCRATCH_BYTES) as f64 / widening;
+    let piece = piece_elems(algorithm, topology, SCRATCH_BYTES);
     let network = Network::of(topology, widening);
-    if let Some(time) = network.and_then(|it| it.estimate(algorithm, collective, typical, piece)) {
+    let exact =
+        network.and_then(|it| it.estimate(algorithm, collective, bytes, piece >> u32::from(wide)));
+    if let Some(time) = exact {
         return time;
     }
+    let (bytes, ranks, reduced) = (bytes as f64, flat.ranks(), collective.reduces());
+    let piece = piece as f64 / widening;
     // Passes overlap little where they are worth taking, so each is charged in full.
     let passes = |pieces: f64| (bytes / (piece * pieces)).ceil().max(1.0);
     let in_passes =

@@ -17,26 +17,47 @@ use super::group::{Branch, rounds};
 use super::program::{INPUT, OUTPUT, Program};
 use super::step::Loc;
 
+/// A round of a k-nomial broadcast, which takes the data from `near` members to `reach`.
+#[derive(Clone, Copy)]
+pub(super) struct Spread {
+    near: u32,
+    /// Radix 4 is two rounds of radix 2 at once, of which the first would reach this far.
+    middle: u32,
+    reach: u32,
+}
+
+impl Spread {
+    pub(super) fn all(size: u32, radix_four: bool) -> impl Iterator<Item = Spread> {
+        let mut rounds = rounds(size);
+        std::iter::from_fn(move || {
+            let (near, middle) = rounds.next()?;
+            let second = if radix_four { rounds.next() } else { None };
+            Some(Spread { near, middle, reach: second.map_or(middle, |(_, reach)| reach) })
+        })
+    }
+
+    /// Whom `member` sends to. With radix 4, a holder also serves its first child's child.
+    pub(super) fn children(self, member: u32) -> impl Iterator<Item = u32> {
+        let holder = Some(member).filter(|&holder| holder < self.near);
+        let child = holder.map(|it| it + self.near).filter(|&child| child < self.middle);
+        let further = |from: u32| from.checked_add(self.middle).filter(|&to| to < self.reach);
+        [child, holder.and_then(further), child.and_then(further)].into_iter().flatten()
+    }
+}
+
 /// Broadcasts the output with radix 4 or else 2, beside a barrier if `with_barrier`.
 pub(super) fn knomial(p: &mut Program, elems: u64, radix_four: bool, with_barrier: bool) {
     let group = p.group;
     let me = group.me;
-    let mut rounds = rounds(group.size);
-    while let Some((near, middle)) = rounds.next() {
-        // Radix 4 is two rounds at once: a holder also serves its first child's child.
-        let second = if radix_four { rounds.next() } else { None };
-        let reach = second.map_or(middle, |(_, reach)| reach);
-        if me < near {
-            let child = Some(me + near).filter(|&child| child < middle);
-            let further = |from: u32| from.checked_add(middle).filter(|&to| to < reach);
-            for to in [child, further(me), child.and_then(further)].into_iter().flatten() {
-                p.send(to, elems, OUTPUT);
-            }
-        } else if me < reach {
+    for spread @ Spread { near, middle, reach } in Spread::all(group.size, radix_four) {
+        if (near..reach).contains(&me) {
             p.recv(me % middle % near, elems, OUTPUT);
         }
+        for child in spread.children(me) {
+            p.send(child, elems, OUTPUT);
+        }
 
-        let skips = [Some(near), second.map(|(skip, _)| skip)];
+        let skips = [Some(near), (middle < reach).then_some(middle)];
         for skip in skips.into_iter().flatten().filter(|_| with_barrier) {
             // The root's first signal would carry only its own digest, as the data does.
             if (skip, me) != (1, 0) {

@@ -1,7 +1,8 @@
 //! The one place that chooses an algorithm.
 //!
-//! Sizes fall into classes, four to each power of two. The first call of a collective asks the
-//! model for the best algorithm in every class, and later calls look it up.
+//! The first call of a collective asks the model for the best algorithm at four sizes to each power
+//! of two. Where the model is close enough, it then looks between them for the size at which the
+//! answer changes. Later calls look their size up in the resulting ranges.
 
 use std::fmt;
 use std::sync::{Arc, OnceLock};
@@ -19,21 +20,23 @@ use super::topology::Topology;
 pub(super) const MAX_DIRECT_RANKS: u32 = 32;
 /// No element of a reduction takes more in scratch.
 const MAX_ELEM_BYTES: u64 = 16;
-/// The last class starts near 2^48 bytes and has no end.
-const CLASSES: usize = 189;
+/// The model is asked about sizes up to 2 to this power, and the last range has no end.
+const TOP_POWER: u32 = 40;
+/// A range ends at a size of this many significant bits, if that loses no more than the factor.
+const ROUND_END: (u32, f64) = (7, 1.01);
 
-/// The class of a vector of `bytes`.
-fn class_of(bytes: u64) -> usize {
-    let below = bytes.saturating_sub(1);
-    let shift = (below | 4).ilog2() - 2;
-    let class = 4 * u64::from(shift) + (below >> shift);
-    usize::try_from(class).unwrap_or(CLASSES).min(CLASSES - 1)
+/// An algorithm, and the longest vector that takes it.
+#[derive(Clone, Copy, PartialEq)]
+struct Range {
+    end: u64,
+    algorithm: Algorithm,
 }
 
-/// The longest vector in `class`.
-fn class_limit(class: usize) -> u64 {
-    let class = class as u64;
-    if class < 4 { class + 1 } else { (class % 4 + 5) << (class / 4 - 1) }
+/// The sizes after 1 at which the model is asked, in ascending order. Costs jump just above round
+/// sizes, where a message stops being eager or takes another chunk, so `and_next` adds those.
+fn probes(and_next: bool) -> impl Iterator<Item = u64> {
+    let quarters = (0..TOP_POWER - 2).flat_map(|power| (5..=8).map(move |it: u64| it << power));
+    (2..=4).chain(quarters).flat_map(move |it| it..=it + u64::from(and_next && it >= 16))
 }
 
 /// The algorithms that are written for a collective. Of two that tie, the earlier wins.
@@ -68,7 +71,7 @@ pub(crate) struct Table {
     reproducible: bool,
     forced: Option<Algorithm>,
     /// For each collective, with narrow and with wide partial results.
-    rows: [[OnceLock<[Algorithm; CLASSES]>; 2]; Collective::ALL.len()],
+    rows: [[OnceLock<Vec<Range>>; 2]; Collective::ALL.len()],
 }
 
 impl Table {
@@ -81,27 +84,71 @@ impl Table {
     }
 
     pub(crate) fn choose(&self, shape: &Shape) -> Algorithm {
-        self.row(shape.collective, shape.wide)[self.class(shape)]
+        let (row, bytes) = (self.row(shape.collective, shape.wide), self.bytes(shape));
+        row[row.partition_point(|range| range.end < bytes)].algorithm
     }
 
     /// The algorithms that can serve a call, and so can be forced on it.
     #[cfg(test)]
     pub(crate) fn candidates(&self, shape: &Shape) -> Vec<Algorithm> {
-        self.serving(shape.collective, class_limit(self.class(shape)), shape.wide).collect()
+        self.serving(shape.collective, self.bytes(shape), shape.wide).collect()
     }
 
     pub(crate) fn schedule(&self, rank: u32, shape: Shape, layout: Layout<'_>) -> Schedule {
         Schedule::new(self.choose(&shape), &self.topology, SCRATCH_BYTES, rank, shape, layout)
     }
 
-    fn class(&self, shape: &Shape) -> usize {
-        class_of(shape.vector_elems(self.topology.size()).saturating_mul(shape.elem_bytes))
+    fn bytes(&self, shape: &Shape) -> u64 {
+        shape.vector_elems(self.topology.size()).saturating_mul(shape.elem_bytes)
     }
 
-    fn row(&self, collective: Collective, wide: bool) -> &[Algorithm; CLASSES] {
-        self.rows[collective as usize][usize::from(wide)].get_or_init(|| {
-            std::array::from_fn(|class| self.best(collective, class_limit(class), wide))
-        })
+    fn row(&self, collective: Collective, wide: bool) -> &[Range] {
+        self.rows[collective as usize][usize::from(wide)]
+            .get_or_init(|| self.ranges(collective, wide))
+    }
+
+    fn ranges(&self, collective: Collective, wide: bool) -> Vec<Range> {
+        let is_close = cost::is_close(&self.topology);
+        let best = |bytes| self.best(collective, bytes, wide);
+        let (mut row, mut reached, mut algorithm) = (Vec::new(), 1, best(1));
+        for probe in probes(is_close) {
+            let at_probe = best(probe);
+            while algorithm != at_probe {
+                let (end, next) = match is_close {
+                    true => self.cross_over(collective, wide, algorithm, reached, probe),
+                    false => (reached, at_probe),
+                };
+                row.push(Range { end, algorithm });
+                (reached, algorithm) = (end + 1, next);
+            }
+            reached = probe;
+        }
+        row.push(Range { end: u64::MAX, algorithm });
+        row
+    }
+
+    /// Where to end the range of `algorithm`, which is taken at `from` and is not the best at `to`,
+    /// and what follows it.
+    fn cross_over(
+        &self,
+        collective: Collective,
+        wide: bool,
+        algorithm: Algorithm,
+        from: u64,
+        to: u64,
+    ) -> (u64, Algorithm) {
+        let (mut last, mut beyond) = (from, to);
+        while beyond - last > 1 {
+            let middle = last.midpoint(beyond);
+            let wins = self.best(collective, middle, wide) == algorithm;
+            *(if wins { &mut last } else { &mut beyond }) = middle;
+        }
+        let next = self.best(collective, beyond, wide);
+        let dropped = (last.ilog2() + 1).saturating_sub(ROUND_END.0);
+        let round = last >> dropped << dropped;
+        let cost = |it, bytes| cost::estimate(&self.topology, it, collective, bytes, wide);
+        let is_near = |bytes| cost(next, bytes) <= ROUND_END.1 * cost(algorithm, bytes);
+        (if round >= from && is_near(round + 1) && is_near(last) { round } else { last }, next)
     }
 
     fn best(&self, collective: Collective, bytes: u64, wide: bool) -> Algorithm {
@@ -162,17 +209,14 @@ impl fmt::Display for Table {
     }
 }
 
-fn write_row(f: &mut fmt::Formatter<'_>, row: &[Algorithm]) -> fmt::Result {
-    let mut end = 0;
-    for run in row.chunk_by(|a, b| a == b) {
-        let start = end;
-        end += run.len();
-        let range = match (start, end == row.len()) {
+fn write_row(f: &mut fmt::Formatter<'_>, row: &[Range]) -> fmt::Result {
+    for (index, Range { end, algorithm }) in row.iter().enumerate() {
+        let range = match (index, index + 1 == row.len()) {
             (0, true) => "any size".to_owned(),
-            (_, true) => format!("above {}", in_units(class_limit(start - 1))),
-            (_, false) => format!("up to {}", in_units(class_limit(end - 1))),
+            (_, true) => format!("above {}", in_units(row[index - 1].end)),
+            (_, false) => format!("up to {}", in_units(*end)),
         };
-        writeln!(f, "  {range:<16}{}", run[0])?;
+        writeln!(f, "  {range:<15} {algorithm}")?;
     }
     Ok(())
 }
@@ -182,18 +226,4 @@ fn in_units(bytes: u64) -> String {
     let power = (bytes.trailing_zeros() / 10).min(4);
     let unit = ["B", "KiB", "MiB", "GiB", "TiB"][power as usize];
     format!("{} {unit}", bytes >> (10 * power))
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn classes_end_at_their_limits() {
-        for class in 0..CLASSES - 1 {
-            assert_eq!(class_of(class_limit(class)), class);
-            assert_eq!(class_of(class_limit(class) + 1), class + 1);
-        }
-        assert_eq!((class_of(0), class_of(u64::MAX)), (0, CLASSES - 1));
-    }
 }

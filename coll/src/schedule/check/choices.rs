@@ -2,12 +2,12 @@
 
 use std::sync::Arc;
 
-use super::call::{Call, cluster, shape};
+use super::call::{Call, FABRIC, cluster, shape};
 use super::machine::lane;
 use crate::schedule::Algorithm::{self, *};
 use crate::schedule::Collective::{self, *};
 use crate::schedule::table::algorithms;
-use crate::schedule::{Layout, Shape, Step, Table, Topology};
+use crate::schedule::{Layout, LinkCost, Shape, Step, Table, Topology};
 
 /// A call on a whole vector of about `bytes`.
 fn sized(collective: Collective, bytes: u64, size: u32) -> Shape {
@@ -133,12 +133,39 @@ fn a_forced_algorithm_applies_where_it_can_serve() {
 }
 
 #[test]
+fn a_range_ends_at_the_last_vector_whose_messages_are_eager() {
+    // The longest message has three of the seven blocks, of 342, 341 and 341 elements.
+    let table = Table::new(cluster(7, 1), false, None);
+    assert_eq!(table.choose(&shape(AllReduce, 2388)), Circulant);
+    assert_ne!(table.choose(&shape(AllReduce, 2389)), Circulant);
+}
+
+#[test]
+fn near_ties_do_not_break_the_table_into_many_ranges() {
+    for size in (1..=40).chain([64, 100, 1000, 4096]) {
+        for (bytes_per_ns, latency_ns) in [(1.25, 20_000.0), (12.5, 1000.0), (400.0, 1000.0)] {
+            let link = LinkCost { bytes_per_ns, latency_ns, ..FABRIC };
+            let topology = Arc::new(Topology::new(&Vec::from_iter(0..size), link, link));
+            for reproducible in [false, true] {
+                let text = Table::new(topology.clone(), reproducible, None).to_string();
+                let lines = Vec::from_iter(text.lines());
+                let rows = lines.split(|line| !line.starts_with(' '));
+                assert!(
+                    rows.map(<[_]>::len).all(|ranges| ranges <= 16),
+                    "{size}, {link:?}: {text}"
+                );
+            }
+        }
+    }
+}
+
+#[test]
 fn the_table_prints_its_ranges() {
     let table = Table::new(cluster(64, 1), false, None);
     let text = table.to_string();
-    let expected = "\nall_gather\n  up to 10 MiB    circulant\n  above 10 MiB    ring\n";
+    let expected = "\nall_gather\n  up to 11008 KiB circulant\n  above 11008 KiB ring\n";
     assert!(text.contains(expected), "{text}");
-    assert_eq!(table.choose(&shape(AllGather, (10 << 20) / 64)), Circulant);
-    assert_eq!(table.choose(&shape(AllGather, (10 << 20) / 64 + 1)), Ring);
+    assert_eq!(table.choose(&shape(AllGather, (11008 << 10) / 64)), Circulant);
+    assert_eq!(table.choose(&shape(AllGather, (11008 << 10) / 64 + 1)), Ring);
     assert!(text.contains("\nbarrier\n  any size        dissemination\n"), "{text}");
 }
