@@ -2,12 +2,12 @@
 
 use std::collections::BTreeSet;
 
-use ringspan::Error;
 use ringspan::sim::Request;
+use ringspan::{Algorithm, Error};
 
 use crate::call::{Call, Kind};
 use crate::job::{Job, seeded};
-use crate::model::{self, Bench};
+use crate::model::{self, Bench, End, range_ends};
 
 #[test]
 fn call_numbers_and_link_counters_run_across_their_wraps() {
@@ -70,28 +70,27 @@ fn a_large_transfer_is_split_at_the_devices_limit() {
     assert_eq!(job.fabric().stats(&job.devices(0)[0]).largest_request_bytes, u64::from(LIMIT));
 }
 
-/// The first and the last size of each of the table's ranges for a collective, as it prints them.
-/// The range without an end gives its first.
-fn range_ends(table: &str, collective: &str) -> Vec<(usize, String)> {
-    let rows = table.lines().skip_while(|line| *line != collective).skip(1);
-    let (mut ends, mut first) = (Vec::new(), 1);
-    for row in rows.take_while(|line| line.starts_with(' ')) {
-        let words = Vec::from_iter(row.split_whitespace());
-        let algorithm = words[words.len() - 1].to_owned();
-        ends.push((first, algorithm.clone()));
-        if let ["up", "to", number, unit, _] = words[..] {
-            let power =
-                ["B", "KiB", "MiB", "GiB", "TiB"].iter().position(|it| *it == unit).unwrap();
-            let last = number.parse::<usize>().unwrap() << (10 * power);
-            ends.push((last, algorithm));
-            first = last + 1;
-        }
+/// The roots of ring broadcasts at the ring's own sizes, which are tens of megabytes.
+const RING_ROOTS: [usize; 2] = [0, 1];
+
+/// A ring broadcast's peers do not depend on its size, so a short one shows that no root makes a
+/// connection beyond those of `RING_ROOTS`.
+fn assert_other_ring_roots_add_no_peer(ranks: usize) {
+    let mut options = model::options(ranks);
+    options.algorithm = Some(Algorithm::Ring);
+    let mut bench = Bench::start(&options);
+    let mut connections_after = |root| {
+        assert_eq!(bench.call(Kind::Broadcast, 8, root), Algorithm::Ring);
+        bench.job.connections()
+    };
+    let [_, made] = RING_ROOTS.map(&mut connections_after);
+    for root in 0..ranks {
+        assert_eq!(connections_after(root), made, "root {root} of {ranks}");
     }
-    ends
 }
 
 #[test]
-#[ignore = "takes two minutes"]
+#[ignore = "takes minutes"]
 fn large_groups_connect_each_rank_to_few_peers() {
     for ranks in [255, 256] {
         let mut options = model::options(ranks);
@@ -99,19 +98,19 @@ fn large_groups_connect_each_rank_to_few_peers() {
         let mut bench = Bench::start(&options);
         let table = bench.job.algorithms();
         for (kind, name) in model::KINDS.into_iter().zip(model::NAMES) {
-            let ends = range_ends(&table, name);
+            bench.call(kind, 0, 0);
             let mut met = BTreeSet::new();
-            for &(bytes, _) in ends.iter().chain([&(0, String::new())]) {
-                let algorithm = bench.call(kind, bytes, 0).to_string();
-                // Other roots take each algorithm at its least size. For the ring that is still
-                // megabytes, and its neighbours do not depend on the root, so a sample will do.
-                let stride = if algorithm == "ring" { 64 } else { 1 };
-                if met.insert(algorithm) && kind == Kind::Broadcast {
-                    (1..ranks).step_by(stride).for_each(|root| _ = bench.call(kind, bytes, root));
+            for End { bytes, algorithm } in range_ends(&table, name, model::grain(kind, ranks)) {
+                assert_eq!(bench.call(kind, bytes, 0), algorithm, "{name} of {bytes} B");
+                // Other roots take each algorithm at its least size.
+                if met.insert(algorithm.to_string()) && kind == Kind::Broadcast {
+                    let is_run =
+                        |root: &_| algorithm != Algorithm::Ring || RING_ROOTS.contains(root);
+                    (1..ranks).filter(is_run).for_each(|root| _ = bench.call(kind, bytes, root));
                 }
             }
-            assert_eq!(met, ends.into_iter().map(|(_, name)| name).collect(), "{name}");
         }
+        assert_other_ring_roots_add_no_peer(ranks);
         let most = (0..ranks).map(|rank| bench.job.peer_count(rank)).max().unwrap();
         println!("{ranks} ranks: at most {most} peers, {} on rank 0", bench.job.peer_count(0));
         assert!(most as f64 <= 4.0 * (ranks as f64).log2() + 8.0, "{most} peers among {ranks}");
