@@ -12,7 +12,7 @@ mod election;
 mod failure;
 mod inquiry;
 mod message;
-mod net;
+pub(crate) mod net;
 mod plane;
 mod rendezvous;
 mod service;

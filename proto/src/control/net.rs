@@ -4,6 +4,7 @@ use std::fmt;
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, ToSocketAddrs};
 use std::ops::RangeInclusive;
+use std::os::fd::AsRawFd;
 use std::str::FromStr;
 use std::time::Duration;
 
@@ -16,6 +17,8 @@ use crate::{Error, NameFilter, Result};
 /// A host that has not answered for this long is lost. The kernel of a host whose rank is merely
 /// stopped does answer.
 pub(super) const SILENCE: Duration = Duration::from_secs(20);
+/// How long the kernel keeps a connection that has sent nothing from being accepted.
+const DEFER_SECONDS: libc::c_int = 10;
 
 /// Where rank 0 listens: `host:port`, with an IPv6 address in brackets.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -59,29 +62,41 @@ impl Address {
             io::Error::new(io::ErrorKind::NotFound, format!("cannot resolve {self}: {why}"))
         };
         let found = (self.host.as_str(), self.port).to_socket_addrs().map_err(|e| unknown(&e))?;
-        Some(found.collect::<Vec<_>>())
-            .filter(|all| !all.is_empty())
-            .ok_or_else(|| unknown(&"no address"))
+        let mut found: Vec<_> = found.collect();
+        // A host's own name may stand for 127.0.1.1 though the others can come only by IPv6.
+        if found.iter().any(|addr| self.stands_for_host(addr.ip())) && has_only_ipv6() {
+            found = vec![(Ipv6Addr::LOCALHOST, self.port).into()];
+        }
+        if found.is_empty() { Err(unknown(&"no address")) } else { Ok(found) }
+    }
+
+    /// Whether `ip` is a loopback address that the user did not ask for as such.
+    fn stands_for_host(&self, ip: IpAddr) -> bool {
+        ip.is_loopback()
+            && self.host.parse::<IpAddr>().is_err()
+            && !self.host.eq_ignore_ascii_case("localhost")
     }
 
     /// Where to listen, given an address of this host that the rendezvous uses. Many systems resolve
     /// their own name to a loopback address, though other hosts will come by another; only then
     /// does a rank listen on every interface.
     pub(super) fn widen(&self, ip: IpAddr) -> IpAddr {
-        let meant =
-            self.host.parse::<IpAddr>().is_ok() || self.host.eq_ignore_ascii_case("localhost");
         match ip {
-            IpAddr::V4(ip) if ip.is_loopback() && !meant => Ipv4Addr::UNSPECIFIED.into(),
-            IpAddr::V6(ip) if ip.is_loopback() && !meant => Ipv6Addr::UNSPECIFIED.into(),
-            ip => ip,
+            _ if !self.stands_for_host(ip) => ip,
+            IpAddr::V4(_) => Ipv4Addr::UNSPECIFIED.into(),
+            IpAddr::V6(_) => Ipv6Addr::UNSPECIFIED.into(),
         }
     }
 
-    /// Rank 0's listener, at the first of the host's addresses that is ours.
+    /// Rank 0's listener, at the first of the host's addresses that is ours. A container bridge's
+    /// comes last.
     pub(super) fn listen(&self) -> Result<TcpListener> {
         let action = format_args!("listen at {self} as rank 0");
         let mut outcome = Err(io::ErrorKind::NotFound.into());
-        for mut addr in self.resolve().during(action)? {
+        let (mut found, own) =
+            (self.resolve().during(action)?, own_addresses().unwrap_or_default());
+        found.sort_by_key(|addr| own.iter().any(|(name, ip)| *ip == addr.ip() && is_bridge(name)));
+        for mut addr in found {
             addr.set_ip(self.widen(addr.ip()));
             outcome = listen(addr);
             if outcome.as_ref().err().is_none_or(|error| error.kind() == io::ErrorKind::AddrInUse) {
@@ -122,31 +137,49 @@ impl Interfaces {
         }
     }
 
-    /// Loopback and container bridges come last, and then addresses of the other family.
+    /// Takes `like` itself if the list admits it and it leads anywhere. Otherwise loopback and
+    /// container bridges come last, and then addresses of the other family.
     fn choose(&self, like: IpAddr) -> Result<IpAddr> {
-        let all = nix::ifaddrs::getifaddrs().during("list the network interfaces")?;
-        let usable = all.filter(|it| it.flags.contains(InterfaceFlags::IFF_UP)).filter_map(|it| {
-            let addr = it.address?;
-            let v6 =
-                addr.as_sockaddr_in6().map(|v6| v6.ip()).filter(|ip| !ip.is_unicast_link_local());
-            let ip =
-                addr.as_sockaddr_in().map(|v4| IpAddr::from(v4.ip())).or(v6.map(IpAddr::from))?;
-            Some((it.interface_name, ip))
-        });
-        let usable: Vec<_> = usable.collect();
-        let admitted = usable.iter().filter(|(name, _)| self.names.admits(name, None));
+        let own = own_addresses().during("list the network interfaces")?;
+        let admitted = own.iter().filter(|(name, _)| self.names.admits(name, None));
         let rank = |(name, ip): &&(String, IpAddr)| {
-            (ip.is_loopback(), name.starts_with("docker"), ip.is_ipv4() != like.is_ipv4())
+            (ip.is_loopback(), *ip != like, is_bridge(name), ip.is_ipv4() != like.is_ipv4())
         };
         admitted.min_by_key(rank).map(|(_, ip)| *ip).ok_or_else(|| {
-            let names: std::collections::BTreeSet<_> =
-                usable.iter().map(|(name, _)| name).collect();
+            let names: std::collections::BTreeSet<_> = own.iter().map(|(name, _)| name).collect();
             Error::Unavailable(format!(
                 "RINGSPAN_IFNAME is `{}`, but the interfaces that are up are {names:?}",
                 self.names
             ))
         })
     }
+}
+
+/// The interfaces that are up, each once for every address that is more than link-local.
+pub(crate) fn own_addresses() -> io::Result<Vec<(String, IpAddr)>> {
+    let all = nix::ifaddrs::getifaddrs()?;
+    let usable = all.filter(|it| it.flags.contains(InterfaceFlags::IFF_UP)).filter_map(|it| {
+        let addr = it.address?;
+        let v6 = addr.as_sockaddr_in6().map(|v6| v6.ip()).filter(|ip| !ip.is_unicast_link_local());
+        let ip = addr.as_sockaddr_in().map(|v4| IpAddr::from(v4.ip())).or(v6.map(IpAddr::from))?;
+        Some((it.interface_name, ip))
+    });
+    Ok(usable.collect())
+}
+
+/// Whether containers or virtual machines hang on this interface. Its address is then the same on
+/// many hosts, and leads to none of them.
+pub(crate) fn is_bridge(name: &str) -> bool {
+    ["docker", "br-", "podman", "cni", "virbr", "lxcbr", "lxdbr"]
+        .iter()
+        .any(|prefix| name.starts_with(prefix))
+}
+
+/// Whether other hosts can reach this one over IPv6, and only so.
+fn has_only_ipv6() -> bool {
+    let mut outward = own_addresses().unwrap_or_default();
+    outward.retain(|(name, ip)| !ip.is_loopback() && !is_bridge(name));
+    !outward.is_empty() && outward.iter().all(|(_, ip)| ip.is_ipv6())
 }
 
 fn listen(addr: SocketAddr) -> io::Result<TcpListener> {
@@ -157,7 +190,12 @@ fn listen(addr: SocketAddr) -> io::Result<TcpListener> {
 }
 
 /// Gives a listener the longest backlog that the system allows, since all ranks may come at once.
+/// A dialler speaks first, so the kernel can hold on to connections that have said nothing, and they
+/// cost no descriptor.
 pub(super) fn prepare_listener(listener: TcpListener) -> io::Result<TcpListener> {
+    let (fd, seconds) = (listener.as_raw_fd(), std::ptr::from_ref(&DEFER_SECONDS).cast());
+    // SAFETY: the option's value is one `int`. The listener also works if it is refused.
+    unsafe { libc::setsockopt(fd, libc::IPPROTO_TCP, libc::TCP_DEFER_ACCEPT, seconds, 4) };
     SockRef::from(&listener).listen(i32::MAX)?;
     listener.set_nonblocking(true)?;
     Ok(listener)
