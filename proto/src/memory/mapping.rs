@@ -7,6 +7,7 @@ use std::ptr;
 
 use nix::fcntl::{FcntlArg, SealFlag, fcntl};
 use nix::sys::memfd::{MFdFlags, memfd_create};
+use nix::sys::resource::{Resource, getrlimit};
 
 const HUGE_PAGE_BYTES: usize = 2 << 20;
 const MADV_COLLAPSE: libc::c_int = 25;
@@ -38,6 +39,12 @@ impl Mapping {
 
     /// Zeroed memory and the file behind it, sealed so that no neighbour can shrink it under us.
     pub(crate) fn shared(bytes: usize) -> io::Result<(Mapping, OwnedFd)> {
+        // The kernel enforces this limit with a signal that ends the process.
+        if bytes as u64 > getrlimit(Resource::RLIMIT_FSIZE)?.0 {
+            let reason =
+                format!("{bytes} bytes are over the file-size limit; raise it (ulimit -f)");
+            return Err(io::Error::other(reason));
+        }
         let flags = MFdFlags::MFD_CLOEXEC | MFdFlags::MFD_ALLOW_SEALING;
         let file = File::from(memfd_create(c"ringspan", flags)?);
         file.set_len(bytes as u64)?;

@@ -32,7 +32,7 @@ impl Inbound {
             Ok(()) if word == FIRST_COUNT => {
                 inbound.ring.flags().can_pull.store(1, Ordering::Relaxed)
             }
-            outcome => tracing::debug!("no cross-process copies from pid {pid}: {outcome:?}"),
+            _ => tracing::debug!("no cross-process copies from pid {pid}"),
         }
         Ok(inbound)
     }
@@ -82,7 +82,7 @@ impl Inbound {
             let read = unsafe { libc::process_vm_readv(self.pid, &local, 1, &remote, 1, 0) };
             match usize::try_from(read) {
                 Ok(read) if read > 0 => done += read,
-                _ => return Err(std::io::Error::last_os_error()).during("read the peer's memory"),
+                _ => return Err(cannot_pull(std::io::Error::last_os_error())),
             }
         }
         Ok(())
@@ -102,4 +102,17 @@ impl Inbound {
         self.ring.consumed().store(self.turn, Ordering::Release);
         Ok(())
     }
+}
+
+/// A sender lends its own address space only once a read of it has worked, so a refusal is news.
+#[cold]
+fn cannot_pull(error: std::io::Error) -> Error {
+    let fix = match error.raw_os_error() {
+        Some(libc::EPERM | libc::EACCES | libc::ENOSYS) => {
+            "; process_vm_readv was allowed when the ranks connected, so make a new communicator \
+             after entering a sandbox or changing user"
+        }
+        _ => "",
+    };
+    Error::Link(format!("cannot read the peer's memory: {error}{fix}"))
 }

@@ -7,18 +7,18 @@
 //! letter    0: job (16)   16: sender's rank (u32)   20: lane (u16)   22: kind (u16)   24: 2 x u64
 //! ```
 
-use std::io::{IoSlice, IoSliceMut};
+use std::io::IoSlice;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
 use std::os::unix::fs::MetadataExt;
 
 use bytemuck::{Pod, Zeroable};
 use nix::errno::Errno;
 use nix::sys::socket::{
-    self, AddressFamily, ControlMessage, ControlMessageOwned, MsgFlags, SockFlag, SockType,
-    UnixAddr, UnixCredentials, sockopt,
+    self, AddressFamily, ControlMessage, MsgFlags, SockFlag, SockType, UnixAddr, sockopt,
 };
 use sha2::{Digest, Sha256};
 
+use crate::control::net::{is_bridge, own_addresses};
 use crate::error::During;
 use crate::{JobId, Result};
 
@@ -51,8 +51,6 @@ pub struct Mailbox {
     socket: OwnedFd,
     node: u64,
     name: u64,
-    /// Room for one descriptor and the sender's credentials.
-    control: Vec<u8>,
     /// Set whenever a datagram is taken, since that may use up a wake-up.
     pub(super) disturbed: bool,
 }
@@ -72,8 +70,7 @@ impl Mailbox {
         socket::setsockopt(&socket, sockopt::PassCred, &true).during(action)?;
         socket::bind(socket.as_raw_fd(), &address(name)).during(action)?;
         let node = node().during("identify this node")?;
-        let control = nix::cmsg_space!(RawFd, UnixCredentials);
-        Ok(Mailbox { socket, node, name, control, disturbed: false })
+        Ok(Mailbox { socket, node, name, disturbed: false })
     }
 
     /// The node and the mailbox's name, for this rank's card.
@@ -95,7 +92,7 @@ impl Mailbox {
             Some(&address(to)),
         );
         match sent {
-            Err(Errno::EAGAIN | Errno::ETOOMANYREFS) => Ok(false),
+            Err(Errno::EAGAIN | Errno::EINTR | Errno::ETOOMANYREFS) => Ok(false),
             sent => sent.map(|_| true).during("pass shared memory to the peer"),
         }
     }
@@ -109,33 +106,55 @@ impl Mailbox {
     /// of them at a time.
     pub(super) fn collect(&mut self, job: &JobId) -> Result<Option<Delivery>> {
         for _ in 0..1024 {
-            let mut letter = Letter::zeroed();
-            let mut parts = [IoSliceMut::new(bytemuck::bytes_of_mut(&mut letter))];
-            let (fd, flags) = (self.socket.as_raw_fd(), MsgFlags::MSG_CMSG_CLOEXEC);
-            let message =
-                match socket::recvmsg::<()>(fd, &mut parts, Some(&mut self.control), flags) {
-                    Err(Errno::EAGAIN) => break,
-                    received => received.during("read from the shared-memory socket")?,
-                };
+            let (bytes, delivery) = match self.receive() {
+                Err(Errno::EAGAIN) => break,
+                Err(Errno::EINTR) => continue,
+                received => received.during("read from the shared-memory socket")?,
+            };
             self.disturbed = true;
-            let (bytes, mut file, mut pid) = (message.bytes, None, 0);
-            for part in message.cmsgs().into_iter().flatten() {
-                match part {
-                    ControlMessageOwned::ScmCredentials(sender) => pid = sender.pid(),
-                    ControlMessageOwned::ScmRights(fds) => {
-                        for fd in fds {
-                            // SAFETY: the kernel has just made this descriptor for us.
-                            file = Some(unsafe { OwnedFd::from_raw_fd(fd) });
-                        }
-                    }
-                    _ => {}
-                }
-            }
-            if bytes == size_of::<Letter>() && letter.job == *job {
-                return Ok(Some(Delivery { letter, file, pid }));
+            if bytes == size_of::<Letter>() && delivery.letter.job == *job {
+                return Ok(Some(delivery));
             }
         }
         Ok(None)
+    }
+
+    /// Takes a datagram, and gives its whole length. `nix` would hide, and so leak, the descriptors
+    /// of one that carries more than there is room for, and any process on the node can send that.
+    fn receive(&self) -> nix::Result<(usize, Delivery)> {
+        const CONTROL_WORDS: usize = 8;
+        let mut delivery = Delivery { letter: Letter::zeroed(), file: None, pid: 0 };
+        let mut control = [0u64; CONTROL_WORDS];
+        let mut part = libc::iovec {
+            iov_base: (&raw mut delivery.letter).cast(),
+            iov_len: size_of::<Letter>(),
+        };
+        // SAFETY: all zeros is a valid `msghdr`. The kernel writes only to the two buffers, leaves
+        // whole and aligned headers in `control`, and has just made the descriptors there for us.
+        unsafe {
+            let mut message: libc::msghdr = std::mem::zeroed();
+            (message.msg_iov, message.msg_iovlen) = (&raw mut part, 1);
+            message.msg_control = control.as_mut_ptr().cast();
+            message.msg_controllen = (8 * CONTROL_WORDS) as _;
+            let flags = libc::MSG_CMSG_CLOEXEC | libc::MSG_TRUNC;
+            let bytes =
+                Errno::result(libc::recvmsg(self.fd().as_raw_fd(), &raw mut message, flags))?;
+            let mut header = libc::CMSG_FIRSTHDR(&raw const message);
+            while let Some(&libc::cmsghdr { cmsg_len, cmsg_type, .. }) = header.as_ref() {
+                let data = libc::CMSG_DATA(header);
+                if cmsg_type == libc::SCM_CREDENTIALS {
+                    delivery.pid = (*data.cast::<libc::ucred>()).pid;
+                } else if cmsg_type == libc::SCM_RIGHTS {
+                    let count =
+                        (cmsg_len as usize - size_of::<libc::cmsghdr>()) / size_of::<RawFd>();
+                    for fd in std::slice::from_raw_parts(data.cast::<RawFd>(), count) {
+                        delivery.file = Some(OwnedFd::from_raw_fd(*fd));
+                    }
+                }
+                header = libc::CMSG_NXTHDR(&raw const message, header);
+            }
+            Ok((bytes.unsigned_abs(), delivery))
+        }
     }
 }
 
@@ -153,10 +172,34 @@ fn node() -> std::io::Result<u64> {
     let mut hash = Sha256::new();
     hash.update(std::fs::read("/proc/sys/kernel/random/boot_id")?);
     hash.update(std::fs::metadata("/proc/thread-self/ns/net")?.ino().to_le_bytes());
-    for interface in nix::ifaddrs::getifaddrs()? {
-        if let Some(addr) = interface.address.as_ref().and_then(|addr| addr.as_sockaddr_in()) {
-            hash.update(addr.ip().octets());
-        }
+    // A container bridge goes up and down with its containers, perhaps between two ranks' starts.
+    for (_, ip) in own_addresses()?.iter().filter(|(name, _)| !is_bridge(name)) {
+        hash.update(ip.to_string());
     }
     Ok(bytemuck::pod_read_unaligned(&hash.finalize()[..8]))
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::Read;
+    use std::os::unix::net::UnixStream;
+
+    use super::*;
+
+    #[test]
+    fn a_stranger_leaves_no_descriptor_behind() {
+        let (mut mailbox, stranger) = (Mailbox::open().unwrap(), Mailbox::open().unwrap());
+        for copies in [1, 2, 3, 40] {
+            let (mut kept, sent) = UnixStream::pair().unwrap();
+            let rights = [ControlMessage::ScmRights(&vec![sent.as_raw_fd(); copies])];
+            let (text, to) = ([IoSlice::new(&[0; 41])], address(mailbox.name));
+            let from = stranger.fd().as_raw_fd();
+            socket::sendmsg(from, &text, &rights, MsgFlags::empty(), Some(&to)).unwrap();
+            drop(sent);
+            assert!(mailbox.collect(&[0; 16]).unwrap().is_none());
+            // The stream ends once the last copy of its other end is closed.
+            kept.set_read_timeout(Some(std::time::Duration::from_secs(30))).unwrap();
+            assert_eq!(kept.read(&mut [0]).unwrap(), 0);
+        }
+    }
 }

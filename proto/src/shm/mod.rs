@@ -67,9 +67,11 @@ impl ShmLink {
     }
 
     fn find(&mut self, peer: u32, lane: u16) -> Result<usize> {
-        let node = self.roster.cards.get(peer as usize).and_then(|card| card.node);
-        let Some((_, mailbox)) = node.filter(|_| lane <= Lane::Pair as u16) else {
-            return Err(violation("a letter from an unknown rank or lane"));
+        let place = |rank: u32| self.roster.cards.get(rank as usize).and_then(|card| card.node);
+        let own_node = place(self.rank).map(|(node, _)| node);
+        let is_known = peer != self.rank && lane <= Lane::Pair as u16;
+        let Some((_, mailbox)) = place(peer).filter(|it| is_known && Some(it.0) == own_node) else {
+            return Err(violation("a letter from no neighbour, or for an unknown lane"));
         };
         Ok(*self.by_peer.entry((peer, lane)).or_insert_with(|| {
             let (outbound, inbound, moved, starved) = Default::default();
