@@ -1,7 +1,7 @@
 //! Reads the environment. Surrounding spaces and the case of keywords do not matter, and empty means
 //! unset.
 
-use std::ffi::OsString;
+use std::ffi::{OsStr, OsString};
 use std::ops::RangeInclusive;
 use std::time::Duration;
 
@@ -20,11 +20,18 @@ const PLACES: [(&str, &str); 5] = [
     ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS"),
 ];
 
-struct Environment<'a>(&'a dyn Fn(&str) -> Option<OsString>);
+struct Environment(Vec<(OsString, OsString)>);
 
-impl Environment<'_> {
+impl Environment {
     fn get<T>(&self, name: &'static str, parse: impl Fn(&str) -> Parsed<T>) -> Result<Option<T>> {
-        let Some(value) = self.0(name) else { return Ok(None) };
+        let Some((_, value)) = self.0.iter().find(|(key, _)| key == name) else {
+            return match self.0.iter().find(|(key, value)| is_mistyped(name, key, value)) {
+                Some((key, _)) => {
+                    Err(setting(name, "", format!("{key:?} is set; correct its name")))
+                }
+                None => Ok(None),
+            };
+        };
         let text =
             value.to_str().ok_or_else(|| setting(name, value.display(), "it is not UTF-8"))?;
         let trimmed = Some(text.trim()).filter(|text| !text.is_empty());
@@ -55,8 +62,19 @@ impl Environment<'_> {
     }
 }
 
-pub(super) fn read(lookup: &dyn Fn(&str) -> Option<OsString>) -> Result<Config> {
-    let env = Environment(lookup);
+/// Whether a variable is one of ours but for its case and one slip. Other unknown names may belong to
+/// a script, or to a later release.
+fn is_mistyped(ours: &str, key: &OsStr, value: &OsStr) -> bool {
+    let (key, value) = (key.to_string_lossy(), value.to_string_lossy());
+    // Kubernetes sets RINGSPAN_PORT=tcp://... wherever a service is named `ringspan`.
+    ours.starts_with("RINGSPAN_")
+        && !value.trim().is_empty()
+        && !value.starts_with("tcp://")
+        && strsim::osa_distance(ours, &key.trim().to_ascii_uppercase()) <= 1
+}
+
+pub(crate) fn read(variables: impl IntoIterator<Item = (OsString, OsString)>) -> Result<Config> {
+    let env = Environment(variables.into_iter().collect());
     let text = |name| env.get(name, |text| Ok(text.to_owned())).map(Option::unwrap_or_default);
     let (rank, size) = env.place()?;
     let defaults = Config::new(rank, size, text("RINGSPAN_ADDR")?);
@@ -128,10 +146,7 @@ mod tests {
     use crate::{Error, Transport};
 
     fn config(pairs: &[(&str, &str)]) -> Result<Config> {
-        read(&|name| {
-            let found = pairs.iter().find(|(key, _)| format!("RINGSPAN_{key}") == name);
-            found.map(|(_, value)| value.into())
-        })
+        read(pairs.iter().map(|(key, value)| (format!("RINGSPAN_{key}").into(), value.into())))
     }
 
     #[test]
@@ -166,8 +181,8 @@ mod tests {
     #[test]
     fn a_launched_process_is_never_quietly_alone() {
         let place = |pairs: &[(&str, &str)]| {
-            let lookup = |name: &str| pairs.iter().find(|it| it.0 == name).map(|it| it.1.into());
-            read(&lookup).map(|config| (config.rank, config.size)).map_err(|it| it.to_string())
+            let variables = pairs.iter().map(|(key, value)| (key.into(), value.into()));
+            read(variables).map(|config| (config.rank, config.size)).map_err(|it| it.to_string())
         };
         let (addr, srun) = (("RINGSPAN_ADDR", "a:1"), ("SLURM_STEP_NUM_TASKS", "8"));
         let (task, inner) = (("SLURM_PROCID", "5"), [("PMI_RANK", "1"), ("PMI_SIZE", "2")]);
@@ -212,6 +227,17 @@ mod tests {
                 other => panic!("{case:?} gave {other:?}"),
             }
         }
+    }
+
+    #[test]
+    fn a_mistyped_name_is_named() {
+        let set = |key: &str, value: &str| read([(key.into(), value.into())]);
+        for key in ["RINGSPAN_TIMOUT", "ringspan_secret", "RINGPSAN_SIZE", "RINGSPAN_DEVICES"] {
+            let message = set(key, "77").unwrap_err().to_string();
+            assert!(message.contains(key) && !message.contains("77"), "{message}");
+            assert!(set(key, " ").is_ok());
+        }
+        assert!(set("RINGSPAN_DIR", "/opt").is_ok() && set("RINGSPAN_PORT", "tcp://a:1").is_ok());
     }
 
     #[test]

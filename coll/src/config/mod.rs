@@ -1,6 +1,6 @@
 //! The settings of a communicator.
 
-mod env;
+pub(crate) mod env;
 mod transport;
 
 use std::fmt;
@@ -100,9 +100,9 @@ impl Config {
     ///
     /// # Errors
     ///
-    /// [`Error::Setting`], for a value that cannot be used.
+    /// [`Error::Setting`], for a value that cannot be used or a name that is mistyped.
     pub fn from_env() -> Result<Config> {
-        env::read(&|name| std::env::var_os(name))
+        env::read(std::env::vars_os())
     }
 
     /// Checks the numbers, and gives this rank's place in the group.
