@@ -7,7 +7,8 @@ mod threads;
 use std::fmt::Display;
 use std::time::Duration;
 
-pub use processes::exit_rank;
+pub use namespaces::partition;
+pub use processes::{Start, exit_rank, report, signal_self};
 use ringspan::sim::{Device, Fabric};
 use ringspan::{Algorithm, Communicator, Config, Transport};
 
@@ -51,7 +52,8 @@ impl Rig {
     /// A job of `size` ranks with default settings.
     pub fn job(self, size: usize) -> Job {
         let nodes = MIXED_NODES.into_iter().cycle().take(size).collect();
-        Job { rig: self, size, nodes, algorithm: None, reproducible: false, victim: None }
+        let (algorithm, reproducible, victims, wrapper, network) = Default::default();
+        Job { rig: self, size, nodes, algorithm, reproducible, victims, wrapper, network }
     }
 
     /// A job of each size. The namespaces hold their mixed job of seven ranks instead.
@@ -74,7 +76,9 @@ pub struct Job {
     nodes: Vec<usize>,
     algorithm: Option<Algorithm>,
     reproducible: bool,
-    victim: Option<usize>,
+    victims: Vec<usize>,
+    wrapper: &'static str,
+    network: namespaces::Plan,
 }
 
 impl Job {
@@ -94,8 +98,26 @@ impl Job {
     }
 
     /// Names a process that will kill or stop itself. It is killed once the others have finished.
-    pub fn victim(self, rank: usize) -> Job {
-        Job { victim: Some(rank), ..self }
+    pub fn victim(mut self, rank: usize) -> Job {
+        self.victims.push(rank);
+        self
+    }
+
+    /// Starts each process through a command, such as `unshare --user`.
+    pub fn under(self, wrapper: &'static str) -> Job {
+        Job { wrapper, ..self }
+    }
+
+    /// Leaves the namespaces without any IPv4 address.
+    pub fn ipv6_only(mut self) -> Job {
+        self.network.ipv6_only = true;
+        self
+    }
+
+    /// Runs these `ip` commands in each namespace, before it gets its `eth0`.
+    pub fn prepare_nodes(mut self, commands: &'static [&'static str]) -> Job {
+        self.network.preparation = commands;
+        self
     }
 
     /// Runs `body` on every rank, and panics if any does.
@@ -107,8 +129,15 @@ impl Job {
         if self.rig.is_simulated() {
             self.run_simulated(|comm, _, _| body(comm));
         } else {
-            processes::run(self, &body);
+            self.launch(|start| body(start.connect().unwrap()));
         }
+    }
+
+    /// As [`Job::run`] on a rig of processes, where `body` makes the communicator itself. Gives the
+    /// lines that the ranks [`report`], or `None` in a rank that is skipping this job.
+    pub fn launch(&self, body: impl Fn(Start<'_>)) -> Option<Vec<String>> {
+        assert!(!self.rig.is_simulated(), "the ranks of {:?} are not processes", self.rig);
+        processes::run(self, &body)
     }
 
     /// As [`Job::run`] on a simulated rig, where a rank also gets the fabric and its own devices.
@@ -121,7 +150,7 @@ impl Job {
     fn announce(&self) {
         let Job { rig, size, algorithm, reproducible, .. } = self;
         let settings = format!("algorithm {algorithm:?}, reproducible {reproducible}");
-        println!("{size} ranks on {rig:?}, {settings}, RINGSPAN_TEST_SEED={}", seed());
+        eprintln!("{size} ranks on {rig:?}, {settings}, RINGSPAN_TEST_SEED={}", seed());
     }
 
     fn config(&self, rank: usize, addr: impl Display) -> Config {

@@ -11,48 +11,82 @@ use std::os::unix::process::CommandExt;
 use std::process::Command;
 use std::thread;
 
+/// Tells a rank the path of the bridge's namespace.
+const SWITCH: &str = "RINGSPAN_TEST_SWITCH";
+
+/// What the nodes are like.
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) struct Plan {
+    pub(super) ipv6_only: bool,
+    pub(super) preparation: &'static [&'static str],
+}
+
+impl Plan {
+    fn address(&self, node: usize) -> String {
+        format!("{}{}", if self.ipv6_only { "fd77::" } else { "10.77.0." }, node + 1)
+    }
+}
+
 pub(super) struct Network {
     nodes: Vec<Namespace>,
-    _switch: Namespace,
+    switch: Namespace,
+    plan: Plan,
 }
 
 impl Network {
     /// Makes every node up to the highest in `placement`.
-    pub(super) fn new(placement: &[usize]) -> Network {
+    pub(super) fn new(placement: &[usize], plan: Plan) -> Network {
         let switch = Namespace::new();
-        switch.ip("link add name switch up type bridge");
+        switch.ip("link add name switch up type bridge mcast_snooping 0");
         let add_node = |index| {
             let node = Namespace::new();
-            let path = format!("/proc/{}/fd/{}", std::process::id(), node.0.as_raw_fd());
+            node.ip("link set dev lo up");
+            plan.preparation.iter().for_each(|command| node.ip(command));
+            let path = node.path();
             switch.ip(&format!("link add name port{index} type veth peer name eth0 netns {path}"));
             switch.ip(&format!("link set dev port{index} master switch up"));
-            node.ip(&format!("address add {}/24 dev eth0", address(index)));
+            if plan.ipv6_only {
+                node.ip("address delete 127.0.0.1/8 dev lo");
+            }
+            let subnet = if plan.ipv6_only { "64 nodad" } else { "24" };
+            node.ip(&format!("address add {}/{subnet} dev eth0", plan.address(index)));
             node.ip("link set dev eth0 up");
-            node.ip("link set dev lo up");
             node
         };
         let nodes = (0..=*placement.iter().max().unwrap()).map(add_node).collect();
-        Network { nodes, _switch: switch }
+        Network { nodes, switch, plan }
     }
 
-    pub(super) fn node(&self, index: usize) -> &Namespace {
-        &self.nodes[index]
+    /// Makes `command` run on a node.
+    pub(super) fn host(&self, index: usize, command: &mut Command) {
+        self.nodes[index].host(command.env(SWITCH, self.switch.path()));
     }
 
     /// A listener on a free port of a node.
     pub(super) fn listen(&self, index: usize) -> TcpListener {
         on_spare_thread(|| {
             enter(self.nodes[index].0.as_raw_fd()).unwrap();
-            TcpListener::bind((address(index), 0)).unwrap()
+            TcpListener::bind((self.plan.address(index), 0)).unwrap()
         })
     }
 }
 
-fn address(node: usize) -> String {
-    format!("10.77.0.{}", node + 1)
+/// Makes the bridge of the calling rank's job drop, without a word, all that passes between these
+/// nodes and the others.
+pub fn partition(nodes: &[usize]) {
+    let path = std::env::var(SWITCH).expect("only a rank in namespaces can partition its job");
+    let ports: Vec<_> = nodes.iter().map(|node| format!("port{node}")).collect();
+    let side = format!("{{ {} }}", ports.join(", "));
+    let rules = format!(
+        "add table bridge cut; \
+         add chain bridge cut between {{ type filter hook forward priority 0; }}; \
+         add rule bridge cut between iifname {side} oifname != {side} drop; \
+         add rule bridge cut between iifname != {side} oifname {side} drop"
+    );
+    Namespace(File::open(path).unwrap()).run(Command::new("nft").arg(rules), "nftables");
 }
 
-pub(super) struct Namespace(File);
+struct Namespace(File);
 
 impl Namespace {
     fn new() -> Namespace {
@@ -65,18 +99,27 @@ impl Namespace {
     }
 
     /// Makes `command` run in this namespace, which must outlive the spawn.
-    pub(super) fn host(&self, command: &mut Command) {
+    fn host(&self, command: &mut Command) {
         let namespace = self.0.as_raw_fd();
         // SAFETY: the closure makes one system call, which is allowed between fork and exec.
         unsafe { command.pre_exec(move || enter(namespace)) };
     }
 
+    fn path(&self) -> String {
+        format!("/proc/{}/fd/{}", std::process::id(), self.0.as_raw_fd())
+    }
+
     fn ip(&self, arguments: &str) {
-        let mut command = Command::new("ip");
-        self.host(command.args(arguments.split(' ')));
-        let output = command.output().expect("cannot run ip; install iproute2");
+        self.run(Command::new("ip").args(arguments.split(' ')), "iproute2");
+    }
+
+    fn run(&self, command: &mut Command, package: &str) {
+        self.host(command);
+        let output = command.output();
+        let output =
+            output.unwrap_or_else(|error| panic!("{command:?}: {error}; install {package}"));
         let complaint = String::from_utf8_lossy(&output.stderr);
-        assert!(output.status.success(), "ip {arguments}: {complaint}");
+        assert!(output.status.success(), "{command:?}: {complaint}");
     }
 }
 

@@ -2,21 +2,25 @@
 //! its jobs.
 
 use std::cell::Cell;
+use std::fmt::Display;
 use std::io::{self, BufRead, BufReader};
 use std::net::TcpListener;
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::process::{CommandExt, ExitStatusExt};
-use std::process::{Child, Command, Stdio};
+use std::path::PathBuf;
+use std::process::{Child, ChildStderr, Command, Stdio};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use ringspan::Communicator;
+use ringspan::{Communicator, Config};
 
 use super::namespaces::Network;
 use super::{JOB_TIME, Job, Rig};
 
 /// Holds the job's number within its test, the rank, and the address of rank 0.
 const ROLE: &str = "RINGSPAN_TEST_ROLE";
+/// Starts a line that a rank reports.
+const REPORT: &str = "report: ";
 /// The status of a rank that has passed. A binary that found no such test or job exits with 0.
 const PASSED: i32 = 42;
 /// How long the other ranks get to say what they saw, once one has failed.
@@ -32,33 +36,65 @@ pub fn exit_rank() -> ! {
     std::process::exit(PASSED)
 }
 
-pub(super) fn run(job: &Job, body: &dyn Fn(Communicator)) {
+/// Sends a signal to this rank's own process.
+pub fn signal_self(signal: i32) {
+    // SAFETY: neither call takes a pointer, and the target is this process.
+    unsafe { libc::kill(libc::getpid(), signal) };
+}
+
+/// Passes a line from a rank to the caller of [`Job::launch`].
+pub fn report(line: impl Display) {
+    eprintln!("{REPORT}{line}");
+}
+
+/// A rank that has yet to join its job.
+pub struct Start<'a> {
+    /// Its settings.
+    pub config: Config,
+    /// Where rank 0 listens. Without it, rank 0 binds `config.addr` itself.
+    pub listener: Option<TcpListener>,
+    job: &'a Job,
+}
+
+impl Start<'_> {
+    /// Joins the job, and checks that it runs on its rig's links.
+    ///
+    /// # Errors
+    ///
+    /// As for [`Communicator::new`].
+    pub fn connect(self) -> ringspan::Result<Communicator> {
+        let comm = match self.listener {
+            Some(listener) => Communicator::with_listener(self.config, listener)?,
+            None => Communicator::new(self.config)?,
+        };
+        self.job.check_links(&comm);
+        Ok(comm)
+    }
+}
+
+pub(super) fn run(job: &Job, body: &dyn Fn(Start<'_>)) -> Option<Vec<String>> {
     let number = JOBS_SO_FAR.replace(JOBS_SO_FAR.get() + 1);
-    let Ok(role) = std::env::var(ROLE) else { return launch(job, number) };
+    let Ok(role) = std::env::var(ROLE) else { return Some(launch(job, number)) };
     let [wanted, rank, addr] = role.split(' ').collect::<Vec<_>>()[..] else {
         panic!("{ROLE} is {role:?}");
     };
     if wanted.parse() != Ok(number) {
-        return;
+        return None;
     }
     let config = job.config(rank.parse().unwrap(), addr);
-    let comm = if config.rank == 0 {
+    let listener = (config.rank == 0).then(|| {
         let listener = io::stdin().as_fd().try_clone_to_owned().unwrap();
-        // SAFETY: nothing reads the standard input. Left open, it would keep the port listening.
-        unsafe { libc::close(libc::STDIN_FILENO) };
-        Communicator::with_listener(config, listener.into())
-    } else {
-        Communicator::new(config)
-    };
-    let comm = comm.unwrap();
-    job.check_links(&comm);
-    body(comm);
+        // SAFETY: nothing reads the standard input. Left as it is, it would keep the port listening.
+        unsafe { libc::dup2(libc::STDOUT_FILENO, libc::STDIN_FILENO) };
+        listener.into()
+    });
+    body(Start { config, listener, job });
     exit_rank();
 }
 
-fn launch(job: &Job, number: usize) {
+fn launch(job: &Job, number: usize) -> Vec<String> {
     job.announce();
-    let network = (job.rig == Rig::Namespaces).then(|| Network::new(&job.nodes));
+    let network = (job.rig == Rig::Namespaces).then(|| Network::new(&job.nodes, job.network));
     let listener = match &network {
         Some(network) => network.listen(job.nodes[0]),
         None => TcpListener::bind("127.0.0.1:0").unwrap(),
@@ -67,30 +103,49 @@ fn launch(job: &Job, number: usize) {
     let mut listener = Some(OwnedFd::from(listener));
 
     thread::scope(|scope| {
-        let mut ranks = Ranks(Vec::new());
+        let (mut ranks, mut readers) = (Ranks(Vec::new()), Vec::new());
         for rank in 0..job.size {
-            let mut command = this_test();
+            let mut command = this_test(job.wrapper);
             command.env(ROLE, format!("{number} {rank} {addr}"));
             command.stdin(listener.take().map_or(Stdio::null(), Stdio::from));
             if let Some(network) = &network {
-                network.node(job.nodes[rank]).host(&mut command);
+                network.host(job.nodes[rank], &mut command);
             }
             let mut child = command.spawn().unwrap();
-            let lines = BufReader::new(child.stderr.take().unwrap()).lines().map_while(Result::ok);
-            scope.spawn(move || lines.for_each(|line| println!("[rank {rank}] {line}")));
+            let output = child.stderr.take().unwrap();
+            readers.push(scope.spawn(move || read_reports(rank, output)));
             ranks.0.push(child);
         }
-        let failures = ranks.wait(job.victim);
+        let failures = ranks.wait(&job.victims);
         drop(ranks);
+        let reports = readers.into_iter().flat_map(|reader| reader.join().unwrap()).collect();
         assert!(failures.is_empty(), "{}", failures.join("; "));
-    });
+        reports
+    })
 }
 
-fn this_test() -> Command {
-    let thread = thread::current();
-    let test = thread.name().expect("the harness names a test's thread after it");
-    let mut command = Command::new(std::env::current_exe().unwrap());
-    command.args(["--exact", test, "--include-ignored", "--nocapture"]);
+/// Passes all else that a rank writes on to the test harness.
+fn read_reports(rank: usize, output: ChildStderr) -> Vec<String> {
+    let mut reports = Vec::new();
+    for line in BufReader::new(output).lines().map_while(Result::ok) {
+        match line.strip_prefix(REPORT) {
+            Some(report) => reports.push(report.to_owned()),
+            None => eprintln!("[rank {rank}] {line}"),
+        }
+    }
+    reports
+}
+
+fn this_test(wrapper: &str) -> Command {
+    let wrapper = wrapper.split_whitespace().map(PathBuf::from);
+    let mut words = wrapper.chain([std::env::current_exe().unwrap()]);
+    let mut command = Command::new(words.next().unwrap());
+    command.args(words);
+    match thread::current().name().expect("the harness names a test's thread after it") {
+        // A program with no harness, such as a benchmark.
+        "main" => command.args(std::env::args_os().skip(1)),
+        test => command.args(["--exact", test, "--include-ignored", "--nocapture"]),
+    };
     command.stdout(Stdio::null()).stderr(Stdio::piped());
     let die_with_parent = || {
         // SAFETY: this request takes a signal number and no pointer.
@@ -106,12 +161,14 @@ fn this_test() -> Command {
 struct Ranks(Vec<Child>);
 
 impl Ranks {
-    /// Waits for all but the victim, and describes each that did not end as it should.
-    fn wait(&mut self, victim: Option<usize>) -> Vec<String> {
+    /// Waits for all but the victims, or for those if there is nobody else, and describes each rank
+    /// that did not end as it should.
+    fn wait(&mut self, victims: &[usize]) -> Vec<String> {
+        let all_die = victims.len() == self.0.len();
         let mut deadline = Instant::now() + JOB_TIME;
         let mut running: Vec<usize> = (0..self.0.len()).collect();
         let mut failures = Vec::new();
-        while running.iter().any(|rank| Some(*rank) != victim) {
+        while running.iter().any(|rank| all_die || !victims.contains(rank)) {
             if Instant::now() > deadline {
                 failures.push(format!("ranks {running:?} did not finish"));
                 break;
@@ -119,7 +176,7 @@ impl Ranks {
             thread::sleep(Duration::from_millis(10));
             running.retain(|&rank| {
                 let Some(status) = self.0[rank].try_wait().unwrap() else { return true };
-                let as_planned = match victim == Some(rank) {
+                let as_planned = match victims.contains(&rank) {
                     true => status.signal() == Some(libc::SIGKILL),
                     false => status.code() == Some(PASSED),
                 };

@@ -1,0 +1,136 @@
+//! Limits that are tiny, and ones that are huge.
+
+use std::collections::BTreeSet;
+use std::fs::File;
+use std::thread;
+use std::time::Duration;
+
+use ringspan::{Error, Result};
+use ringspan_tests::{Rig, Start, is_emulated, on_processes, report};
+
+use crate::process::{Limit, descriptors};
+use crate::{duplicate, exercise, try_calls};
+
+on_processes!(
+    any_open_file_limit_works_or_gives_the_fix,
+    one_rank_without_descriptors_gives_all_the_fix,
+    thousands_of_open_descriptors_do_no_harm,
+    a_huge_timeout_just_waits,
+);
+
+/// The fix must be given for the cause itself, and not as a guess once the deadline has passed.
+#[track_caller]
+fn assert_gives_fix(error: &Error, fix: &str) {
+    let message = error.to_string();
+    let waited = matches!(error, Error::Timeout { .. } | Error::Missing { .. })
+        || message.contains("no word from");
+    assert!(message.contains(fix) && !waited, "{message}");
+}
+
+/// Runs a job for each value. The first must fail and the last must work.
+fn sweep(rig: Rig, values: &[usize], fix: &str, body: impl Fn(Start<'_>, usize) -> Result<()>) {
+    let outcomes = values.iter().map(|&value| {
+        let reports = rig.job(4).launch(|start| {
+            eprintln!("the limit is {value}");
+            report(body(start, value).inspect_err(|error| assert_gives_fix(error, fix)).is_ok());
+        });
+        let outcomes: BTreeSet<_> = reports?.into_iter().collect();
+        assert_eq!(outcomes.len(), 1, "only some ranks failed at {value}");
+        Some(outcomes.contains("true"))
+    });
+    let worked: Vec<_> = outcomes.collect();
+    assert_eq!((worked[0], worked[values.len() - 1]), (Some(false), Some(true)));
+}
+
+fn any_open_file_limit_works_or_gives_the_fix(rig: Rig) {
+    let spares: Vec<_> = (0..24).step_by(if is_emulated() { 3 } else { 1 }).chain([40]).collect();
+    sweep(rig, &spares, "ulimit -n", |start, spare| {
+        // The listener takes one of rank 0's spare descriptors, as it would if it bound it itself.
+        Limit::OpenFiles.set(descriptors().len() - start.listener.iter().count() + spare);
+        try_calls(&mut start.connect()?)
+    });
+}
+
+fn one_rank_without_descriptors_gives_all_the_fix(rig: Rig) {
+    for culprit in [0, 2] {
+        rig.job(4).run(|mut comm| {
+            let mut hoard = Vec::new();
+            if comm.rank() == culprit {
+                Limit::OpenFiles.set(64);
+                hoard.extend(std::iter::from_fn(|| File::open("/dev/null").ok()));
+            } else {
+                // Otherwise the culprit may accept its connections before it runs out.
+                thread::sleep(Duration::from_millis(100));
+            }
+            match try_calls(&mut comm) {
+                // Rank 0 has a control connection to everyone, and a queue pair takes no descriptor.
+                Ok(()) => assert_eq!(rig, Rig::Verbs),
+                Err(error) => assert_gives_fix(&error, "ulimit -n"),
+            }
+        });
+    }
+}
+
+fn thousands_of_open_descriptors_do_no_harm(rig: Rig) {
+    rig.job(3).launch(|start| {
+        Limit::OpenFiles.set(4096);
+        let file = File::open("/dev/null").unwrap();
+        let _hoard: Vec<_> = (0..3000).map(|_| file.try_clone().unwrap()).collect();
+        let mut comm = start.connect().unwrap();
+        if comm.rank() == 1 {
+            // The others go to sleep on their descriptors.
+            thread::sleep(Duration::from_millis(100));
+        }
+        exercise(&mut comm);
+    });
+}
+
+#[test]
+#[ignore = "needs an RDMA device; see tests/run-verbs"]
+fn any_locked_memory_limit_works_on_verbs_or_gives_the_fix() {
+    let kib = [0, 64, 256, 512, 1024, 2048, 8192];
+    sweep(Rig::Verbs, &kib, "ulimit -l", |start, kib| {
+        Limit::LockedBytes.set(kib << 10);
+        // SAFETY: this takes no pointer. It fails for all but root, who is exempt from the limit.
+        unsafe { libc::setuid(65534) };
+        try_calls(&mut start.connect()?)
+    });
+}
+
+#[test]
+fn other_links_need_no_locked_memory() {
+    for rig in [Rig::Shm, Rig::Tcp] {
+        rig.job(3).launch(|start| {
+            Limit::LockedBytes.set(0);
+            // SAFETY: this takes no pointer. It fails for all but root, who is exempt from the limit.
+            unsafe { libc::setuid(65534) };
+            exercise(&mut start.connect().unwrap());
+        });
+    }
+}
+
+/// The limit holds for a `memfd` too, and passing it kills the process. The middle value has room
+/// for a connection but not for a buffer.
+#[test]
+fn any_file_size_limit_works_or_gives_the_fix() {
+    sweep(Rig::Shm, &[0, 600_000, 1 << 20], "ulimit -f", |start, bytes| {
+        Limit::FileBytes.set(bytes);
+        try_calls(&mut start.connect()?)
+    });
+}
+
+fn a_huge_timeout_just_waits(rig: Rig) {
+    let timeouts = [1 << 32, 1 << 63, u64::MAX].map(Duration::from_secs);
+    rig.job(3).launch(|mut start| {
+        let rank = start.config.rank;
+        let delay = |late| thread::sleep(Duration::from_millis(if rank == late { 150 } else { 0 }));
+        start.config.timeout = Duration::MAX;
+        delay(2);
+        let mut comm = start.connect().unwrap();
+        for (late, timeout) in timeouts.into_iter().enumerate() {
+            comm.set_timeout(timeout);
+            delay(late);
+            try_calls(&mut duplicate(&mut comm)).unwrap();
+        }
+    });
+}

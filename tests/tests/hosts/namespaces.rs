@@ -1,0 +1,157 @@
+//! Hosts that take root to imitate, and a network that breaks.
+
+use std::net::IpAddr;
+use std::process::Command;
+use std::thread;
+
+use ringspan::{Error, Op};
+use ringspan_tests::{Job, Rig, Start, partition};
+
+use crate::process::listeners;
+use crate::sandbox::gather_registered;
+use crate::{duplicate, exercise};
+
+/// More ranks than rank 0 has children, so that some must reach another rank in the start-up.
+const NODES: [usize; 7] = [0, 1, 0, 2, 1, 2, 0];
+
+/// Every host has the same addresses on its containers' bridges, and lists them before its `eth0`.
+const BRIDGES: &[&str] = &[
+    "link add name docker0 up type bridge",
+    "address add 172.17.0.1/16 dev docker0",
+    "link add name br-5f2c up type bridge",
+    "address add 172.18.0.1/16 dev br-5f2c",
+];
+
+/// Gives this thread, and those that it starts, mounts of their own with a `/dev/shm` of one page.
+/// Then runs a shell command among them.
+fn in_own_mounts(command: &str) {
+    // SAFETY: this takes no pointer, and affects only the calling thread.
+    assert_eq!(unsafe { libc::unshare(libc::CLONE_NEWNS) }, 0, "a mount namespace needs root");
+    let script =
+        format!("mount --make-rprivate / && mount -t tmpfs -o size=4k tiny /dev/shm && {command}");
+    assert!(Command::new("sh").args(["-c", &script]).status().unwrap().success(), "{script}");
+}
+
+/// Makes the job meet at a name, which has these addresses on this rank's host.
+fn meet_at_name(start: &mut Start<'_>, addresses: &[&str]) {
+    let lines: String = addresses.iter().map(|address| format!("{address} node-a\n")).collect();
+    in_own_mounts(&format!(
+        "echo '{lines}' >/dev/shm/hosts && mount --bind /dev/shm/hosts /etc/hosts"
+    ));
+    (start.config.addr, start.listener) = ("node-a:29400".into(), None);
+}
+
+/// Runs calls in the job and in a part of it, and gives the addresses at which this rank listened.
+fn work(start: Start<'_>) -> Vec<IpAddr> {
+    let mut comm = start.connect().unwrap();
+    exercise(&mut comm);
+    let mut half = comm.split(Some(comm.rank() % 2), 0).unwrap().unwrap();
+    exercise(&mut half);
+    listeners().iter().map(|addr| addr.ip()).collect()
+}
+
+fn eth0(rank: usize) -> IpAddr {
+    format!("10.77.0.{}", NODES[rank] + 1).parse().unwrap()
+}
+
+#[test]
+#[ignore = "needs root; see tests/run-namespaces"]
+fn a_full_dev_shm_does_no_harm() {
+    Rig::Shm.job(3).launch(|start| {
+        in_own_mounts("head -c 4096 /dev/zero >/dev/shm/full");
+        work(start);
+    });
+}
+
+#[test]
+#[ignore = "needs root; see tests/run-namespaces"]
+fn ranks_listen_on_eth0_alone_beside_container_bridges() {
+    for ifname in ["", "^lo", "^lo,docker", "=eth0"] {
+        Job::placed(&NODES).prepare_nodes(BRIDGES).launch(|mut start| {
+            let rank = start.config.rank;
+            start.config.ifname = ifname.into();
+            assert_eq!(work(start), [eth0(rank); 2]);
+        });
+    }
+}
+
+#[test]
+#[ignore = "needs root; see tests/run-namespaces"]
+fn a_host_name_resolves_to_docker0_first() {
+    Job::placed(&NODES).prepare_nodes(BRIDGES).launch(|mut start| {
+        let rank = start.config.rank;
+        meet_at_name(&mut start, &["172.17.0.1", "10.77.0.1"][NODES[rank].min(1)..]);
+        assert_eq!(work(start), [eth0(rank); 2]);
+    });
+}
+
+#[test]
+#[ignore = "needs root; see tests/run-namespaces"]
+fn a_host_name_resolves_to_127_0_1_1() {
+    for ifname in ["", "^lo"] {
+        Job::placed(&NODES).prepare_nodes(BRIDGES).launch(|mut start| {
+            let rank = start.config.rank;
+            meet_at_name(&mut start, &[if NODES[rank] == 0 { "127.0.1.1" } else { "10.77.0.1" }]);
+            start.config.ifname = ifname.into();
+            let found = work(start);
+            if NODES[rank] != 0 || !ifname.is_empty() {
+                assert_eq!(found, [eth0(rank); 2]);
+            }
+        });
+    }
+}
+
+#[test]
+#[ignore = "needs root; see tests/run-namespaces"]
+fn hosts_have_only_ipv6() {
+    let job = Job::placed(&NODES).ipv6_only();
+    for ifname in ["", "eth0"] {
+        job.launch(|mut start| {
+            start.config.ifname = ifname.into();
+            assert!(work(start).iter().all(IpAddr::is_ipv6));
+        });
+    }
+    // Debian gives a host's own name an IPv4 loopback address even so.
+    for own in ["::1", "127.0.1.1"] {
+        job.launch(|mut start| {
+            let address = if NODES[start.config.rank] == 0 { own } else { "fd77::1" };
+            meet_at_name(&mut start, &[address]);
+            work(start);
+        });
+    }
+}
+
+#[test]
+#[ignore = "needs root; see tests/run-namespaces"]
+fn ranks_share_memory_across_user_and_pid_namespaces() {
+    for wrapper in [
+        "unshare --user --map-root-user",
+        "unshare --pid --kill-child",
+        "unshare --user --map-root-user --pid --kill-child --mount-proc --ipc --uts",
+    ] {
+        Rig::Shm.job(3).under(wrapper).run(|mut comm| {
+            exercise(&mut comm);
+            assert!(!gather_registered(&mut comm).unwrap(), "the ranks are not apart");
+            exercise(&mut duplicate(&mut comm));
+        });
+    }
+}
+
+#[test]
+#[ignore = "needs root; see tests/run-namespaces"]
+fn a_partition_names_the_other_side() {
+    let is_cut_off = |rank: usize| NODES[rank] == 1;
+    Job::placed(&NODES).run(|mut comm| {
+        let (own, mut data) = (comm.rank(), vec![0u32; 1 << 20]);
+        comm.all_reduce_in_place(&mut data, Op::Sum).unwrap();
+        let cutter = (own == 0).then(|| thread::spawn(|| partition(&[1])));
+        let error = loop {
+            if let Err(error) = comm.all_reduce_in_place(&mut data, Op::Sum) {
+                break error;
+            }
+        };
+        let Error::Lost { rank, .. } = &error else { panic!("{error}") };
+        assert_ne!(is_cut_off(rank.rank), is_cut_off(own), "{error}");
+        cutter.into_iter().for_each(|cutter| cutter.join().unwrap());
+    });
+}
