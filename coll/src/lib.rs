@@ -30,6 +30,8 @@ mod element;
 #[allow(unsafe_code)]
 mod engine;
 mod error;
+#[cfg(fuzzing)]
+pub mod fuzzing;
 mod history;
 mod kernel;
 #[allow(unsafe_code)]

@@ -40,5 +40,7 @@ pub use link::{Arrival, Mover, Sent, Transfer};
 pub use mesh::{Channel, Links, Mesh, Route};
 pub use roster::{Card, JobId, Roster};
 pub use shm::Mailbox;
+#[cfg(fuzzing)]
+pub use shm::fuzzing;
 pub use tag::{Digest, Lane, Tag, precedes};
 pub use verbs::{Nic, Note};

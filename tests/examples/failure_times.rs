@@ -44,31 +44,34 @@ fn span(reports: &[String], from: &str, to: &str) -> f64 {
     last(to) - last(from)
 }
 
-/// For each kind of disagreement, the time from the first rank's call to the last one's error. Each
-/// call is the first of its communicator, and so also has to make its connections.
-fn disagreements(rig: Rig, size: usize) -> Vec<(String, f64)> {
+/// For each kind of disagreement, the time from the first rank's call to the last one's error. The
+/// `first` call of a communicator also makes its connections; a later one follows one that agreed.
+fn disagreements(rig: Rig, size: usize, first: bool) -> Vec<(String, f64)> {
     let odd = size - 1;
     let reports = rig.job(size).launch(|start| {
         let mut parent = connect(start);
         for (index, (difference, call, _)) in DISAGREEMENTS.iter().enumerate() {
             let mut comm = parent.split(Some(0), 0).unwrap().unwrap();
+            if !first {
+                call(&mut comm, false).unwrap();
+            }
             parent.barrier().unwrap();
             let called = now();
             let outcome = call(&mut comm, parent.rank() == odd);
-            let (failed, mut first) = (now(), [called.as_secs_f64()]);
+            let (failed, mut earliest) = (now(), [called.as_secs_f64()]);
             let Err(error @ Error::Disagreement { what, sides, .. }) = &outcome else {
                 panic!("case {index} gave {outcome:?}");
             };
             assert!(what == difference && sides.iter().any(|it| it.0.rank == odd), "{error}");
-            parent.all_reduce_in_place(&mut first, Op::Min).unwrap();
-            report_time(&format!("called {index}"), Duration::from_secs_f64(first[0]));
+            parent.all_reduce_in_place(&mut earliest, Op::Min).unwrap();
+            report_time(&format!("called {index}"), Duration::from_secs_f64(earliest[0]));
             report_time(&format!("failed {index}"), failed);
         }
     });
     let Some(reports) = reports else { return Vec::new() };
     let time = |index| span(&reports, &format!("called {index}"), &format!("failed {index}"));
-    let cases = DISAGREEMENTS.iter().enumerate();
-    cases.map(|(index, (what, ..))| (format!("disagreement: {what}"), time(index))).collect()
+    let (cases, turn) = (DISAGREEMENTS.iter().enumerate(), if first { "first" } else { "later" });
+    cases.map(|(index, (what, ..))| (format!("{turn} call differs in {what}"), time(index))).collect()
 }
 
 /// The time from a fault, which one rank causes amid a series of allreduces, to the last error.
@@ -104,7 +107,7 @@ fn interruption(
 
 /// Each case with its time in seconds. A rank that skips these jobs gets none.
 fn on_one_host(rig: Rig, size: usize) -> Vec<(String, f64)> {
-    let mut times = disagreements(rig, size);
+    let mut times = [true, false].map(|first| disagreements(rig, size, first)).concat();
     for victim in [0, size / 2] {
         let job = rig.job(size).victim(victim);
         let time = interruption(

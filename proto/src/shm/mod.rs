@@ -8,6 +8,8 @@
 //! A rank sets a flag in a ring before it sleeps, and the other end looks at the flag after it has
 //! moved the ring on. A full fence on each side means that one of them sees the other.
 
+#[cfg(fuzzing)]
+pub mod fuzzing;
 mod inbound;
 mod mailbox;
 mod outbound;

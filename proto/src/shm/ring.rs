@@ -82,6 +82,11 @@ impl Ring {
         unsafe { &*self.0.start().add(128).cast() }
     }
 
+    #[cfg(fuzzing)]
+    pub(super) fn start(&self) -> *mut u8 {
+        self.0.start()
+    }
+
     fn cell(&self, turn: u32) -> *mut Cell {
         self.0.start().wrapping_add(FIRST_CELL + (turn % CELLS) as usize * STRIDE).cast()
     }

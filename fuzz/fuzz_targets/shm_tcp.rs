@@ -1,0 +1,108 @@
+//! The shared-memory link against a neighbour that posts any letters and writes anything into both
+//! rings, and the TCP link against any stream of bytes.
+
+#![no_main]
+
+use std::io::{Read, Write};
+
+use arbitrary::Arbitrary;
+use ringspan_fuzz::{Length, PEER, Rank, Step, TAG, roster};
+use ringspan_proto::fuzzing::{Enclosure, Neighbour, stream_pair};
+use ringspan_proto::{Lane, Links, Mailbox, Mesh};
+
+#[derive(Arbitrary, Debug)]
+enum Input {
+    Shm(Vec<ShmMove>),
+    Tcp(Vec<TcpMove>),
+}
+
+#[derive(Arbitrary, Debug)]
+enum ShmMove {
+    Rank(Step),
+    /// The letter that opens a connection.
+    Open,
+    /// A letter that shares the neighbour's region under this id.
+    Share(u8),
+    Letter { from: u32, lane: u16, kind: u16, arguments: [u64; 2], enclosure: u8 },
+    /// The next cell, with a body that is plausible or else anything.
+    Cell { kind: u8, bytes: Length, region: u8, offset: Length, body: Option<[u64; 2]> },
+    /// A word at the start of the neighbour's ring: its counter, flags and first cells.
+    Scribble(u16, u32),
+    /// The same in the rank's own ring.
+    ScribbleBack(u8, u32),
+    /// Says that this many more cells of the rank's ring are consumed.
+    Consume(u8),
+}
+
+#[derive(Arbitrary, Debug)]
+enum TcpMove {
+    Rank(Step),
+    Header(Length),
+    Bytes(Vec<u8>),
+    Zeros(Length),
+    Read(Length),
+    Close,
+}
+
+fn new_rank(mailbox: Option<Mailbox>, nodes: [Option<(u64, u64)>; 3]) -> Rank {
+    let links = Links { mailbox, nics: Vec::new(), pairs_per_nic: 1 };
+    let mut mesh = Mesh::new(0, roster(nodes), links).unwrap();
+    let channel = mesh.channel(PEER, Lane::Collective).unwrap();
+    Rank::new(mesh, channel)
+}
+
+fn shm(moves: Vec<ShmMove>) {
+    let [own, theirs] = [(); 2].map(|()| Mailbox::open().unwrap());
+    let nodes = [Some(own.identity()), Some(theirs.identity()), None];
+    let mut peer = Neighbour::new(theirs, own.identity().1, roster(nodes).job);
+    let mut rank = new_rank(Some(own), nodes);
+    for action in moves {
+        match action {
+            ShmMove::Rank(step) if !rank.step(&step) => return,
+            ShmMove::Rank(_) => {}
+            ShmMove::Open => peer.post((PEER, 0, 1), [peer.ring_address(), 0], Enclosure::Ring),
+            ShmMove::Share(id) => peer.post((PEER, 0, 2), [id.into(), 0], Enclosure::Region),
+            ShmMove::Letter { from, lane, kind, arguments, enclosure } => {
+                let all = [Enclosure::Ring, Enclosure::Region, Enclosure::Socket];
+                peer.post((from, lane, kind), arguments, all[usize::from(enclosure) % all.len()]);
+            }
+            ShmMove::Cell { kind, bytes, region, offset, body } => {
+                let (kind, offset) = (u32::from(kind) % 4, u64::from(offset.bytes()));
+                let plausible = match kind {
+                    2 => [peer.ring_address() + offset, 0],
+                    _ => [region.into(), offset],
+                };
+                peer.publish(kind << 30 | bytes.bytes(), &TAG, body.unwrap_or(plausible));
+            }
+            ShmMove::Scribble(word, value) => peer.scribble(word, value),
+            ShmMove::ScribbleBack(word, value) => peer.scribble_back(word, |_| value),
+            ShmMove::Consume(cells) => peer.scribble_back(0, |old| old.wrapping_add(cells.into())),
+        }
+    }
+}
+
+/// A socket that is full or empty takes or gives nothing, which is no fault of the rank's.
+fn tcp(moves: Vec<TcpMove>) {
+    let mut rank = new_rank(None, [None; 3]);
+    let (stream, mut peer) = stream_pair();
+    rank.mesh.handle_stream(PEER, Lane::Collective, stream);
+    for action in moves {
+        let _ = match action {
+            TcpMove::Rank(step) if !rank.step(&step) => return,
+            TcpMove::Rank(_) => continue,
+            TcpMove::Header(length) => {
+                let length = u64::from(length.bytes()).to_le_bytes();
+                peer.write(&[bytemuck::bytes_of(&TAG), &length].concat())
+            }
+            TcpMove::Bytes(bytes) => peer.write(&bytes),
+            TcpMove::Zeros(length) => peer.write(&vec![0; length.bytes() as usize]),
+            TcpMove::Read(length) => peer.read(&mut vec![0; length.bytes() as usize]),
+            TcpMove::Close => peer.shutdown(std::net::Shutdown::Both).map(|()| 0),
+        };
+    }
+}
+
+libfuzzer_sys::fuzz_target!(|input: Input| match input {
+    Input::Shm(moves) => shm(moves),
+    Input::Tcp(moves) => tcp(moves),
+});

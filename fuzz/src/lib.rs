@@ -1,0 +1,198 @@
+//! What the targets for the links share: a rank that keeps its side of the contract, whatever its
+//! peer sends, and checks what the link hands it.
+
+use std::sync::Arc;
+
+use arbitrary::Arbitrary;
+use ringspan_proto::memory::{Listed, Memory, Region};
+use ringspan_proto::{Card, Channel, Digest, Mesh, Mover, Result, Roster, Tag, Transfer};
+
+/// The call that every message of the rank belongs to.
+pub const TAG: Tag =
+    Tag { seq: 0, digest: Digest { len: 0, root: 0, collective: 0, dtype: 0, op: 0, reserved: 0 } };
+/// The rank under test is rank 0.
+pub const PEER: u32 = 1;
+
+/// A job whose ranks have these places in shared memory.
+pub fn roster(nodes: [Option<(u64, u64)>; 3]) -> Arc<Roster> {
+    Arc::new(Roster { job: [7; 16], cards: nodes.map(|node| Card::new(node, Ok(1))).into() })
+}
+
+/// A length. Most are on or beside a limit, so that the two ends often agree.
+#[derive(Arbitrary, Clone, Copy, Debug)]
+pub enum Length {
+    Edge(u8),
+    Any(u16),
+}
+
+impl Length {
+    pub fn bytes(self) -> u32 {
+        const EDGES: [u32; 14] =
+            [0, 1, 32, 33, 64, 4096, 4097, 8192, 32768, 32832, 65536, 131072, 524288, 524352];
+        match self {
+            Length::Edge(index) => EDGES[usize::from(index) % EDGES.len()],
+            Length::Any(bytes) => bytes.into(),
+        }
+    }
+}
+
+/// A message that the rank starts, unless one is under way in that direction.
+#[derive(Arbitrary, Clone, Copy, Debug)]
+pub struct Shape {
+    length: Length,
+    kind: Kind,
+    consumed: bool,
+}
+
+#[derive(Arbitrary, Clone, Copy, Debug)]
+enum Kind {
+    Plain,
+    Registered,
+    Buffer,
+}
+
+/// What the rank does next. A length says how much more of the message is ready or writable.
+#[derive(Arbitrary, Debug)]
+pub enum Step {
+    Send(Shape, Length),
+    Receive(Shape, Length),
+    Wait,
+    Drain,
+}
+
+struct Message {
+    memory: Memory,
+    _region: Option<Listed>,
+    /// Exactly as long as the message, so that the sanitizer sees any access beside it.
+    _heap: Vec<u8>,
+    start: *mut u8,
+    bytes: u64,
+    consumed: bool,
+    available: u64,
+    granted: u64,
+    done: u64,
+    finished: bool,
+}
+
+impl Message {
+    fn new(mesh: &Mesh, Shape { length, kind, consumed }: Shape) -> Message {
+        let (len, bytes) = (length.bytes() as usize, length.bytes().into());
+        let mut heap = vec![0; len];
+        let region = match kind {
+            Kind::Plain => None,
+            // SAFETY: the region is dropped before the vector.
+            Kind::Registered => Some(unsafe { Region::borrow(heap.as_mut_ptr(), len) }),
+            Kind::Buffer => Some(Region::alloc(len, true).unwrap()),
+        };
+        let start = region.as_ref().map_or(heap.as_mut_ptr(), |region| region.start());
+        let (mut memory, available, granted, done, finished) = Default::default();
+        mesh.resolve(&mut memory, start, bytes);
+        let (_region, _heap) = (region, heap);
+        Message { memory, _region, _heap, start, bytes, consumed, available, granted, done, finished }
+    }
+
+    fn transfer(&self) -> Transfer<'_> {
+        let Message { ref memory, start, bytes, consumed, .. } = *self;
+        Transfer { tag: &TAG, bytes, start, memory, consumed }
+    }
+
+    fn advance(&mut self, bytes: u64) {
+        self.done += bytes;
+        assert!(self.done <= self.available, "the link went past what it was offered");
+        self.finished = self.done == self.bytes;
+    }
+}
+
+/// The message under way, with `more` of it available. Earlier ones are kept, as they may be on loan.
+fn current<'a>(
+    messages: &'a mut Vec<Message>,
+    mesh: &Mesh,
+    shape: Shape,
+    more: Length,
+) -> &'a mut Message {
+    if messages.last().is_none_or(|message| message.finished) {
+        messages.push(Message::new(mesh, shape));
+    }
+    let message = messages.last_mut().unwrap();
+    message.available = message.bytes.min(message.available + u64::from(more.bytes()));
+    message
+}
+
+struct Copier;
+
+impl Mover for Copier {
+    unsafe fn copy(&mut self, to: *mut u8, from: *const u8, bytes: usize, _: bool) {
+        // SAFETY: the caller's promise is passed on.
+        unsafe { to.copy_from_nonoverlapping(from, bytes) };
+    }
+}
+
+/// The rank under test.
+pub struct Rank {
+    /// Declared first, so that its transfers end before their memory is freed.
+    pub mesh: Mesh,
+    channel: Channel,
+    outgoing: Vec<Message>,
+    incoming: Vec<Message>,
+}
+
+impl Rank {
+    pub fn new(mesh: Mesh, channel: Channel) -> Rank {
+        Rank { mesh, channel, outgoing: Vec::new(), incoming: Vec::new() }
+    }
+
+    /// Takes a step, and says whether the rank may take another.
+    pub fn step(&mut self, step: &Step) -> bool {
+        let outcome = self.mesh.progress().and_then(|_| match *step {
+            Step::Send(shape, more) => self.send(shape, more),
+            Step::Receive(shape, more) => self.receive(shape, more),
+            Step::Wait => self.mesh.arm().map(|()| self.mesh.disarm()),
+            Step::Drain => Ok(_ = self.mesh.poll_drained(|_| false)),
+        });
+        self.mesh.flush();
+        outcome.map_err(|error| error.to_string()).is_ok() && !matches!(step, Step::Drain)
+    }
+
+    fn send(&mut self, shape: Shape, more: Length) -> Result<()> {
+        let message = current(&mut self.outgoing, &self.mesh, shape, more);
+        let Message { done, available, bytes, .. } = *message;
+        if done < available || bytes == 0 {
+            let transfer = message.transfer();
+            // SAFETY: the message's memory is never changed, and outlives the mesh.
+            let sent =
+                unsafe { self.mesh.send(self.channel, &transfer, done, available, &mut Copier)? };
+            sent.into_iter().for_each(|sent| message.advance(sent.bytes));
+        }
+        self.mesh.released(self.channel).map(drop)
+    }
+
+    fn receive(&mut self, shape: Shape, more: Length) -> Result<()> {
+        let message = current(&mut self.incoming, &self.mesh, shape, more);
+        let Message { done, available, granted, bytes, .. } = *message;
+        if self.channel.needs_grants(bytes) && granted < bytes {
+            // SAFETY: the message's memory has no other use, and outlives the mesh.
+            message.granted +=
+                unsafe { self.mesh.grant(self.channel, &message.transfer(), granted, available)? };
+        }
+        let transfer = message.transfer();
+        // SAFETY: as above.
+        let arrival = unsafe { self.mesh.recv(self.channel, &transfer, done, available)? };
+        let Some(arrival) = arrival else { return Ok(()) };
+        assert!(done + arrival.bytes == bytes || arrival.bytes % 64 == 0, "an element is cut");
+        assert!(arrival.data.is_some() || !message.consumed, "an operand was overwritten");
+        if let Some(data) = arrival.data {
+            // SAFETY: this is the link's promise, and the sanitizer checks it.
+            let chunk = unsafe { std::slice::from_raw_parts(data, arrival.bytes as usize) };
+            std::hint::black_box(chunk.to_vec());
+        }
+        self.mesh.release(self.channel, &transfer)?;
+        message.advance(arrival.bytes);
+        Ok(())
+    }
+}
+
+impl Drop for Rank {
+    fn drop(&mut self) {
+        self.mesh.abort();
+    }
+}
