@@ -43,7 +43,8 @@ impl FromStr for NameFilter {
             // NCCL allows a rail and a plane after the port, which mean nothing here.
             let mut parts = entry.split(':').map(str::trim);
             let name = parts.next().unwrap_or_default();
-            if name.is_empty() || name.contains(['^', '=']) || name.contains(char::is_whitespace) {
+            // Quotes are left over from a file of variables, and would quietly match nothing.
+            if name.is_empty() || name.contains(|c: char| c.is_whitespace() || "^=\"'".contains(c)) {
                 return Err(format!(
                     "`{entry}` is not a name; write a list as [^][=]name[:port],name[:port]"
                 ));
@@ -91,7 +92,7 @@ mod tests {
 
     #[test]
     fn a_malformed_list_is_refused() {
-        for list in ["^", "a,^b", "a b", "a:x", "a:300", ":1"] {
+        for list in ["^", "a,^b", "a b", "a:x", "a:300", ":1", "\"a\"", "'^a'"] {
             assert!(list.parse::<NameFilter>().is_err(), "{list}");
         }
     }
