@@ -190,7 +190,9 @@ impl Job {
                     unread[at] ^= bits;
                 }
             }
-            Move::Close(pick, silent) => self.close(end(pick), silent.then_some(ErrorKind::TimedOut)),
+            Move::Close(pick, silent) => {
+                self.close(end(pick), silent.then_some(ErrorKind::TimedOut))
+            }
             Move::Stranger(pick) => self.connect(0, None, usize::from(pick) % hosts),
             Move::Ask(pick, request) => {
                 self.hosts[usize::from(pick) % hosts].ask(request);
@@ -224,7 +226,9 @@ impl Host {
     }
 
     fn ask(&mut self, request: Request) {
-        let Some((rank, roster)) = self.seat.as_ref().filter(|_| !self.is_shrinking) else { return };
+        let Some((rank, roster)) = self.seat.as_ref().filter(|_| !self.is_shrinking) else {
+            return;
+        };
         let (rank, size, lane) = (*rank, roster.size(), Lane::Collective);
         if size == 1 {
             return;

@@ -23,9 +23,21 @@ enum ShmMove {
     Open,
     /// A letter that shares the neighbour's region under this id.
     Share(u8),
-    Letter { from: u32, lane: u16, kind: u16, arguments: [u64; 2], enclosure: u8 },
+    Letter {
+        from: u32,
+        lane: u16,
+        kind: u16,
+        arguments: [u64; 2],
+        enclosure: u8,
+    },
     /// The next cell, with a body that is plausible or else anything.
-    Cell { kind: u8, bytes: Length, region: u8, offset: Length, body: Option<[u64; 2]> },
+    Cell {
+        kind: u8,
+        bytes: Length,
+        region: u8,
+        offset: Length,
+        body: Option<[u64; 2]>,
+    },
     /// A word at the start of the neighbour's ring: its counter, flags and first cells.
     Scribble(u16, u32),
     /// The same in the rank's own ring.

@@ -47,9 +47,18 @@ enum Move {
     /// Any bytes, anywhere in the rank's inbox.
     Write(u16, Vec<u8>),
     /// The same grant in every place of the inbox, to be announced later.
-    Grants { bytes: Length, path: u8, place: Option<(u64, u32)> },
+    Grants {
+        bytes: Length,
+        path: u8,
+        place: Option<(u64, u32)>,
+    },
     /// An immediate, by its fields.
-    Announce { second_path: bool, kind: u8, consumed: u8, value: Length },
+    Announce {
+        second_path: bool,
+        kind: u8,
+        consumed: u8,
+        value: Length,
+    },
     Immediate(u32),
     /// Takes a receive without an immediate.
     Send,
@@ -98,7 +107,7 @@ fn run(input: Input) -> Option<()> {
     let pin_limit_bytes = input.small_pool.then_some(400 << 10);
     let options = DeviceOptions { max_message_bytes: 48 << 10, ..Default::default() };
     let own = fabric.add_device(DeviceOptions { pin_limit_bytes, ..options.clone() });
-    let nics = vec![Nic::new(own, &PortOptions::default()).unwrap()];
+    let nics = Nic::adopt(&[own], &PortOptions::default()).unwrap();
     let links = Links { mailbox: None, nics, pairs_per_nic: 1 + usize::from(input.two_paths) };
     let mut mesh = Mesh::new(0, roster([None; 3]), links).unwrap();
     if let Some(note) = input.early_note {
@@ -132,7 +141,8 @@ fn run(input: Input) -> Option<()> {
     if let Some((at, bits)) = input.damage {
         addresses[0][usize::from(at) % QpAddress::BYTES] ^= bits;
     }
-    let offer = Note::Offer { paths: addresses, addr: peer.memory.addr(), rkey: peer.memory.rkey() };
+    let offer =
+        Note::Offer { paths: addresses, addr: peer.memory.addr(), rkey: peer.memory.rkey() };
     mesh.handle_note(PEER, Lane::Collective, offer).ok()?;
 
     let mut rank = Rank::new(mesh, channel);
@@ -155,4 +165,6 @@ fn run(input: Input) -> Option<()> {
     Some(())
 }
 
-libfuzzer_sys::fuzz_target!(|input: Input| _ = run(input));
+libfuzzer_sys::fuzz_target!(|input: Input| {
+    run(input);
+});

@@ -44,7 +44,8 @@ impl FromStr for NameFilter {
             let mut parts = entry.split(':').map(str::trim);
             let name = parts.next().unwrap_or_default();
             // Quotes are left over from a file of variables, and would quietly match nothing.
-            if name.is_empty() || name.contains(|c: char| c.is_whitespace() || "^=\"'".contains(c)) {
+            if name.is_empty() || name.contains(|c: char| c.is_whitespace() || "^=\"'".contains(c))
+            {
                 return Err(format!(
                     "`{entry}` is not a name; write a list as [^][=]name[:port],name[:port]"
                 ));

@@ -71,7 +71,9 @@ fn disagreements(rig: Rig, size: usize, first: bool) -> Vec<(String, f64)> {
     let Some(reports) = reports else { return Vec::new() };
     let time = |index| span(&reports, &format!("called {index}"), &format!("failed {index}"));
     let (cases, turn) = (DISAGREEMENTS.iter().enumerate(), if first { "first" } else { "later" });
-    cases.map(|(index, (what, ..))| (format!("{turn} call differs in {what}"), time(index))).collect()
+    cases
+        .map(|(index, (what, ..))| (format!("{turn} call differs in {what}"), time(index)))
+        .collect()
 }
 
 /// The time from a fault, which one rank causes amid a series of allreduces, to the last error.
