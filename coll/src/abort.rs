@@ -23,11 +23,15 @@ impl AbortHandle {
     /// The other ranks then get that error too, and all may go on with
     /// [`shrink`](crate::Communicator::shrink).
     ///
-    /// It also ends a `shrink` that is under way, but does not touch the communicator that one has
+    /// It also ends a drop or a `shrink` that is under way, but does not touch the communicator that one has
     /// returned. It does not wait, and may be called from a signal handler.
     pub fn abort(&self) {
         self.requested.store(true, Ordering::Relaxed);
         self.bell.iter().for_each(Doorbell::ring);
+    }
+
+    pub(crate) fn is_requested(&self) -> bool {
+        self.requested.load(Ordering::Relaxed)
     }
 
     /// Says whether an abort has been asked for since this was last called.

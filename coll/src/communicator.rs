@@ -11,7 +11,7 @@ use crate::driver::Driver;
 use crate::rank::Rank;
 use crate::{
     AbortHandle, Algorithm, Buffer, CallRecord, Config, Error, Lineage, Region, Result, Stats,
-    Transport, kernel, setup,
+    Transport, kernel, offload, setup,
 };
 
 /// One rank's membership of a group.
@@ -21,8 +21,10 @@ use crate::{
 pub struct Communicator {
     pub(crate) driver: Driver,
     pub(crate) config: Config,
-    local_rank: usize,
-    links: Transport,
+    pub(crate) local_rank: usize,
+    pub(crate) links: Transport,
+    /// What is offloaded, in words.
+    pub(crate) aggregation: String,
     pub(crate) lineage: Option<Lineage>,
 }
 
@@ -34,6 +36,9 @@ pub struct Summary {
     pub transport: String,
     /// The RDMA ports in use.
     pub devices: Vec<String>,
+    /// What an aggregation tree serves and why it does not serve more, or `none` and why. Which sizes
+    /// go through it is in [`Communicator::algorithms`].
+    pub aggregation: String,
     /// The instruction set of the reduction kernels.
     pub kernel: &'static str,
     /// The host and process id of each rank.
@@ -76,7 +81,7 @@ impl Communicator {
     }
 
     pub(crate) fn connect(config: Config, listener: Option<TcpListener>) -> Result<Communicator> {
-        Ok(Communicator::assemble(setup::connect(&config, listener)?, config, None))
+        offload::attach(Communicator::assemble(setup::connect(&config, listener)?, config, None))
     }
 
     pub(crate) fn assemble(driver: Driver, config: Config, lineage: Option<Lineage>) -> Self {
@@ -92,10 +97,11 @@ impl Communicator {
             *match mesh.route(peer) {
                 Route::Shm => &mut links.shm,
                 Route::Verbs => &mut links.verbs,
-                Route::Tcp => &mut links.tcp,
+                Route::Tcp | Route::Switch => &mut links.tcp,
             } = true;
         }
-        Communicator { driver, config, local_rank, links, lineage }
+        let aggregation = "none: a group that has shrunk runs on the hosts".to_owned();
+        Communicator { driver, config, local_rank, links, aggregation, lineage }
     }
 
     /// This rank's number, from 0.
@@ -171,6 +177,7 @@ impl Communicator {
         Summary {
             transport: if self.size() == 1 { "none".to_owned() } else { self.links.list() },
             devices: rank.mesh.nics().map(ToString::to_string).collect(),
+            aggregation: self.aggregation.clone(),
             kernel: kernel::name(),
             hosts: rank.roster.cards.iter().map(|card| (card.host.clone(), card.pid)).collect(),
         }

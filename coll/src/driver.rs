@@ -8,10 +8,11 @@ use std::time::{Duration, Instant};
 use ringspan_proto::control::{
     Abort, Cause, Command, Departure, Event, Notice, Service, Survivors, Volunteer,
 };
+use ringspan_proto::tree::Uplink;
 use ringspan_proto::{Generation, Mailbox};
 
 use crate::engine::{Cpu, Progress};
-use crate::rank::Rank;
+use crate::rank::{DRAIN_TIME, Rank};
 use crate::request::Request;
 use crate::{AbortHandle, Error, Result, report};
 
@@ -22,6 +23,7 @@ const SPINS: u32 = 200;
 const YIELD_TIME: Duration = Duration::from_millis(1);
 /// Bounds the damage of a wake-up that a peer had no room to send.
 const LONGEST_SLEEP: Duration = Duration::from_millis(100);
+const NEWS_TIME: Duration = Duration::from_millis(20);
 /// How often a drop looks whether its last bytes have left, which TCP does not announce.
 const FLUSH_POLL: Duration = Duration::from_millis(5);
 
@@ -32,6 +34,8 @@ pub(crate) struct Driver {
     pub(crate) rank: ManuallyDrop<Rank<Cpu>>,
     /// A group that starts as one rank has no control plane.
     service: Option<Service>,
+    /// A leader's lines to its aggregation nodes.
+    pub(crate) uplinks: Vec<Uplink>,
     pub(crate) abort: AbortHandle,
     origin: Instant,
     spins: u32,
@@ -63,6 +67,7 @@ impl Driver {
             rank: ManuallyDrop::new(rank),
             abort: AbortHandle::new(service.as_ref().map(Service::doorbell)),
             service,
+            uplinks: Vec::new(),
             origin: Instant::now(),
             spins: if crowded { 0 } else { SPINS },
             generation: Generation::current(),
@@ -87,6 +92,9 @@ impl Driver {
         let outcome = unsafe { guard.0.rank.start(request) }.and_then(|()| guard.0.complete());
         std::mem::forget(guard);
         self.send_commands();
+        if outcome.is_err() && self.rank.poison.is_some() {
+            self.uplinks.clear();
+        }
         outcome
     }
 
@@ -123,6 +131,10 @@ impl Driver {
     ) -> Result<Option<Duration>> {
         let now = self.origin.elapsed();
         if let Some(until) = sleep_until {
+            // News from a node is rare, and so is looked for only by a call that has stalled.
+            if self.rank.watch.stalled_for(now) >= NEWS_TIME {
+                self.poll_uplinks();
+            }
             self.sleep(until.saturating_sub(now));
             return Ok(None);
         }
@@ -135,6 +147,12 @@ impl Driver {
             self.rank.handle_local_error(error);
         }
         Ok(Some(until))
+    }
+
+    fn poll_uplinks(&mut self) {
+        let Rank { mesh, breach, .. } = &mut *self.rank;
+        let mut ended = |news| _ = breach.get_or_insert(Box::new(news));
+        self.uplinks.retain_mut(|uplink| uplink.poll(mesh).map_err(&mut ended).is_ok());
     }
 
     fn sleep(&mut self, most: Duration) {
@@ -185,14 +203,17 @@ impl Driver {
         }
     }
 
-    /// Waits until peers have all that was sent to them.
-    fn flush(&mut self) {
-        let (start, timeout) = (Instant::now(), self.rank.watch.timeout);
-        while self.rank.poison.is_none() && !self.rank.poll_drained() && start.elapsed() < timeout {
+    /// Waits until peers have all that was sent to them, or the job has been aborted.
+    fn flush(&mut self, most: Duration) {
+        let start = Instant::now();
+        while self.rank.poison.is_none() && !self.rank.poll_drained() && start.elapsed() < most {
             if self.rank.mesh.arm().is_err() || self.rank.poll_drained() {
                 break;
             }
             self.sleep(FLUSH_POLL);
+            if self.abort.is_requested() {
+                break;
+            }
             self.exchange();
         }
     }
@@ -207,7 +228,8 @@ impl Driver {
         self.exchange();
         self.rank.abort(Abort::Shrink);
         self.send_commands();
-        self.flush();
+        self.flush(DRAIN_TIME);
+        self.uplinks.clear();
         Ok((self.service.take(), self.rank.retire()))
     }
 
@@ -232,9 +254,9 @@ impl Drop for Driver {
     fn drop(&mut self) {
         if self.generation.is_inherited() {
             // The queue pairs are the parent's too, the sockets are closed, and the thread is not here.
-            return std::mem::forget(self.service.take());
+            return std::mem::forget((self.service.take(), std::mem::take(&mut self.uplinks)));
         }
-        self.flush();
+        self.flush(self.rank.watch.timeout);
         if let Some(service) = &self.service {
             service.command(Command::Leave(match std::thread::panicking() {
                 true => Departure::Panicked,

@@ -37,6 +37,12 @@ impl Op {
         [Op::Sum, Op::Prod, Op::Min, Op::Max, Op::Avg, Op::BitAnd, Op::BitOr, Op::BitXor];
 }
 
+impl Dtype {
+    pub(crate) fn is_float(self) -> bool {
+        matches!(self, Dtype::F16 | Dtype::Bf16 | Dtype::F32 | Dtype::F64)
+    }
+}
+
 impl fmt::Display for Op {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         fmt::Debug::fmt(self, f)

@@ -123,6 +123,17 @@ pub enum Error {
         /// The device's or system's account, and the likely fix.
         reason: String,
     },
+    /// An aggregation node or SHARP has failed. After `shrink`, the job goes on without it.
+    #[error("{call}: {node} {reason}")]
+    #[non_exhaustive]
+    Aggregation {
+        /// The call.
+        call: CallId,
+        /// `SHARP`, or `aggregation node` and its address.
+        node: String,
+        /// What has happened to it.
+        reason: String,
+    },
     /// A rank's program has ended the job.
     #[error("{call}: {rank} {reason}")]
     #[non_exhaustive]

@@ -19,6 +19,7 @@
 #![deny(unsafe_code)]
 
 mod abort;
+mod aggregator;
 mod call;
 mod collectives;
 #[allow(unsafe_code)]
@@ -52,8 +53,9 @@ mod watch;
 mod wiring;
 
 pub use abort::AbortHandle;
+pub use aggregator::Aggregator;
 pub use communicator::{Communicator, Summary};
-pub use config::{Config, Transport};
+pub use config::{Aggregation, Config, Transport};
 pub use element::{Number, Op};
 pub use engine::Stats;
 pub use error::{CallId, Error, Member, Result};

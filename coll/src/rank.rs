@@ -8,18 +8,19 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use ringspan_proto::control::{Abort, Cause, Command, Event, Failure};
-use ringspan_proto::{Digest, Lane, Mailbox, Mesh, Roster, Tag};
+use ringspan_proto::tree::{self, Breach};
+use ringspan_proto::{Digest, Lane, Mailbox, Mesh, Roster, Route, Tag};
 
 use crate::call::{Call, Seat};
 use crate::engine::{Engine, Executor, Fault, Progress, Tags};
 use crate::history::History;
 use crate::request::{Request, Signature};
-use crate::schedule::{Collective, Layout};
+use crate::schedule::{Collective, Layout, Offer};
 use crate::watch::{Awaited, Watch, Watched};
-use crate::{Error, Outcome, Result, report};
+use crate::{Algorithm, Error, Outcome, Result, report};
 
 /// How long a failing rank lets messages of its earlier calls leave, which peers may still need.
-const DRAIN_TIME: Duration = Duration::from_millis(100);
+pub(crate) const DRAIN_TIME: Duration = Duration::from_millis(100);
 /// A stalled rank names its own dead port well before its peers' retries run out and name theirs.
 const PORT_CHECK_TIME: Duration = Duration::from_millis(100);
 
@@ -33,6 +34,9 @@ pub(crate) struct Rank<E> {
     /// The number of the first collective, and of the first message between two ranks.
     first_seq: u64,
     pub(crate) history: History,
+    /// On a leader, the names of the trees that it is linked to, and the news that one has ended.
+    pub(crate) trees: Vec<String>,
+    pub(crate) breach: Option<Box<Breach>>,
     /// The numbers of the next messages to and from each peer.
     pair_seqs: BTreeMap<u32, [u64; 2]>,
     /// A fault in making a connection, which the current or next call must report.
@@ -70,6 +74,8 @@ impl<E: Executor> Rank<E> {
             watch,
             first_seq,
             history,
+            trees: Vec::new(),
+            breach: None,
             ports_checked,
             pair_seqs,
             fault,
@@ -78,6 +84,24 @@ impl<E: Executor> Rank<E> {
             ending,
             poison,
         }
+    }
+
+    /// Forgets all calls so far, and gives the next this number. It must be a later one, or the first.
+    pub(crate) fn renumber(&mut self, seq: u64) {
+        (self.watched.collective_seq, self.history) = (seq, History::default());
+        self.watch.activity.set_last_call(seq.wrapping_sub(1));
+        self.engine.reset();
+        self.repeatable = None;
+    }
+
+    pub(crate) fn force(&mut self, algorithm: Option<Algorithm>) {
+        self.engine.table.force(algorithm);
+        self.repeatable = None;
+    }
+
+    pub(crate) fn set_offer(&mut self, offer: Option<Offer>) {
+        self.engine.table.set_offer(offer);
+        self.repeatable = None;
     }
 
     /// # Safety
@@ -186,9 +210,26 @@ impl<E: Executor> Rank<E> {
             }
         }
         if let Some(fault) = self.fault.take() {
-            self.watch.handle_fault(&self.watched, &fault);
+            self.handle_fault(&fault);
         }
         Progress::Idle
+    }
+
+    #[cold]
+    fn handle_fault(&mut self, fault: &Fault) {
+        match (fault.peer.and_then(|peer| self.tree_name(peer)), &fault.error) {
+            (None, _) => self.watch.handle_fault(&self.watched, fault),
+            // A tree does not know which ranks disagree. Their inquiries will find out.
+            (Some(_), ringspan_proto::Error::Mismatch(_)) => {}
+            (Some(node), error) => {
+                let reason = format!("has failed rank {}: {error}", self.seat.rank);
+                self.watch.suspect(None, Cause::Tree { node: node.to_owned(), reason });
+            }
+        }
+    }
+
+    fn tree_name(&self, peer: u32) -> Option<&str> {
+        self.trees.get(tree::index(peer)? as usize).map(String::as_str)
     }
 
     /// Fails the job, which ends the current call or the next.
@@ -235,10 +276,8 @@ impl<E: Executor> Rank<E> {
             Some(ending) => *ending,
             None => {
                 self.inspect_links(now);
-                let awaited = self.engine.awaited().map(|(peer, channel)| Awaited {
-                    peer,
-                    reports_close: self.mesh.reports_close(channel),
-                });
+                let Rank { engine, mesh, trees, seat, .. } = self;
+                let awaited = awaited(engine, mesh, trees, seat.rank);
                 match self.watch.handle_idle(now, &self.watched, awaited) {
                     Ok(again) => return Ok(again),
                     Err(failure) => (failure, now + DRAIN_TIME),
@@ -263,7 +302,19 @@ impl<E: Executor> Rank<E> {
                 self.watch.handle_cause(&self.watched, Cause::Link { rank, peer: None, reason });
             }
         }
-        let is_live = |(peer, _): &(u32, _)| !self.watch.gone.contains_key(peer);
+        let needs_tree = || self.engine.awaited().any(|(peer, _)| tree::index(peer).is_some());
+        if let Some(breach) = self.breach.take_if(|_| needs_tree()) {
+            let Breach { node, reason, rank, .. } = *breach;
+            match (
+                rank.filter(|it| *it < self.seat.size && *it != self.seat.rank),
+                Cause::Tree { node, reason },
+            ) {
+                (None, cause) => self.watch.handle_cause(&self.watched, cause),
+                (rank, cause) => self.watch.suspect(rank, cause),
+            }
+        }
+        let is_live =
+            |(peer, _): &(u32, _)| *peer < self.seat.size && !self.watch.gone.contains_key(peer);
         if self.watch.is_stuck(now)
             && let Some((peer, error)) = { self.mesh.broken().find(is_live) }
         {
@@ -279,7 +330,7 @@ impl<E: Executor> Rank<E> {
 
     /// Whether all that this rank has sent would survive its end.
     pub(crate) fn poll_drained(&mut self) -> bool {
-        self.mesh.poll_drained(|peer| self.watch.gone.contains_key(&peer))
+        self.mesh.poll_drained(|peer| peer >= self.seat.size || self.watch.gone.contains_key(&peer))
     }
 
     #[cold]
@@ -308,4 +359,22 @@ impl<E: Executor> Rank<E> {
         self.watch.activity = self.watch.activity.snapshot();
         self.mesh.close()
     }
+}
+
+/// The peers without which a rank's call cannot go on.
+fn awaited<'a, E: Executor>(
+    engine: &'a Engine<E>,
+    mesh: &'a Mesh,
+    trees: &'a [String],
+    rank: u32,
+) -> impl Iterator<Item = Awaited<'a>> {
+    engine.awaited().map(move |(peer, channel)| match tree::index(peer) {
+        None => Awaited { peer, reports_close: mesh.reports_close(channel), tree: None },
+        // Each leader asks after the next, so that together they ask after all.
+        Some(index) => Awaited {
+            peer: engine.topology().next_leader(rank),
+            reports_close: channel.route() != Route::Switch,
+            tree: trees.get(index as usize).map(String::as_str),
+        },
+    })
 }

@@ -4,7 +4,7 @@ use std::net::SocketAddr;
 
 use ringspan_proto::control::Survivors;
 
-use crate::{Communicator, Config, Error, Result, setup};
+use crate::{Aggregation, Communicator, Config, Error, Result, setup};
 
 /// Where a communicator from [`Communicator::shrink`] came from. It is the same on all its ranks.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -29,7 +29,7 @@ impl Communicator {
     /// rank here. A rank that passes `None` joins none. All ranks must call this.
     ///
     /// The new communicator has the same settings, and is independent of this one: the two may be
-    /// used at once from two threads.
+    /// used at once from two threads. It uses SHARP if it can, but no aggregation node.
     ///
     /// # Errors
     ///
@@ -67,17 +67,23 @@ impl Communicator {
             }
             (ip, port) => SocketAddr::new(ip, port).to_string(),
         };
-        let config = Config { rank, size: members.len(), addr, ..self.config.clone() };
+        // An aggregation node serves one group at a time, and a switch may have no tree to spare.
+        let aggregation = match self.config.aggregation {
+            Aggregation::Auto | Aggregation::Sharp => Aggregation::Auto,
+            _ => Aggregation::Off,
+        };
+        let config = Config { rank, size: members.len(), addr, aggregation, ..self.config.clone() };
         Communicator::connect(config, listener).map(Some)
     }
 
     /// Makes a communicator of the ranks that are left after a failure, in their old order. All of
-    /// them must call this, and all that succeed get the same members. [`Communicator::lineage`]
+    /// them must call this, and they agree on the members. [`Communicator::lineage`]
     /// says who those are and how far they had come.
     ///
     /// A rank that still runs but does not come is waited for until the timeout, unless it is the
     /// one that the failure named. A rank that dies meanwhile may be a member; the next call then
-    /// fails, and the survivors shrink again. NICs and their addresses are looked up afresh.
+    /// fails, and the survivors shrink again. NICs and their addresses are looked up afresh, and
+    /// no aggregation tree is used.
     ///
     /// Whatever the outcome, this communicator is of no further use. If it had not failed, calls on
     /// the other ranks end with [`Error::Aborted`].

@@ -5,11 +5,13 @@ use ringspan_proto::{Digest, Roster, Tag};
 
 use crate::element::Dtype;
 use crate::schedule::Collective;
-use crate::{CallId, Error, Member, Op};
+use crate::{CallId, Error, Member, Op, offload};
+
+const START_UP: CallId = CallId { name: "start-up", number: 0 };
 
 /// The error for a failure. There is no roster during the start-up.
 pub(crate) fn explain(failure: Failure, roster: Option<&Roster>) -> Error {
-    let call = failure.call.map_or(CallId { name: "start-up", number: 0 }, call_id);
+    let call = failure.call.map_or(START_UP, call_id);
     explain_in(call, failure.cause, roster)
 }
 
@@ -42,6 +44,7 @@ fn explain_in(call: CallId, cause: Cause, roster: Option<&Roster>) -> Error {
             let reason = match how {
                 Departure::Left(_) => "it dropped its communicator without making the call".into(),
                 Departure::Died => "its process has ended".into(),
+                Departure::Reset => "its process has ended, or has lost sight of this host".into(),
                 Departure::Panicked => "it has panicked".into(),
                 Departure::Refused => {
                     "its process has ended, or a firewall refuses its port".into()
@@ -69,6 +72,7 @@ fn explain_in(call: CallId, cause: Cause, roster: Option<&Roster>) -> Error {
             };
             Error::Aborted { call, rank: member(rank), reason }
         }
+        Cause::Tree { node, reason } => Error::Aggregation { call, node, reason },
         Cause::Excluded => Error::Excluded {},
         Cause::NoMajority { present, running } => {
             Error::NoMajority { present: present as usize, running: running as usize }
@@ -77,6 +81,9 @@ fn explain_in(call: CallId, cause: Cause, roster: Option<&Roster>) -> Error {
 }
 
 pub(crate) fn call_id(tag: Tag) -> CallId {
+    if tag.seq >> 32 == offload::FIRST_SEQ >> 32 {
+        return START_UP;
+    }
     CallId { name: collective(&tag.digest).map_or("call", Collective::name), number: tag.seq }
 }
 

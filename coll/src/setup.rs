@@ -79,7 +79,10 @@ pub(crate) fn connect(config: &Config, listener: Option<TcpListener>) -> Result<
         tracing::warn!("rank {} cannot use shared memory: {error}", seat.rank);
         None
     });
-    let card = Card::new(mailbox.as_ref().map(Mailbox::identity), nics.gbps());
+    let is_on_infiniband = nics.0.iter().flatten().next().is_some_and(Nic::is_infiniband);
+    let may_offload = is_on_infiniband || config.sharp_shim.is_some();
+    let card =
+        Card { may_offload, ..Card::new(mailbox.as_ref().map(Mailbox::identity), nics.gbps()) };
     if seat.size == 1 {
         let roster = Arc::new(Roster { job: Default::default(), cards: vec![card] });
         return start(config, None, roster, mailbox, nics);

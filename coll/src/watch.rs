@@ -44,10 +44,12 @@ impl Watched {
 }
 
 /// A peer that a call cannot go on without.
-pub(crate) struct Awaited {
+pub(crate) struct Awaited<'a> {
     pub(crate) peer: u32,
     /// Its link will itself report the peer's end, after delivering all that the peer sent.
     pub(crate) reports_close: bool,
+    /// The call waits for this tree, and so for the peer only if the tree does.
+    pub(crate) tree: Option<&'a str>,
 }
 
 enum Trouble {
@@ -129,8 +131,15 @@ impl Watch {
             }
             Fault { peer, ref error, .. } => {
                 let cause = Cause::Link { rank: self.rank, peer, reason: error.to_string() };
-                self.trouble = Some(Trouble::Suspected(peer, cause));
+                self.suspect(peer, cause);
             }
+        }
+    }
+
+    /// Takes a failure that the fate of a peer may yet explain.
+    pub(crate) fn suspect(&mut self, peer: Option<u32>, cause: Cause) {
+        if !matches!(self.trouble, Some(Trouble::Reported(..))) {
+            (self.stall, self.trouble) = (None, Some(Trouble::Suspected(peer, cause)));
         }
     }
 
@@ -162,11 +171,11 @@ impl Watch {
 
     /// Considers a call that can make no progress. Gives the time by which to look again, or the
     /// failure with which the call ends.
-    pub(crate) fn handle_idle(
+    pub(crate) fn handle_idle<'a>(
         &mut self,
         now: Duration,
         call: &Watched,
-        awaited: impl Iterator<Item = Awaited>,
+        awaited: impl Iterator<Item = Awaited<'a>>,
     ) -> Result<Duration, Failure> {
         if let Some(verdict) = self.doom(call) {
             return Err(verdict.clone());
@@ -196,15 +205,18 @@ impl Watch {
         now: Duration,
         waited: Duration,
         call: &Watched,
-        mut awaited: Vec<Awaited>,
+        mut awaited: Vec<Awaited<'_>>,
     ) -> Result<(), Failure> {
         if let Some(verdict) = self.verdict.as_ref().filter(|_| waited >= EXPLANATION_GRACE) {
             return Err(verdict.clone());
         }
         if let Some(Trouble::Suspected(peer, _)) = self.trouble {
-            awaited = peer.map(|peer| Awaited { peer, reports_close: false }).into_iter().collect();
+            awaited = peer
+                .map(|peer| Awaited { peer, reports_close: false, tree: None })
+                .into_iter()
+                .collect();
         }
-        let lost = awaited.iter().find_map(|&Awaited { peer, reports_close }| {
+        let lost = awaited.iter().find_map(|&Awaited { peer, reports_close, tree }| {
             let (how, noticed) = self.gone.get_mut(&peer)?;
             let grace = match *how {
                 Departure::Left(Some(next))
@@ -212,6 +224,7 @@ impl Watch {
                 {
                     FINISHED_GRACE
                 }
+                _ if tree.is_some() => EXPLANATION_GRACE,
                 _ => DEPARTURE_GRACE,
             };
             let silence = waited.min(now - *noticed.get_or_insert(now));
@@ -230,7 +243,8 @@ impl Watch {
                 let peers: Vec<u32> = awaited.iter().map(|awaited| awaited.peer).collect();
                 let rank = peers.first().copied().unwrap_or(self.rank);
                 let activity = self.activity.count();
-                let wait = Wait { tag, lane, collective_seq, peers, waited, activity };
+                let tree = awaited.iter().find_map(|it| it.tree).map(str::to_owned);
+                let wait = Wait { tag, lane, collective_seq, peers, tree, waited, activity };
                 self.commands.push_back(Command::Inquire(wait));
                 if waited >= self.timeout {
                     self.commands.push_back(Command::Expire(self.timeout));

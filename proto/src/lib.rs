@@ -6,9 +6,10 @@
 //! - [`control`] is the rendezvous and the control plane, over TCP.
 //! - A [`Mesh`] holds a rank's links (verbs, shared memory and TCP) and presents each peer as an
 //!   ordered stream of tagged messages.
+//! - [`tree`] links ranks and aggregation nodes into trees.
 //! - [`memory`] is the process-wide table of memory that links may use in place.
 //!
-//! Nothing here blocks, apart from the thread that [`control::Service`] runs.
+//! Nothing here blocks, apart from the thread that [`control::Service`] runs and the `sleep` methods.
 //!
 //! ```
 //! use ringspan_proto::memory::Region;
@@ -31,12 +32,13 @@ mod roster;
 mod shm;
 mod tag;
 mod tcp;
+pub mod tree;
 mod verbs;
 
 pub use error::{Error, Result};
 pub use filter::NameFilter;
 pub use fork::{Generation, Stream};
-pub use link::{Arrival, Mover, Sent, Transfer};
+pub use link::{Arrival, Mover, Sent, Switch, Transfer};
 pub use mesh::{Channel, Links, Mesh, Route};
 pub use roster::{Card, JobId, Roster};
 pub use shm::Mailbox;

@@ -27,6 +27,16 @@ pub(crate) mod control {
     pub(crate) const FRAME_BYTES: usize = 64 << 10;
 }
 
+/// Limits of aggregation trees.
+pub mod tree {
+    /// The most trees that share a job's messages.
+    pub const MAX_TREES: usize = 8;
+    /// The most children of one node.
+    pub const MAX_CHILDREN: u32 = 256;
+    /// The longest message between a node and its child.
+    pub const PIECE_BYTES: u64 = super::verbs::CHUNK_BYTES;
+}
+
 /// Limits of the shared-memory link.
 pub(crate) mod shm {
     /// Cells in each direction of a connection.

@@ -4,6 +4,7 @@
 //! a message a prefix at a time, as its bytes become ready, and the link cuts it into chunks.
 
 use std::collections::VecDeque;
+use std::os::fd::BorrowedFd;
 
 use crate::error::violation;
 use crate::limits::{CUT_BYTES, to_usize};
@@ -76,6 +77,43 @@ pub trait Mover {
     ///
     /// As for [`std::ptr::copy_nonoverlapping`].
     unsafe fn copy(&mut self, to: *mut u8, from: *const u8, bytes: usize, streaming: bool);
+}
+
+/// A link to a tree that something other than a [`crate::Mesh`] serves, such as a switch's library.
+/// It copies all payload, and so never holds on to the caller's memory.
+pub trait Switch: Send {
+    /// As [`crate::Mesh::send`], giving the number of bytes taken.
+    ///
+    /// # Errors
+    ///
+    /// If the switch has failed.
+    ///
+    /// # Safety
+    ///
+    /// As for [`crate::Mesh::send`].
+    unsafe fn send(
+        &mut self,
+        transfer: &Transfer<'_>,
+        offset: u64,
+        ready: u64,
+        mover: &mut dyn Mover,
+    ) -> Result<Option<u64>>;
+
+    /// The whole of the next message, if it has come. It stays readable until `release`.
+    ///
+    /// # Errors
+    ///
+    /// If the switch has failed.
+    fn peek(&mut self) -> Result<Option<*const u8>>;
+
+    /// Finishes with that message.
+    fn release(&mut self);
+
+    /// Has the next news make [`Switch::fd`] readable.
+    fn arm(&self);
+
+    /// What to sleep on.
+    fn fd(&self) -> BorrowedFd<'_>;
 }
 
 /// Tracks which part of an outgoing stream is still being read from its source. `T` says what ends

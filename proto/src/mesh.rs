@@ -1,6 +1,6 @@
 //! All links of one rank, behind one interface.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, VecDeque};
 use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 use std::time::Duration;
@@ -13,9 +13,11 @@ use crate::limits::{EAGER_BYTES, to_usize};
 use crate::memory::{Memory, Region};
 use crate::shm::ShmLink;
 use crate::tcp::TcpLink;
+use crate::tree;
 use crate::verbs::VerbsLink;
 use crate::{
-    Arrival, Error, Lane, Mailbox, Mover, Nic, Note, Result, Roster, Sent, Stream, Transfer,
+    Arrival, Error, Lane, Mailbox, Mover, Nic, Note, Result, Roster, Sent, Stream, Switch, Tag,
+    Transfer,
 };
 
 /// A kind of link.
@@ -27,6 +29,8 @@ pub enum Route {
     Verbs,
     /// TCP.
     Tcp,
+    /// A [`Switch`].
+    Switch,
 }
 
 /// An open connection to one peer.
@@ -37,6 +41,11 @@ pub struct Channel {
 }
 
 impl Channel {
+    /// The kind of link that it is on.
+    pub fn route(self) -> Route {
+        self.route
+    }
+
     /// Whether the receiver of a message of this length must [`Mesh::grant`] it.
     pub fn needs_grants(self, bytes: u64) -> bool {
         self.route == Route::Verbs && bytes > EAGER_BYTES
@@ -62,6 +71,7 @@ pub struct Mesh {
     shm: Option<ShmLink>,
     verbs: Option<VerbsLink>,
     tcp: TcpLink,
+    switch: Option<Box<dyn Switch>>,
     dials: Vec<(u32, Lane)>,
 }
 
@@ -81,6 +91,7 @@ impl Mesh {
             shm: mailbox.map(|mailbox| ShmLink::new(mailbox, Arc::clone(&roster), rank)),
             verbs: (!nics.is_empty()).then(|| VerbsLink::new(nics, pairs_per_nic)).transpose()?,
             tcp: TcpLink::default(),
+            switch: None,
             dials: Vec::new(),
             roster,
         })
@@ -116,13 +127,55 @@ impl Mesh {
             return Ok(*channel);
         }
         let route = self.route(peer);
+        self.dials.extend((route == Route::Tcp && self.rank < peer).then_some((peer, lane)));
+        self.open(peer, lane, route)
+    }
+
+    /// Opens the connection to a [tree's link](crate::tree::peer), which the caller completes.
+    pub(crate) fn attach(&mut self, peer: u32, route: Route) -> Result<Channel> {
+        self.open(peer, Lane::Collective, route)
+    }
+
+    /// Makes a switch the [first tree](crate::tree::peer), or with `None` lets go of it.
+    pub fn set_switch(&mut self, switch: Option<Box<dyn Switch>>) {
+        let channel = Channel { route: Route::Switch, index: 0 };
+        self.channels
+            .extend(switch.is_some().then_some(((tree::peer(0), Lane::Collective), channel)));
+        self.switch = switch;
+    }
+
+    /// Connects two meshes on one thread by queue pairs, for a simulated tree. Each is the given peer
+    /// in the other.
+    ///
+    /// # Errors
+    ///
+    /// If a device refuses the queue pairs.
+    #[cfg(feature = "sim")]
+    pub fn join(ends: [(&mut Mesh, u32); 2]) -> Result<[Channel; 2]> {
+        let [(a, a_in_b), (b, b_in_a)] = ends;
+        let channels = [a.attach(b_in_a, Route::Verbs)?, b.attach(a_in_b, Route::Verbs)?];
+        for _ in 0..2 {
+            let lane = Lane::Collective;
+            a.take_notes(b_in_a).into_iter().try_for_each(|it| b.handle_note(a_in_b, lane, it))?;
+            b.take_notes(a_in_b).into_iter().try_for_each(|it| a.handle_note(b_in_a, lane, it))?;
+        }
+        Ok(channels)
+    }
+
+    /// The steps of a tree's link, which do not go through the control plane.
+    pub(crate) fn take_notes(&mut self, peer: u32) -> Vec<Note> {
+        let Some(verbs) = &mut self.verbs else { return Vec::new() };
+        let (taken, rest): (VecDeque<_>, _) = verbs.notes.drain(..).partition(|it| it.0 == peer);
+        verbs.notes = rest;
+        taken.into_iter().map(|(_, _, note)| note).collect()
+    }
+
+    fn open(&mut self, peer: u32, lane: Lane, route: Route) -> Result<Channel> {
         let index = match route {
             Route::Shm => self.shm().open(peer, lane)?,
             Route::Verbs => self.verbs().open(peer, lane)?,
-            Route::Tcp => {
-                self.dials.extend((self.rank < peer).then_some((peer, lane)));
-                self.tcp.open(peer, lane)
-            }
+            Route::Tcp => self.tcp.open(peer, lane),
+            Route::Switch => 0,
         };
         Ok(*self.channels.entry((peer, lane)).or_insert(Channel { route, index }))
     }
@@ -135,6 +188,10 @@ impl Mesh {
     #[inline]
     fn verbs(&mut self) -> &mut VerbsLink {
         self.verbs.as_mut().expect(OPEN)
+    }
+
+    fn switch(&mut self) -> &mut dyn Switch {
+        self.switch.as_deref_mut().expect(OPEN)
     }
 
     /// Whether some peer is reached through shared memory.
@@ -249,6 +306,10 @@ impl Mesh {
                 Route::Shm => self.shm().send(channel.index, transfer, offset, ready, mover),
                 Route::Verbs => self.verbs().send(channel.index, transfer, offset, ready, mover),
                 Route::Tcp => self.tcp.connection(channel.index).send(transfer, offset, ready),
+                Route::Switch => {
+                    let taken = self.switch().send(transfer, offset, ready, mover)?;
+                    Ok(taken.map(|bytes| Sent { bytes, position: 0 }))
+                }
             }
         }
     }
@@ -263,7 +324,7 @@ impl Mesh {
         match channel.route {
             Route::Shm => Ok(self.shm().released(channel.index)),
             Route::Verbs => self.verbs().released(channel.index),
-            Route::Tcp => Ok(0),
+            Route::Tcp | Route::Switch => Ok(0),
         }
     }
 
@@ -314,7 +375,24 @@ impl Mesh {
                 Route::Shm => self.shm().recv(channel.index, transfer, offset, writable),
                 Route::Verbs => self.verbs().recv(channel.index, transfer, offset, writable),
                 Route::Tcp => self.tcp.connection(channel.index).recv(transfer, offset, writable),
+                Route::Switch => {
+                    let data = self.switch().peek()?.filter(|_| writable == transfer.bytes);
+                    Ok(data.map(|data| Arrival { bytes: transfer.bytes, data: Some(data) }))
+                }
             }
+        }
+    }
+
+    /// The tag of the next message on a tree's link, once it has come. It must be a short one.
+    ///
+    /// # Errors
+    ///
+    /// If the link has failed.
+    pub fn next_tag(&mut self, channel: Channel) -> Result<Option<Tag>> {
+        match channel.route {
+            Route::Verbs => self.verbs().next_tag(channel.index),
+            Route::Tcp => self.tcp.connection(channel.index).next_tag(),
+            Route::Shm | Route::Switch => Ok(None),
         }
     }
 
@@ -332,6 +410,10 @@ impl Mesh {
                 self.tcp.connection(channel.index).release();
                 Ok(())
             }
+            Route::Switch => {
+                self.switch().release();
+                Ok(())
+            }
         }
     }
 
@@ -347,7 +429,7 @@ impl Mesh {
     /// count, and neither does a link that has failed. Nothing can be received after this.
     pub fn poll_drained(&mut self, is_gone: impl Fn(u32) -> bool) -> bool {
         let verbs = self.verbs.as_mut();
-        self.tcp.poll_drained()
+        self.tcp.poll_drained(&is_gone)
             & verbs.is_none_or(|verbs| verbs.poll_drained(is_gone).unwrap_or(true))
     }
 
@@ -359,6 +441,7 @@ impl Mesh {
     /// If a link has failed.
     pub fn arm(&mut self) -> Result<()> {
         self.tcp.arm();
+        self.switch.iter().for_each(|switch| switch.arm());
         self.shm.as_mut().map_or(Ok(()), ShmLink::arm)?;
         self.verbs.as_mut().map_or(Ok(()), VerbsLink::arm)
     }
@@ -369,27 +452,7 @@ impl Mesh {
     ///
     /// If the system refuses to wait.
     pub fn sleep(&self, also: BorrowedFd<'_>, most: Duration) -> Result<()> {
-        let most = most.min(self.shm.as_ref().map_or(most, ShmLink::sleep_limit));
-        let links =
-            self.shm.iter().map(ShmLink::fd).chain(self.verbs.iter().flat_map(VerbsLink::fds));
-        let mut fds = links
-            .chain([also])
-            .map(|fd| PollFd::new(fd, PollFlags::POLLIN))
-            .chain(self.tcp.interests());
-        // Enough for all but a wide exchange over TCP, which can afford an allocation.
-        let mut few: [_; 32] = std::array::from_fn(|_| PollFd::new(also, PollFlags::empty()));
-        let count = few.iter_mut().zip(&mut fds).map(|(place, fd)| *place = fd).count();
-        let mut many: Vec<_> = fds.collect();
-        let fds = if many.is_empty() {
-            &mut few[..count]
-        } else {
-            many.extend(few);
-            &mut many
-        };
-        match ppoll(fds, Some(most.into()), None) {
-            Err(nix::Error::EINTR) => Ok(()),
-            waited => waited.map(drop).during("wait for the links"),
-        }
+        sleep(Some(self), [also].into_iter(), most)
     }
 
     /// Spares peers the cost of waking a rank that no longer sleeps.
@@ -412,7 +475,40 @@ impl Mesh {
 
     /// Frees all that an aborted mesh holds, and gives up its mailbox for another to use.
     pub fn close(&mut self) -> Option<Mailbox> {
-        (self.channels, self.verbs, self.tcp, self.dials) = Default::default();
+        (self.channels, self.verbs, self.tcp, self.switch, self.dials) = Default::default();
         self.shm.take().map(|shm| shm.mailbox)
+    }
+}
+
+/// As [`Mesh::sleep`], on any number of other descriptors.
+pub(crate) fn sleep<'a>(
+    mesh: Option<&'a Mesh>,
+    others: impl Iterator<Item = BorrowedFd<'a>>,
+    most: Duration,
+) -> Result<()> {
+    let shm = mesh.and_then(|mesh| mesh.shm.as_ref());
+    let most = most.min(shm.map_or(most, ShmLink::sleep_limit));
+    let verbs = mesh.into_iter().flat_map(|mesh| &mesh.verbs).flat_map(VerbsLink::fds);
+    let switch = mesh.into_iter().flat_map(|mesh| &mesh.switch).map(|switch| switch.fd());
+    let mut fds = (others.chain(shm.map(ShmLink::fd)).chain(verbs).chain(switch))
+        .map(|fd| PollFd::new(fd, PollFlags::POLLIN))
+        .chain(mesh.into_iter().flat_map(|mesh| mesh.tcp.interests()));
+    let Some(first) = fds.next() else {
+        std::thread::sleep(most);
+        return Ok(());
+    };
+    // Enough for all but a wide exchange over TCP, which can afford an allocation.
+    let mut few: [_; 32] = std::array::from_fn(|_| first.clone());
+    let count = 1 + few[1..].iter_mut().zip(&mut fds).map(|(place, fd)| *place = fd).count();
+    let mut many: Vec<_> = fds.collect();
+    let fds = if many.is_empty() {
+        &mut few[..count]
+    } else {
+        many.extend(few);
+        &mut many
+    };
+    match ppoll(fds, Some(most.into()), None) {
+        Err(nix::Error::EINTR) => Ok(()),
+        waited => waited.map(drop).during("wait for the links"),
     }
 }

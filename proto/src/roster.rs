@@ -20,6 +20,8 @@ pub struct Card {
     pub node: Option<(u64, u64)>,
     /// The combined rate of its NICs in Gb/s, or why it has none.
     pub rdma_gbps: Result<u32, String>,
+    /// Whether its fabric may have switches that aggregate.
+    pub may_offload: bool,
 }
 
 impl Card {
@@ -31,6 +33,7 @@ impl Card {
             pid: std::process::id(),
             node,
             rdma_gbps,
+            may_offload: false,
         }
     }
 }

@@ -85,9 +85,10 @@ impl TcpLink {
     /// Whether all that was written has left for its peer. The kernel gives up on a closed socket
     /// whose receiver is late. Input is thrown away, so that two leaving ranks do not wait for each
     /// other, and since closing a socket with unread input resets it.
-    pub(crate) fn poll_drained(&mut self) -> bool {
+    pub(crate) fn poll_drained(&mut self, is_gone: impl Fn(u32) -> bool) -> bool {
         let mut drained = true;
-        for Connection { stream, inbox, .. } in &mut self.connections {
+        for (_, index) in self.by_peer.iter().filter(|((peer, _), _)| !is_gone(*peer)) {
+            let Connection { stream, inbox, .. } = &mut self.connections[*index];
             let Some(stream) = stream else { continue };
             let ended = match stream.read(inbox) {
                 Ok(bytes) => bytes == 0,
@@ -188,6 +189,12 @@ impl Connection {
         let last = offset + bytes == transfer.bytes;
         self.held = (if buffered { to_usize(bytes) } else { 0 }, last);
         Ok((bytes > 0 || last).then_some(Arrival { bytes, data }))
+    }
+
+    pub(crate) fn next_tag(&mut self) -> Result<Option<Tag>> {
+        self.fill(HEADER_BYTES)?;
+        let header = self.inbox[..self.tail].get(..HEADER_BYTES);
+        Ok(header.map(|header| bytemuck::pod_read_unaligned::<Header>(header).tag))
     }
 
     pub(crate) fn release(&mut self) {

@@ -16,7 +16,9 @@ mod value;
 pub use array::{Array, Kind};
 pub use checker::{Checker, Move, Reduce};
 pub use disagreements::DISAGREEMENTS;
-pub use rig::{Job, Rig, Start, exit_rank, is_emulated, partition, report, seed, signal_self};
+pub use rig::{
+    Job, Rig, Start, Tree, exit_rank, is_emulated, partition, report, seed, signal_self,
+};
 pub use value::{Float, Value, assert_same, mix, pattern};
 
 /// Makes a module of tests from each `fn(Rig)`, with one test for each rig whose ranks are

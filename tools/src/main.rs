@@ -1,4 +1,5 @@
-//! The `ringspan` command: a launcher for local ranks, and measured and modelled benchmarks.
+//! The `ringspan` command: a launcher for local ranks, measured and modelled benchmarks, and an
+//! aggregation node.
 //!
 //! ```text
 //! ringspan run --ranks 4 -- ./my-program
@@ -6,6 +7,7 @@
 //! ringspan sim allreduce --ranks 64
 //! ```
 
+mod aggregator;
 mod bench;
 mod launch;
 mod log;
@@ -36,6 +38,8 @@ enum Command {
     Bench(Box<bench::BenchArgs>),
     /// Model the time of a collective on a simulated cluster
     Sim(Box<sim::SimArgs>),
+    /// Run an aggregation node, which reduces what ranks and other nodes send it
+    Aggregator(aggregator::AggregatorArgs),
 }
 
 fn main() -> ExitCode {
@@ -43,6 +47,7 @@ fn main() -> ExitCode {
         Command::Run(args) => launch::run(args),
         Command::Bench(args) => bench::run(&args),
         Command::Sim(args) => sim::run(&args),
+        Command::Aggregator(args) => aggregator::run(&args),
     };
     ExitCode::from(exit_status(outcome))
 }

@@ -75,8 +75,20 @@ fn is_mistyped(ours: &str, key: &OsStr, value: &OsStr) -> bool {
 
 pub(crate) fn read(variables: impl IntoIterator<Item = (OsString, OsString)>) -> Result<Config> {
     let env = Environment(variables.into_iter().collect());
+    let config = settings(&env, env.place()?)?;
+    if config.size > 1 {
+        config.root(None)?;
+    }
+    Ok(config)
+}
+
+/// The settings of a process that is no rank, whatever job its environment belongs to.
+pub(crate) fn read_outside_a_group() -> Result<Config> {
+    settings(&Environment(std::env::vars_os().collect()), (0, 1))
+}
+
+fn settings(env: &Environment, (rank, size): (usize, usize)) -> Result<Config> {
     let text = |name| env.get(name, |text| Ok(text.to_owned())).map(Option::unwrap_or_default);
-    let (rank, size) = env.place()?;
     let defaults = Config::new(rank, size, text("RINGSPAN_ADDR")?);
     let algorithm =
         |text: &str| (!text.eq_ignore_ascii_case("auto")).then(|| text.parse()).transpose();
@@ -89,6 +101,8 @@ pub(crate) fn read(variables: impl IntoIterator<Item = (OsString, OsString)>) ->
         ports: env.get("RINGSPAN_PORTS", ports)?,
         reproducible: env.get("RINGSPAN_REPRODUCIBLE", switch)?.unwrap_or_default(),
         algorithm: env.get("RINGSPAN_ALGORITHM", algorithm)?.flatten(),
+        aggregation: env.get("RINGSPAN_AGGREGATION", str::parse)?.unwrap_or_default(),
+        sharp_shim: env.get("RINGSPAN_SHARP_SHIM", |path| Ok(path.into()))?,
         queue_pairs: env.get("RINGSPAN_QUEUE_PAIRS", number)?.unwrap_or(defaults.queue_pairs),
         gid_index: env.get("RINGSPAN_GID_INDEX", number)?,
         pkey: env.get("RINGSPAN_PKEY", number)?,
@@ -100,9 +114,6 @@ pub(crate) fn read(variables: impl IntoIterator<Item = (OsString, OsString)>) ->
     config.seat()?;
     config.interfaces()?;
     config.device_filter()?;
-    if size > 1 {
-        config.root(None)?;
-    }
     Ok(config)
 }
 
@@ -160,12 +171,14 @@ mod tests {
             ("PORTS", "5000 - 5010"),
             ("REPRODUCIBLE", "True"),
             ("ALGORITHM", "AUTO"),
+            ("AGGREGATION", " Leaf-1:7 , [::1]:8, "),
             ("PKEY", "0x8001"),
             ("GID_INDEX", ""),
         ])
         .unwrap();
         assert_eq!((config.rank, config.size, &*config.addr), (1, 2, "node-a:29400"));
         assert_eq!(config.timeout, Duration::from_millis(1500));
+        assert_eq!(config.aggregation.to_string(), "Leaf-1:7,[::1]:8");
         assert_eq!(config.transport.to_string(), "shm,verbs");
         assert_eq!((config.ports, config.reproducible), (Some(5000..=5010), true));
         assert_eq!((config.algorithm, config.pkey, config.gid_index), (None, Some(0x8001), None));
@@ -215,6 +228,9 @@ mod tests {
             ("PORTS", "70000"),
             ("REPRODUCIBLE", "2"),
             ("ALGORITHM", "fast"),
+            ("AGGREGATION", "shrap"),
+            ("AGGREGATION", "a:1,b"),
+            ("AGGREGATION", ","),
             ("QUEUE_PAIRS", "0"),
             ("GID_INDEX", "256"),
             ("SERVICE_LEVEL", "16"),

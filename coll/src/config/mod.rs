@@ -1,13 +1,16 @@
 //! The settings of a communicator.
 
+mod aggregation;
 pub(crate) mod env;
 mod transport;
 
 use std::fmt;
 use std::net::TcpListener;
 use std::ops::RangeInclusive;
+use std::path::PathBuf;
 use std::time::Duration;
 
+pub use aggregation::Aggregation;
 use ringspan_proto::NameFilter;
 use ringspan_proto::control::{Address, Interfaces};
 use ringspan_proto::limits::{MAX_PATHS, MAX_RANKS};
@@ -18,7 +21,8 @@ use crate::call::Seat;
 use crate::{Algorithm, Error, Result};
 
 /// The settings of a communicator. Each field names the variable that [`Config::from_env`] reads it
-/// from. `size`, `transport`, `reproducible` and `algorithm` must be the same on every rank.
+/// from. `size`, `transport`, `reproducible`, `algorithm` and the kind of `aggregation` must be the
+/// same on every rank.
 #[derive(Clone)]
 #[non_exhaustive]
 pub struct Config {
@@ -46,6 +50,11 @@ pub struct Config {
     pub reproducible: bool,
     /// `RINGSPAN_ALGORITHM`: use this for every call that it can serve.
     pub algorithm: Option<Algorithm>,
+    /// `RINGSPAN_AGGREGATION`: the trees through which collectives may run.
+    pub aggregation: Aggregation,
+    /// `RINGSPAN_SHARP_SHIM`: the path of `libringspan_sharp.so`. By default it is looked for as any
+    /// library is, if every rank is on InfiniBand.
+    pub sharp_shim: Option<PathBuf>,
     /// `RINGSPAN_QUEUE_PAIRS`: queue pairs that a connection has on each NIC, from 1 to 16. More
     /// than one spreads a transfer over the routes of a fabric.
     pub queue_pairs: usize,
@@ -84,6 +93,8 @@ impl Config {
             ports: None,
             reproducible: false,
             algorithm: None,
+            aggregation: Aggregation::Auto,
+            sharp_shim: None,
             queue_pairs: 1,
             gid_index: None,
             pkey: None,
@@ -133,6 +144,9 @@ impl Config {
         if self.timeout.is_zero() {
             return Err(setting("RINGSPAN_TIMEOUT", 0, "it must be above 0; `inf` waits for ever"));
         }
+        self.aggregation
+            .nodes()
+            .map_err(|why| setting("RINGSPAN_AGGREGATION", &self.aggregation, why))?;
         Ok(Seat { rank, size, reproducible: self.reproducible })
     }
 
@@ -172,6 +186,7 @@ impl Config {
             ("RINGSPAN_TRANSPORT", self.transport.to_string()),
             ("RINGSPAN_REPRODUCIBLE", u8::from(self.reproducible).to_string()),
             ("RINGSPAN_ALGORITHM", self.algorithm.map_or("auto".into(), |it| it.to_string())),
+            ("RINGSPAN_AGGREGATION", self.aggregation.kind()),
         ];
         settings.map(|(name, value)| (name.to_owned(), value)).into()
     }
@@ -191,6 +206,8 @@ impl fmt::Debug for Config {
             .field("ports", &self.ports)
             .field("reproducible", &self.reproducible)
             .field("algorithm", &self.algorithm)
+            .field("aggregation", &self.aggregation)
+            .field("sharp_shim", &self.sharp_shim)
             .field("queue_pairs", &self.queue_pairs)
             .field("port", &self.port_options())
             .finish_non_exhaustive()

@@ -84,7 +84,7 @@ impl Executor for Cpu {
 }
 
 /// Lets a link fill its slots through the executor.
-pub(super) struct Stager<'a, E>(pub(super) &'a mut E, pub(super) &'a mut Stats);
+pub(crate) struct Stager<'a, E>(pub(crate) &'a mut E, pub(crate) &'a mut Stats);
 
 impl<E: Executor> Mover for Stager<'_, E> {
     #[inline]

@@ -12,11 +12,8 @@ mod window;
 
 use std::sync::Arc;
 
-use executor::Stager;
 pub use executor::Stats;
-#[cfg(feature = "sim")]
-pub(crate) use executor::Typed;
-pub(crate) use executor::{Cpu, Executor};
+pub(crate) use executor::{Cpu, Executor, Stager, Typed};
 pub(crate) use frame::Tags;
 use frame::{Frame, Memories};
 use ringspan_proto::limits::to_usize;
@@ -116,6 +113,15 @@ impl<E: Executor> Engine<E> {
         })
     }
 
+    pub(crate) fn topology(&self) -> &Arc<Topology> {
+        &self.topology
+    }
+
+    /// Forgets all calls so far.
+    pub(crate) fn reset(&mut self) {
+        (self.schedule, self.stats) = Default::default();
+    }
+
     pub(crate) fn algorithm(&self) -> Option<Algorithm> {
         self.schedule.as_ref().map(Schedule::algorithm)
     }
@@ -132,7 +138,8 @@ impl<E: Executor> Engine<E> {
         tags: Tags,
         mesh: &mut Mesh,
     ) -> Result<bool, Box<Fault>> {
-        self.schedule = Some(self.table.schedule(self.rank, call.shape, call.layout()));
+        self.schedule =
+            Some(self.table.schedule(self.rank, &call.digest, call.shape, call.layout()));
         (self.call, self.tags, self.resident) = (call, tags, None);
         self.steps.clear();
         (self.admitted, self.next_pass) = (0, 0);

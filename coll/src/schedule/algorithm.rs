@@ -36,6 +36,8 @@ pub enum Algorithm {
     Hierarchical,
     /// Several ranks of each node each take a slice of an allreduce to the other nodes.
     HierarchicalSliced,
+    /// One rank of each node talks to an [aggregation tree](crate::Aggregation).
+    Aggregation,
 }
 
 impl Algorithm {
@@ -54,6 +56,7 @@ impl Algorithm {
         Self::Dissemination,
         Self::Hierarchical,
         Self::HierarchicalSliced,
+        Self::Aggregation,
     ];
 
     fn name(self) -> &'static str {
@@ -71,6 +74,7 @@ impl Algorithm {
             Self::Dissemination => "dissemination",
             Self::Hierarchical => "hierarchical",
             Self::HierarchicalSliced => "hierarchical_sliced",
+            Self::Aggregation => "aggregation",
         }
     }
 }

@@ -280,6 +280,8 @@ pub(super) fn estimate(
         (ScatterAllGather, _) => flat.log_phase(bytes, false) + flat.circulant(bytes, false),
         (Pairwise, _) => flat.direct(bytes / ranks, false),
         (Dissemination, _) => flat.barrier(),
+        // A tree's time is in its offer.
+        (Aggregation, _) => f64::INFINITY,
     }
 }
 

@@ -8,6 +8,7 @@
 //! share, each place in that order holds at most one send and one receive of a rank, and those two
 //! never touch the same memory.
 
+mod aggregated;
 mod algorithm;
 #[cfg(test)]
 mod check;
@@ -19,6 +20,7 @@ mod doubling;
 mod group;
 mod hierarchy;
 mod network;
+mod offer;
 mod pairwise;
 mod plan;
 mod program;
@@ -26,13 +28,16 @@ mod ring;
 mod rooted;
 mod shape;
 mod step;
+mod stream;
 mod table;
 mod topology;
 mod tree;
 
 pub use algorithm::Algorithm;
+pub(crate) use offer::{Menu, Offer};
 pub(crate) use plan::Schedule;
 pub(crate) use shape::{Collective, Layout, Shape};
 pub(crate) use step::{Loc, Place, SCRATCH_BYTES, Step};
+pub(crate) use stream::{Framing, Piece, Stream};
 pub(crate) use table::Table;
 pub(crate) use topology::{LinkCost, Topology};

@@ -1,5 +1,6 @@
 //! Composes phases into the schedule of a call, and cuts it into passes that fit in scratch.
 
+use super::aggregated::{self, Aggregated};
 use super::algorithm::Algorithm::{self, *};
 use super::cut::{Cut, Shards, Span, fit, part};
 use super::doubling::{self, Reduction};
@@ -9,7 +10,8 @@ use super::program::{INPUT, OUTPUT, Program, SCRATCH, Slots};
 use super::rooted::{self, Relay};
 use super::shape::Collective::*;
 use super::shape::{Layout, Shape};
-use super::step::Step;
+use super::step::{SCRATCH_BYTES, Step};
+use super::stream::{Framing, Stream};
 use super::topology::Topology;
 use super::{circulant, cost, direct, pairwise, ring, tree};
 
@@ -39,6 +41,8 @@ pub(crate) struct Schedule {
     passes: u64,
     /// The data alone would not carry every digest to every rank.
     needs_barrier: bool,
+    /// For a call through a tree, how that cuts it.
+    framing: Option<Framing>,
 }
 
 impl Schedule {
@@ -96,7 +100,13 @@ impl Schedule {
             (Broadcast | Reduce | Gather | Scatter, _) => true,
             _ => shortest == 0,
         };
-        Schedule { algorithm, shape, rank, piece_elems, passes, needs_barrier }
+        Schedule { algorithm, shape, rank, piece_elems, passes, needs_barrier, framing: None }
+    }
+
+    pub(super) fn aggregated(size: u32, rank: u32, shape: Shape, framing: Framing) -> Schedule {
+        let passes = aggregated::parts(&Stream::new(shape, size, framing));
+        let (algorithm, framing) = (Aggregation, Some(framing));
+        Schedule { algorithm, shape, rank, piece_elems: 0, passes, needs_barrier: false, framing }
     }
 
     pub(crate) fn algorithm(&self) -> Algorithm {
@@ -116,6 +126,12 @@ impl Schedule {
         index: u64,
         steps: &mut Vec<Step>,
     ) {
+        if let Some(framing) = self.framing {
+            let stream = &Stream::new(self.shape, topology.size(), framing);
+            let scratch_elems = SCRATCH_BYTES / self.shape.scratch_elem_bytes();
+            return Aggregated { stream, topology, rank: self.rank, scratch_elems }
+                .part(index, steps);
+        }
         let p = &mut Program::new(Group::all(topology, self.rank), steps);
         let elems = self.shape.vector_elems(topology.size());
         let shards = Shards::new(&self.shape, layout);

@@ -52,6 +52,11 @@ impl<'a> Program<'a> {
         Program { group, steps: self.steps }
     }
 
+    /// Appends a step whose peer is outside the group.
+    pub(super) fn push(&mut self, step: Step) {
+        self.steps.push(step);
+    }
+
     /// Sends a range that the peer stores as it is.
     pub(super) fn send(&mut self, to: u32, elems: u64, from: Loc) {
         self.send_operand(to, elems, from, false);

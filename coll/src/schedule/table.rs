@@ -7,9 +7,12 @@
 use std::fmt;
 use std::sync::{Arc, OnceLock};
 
+use ringspan_proto::Digest;
+
 use super::algorithm::Algorithm::{self, *};
 use super::cost;
 use super::hierarchy::{self, REDUCE_SCATTER_COPIES};
+use super::offer::Offer;
 use super::plan::Schedule;
 use super::shape::Collective::{self, *};
 use super::shape::{Layout, Shape};
@@ -39,7 +42,7 @@ fn probes(and_next: bool) -> impl Iterator<Item = u64> {
     (2..=4).chain(quarters).flat_map(move |it| it..=it + u64::from(and_next && it >= 16))
 }
 
-/// The algorithms that are written for a collective. Of two that tie, the earlier wins.
+/// The host algorithms that are written for a collective. Of two that tie, the earlier wins.
 pub(super) fn algorithms(collective: Collective) -> &'static [Algorithm] {
     match collective {
         AllReduce => &[
@@ -70,8 +73,24 @@ pub(crate) struct Table {
     topology: Arc<Topology>,
     reproducible: bool,
     forced: Option<Algorithm>,
-    /// For each collective, with narrow and with wide partial results.
-    rows: [[OnceLock<Vec<Range>>; 2]; Collective::ALL.len()],
+    offer: Option<Offer>,
+    /// For each collective, with narrow and with wide partial results, without and with the tree.
+    rows: [[[OnceLock<Vec<Range>>; 2]; 2]; Collective::ALL.len()],
+}
+
+/// The calls that share a row of the table.
+#[derive(Clone, Copy)]
+struct Kind {
+    collective: Collective,
+    wide: bool,
+    /// The tree can serve them.
+    offered: bool,
+}
+
+impl Kind {
+    fn on_hosts(shape: &Shape) -> Kind {
+        Kind { collective: shape.collective, wide: shape.wide, offered: false }
+    }
 }
 
 impl Table {
@@ -80,42 +99,78 @@ impl Table {
         reproducible: bool,
         forced: Option<Algorithm>,
     ) -> Table {
-        Table { topology, reproducible, forced, rows: Default::default() }
+        Table { topology, reproducible, forced, offer: None, rows: Default::default() }
     }
 
+    /// All ranks must change these between the same two calls.
+    pub(crate) fn force(&mut self, algorithm: Option<Algorithm>) {
+        (self.forced, self.rows) = (algorithm, Default::default());
+    }
+
+    pub(crate) fn set_offer(&mut self, offer: Option<Offer>) {
+        (self.offer, self.rows) = (offer, Default::default());
+    }
+
+    /// The choice for a call that no tree can serve.
+    #[cfg(test)]
     pub(crate) fn choose(&self, shape: &Shape) -> Algorithm {
-        let (row, bytes) = (self.row(shape.collective, shape.wide), self.bytes(shape));
-        row[row.partition_point(|range| range.end < bytes)].algorithm
+        self.look_up(Kind::on_hosts(shape), shape)
     }
 
-    /// The algorithms that can serve a call, and so can be forced on it.
+    /// The algorithms that can serve such a call, and so can be forced on it.
     #[cfg(test)]
     pub(crate) fn candidates(&self, shape: &Shape) -> Vec<Algorithm> {
-        self.serving(shape.collective, self.bytes(shape), shape.wide).collect()
+        self.serving(Kind::on_hosts(shape), self.bytes(shape)).collect()
     }
 
-    pub(crate) fn schedule(&self, rank: u32, shape: Shape, layout: Layout<'_>) -> Schedule {
-        Schedule::new(self.choose(&shape), &self.topology, SCRATCH_BYTES, rank, shape, layout)
+    pub(crate) fn schedule(
+        &self,
+        rank: u32,
+        digest: &Digest,
+        shape: Shape,
+        layout: Layout<'_>,
+    ) -> Schedule {
+        let serves = |it: &&Offer| it.menu.has(shape.collective) && it.menu.computes(digest);
+        let offer = self.offer.as_ref().filter(serves);
+        let kind = Kind { offered: offer.is_some(), ..Kind::on_hosts(&shape) };
+        match (self.look_up(kind, &shape), offer) {
+            (Aggregation, Some(offer)) => {
+                Schedule::aggregated(self.topology.size(), rank, shape, offer.framing)
+            }
+            (algorithm, _) => {
+                Schedule::new(algorithm, &self.topology, SCRATCH_BYTES, rank, shape, layout)
+            }
+        }
+    }
+
+    /// The model's time for an allreduce on the hosts.
+    pub(crate) fn host_time(&self, bytes: u64) -> f64 {
+        let kind = Kind { collective: AllReduce, wide: false, offered: false };
+        self.cost(kind, self.best(kind, bytes), bytes)
+    }
+
+    fn look_up(&self, kind: Kind, shape: &Shape) -> Algorithm {
+        let (row, bytes) = (self.row(kind), self.bytes(shape));
+        row[row.partition_point(|range| range.end < bytes)].algorithm
     }
 
     fn bytes(&self, shape: &Shape) -> u64 {
         shape.vector_elems(self.topology.size()).saturating_mul(shape.elem_bytes)
     }
 
-    fn row(&self, collective: Collective, wide: bool) -> &[Range] {
-        self.rows[collective as usize][usize::from(wide)]
-            .get_or_init(|| self.ranges(collective, wide))
+    fn row(&self, kind: Kind) -> &[Range] {
+        self.rows[kind.collective as usize][usize::from(kind.wide)][usize::from(kind.offered)]
+            .get_or_init(|| self.ranges(kind))
     }
 
-    fn ranges(&self, collective: Collective, wide: bool) -> Vec<Range> {
+    fn ranges(&self, kind: Kind) -> Vec<Range> {
         let is_close = cost::is_close(&self.topology);
-        let best = |bytes| self.best(collective, bytes, wide);
-        let (mut row, mut reached, mut algorithm) = (Vec::new(), 1, best(1));
+        let (mut row, mut reached, mut algorithm) = (Vec::new(), 1, self.best(kind, 1));
         for probe in probes(is_close) {
-            let at_probe = best(probe);
+            let at_probe = self.best(kind, probe);
             while algorithm != at_probe {
                 let (end, next) = match is_close {
-                    true => self.cross_over(collective, wide, algorithm, reached, probe),
+                    true => self.cross_over(kind, algorithm, reached, probe),
                     false => (reached, at_probe),
                 };
                 row.push(Range { end, algorithm });
@@ -127,33 +182,33 @@ impl Table {
         row
     }
 
+    fn cost(&self, Kind { collective, wide, .. }: Kind, algorithm: Algorithm, bytes: u64) -> f64 {
+        match self.offer.as_ref().filter(|_| algorithm == Aggregation) {
+            Some(offer) => offer.estimate(collective, bytes, self.topology.size(), wide),
+            None => cost::estimate(&self.topology, algorithm, collective, bytes, wide),
+        }
+    }
+
     /// Where to end the range of `algorithm`, which is taken at `from` and is not the best at `to`,
     /// and what follows it.
-    fn cross_over(
-        &self,
-        collective: Collective,
-        wide: bool,
-        algorithm: Algorithm,
-        from: u64,
-        to: u64,
-    ) -> (u64, Algorithm) {
+    fn cross_over(&self, kind: Kind, algorithm: Algorithm, from: u64, to: u64) -> (u64, Algorithm) {
         let (mut last, mut beyond) = (from, to);
         while beyond - last > 1 {
             let middle = last.midpoint(beyond);
-            let wins = self.best(collective, middle, wide) == algorithm;
+            let wins = self.best(kind, middle) == algorithm;
             *(if wins { &mut last } else { &mut beyond }) = middle;
         }
-        let next = self.best(collective, beyond, wide);
+        let next = self.best(kind, beyond);
         let dropped = (last.ilog2() + 1).saturating_sub(ROUND_END.0);
         let round = last >> dropped << dropped;
-        let cost = |it, bytes| cost::estimate(&self.topology, it, collective, bytes, wide);
+        let cost = |it, bytes| self.cost(kind, it, bytes);
         let is_near = |bytes| cost(next, bytes) <= ROUND_END.1 * cost(algorithm, bytes);
         (if round >= from && is_near(round + 1) && is_near(last) { round } else { last }, next)
     }
 
-    fn best(&self, collective: Collective, bytes: u64, wide: bool) -> Algorithm {
-        let serving = || self.serving(collective, bytes, wide);
-        let cost = |algorithm| cost::estimate(&self.topology, algorithm, collective, bytes, wide);
+    fn best(&self, kind: Kind, bytes: u64) -> Algorithm {
+        let serving = || self.serving(kind, bytes);
+        let cost = |algorithm| self.cost(kind, algorithm, bytes);
         // Rounding must not decide between algorithms that take the same steps.
         let cheaper = |best: (Algorithm, f64), next: (Algorithm, f64)| {
             if next.1 < best.1 * (1.0 - 1e-9) { next } else { best }
@@ -164,18 +219,15 @@ impl Table {
             .expect("every collective has an algorithm without conditions")
     }
 
-    fn serving(
-        &self,
-        collective: Collective,
-        bytes: u64,
-        wide: bool,
-    ) -> impl Iterator<Item = Algorithm> {
+    fn serving(&self, kind: Kind, bytes: u64) -> impl Iterator<Item = Algorithm> {
+        let Kind { collective, wide, offered } = kind;
         let topology = &*self.topology;
         let (size, reduces) = (topology.size(), collective.reduces());
         let layered = topology.nodes() > 1 && topology.largest_node > 1;
         // Two contributions have only one sum.
         let any_order = !(self.reproducible && reduces) || size <= 2;
-        algorithms(collective).iter().copied().filter(move |algorithm| match algorithm {
+        algorithms(collective).iter().copied().chain([Aggregation]).filter(move |it| match it {
+            Aggregation => offered,
             RecursiveDoubling | HalvingDoubling | Knomial | Pairwise | Dissemination => true,
             OneShot | TwoShot => topology.nodes() == 1 && size <= MAX_DIRECT_RANKS,
             Ring | DoubleTree | ScatterAllGather => any_order,
@@ -197,12 +249,14 @@ impl Table {
 impl fmt::Display for Table {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         for collective in Collective::ALL {
-            let narrow = self.row(collective, false);
+            let offered = self.offer.as_ref().is_some_and(|offer| offer.menu.has(collective));
+            let row = |wide| self.row(Kind { collective, wide, offered });
+            let narrow = row(false);
             writeln!(f, "{}", collective.name())?;
             write_row(f, if collective == Barrier { &narrow[..1] } else { narrow })?;
-            if collective.reduces() && self.row(collective, true) != narrow {
+            if collective.reduces() && row(true) != narrow {
                 writeln!(f, "{} with wide partial results", collective.name())?;
-                write_row(f, self.row(collective, true))?;
+                write_row(f, row(true))?;
             }
         }
         Ok(())

@@ -27,9 +27,9 @@ pub(crate) struct Topology {
     /// How many runs of consecutive ranks `order` has.
     pub(super) runs: u32,
     pub(super) smallest_node: u32,
-    pub(super) largest_node: u32,
+    pub(crate) largest_node: u32,
     pub(super) local: LinkCost,
-    pub(super) remote: LinkCost,
+    pub(crate) remote: LinkCost,
 }
 
 impl Topology {
@@ -73,7 +73,7 @@ impl Topology {
         self.starts[self.starts.len() - 1]
     }
 
-    pub(super) fn nodes(&self) -> u32 {
+    pub(crate) fn nodes(&self) -> u32 {
         index(self.starts.len() - 1)
     }
 
@@ -82,13 +82,24 @@ impl Topology {
     }
 
     /// The node of `rank`, and its index among that node's ranks.
-    pub(super) fn locate(&self, rank: u32) -> (u32, u32) {
+    pub(crate) fn locate(&self, rank: u32) -> (u32, u32) {
         let position = self.position(rank);
         let node = self.starts.partition_point(|&start| start <= position) - 1;
         (index(node), position - self.starts[node])
     }
 
-    pub(super) fn ranks_of(&self, node: u32) -> &[u32] {
+    /// The ranks of a node, if this rank is its lowest and so its leader, and otherwise none.
+    pub(crate) fn led_by(&self, rank: u32) -> &[u32] {
+        let (node, member) = self.locate(rank);
+        if member == 0 { self.ranks_of(node) } else { &[] }
+    }
+
+    /// The leader of the next node, or after the last of the first.
+    pub(crate) fn next_leader(&self, rank: u32) -> u32 {
+        self.ranks_of((self.locate(rank).0 + 1) % self.nodes())[0]
+    }
+
+    pub(crate) fn ranks_of(&self, node: u32) -> &[u32] {
         let node = node as usize;
         &self.order[self.starts[node] as usize..self.starts[node + 1] as usize]
     }

@@ -17,6 +17,8 @@ pub enum Fault {
     Kill(usize),
     /// Its process is stopped for this long.
     Stop(usize, Duration),
+    /// The whole host is paused for this long, which must be over 20 s.
+    Pause(usize, Duration),
     /// The port of this one of its NICs goes down.
     PortDown(usize, usize),
     /// These hosts lose their NICs, and their other network reaches only each other.
@@ -33,10 +35,13 @@ impl Cluster {
     pub(super) fn apply(&mut self, fault: Fault) {
         match fault {
             Fault::Kill(host) => self.end(host, Error::system("this rank was killed")),
-            Fault::Stop(host, time) => {
+            Fault::Stop(host, time) | Fault::Pause(host, time) => {
                 let until = self.now().saturating_add(time);
                 self.hosts[host].stopped_until = self.hosts[host].stopped_until.max(until);
-                self.network.stop(host, until);
+                match fault {
+                    Fault::Pause(..) => self.network.pause(host, until),
+                    _ => self.network.stop(host, until),
+                }
             }
             Fault::PortDown(host, nic) => {
                 self.fabric.set_port_active(&self.hosts[host].devices[nic], false);

@@ -18,6 +18,7 @@
 mod fault;
 mod model;
 mod start;
+mod switches;
 mod unbacked;
 
 use std::collections::{BTreeSet, VecDeque};
@@ -31,6 +32,7 @@ pub use model::{Options, Rates};
 use ringspan_proto::control::sim::Network;
 pub use ringspan_verbs::sim::{DeviceOptions, DeviceStats, Drive, Fabric, FabricOptions, Timing};
 pub use ringspan_verbs::{Device, LinkLayer};
+use switches::Switch;
 pub use unbacked::Unbacked;
 
 use crate::engine::Progress;
@@ -43,6 +45,7 @@ use crate::{Algorithm, Buffer, Error, Result, Stats};
 pub struct Cluster {
     options: Options,
     hosts: Vec<Host>,
+    switches: Vec<Switch>,
     /// The host of each rank. They differ once the job has shrunk.
     members: Vec<usize>,
     fabric: Fabric,
@@ -180,11 +183,23 @@ impl Cluster {
         let mut woken = std::mem::take(&mut self.woken);
         woken.clear();
         self.fabric.take_notified(&mut woken);
-        woken.iter_mut().for_each(|device| *device /= self.options.nics);
+        let has_news = !woken.is_empty();
+        // The switches' devices follow those of the hosts.
+        woken.retain_mut(|device| match device.checked_sub(self.hosts.len() * self.options.nics) {
+            Some(switch) => {
+                let failure = self.switches.get_mut(switch).and_then(Switch::run);
+                failure.iter().for_each(|reason| tracing::debug!("switch {switch}: {reason}"));
+                false
+            }
+            None => {
+                *device /= self.options.nics;
+                true
+            }
+        });
         self.network.take_notified(&mut woken);
         woken.iter().for_each(|index| self.wake(*index, now));
         self.woken = woken;
-        next.is_none() && self.woken.is_empty()
+        next.is_none() && !has_news && self.woken.is_empty()
     }
 
     fn wake(&mut self, index: usize, at: Duration) {

@@ -37,6 +37,8 @@ pub struct Options {
     pub first_call: u64,
     /// The speed of a rank's core.
     pub rates: Rates,
+    /// If set, the ranks are under a tree of switches that aggregate, each with this many children.
+    pub fan_in: Option<u32>,
     /// Faults, with their times from the beginning, which may lie in the start-up.
     pub faults: Vec<(Duration, Fault)>,
     /// Whether to look for transfers that use a call's output after it has returned.
@@ -58,6 +60,7 @@ impl Options {
             rendezvous: true,
             first_call: 1,
             rates: Rates::CPU,
+            fan_in: None,
             faults: Vec::new(),
             audit: false,
         }

@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use ringspan_proto::control::sim::Network;
 use ringspan_proto::control::{Abort, Command, Control, Event, Identity};
+use ringspan_proto::limits::tree::MAX_CHILDREN;
 use ringspan_proto::limits::{MAX_NICS, WIRE_VERSION};
 use ringspan_proto::{Card, Links, Roster};
 use ringspan_verbs::sim::{Drive, Fabric, FabricOptions};
@@ -38,6 +39,7 @@ impl Cluster {
         };
         let mut cluster = Cluster {
             hosts: (0..size).map(host).collect(),
+            switches: Vec::new(),
             members: (0..options.ranks).collect(),
             network: start_control(options, size),
             options: options.clone(),
@@ -62,6 +64,7 @@ impl Cluster {
                 seated => seated?,
             }
         }
+        options.fan_in.map(|fan_in| cluster.build_tree(fan_in)).transpose()?;
         Ok(cluster)
     }
 
@@ -205,6 +208,13 @@ impl Options {
         if !(1..=MAX_NICS).contains(&self.nics) {
             return Err(setting("nics", self.nics, format!("a rank has 1 to {MAX_NICS}")));
         }
+        if let Some(fan_in) = self.fan_in.filter(|it| !(2..=MAX_CHILDREN).contains(it)) {
+            return Err(setting(
+                "fan_in",
+                fan_in,
+                format!("a switch has 2 to {MAX_CHILDREN} children"),
+            ));
+        }
         for (name, rate) in [
             ("link_gbps", self.fabric.timing.link_gbps),
             ("copy_bytes_per_ns", self.rates.copy_bytes_per_ns),
@@ -228,6 +238,7 @@ fn start_control(options: &Options, size: u32) -> Network {
         pid: 1,
         node: None,
         rdma_gbps: Ok(gbps),
+        may_offload: false,
     };
     let roster = (!options.rendezvous)
         .then(|| Arc::new(Roster { job: [1; 16], cards: (0..size).map(card).collect() }));

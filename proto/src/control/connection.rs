@@ -129,6 +129,7 @@ impl Control {
             _ if connection.is_open() && purpose == Purpose::Poll => {
                 return self.poll_ended(id, Reply::Lost);
             }
+            Some(_) if connection.is_open() => Departure::Reset,
             _ if connection.is_open() || connection.redials == REDIALS => Departure::Died,
             _ => return self.redial(id, connection),
         };

@@ -70,6 +70,13 @@ pub enum Cause {
         /// The error.
         reason: String,
     },
+    /// An aggregation tree has failed.
+    Tree {
+        /// The node or the back end.
+        node: String,
+        /// The rest of a sentence about it.
+        reason: String,
+    },
     /// A rank's program has ended the job.
     Aborted {
         /// The rank.
@@ -112,12 +119,14 @@ pub enum Departure {
     Unreachable(String),
     /// It dropped its communicator as a panic unwound.
     Panicked,
+    /// Its connection was reset. It has died, or else its host has given up on this one.
+    Reset,
 }
 
 impl Departure {
     /// Whether the rank is known to take no further part in anything.
     pub fn is_exit(&self) -> bool {
-        !matches!(self, Departure::Unreachable(_))
+        !matches!(self, Departure::Unreachable(_) | Departure::Reset)
     }
 }
 

@@ -33,13 +33,17 @@ struct Expiry {
     after: Duration,
     /// When to name a silent peer.
     silence_at: Option<Duration>,
+    /// When to name a tree, since nobody has named a rank that it might be waiting for.
+    tree_at: Option<Duration>,
     /// When to conclude that there is no one to name, if the deadline was this rank's.
     deadlock_at: Option<Duration>,
 }
 
 impl Inquiry {
     pub(super) fn next_timeout(&self) -> Option<Duration> {
-        self.expiry.as_ref().and_then(|expiry| expiry.silence_at.or(expiry.deadlock_at))
+        self.expiry
+            .as_ref()
+            .and_then(|expiry| expiry.silence_at.or(expiry.tree_at).or(expiry.deadlock_at))
     }
 }
 
@@ -94,14 +98,14 @@ impl Control {
         let Some(wait) = wait else { return };
         let has_finished = wait.lane == Lane::Collective && !precedes(last_call, wait.tag.seq);
         match (&self.inquiry.expiry, has_finished) {
-            (Some(_), true) => {
+            (Some(_), true) if wait.tree.is_none() => {
                 let reason = "it finished the call, but its last message never arrived".to_owned();
                 self.fail_wait(Cause::Link { rank: peer, peer: Some(self.identity.rank), reason });
             }
             (&Some(Expiry { after, .. }), false) => {
                 self.fail_wait(Cause::Timeout { rank: peer, state: Stall::Late, after });
             }
-            (None, true) => {}
+            (_, true) => {}
             (None, false) => self.warn(peer, "has not made the call"),
         }
     }
@@ -123,8 +127,9 @@ impl Control {
     pub(super) fn expire(&mut self, after: Duration, ours: bool) {
         let silence_at = self.now.saturating_add(ANSWER_TIME);
         if self.inquiry.expiry.is_none() {
+            let tree_at = Some(silence_at.saturating_add(ANSWER_TIME / 2));
             self.inquiry.expiry =
-                Some(Expiry { after, silence_at: Some(silence_at), deadlock_at: None });
+                Some(Expiry { after, silence_at: Some(silence_at), tree_at, deadlock_at: None });
             self.flood(&Message::Expired(after));
         }
         if let Some(expiry) = self.inquiry.expiry.as_mut().filter(|_| ours) {
@@ -138,9 +143,16 @@ impl Control {
         let Some(expiry) = &mut self.inquiry.expiry else { return };
         let after = expiry.after;
         let silence = expiry.silence_at.take_if(|at| *at <= now).is_some();
+        let is_trees_turn = expiry.tree_at.take_if(|at| *at <= now).is_some();
         let deadlock = expiry.deadlock_at.take_if(|at| *at <= now).is_some();
         if let Some(rank) = self.silent_peer().filter(|_| silence || deadlock) {
             self.fail_wait(Cause::Timeout { rank, state: Stall::Silent, after });
+        } else if let Some(node) =
+            self.current_wait().filter(|_| is_trees_turn).and_then(|it| it.tree.clone())
+        {
+            let reason =
+                format!("has not answered in {after:?}, though all ranks have made the call");
+            self.fail_wait(Cause::Tree { node, reason });
         } else if let Some(wait) = self.inquiry.wait.as_ref().filter(|_| deadlock) {
             let rank = wait.peers.first().copied().unwrap_or(self.identity.rank);
             self.fail_wait(Cause::Timeout { rank, state: Stall::Waiting, after });

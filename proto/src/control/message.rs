@@ -73,7 +73,7 @@ pub(super) enum Message {
     Decided(Arc<Plan>),
 }
 
-pub(super) fn frame(value: &impl Serialize) -> Vec<u8> {
+pub(crate) fn frame(value: &impl Serialize) -> Vec<u8> {
     let mut bytes = postcard::to_extend(value, vec![0; 4]).expect("a vector takes any message");
     let length = u32::try_from(bytes.len() - 4).expect("the largest roster is far below 4 GiB");
     bytes[..4].copy_from_slice(&length.to_le_bytes());

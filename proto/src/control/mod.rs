@@ -29,9 +29,13 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 pub use failure::{Abort, Cause, Departure, Failure, Stall};
+pub(crate) use message::frame;
 pub use net::{Address, Interfaces};
+pub(crate) use net::{prepare_control, prepare_listener, prepare_stream};
 pub use plane::Control;
+pub(crate) use service::accept;
 pub use service::{Doorbell, Notice, Service};
+pub(crate) use session::{Key, Received, Refusal, Session, key};
 
 use crate::{Card, Error, Lane, Note, Roster, Tag};
 
@@ -107,6 +111,9 @@ pub struct Wait {
     pub collective_seq: u64,
     /// The ranks that it cannot go on without.
     pub peers: Vec<u32>,
+    /// The aggregation tree that it waits for, if any. One of `peers` then stands in for all the
+    /// ranks that the tree may be waiting for in turn.
+    pub tree: Option<String>,
     /// How long it has waited.
     pub waited: Duration,
     /// [`Activity::count`] during the call.

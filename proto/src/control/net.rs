@@ -57,7 +57,7 @@ impl fmt::Display for Address {
 
 impl Address {
     /// At least one address, or an error of the kind `NotFound`.
-    pub(super) fn resolve(&self) -> io::Result<Vec<SocketAddr>> {
+    pub(crate) fn resolve(&self) -> io::Result<Vec<SocketAddr>> {
         let unknown = |why: &dyn fmt::Display| {
             io::Error::new(io::ErrorKind::NotFound, format!("cannot resolve {self}: {why}"))
         };
@@ -192,7 +192,7 @@ fn listen(addr: SocketAddr) -> io::Result<TcpListener> {
 /// Gives a listener the longest backlog that the system allows, since all ranks may come at once.
 /// A dialler speaks first, so the kernel can hold on to connections that have said nothing, and they
 /// cost no descriptor.
-pub(super) fn prepare_listener(listener: TcpListener) -> io::Result<TcpListener> {
+pub(crate) fn prepare_listener(listener: TcpListener) -> io::Result<TcpListener> {
     let (fd, seconds) = (listener.as_raw_fd(), std::ptr::from_ref(&DEFER_SECONDS).cast());
     // SAFETY: the option's value is one `int`. The listener also works if it is refused.
     unsafe { libc::setsockopt(fd, libc::IPPROTO_TCP, libc::TCP_DEFER_ACCEPT, seconds, 4) };
@@ -201,7 +201,7 @@ pub(super) fn prepare_listener(listener: TcpListener) -> io::Result<TcpListener>
     Ok(listener)
 }
 
-pub(super) fn prepare_control(socket: &SockRef<'_>) -> io::Result<()> {
+pub(crate) fn prepare_control(socket: &SockRef<'_>) -> io::Result<()> {
     socket.set_tcp_nodelay(true)?;
     let probes = TcpKeepalive::new().with_time(SILENCE / 4).with_interval(SILENCE / 4);
     socket.set_tcp_keepalive(&probes.with_retries(3))?;
@@ -209,7 +209,7 @@ pub(super) fn prepare_control(socket: &SockRef<'_>) -> io::Result<()> {
 }
 
 /// A late receiver may keep a data connection full for as long as it likes.
-pub(super) fn prepare_stream(socket: &SockRef<'_>) -> io::Result<()> {
+pub(crate) fn prepare_stream(socket: &SockRef<'_>) -> io::Result<()> {
     socket.set_tcp_user_timeout(None)
 }
 

@@ -5,7 +5,6 @@ use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::sync::Arc;
 use std::time::Duration;
 
-use hmac::Mac;
 use sha2::{Digest, Sha256};
 
 use super::Stall::{Late, Silent};
@@ -14,7 +13,7 @@ use super::election::Plan;
 use super::inquiry::Inquiry;
 use super::message::{Message, Purpose};
 use super::rendezvous::Rendezvous;
-use super::session::Key;
+use super::session::{Key, key};
 use super::shrink::Shrink;
 use super::{Action, Activity, Cause, Command, ConnectionId, Departure, Event, Failure, Identity};
 use crate::limits::control::{CARD_BYTES, FRAME_BYTES};
@@ -80,7 +79,7 @@ impl Control {
 
     fn idle(identity: Identity, entropy: [u8; 32]) -> Control {
         Control {
-            key: Key::new_from_slice(&identity.secret).expect("HMAC takes a key of any length"),
+            key: key(&identity.secret),
             max_frame_bytes: FRAME_BYTES + CARD_BYTES * identity.size as usize,
             shrink: Shrink::new(identity.rank, identity.size),
             former: VecDeque::new(),

@@ -12,6 +12,7 @@ use std::time::{Duration, Instant};
 use mio::net::TcpStream;
 use mio::unix::SourceFd;
 use mio::{Interest, Token};
+use nix::poll::{PollFd, PollFlags, poll};
 use nix::sys::eventfd::{EfdFlags, EventFd};
 use socket2::SockRef;
 
@@ -435,7 +436,12 @@ impl Driver {
 /// Takes a connection from a listener that does not block.
 pub(crate) fn accept(listener: &TcpListener) -> io::Result<Stream> {
     Private::open(|| {
-        let (stream, _) = listener.accept()?;
+        // With no descriptor to give, the kernel says so even if nobody is waiting.
+        let mut waiting = [PollFd::new(listener.as_fd(), PollFlags::POLLIN)];
+        let (stream, _) = listener.accept().map_err(|error| match poll(&mut waiting, 0u8) {
+            Ok(0) => io::ErrorKind::WouldBlock.into(),
+            _ => error,
+        })?;
         stream.set_nonblocking(true)?;
         Ok(TcpStream::from_std(stream))
     })

@@ -12,18 +12,24 @@
 //! much is the same in every wire version, which lets ranks that differ say so to each other.
 
 use hmac::{Hmac, Mac};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
 use sha2::Sha256;
 
-use super::message::{Intro, Message, frame};
+use super::message::frame;
 use crate::limits::control::INTRO_BYTES;
 
 const MAGIC: &[u8; 8] = b"RINGSPAN";
 const GREETING_BYTES: usize = 28;
 const PROOF_BYTES: usize = 32;
 
-pub(super) type Key = Hmac<Sha256>;
+pub(crate) type Key = Hmac<Sha256>;
 
-pub(super) enum Received {
+pub(crate) fn key(secret: &[u8]) -> Key {
+    Key::new_from_slice(secret).expect("HMAC takes a key of any length")
+}
+
+pub(crate) enum Received<Intro, Message> {
     /// The dialler must now `introduce` itself.
     Greeting,
     /// The acceptor may now `admit` the dialler.
@@ -34,7 +40,7 @@ pub(super) enum Received {
 }
 
 #[derive(Debug, PartialEq, thiserror::Error)]
-pub(super) enum Refusal {
+pub(crate) enum Refusal {
     #[error("it does not speak Ringspan's protocol")]
     Stranger,
     #[error("it has another secret (RINGSPAN_SECRET), so it may belong to another job")]
@@ -51,35 +57,35 @@ enum Stage {
     Open,
 }
 
-pub(super) struct Session {
+pub(crate) struct Session {
     dialler: bool,
     stage: Stage,
     ours: [u8; GREETING_BYTES],
     theirs: [u8; GREETING_BYTES],
     input: Vec<u8>,
     /// Bytes for the driver to write.
-    pub(super) output: Vec<u8>,
+    pub(crate) output: Vec<u8>,
 }
 
 impl Session {
-    pub(super) fn new(dialler: bool, version: u32, nonce: [u8; 16]) -> Session {
+    pub(crate) fn new(dialler: bool, version: u32, nonce: [u8; 16]) -> Session {
         let mut ours = [0; GREETING_BYTES];
         ours.copy_from_slice(&[MAGIC, &version.to_le_bytes()[..], &nonce].concat());
         let output = if dialler { ours.to_vec() } else { Vec::new() };
         Session { dialler, stage: Stage::Greeting, ours, theirs: ours, input: Vec::new(), output }
     }
 
-    pub(super) fn is_open(&self) -> bool {
+    pub(crate) fn is_open(&self) -> bool {
         self.stage == Stage::Open
     }
 
-    pub(super) fn is_greeted(&self) -> bool {
+    pub(crate) fn is_greeted(&self) -> bool {
         self.stage != Stage::Greeting
     }
 
     /// The most that may be read. A dialler reads no further than the handshake, since what follows
     /// may belong to the TCP link.
-    pub(super) fn read_limit(&self) -> usize {
+    pub(crate) fn read_limit(&self) -> usize {
         match self.stage {
             Stage::Greeting if self.dialler => GREETING_BYTES - self.input.len(),
             Stage::Proof if self.dialler => PROOF_BYTES - self.input.len(),
@@ -87,16 +93,16 @@ impl Session {
         }
     }
 
-    pub(super) fn handle_bytes(&mut self, bytes: &[u8]) {
+    pub(crate) fn handle_bytes(&mut self, bytes: &[u8]) {
         self.input.extend_from_slice(bytes);
     }
 
-    pub(super) fn introduce(&mut self, key: &Key, intro: &Intro) {
+    pub(crate) fn introduce(&mut self, key: &Key, intro: &impl Serialize) {
         self.prove(key);
         self.output.extend(frame(intro));
     }
 
-    pub(super) fn admit(&mut self, key: &Key) {
+    pub(crate) fn admit(&mut self, key: &Key) {
         self.prove(key);
         self.stage = Stage::Open;
     }
@@ -112,11 +118,11 @@ impl Session {
     }
 
     /// The next thing that has arrived whole. A frame over `max_bytes` is refused at its header.
-    pub(super) fn poll(
+    pub(crate) fn poll<Intro: DeserializeOwned, Message: DeserializeOwned>(
         &mut self,
         key: &Key,
         max_bytes: usize,
-    ) -> Result<Option<Received>, Refusal> {
+    ) -> Result<Option<Received<Intro, Message>>, Refusal> {
         match self.stage {
             Stage::Greeting => {
                 if !self.input.iter().zip(MAGIC).all(|(theirs, ours)| theirs == ours) {
@@ -160,10 +166,7 @@ impl Session {
         Some(bytes)
     }
 
-    fn take_frame<T: serde::de::DeserializeOwned>(
-        &mut self,
-        max_bytes: usize,
-    ) -> Result<Option<T>, Refusal> {
+    fn take_frame<T: DeserializeOwned>(&mut self, max_bytes: usize) -> Result<Option<T>, Refusal> {
         let Some((length, rest)) = self.input.split_first_chunk() else { return Ok(None) };
         let length = u32::from_le_bytes(*length) as usize;
         if length > max_bytes {
@@ -179,13 +182,9 @@ impl Session {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::control::message::Purpose;
+    use crate::control::message::{Intro, Message, Purpose};
 
     const INTRO: Intro = Intro::Member { job: [0; 16], rank: 1, purpose: Purpose::Tree };
-
-    fn key(secret: &str) -> Key {
-        Key::new_from_slice(secret.as_bytes()).unwrap()
-    }
 
     /// Runs a handshake a byte at a time, and gives each end's outcome.
     fn shake(secrets: [&str; 2], versions: [u32; 2]) -> [Result<bool, Refusal>; 2] {
@@ -193,14 +192,14 @@ mod tests {
             [Session::new(true, versions[0], [1; 16]), Session::new(false, versions[1], [2; 16])];
         let mut outcomes = [Ok(false), Ok(false)];
         for turn in [1, 0, 1, 0] {
-            let key = key(secrets[turn]);
+            let key = key(secrets[turn].as_bytes());
             for byte in std::mem::take(&mut ends[1 - turn].output) {
                 if outcomes[turn].is_err() {
                     break;
                 }
                 let end = &mut ends[turn];
                 end.handle_bytes(&[byte]);
-                outcomes[turn] = end.poll(&key, 64).map(|received| {
+                outcomes[turn] = end.poll::<Intro, Message>(&key, 64).map(|received| {
                     match received {
                         Some(Received::Greeting) => end.introduce(&key, &INTRO),
                         Some(Received::Intro(intro)) if intro == INTRO => end.admit(&key),
@@ -224,15 +223,15 @@ mod tests {
     fn a_stranger_is_refused_at_its_first_byte_and_told_nothing() {
         let mut session = Session::new(false, 1, [0; 16]);
         session.handle_bytes(b"G");
-        assert_eq!(session.poll(&key(""), 64).err(), Some(Refusal::Stranger));
+        assert_eq!(session.poll::<Intro, Message>(&key(b""), 64).err(), Some(Refusal::Stranger));
         assert!(session.output.is_empty());
     }
 
     #[test]
     fn an_oversized_frame_is_refused_at_its_header() {
         let mut session = Session::new(false, 1, [0; 16]);
-        session.admit(&key(""));
+        session.admit(&key(b""));
         session.handle_bytes(&65u32.to_le_bytes());
-        assert_eq!(session.poll(&key(""), 64).err(), Some(Refusal::Stranger));
+        assert_eq!(session.poll::<Intro, Message>(&key(b""), 64).err(), Some(Refusal::Stranger));
     }
 }

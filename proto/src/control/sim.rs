@@ -21,6 +21,7 @@ enum Packet {
     Failed(ConnectionId, io::ErrorKind),
     Command(Command),
     Timer,
+    Resume,
 }
 
 struct Host {
@@ -28,8 +29,12 @@ struct Host {
     starts_at: Duration,
     alive: bool,
     stopped_until: Duration,
+    /// What has arrived while it was stopped.
+    held: Vec<Packet>,
     /// Hosts reach each other if this is equal.
     side: usize,
+    /// While its whole host is paused, the side to which it will return.
+    paused_on: Option<usize>,
     meeting: bool,
     timer: Option<Duration>,
 }
@@ -81,13 +86,15 @@ impl Network {
         control.set_addresses(Network::address(control.identity.rank), Network::address(0).ip());
         let starts_at =
             if control.roster.is_some() { self.now } else { self.now + 10 * self.delay() };
-        let (stopped_until, side, timer) = Default::default();
+        let (stopped_until, held, side, paused_on, timer) = Default::default();
         self.hosts.push(Host {
             control,
             starts_at,
             alive: true,
             stopped_until,
+            held,
             side,
+            paused_on,
             meeting: true,
             timer,
         });
@@ -112,6 +119,7 @@ impl Network {
     /// Ends a rank's process.
     pub fn kill(&mut self, rank: usize) {
         (self.hosts[rank].alive, self.hosts[rank].stopped_until) = (false, Duration::ZERO);
+        self.post(self.now, rank, Packet::Resume);
         self.notified.push(rank);
         let ends: Vec<End> =
             self.wires.range((rank, 0)..(rank + 1, 0)).map(|(end, _)| *end).collect();
@@ -120,9 +128,19 @@ impl Network {
 
     /// Stops a rank's process until then.
     pub fn stop(&mut self, rank: usize, until: Duration) {
+        if self.hosts[rank].alive && until > self.hosts[rank].stopped_until {
+            self.hosts[rank].stopped_until = until;
+            self.post(until, rank, Packet::Resume);
+        }
+    }
+
+    /// Pauses a rank's whole host until then, which must be long enough for its peers to give up on
+    /// it. It then finds its connections reset.
+    pub fn pause(&mut self, rank: usize, until: Duration) {
         let host = &mut self.hosts[rank];
-        host.stopped_until =
-            if host.alive { host.stopped_until.max(until) } else { Duration::ZERO };
+        host.paused_on.get_or_insert(host.side);
+        self.stop(rank, until);
+        self.isolate(&[rank]);
     }
 
     /// Cuts these hosts off from the rest, for good.
@@ -190,7 +208,21 @@ impl Network {
         let Host { stopped_until, side, .. } = self.hosts[rank];
         match packet {
             Packet::Connect((from, _), _) if self.hosts[from].side != side => return,
-            _ if self.now < stopped_until => return self.post(stopped_until, rank, packet),
+            Packet::Resume if self.now < stopped_until => return,
+            Packet::Resume => {
+                let host = &mut self.hosts[rank];
+                let mut held = std::mem::take(&mut host.held);
+                if let Some(side) = host.paused_on.take() {
+                    host.side = side;
+                    for packet in &mut held {
+                        if let Packet::Failed(_, kind) = packet {
+                            *kind = io::ErrorKind::ConnectionReset;
+                        }
+                    }
+                }
+                return held.into_iter().for_each(|packet| self.post(self.now, rank, packet));
+            }
+            _ if self.now < stopped_until => return self.hosts[rank].held.push(packet),
             _ => {}
         }
         let (now, host) = (self.now, &mut self.hosts[rank]);
@@ -221,6 +253,7 @@ impl Network {
             Packet::Failed(id, kind) => host.control.handle_close(id, Some(kind.into())),
             Packet::Command(command) => host.control.handle_command(command),
             Packet::Timer => host.timer = None,
+            Packet::Resume => {}
         }
         if up {
             self.act(rank);

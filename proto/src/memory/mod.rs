@@ -24,6 +24,11 @@ pub struct Memory {
 }
 
 impl Memory {
+    /// Whether the NICs can use the buffer in place.
+    pub fn is_pinned(&self) -> bool {
+        self.keys.is_some()
+    }
+
     /// Forgets the buffer.
     #[inline]
     pub fn clear(&mut self) {

@@ -354,12 +354,9 @@ impl Connection {
                 data: slot.map(|slot| pool.slot(slot).cast_const()),
             }));
         }
-        if incoming.eager_arrived == incoming.eager_consumed {
-            return Ok(None);
-        }
+        let Some(tag) = self.next_tag() else { return Ok(None) };
+        transfer.tag.expect(tag)?;
         let slot = self.inbox(eager_offset(incoming.eager_consumed));
-        // SAFETY: the slot's write has completed, and the peer has no credit to write it again.
-        transfer.tag.expect(unsafe { slot.cast::<Tag>().read() })?;
         let bytes = incoming.eager_bytes[usize::from(incoming.eager_consumed % EAGER_SLOTS)];
         if u64::from(bytes) != transfer.bytes {
             return Err(violation("a message has the wrong length"));
@@ -368,6 +365,15 @@ impl Connection {
             bytes: transfer.bytes,
             data: Some(slot.wrapping_add(EAGER_HEADER_BYTES)),
         }))
+    }
+
+    /// The tag of the oldest eager message that has not been consumed.
+    #[inline]
+    pub(super) fn next_tag(&self) -> Option<Tag> {
+        let Incoming { eager_arrived, eager_consumed, .. } = self.incoming;
+        let slot = self.inbox(eager_offset(eager_consumed)).cast::<Tag>();
+        // SAFETY: the slot's write has completed, and the peer has no credit to write it again.
+        (eager_arrived != eager_consumed).then(|| unsafe { slot.read() })
     }
 
     /// Gives back the chunk that `peek` showed.

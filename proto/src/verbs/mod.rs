@@ -27,7 +27,7 @@ pub use wire::Note;
 use crate::error::violation;
 use crate::limits::{EAGER_BYTES, MAX_NICS, MAX_PATHS};
 use crate::memory::{Keys, Region};
-use crate::{Arrival, Error, Lane, Mover, Result, Sent, Transfer};
+use crate::{Arrival, Error, Lane, Mover, Result, Sent, Tag, Transfer};
 
 pub(crate) struct VerbsLink {
     /// Declared before the pool, so that the queue pairs are gone before it is freed.
@@ -273,6 +273,12 @@ impl VerbsLink {
             Some(arrival) => Ok((offset + arrival.bytes <= writable).then_some(arrival)),
             None => end.blocked(),
         }
+    }
+
+    pub(crate) fn next_tag(&self, index: usize) -> Result<Option<Tag>> {
+        let end = &self.ends[index];
+        let State::Connected(connection) = &end.state else { return end.blocked() };
+        connection.next_tag().map_or_else(|| end.blocked(), |tag| Ok(Some(tag)))
     }
 
     #[inline]

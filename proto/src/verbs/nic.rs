@@ -8,13 +8,15 @@ use ringspan_verbs::{Access, Device, LinkLayer, Locality, Port, PortOptions, Pro
 
 use crate::limits::MAX_NICS;
 use crate::limits::verbs::LEAST_PINNED_BYTES;
-use crate::{Error, NameFilter, Result};
+use crate::{Error, Generation, NameFilter, Result};
 
 /// A device and its one protection domain. Communicators share it, so that memory is registered
 /// once for all of them.
 pub(crate) struct Domain {
     pub(crate) device: Device,
     pub(crate) pd: ProtectionDomain,
+    /// A forked child must open the device afresh.
+    generation: Generation,
 }
 
 impl Domain {
@@ -23,16 +25,15 @@ impl Domain {
         Access::LOCAL_WRITE.union(Access::REMOTE_WRITE).union(Access::RELAXED_ORDERING);
 
     fn new(device: Device) -> Result<Arc<Domain>> {
-        Ok(Arc::new(Domain { pd: device.alloc_pd()?, device }))
+        Ok(Arc::new(Domain { pd: device.alloc_pd()?, device, generation: Generation::current() }))
     }
 
     fn open(name: &str) -> Result<Arc<Domain>> {
         static OPEN: Mutex<Vec<Weak<Domain>>> = Mutex::new(Vec::new());
         let mut open = OPEN.lock();
         open.retain(|domain| domain.strong_count() > 0);
-        if let Some(domain) =
-            open.iter().filter_map(Weak::upgrade).find(|d| d.device.name() == name)
-        {
+        let is_ours = |it: &Arc<Domain>| it.device.name() == name && !it.generation.is_inherited();
+        if let Some(domain) = open.iter().filter_map(Weak::upgrade).find(is_ours) {
             return Ok(domain);
         }
         let domain = Domain::new(Device::open(name)?)?;
@@ -105,7 +106,7 @@ impl Nic {
             let Locality { numa_node, pci_path, .. } = nic.domain.device.locality();
             Merit {
                 gbps: nic.gbps(),
-                infiniband: nic.port.link_layer() == LinkLayer::InfiniBand,
+                infiniband: nic.is_infiniband(),
                 same_numa_node: numa_node == here,
                 pci_depth: pci_path.map_or(usize::MAX, |path| path.components().count()),
             }
@@ -118,6 +119,11 @@ impl Nic {
     fn usable(self) -> Result<Nic> {
         self.domain.pd.alloc(LEAST_PINNED_BYTES, Access::LOCAL_WRITE)?;
         Ok(self)
+    }
+
+    /// Whether the port is on InfiniBand, and not on Ethernet.
+    pub fn is_infiniband(&self) -> bool {
+        self.port.link_layer() == LinkLayer::InfiniBand
     }
 
     pub(crate) fn check(&self) -> Result<()> {

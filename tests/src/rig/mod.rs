@@ -3,6 +3,7 @@
 mod namespaces;
 mod processes;
 mod threads;
+mod trees;
 
 use std::fmt::Display;
 use std::time::Duration;
@@ -11,6 +12,7 @@ pub use namespaces::partition;
 pub use processes::{Start, exit_rank, report, signal_self};
 use ringspan::sim::{Device, Fabric};
 use ringspan::{Algorithm, Communicator, Config, Transport};
+pub use trees::Tree;
 
 /// Far longer than any wait of a healthy job on a loaded machine.
 const CALL_TIME: Duration = Duration::from_secs(90);
@@ -53,7 +55,8 @@ impl Rig {
     pub fn job(self, size: usize) -> Job {
         let nodes = MIXED_NODES.into_iter().cycle().take(size).collect();
         let (algorithm, reproducible, victims, wrapper, network) = Default::default();
-        Job { rig: self, size, nodes, algorithm, reproducible, victims, wrapper, network }
+        let tree = Tree::from_env();
+        Job { rig: self, size, nodes, algorithm, reproducible, victims, wrapper, network, tree }
     }
 
     /// A job of each size. The namespaces hold their mixed job of seven ranks instead.
@@ -79,6 +82,7 @@ pub struct Job {
     victims: Vec<usize>,
     wrapper: &'static str,
     network: namespaces::Plan,
+    tree: Option<Tree>,
 }
 
 impl Job {
@@ -90,6 +94,11 @@ impl Job {
     /// Forces an algorithm.
     pub fn algorithm(self, algorithm: Algorithm) -> Job {
         Job { algorithm: Some(algorithm), ..self }
+    }
+
+    /// Runs every call that it can serve through a tree, unless another algorithm is forced.
+    pub fn through(self, tree: Tree) -> Job {
+        Job { tree: Some(tree), ..self }
     }
 
     /// Turns the reproducible mode on.
@@ -148,19 +157,31 @@ impl Job {
 
     /// The test harness shows this if the test fails.
     fn announce(&self) {
-        let Job { rig, size, algorithm, reproducible, .. } = self;
-        let settings = format!("algorithm {algorithm:?}, reproducible {reproducible}");
+        let Job { rig, size, algorithm, reproducible, tree, .. } = self;
+        let settings =
+            format!("algorithm {algorithm:?}, reproducible {reproducible}, tree {tree:?}");
         eprintln!("{size} ranks on {rig:?}, {settings}, RINGSPAN_TEST_SEED={}", seed());
     }
 
-    fn config(&self, rank: usize, addr: impl Display) -> Config {
+    /// A rank's settings. The job's aggregation nodes, if it has any, are at these addresses.
+    fn config(&self, rank: usize, addr: impl Display, nodes: &[String]) -> Config {
+        let mut config = self.links();
+        (config.rank, config.size, config.addr) = (rank, self.size, addr.to_string());
+        (config.algorithm, config.reproducible) = (self.algorithm, self.reproducible);
+        if let Some(tree) = self.tree {
+            config.algorithm.get_or_insert(Algorithm::Aggregation);
+            tree.configure(&mut config, nodes);
+        }
+        config
+    }
+
+    /// The settings that ranks and aggregation nodes have alike.
+    fn links(&self) -> Config {
         // A real fabric may need a device, a GID index or a partition key to be named.
         let mut config = match self.rig {
             Rig::Verbs => Config::from_env().expect("the RINGSPAN_* variables must be valid"),
             _ => Config::new(0, 1, ""),
         };
-        (config.rank, config.size, config.addr) = (rank, self.size, addr.to_string());
-        (config.algorithm, config.reproducible) = (self.algorithm, self.reproducible);
         config.timeout = CALL_TIME;
         config.transport = match self.rig {
             Rig::Shm => Transport::SHM,
@@ -183,6 +204,11 @@ impl Job {
             Rig::Namespaces => "shm,tcp",
             _ => "verbs",
         };
-        assert_eq!(comm.summary().transport, links);
+        let summary = comm.summary();
+        assert_eq!(summary.transport, links);
+        let is_on_one_node = matches!(links, "none" | "shm");
+        if self.tree.is_some_and(|tree| tree != Tree::Sharp) && !is_on_one_node {
+            assert!(summary.aggregation.contains("nodes serves"), "{}", summary.aggregation);
+        }
     }
 }

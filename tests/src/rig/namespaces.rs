@@ -64,10 +64,16 @@ impl Network {
 
     /// A listener on a free port of a node.
     pub(super) fn listen(&self, index: usize) -> TcpListener {
-        on_spare_thread(|| {
-            enter(self.nodes[index].0.as_raw_fd()).unwrap();
-            TcpListener::bind((self.plan.address(index), 0)).unwrap()
-        })
+        on_spare_thread(self.settle(index))
+    }
+
+    /// A function that moves its thread to a node, and listens there. It must not outlive the network.
+    pub(super) fn settle(&self, index: usize) -> impl Fn() -> TcpListener + Clone + Send + use<> {
+        let (namespace, address) = (self.nodes[index].0.as_raw_fd(), self.plan.address(index));
+        move || {
+            enter(namespace).unwrap();
+            TcpListener::bind((&*address, 0)).unwrap()
+        }
     }
 }
 

@@ -17,7 +17,8 @@ use ringspan::{Communicator, Config};
 use super::namespaces::Network;
 use super::{JOB_TIME, Job, Rig};
 
-/// Holds the job's number within its test, the rank, and the address of rank 0.
+/// Holds the job's number within its test, the rank, and the addresses of rank 0 and of any
+/// aggregation nodes.
 const ROLE: &str = "RINGSPAN_TEST_ROLE";
 /// Starts a line that a rank reports.
 const REPORT: &str = "report: ";
@@ -75,13 +76,15 @@ impl Start<'_> {
 pub(super) fn run(job: &Job, body: &dyn Fn(Start<'_>)) -> Option<Vec<String>> {
     let number = JOBS_SO_FAR.replace(JOBS_SO_FAR.get() + 1);
     let Ok(role) = std::env::var(ROLE) else { return Some(launch(job, number)) };
-    let [wanted, rank, addr] = role.split(' ').collect::<Vec<_>>()[..] else {
+    let [wanted, rank, addr, nodes @ ..] =
+        &Vec::from_iter(role.split_whitespace().map(str::to_owned))[..]
+    else {
         panic!("{ROLE} is {role:?}");
     };
     if wanted.parse() != Ok(number) {
         return None;
     }
-    let config = job.config(rank.parse().unwrap(), addr);
+    let config = job.config(rank.parse().unwrap(), addr, nodes);
     let listener = (config.rank == 0).then(|| {
         let listener = io::stdin().as_fd().try_clone_to_owned().unwrap();
         // SAFETY: nothing reads the standard input. Left as it is, it would keep the port listening.
@@ -102,11 +105,18 @@ fn launch(job: &Job, number: usize) -> Vec<String> {
     let addr = listener.local_addr().unwrap();
     let mut listener = Some(OwnedFd::from(listener));
 
+    let (settle, config) = (network.as_ref().map(|network| network.settle(0)), job.links());
+    let listen = move || {
+        settle.as_ref().map_or_else(|| TcpListener::bind("127.0.0.1:0").unwrap(), |it| it())
+    };
+    let nodes = job.tree.map(|tree| tree.start(move || (listen(), config.clone())));
+    let addresses = nodes.as_ref().map(|nodes| nodes.addresses.join(" ")).unwrap_or_default();
+
     thread::scope(|scope| {
         let (mut ranks, mut readers) = (Ranks(Vec::new()), Vec::new());
         for rank in 0..job.size {
             let mut command = this_test(job.wrapper);
-            command.env(ROLE, format!("{number} {rank} {addr}"));
+            command.env(ROLE, format!("{number} {rank} {addr} {addresses}"));
             command.stdin(listener.take().map_or(Stdio::null(), Stdio::from));
             if let Some(network) = &network {
                 network.host(job.nodes[rank], &mut command);

@@ -24,11 +24,21 @@ pub(super) fn run(job: &Job, body: &(dyn Fn(Communicator, &Fabric, &[Device]) + 
     let addr = listener.local_addr().unwrap();
     let mut listener = Some(listener);
 
+    let (mut config, for_nodes) = (job.links(), (fabric.clone(), device.clone()));
+    config.queue_pairs = queue_pairs;
+    let place = move || {
+        let mut config = config.clone();
+        config.simulated_devices = vec![for_nodes.0.add_device(for_nodes.1.clone())];
+        (TcpListener::bind("127.0.0.1:0").unwrap(), config)
+    };
+    let nodes = job.tree.map(|tree| tree.start(place));
+    let addresses = nodes.as_ref().map_or(&[][..], |nodes| &nodes.addresses);
+
     let (running, all_ended) = mpsc::channel::<()>();
     let passed = thread::scope(|scope| {
         let start = |rank| {
             let devices: Vec<_> = (0..nics).map(|_| fabric.add_device(device.clone())).collect();
-            let mut config = job.config(rank, addr);
+            let mut config = job.config(rank, addr, addresses);
             (config.simulated_devices, config.queue_pairs) = (devices.clone(), queue_pairs);
             let (listener, running) = (listener.take(), running.clone());
             let main = move || {
@@ -53,6 +63,7 @@ pub(super) fn run(job: &Job, body: &(dyn Fn(Communicator, &Fabric, &[Device]) + 
         }
         ranks.into_iter().filter_map(|rank| rank.join().ok()).count()
     });
+    drop(nodes);
     assert_eq!(fabric.violations(), [""; 0]);
     assert_eq!(passed, job.size, "not every rank passed");
 }

@@ -97,6 +97,8 @@ fn forced_algorithms(rig: Rig) {
             (HierarchicalSliced, Rig::Namespaces) => vec![Job::placed(&[0, 1, 2, 1, 0, 2, 1])],
             // These serve only one node, or only several nodes with several ranks.
             (OneShot | TwoShot | Hierarchical | HierarchicalSliced, _) => continue,
+            // This needs a tree, and has a suite of its own.
+            (Aggregation, _) => continue,
             // These take other steps unless the size is a power of two.
             (RecursiveDoubling | HalvingDoubling, _) if !is_emulated() => rig.jobs(&[3, 4]),
             _ => rig.jobs(if is_emulated() { &[3] } else { &[5] }),

@@ -201,6 +201,7 @@ fn host_fault(random: &mut fastrand::Rng, hosts: &[usize], doomed: &mut BTreeSet
     let (fault, harmed) = match random.u8(..8) {
         0..4 => (Fault::Kill(host), vec![host]),
         4 | 5 => (Fault::Stop(host, PAUSES[random.usize(..PAUSES.len())]), vec![]),
+        6 if random.bool() => (Fault::Pause(host, COMA), vec![host]),
         6 => (Fault::Stop(host, COMA), vec![host]),
         _ => (Fault::Isolate(chosen.clone()), chosen),
     };

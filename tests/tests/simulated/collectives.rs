@@ -67,6 +67,8 @@ fn every_forced_algorithm_is_right_under_many_seeds() {
         for seed in first..first + 8 {
             let mut options = varied(seed);
             options.algorithm = Some(algorithm);
+            options.fan_in =
+                (algorithm == Algorithm::Aggregation).then(|| 2 + u32::from(seed % 2 == 0));
             let mut job = Job::start(&options);
             for kind in KINDS {
                 let elems = length(&mut job);

@@ -221,3 +221,22 @@ fn the_choice_is_within_a_tenth_of_the_best_where_a_coarse_model_misses() {
         assert!(misses.is_empty(), "{misses:#?}");
     }
 }
+
+/// Under two levels of switches. No host algorithm beats recursive doubling on 8 B, or the rate of its
+/// link on a large vector.
+#[test]
+#[ignore = "takes tens of seconds"]
+fn a_tree_of_switches_beats_the_hosts_on_1024_ranks() {
+    const BYTES: usize = 32 << 20;
+    let mut options = options(1024);
+    let (tiny_on_hosts, algorithm) = Bench::start(&options).time(AllReduce, 8);
+    assert_eq!(algorithm, Algorithm::RecursiveDoubling);
+    let large_on_hosts = 2.0 * 1023.0 / 1024.0 * BYTES as f64 / LINK_BYTES_PER_NS;
+    options.fan_in = Some(32);
+    let mut bench = Bench::start(&options);
+    let (tiny, large) = (bench.time(AllReduce, 8), bench.time(AllReduce, BYTES));
+    println!(
+        "{tiny:?} against {tiny_on_hosts} ns, and {large:?} against at least {large_on_hosts}"
+    );
+    assert!(2.0 * tiny.0 <= tiny_on_hosts && 1.8 * large.0 <= large_on_hosts);
+}

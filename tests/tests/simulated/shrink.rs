@@ -76,6 +76,20 @@ fn a_rank_that_wakes_too_late_is_told_though_its_neighbours_have_died() {
 }
 
 #[test]
+fn a_host_that_was_paused_does_not_take_its_reset_connections_for_exits() {
+    let mut job = Job::start(&seeded(3, 6));
+    let results = shrink_after(&mut job, [Fault::Pause(0, Duration::from_secs(100))]);
+    assert_eq!(results, vec![Ok(vec![0, 1, 2]); 3], "it is back before the others shrink");
+
+    Call::new(&mut job, Kind::Barrier, 0).check::<u32>(&mut job);
+    job.inject(AT_ONCE, Fault::Pause(0, Duration::from_secs(100)));
+    job.idle(Duration::from_micros(1));
+    let results = job.shrink();
+    assert!(matches!(results[0], Err(Error::Excluded { .. })), "{:?}", results[0]);
+    assert_eq!(job.hosts(), [1, 2]);
+}
+
+#[test]
 fn a_dead_port_is_named_and_the_other_carries_on() {
     for nic in [0, 1] {
         let mut options = seeded(4, 4);

@@ -178,6 +178,7 @@ fn describe(args: &BenchArgs, comm: &Communicator, reproducible: bool) -> Header
         reproducible,
         checks: args.measure.checks,
         model: None,
+        aggregation: summary.aggregation,
         devices: summary.devices,
         hosts: summary.hosts,
         notes: if args.show_algorithms { comm.algorithms() } else { String::new() },

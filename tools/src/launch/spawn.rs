@@ -17,6 +17,7 @@ use nix::sys::prctl;
 use nix::sys::signal::Signal;
 use nix::sys::socket::{self, AddressFamily, SockFlag, SockType, SockaddrIn, sockopt};
 use nix::unistd::{ForkResult, Pid, fork, getpid, getppid};
+use ringspan::Aggregation;
 
 use super::RunArgs;
 use super::cpus::Placement;
@@ -103,7 +104,11 @@ impl Meeting {
 
         let mut random = [0; 32];
         File::open("/dev/urandom")?.read_exact(&mut random)?;
-        let secret = random.iter().map(|byte| format!("{byte:02x}")).collect();
+        let secret = match std::env::var("RINGSPAN_AGGREGATION").unwrap_or_default().parse() {
+            // Aggregation nodes outlive the job, and have a secret already.
+            Ok(Aggregation::Nodes(_)) => std::env::var("RINGSPAN_SECRET").unwrap_or_default(),
+            _ => random.iter().map(|byte| format!("{byte:02x}")).collect(),
+        };
         Ok(Self { address, secret, _reservation: reservation })
     }
 

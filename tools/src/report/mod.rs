@@ -27,6 +27,8 @@ pub(crate) struct Header {
     /// Which statistic over the ranks a time is.
     pub(crate) average: String,
     pub(crate) reproducible: bool,
+    /// What a tree serves, or why none does.
+    pub(crate) aggregation: String,
     pub(crate) checks: u32,
     /// Present if the figures are modelled, not measured.
     #[serde(skip_serializing_if = "Option::is_none")]

@@ -27,6 +27,10 @@ pub(super) fn header(header: &Header) -> String {
         lines.extend([
             format!(" ranks {ranks}, transport {transport}, device {devices}, CPU kernel {kernel}"),
             format!(" memory {memory}, method {method}, time {average}, checks {checks}{order}"),
+            format!(
+                " aggregation {}",
+                header.aggregation.replace(char::is_control, " ").replace("; ", ";\n#   ")
+            ),
         ]);
     }
     for (rank, (host, pid)) in header.hosts.iter().enumerate().take(MAX_LISTED_RANKS) {

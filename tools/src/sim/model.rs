@@ -27,6 +27,10 @@ pub(crate) struct Model {
     #[arg(value_parser = clap::value_parser!(u8).range(1..=8))]
     pub(super) nics: u8,
 
+    /// Put the ranks under a tree of switches that aggregate, each with this many children
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(2..=256))]
+    fan_in: Option<u32>,
+
     /// How fast a rank copies, in GB/s; a CPU core does about 10
     #[arg(long = "copy-rate", value_name = "RATE", value_parser = within(RATES))]
     #[arg(default_value_t = Rates::GPU.copy_bytes_per_ns)]
@@ -60,6 +64,7 @@ impl Model {
         timing.hop_latency = Duration::from_secs_f64(self.hop_us / 1e6);
         timing.per_message = Duration::from_secs_f64(self.message_ns / 1e9);
         options.nics = self.nics.into();
+        options.fan_in = self.fan_in;
         options.rates =
             Rates { copy_bytes_per_ns: self.copy_rate, reduce_bytes_per_ns: self.reduce_rate };
         options
@@ -73,9 +78,20 @@ impl Model {
 
 impl fmt::Display for Model {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Model { link_gbps, hop_us, message_ns, nics, copy_rate, reduce_rate, register_rate } =
-            self;
+        let Model {
+            link_gbps,
+            hop_us,
+            message_ns,
+            nics,
+            fan_in,
+            copy_rate,
+            reduce_rate,
+            register_rate,
+        } = self;
         writeln!(f, "NICs {nics} x {link_gbps} Gb/s, hop {hop_us} us, message {message_ns} ns")?;
+        if let Some(fan_in) = fan_in {
+            writeln!(f, "switches that aggregate, with {fan_in} children each")?;
+        }
         write!(f, "copy {copy_rate} GB/s, reduce {reduce_rate} GB/s, register {register_rate} GB/s")
     }
 }

@@ -89,6 +89,8 @@ pub struct DeviceOptions {
     pub pin_limit_bytes: Option<u64>,
     /// Whether an InfiniBand port needs a global route header even within its subnet.
     pub needs_grh: bool,
+    /// Whether it stands for a switch, on which every queue pair has a port of its own.
+    pub is_switch: bool,
 }
 
 impl Default for DeviceOptions {
@@ -100,6 +102,7 @@ impl Default for DeviceOptions {
             max_inline_bytes: 512,
             pin_limit_bytes: None,
             needs_grh: false,
+            is_switch: false,
         }
     }
 }

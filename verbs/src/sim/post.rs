@@ -50,6 +50,8 @@ pub(super) struct SendQueue {
     pub(super) sent_bytes: u64,
     pub(super) reads_in_flight: u8,
     pub(super) last_arrival: Time,
+    /// As [`super::nic::Nic::engine_free`], on a switch.
+    pub(super) engine_free: Time,
     pub(super) last_acknowledgement: Time,
     /// Whether request `delivered` is being worked on, is waiting, or has failed.
     pub(super) delivering: bool,
@@ -152,9 +154,13 @@ impl World {
         stats.work_requests += 1;
         stats.bytes_sent += if read { 0 } else { bytes };
         stats.largest_request_bytes = stats.largest_request_bytes.max(bytes);
-        device.engine_free = device.engine_free.max(self.now) + per_message;
+        let free = match device.options.is_switch {
+            true => &mut self.qps[handle].sends.engine_free,
+            false => &mut device.engine_free,
+        };
+        *free = (*free).max(self.now) + per_message;
         // A read's bytes start to flow when the request has reached the peer.
-        let ready = device.engine_free + delay + if read { self.hop() } else { 0 };
+        let ready = *free + delay + if read { self.hop() } else { 0 };
         self.trace([handle as u64, wr.opcode.into(), bytes]);
 
         let (id, status) = (wr.wr_id, Status::SUCCESS);

@@ -61,7 +61,9 @@ impl World {
             .div_ceil(MAX_SEGMENTS)
             .max(MIN_SEGMENT_BYTES)
             .min(work.bytes - qp.sends.sent_bytes);
-        let (ours, theirs) = (Some(qp.nic), qp.path.peer_nic);
+        // A queue pair sends one segment at a time, so a port of its own is never contended.
+        let shared = |nic: Option<usize>| nic.filter(|nic| !self.nics[*nic].options.is_switch);
+        let (ours, theirs) = (shared(Some(qp.nic)), shared(qp.path.peer_nic));
         let (from, to) = if work.is_read() { (theirs, ours) } else { (ours, theirs) };
         Segment { message_bytes: work.bytes, bytes, from, to }
     }

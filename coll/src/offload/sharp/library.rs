@@ -33,6 +33,9 @@ pub(crate) struct Capabilities {
     pub(crate) ops: u8,
 }
 
+/// How the error for a missing shim starts.
+pub(crate) const NO_SHIM: &str = "cannot load the SHARP shim";
+
 type Handle = *mut c_void;
 type Barrier = unsafe extern "C" fn(Handle) -> c_int;
 type Broadcast = unsafe extern "C" fn(Handle, *mut c_void, c_int, c_int) -> c_int;
@@ -87,8 +90,7 @@ impl Library {
     /// Loads the shim, and with it libsharp_coll. Neither is ever unloaded, since SHARP's threads
     /// or an abandoned one of ours may be in them.
     pub(super) fn load(shim: &Path) -> Result<Library, String> {
-        let unusable =
-            |error| format!("cannot load the SHARP shim {}: {error}; {REBUILD}", shim.display());
+        let unusable = |error| format!("{NO_SHIM} {}: {error}; {REBUILD}", shim.display());
         // SAFETY: the user names this file as the shim, whose initialisers are SHARP's own.
         let object = unsafe { Object::open(Some(shim), RTLD_NOW | RTLD_LOCAL) };
         let object = std::mem::ManuallyDrop::new(object.map_err(unusable)?);

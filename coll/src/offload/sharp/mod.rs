@@ -2,11 +2,11 @@
 
 mod exchange;
 mod library;
+mod link;
 mod session;
 mod shared;
+mod start;
 mod worker;
 
-pub(crate) use exchange::{Exchange, Start};
-pub(crate) use library::Capabilities;
-pub(crate) use session::{Options, Session};
-pub(crate) use shared::{Fault, HEADER_BYTES, Operation, SLOT_BYTES, SLOTS, Slot, Work};
+pub(super) use library::NO_SHIM;
+pub(super) use start::start;

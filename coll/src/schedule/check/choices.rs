@@ -36,7 +36,7 @@ fn every_algorithm_of_every_collective_wins_somewhere() {
             assert!(wins, "{algorithm} never wins {}", collective.name());
         }
     }
-    for algorithm in Algorithm::ALL {
+    for algorithm in Algorithm::ALL.iter().filter(|it| **it != Algorithm::Aggregation) {
         assert!(
             Collective::ALL.iter().any(|&it| algorithms(it).contains(algorithm)),
             "{algorithm}"
@@ -62,7 +62,12 @@ fn ranks_have_few_peers_after_all_sizes_and_all_roots() {
             for shape in ends.chain([shape(collective, 0)]) {
                 for root in 0..if collective == Broadcast { size } else { 1 } {
                     for (rank, peers) in (0..).zip(&mut peers) {
-                        let schedule = table.schedule(rank, Shape { root, ..shape }, Layout::Even);
+                        let schedule = table.schedule(
+                            rank,
+                            &Default::default(),
+                            Shape { root, ..shape },
+                            Layout::Even,
+                        );
                         for index in [0, schedule.passes() - 1] {
                             schedule.pass(&topology, Layout::Even, index, &mut steps);
                         }
@@ -125,7 +130,10 @@ fn a_forced_algorithm_applies_where_it_can_serve() {
                 for shape in [8, 1 << 16, 1 << 30].map(|bytes| sized(collective, bytes, 12)) {
                     let serves = usual.candidates(&shape).contains(&forced);
                     let expected = if serves { forced } else { usual.choose(&shape) };
-                    assert_eq!(table.schedule(0, shape, Layout::Even).algorithm(), expected);
+                    assert_eq!(
+                        table.schedule(0, &Default::default(), shape, Layout::Even).algorithm(),
+                        expected
+                    );
                 }
             }
         }

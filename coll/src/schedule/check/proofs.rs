@@ -229,7 +229,9 @@ fn check_send_recv(calls: &[Vec<(Side, Side)>], window: usize) -> Verdict {
     for (rank, steps) in (0..).zip(&mut programs) {
         for &(send, recv) in &calls[rank as usize] {
             let layout = Layout::Peers { send, recv };
-            table.schedule(rank, call.shape, layout).pass(&topology, layout, 0, steps);
+            table
+                .schedule(rank, &Default::default(), call.shape, layout)
+                .pass(&topology, layout, 0, steps);
         }
     }
     check(&call, &programs, Rules { window, ..STRICT })

@@ -1,0 +1,137 @@
+//! An aggregation node: a service that reduces what its children send it.
+
+#[allow(unsafe_code)]
+mod reducer;
+#[allow(unsafe_code)]
+mod ring;
+
+use std::fmt;
+use std::net::TcpListener;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::{Duration, Instant};
+
+pub(crate) use reducer::{Reducer, framing};
+use ringspan_proto::Links;
+use ringspan_proto::tree::Hub;
+
+use crate::config::{env, setting};
+use crate::engine::Cpu;
+use crate::setup::Nics;
+use crate::{Config, Error, Result};
+
+/// How long to keep yielding after the last work. Waking a sleeper costs tens of microseconds.
+const YIELD_TIME: Duration = Duration::from_millis(1);
+/// How often a busy node looks at its sockets.
+const POLL_TIME: Duration = Duration::from_millis(20);
+const LONGEST_SLEEP: Duration = Duration::from_millis(100);
+
+/// An aggregation node, which `ringspan aggregator` runs. It serves one job at a time, whose ranks
+/// name it in [`Config::aggregation`].
+pub struct Aggregator {
+    /// Declared before the reducer, so that transfers have stopped before its slots are freed.
+    hub: Hub,
+    reducer: Option<Reducer<Cpu>>,
+    config: Config,
+}
+
+impl Aggregator {
+    /// A node that listens for its children, below the node at the `host:port` of `parent` or else at
+    /// the root. Of `config` it uses the secret, the transport and the choice of NICs.
+    ///
+    /// # Errors
+    ///
+    /// If a setting cannot be used, or none of the allowed links works.
+    pub fn new(listener: TcpListener, parent: Option<&str>, config: Config) -> Result<Aggregator> {
+        let parse = |text: &str| text.parse().map_err(|reason| setting("the parent", text, reason));
+        let parent = parent.map(parse).transpose()?;
+        if let (Err(why), false) = (Nics::open(&config)?.required(), config.transport.tcp) {
+            let reason = format!("a node needs tcp or a working NIC. {why}");
+            return Err(setting("RINGSPAN_TRANSPORT", config.transport, reason.trim_end()));
+        }
+        let hub = Hub::new(listener, parent, config.secret.as_bytes(), config.transport.tcp);
+        Ok(Aggregator { hub: hub.map_err(Error::system)?, reducer: None, config })
+    }
+
+    /// As [`Aggregator::new`], with the settings in the `RINGSPAN_*` variables.
+    ///
+    /// # Errors
+    ///
+    /// The same.
+    pub fn from_env(listener: TcpListener, parent: Option<&str>) -> Result<Aggregator> {
+        Aggregator::new(listener, parent, env::read_outside_a_group()?)
+    }
+
+    /// Serves one job after another. Within 100 ms of `stop` being set it tells the current job, if
+    /// there is one, and returns. A job's failure is logged, and is no failure of the node.
+    ///
+    /// # Errors
+    ///
+    /// If the system refuses to wait.
+    pub fn serve(&mut self, stop: &AtomicBool) -> Result<()> {
+        let (mut worked, mut polled) = (Instant::now(), Instant::now());
+        while !stop.load(Ordering::Relaxed) {
+            let (moved, now) = (self.sweep(), Instant::now());
+            if moved {
+                worked = now;
+            } else if now - worked < YIELD_TIME {
+                std::thread::yield_now();
+            } else if let Some(Err(error)) = self.hub.mesh().map(|mesh| mesh.arm()) {
+                self.hub.fail(None, format_args!("has failed: {error}"));
+            } else if !self.sweep() {
+                self.hub.sleep(LONGEST_SLEEP).map_err(Error::system)?;
+                // Data that has woken the node comes first.
+                if self.sweep() {
+                    worked = Instant::now();
+                } else {
+                    polled = now.checked_sub(POLL_TIME).unwrap_or(polled);
+                }
+            }
+            if now.saturating_duration_since(polled) >= POLL_TIME {
+                self.poll();
+                polled = now;
+            }
+        }
+        self.hub.fail(None, "has been stopped");
+        Ok(())
+    }
+
+    fn sweep(&mut self) -> bool {
+        let (Some(mesh), Some(reducer)) = (self.hub.mesh(), &mut self.reducer) else {
+            return false;
+        };
+        reducer.sweep(mesh).unwrap_or_else(|fault| {
+            self.hub.fail(fault.child, fault.reason);
+            false
+        })
+    }
+
+    fn poll(&mut self) {
+        let links = || Links {
+            mailbox: None,
+            nics: Nics::open(&self.config)
+                .ok()
+                .and_then(|it| it.required().ok())
+                .unwrap_or_default(),
+            pairs_per_nic: self.config.queue_pairs,
+        };
+        self.hub.poll(self.reducer.as_ref().is_some_and(Reducer::is_in_call), &links);
+        if self.hub.mesh().is_none() {
+            self.reducer = None;
+        }
+        if let (Some(layout), Some(mesh)) = (self.hub.take_layout(), self.hub.mesh()) {
+            match Reducer::new(layout, mesh, Cpu) {
+                Ok(reducer) => self.reducer = Some(reducer),
+                Err(reason) => self.hub.fail(None, reason),
+            }
+        }
+        if let Some(reducer) = &mut self.reducer {
+            reducer.note_departures(|child| self.hub.has_left(child));
+        }
+    }
+}
+
+impl fmt::Debug for Aggregator {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Aggregator").finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,98 @@
+//! Starts the back end of our own aggregation nodes: each leader joins its trees.
+
+use std::time::{Duration, Instant};
+
+use ringspan_proto::control::Address;
+use ringspan_proto::tree::{self, Breach, Hello, Uplink};
+
+use super::{Agreed, Backend, agree};
+use crate::aggregator::framing;
+use crate::schedule::Menu;
+use crate::{Communicator, Error};
+
+/// How long a node may take to start listening, or to be done with its last job.
+const RETRY_TIME: Duration = Duration::from_secs(3);
+const RETRY_GAP: Duration = Duration::from_millis(50);
+const POLL_GAP: Duration = Duration::from_millis(1);
+
+pub(super) fn start(comm: &mut Communicator, patience: Duration) -> Agreed<Backend> {
+    let nodes = comm.config.aggregation.nodes().map_err(Error::system)?;
+    let trees = (1..).zip(&nodes).last().map_or(0, |(count, _)| count);
+    let rank = &comm.driver.rank;
+    let followers = rank.engine.topology().led_by(rank.seat.rank).to_vec();
+    let mut own = (0..).zip(&nodes).filter(|_| !followers.is_empty());
+
+    // A leader that cannot join must not leave the others waiting for the tree to fill.
+    let joined =
+        own.try_for_each(|(tree, node)| join(comm, node, (tree, trees), &followers, patience));
+    if let Err(reason) = agree(comm, joined.map_err(|breach| breach.to_string()))? {
+        return Ok(Err(reason));
+    }
+    let mut uplinks = std::mem::take(&mut comm.driver.uplinks);
+    let filled = uplinks.iter_mut().try_for_each(|it| wait(comm, it, Uplink::is_ready, patience));
+    comm.driver.rank.trees = uplinks.iter().map(|uplink| uplink.name().to_owned()).collect();
+    comm.driver.uplinks = uplinks;
+    let backend = Backend {
+        name: match trees {
+            1 => "a tree of aggregation nodes".to_owned(),
+            _ => format!("a set of {trees} trees of aggregation nodes"),
+        },
+        menu: Menu::new(|_| true, |_, _| true),
+        framing: framing(trees),
+        limits: Vec::new(),
+    };
+    agree(comm, filled.map(|()| backend).map_err(|breach| breach.to_string()))
+}
+
+fn join(
+    comm: &mut Communicator,
+    node: &Address,
+    tree: (u32, u32),
+    followers: &[u32],
+    patience: Duration,
+) -> Result<(), Breach> {
+    let rank = &comm.driver.rank;
+    let card = &rank.roster.cards[comm.rank()];
+    let hello = Hello {
+        job: rank.roster.job,
+        size: rank.seat.size,
+        tree,
+        name: format!("rank {} ({}, pid {})", comm.rank(), card.host, card.pid),
+        rank: Some(rank.seat.rank),
+        verbs: rank.mesh.nics().next().is_some(),
+        tcp: comm.config.transport.tcp,
+    };
+    let start = Instant::now();
+    loop {
+        let dialled =
+            Uplink::dial(node, comm.config.secret.as_bytes(), hello.clone(), tree::peer(tree.0));
+        let linked = dialled.and_then(|mut uplink| {
+            uplink.report(followers);
+            wait(comm, &mut uplink, Uplink::is_linked, patience).map(|()| uplink)
+        });
+        match linked {
+            Err(breach) if breach.is_passing && start.elapsed() < RETRY_TIME => {
+                std::thread::sleep(RETRY_GAP)
+            }
+            linked => return linked.map(|uplink| comm.driver.uplinks.push(uplink)),
+        }
+    }
+}
+
+fn wait(
+    comm: &mut Communicator,
+    uplink: &mut Uplink,
+    is_done: fn(&Uplink) -> bool,
+    patience: Duration,
+) -> Result<(), Breach> {
+    let start = Instant::now();
+    loop {
+        uplink.poll(&mut comm.driver.rank.mesh)?;
+        if is_done(uplink) {
+            return Ok(());
+        } else if start.elapsed() > patience {
+            return Err(Breach::new(uplink.name(), format!("has not answered in {patience:?}")));
+        }
+        std::thread::sleep(POLL_GAP);
+    }
+}

@@ -1,0 +1,115 @@
+//! Tries a back end out: first whether it is right, and then whether it is fast.
+
+use std::time::{Duration, Instant};
+
+use crate::element::{Dtype, Op};
+use crate::schedule::Collective::{self, *};
+use crate::schedule::{Menu, Offer, Stream};
+use crate::{Algorithm, Communicator, Result};
+
+/// A back end may take another way from some size on, as SHARP does at 16 KiB.
+const LONG_ELEMS: usize = 16 << 10;
+/// Timing goes on to longer vectors until one takes this long, or is this long.
+const TIMED: (Duration, usize) = (Duration::from_millis(100), 8 << 20);
+
+/// Gives the menu without the collectives whose answer was wrong on this rank. One that has no answer
+/// by the deadline is an error.
+pub(super) fn prove(comm: &mut Communicator, offer: &Offer, deadline: Duration) -> Result<Menu> {
+    // All ranks set out together, so that none is taken for late.
+    comm.barrier()?;
+    let timeout = std::mem::replace(&mut comm.driver.rank.watch.timeout, deadline);
+    comm.driver.rank.set_offer(Some(offer.clone()));
+    comm.driver.rank.force(Some(Algorithm::Aggregation));
+    let mut wrong = Vec::new();
+    for collective in Stream::COLLECTIVES.into_iter().filter(|it| offer.menu.has(*it)) {
+        wrong.extend((!is_right(comm, offer, collective)?).then_some(collective));
+    }
+    comm.driver.rank.set_offer(None);
+    comm.driver.rank.watch.timeout = timeout;
+    let Offer { menu, .. } = offer;
+    Ok(Menu::new(|it| menu.has(it) && !wrong.contains(&it), |dtype, op| menu.reduces(dtype, op)))
+}
+
+#[allow(clippy::cast_possible_truncation, reason = "any bits will do, and sums wrap")]
+fn is_right(comm: &mut Communicator, offer: &Offer, collective: Collective) -> Result<bool> {
+    let (rank, size) = (comm.rank(), comm.size());
+    let scaled = |factor: usize, at: usize| factor.wrapping_mul(2 * at + 1) as i32;
+    let of_rank = |rank: usize, len: usize| Vec::from_iter((0..len).map(|at| scaled(rank + 1, at)));
+    let sum = |at: usize| scaled(size * (size + 1) / 2, at);
+    let are_sums = |got: &[i32], first: usize| (first..).zip(got).all(|(at, got)| *got == sum(at));
+    let shard = LONG_ELEMS.div_ceil(size);
+    Ok(match collective {
+        AllReduce => {
+            let on_every_tree =
+                offer.framing.piece_bytes as usize / 4 * (offer.framing.trees as usize - 1);
+            let (mut short, mut long) =
+                (of_rank(rank, 3), of_rank(rank, on_every_tree + LONG_ELEMS));
+            comm.all_reduce_in_place(&mut short, Op::Sum)?;
+            comm.all_reduce_in_place(&mut long, Op::Sum)?;
+            let mut halves = [0.5f32, -1.5];
+            if offer.menu.reduces(Dtype::F32, Op::Sum) {
+                comm.all_reduce_in_place(&mut halves, Op::Sum)?;
+                halves = halves.map(|sum| sum / size as f32);
+            }
+            are_sums(&short, 0) && are_sums(&long, 0) && halves == [0.5, -1.5]
+        }
+        ReduceScatter => {
+            let mut own = vec![0; shard];
+            comm.reduce_scatter(&of_rank(rank, shard * size), &mut own, Op::Sum)?;
+            are_sums(&own, rank * shard)
+        }
+        AllGather => {
+            let mut all = vec![0; shard * size];
+            comm.all_gather(&of_rank(rank, shard), &mut all)?;
+            all.chunks(shard).enumerate().all(|(rank, got)| got == of_rank(rank, shard))
+        }
+        Broadcast => {
+            let mut data = of_rank(rank, LONG_ELEMS);
+            comm.broadcast(&mut data, size - 1)?;
+            data == of_rank(size - 1, LONG_ELEMS)
+        }
+        _ => comm.barrier().map(|()| true)?,
+    })
+}
+
+/// Sets the offer's costs so that, in the table's model, the tree compares with the hosts as it has
+/// been seen to on a short and on a long allreduce. The model's own rates may be far from the truth.
+pub(super) fn time(comm: &mut Communicator, offer: &mut Offer) -> Result<()> {
+    let [tree, hosts] = compare(comm, offer, 8, 5)?;
+    offer.latency_ns = comm.driver.rank.engine.table.host_time(8) * tree / hosts;
+    let mut bytes = 512 << 10;
+    loop {
+        let [tree, hosts] = compare(comm, offer, bytes, 2)?;
+        if tree.max(hosts) >= TIMED.0.as_secs_f64() || bytes >= TIMED.1 {
+            let modelled = comm.driver.rank.engine.table.host_time(bytes as u64) * tree / hosts;
+            offer.ns_per_byte = (modelled - offer.latency_ns).max(modelled / 2.0) / bytes as f64;
+            return Ok(());
+        }
+        bytes *= 4;
+    }
+}
+
+/// The seconds of an allreduce through the tree and on the hosts, the same on all ranks: in the best
+/// of some rounds, the time of the slowest rank.
+fn compare(
+    comm: &mut Communicator,
+    offer: &Offer,
+    bytes: usize,
+    rounds: usize,
+) -> Result<[f64; 2]> {
+    let mut data = vec![0i32; bytes / 4];
+    let mut times = vec![0.0; 2 * rounds];
+    for (index, time) in times.iter_mut().enumerate() {
+        if index % rounds == 0 {
+            comm.driver.rank.set_offer(Some(offer.clone()).filter(|_| index == 0));
+            comm.driver.rank.force(Some(Algorithm::Aggregation));
+        }
+        comm.barrier()?;
+        let start = Instant::now();
+        comm.all_reduce_in_place(&mut data, Op::Sum)?;
+        *time = start.elapsed().as_secs_f64();
+    }
+    comm.all_reduce_in_place(&mut times, Op::Max)?;
+    let best = |times: &[f64]| times.iter().copied().fold(f64::MAX, f64::min).max(1e-9);
+    Ok([best(&times[..rounds]), best(&times[rounds..])])
+}

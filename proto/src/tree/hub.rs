@@ -1,0 +1,211 @@
+//! An aggregation node's sockets: takes one job at a time, links its children and its parent, and
+//! lets go of them when the job is over.
+
+use std::collections::VecDeque;
+use std::net::TcpListener;
+use std::os::fd::AsFd;
+use std::time::{Duration, Instant};
+
+use super::job::{Job, Layout};
+use super::line::{Heard, Line};
+use super::message::{Breach, Hello, Intro, Message};
+use super::{Uplink, peer};
+use crate::control::{Address, Key, accept, key, prepare_listener};
+use crate::error::During;
+use crate::fork::Private;
+use crate::limits::MAX_RANKS;
+use crate::limits::tree::MAX_TREES;
+use crate::{Links, Mesh, Result};
+
+const HANDSHAKE_TIME: Duration = Duration::from_secs(10);
+/// How many connections may stay that have not even greeted.
+const SILENT_STRANGERS: usize = 16;
+
+/// The part of an aggregation node that knows nothing of collectives.
+pub struct Hub {
+    name: String,
+    secret: Vec<u8>,
+    key: Key,
+    listener: Private<TcpListener>,
+    parent: Option<Address>,
+    tcp: bool,
+    /// Each with its deadline, oldest first.
+    strangers: VecDeque<(Instant, Line)>,
+    job: Option<Job>,
+    /// The listener is readable, but there is no descriptor for what waits there.
+    is_full: bool,
+}
+
+/// Opens the links for a new job.
+type OpenLinks<'a> = &'a dyn Fn() -> Links;
+
+impl Hub {
+    /// A node with no job. It may use TCP for data only if `tcp`.
+    ///
+    /// # Errors
+    ///
+    /// If the listener cannot be used.
+    pub fn new(
+        listener: TcpListener,
+        parent: Option<Address>,
+        secret: &[u8],
+        tcp: bool,
+    ) -> Result<Hub> {
+        let listener = Private::adopt(prepare_listener(listener).during("listen for children")?);
+        let addr = listener.local_addr().during("listen for children")?;
+        let name = match addr.ip().is_unspecified() {
+            true => format!("{}:{}", crate::Card::new(None, Ok(0)).host, addr.port()),
+            false => addr.to_string(),
+        };
+        let (name, key, secret) =
+            (format!("aggregation node {name}"), key(secret), secret.to_vec());
+        let (strangers, job, is_full) = Default::default();
+        Ok(Hub { name, secret, key, listener, parent, tcp, strangers, job, is_full })
+    }
+
+    /// The links of the current job, once [`Hub::take_layout`] has announced it.
+    pub fn mesh(&mut self) -> Option<&mut Mesh> {
+        self.job.as_mut().filter(|job| job.is_announced).map(|job| &mut job.mesh)
+    }
+
+    /// Whether a child has left. That ends the job only if something more is needed from it.
+    pub fn has_left(&self, child: usize) -> bool {
+        self.job.as_ref().is_none_or(|job| job.departures().nth(child) != Some(false))
+    }
+
+    /// Serves the sockets. A job that a child has left gives way to a new one, unless `in_call`.
+    pub fn poll(&mut self, in_call: bool, open_links: OpenLinks<'_>) {
+        self.poll_job();
+        let now = Instant::now();
+        for (deadline, line) in std::mem::take(&mut self.strangers) {
+            self.hear(deadline, line, in_call, open_links);
+        }
+        self.is_full = loop {
+            match accept(&self.listener).and_then(|stream| Line::new(stream, &self.key, None)) {
+                Ok(line) => self.hear(now + HANDSHAKE_TIME, line, in_call, open_links),
+                Err(error) => break error.kind() != std::io::ErrorKind::WouldBlock,
+            }
+            let mut silent =
+                (0..self.strangers.len()).filter(|at| !self.strangers[*at].1.is_greeted());
+            if let (Some(oldest), Some(_)) = (silent.next(), silent.nth(SILENT_STRANGERS - 1)) {
+                self.strangers.remove(oldest);
+            }
+        };
+        // A child that has just come is owed its welcome.
+        self.poll_job();
+    }
+
+    fn poll_job(&mut self) {
+        if let Some(Err(breach)) = self.job.as_mut().map(|job| job.poll(&self.name)) {
+            self.end(&breach);
+        }
+        if self.job.take_if(|job| job.departures().all(|has_left| has_left)).is_some() {
+            tracing::info!("the job has ended");
+        }
+    }
+
+    fn hear(
+        &mut self,
+        deadline: Instant,
+        mut line: Line,
+        in_call: bool,
+        open_links: OpenLinks<'_>,
+    ) {
+        match line.poll() {
+            Ok(Some(Heard::Intro(Intro::Child(hello)))) => {
+                line.admit();
+                self.greet(line, hello, in_call, open_links);
+            }
+            Ok(Some(Heard::Intro(Intro::Data(ticket)))) => {
+                self.job.iter_mut().zip([line]).for_each(|(job, line)| job.adopt(ticket, line));
+            }
+            Ok(None) if Instant::now() < deadline => self.strangers.push_back((deadline, line)),
+            Err(error) if line.is_greeted() => tracing::warn!("refusing a connection: {error}"),
+            _ => {}
+        }
+    }
+
+    fn greet(&mut self, mut line: Line, hello: Hello, in_call: bool, open_links: OpenLinks<'_>) {
+        let is_spent = |job: &Job| !in_call && job.departures().any(|has_left| has_left);
+        if self.job.as_ref().is_some_and(|job| job.hello.job != hello.job && is_spent(job)) {
+            self.end(&Breach::new(&self.name, "has taken another job, since a rank had left"));
+        }
+        let refusal = match &self.job {
+            Some(Job { hello: first, .. }) if first.job != hello.job => {
+                let Hello { size, name, .. } = first;
+                let reason =
+                    format!("is busy with another job, of {size} ranks, among them {name}");
+                Some(Breach { is_passing: true, ..Breach::new(&self.name, reason) })
+            }
+            Some(Job { hello: first, .. })
+                if (first.size, first.tree) != (hello.size, hello.tree) =>
+            {
+                Some(Breach::new(&self.name, "is in two of the job's trees, which must be apart"))
+            }
+            Some(_) => None,
+            None => self.begin(&hello, open_links).map(|job| self.job = Some(job)).err(),
+        };
+        match (refusal, &mut self.job) {
+            (Some(breach), _) => line.send(&Message::Broken(breach)),
+            (None, Some(job)) => {
+                if let Err((mut line, reason)) = job.admit(hello, line, self.tcp) {
+                    let breach = Breach::new(&self.name, reason);
+                    line.send(&Message::Broken(breach.clone()));
+                    self.end(&breach);
+                }
+            }
+            (None, None) => {}
+        }
+    }
+
+    fn begin(&self, first: &Hello, open_links: OpenLinks<'_>) -> std::result::Result<Job, Breach> {
+        let (tree, trees) = first.tree;
+        if first.size > MAX_RANKS || tree >= trees || trees as usize > MAX_TREES {
+            return Err(Breach::new(&self.name, "was asked for a job that is beyond the limits"));
+        }
+        let links = open_links();
+        let (name, verbs) = (self.name.clone(), !links.nics.is_empty());
+        let hello = Hello { name, rank: None, verbs, tcp: self.tcp, ..first.clone() };
+        let dial = |parent| Uplink::dial(parent, &self.secret, hello, peer(0));
+        let uplink = self.parent.as_ref().map(dial).transpose()?;
+        tracing::info!("taking a job of {} ranks, from {}", first.size, first.name);
+        Job::new(first.clone(), links, uplink)
+            .map_err(|error| Breach::new(&self.name, format!("cannot take the job: {error}")))
+    }
+
+    /// Gives each job's layout once, when its tree has become ready.
+    pub fn take_layout(&mut self) -> Option<Layout> {
+        self.job.as_mut()?.take_layout()
+    }
+
+    /// Ends the job because of a child, or with none because of this node or its parent.
+    pub fn fail(&mut self, child: Option<usize>, reason: impl std::fmt::Display) {
+        // News of the true cause may have come meanwhile.
+        let Some(job) = &mut self.job else { return };
+        let breach =
+            job.poll(&self.name).err().unwrap_or_else(|| job.blame(&self.name, child, reason));
+        self.end(&breach);
+    }
+
+    fn end(&mut self, breach: &Breach) {
+        let Some(job) = self.job.take() else { return };
+        tracing::warn!("the job is over: {breach}");
+        job.end(breach);
+    }
+
+    /// Blocks until a socket or an armed link has news, a signal comes or the time is up.
+    ///
+    /// # Errors
+    ///
+    /// If the system refuses to wait.
+    pub fn sleep(&self, most: Duration) -> Result<()> {
+        let strangers = self.strangers.iter().map(|(_, line)| line);
+        let lines: Vec<&Line> = self.job.iter().flat_map(Job::lines).chain(strangers).collect();
+        let is_writing = lines.iter().any(|line| line.has_output());
+        let most = if is_writing { most.min(Duration::from_millis(1)) } else { most };
+        let listener = (!self.is_full).then(|| self.listener.as_fd());
+        let fds = lines.iter().map(|line| line.fd()).chain(listener);
+        let mesh = self.job.as_ref().filter(|job| job.is_announced).map(|job| &job.mesh);
+        crate::mesh::sleep(mesh, fds, most)
+    }
+}

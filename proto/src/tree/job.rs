@@ -1,0 +1,287 @@
+//! The one job of an aggregation node: its children, its parent, and how far the tree has formed.
+//! In its mesh the parent is link 0, and the children follow.
+
+use std::fmt::Display;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use super::line::{Heard, Line};
+use super::message::{Breach, Hello, Message};
+use super::{Uplink, peer};
+use crate::limits::tree::MAX_CHILDREN;
+use crate::{Channel, Lane, Links, Mesh, Roster, Route};
+
+/// How long the root waits for the next rank. Ranks all set out at the same moment.
+const GATHER_TIME: Duration = Duration::from_secs(10);
+
+/// A node's place in the tree of a job whose ranks have all come.
+pub struct Layout {
+    /// The job's number of ranks.
+    pub size: u32,
+    /// Which of the job's trees this is, and how many there are.
+    pub tree: (u32, u32),
+    /// `None` at the root.
+    pub parent: Option<Channel>,
+    /// In the order in which they came, which is how [`super::Hub::has_left`] counts.
+    pub children: Vec<Child>,
+}
+
+/// One child of a node.
+pub struct Child {
+    /// The data link.
+    pub channel: Channel,
+    /// The ranks that it speaks for. There is at least one, and no other child has any of them.
+    pub ranks: Vec<u32>,
+    /// Whether it is a rank, and not another node.
+    pub is_rank: bool,
+}
+
+pub(super) struct Job {
+    /// That of the first child.
+    pub(super) hello: Hello,
+    pub(super) mesh: Mesh,
+    uplink: Option<Uplink>,
+    members: Vec<Member>,
+    /// For each rank, whether it is below this node.
+    present: Vec<bool>,
+    count: u32,
+    /// `None` once the tree is ready.
+    gather_until: Option<Instant>,
+    /// Its layout has been taken.
+    pub(super) is_announced: bool,
+}
+
+struct Member {
+    hello: Hello,
+    /// `None` once it has left.
+    line: Option<Line>,
+    is_welcome: bool,
+    ticket: Option<u64>,
+    channel: Channel,
+    ranks: Vec<u32>,
+}
+
+impl Member {
+    /// A rank that is lost is better reported by its own job, which is given the hint.
+    fn lost(&self, node: &str, how: impl Display) -> Breach {
+        let Hello { name, rank, .. } = &self.hello;
+        match (rank, &self.line) {
+            (None, None) => Breach::new(name, format!("is lost: {node} says that {how}")),
+            _ => Breach { rank: *rank, ..Breach::new(node, format!("has lost {name}: {how}")) },
+        }
+    }
+}
+
+impl Job {
+    pub(super) fn new(hello: Hello, links: Links, uplink: Option<Uplink>) -> crate::Result<Job> {
+        let roster = Arc::new(Roster { job: hello.job, cards: Vec::new() });
+        Ok(Job {
+            mesh: Mesh::new(0, roster, links)?,
+            present: vec![false; hello.size as usize],
+            hello,
+            uplink,
+            members: Vec::new(),
+            count: 0,
+            gather_until: Some(Instant::now() + GATHER_TIME),
+            is_announced: false,
+        })
+    }
+
+    /// For each child, whether it has left.
+    pub(super) fn departures(&self) -> impl Iterator<Item = bool> {
+        self.members.iter().map(|member| member.line.is_none())
+    }
+
+    pub(super) fn lines(&self) -> impl Iterator<Item = &Line> {
+        let members = self.members.iter().filter_map(|member| member.line.as_ref());
+        members.chain(self.uplink.iter().flat_map(Uplink::lines))
+    }
+
+    pub(super) fn take_layout(&mut self) -> Option<Layout> {
+        if self.gather_until.is_some() || std::mem::replace(&mut self.is_announced, true) {
+            return None;
+        }
+        let child = |member: &mut Member| Child {
+            channel: member.channel,
+            ranks: std::mem::take(&mut member.ranks),
+            is_rank: member.hello.rank.is_some(),
+        };
+        let parent =
+            self.uplink.as_ref().and_then(|_| self.mesh.channel(peer(0), Lane::Collective).ok());
+        let children = self.members.iter_mut().map(child).collect();
+        Some(Layout { size: self.hello.size, tree: self.hello.tree, parent, children })
+    }
+
+    pub(super) fn blame(&self, node: &str, child: Option<usize>, reason: impl Display) -> Breach {
+        match child.and_then(|child| self.members.get(child)) {
+            Some(member) => member.lost(node, reason),
+            None => Breach::new(node, reason),
+        }
+    }
+
+    /// Tells everyone why, and then stops all transfers.
+    pub(super) fn end(mut self, breach: &Breach) {
+        self.uplink.iter_mut().for_each(|uplink| uplink.tell(breach));
+        for line in self.members.iter_mut().filter_map(|member| member.line.as_mut()) {
+            line.send(&Message::Broken(breach.clone()));
+        }
+        self.mesh.abort();
+    }
+
+    /// Takes the data socket of the child that was given this ticket.
+    pub(super) fn adopt(&mut self, ticket: u64, mut line: Line) {
+        let mut members = (1..).zip(&mut self.members);
+        if let Some((index, member)) = members.find(|(_, it)| it.ticket == Some(ticket)) {
+            member.ticket = None;
+            line.admit();
+            self.mesh.handle_stream(peer(index), Lane::Collective, line.into_stream());
+        }
+    }
+
+    pub(super) fn admit(
+        &mut self,
+        hello: Hello,
+        line: Line,
+        tcp: bool,
+    ) -> Result<(), (Box<Line>, String)> {
+        match self.link(&hello, tcp) {
+            Ok((channel, ticket)) => {
+                let (line, ranks) = (Some(line), Vec::new());
+                self.members.push(Member {
+                    hello,
+                    line,
+                    is_welcome: false,
+                    ticket,
+                    channel,
+                    ranks,
+                });
+                Ok(())
+            }
+            Err(reason) => Err((Box::new(line), reason)),
+        }
+    }
+
+    fn link(&mut self, hello: &Hello, tcp: bool) -> Result<(Channel, Option<u64>), String> {
+        let Some(index) = (1..=MAX_CHILDREN).nth(self.members.len()) else {
+            return Err(format!("has more than {MAX_CHILDREN} children; add a level to the tree"));
+        };
+        let (route, ticket) = match self.mesh.nics().next() {
+            _ if self.gather_until.is_none() => {
+                return Err(format!("has met {} too late", hello.name));
+            }
+            Some(_) if hello.verbs => (Route::Verbs, None),
+            _ if hello.tcp && tcp => {
+                (Route::Tcp, Some(getrandom::u64().map_err(|it| it.to_string())?))
+            }
+            _ => {
+                return Err(format!(
+                    "has no allowed link in common with {}; see RINGSPAN_TRANSPORT",
+                    hello.name
+                ));
+            }
+        };
+        let channel = self.mesh.attach(peer(index), route);
+        let channel = channel.map_err(|error| format!("cannot link {}: {error}", hello.name))?;
+        Ok((channel, ticket))
+    }
+
+    /// Children wait until the nodes above have taken the job too, so that they can simply dial again
+    /// if one is busy.
+    fn welcome(&mut self, node: &str) {
+        for (index, member) in (1..).zip(&mut self.members).filter(|(_, it)| !it.is_welcome) {
+            member.is_welcome = true;
+            let welcome = Message::Welcome { name: node.to_owned(), ticket: member.ticket };
+            let notes = self.mesh.take_notes(peer(index)).into_iter().map(Message::Note);
+            for message in [welcome].into_iter().chain(notes) {
+                member.line.iter_mut().for_each(|line| line.send(&message));
+            }
+        }
+    }
+
+    pub(super) fn poll(&mut self, node: &str) -> Result<(), Breach> {
+        for (index, child) in (1..).zip(0..self.members.len()) {
+            while let Some(line) = &mut self.members[child].line {
+                match line.poll() {
+                    Ok(Some(Heard::Message(message))) => {
+                        self.handle(child, peer(index), message, node)?
+                    }
+                    Ok(_) => break,
+                    Err(error) => {
+                        self.members[child].line = None;
+                        if self.gather_until.is_some() {
+                            return Err(self.members[child].lost(node, error));
+                        }
+                    }
+                }
+            }
+        }
+        self.uplink.iter_mut().try_for_each(|uplink| uplink.poll(&mut self.mesh))?;
+        if self.uplink.as_ref().is_none_or(Uplink::is_linked) {
+            self.welcome(node);
+        }
+        let (count, size) = (self.count, self.hello.size);
+        match (self.gather_until, &self.uplink) {
+            (None, _) => Ok(()),
+            (_, uplink) if uplink.as_ref().map_or(count == size, Uplink::is_ready) => {
+                self.start(node)
+            }
+            (Some(until), Some(uplink)) if !uplink.is_linked() && Instant::now() > until => {
+                Err(Breach::new(
+                    uplink.name(),
+                    "has not taken the job; it is stopped, or the nodes form a loop",
+                ))
+            }
+            (Some(until), None) if Instant::now() > until => Err(Breach::new(
+                node,
+                format!(
+                    "is a root, but only {count} of the {size} ranks have come; all nodes but one need a --parent"
+                ),
+            )),
+            _ => Ok(()),
+        }
+    }
+
+    fn start(&mut self, node: &str) -> Result<(), Breach> {
+        if let Some(idle) = self.members.iter().find(|member| member.ranks.is_empty()) {
+            return Err(idle.lost(node, "it speaks for no rank"));
+        }
+        self.gather_until = None;
+        for line in self.members.iter_mut().filter_map(|member| member.line.as_mut()) {
+            line.send(&Message::Ready);
+        }
+        Ok(())
+    }
+
+    fn handle(
+        &mut self,
+        child: usize,
+        peer: u32,
+        message: Message,
+        node: &str,
+    ) -> Result<(), Breach> {
+        let member = &mut self.members[child];
+        match message {
+            Message::Broken(breach) => return Err(breach),
+            Message::Note(note) => {
+                let linked = self.mesh.handle_note(peer, Lane::Collective, note);
+                linked.map_err(|error| member.lost(node, error))?;
+                for note in self.mesh.take_notes(peer) {
+                    member.line.iter_mut().for_each(|line| line.send(&Message::Note(note.clone())));
+                }
+            }
+            Message::Ranks(ranks) if self.gather_until.is_some() => {
+                for rank in &ranks {
+                    let place = self.present.get_mut(*rank as usize).filter(|present| !**present);
+                    let twice = || format!("has met rank {rank} twice, or out of range");
+                    *place.ok_or_else(|| Breach::new(node, twice()))? = true;
+                    self.count += 1;
+                }
+                self.uplink.iter_mut().for_each(|uplink| uplink.report(&ranks));
+                member.ranks.extend(ranks);
+                self.gather_until = Some(Instant::now() + GATHER_TIME);
+            }
+            _ => return Err(member.lost(node, "it has broken the protocol")),
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,33 @@
+//! How ranks and aggregation nodes form a tree.
+//!
+//! 1. A child, which is a node's leading rank or another aggregation node, dials its parent and says
+//!    which job it belongs to. A node that is free takes the job, and dials its own parent.
+//! 2. The two make a data link, with queue pairs if both have a NIC and otherwise with a second
+//!    socket. Then the child reports the ranks below it, and each node passes them up.
+//! 3. When the root has heard of every rank, `Ready` goes down the tree.
+//!
+//! The first socket stays open, so that each end learns of the other's death, and carries the news
+//! of a failure. Every socket starts with the control plane's handshake.
+
+mod hub;
+mod job;
+mod line;
+mod message;
+mod uplink;
+
+pub use hub::Hub;
+pub use job::{Child, Layout};
+pub use message::{Breach, Hello};
+pub use uplink::Uplink;
+
+use crate::limits::MAX_RANKS;
+
+/// The peer number of a tree's `index`-th link in a [`crate::Mesh`], which is above every rank's.
+pub const fn peer(index: u32) -> u32 {
+    MAX_RANKS + index
+}
+
+/// The inverse of [`peer`], or `None` for a rank.
+pub const fn index(peer: u32) -> Option<u32> {
+    peer.checked_sub(MAX_RANKS)
+}

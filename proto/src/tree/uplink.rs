@@ -1,0 +1,174 @@
+//! A child's end of its link to an aggregation node.
+
+use std::io;
+use std::net::SocketAddr;
+
+use super::line::{Heard, Line};
+use super::message::{Breach, Hello, Intro, Message};
+use crate::control::{Address, Key, key};
+use crate::{Lane, Mesh, Route};
+
+/// So many ranks fit a frame with room to spare.
+const RANKS_PER_MESSAGE: usize = 4096;
+
+/// A rank's or a node's membership of a tree. Dropping it leaves the tree.
+pub struct Uplink {
+    key: Key,
+    hello: Hello,
+    peer: u32,
+    /// The parent's name: its address, until it has given its own.
+    name: String,
+    /// The parent's addresses that have not been tried.
+    untried: Vec<SocketAddr>,
+    line: Line,
+    stage: Stage,
+    /// Ranks that the parent has yet to be told of.
+    unreported: Vec<u32>,
+}
+
+enum Stage {
+    Dialling,
+    /// The data socket is in its handshake.
+    Linking(Box<Line>),
+    Linked,
+    Ready,
+}
+
+impl Uplink {
+    /// Starts to join the node at `parent`, which is to be `peer` in the mesh.
+    ///
+    /// # Errors
+    ///
+    /// If the name does not resolve, or no socket can be had.
+    pub fn dial(
+        parent: &Address,
+        secret: &[u8],
+        hello: Hello,
+        peer: u32,
+    ) -> Result<Uplink, Breach> {
+        let (name, key) = (format!("aggregation node {parent}"), key(secret));
+        let mut untried = parent.resolve().map_err(|error| unreachable(&name, &error))?;
+        let line = dial_next(&mut untried, &key, &hello).map_err(|it| unreachable(&name, &it))?;
+        let (stage, unreported) = (Stage::Dialling, Vec::new());
+        Ok(Uplink { key, hello, peer, name, untried, line, stage, unreported })
+    }
+
+    /// What the parent is called.
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    /// Whether the parent has taken the job, and the data link is as good as made.
+    pub fn is_linked(&self) -> bool {
+        matches!(self.stage, Stage::Linked | Stage::Ready)
+    }
+
+    /// Whether every rank of the job is in the tree.
+    pub fn is_ready(&self) -> bool {
+        matches!(self.stage, Stage::Ready)
+    }
+
+    /// Has the next `poll` tell the parent that these ranks are below it.
+    pub fn report(&mut self, ranks: &[u32]) {
+        self.unreported.extend(ranks);
+    }
+
+    /// Does all that can be done without waiting.
+    ///
+    /// # Errors
+    ///
+    /// If the tree cannot be formed, or has ended.
+    pub fn poll(&mut self, mesh: &mut Mesh) -> Result<(), Breach> {
+        loop {
+            match self.line.poll() {
+                Ok(Some(Heard::Message(message))) => self.handle(message, mesh)?,
+                Ok(Some(_)) => {}
+                Ok(None) => break,
+                Err(error) if self.line.is_open() => {
+                    return Err(Breach::new(&self.name, format!("is lost: {error}")));
+                }
+                Err(error) if self.untried.is_empty() => {
+                    return Err(unreachable(&self.name, &error));
+                }
+                Err(_) => {
+                    let next = dial_next(&mut self.untried, &self.key, &self.hello);
+                    self.line = next.map_err(|error| unreachable(&self.name, &error))?;
+                }
+            }
+        }
+        if let Stage::Linking(data) = &mut self.stage
+            && data.poll().map_err(|error| unreachable(&self.name, &error))?.is_some()
+            && let Stage::Linking(data) = std::mem::replace(&mut self.stage, Stage::Linked)
+        {
+            mesh.handle_stream(self.peer, Lane::Collective, data.into_stream());
+        }
+        if self.is_linked() {
+            for ranks in std::mem::take(&mut self.unreported).chunks(RANKS_PER_MESSAGE) {
+                self.line.send(&Message::Ranks(ranks.to_vec()));
+            }
+        }
+        Ok(())
+    }
+
+    fn handle(&mut self, message: Message, mesh: &mut Mesh) -> Result<(), Breach> {
+        let linked = match (message, &self.stage) {
+            (Message::Broken(breach), _) => return Err(breach),
+            (Message::Welcome { name, ticket: Some(ticket) }, Stage::Dialling)
+                if self.hello.tcp =>
+            {
+                self.name = name;
+                let data = (self.line.peer_addr())
+                    .and_then(|addr| Line::dial(addr, &self.key, Intro::Data(ticket)));
+                let data = data.map_err(|error| unreachable(&self.name, &error))?;
+                self.stage = Stage::Linking(Box::new(data));
+                mesh.attach(self.peer, Route::Tcp).map(drop)
+            }
+            (Message::Welcome { name, ticket: None }, Stage::Dialling) if self.hello.verbs => {
+                (self.name, self.stage) = (name, Stage::Linked);
+                mesh.attach(self.peer, Route::Verbs).map(drop)
+            }
+            (Message::Note(note), Stage::Linked | Stage::Ready) => {
+                mesh.handle_note(self.peer, Lane::Collective, note)
+            }
+            (Message::Ready, Stage::Linked) => {
+                self.stage = Stage::Ready;
+                Ok(())
+            }
+            _ => return Err(Breach::new(&self.name, "has broken the protocol")),
+        };
+        mesh.take_notes(self.peer).into_iter().for_each(|it| self.line.send(&Message::Note(it)));
+        let cannot_link = |error| format!("cannot be linked to {}: {error}", self.hello.name);
+        linked.map_err(|error| Breach::new(&self.name, cannot_link(error)))
+    }
+
+    pub(super) fn tell(&mut self, breach: &Breach) {
+        if self.line.is_open() {
+            self.line.send(&Message::Broken(breach.clone()));
+        }
+    }
+
+    pub(super) fn lines(&self) -> impl Iterator<Item = &Line> {
+        let data = if let Stage::Linking(data) = &self.stage { Some(&**data) } else { None };
+        data.into_iter().chain([&self.line])
+    }
+}
+
+fn dial_next(untried: &mut Vec<SocketAddr>, key: &Key, hello: &Hello) -> io::Result<Line> {
+    let mut outcome = Err(io::ErrorKind::NotFound.into());
+    while outcome.is_err() && !untried.is_empty() {
+        outcome = Line::dial(untried.remove(0), key, Intro::Child(hello.clone()));
+    }
+    outcome
+}
+
+/// A node that is started along with its job may not listen yet.
+fn unreachable(name: &str, error: &io::Error) -> Breach {
+    let breach = match error.kind() {
+        io::ErrorKind::InvalidData => Breach::new(name, format!("cannot be joined: {error}")),
+        _ => Breach::new(
+            name,
+            format!("cannot be reached: {error}; does `ringspan aggregator` run there?"),
+        ),
+    };
+    Breach { is_passing: error.kind() == io::ErrorKind::ConnectionRefused, ..breach }
+}
