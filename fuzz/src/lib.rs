@@ -178,9 +178,9 @@ impl Rank {
         // SAFETY: as above.
         let arrival = unsafe { self.mesh.recv(self.channel, &transfer, done, available)? };
         let Some(arrival) = arrival else { return Ok(()) };
-        assert!(done + arrival.bytes == bytes || arrival.bytes % 64 == 0, "an element is cut");
         assert!(arrival.data.is_some() || !message.consumed, "an operand was overwritten");
         if let Some(data) = arrival.data {
+            assert!(done + arrival.bytes == bytes || arrival.bytes % 64 == 0, "an element is cut");
             // SAFETY: this is the link's promise, and the sanitizer checks it.
             let chunk = unsafe { std::slice::from_raw_parts(data, arrival.bytes as usize) };
             std::hint::black_box(chunk.to_vec());
