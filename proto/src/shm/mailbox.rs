@@ -145,8 +145,9 @@ impl Mailbox {
                 if cmsg_type == libc::SCM_CREDENTIALS {
                     delivery.pid = (*data.cast::<libc::ucred>()).pid;
                 } else if cmsg_type == libc::SCM_RIGHTS {
-                    let count =
-                        (cmsg_len as usize - size_of::<libc::cmsghdr>()) / size_of::<RawFd>();
+                    // The field's type depends on the C library.
+                    let bytes: usize = cmsg_len as _;
+                    let count = (bytes - size_of::<libc::cmsghdr>()) / size_of::<RawFd>();
                     for fd in std::slice::from_raw_parts(data.cast::<RawFd>(), count) {
                         delivery.file = Some(OwnedFd::from_raw_fd(*fd));
                     }
