@@ -80,8 +80,8 @@ impl Communicator {
     /// them must call this, and they agree on the members. [`Communicator::lineage`]
     /// says who those are and how far they had come.
     ///
-    /// A rank that still runs but does not come is waited for until the timeout, unless it is the
-    /// one that the failure named. A rank that dies meanwhile may be a member; the next call then
+    /// A rank that still runs but does not come is waited for until the timeout, unless a call has
+    /// timed out on it already. A rank that dies meanwhile may be a member; the next call then
     /// fails, and the survivors shrink again. NICs and their addresses are looked up afresh, and
     /// no aggregation tree is used.
     ///

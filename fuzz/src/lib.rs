@@ -88,7 +88,18 @@ impl Message {
         let (mut memory, available, granted, done, finished) = Default::default();
         mesh.resolve(&mut memory, start, bytes);
         let (_region, _heap) = (region, heap);
-        Message { memory, _region, _heap, start, bytes, consumed, available, granted, done, finished }
+        Message {
+            memory,
+            _region,
+            _heap,
+            start,
+            bytes,
+            consumed,
+            available,
+            granted,
+            done,
+            finished,
+        }
     }
 
     fn transfer(&self) -> Transfer<'_> {
@@ -118,7 +129,8 @@ fn current<'a>(
     message
 }
 
-struct Copier;
+/// Copies as a link asks.
+pub struct Copier;
 
 impl Mover for Copier {
     unsafe fn copy(&mut self, to: *mut u8, from: *const u8, bytes: usize, _: bool) {

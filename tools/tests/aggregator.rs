@@ -169,6 +169,24 @@ fn a_busy_node_refuses_another_job_and_serves_its_own() {
 }
 
 #[test]
+fn a_rank_that_hangs_does_not_keep_a_node_from_the_next_job() {
+    let node = node(None);
+    let (leaves, replaced) = ([&*node.addr, &*node.addr], Barrier::new(2));
+    job(&leaves, |comm| {
+        let mut comm = comm.unwrap();
+        if comm.rank() == 0 {
+            comm.set_timeout(Duration::from_millis(200));
+            assert!(matches!(sum(&mut comm, 1), Err(Error::Timeout { .. })));
+            let served = std::panic::catch_unwind(|| assert_serves(&leaves, 1000));
+            replaced.wait();
+            served.unwrap();
+        } else {
+            replaced.wait();
+        }
+    });
+}
+
+#[test]
 fn a_mistake_in_the_set_up_is_named_and_does_the_nodes_no_harm() {
     let (root, other) = (node(None), node(None));
     let leaves = [&*root.addr, &*root.addr];

@@ -12,7 +12,7 @@ use std::time::{Duration, Instant};
 
 pub(crate) use reducer::{Reducer, framing};
 use ringspan_proto::Links;
-use ringspan_proto::tree::Hub;
+use ringspan_proto::tree::{Culprit, Hub};
 
 use crate::config::{env, setting};
 use crate::engine::Cpu;
@@ -76,7 +76,7 @@ impl Aggregator {
             } else if now - worked < YIELD_TIME {
                 std::thread::yield_now();
             } else if let Some(Err(error)) = self.hub.mesh().map(|mesh| mesh.arm()) {
-                self.hub.fail(None, format_args!("has failed: {error}"));
+                self.hub.fail(Culprit::Node, format_args!("has failed: {error}"));
             } else if !self.sweep() {
                 self.hub.sleep(LONGEST_SLEEP).map_err(Error::system)?;
                 // Data that has woken the node comes first.
@@ -91,7 +91,7 @@ impl Aggregator {
                 polled = now;
             }
         }
-        self.hub.fail(None, "has been stopped");
+        self.hub.fail(Culprit::Node, "has been stopped");
         Ok(())
     }
 
@@ -100,7 +100,7 @@ impl Aggregator {
             return false;
         };
         reducer.sweep(mesh).unwrap_or_else(|fault| {
-            self.hub.fail(fault.child, fault.reason);
+            self.hub.fail(fault.culprit, fault.reason);
             false
         })
     }
@@ -121,12 +121,26 @@ impl Aggregator {
         if let (Some(layout), Some(mesh)) = (self.hub.take_layout(), self.hub.mesh()) {
             match Reducer::new(layout, mesh, Cpu) {
                 Ok(reducer) => self.reducer = Some(reducer),
-                Err(reason) => self.hub.fail(None, reason),
+                Err(reason) => self.hub.fail(Culprit::Node, reason),
             }
         }
         if let Some(reducer) = &mut self.reducer {
             reducer.note_departures(|child| self.hub.has_left(child));
         }
+    }
+}
+
+#[cfg(fuzzing)]
+impl Aggregator {
+    /// Does what can be done without waiting.
+    pub fn step(&mut self) {
+        self.poll();
+        self.sweep();
+    }
+
+    /// Sends each child a frame with this body.
+    pub fn inject(&mut self, body: &[u8]) {
+        self.hub.inject(body);
     }
 }
 

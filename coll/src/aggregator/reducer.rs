@@ -12,7 +12,7 @@
 use ringspan_proto::limits::to_usize;
 use ringspan_proto::limits::tree::PIECE_BYTES;
 use ringspan_proto::memory::{Listed, Memory, Region};
-use ringspan_proto::tree::Layout;
+use ringspan_proto::tree::{Culprit, Layout};
 use ringspan_proto::{Channel, Error, Mesh, Route, Tag};
 
 use super::ring::{Outlet, Ring, Wire};
@@ -26,15 +26,18 @@ const CHILD_SLOTS: usize = 4;
 const SHARED_SLOTS: usize = 8;
 /// A sum of 16-bit floats is kept in twice their width.
 const ACCUMULATOR_SLOTS: usize = 2;
+/// Bounds the time that a sweep spends passing over the pieces of other children.
+const PIECES_PER_SWEEP: u64 = 1024;
 
 /// How calls are cut for this many trees of nodes.
 pub(crate) fn framing(trees: u32) -> Framing {
-    Framing { trees, piece_bytes: PIECE_BYTES, shard_piece_bytes: PIECE_BYTES, is_batched: false }
+    let (piece_bytes, shard_piece_bytes) = (PIECE_BYTES, PIECE_BYTES);
+    Framing { trees, piece_bytes, shard_piece_bytes, is_batched: false, steps_at_once: usize::MAX }
 }
 
-/// Why a job cannot go on, and the child that it concerns, as the layout counts them.
+/// Why a job cannot go on, and whom that concerns.
 pub(crate) struct Fault {
-    pub(crate) child: Option<usize>,
+    pub(crate) culprit: Culprit,
     pub(crate) reason: String,
 }
 
@@ -110,18 +113,22 @@ impl Call {
 }
 
 impl Inlet {
-    /// Gives slots to the next pieces that have a length by `bytes_of`.
-    fn admit(&mut self, call: &Call, tree: u32, bytes_of: impl Fn(&Piece) -> Option<u64>) {
-        while let Some(index) = self.next {
+    /// Gives slots to the next pieces that have a length by `bytes_of`, and says whether it got on.
+    fn admit(&mut self, call: &Call, tree: u32, bytes_of: impl Fn(&Piece) -> Option<u64>) -> bool {
+        let first = self.next;
+        while let Some(index) =
+            self.next.filter(|index| first > index.checked_sub(PIECES_PER_SWEEP))
+        {
             let piece = call.stream.piece(tree, index);
             if let Some((piece, bytes)) = piece.and_then(|it| Some((it, bytes_of(&it)?))) {
                 if !self.ring.has_room() {
-                    return;
+                    break;
                 }
                 self.ring.push(piece, bytes, false);
             }
             self.next = piece.map(|_| index + 1);
         }
+        self.next != first
     }
 
     fn is_done(&self) -> bool {
@@ -197,20 +204,20 @@ impl<E: Executor> Reducer<E> {
         let outcome = match mesh.progress() {
             Ok(moved) if self.is_stalled => Ok(moved),
             Ok(moved) => self.advance(mesh).map(|more| moved || more),
-            Err(error) => Err((None, error)),
+            Err(error) => Err((Culprit::Node, error)),
         };
         match outcome {
             Err((_, Error::Mismatch(_))) => {
                 self.is_stalled = true;
                 Ok(false)
             }
-            Err((child, error)) => Err(Fault { child, reason: error.to_string() }),
+            Err((culprit, error)) => Err(Fault { culprit, reason: error.to_string() }),
             Ok(moved) => Ok(moved),
         }
     }
 
     /// Starts the call that the first child has opened, if it has.
-    fn open(&mut self, mesh: &mut Mesh) -> Result<Option<Call>, (Option<usize>, Error)> {
+    fn open(&mut self, mesh: &mut Mesh) -> Result<Option<Call>, (Culprit, Error)> {
         // A link that has ended between calls is no failure until another child wants to go on.
         let mut children = self.children.iter().filter(|child| !child.has_left);
         let next_tag =
@@ -220,7 +227,7 @@ impl<E: Executor> Reducer<E> {
             Stream::decode(&tag.digest, self.size, framing(self.tree.1))
         else {
             return Err((
-                Some(child),
+                Culprit::Child(child),
                 Error::Link("it has made a call that no tree serves".into()),
             ));
         };
@@ -232,7 +239,7 @@ impl<E: Executor> Reducer<E> {
         Ok(Some(Call { tag, stream, reduction, next: Some(0), summed: 0 }))
     }
 
-    fn advance(&mut self, mesh: &mut Mesh) -> Result<bool, (Option<usize>, Error)> {
+    fn advance(&mut self, mesh: &mut Mesh) -> Result<bool, (Culprit, Error)> {
         let Some(mut call) = self.call.take().map_or_else(|| self.open(mesh), |it| Ok(Some(it)))?
         else {
             return Ok(false);
@@ -240,33 +247,38 @@ impl<E: Executor> Reducer<E> {
         let moved = self.gather(&call, mesh)? | self.sum(&mut call) | self.pass_on(&call, mesh)?;
         let is_done = call.next.is_none()
             && self.sums.is_empty()
+            && self.children.iter().all(|child| child.inlet.is_done())
             && self.parent.as_ref().is_none_or(|parent| parent.inlet.is_done());
         self.call = Some(call).filter(|_| !is_done);
         Ok(moved || is_done)
     }
 
     /// Receives from the children and from the parent.
-    fn gather(&mut self, call: &Call, mesh: &mut Mesh) -> Result<bool, (Option<usize>, Error)> {
+    fn gather(&mut self, call: &Call, mesh: &mut Mesh) -> Result<bool, (Culprit, Error)> {
         let mover = &mut Stager(&mut self.executor, &mut self.stats);
         let wire = &mut Wire { mesh, tag: &call.tag, memory: &self.memory, mover, moved: false };
         let (owners, tree) = (&self.owners, self.tree.0);
         for (place, child) in (0..).zip(&mut self.children) {
             let Child { inlet, is_single, .. } = child;
-            inlet.admit(call, tree, |piece| {
+            wire.moved |= inlet.admit(call, tree, |piece| {
                 let is_source = piece.source.is_none_or(|it| owners[it as usize] == Some(place));
                 is_source.then(|| call.bytes(piece, call.form_up(*is_single)))
             });
-            inlet.ring.receive(inlet.channel, wire).map_err(|error| (Some(child.number), error))?;
-            if child.has_left && inlet.ring.awaits_data() {
+            inlet
+                .ring
+                .receive(inlet.channel, wire)
+                .map_err(|error| (Culprit::Child(child.number), error))?;
+            // No child can finish before the last sum has been made.
+            if child.has_left && call.next.is_some() {
                 return Err(left(child));
             }
         }
         if let Some(Parent { inlet, .. }) = &mut self.parent {
-            inlet.admit(call, tree, |piece| {
+            wire.moved |= inlet.admit(call, tree, |piece| {
                 let is_sink = piece.sink.is_none_or(|it| owners[it as usize].is_some());
                 is_sink.then(|| call.bytes(piece, call.form_down(piece)))
             });
-            inlet.ring.receive(inlet.channel, wire).map_err(from_parent)?;
+            inlet.ring.receive(inlet.channel, wire).map_err(|error| (Culprit::Parent, error))?;
         }
         Ok(wire.moved)
     }
@@ -274,7 +286,9 @@ impl<E: Executor> Reducer<E> {
     /// Moves pieces from the children's rings to that of the sums.
     fn sum(&mut self, call: &mut Call) -> bool {
         let before = (call.next, call.summed);
-        while let Some(index) = call.next {
+        while let Some(index) =
+            call.next.filter(|index| before.0 > index.checked_sub(PIECES_PER_SWEEP))
+        {
             let piece = call.stream.piece(self.tree.0, index);
             let operands = match piece.map(|piece| piece.source) {
                 Some(None) => 0..self.children.len(),
@@ -340,13 +354,14 @@ impl<E: Executor> Reducer<E> {
     }
 
     /// Sends the sums up and the results down.
-    fn pass_on(&mut self, call: &Call, mesh: &mut Mesh) -> Result<bool, (Option<usize>, Error)> {
+    fn pass_on(&mut self, call: &Call, mesh: &mut Mesh) -> Result<bool, (Culprit, Error)> {
         let mover = &mut Stager(&mut self.executor, &mut self.stats);
         let wire = &mut Wire { mesh, tag: &call.tag, memory: &self.memory, mover, moved: false };
         let results = match &mut self.parent {
             Some(Parent { inlet, outlet }) => {
                 let unused = outlet.send(&self.sums, |_| true, inlet.channel, wire);
-                wire.moved |= self.sums.free_before(unused.map_err(from_parent)?);
+                wire.moved |=
+                    self.sums.free_before(unused.map_err(|error| (Culprit::Parent, error))?);
                 &mut inlet.ring
             }
             None => &mut self.sums,
@@ -360,7 +375,7 @@ impl<E: Executor> Reducer<E> {
             };
             if !child.has_left {
                 let sent = child.outlet.send(results, wanted, child.inlet.channel, wire);
-                unused = unused.min(sent.map_err(|error| (Some(child.number), error))?);
+                unused = unused.min(sent.map_err(|error| (Culprit::Child(child.number), error))?);
             } else if !child.outlet.skip(results, wanted) {
                 return Err(left(child));
             }
@@ -369,13 +384,6 @@ impl<E: Executor> Reducer<E> {
     }
 }
 
-fn left(child: &Child) -> (Option<usize>, Error) {
-    (Some(child.number), Error::Link("it has left the job".into()))
-}
-
-fn from_parent(error: Error) -> (Option<usize>, Error) {
-    match error {
-        Error::Mismatch(_) => (None, error),
-        _ => (None, Error::Link(format!("has lost the link to its parent: {error}"))),
-    }
+fn left(child: &Child) -> (Culprit, Error) {
+    (Culprit::Child(child.number), Error::Link("it has left the job".into()))
 }

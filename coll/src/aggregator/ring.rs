@@ -97,10 +97,6 @@ impl Ring {
         self.first > first
     }
 
-    pub(super) fn awaits_data(&self) -> bool {
-        self.entries.back().is_some_and(|entry| !entry.is_whole)
-    }
-
     /// Grants the slots of the pieces that are yet to come, and takes in what has come.
     pub(super) fn receive(
         &mut self,

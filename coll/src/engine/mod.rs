@@ -140,6 +140,7 @@ impl<E: Executor> Engine<E> {
     ) -> Result<bool, Box<Fault>> {
         self.schedule =
             Some(self.table.schedule(self.rank, &call.digest, call.shape, call.layout()));
+        self.window.capacity = self.schedule.as_ref().map_or(0, Schedule::steps_at_once);
         (self.call, self.tags, self.resident) = (call, tags, None);
         self.steps.clear();
         (self.admitted, self.next_pass) = (0, 0);

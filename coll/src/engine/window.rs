@@ -13,11 +13,13 @@ pub(super) struct Window {
     /// Slots in the order of their steps, with finished ones until the next `compact`.
     order: [u8; SLOTS],
     len: usize,
+    /// How many slots the current call may use.
+    pub(super) capacity: usize,
 }
 
 impl Window {
     pub(super) fn new() -> Window {
-        Window { tasks: [Task::IDLE; SLOTS], live: 0, order: [0; SLOTS], len: 0 }
+        Window { tasks: [Task::IDLE; SLOTS], live: 0, order: [0; SLOTS], len: 0, capacity: SLOTS }
     }
 
     pub(super) fn len(&self) -> usize {
@@ -25,7 +27,7 @@ impl Window {
     }
 
     pub(super) fn is_full(&self) -> bool {
-        self.len == SLOTS
+        self.len >= self.capacity.min(SLOTS)
     }
 
     /// The slot of the `nth` oldest task.

@@ -48,6 +48,11 @@ pub(crate) fn attach(mut comm: Communicator) -> Result<Communicator> {
         _ => None,
     };
     if let Some(why) = unused {
+        if comm.rank() == 0
+            && !matches!(comm.config.aggregation, Aggregation::Auto | Aggregation::Off)
+        {
+            tracing::warn!("RINGSPAN_AGGREGATION has no effect, since {why}");
+        }
         comm.aggregation = format!("none: {why}");
         return Ok(comm);
     }
@@ -131,6 +136,7 @@ fn start(comm: &mut Communicator) -> Agreed<String> {
         return Ok(Err(format!("{name} cannot be trusted: {}", limits.join("; "))));
     }
     if comm.config.algorithm != Some(crate::Algorithm::Aggregation) {
+        comm.driver.rank.watch.timeout = patience;
         trial::time(comm, &mut offer)?;
     }
     let description = describe(&name, &offer.menu, &limits);

@@ -13,6 +13,9 @@ use crate::{Communicator, Error};
 /// How long a node may take to start listening, or to be done with its last job.
 const RETRY_TIME: Duration = Duration::from_secs(3);
 const RETRY_GAP: Duration = Duration::from_millis(50);
+/// Sockets would take megabytes more. Sending that far ahead only delays the acknowledgements of the
+/// results, which then trail behind and leave the way up idle at the end.
+const TCP_PIECES: usize = 8;
 const POLL_GAP: Duration = Duration::from_millis(1);
 
 pub(super) fn start(comm: &mut Communicator, patience: Duration) -> Agreed<Backend> {
@@ -32,13 +35,18 @@ pub(super) fn start(comm: &mut Communicator, patience: Duration) -> Agreed<Backe
     let filled = uplinks.iter_mut().try_for_each(|it| wait(comm, it, Uplink::is_ready, patience));
     comm.driver.rank.trees = uplinks.iter().map(|uplink| uplink.name().to_owned()).collect();
     comm.driver.uplinks = uplinks;
+    let mut framing = framing(trees);
+    if comm.driver.rank.mesh.nics().next().is_none() {
+        let steps_per_piece = 1 + followers.len().next_power_of_two().ilog2() as usize;
+        framing.steps_at_once = TCP_PIECES * nodes.len() * steps_per_piece;
+    }
     let backend = Backend {
         name: match trees {
             1 => "a tree of aggregation nodes".to_owned(),
             _ => format!("a set of {trees} trees of aggregation nodes"),
         },
         menu: Menu::new(|_| true, |_, _| true),
-        framing: framing(trees),
+        framing,
         limits: Vec::new(),
     };
     agree(comm, filled.map(|()| backend).map_err(|breach| breach.to_string()))

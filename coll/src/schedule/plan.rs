@@ -113,6 +113,11 @@ impl Schedule {
         self.algorithm
     }
 
+    /// The most steps that should be under way, if the engine has room for them.
+    pub(crate) fn steps_at_once(&self) -> usize {
+        self.framing.map_or(usize::MAX, |framing| framing.steps_at_once)
+    }
+
     /// At least one. A pass may have no steps on some ranks.
     pub(crate) fn passes(&self) -> u64 {
         self.passes

@@ -27,6 +27,8 @@ pub(crate) struct Framing {
     pub(crate) shard_piece_bytes: u64,
     /// Nothing of a pass comes down until all of it has gone up.
     pub(crate) is_batched: bool,
+    /// The most steps that this rank has under way. It changes no message.
+    pub(crate) steps_at_once: usize,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]

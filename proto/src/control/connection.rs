@@ -141,7 +141,8 @@ impl Control {
 
     /// Either step may end an election, after which `peer` would name another rank.
     fn peer_ended(&mut self, id: ConnectionId, peer: u32, how: Departure) {
-        let reply = if how.is_exit() { Reply::Exited } else { Reply::Unreachable };
+        let is_out_of_reach = matches!(how, Departure::Unreachable(_));
+        let reply = if is_out_of_reach { Reply::Unreachable } else { Reply::Exited };
         self.depart(peer, how);
         self.poll_ended(id, reply);
     }

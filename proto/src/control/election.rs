@@ -73,7 +73,7 @@ pub(super) struct Standing {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub(super) struct Hearsay {
     pub(super) exited: BTreeSet<u32>,
-    pub(super) suspects: BTreeSet<u32>,
+    pub(super) unreachable: BTreeSet<u32>,
 }
 
 pub(super) enum Reply {
@@ -102,6 +102,8 @@ pub(super) struct Election {
     ballot: Ballot,
     accepted: Option<(Ballot, Arc<Plan>)>,
     pub(super) hearsay: Hearsay,
+    /// The rank that the job has waited for until its deadline already.
+    pub(super) overdue: Option<u32>,
     candidacy: Option<Candidacy>,
     pub(super) outputs: VecDeque<Output>,
 }
@@ -138,8 +140,8 @@ struct Round {
 
 impl Election {
     pub(super) fn new(rank: u32, size: u32) -> Election {
-        let (now, ballot, accepted, hearsay, candidacy, outputs) = Default::default();
-        Election { rank, size, now, ballot, accepted, hearsay, candidacy, outputs }
+        let (now, ballot, accepted, hearsay, overdue, candidacy, outputs) = Default::default();
+        Election { rank, size, now, ballot, accepted, hearsay, overdue, candidacy, outputs }
     }
 
     pub(super) fn is_volunteer(&self) -> bool {
@@ -229,10 +231,10 @@ impl Election {
             Reply::Standing(Standing { hearsay, .. }) => {
                 let is_rank = |rank: &&u32| **rank < self.size && **rank != self.rank;
                 self.hearsay.exited.extend(hearsay.exited.iter().filter(is_rank));
-                self.hearsay.suspects.extend(hearsay.suspects.iter().filter(is_rank));
+                self.hearsay.unreachable.extend(hearsay.unreachable.iter().filter(is_rank));
             }
             Reply::Exited => _ = self.hearsay.exited.insert(peer),
-            Reply::Unreachable => _ = self.hearsay.suspects.insert(peer),
+            Reply::Unreachable => _ = self.hearsay.unreachable.insert(peer),
             Reply::Lost => {}
         }
         let Some(Candidacy { since, part, .. }) = &mut self.candidacy else { return };
@@ -312,13 +314,18 @@ impl Election {
             round.in_flight += 1;
             self.outputs.push_back(Output::Poll(peer, ballot, round.plan.clone()));
         }
-        let Hearsay { exited, suspects } = &self.hearsay;
+        let Hearsay { exited, unreachable } = &self.hearsay;
         let mut awaited = round.pending.iter().filter(|rank| !exited.contains(rank)).peekable();
+        // One that has answered was out of reach only for a rank that was itself cut off.
+        let is_suspect = |rank: &u32| {
+            self.overdue == Some(*rank)
+                || unreachable.contains(rank) && !round.standings.contains_key(rank)
+        };
         let end = match round.plan {
             Some(_) if round.pending.is_empty() => now,
             Some(_) => round.last_progress + patience,
             None if awaited.peek().is_none() => now,
-            None if awaited.all(|it| suspects.contains(it)) => round.last_progress + SUSPECT_TIME,
+            None if awaited.all(is_suspect) => round.last_progress + SUSPECT_TIME,
             None => deadline.max(round.last_progress + patience),
         };
         if now < end {

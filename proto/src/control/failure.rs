@@ -123,13 +123,6 @@ pub enum Departure {
     Reset,
 }
 
-impl Departure {
-    /// Whether the rank is known to take no further part in anything.
-    pub fn is_exit(&self) -> bool {
-        !matches!(self, Departure::Unreachable(_) | Departure::Reset)
-    }
-}
-
 /// What a rank that holds up a call is doing.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Stall {

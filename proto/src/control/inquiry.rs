@@ -150,8 +150,9 @@ impl Control {
         } else if let Some(node) =
             self.current_wait().filter(|_| is_trees_turn).and_then(|it| it.tree.clone())
         {
-            let reason =
-                format!("has not answered in {after:?}, though all ranks have made the call");
+            let reason = format!(
+                "has not answered in {after:?}, though all ranks have made the call; it or another part of its tree is stuck"
+            );
             self.fail_wait(Cause::Tree { node, reason });
         } else if let Some(wait) = self.inquiry.wait.as_ref().filter(|_| deadlock) {
             let rank = wait.peers.first().copied().unwrap_or(self.identity.rank);

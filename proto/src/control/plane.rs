@@ -184,7 +184,12 @@ impl Control {
 
     pub(super) fn depart(&mut self, peer: u32, how: Departure) {
         let hearsay = &mut self.shrink.election.hearsay;
-        if how.is_exit() { &mut hearsay.exited } else { &mut hearsay.suspects }.insert(peer);
+        match how {
+            // A poll will tell whether it has died.
+            Departure::Reset => {}
+            Departure::Unreachable(_) => _ = hearsay.unreachable.insert(peer),
+            _ => _ = hearsay.exited.insert(peer),
+        }
         if self.gone.insert(peer) {
             self.events.push_back(Event::Gone(peer, how));
         }
@@ -240,10 +245,8 @@ impl Control {
             let is_starting = matches!(self.events.front(), Some(Event::Started(_)));
             let place = usize::from(is_starting && failure.call.is_some());
             self.events.insert(place, Event::Failed(failure.clone()));
-            if let Cause::Lost { rank, .. } | Cause::Timeout { rank, state: Late | Silent, .. } =
-                failure.cause
-            {
-                self.shrink.election.hearsay.suspects.insert(rank);
+            if let Cause::Timeout { rank, state: Late | Silent, .. } = failure.cause {
+                self.shrink.election.overdue = Some(rank);
             }
             self.failure = Some(failure);
             self.rendezvous_failed();

@@ -6,7 +6,7 @@ use std::net::TcpListener;
 use std::os::fd::AsFd;
 use std::time::{Duration, Instant};
 
-use super::job::{Job, Layout};
+use super::job::{Culprit, Job, Layout};
 use super::line::{Heard, Line};
 use super::message::{Breach, Hello, Intro, Message};
 use super::{Uplink, peer};
@@ -14,12 +14,14 @@ use crate::control::{Address, Key, accept, key, prepare_listener};
 use crate::error::During;
 use crate::fork::Private;
 use crate::limits::MAX_RANKS;
-use crate::limits::tree::MAX_TREES;
+use crate::limits::tree::{MAX_CHILDREN, MAX_TREES};
 use crate::{Links, Mesh, Result};
 
 const HANDSHAKE_TIME: Duration = Duration::from_secs(10);
-/// How many connections may stay that have not even greeted.
-const SILENT_STRANGERS: usize = 16;
+/// How many connections may stay that have not even greeted: two for each child.
+const SILENT_STRANGERS: usize = 2 * MAX_CHILDREN as usize;
+/// How long after a child has left its job gives way, so that nodes below can finish the last call.
+const SPENT_TIME: Duration = Duration::from_secs(2);
 
 /// The part of an aggregation node that knows nothing of collectives.
 pub struct Hub {
@@ -31,7 +33,7 @@ pub struct Hub {
     tcp: bool,
     /// Each with its deadline, oldest first.
     strangers: VecDeque<(Instant, Line)>,
-    job: Option<Job>,
+    pub(super) job: Option<Job>,
     /// The listener is readable, but there is no descriptor for what waits there.
     is_full: bool,
 }
@@ -126,7 +128,8 @@ impl Hub {
     }
 
     fn greet(&mut self, mut line: Line, hello: Hello, in_call: bool, open_links: OpenLinks<'_>) {
-        let is_spent = |job: &Job| !in_call && job.departures().any(|has_left| has_left);
+        let is_spent =
+            |job: &Job| !in_call && job.first_departure.is_some_and(|at| at.elapsed() > SPENT_TIME);
         if self.job.as_ref().is_some_and(|job| job.hello.job != hello.job && is_spent(job)) {
             self.end(&Breach::new(&self.name, "has taken another job, since a rank had left"));
         }
@@ -178,12 +181,12 @@ impl Hub {
         self.job.as_mut()?.take_layout()
     }
 
-    /// Ends the job because of a child, or with none because of this node or its parent.
-    pub fn fail(&mut self, child: Option<usize>, reason: impl std::fmt::Display) {
+    /// Ends the job for a reason that concerns this node, or else one of its links.
+    pub fn fail(&mut self, culprit: Culprit, reason: impl std::fmt::Display) {
         // News of the true cause may have come meanwhile.
         let Some(job) = &mut self.job else { return };
         let breach =
-            job.poll(&self.name).err().unwrap_or_else(|| job.blame(&self.name, child, reason));
+            job.poll(&self.name).err().unwrap_or_else(|| job.blame(&self.name, culprit, reason));
         self.end(&breach);
     }
 

@@ -26,6 +26,17 @@ pub struct Layout {
     pub children: Vec<Child>,
 }
 
+/// What a node's failure concerns.
+#[derive(Clone, Copy, Debug)]
+pub enum Culprit {
+    /// The node itself.
+    Node,
+    /// Its parent.
+    Parent,
+    /// This one of the layout's children.
+    Child(usize),
+}
+
 /// One child of a node.
 pub struct Child {
     /// The data link.
@@ -41,20 +52,21 @@ pub(super) struct Job {
     pub(super) hello: Hello,
     pub(super) mesh: Mesh,
     uplink: Option<Uplink>,
-    members: Vec<Member>,
+    pub(super) members: Vec<Member>,
     /// For each rank, whether it is below this node.
     present: Vec<bool>,
     count: u32,
     /// `None` once the tree is ready.
     gather_until: Option<Instant>,
+    pub(super) first_departure: Option<Instant>,
     /// Its layout has been taken.
     pub(super) is_announced: bool,
 }
 
-struct Member {
+pub(super) struct Member {
     hello: Hello,
     /// `None` once it has left.
-    line: Option<Line>,
+    pub(super) line: Option<Line>,
     is_welcome: bool,
     ticket: Option<u64>,
     channel: Channel,
@@ -62,13 +74,15 @@ struct Member {
 }
 
 impl Member {
-    /// A rank that is lost is better reported by its own job, which is given the hint.
+    /// A node leaves too when all its ranks have. A rank that is lost is better reported by its own
+    /// job, which is given one as a hint.
     fn lost(&self, node: &str, how: impl Display) -> Breach {
         let Hello { name, rank, .. } = &self.hello;
-        match (rank, &self.line) {
-            (None, None) => Breach::new(name, format!("is lost: {node} says that {how}")),
-            _ => Breach { rank: *rank, ..Breach::new(node, format!("has lost {name}: {how}")) },
-        }
+        let breach = match rank {
+            None => Breach::new(name, format!("is lost to {node}: {how}")),
+            Some(_) => Breach::new(node, format!("has lost {name}: {how}")),
+        };
+        Breach { rank: rank.or(self.ranks.first().copied()), ..breach }
     }
 }
 
@@ -83,6 +97,7 @@ impl Job {
             members: Vec::new(),
             count: 0,
             gather_until: Some(Instant::now() + GATHER_TIME),
+            first_departure: None,
             is_announced: false,
         })
     }
@@ -101,21 +116,26 @@ impl Job {
         if self.gather_until.is_some() || std::mem::replace(&mut self.is_announced, true) {
             return None;
         }
-        let child = |member: &mut Member| Child {
+        let child = |member: &Member| Child {
             channel: member.channel,
-            ranks: std::mem::take(&mut member.ranks),
+            ranks: member.ranks.clone(),
             is_rank: member.hello.rank.is_some(),
         };
         let parent =
             self.uplink.as_ref().and_then(|_| self.mesh.channel(peer(0), Lane::Collective).ok());
-        let children = self.members.iter_mut().map(child).collect();
+        let children = self.members.iter().map(child).collect();
         Some(Layout { size: self.hello.size, tree: self.hello.tree, parent, children })
     }
 
-    pub(super) fn blame(&self, node: &str, child: Option<usize>, reason: impl Display) -> Breach {
-        match child.and_then(|child| self.members.get(child)) {
-            Some(member) => member.lost(node, reason),
-            None => Breach::new(node, reason),
+    pub(super) fn blame(&self, node: &str, culprit: Culprit, reason: impl Display) -> Breach {
+        match (culprit, &self.uplink) {
+            (Culprit::Child(child), _) if child < self.members.len() => {
+                self.members[child].lost(node, reason)
+            }
+            (Culprit::Parent, Some(parent)) => {
+                Breach::new(parent.name(), format!("is lost to {node}: {reason}"))
+            }
+            _ => Breach::new(node, reason),
         }
     }
 
@@ -208,6 +228,7 @@ impl Job {
                     Ok(_) => break,
                     Err(error) => {
                         self.members[child].line = None;
+                        self.first_departure.get_or_insert_with(Instant::now);
                         if self.gather_until.is_some() {
                             return Err(self.members[child].lost(node, error));
                         }

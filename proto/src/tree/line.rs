@@ -15,7 +15,7 @@ use crate::limits::control::FRAME_BYTES;
 
 pub(super) struct Line {
     stream: Stream,
-    session: Session,
+    pub(super) session: Session,
     key: Key,
     /// What a dialler has yet to say.
     intro: Option<Intro>,

@@ -9,6 +9,8 @@
 //! The first socket stays open, so that each end learns of the other's death, and carries the news
 //! of a failure. Every socket starts with the control plane's handshake.
 
+#[cfg(fuzzing)]
+mod fuzzing;
 mod hub;
 mod job;
 mod line;
@@ -16,7 +18,7 @@ mod message;
 mod uplink;
 
 pub use hub::Hub;
-pub use job::{Child, Layout};
+pub use job::{Child, Culprit, Layout};
 pub use message::{Breach, Hello};
 pub use uplink::Uplink;
 

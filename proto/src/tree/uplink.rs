@@ -20,7 +20,7 @@ pub struct Uplink {
     name: String,
     /// The parent's addresses that have not been tried.
     untried: Vec<SocketAddr>,
-    line: Line,
+    pub(super) line: Line,
     stage: Stage,
     /// Ranks that the parent has yet to be told of.
     unreported: Vec<u32>,

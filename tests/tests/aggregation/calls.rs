@@ -138,18 +138,19 @@ fn a_tree_is_not_blamed_for_a_killed_or_a_stopped_rank() {
         .into_iter()
         .flat_map(|tree| [libc::SIGKILL, libc::SIGSTOP].map(|signal| (tree, signal)))
     {
-        Rig::Tcp.job(4).through(tree).victim(2).run(|mut comm| {
+        Rig::Tcp.job(4).through(tree).victim(1).run(|mut comm| {
             let mut data = vec![1u32; 300_000];
             comm.all_reduce_in_place(&mut data, Op::Sum).unwrap();
             comm.set_timeout(Duration::from_secs(if signal == libc::SIGSTOP { 2 } else { 60 }));
-            if comm.rank() == 2 {
+            // It is alone under its leaf, which leaves the tree with it.
+            if comm.rank() == 1 {
                 comm.all_reduce_in_place(&mut data, Op::Sum).unwrap();
                 signal_self(signal);
             }
             let calls = std::iter::repeat_with(|| comm.all_reduce_in_place(&mut data, Op::Sum));
             match (calls.take(3).find_map(Result::err), signal) {
                 (Some(Error::Lost { rank, .. }), libc::SIGKILL)
-                | (Some(Error::Timeout { rank, .. }), libc::SIGSTOP) => assert_eq!(rank.rank, 2),
+                | (Some(Error::Timeout { rank, .. }), libc::SIGSTOP) => assert_eq!(rank.rank, 1),
                 other => panic!("{other:?}"),
             }
             comm.set_timeout(Duration::from_secs(60));

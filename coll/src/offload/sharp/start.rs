@@ -57,8 +57,13 @@ pub(in crate::offload) fn start(comm: &mut Communicator, patience: Duration) -> 
 
     let places = u64::from(topology.nodes()) * u64::from(topology.largest_node);
     let shard_piece_bytes = SLOT_BYTES as u64 / places / LEAST_PIECE_BYTES * LEAST_PIECE_BYTES;
-    let framing =
-        Framing { trees: 1, piece_bytes: SLOT_BYTES as u64, shard_piece_bytes, is_batched: true };
+    let framing = Framing {
+        trees: 1,
+        piece_bytes: SLOT_BYTES as u64,
+        shard_piece_bytes,
+        is_batched: true,
+        steps_at_once: usize::MAX,
+    };
     let mut streaming = [u8::from(capabilities.as_ref().is_none_or(|it| it.streaming))];
     comm.all_reduce_in_place(&mut streaming, Op::Min)?;
     let limits = [
