@@ -70,6 +70,7 @@ fn is_mistyped(ours: &str, key: &OsStr, value: &OsStr) -> bool {
     ours.starts_with("RINGSPAN_")
         && !value.trim().is_empty()
         && !value.starts_with("tcp://")
+        && key.trim().len().abs_diff(ours.len()) <= 1
         && strsim::osa_distance(ours, &key.trim().to_ascii_uppercase()) <= 1
 }
 

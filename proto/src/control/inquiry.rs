@@ -73,7 +73,14 @@ impl Control {
     fn ask(&mut self) {
         let Some(wait) = self.current_wait().cloned() else { return };
         let ask = Message::Ask((wait.lane == Lane::Collective).then_some(wait.tag));
+        // In an all-to-all that is merely slow, dialling every peer at once would make it slower.
+        let mut dials = if self.inquiry.expiry.is_some() { usize::MAX } else { 1 };
         for peer in wait.peers {
+            let Some(left) = dials.checked_sub(usize::from(!self.routes.contains_key(&peer)))
+            else {
+                continue;
+            };
+            dials = left;
             if self.inquiry.unanswered.insert(peer) {
                 self.tell(peer, &ask);
             }
