@@ -247,7 +247,16 @@ impl Host {
                 let (mut tag, peers) = (Tag::default(), vec![peer(pick)]);
                 tag.digest.len = len.into();
                 let (waited, activity) = (TIMEOUT, self.control.activity().count());
-                Command::Inquire(Wait { tag, lane, collective_seq: 0, peers, waited, activity })
+                let tree = (peers.first() == Some(&0)).then(String::new);
+                Command::Inquire(Wait {
+                    tag,
+                    lane,
+                    collective_seq: 0,
+                    peers,
+                    tree,
+                    waited,
+                    activity,
+                })
             }
             Request::Expire => Command::Expire(TIMEOUT),
             Request::Reject => Command::Reject(failure),
