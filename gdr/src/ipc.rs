@@ -1,0 +1,165 @@
+//! Shares device memory with the other processes of a machine.
+//!
+//! A handle is 13 little-endian words of 8 bytes:
+//!
+//! | Words | Content |
+//! |---|---|
+//! | 0 | A random number that stands for the owning process |
+//! | 1, 2 | The allocation's address there, and its buffer id |
+//! | 3, 4 | The range's offset in the allocation, and its size |
+//! | 5 to 12 | The driver's handle |
+
+use std::ffi::c_char;
+use std::hash::{BuildHasher, RandomState};
+use std::sync::LazyLock;
+use std::{array, process};
+
+use cudarc::driver::sys::{CUipcMem_flags, CUipcMemHandle, CUresult::*};
+
+use crate::driver::call;
+use crate::{Allocation, Device, Error, Result};
+
+/// The size of the handles that [`Device::share`] makes.
+pub const IPC_HANDLE_BYTES: usize = HEADER_BYTES + size_of::<CUipcMemHandle>();
+const HEADER_BYTES: usize = 40;
+
+/// A peer's memory, at an address that this device's kernels and copies can use.
+///
+/// The owner must not free the memory until all its mappings have been dropped.
+#[derive(Debug)]
+pub struct Mapping {
+    /// Who must close it. Memory of this process is not opened, but used where it is.
+    opened_on: Option<Device>,
+    base: u64,
+    offset: u64,
+    bytes: u64,
+}
+
+/// Process ids alone repeat across containers.
+fn this_process() -> u64 {
+    static KEY: LazyLock<RandomState> = LazyLock::new(RandomState::new);
+    KEY.hash_one(process::id())
+}
+
+impl Device {
+    /// A handle with which a peer on this machine can map a range. It can reach the whole
+    /// allocation.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Invalid`] unless the range lies in one exportable allocation of this device.
+    pub fn share(&self, address: u64, bytes: u64) -> Result<[u8; IPC_HANDLE_BYTES]> {
+        let allocation = self.holder("share", address, bytes)?;
+        if let Some(reason) = allocation.why_not_exportable() {
+            return Err(Error::Invalid(format!("cannot share {address:#x}: {reason}")));
+        }
+        let Allocation { base, buffer_id, .. } = allocation;
+        let (_current, mut raw) = (self.enter()?, CUipcMemHandle { reserved: [0; 64] });
+        // SAFETY: the pointer is to a local.
+        unsafe { call!(self.driver(), cuIpcGetMemHandle(&mut raw, base))? };
+        let header = [this_process(), base, buffer_id, address - base, bytes].map(u64::to_le_bytes);
+        let mut handle = [0; IPC_HANDLE_BYTES];
+        handle[..HEADER_BYTES].copy_from_slice(header.as_flattened());
+        handle[HEADER_BYTES..]
+            .copy_from_slice(raw.reserved.map(c_char::to_le_bytes).as_flattened());
+        Ok(handle)
+    }
+
+    /// Maps what a peer has shared. The peer may be in this process.
+    ///
+    /// The driver maps an allocation once for a device, however often it is asked, and unmaps it
+    /// when the last [`Mapping`] is dropped.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::NoPeerAccess`] if this device cannot reach the owner's, and others if the handle is
+    /// damaged or its memory has been freed.
+    pub fn map(&self, handle: &[u8; IPC_HANDLE_BYTES]) -> Result<Mapping> {
+        let words = handle.as_chunks().0;
+        let [process, base, buffer_id, offset, bytes] =
+            array::from_fn(|i| u64::from_le_bytes(words[i]));
+        let mapping = if process == this_process() {
+            self.reach(base, buffer_id).map(|()| Mapping { opened_on: None, base, offset, bytes })
+        } else {
+            let reserved = array::from_fn(|i| c_char::from_le_bytes([handle[HEADER_BYTES + i]]));
+            self.blocking("mapping a peer's memory", move |device| {
+                let (raw, mut base) = (CUipcMemHandle { reserved }, 0);
+                let flags = CUipcMem_flags::CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS as u32;
+                // SAFETY: the pointer is to a local, and the driver validates its handle.
+                unsafe { call!(device.driver(), cuIpcOpenMemHandle_v2(&mut base, raw, flags))? };
+                Ok(Mapping { opened_on: Some(device), base, offset, bytes })
+            })
+        };
+        let mapping = mapping.map_err(|error| self.classify(error))?;
+        let range = self.locate(mapping.base)?.zip(mapping.base.checked_add(offset));
+        if !range.is_some_and(|(allocation, address)| allocation.contains(address, bytes)) {
+            return Err(Error::Invalid(format!(
+                "a peer's handle names {bytes} bytes at offset {offset}, outside its allocation"
+            )));
+        }
+        Ok(mapping)
+    }
+
+    /// Lets this device use an allocation of this process, whose handle the driver would refuse.
+    fn reach(&self, base: u64, buffer_id: u64) -> Result<()> {
+        let allocation = self.locate(base)?.filter(|found| found.buffer_id == buffer_id);
+        let allocation = allocation.ok_or_else(|| {
+            Error::Invalid(format!("cannot map the memory at {base:#x}: it has been freed"))
+        })?;
+        if allocation.device == self.ordinal() {
+            return Ok(());
+        }
+        let owner = Device::open(allocation.device, self.timeout)?;
+        self.blocking("enabling peer access", move |device| {
+            // SAFETY: the owner's context is never released.
+            match unsafe { call!(device.driver(), cuCtxEnablePeerAccess(owner.context.raw, 0)) } {
+                Err(Error::Driver { code, .. })
+                    if code == CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED as u32 =>
+                {
+                    Ok(())
+                }
+                result => result,
+            }
+        })
+    }
+
+    fn classify(&self, error: Error) -> Error {
+        let out_of_reach = [
+            CUDA_ERROR_PEER_ACCESS_UNSUPPORTED,
+            CUDA_ERROR_TOO_MANY_PEERS,
+            CUDA_ERROR_INVALID_DEVICE,
+            CUDA_ERROR_NOT_SUPPORTED,
+        ];
+        match error {
+            Error::Driver { code, .. }
+                if out_of_reach.iter().any(|&known| known as u32 == code) =>
+            {
+                Error::NoPeerAccess { device: self.ordinal(), reason: error.to_string() }
+            }
+            _ => error,
+        }
+    }
+}
+
+impl Mapping {
+    /// The device address of the range's first byte.
+    pub fn address(&self) -> u64 {
+        self.base + self.offset
+    }
+
+    /// The range's size.
+    pub fn bytes(&self) -> u64 {
+        self.bytes
+    }
+}
+
+impl Drop for Mapping {
+    fn drop(&mut self) {
+        let (Some(device), base) = (&self.opened_on, self.base) else { return };
+        // If this fails, the mapping stays until the process exits.
+        let _ = device.blocking("closing a peer's memory", move |device| {
+            // SAFETY: this undoes one successful open.
+            unsafe { call!(device.driver(), cuIpcCloseMemHandle(base)) }
+        });
+    }
+}
