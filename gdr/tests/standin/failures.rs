@@ -1,0 +1,84 @@
+//! Missing drivers, stuck devices and faults.
+
+use std::process::Command;
+use std::time::{Duration, Instant};
+use std::{env, ptr, thread};
+
+use ringspan_gdr::Form::Plain;
+use ringspan_gdr::{Device, Dtype, Error, Op, Queue, Reduction};
+
+use crate::common::{Peer, Rig, TIMEOUT};
+use crate::driver::{expect_misuse, get, load, set, set_up};
+
+#[test]
+fn an_unusable_driver_is_an_error() {
+    let folder = env!("CARGO_TARGET_TMPDIR");
+    if let Some(_parent) = Peer::parent() {
+        if let Ok(library) = env::var("LIBRARY") {
+            load(&format!("{folder}/{library}"));
+        }
+        let error = Device::open(0, TIMEOUT).unwrap_err();
+        assert!(matches!(error, Error::Unavailable(_)), "{error}");
+        return assert!(error.to_string().contains(&env::var("WANT").unwrap()), "{error}");
+    }
+    let _turn = set_up();
+    let flags = ["-shared", "-Wl,-soname,libcuda.so", "-xc", "/dev/null", "-o", "cuda/empty.so"];
+    assert!(Command::new("cc").args(flags).current_dir(folder).status().unwrap().success());
+    let standin = ("LIBRARY", "cuda/libcuda.so");
+    let cases: [&[_]; 4] = [
+        // The machine's own driver: none, or one that is shown no GPU.
+        &[("CUDA_VISIBLE_DEVICES", ""), ("WANT", "CUDA is not available")],
+        &[("LIBRARY", "cuda/empty.so"), ("WANT", "lacks cuInit")],
+        &[standin, ("STANDIN_CUDA_devices", "0"), ("WANT", "CUDA_ERROR_NO_DEVICE")],
+        &[standin, ("STANDIN_CUDA_version", "11080"), ("WANT", "CUDA 11.8")],
+    ];
+    for variables in cases {
+        Peer::spawn("failures::an_unusable_driver_is_an_error", variables).join();
+    }
+}
+
+#[test]
+fn nothing_waits_for_a_stuck_device_past_the_deadline() {
+    let _turn = set_up();
+    let mut rig = Rig::new();
+    let device = Device::open(0, Duration::from_secs(1)).unwrap();
+    let (mut queue, memory) = (device.queue().unwrap(), device.alloc(64).unwrap());
+    let pinned = device.alloc_pinned(64).unwrap();
+    set(c"paused", 1);
+    // SAFETY: the default stream is always live.
+    let mut submit = || unsafe { queue.after(ptr::null_mut()) };
+    let tickets: Vec<_> = (0..Queue::DEPTH).map(|_| submit().unwrap()).collect();
+    // A full queue waits for its oldest ticket.
+    assert!(matches!(submit(), Err(Error::Timeout { .. })));
+    assert!(!queue.poll(tickets[0]).unwrap());
+    let allocations = get(c"allocations");
+    drop((memory, pinned, queue));
+    assert_eq!(get(c"allocations"), allocations);
+
+    // The frees go ahead once the device moves again.
+    set(c"paused", 0);
+    let start = Instant::now();
+    while get(c"allocations") > allocations - 2 {
+        assert!(start.elapsed() < TIMEOUT);
+        thread::yield_now();
+    }
+    let memory = rig.holding(b"alive");
+    assert_eq!(rig.read(memory.address(), 5), b"alive");
+}
+
+#[test]
+fn a_kernels_fault_fails_every_later_call() {
+    let _turn = set_up();
+    let mut rig = Rig::new();
+    let sum = Reduction::new(Dtype::F32, Op::Sum, 2, false).unwrap();
+    // SAFETY: the stand-in checks every access, and makes none to an address that it does not know.
+    let ticket = unsafe { rig.queue.reduce(&sum, (64, Plain), (128, Plain), None, 4).unwrap() };
+    let error = rig.queue.wait(ticket).unwrap_err().to_string();
+    assert!(error.contains("CUDA_ERROR_ILLEGAL_ADDRESS"), "{error}");
+    expect_misuse();
+    assert!(matches!(rig.device.alloc(1), Err(Error::Driver { code: 700, .. })));
+    // A status that `cudarc` has never heard of.
+    set(c"fault", 54_321);
+    assert!(matches!(rig.queue.poll(ticket), Err(Error::Driver { code: 54_321, .. })));
+    set(c"fault", 0);
+}

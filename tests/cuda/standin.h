@@ -1,0 +1,76 @@
+// A strict stand-in for the CUDA driver. It does as late and as little as the driver's reference
+// allows, and refuses what the reference leaves undefined. docs/gpu.md lists its hooks.
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#define PRIVATE __attribute__((visibility("hidden")))
+
+#define STATUSES(X)                                                                                \
+    X(INVALID_VALUE, 1) X(OUT_OF_MEMORY, 2) X(NOT_INITIALIZED, 3) X(NO_DEVICE, 100)                \
+    X(INVALID_DEVICE, 101) X(INVALID_CONTEXT, 201) X(PEER_ACCESS_UNSUPPORTED, 217)                 \
+    X(INVALID_HANDLE, 400) X(NOT_FOUND, 500) X(NOT_READY, 600) X(ILLEGAL_ADDRESS, 700)             \
+    X(PEER_ACCESS_ALREADY_ENABLED, 704) X(MISALIGNED_ADDRESS, 716) X(NOT_PERMITTED, 800)           \
+    X(NOT_SUPPORTED, 801)
+#define X(name, code) name = code,
+enum { STATUSES(X) };
+#undef X
+
+// Switches, then counters, with their defaults. `fault` is the error that every call returns once a
+// kernel has faulted, and `misuses` counts the calls that a correct program would not make.
+#define VALUES(X)                                                                                  \
+    X(seed, 1) X(version, 12000) X(devices, 2) X(gpudirect_rdma, 1) X(dma_buf, 1) X(flush, 1)      \
+    X(ordering, 0) X(peer_access, 1) X(ipc, 1) X(fail_dma_buf, 0) X(paused, 0) X(fault, 0)         \
+    X(misuses, 0) X(flushes, 0) X(device_syncs, 0) X(to_host_bytes, 0) X(from_host_bytes, 0)       \
+    X(vector_accesses, 0) X(allocations, 0)
+#define X(name, initial) int64_t name;
+extern PRIVATE struct values { VALUES(X) } values;
+#undef X
+
+enum { MAX_DEVICES = 8 };
+enum kind { ORDINARY, POOL, MANAGED, VIRTUAL, PINNED, IMPORTED };
+
+// The first page of an allocation's file, which every process that has it open sees.
+struct shared {
+    uint64_t id, bytes;
+    int device;
+    _Atomic int openers;
+};
+
+struct allocation {
+    struct allocation *next;  // In order of address.
+    uint64_t base, bytes, id;
+    enum kind kind;
+    int device, fd, references;
+    bool sync_memops;
+    struct shared *shared;
+    char *data;  // Where the bytes really are. Unless they are pinned, `base` is unmapped.
+};
+
+// Takes the one lock until the end of the scope.
+PRIVATE int lock(void);
+PRIVATE void unlock(int *unused);
+#define LOCK() __attribute__((cleanup(unlock))) int locked = lock()
+
+// Opens a call that needs a current context and a healthy device.
+PRIVATE int check_context(void);
+#define ENTER()                                                                                    \
+    LOCK();                                                                                        \
+    for (int status = check_context(); status;) return status
+
+PRIVATE int current_device(void);
+PRIVATE bool can_access(int device, const struct allocation *allocation);
+PRIVATE int misuse(int status, const char *what);
+PRIVATE uint64_t random_below(uint64_t bound);
+
+// The allocation that holds all of a range.
+PRIVATE struct allocation *find(uint64_t address, uint64_t bytes);
+
+// Runs all streams to their ends, as a call that frees memory does. It blocks while `paused`.
+PRIVATE void synchronize_device(void);
+
+// A kernel's one argument.
+struct argument { uint64_t words[6]; };
+PRIVATE void run_kernel(void *kernel, int device, uint64_t threads, struct argument argument);
+PRIVATE void *kernel_named(const char *name);
