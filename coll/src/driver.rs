@@ -211,10 +211,12 @@ impl Driver {
                 break;
             }
             self.sleep(FLUSH_POLL);
-            if self.abort.is_requested() {
+            // A shrink has aborted the job already, and must leave a request for its election.
+            if self.abort.is_requested()
+                || self.exchange() && self.rank.watch.is_halted() && !self.is_retired
+            {
                 break;
             }
-            self.exchange();
         }
     }
 

@@ -19,7 +19,7 @@ fn rounds() -> usize {
     if is_emulated() { 2 * CYCLE } else { 1000 }
 }
 
-/// Makes a communicator, uses it and drops it. Some rounds end with a failed call.
+/// Makes a communicator, uses it and drops it. Some rounds end with a failed call, or shrink.
 fn round(parent: &mut Communicator, number: usize) {
     const LEN: usize = 10_000;
     let mut comm = duplicate(parent);
@@ -41,6 +41,13 @@ fn round(parent: &mut Communicator, number: usize) {
             parent.barrier().unwrap();
         }
         2 => assert!(comm.broadcast(data, if is_odd { 77 } else { 0 }).is_err()),
+        4 => {
+            for _ in 0..3 {
+                comm = comm.shrink().unwrap();
+                // The other rank may fail this call by going on to the next shrink.
+                let _ = comm.all_reduce_in_place(data, Op::Max);
+            }
+        }
         turn if turn % 5 == 3 => {
             let outcome = comm.all_reduce_in_place(data, if is_odd { Op::Max } else { Op::Min });
             assert!(matches!(outcome, Err(Error::Disagreement { .. })), "{outcome:?}");

@@ -1,23 +1,21 @@
 //! All links of one rank, behind one interface.
 
-use std::collections::{BTreeMap, VecDeque};
-use std::os::fd::BorrowedFd;
-use std::sync::Arc;
-use std::time::Duration;
+mod trees;
+mod wait;
 
-use nix::poll::{PollFd, PollFlags, ppoll};
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+pub(crate) use wait::sleep;
 
 use crate::control::Command;
-use crate::error::During;
 use crate::limits::{EAGER_BYTES, to_usize};
 use crate::memory::{Memory, Region};
 use crate::shm::ShmLink;
 use crate::tcp::TcpLink;
-use crate::tree;
 use crate::verbs::VerbsLink;
 use crate::{
-    Arrival, Error, Lane, Mailbox, Mover, Nic, Note, Result, Roster, Sent, Stream, Switch, Tag,
-    Transfer,
+    Arrival, Error, Lane, Mailbox, Mover, Nic, Note, Result, Roster, Sent, Stream, Switch, Transfer,
 };
 
 /// A kind of link.
@@ -129,45 +127,6 @@ impl Mesh {
         let route = self.route(peer);
         self.dials.extend((route == Route::Tcp && self.rank < peer).then_some((peer, lane)));
         self.open(peer, lane, route)
-    }
-
-    /// Opens the connection to a [tree's link](crate::tree::peer), which the caller completes.
-    pub(crate) fn attach(&mut self, peer: u32, route: Route) -> Result<Channel> {
-        self.open(peer, Lane::Collective, route)
-    }
-
-    /// Makes a switch the [first tree](crate::tree::peer), or with `None` lets go of it.
-    pub fn set_switch(&mut self, switch: Option<Box<dyn Switch>>) {
-        let channel = Channel { route: Route::Switch, index: 0 };
-        self.channels
-            .extend(switch.is_some().then_some(((tree::peer(0), Lane::Collective), channel)));
-        self.switch = switch;
-    }
-
-    /// Connects two meshes on one thread by queue pairs, for a simulated tree. Each is the given peer
-    /// in the other.
-    ///
-    /// # Errors
-    ///
-    /// If a device refuses the queue pairs.
-    #[cfg(feature = "sim")]
-    pub fn join(ends: [(&mut Mesh, u32); 2]) -> Result<[Channel; 2]> {
-        let [(a, a_in_b), (b, b_in_a)] = ends;
-        let channels = [a.attach(b_in_a, Route::Verbs)?, b.attach(a_in_b, Route::Verbs)?];
-        for _ in 0..2 {
-            let lane = Lane::Collective;
-            a.take_notes(b_in_a).into_iter().try_for_each(|it| b.handle_note(a_in_b, lane, it))?;
-            b.take_notes(a_in_b).into_iter().try_for_each(|it| a.handle_note(b_in_a, lane, it))?;
-        }
-        Ok(channels)
-    }
-
-    /// The steps of a tree's link, which do not go through the control plane.
-    pub(crate) fn take_notes(&mut self, peer: u32) -> Vec<Note> {
-        let Some(verbs) = &mut self.verbs else { return Vec::new() };
-        let (taken, rest): (VecDeque<_>, _) = verbs.notes.drain(..).partition(|it| it.0 == peer);
-        verbs.notes = rest;
-        taken.into_iter().map(|(_, _, note)| note).collect()
     }
 
     fn open(&mut self, peer: u32, lane: Lane, route: Route) -> Result<Channel> {
@@ -383,19 +342,6 @@ impl Mesh {
         }
     }
 
-    /// The tag of the next message on a tree's link, once it has come. It must be a short one.
-    ///
-    /// # Errors
-    ///
-    /// If the link has failed.
-    pub fn next_tag(&mut self, channel: Channel) -> Result<Option<Tag>> {
-        match channel.route {
-            Route::Verbs => self.verbs().next_tag(channel.index),
-            Route::Tcp => self.tcp.connection(channel.index).next_tag(),
-            Route::Shm | Route::Switch => Ok(None),
-        }
-    }
-
     /// Finishes with a chunk.
     ///
     /// # Errors
@@ -433,35 +379,6 @@ impl Mesh {
             & verbs.is_none_or(|verbs| verbs.poll_drained(is_gone).unwrap_or(true))
     }
 
-    /// Prepares to sleep. The caller must then try all its transfers once more, and may
-    /// [`Mesh::sleep`] only if nothing moved.
-    ///
-    /// # Errors
-    ///
-    /// If a link has failed.
-    pub fn arm(&mut self) -> Result<()> {
-        self.tcp.arm();
-        self.switch.iter().for_each(|switch| switch.arm());
-        self.shm.as_mut().map_or(Ok(()), ShmLink::arm)?;
-        self.verbs.as_mut().map_or(Ok(()), VerbsLink::arm)
-    }
-
-    /// Blocks until a link has news, `also` is readable, a signal comes or the time is up.
-    ///
-    /// # Errors
-    ///
-    /// If the system refuses to wait.
-    pub fn sleep(&self, also: BorrowedFd<'_>, most: Duration) -> Result<()> {
-        sleep(Some(self), [also].into_iter(), most)
-    }
-
-    /// Spares peers the cost of waking a rank that no longer sleeps.
-    pub fn disarm(&mut self) {
-        if let Some(shm) = &mut self.shm {
-            shm.disarm();
-        }
-    }
-
     /// Takes back every grant and lease. Afterwards no peer or NIC uses this rank's buffers, and the
     /// mesh carries nothing more.
     pub fn abort(&mut self) {
@@ -477,38 +394,5 @@ impl Mesh {
     pub fn close(&mut self) -> Option<Mailbox> {
         (self.channels, self.verbs, self.tcp, self.switch, self.dials) = Default::default();
         self.shm.take().map(|shm| shm.mailbox)
-    }
-}
-
-/// As [`Mesh::sleep`], on any number of other descriptors.
-pub(crate) fn sleep<'a>(
-    mesh: Option<&'a Mesh>,
-    others: impl Iterator<Item = BorrowedFd<'a>>,
-    most: Duration,
-) -> Result<()> {
-    let shm = mesh.and_then(|mesh| mesh.shm.as_ref());
-    let most = most.min(shm.map_or(most, ShmLink::sleep_limit));
-    let verbs = mesh.into_iter().flat_map(|mesh| &mesh.verbs).flat_map(VerbsLink::fds);
-    let switch = mesh.into_iter().flat_map(|mesh| &mesh.switch).map(|switch| switch.fd());
-    let mut fds = (others.chain(shm.map(ShmLink::fd)).chain(verbs).chain(switch))
-        .map(|fd| PollFd::new(fd, PollFlags::POLLIN))
-        .chain(mesh.into_iter().flat_map(|mesh| mesh.tcp.interests()));
-    let Some(first) = fds.next() else {
-        std::thread::sleep(most);
-        return Ok(());
-    };
-    // Enough for all but a wide exchange over TCP, which can afford an allocation.
-    let mut few: [_; 32] = std::array::from_fn(|_| first.clone());
-    let count = 1 + few[1..].iter_mut().zip(&mut fds).map(|(place, fd)| *place = fd).count();
-    let mut many: Vec<_> = fds.collect();
-    let fds = if many.is_empty() {
-        &mut few[..count]
-    } else {
-        many.extend(few);
-        &mut many
-    };
-    match ppoll(fds, Some(most.into()), None) {
-        Err(nix::Error::EINTR) => Ok(()),
-        waited => waited.map(drop).during("wait for the links"),
     }
 }
