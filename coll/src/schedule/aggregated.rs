@@ -12,6 +12,7 @@
 use ringspan_proto::tree;
 
 use super::group::{Branch, Group};
+use super::hierarchy::barrier_through_leader;
 use super::program::{INPUT, OUTPUT, Program, SCRATCH};
 use super::shape::Collective::*;
 use super::step::{Loc, Step};
@@ -71,16 +72,11 @@ impl Aggregated<'_> {
     }
 
     fn barrier(&self, p: &mut Program) {
-        let node = p.group;
-        for Branch { parent, child, .. } in node.branches().rev() {
-            if child == node.me { p.signal(parent, None) } else { p.wait(child, None) }
-        }
-        let trees = (0..self.stream.trees()).filter(|_| node.me == 0).map(tree::peer);
-        trees.clone().for_each(|peer| p.push(Step::Signal { peer, claim: None }));
-        trees.for_each(|peer| p.push(Step::Await { peer, claim: None }));
-        for Branch { parent, child, .. } in node.branches() {
-            if child == node.me { p.wait(parent, None) } else { p.signal(child, None) }
-        }
+        barrier_through_leader(p, |p| {
+            let trees = (0..self.stream.trees()).map(tree::peer);
+            trees.clone().for_each(|peer| p.push(Step::Signal { peer, claim: None }));
+            trees.for_each(|peer| p.push(Step::Await { peer, claim: None }));
+        });
     }
 
     fn piece(&self, p: &mut Program, pass: u64, shard: u32, half: Half) {

@@ -133,16 +133,22 @@ impl<'a> Hierarchy<'a> {
     }
 
     pub(super) fn barrier(self, p: &mut Program) {
-        let p = &mut p.among(self.node);
-        let me = self.node.me;
-        for Branch { parent, child, .. } in self.node.branches().rev() {
-            if child == me { p.signal(parent, None) } else { p.wait(child, None) }
-        }
-        if me == 0 {
+        barrier_through_leader(&mut p.among(self.node), |p| {
             circulant::barrier(&mut p.among(self.lane(0)));
-        }
-        for Branch { parent, child, .. } in self.node.branches() {
-            if child == me { p.wait(parent, None) } else { p.signal(child, None) }
-        }
+        });
+    }
+}
+
+/// A barrier of a node's ranks, in the middle of which member zero meets the other nodes.
+pub(super) fn barrier_through_leader(p: &mut Program, meet: impl FnOnce(&mut Program)) {
+    let node = p.group;
+    for Branch { parent, child, .. } in node.branches().rev() {
+        if child == node.me { p.signal(parent, None) } else { p.wait(child, None) }
+    }
+    if node.me == 0 {
+        meet(p);
+    }
+    for Branch { parent, child, .. } in node.branches() {
+        if child == node.me { p.wait(parent, None) } else { p.signal(child, None) }
     }
 }

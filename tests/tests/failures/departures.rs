@@ -4,7 +4,9 @@ use std::thread;
 use std::time::Duration;
 
 use ringspan::{Communicator, Error, Op};
-use ringspan_tests::{Array, Checker, Kind, Move, Rig, exit_rank, is_emulated, on_processes};
+use ringspan_tests::{
+    Array, Checker, Kind, Move, Rig, exit_rank, is_emulated, on_processes, signal_self,
+};
 
 use crate::{assert_mentions, duplicate};
 
@@ -19,11 +21,6 @@ on_processes!(
 /// Short, but well above what a busy machine does to a healthy rank.
 pub(crate) fn deadline() -> Duration {
     Duration::from_millis(if is_emulated() { 3000 } else { 1500 })
-}
-
-pub(crate) fn signal_self(signal: i32) {
-    // SAFETY: neither call takes a pointer, and the target is this process.
-    unsafe { libc::kill(libc::getpid(), signal) };
 }
 
 pub(crate) fn reduce_until_error(comm: &mut Communicator, data: &mut [u32]) -> Error {

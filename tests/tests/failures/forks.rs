@@ -3,9 +3,7 @@
 use std::time::Duration;
 
 use ringspan::{Error, Op};
-use ringspan_tests::{Checker, Reduce, Rig, on_processes};
-
-use crate::departures::signal_self;
+use ringspan_tests::{Checker, Reduce, Rig, on_processes, signal_self};
 
 on_processes!(a_child_gets_errors_and_harms_nothing, a_child_does_not_hide_its_parents_death);
 

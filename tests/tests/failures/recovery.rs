@@ -5,9 +5,11 @@ use std::thread;
 use std::time::Duration;
 
 use ringspan::{Communicator, Error, Op, Outcome};
-use ringspan_tests::{Array, Checker, Kind, Move, Reduce, Rig, on_every_rig, on_processes};
+use ringspan_tests::{
+    Array, Checker, Kind, Move, Reduce, Rig, on_every_rig, on_processes, signal_self,
+};
 
-use crate::departures::{deadline, reduce_until_error, signal_self};
+use crate::departures::{deadline, reduce_until_error};
 use crate::{assert_mentions, duplicate};
 
 on_processes!(the_survivors_of_a_kill_go_on, a_late_rank_is_left_out_and_told_so);
