@@ -39,6 +39,13 @@ pub(crate) struct QpParents {
     pub(crate) srq: Option<Handle>,
 }
 
+/// Where a range lies in a dma-buf.
+#[derive(Clone, Copy)]
+pub(crate) struct DmaBuf {
+    pub(crate) fd: RawFd,
+    pub(crate) offset: u64,
+}
+
 /// One open device.
 ///
 /// The `unsafe` methods require each handle to be a live one, of the right kind, from this device,
@@ -66,6 +73,17 @@ pub(crate) trait Backend: Any + Send + Sync {
         bytes: usize,
         access: u32,
     ) -> Sys<(Handle, Keys)>;
+    /// A device that takes dma-bufs refuses a descriptor of -1 with `EBADF`.
+    unsafe fn register_dma_buf(
+        &self,
+        _pd: Handle,
+        _place: DmaBuf,
+        _addr: u64,
+        _bytes: usize,
+        _access: u32,
+    ) -> Sys<(Handle, Keys)> {
+        Err(libc::EOPNOTSUPP)
+    }
     unsafe fn create_cq(&self, depth: i32, channel: Option<Handle>) -> Sys<Handle>;
     unsafe fn create_srq(&self, pd: Handle, attr: ffi::ibv_srq_attr) -> Sys<Handle>;
     /// Returns the queue pair's number too, and writes what was granted to `cap`.
@@ -106,7 +124,7 @@ pub(crate) trait Backend: Any + Send + Sync {
 pub(crate) struct Object {
     pub(crate) backend: Arc<dyn Backend>,
     pub(crate) handle: Handle,
-    /// `None` once destruction has been tried.
+    /// `None` once destruction has been tried, and for a handle that is not ours to destroy.
     kind: Option<Kind>,
     parents: Vec<Arc<Object>>,
 }
@@ -119,6 +137,11 @@ impl Object {
         parents: Vec<Arc<Object>>,
     ) -> Object {
         Object { backend: Arc::clone(backend), handle, kind: Some(kind), parents }
+    }
+
+    /// Stands for a handle that the program goes on owning.
+    pub(crate) fn borrowed(backend: &Arc<dyn Backend>, handle: Handle) -> Object {
+        Object { backend: Arc::clone(backend), handle, kind: None, parents: Vec::new() }
     }
 
     /// Refuses an object of another device, whose handle would mean something else here.

@@ -193,7 +193,9 @@ impl CompletionQueue {
 
     /// Asks for one event on the queue's channel when the next completion arrives.
     ///
-    /// Completions that are already waiting raise none, so arm, poll once more, and then sleep.
+    /// Completions that are already waiting need not raise one, and mlx5 ignores the request until
+    /// the queue's last event has been taken. So keep this order: [drain](CompletionChannel::drain),
+    /// arm, poll once more, sleep.
     ///
     /// # Errors
     ///

@@ -7,8 +7,8 @@ use std::{fmt, fs};
 
 use crate::backend::Backend;
 use crate::{
-    AsyncEvent, CompletionChannel, CompletionQueue, Error, Port, PortOptions, ProtectionDomain,
-    Result, ibv,
+    AsyncEvent, CompletionChannel, CompletionQueue, Error, Port, PortOptions, PortStatus,
+    ProtectionDomain, Result, ibv,
 };
 
 /// What a device can do, as it reports.
@@ -19,7 +19,8 @@ pub struct Limits {
     pub ports: u8,
     /// Queue pairs.
     pub max_qp: u32,
-    /// Requests in one send or receive queue.
+    /// Requests in one send or receive queue. mlx5 counts a send queue in blocks, of which a
+    /// request takes four or more.
     pub max_qp_wr: u32,
     /// Entries in one completion queue.
     pub max_cqe: u32,
@@ -60,6 +61,7 @@ pub struct Device {
 
 struct Facts {
     name: String,
+    firmware: String,
     limits: Limits,
     psn: AtomicU32,
 }
@@ -100,12 +102,18 @@ impl Device {
             max_reads: u8::try_from(reads).unwrap_or(u8::MAX),
         };
         let psn = AtomicU32::new(backend.psn_seed());
-        Ok(Device { backend, facts: Arc::new(Facts { name, limits, psn }) })
+        let firmware = ibv::text(&attr.fw_ver).to_string_lossy().into_owned();
+        Ok(Device { backend, facts: Arc::new(Facts { name, firmware, limits, psn }) })
     }
 
     /// The device's name.
     pub fn name(&self) -> &str {
         &self.facts.name
+    }
+
+    /// The version of the device's firmware, which may be empty.
+    pub fn firmware(&self) -> &str {
+        &self.facts.firmware
     }
 
     /// The device's limits.
@@ -125,6 +133,15 @@ impl Device {
     /// If no port is active and has the GID and partition key asked for.
     pub fn port(&self, options: &PortOptions) -> Result<Port> {
         Port::choose(self, options)
+    }
+
+    /// Reads the state and the GID table of a port, usable or not. Ports are numbered from 1.
+    ///
+    /// # Errors
+    ///
+    /// If there is no such port, or the device has failed.
+    pub fn port_status(&self, number: u8) -> Result<PortStatus> {
+        PortStatus::read(self, number)
     }
 
     /// Asks whether a port of this device is still active.
@@ -172,6 +189,7 @@ impl Device {
     }
 
     /// Takes the next asynchronous event, without blocking. On a real device this is a system call.
+    /// A device [from a raw context](Device::from_raw) leaves all events to that context's owner.
     ///
     /// # Errors
     ///

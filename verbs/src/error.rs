@@ -104,8 +104,8 @@ fn describe_devices(present: &[String]) -> String {
 
 fn advice(call: &str, errno: i32) -> &'static str {
     use libc::{
-        EACCES, ECHILD, EFAULT, EINVAL, EIO, EMFILE, ENETUNREACH, ENODEV, ENOENT, ENOMEM, EPERM,
-        ETIMEDOUT,
+        EACCES, ECHILD, EFAULT, EINVAL, EIO, EMFILE, ENETUNREACH, ENODEV, ENOENT, ENOMEM,
+        EOPNOTSUPP, EPERM, EPROTONOSUPPORT, ETIMEDOUT,
     };
     match (call, errno) {
         ("ibv_reg_mr" | "ibv_create_cq" | "ibv_create_srq" | "ibv_create_qp", ENOMEM | EPERM) => {
@@ -117,8 +117,17 @@ fn advice(call: &str, errno: i32) -> &'static str {
         ("ibv_reg_mr", EINVAL) => {
             "; the range must not be empty, REMOTE_WRITE needs LOCAL_WRITE, and with fork safety on, huge pages need RDMAV_HUGEPAGES_SAFE=1"
         }
-        ("ibv_create_cq" | "ibv_create_srq" | "ibv_create_qp", EINVAL) => {
+        ("ibv_reg_dmabuf_mr", EOPNOTSUPP | EPROTONOSUPPORT) => {
+            "; a dma-buf needs Linux 5.12, rdma-core 34 and a driver that takes one"
+        }
+        ("ibv_reg_dmabuf_mr", EINVAL) => {
+            "; the range must lie in the dma-buf, and its address as far into a page as its offset"
+        }
+        ("ibv_create_cq" | "ibv_create_srq", EINVAL) => {
             "; keep depths and scatter-gather entries within Device::limits"
+        }
+        ("ibv_create_qp", EINVAL) => {
+            "; keep depths and scatter-gather entries within Device::limits, and on mlx5 the send depth within a quarter of that"
         }
         ("ibv_open_device", EACCES | EPERM | ENOENT) => {
             "; this process needs read and write access to /dev/infiniband/uverbs*"
@@ -132,7 +141,10 @@ fn advice(call: &str, errno: i32) -> &'static str {
         ("ibv_post_send", ENOMEM | EINVAL) => {
             "; the send queue is full (only polling a signalled completion frees it), or the request has more entries or inline bytes than were granted"
         }
-        ("ibv_post_recv" | "ibv_post_srq_recv", ENOMEM | EINVAL) => {
+        ("ibv_post_srq_recv", ENOMEM | EINVAL) => {
+            "; the queue is full, or the request has an empty entry or more entries than were granted"
+        }
+        ("ibv_post_recv", ENOMEM | EINVAL) => {
             "; the receive queue is full or is a shared one, or the request has more entries than were granted"
         }
         ("ibv_poll_cq", _) => {

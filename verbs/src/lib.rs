@@ -19,7 +19,9 @@ mod event;
 mod ibv;
 mod memory;
 mod port;
+mod port_status;
 mod qp;
+mod raw;
 mod request;
 #[cfg(feature = "sim")]
 pub mod sim;
@@ -35,6 +37,7 @@ use ibv::bindings as ffi;
 pub use ibv::enable_fork_safety;
 pub use memory::{Access, MemoryRegion, ProtectionDomain};
 pub use port::{LinkLayer, Port, PortOptions};
+pub use port_status::{Gid, GidKind, PortState, PortStatus};
 pub use qp::{PreparedQueuePair, QpOptions, QueuePair};
 pub use request::{MAX_CHAIN, Opcode, RecvRequest, Remote, SendFlags, SendRequest, Sge};
 pub use srq::SharedReceiveQueue;

@@ -1,11 +1,12 @@
 //! Protection domains and the memory registered in them.
 
 use std::fmt;
+use std::os::fd::{AsRawFd, BorrowedFd};
 use std::sync::Arc;
 
 use memmap2::{MmapOptions, MmapRaw};
 
-use crate::backend::{Keys, Kind, Object};
+use crate::backend::{DmaBuf, Handle, Keys, Kind, Object, Sys};
 use crate::{Device, Error, Port, PreparedQueuePair, QpOptions, Result, SharedReceiveQueue, ffi};
 
 bitflags::bitflags! {
@@ -29,7 +30,7 @@ bitflags::bitflags! {
 #[derive(Clone)]
 pub struct ProtectionDomain {
     pub(crate) object: Arc<Object>,
-    device: Device,
+    pub(crate) device: Device,
 }
 
 impl ProtectionDomain {
@@ -64,18 +65,64 @@ impl ProtectionDomain {
         bytes: usize,
         access: Access,
     ) -> Result<MemoryRegion> {
-        let backend = &self.object.backend;
-        let registered = if bytes == 0 || start.addr().checked_add(bytes).is_none() {
-            Err(libc::EINVAL)
-        } else {
+        self.region("ibv_reg_mr", start.expose_provenance(), bytes, || {
             // SAFETY: the handle is live, and the caller answers for the memory.
-            unsafe { backend.register(self.object.handle, start, bytes, access.bits()) }
-        };
+            unsafe { self.object.backend.register(self.object.handle, start, bytes, access.bits()) }
+        })
+    }
+
+    /// Whether the device, its driver and the kernel can register a dma-buf.
+    pub fn takes_dma_buf(&self) -> bool {
+        let (backend, nowhere) = (&self.object.backend, DmaBuf { fd: -1, offset: 0 });
+        // SAFETY: the handle is live, and no region comes of a descriptor that is not open.
+        let outcome = unsafe { backend.register_dma_buf(self.object.handle, nowhere, 0, 0, 0) };
+        !matches!(outcome, Err(libc::EOPNOTSUPP | libc::EPROTONOSUPPORT))
+    }
+
+    /// Registers `bytes` of a dma-buf, such as GPU memory, from `offset` on. Work requests know the
+    /// first of them as `addr`, which must lie as far into its page as `offset` does. The
+    /// descriptor may be closed afterwards.
+    ///
+    /// # Safety
+    ///
+    /// The memory must stay allocated until the region has been deregistered. If the CPU cannot
+    /// reach it at `addr`, it must not be sent inline. Nor may a send land in it on mlx5, whose
+    /// poll copies short ones with the CPU, unless `MLX5_SCATTER_TO_CQE=0` is in the environment.
+    ///
+    /// # Errors
+    ///
+    /// If the device [takes no dma-buf](Self::takes_dma_buf), or the range is empty or outside it.
+    pub unsafe fn register_dma_buf(
+        &self,
+        fd: BorrowedFd<'_>,
+        offset: u64,
+        addr: u64,
+        bytes: usize,
+        access: Access,
+    ) -> Result<MemoryRegion> {
+        let (pd, place) = (self.object.handle, DmaBuf { fd: fd.as_raw_fd(), offset });
+        let start = usize::try_from(addr).unwrap_or(usize::MAX);
+        self.region("ibv_reg_dmabuf_mr", start, bytes, || {
+            // SAFETY: the handle is live, and the caller answers for the memory.
+            unsafe { self.object.backend.register_dma_buf(pd, place, addr, bytes, access.bits()) }
+        })
+    }
+
+    fn region(
+        &self,
+        call: &'static str,
+        start: usize,
+        bytes: usize,
+        register: impl FnOnce() -> Sys<(Handle, Keys)>,
+    ) -> Result<MemoryRegion> {
+        let is_range = bytes > 0 && start.checked_add(bytes).is_some();
+        let registered = if is_range { register() } else { Err(libc::EINVAL) };
         let (handle, keys) = registered.map_err(|errno| {
-            Error::call("ibv_reg_mr", errno, format!("{bytes} bytes on {}", self.device.name()))
+            Error::call(call, errno, format!("{bytes} bytes on {}", self.device.name()))
         })?;
-        let object = Object::new(backend, Kind::Mr, handle, vec![Arc::clone(&self.object)]);
-        Ok(MemoryRegion { object, keys, start: start.expose_provenance(), bytes, owned: None })
+        let parents = vec![Arc::clone(&self.object)];
+        let object = Object::new(&self.object.backend, Kind::Mr, handle, parents);
+        Ok(MemoryRegion { object, keys, start, bytes, owned: None })
     }
 
     /// Allocates zeroed, page-aligned memory and registers it. The region owns it.

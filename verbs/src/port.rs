@@ -3,7 +3,8 @@
 use std::fmt;
 use std::net::Ipv6Addr;
 
-use crate::{Device, Error, Result, ffi};
+use crate::port_status::query_port;
+use crate::{Device, Error, Gid, GidKind, PortState, PortStatus, Result, ffi};
 
 /// The bit of a partition key that marks full membership.
 pub(crate) const FULL_MEMBER: u16 = 0x8000;
@@ -28,7 +29,7 @@ pub struct PortOptions {
     /// The partition key, whose membership bit is ignored. By default, the first of which the port
     /// is a full member.
     pub pkey: Option<u16>,
-    /// The InfiniBand service level or Ethernet priority, up to 15.
+    /// The InfiniBand service level, up to 15, or the Ethernet priority, up to 7.
     pub service_level: u8,
     /// The traffic class, which on RoCE v2 is the IP header's DSCP and ECN byte. By default 0.
     pub traffic_class: Option<u8>,
@@ -54,12 +55,10 @@ pub struct Port {
 }
 
 fn query_active(device: &Device, number: u8) -> std::result::Result<ffi::ibv_port_attr, String> {
-    let attr = device.backend.query_port(number).map_err(|errno| {
-        format!("did not answer {}", Error::call("ibv_query_port", errno, device.name()))
-    })?;
-    match attr.state {
-        ffi::IBV_PORT_ACTIVE => Ok(attr),
-        ffi::IBV_PORT_INIT | ffi::IBV_PORT_ARMED => {
+    let attr = query_port(device, number).map_err(|error| format!("did not answer {error}"))?;
+    match PortState::of(&attr) {
+        PortState::Active => Ok(attr),
+        PortState::Unconfigured => {
             Err("has a link but is not active: check that a subnet manager runs".into())
         }
         _ => Err("is down: check the cable, and `ip link` for RoCE".into()),
@@ -103,28 +102,25 @@ impl Port {
     ) -> std::result::Result<Port, String> {
         let backend = &device.backend;
         let attr = query_active(device, number)?;
-
-        // A route names its source GID in one byte, so later entries are of no use.
-        let gids: Vec<Gid> = (0..=u8::MAX)
-            .take_while(|&index| i32::from(index) < attr.gid_tbl_len)
-            .filter_map(|index| Gid::new(index, &backend.query_gid(number, index).ok()?))
-            .collect();
-        let gid = choose_gid(&gids, options.gid_index)?;
+        let status = PortStatus::new(device, number, &attr);
+        let link_layer = status.link_layer;
+        // mlx5 would quietly drop the top bit.
+        if link_layer == LinkLayer::Ethernet && options.service_level > 7 {
+            let level = options.service_level;
+            return Err(format!("is on Ethernet, whose priorities end at 7, not at {level}"));
+        }
+        let gid = choose_gid(&status.gids, options.gid_index)?;
         let pkeys =
             (0..attr.pkey_tbl_len).map(|index| backend.query_pkey(number, index).unwrap_or(0));
         let (pkey_index, pkey) = choose_pkey(pkeys, options.pkey)?;
 
-        let link_layer = match u32::from(attr.link_layer) {
-            ffi::IBV_LINK_LAYER_ETHERNET => LinkLayer::Ethernet,
-            _ => LinkLayer::InfiniBand,
-        };
         Ok(Port {
             device: device.name().into(),
             number,
             link_layer,
-            mtu_bytes: 128 << attr.active_mtu.clamp(ffi::IBV_MTU_256, ffi::IBV_MTU_4096),
+            mtu_bytes: status.mtu_bytes,
             max_message_bytes: attr.max_msg_sz,
-            gbps: backend.port_gbps(number).unwrap_or_else(|| nominal_gbps(&attr)),
+            gbps: status.gbps,
             lid: attr.lid,
             gid: gid.address,
             gid_index: gid.index,
@@ -189,34 +185,19 @@ impl fmt::Display for Port {
     }
 }
 
-#[derive(Clone, Copy)]
-struct Gid {
-    index: u8,
-    address: Ipv6Addr,
-    kind: ffi::ibv_gid_type,
-}
-
-impl Gid {
-    fn new(index: u8, entry: &ffi::ibv_gid_entry) -> Option<Gid> {
-        // SAFETY: both views of the union are 16 plain bytes.
-        let address = Ipv6Addr::from(unsafe { entry.gid.raw });
-        (!address.is_unspecified()).then_some(Gid { index, address, kind: entry.gid_type })
-    }
-
-    /// Lower is better: the further the address can be routed.
-    fn preference(&self) -> u8 {
-        match self.address.to_ipv4_mapped() {
-            _ if self.kind != ffi::IBV_GID_TYPE_ROCE_V2 => 4,
-            Some(v4) if v4.is_link_local() => 2,
-            Some(_) => 0,
-            None if self.address.is_unicast_link_local() => 3,
-            None => 1,
-        }
+/// Lower is better: the further the address can be routed.
+fn preference(gid: &Gid) -> u8 {
+    match gid.address.to_ipv4_mapped() {
+        _ if gid.kind != GidKind::RoceV2 => 4,
+        Some(v4) if v4.is_link_local() => 2,
+        Some(_) => 0,
+        None if gid.address.is_unicast_link_local() => 3,
+        None => 1,
     }
 }
 
 fn choose_gid(gids: &[Gid], wanted: Option<u8>) -> std::result::Result<Gid, String> {
-    let Some(&best) = gids.iter().min_by_key(|gid| gid.preference()) else {
+    let Some(&best) = gids.iter().min_by_key(|gid| preference(gid)) else {
         return Err("has no GID: give its network interface an IP address".into());
     };
     let Some(wanted) = wanted else { return Ok(best) };
@@ -253,20 +234,13 @@ fn choose_pkey(
     })
 }
 
-fn nominal_gbps(attr: &ffi::ibv_port_attr) -> f64 {
-    // Each field has one bit set, which indexes its table.
-    let pick = |bit: u8, table: &[f64]| *table.get(bit.trailing_zeros() as usize).unwrap_or(&0.0);
-    pick(attr.active_width, &[1.0, 4.0, 8.0, 12.0, 2.0])
-        * pick(attr.active_speed, &[2.5, 5.0, 10.0, 10.0, 14.0, 25.0, 50.0, 100.0])
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
 
     #[test]
     fn gids_are_chosen_by_how_far_they_route() {
-        let (v1, v2) = (ffi::IBV_GID_TYPE_ROCE_V1, ffi::IBV_GID_TYPE_ROCE_V2);
+        let (v1, v2) = (GidKind::RoceV1, GidKind::RoceV2);
         let worst_first = [
             ("::ffff:10.0.0.1", v1),
             ("fe80::1", v2),
@@ -277,7 +251,7 @@ mod tests {
         let mut table = Vec::new();
         assert!(choose_gid(&table, None).is_err());
         for (index, (address, kind)) in (0..).zip(worst_first) {
-            table.push(Gid { index, address: address.parse().unwrap(), kind });
+            table.push(Gid { index, address: address.parse().unwrap(), kind, interface: None });
             assert_eq!(choose_gid(&table, None).unwrap().index, index);
             assert_eq!(choose_gid(&table, Some(0)).unwrap().index, 0);
         }
@@ -291,16 +265,5 @@ mod tests {
         assert_eq!(choose(Some(0x7fff)), Some((4, 0xffff)));
         assert_eq!(choose(Some(0x8002)), Some((2, 0x0002)));
         assert_eq!(choose(Some(0x8003)), None);
-    }
-
-    #[test]
-    fn the_rate_is_width_times_speed() {
-        let gbps = |active_width, active_speed| {
-            nominal_gbps(&ffi::ibv_port_attr { active_width, active_speed, ..Default::default() })
-        };
-        assert_eq!(
-            [gbps(2, 128), gbps(16, 64), gbps(2, 16), gbps(0, 0)],
-            [400.0, 100.0, 56.0, 0.0]
-        );
     }
 }

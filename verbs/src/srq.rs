@@ -40,13 +40,22 @@ impl SharedReceiveQueue {
     ///
     /// # Errors
     ///
-    /// [`Error::Post`], if the queue is full or a request has too many entries.
+    /// [`Error::Post`], if the queue is full or a request has too many entries or an empty one.
+    /// The requests before that one are live.
     #[inline]
     pub unsafe fn post_recv(&self, requests: &[RecvRequest<'_>]) -> Result<()> {
-        post_chains("ibv_post_srq_recv", requests, |first, bad| {
+        let call = "ibv_post_srq_recv";
+        // mlx5 skips an empty entry on other queues. Here it reaches the NIC, which takes 0 for 2 GiB.
+        let is_sound = |request: &&RecvRequest<'_>| request.local.iter().all(|it| it.bytes > 0);
+        let accepted = requests.iter().take_while(is_sound).count();
+        post_chains(call, &requests[..accepted], |first, bad| {
             // SAFETY: the handle is live, the chain is valid, and the caller answers for the memory.
             unsafe { self.object.backend.post_srq_recv(self.object.handle, first, bad) }
-        })
+        })?;
+        if accepted < requests.len() {
+            return Err(Error::Post { call, errno: libc::EINVAL, accepted });
+        }
+        Ok(())
     }
 }
 

@@ -8,7 +8,7 @@ use std::time::{SystemTime, UNIX_EPOCH};
 use std::{fs, io, process, ptr};
 
 use super::library::Library;
-use crate::backend::{Backend, Handle, Keys, Kind, QpParents, Sys};
+use crate::backend::{Backend, DmaBuf, Handle, Keys, Kind, QpParents, Sys};
 use crate::event::Subject;
 use crate::{AsyncEvent, Error, Result, ffi};
 
@@ -56,7 +56,9 @@ pub(crate) fn device_names() -> Result<Vec<String>> {
 
 pub(crate) struct Context {
     library: &'static Library,
-    raw: *mut ffi::ibv_context,
+    pub(crate) raw: *mut ffi::ibv_context,
+    /// Whether the program opened it, and so closes it and reads its events.
+    is_borrowed: bool,
     /// The provider's data path, which the C header reaches through inline functions.
     ops: DataPath,
     sysfs: PathBuf,
@@ -101,24 +103,49 @@ impl Context {
             return Err(Error::NoDevice { name: name.into(), present });
         };
         let fail = |errno| Error::call("ibv_open_device", errno, name);
-        // SAFETY: the list keeps `device` alive, and `raw` is read only if the open succeeded.
+        // SAFETY: the list keeps `device` alive, and `raw` is used only if the open succeeded.
         unsafe {
             let raw = created((library.ibv_open_device)(device)).map_err(fail)?;
-            let Some(ops) = DataPath::new(&(*raw).ops) else {
+            let (_, mut context) = Context::borrow(raw).inspect_err(|_| {
                 (library.ibv_close_device)(raw);
-                return Err(fail(libc::EOPNOTSUPP));
-            };
-            let sysfs = text(&(*device).ibdev_path).into();
-            let context = Context { library, raw, ops, sysfs, owner: process::id() };
+            })?;
+            context.is_borrowed = false;
             set_nonblocking((*raw).async_fd).map_err(fail)?;
             Ok(context)
         }
     }
+
+    /// Gives the device's name too, and changes nothing in the context.
+    ///
+    /// # Safety
+    ///
+    /// `raw` is open, and stays so for as long as the result lives.
+    pub(crate) unsafe fn borrow(raw: *mut ffi::ibv_context) -> Result<(String, Context)> {
+        let library = Library::get()?;
+        // SAFETY: an open context keeps its device alive, and these fields never change.
+        let (device, ops) = unsafe { (&*(*raw).device, DataPath::new(&(*raw).ops)) };
+        let name = text(&device.name).to_string_lossy().into_owned();
+        check_transport(&name, device.transport_type)?;
+        let ops = ops.ok_or_else(|| Error::call("ibv_open_device", libc::EOPNOTSUPP, &name))?;
+        let (sysfs, owner) = (text(&device.ibdev_path).into(), process::id());
+        Ok((name, Context { library, raw, is_borrowed: true, ops, sysfs, owner }))
+    }
+}
+
+/// Other devices have active ports too, and would fail only at the first connection.
+fn check_transport(name: &str, transport: ffi::ibv_transport_type) -> Result<()> {
+    let kind = match transport {
+        ffi::IBV_TRANSPORT_IB => return Ok(()),
+        ffi::IBV_TRANSPORT_IWARP => "an iWARP device, which connects only through rdma_cm",
+        _ => "a device without reliable-connected queue pairs, such as EFA or usNIC",
+    };
+    let reason = format!("it is {kind}; only InfiniBand and RoCE are supported");
+    Err(Error::NoPort { device: name.into(), reason })
 }
 
 impl Drop for Context {
     fn drop(&mut self) {
-        if self.owner == process::id() {
+        if !self.is_borrowed && self.owner == process::id() {
             // SAFETY: every object of this context holds it alive, so none is left.
             unsafe { (self.library.ibv_close_device)(self.raw) };
         }
@@ -169,6 +196,9 @@ impl Backend for Context {
     }
 
     fn take_async_event(&self) -> Sys<Option<AsyncEvent>> {
+        if self.is_borrowed {
+            return Ok(None);
+        }
         let mut raw = ffi::ibv_async_event::default();
         // SAFETY: the context is open and `raw` is writable.
         if !taken(unsafe { (self.library.ibv_get_async_event)(self.raw, &mut raw) })? {
@@ -217,6 +247,22 @@ impl Backend for Context {
         // SAFETY: `pd` is live, and the kernel checks the range.
         unsafe {
             let mr = created(register(pd as _, at.cast(), bytes, at as u64, access))?;
+            Ok((mr as Handle, Keys { local: (*mr).lkey, remote: (*mr).rkey }))
+        }
+    }
+
+    unsafe fn register_dma_buf(
+        &self,
+        pd: Handle,
+        DmaBuf { fd, offset }: DmaBuf,
+        addr: u64,
+        bytes: usize,
+        access: u32,
+    ) -> Sys<(Handle, Keys)> {
+        let register = self.library.reg_dmabuf_mr.ok_or(libc::EOPNOTSUPP)?;
+        // SAFETY: `pd` is live, and the kernel checks the descriptor and the range.
+        unsafe {
+            let mr = created(register(pd as _, offset, bytes, addr, fd, access.cast_signed()))?;
             Ok((mr as Handle, Keys { local: (*mr).lkey, remote: (*mr).rkey }))
         }
     }
@@ -334,7 +380,7 @@ impl Backend for Context {
     }
 }
 
-fn text(field: &[c_char]) -> &OsStr {
+pub(crate) fn text(field: &[c_char]) -> &OsStr {
     // SAFETY: `c_char` is one byte, whatever its sign.
     let bytes = unsafe { std::slice::from_raw_parts(field.as_ptr().cast::<u8>(), field.len()) };
     OsStr::from_bytes(CStr::from_bytes_until_nul(bytes).map_or(bytes, CStr::to_bytes))
@@ -371,4 +417,19 @@ fn set_nonblocking(fd: RawFd) -> Sys<()> {
     checked(unsafe {
         libc::fcntl(fd, libc::F_SETFL, libc::fcntl(fd, libc::F_GETFL) | libc::O_NONBLOCK)
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_infiniband_and_roce_devices_open() {
+        assert_eq!(check_transport("mlx5_0", ffi::IBV_TRANSPORT_IB), Ok(()));
+        for (transport, word) in
+            [(ffi::IBV_TRANSPORT_IWARP, "iWARP"), (ffi::IBV_TRANSPORT_UNSPECIFIED, "EFA")]
+        {
+            assert!(check_transport("nic", transport).unwrap_err().to_string().contains(word));
+        }
+    }
 }

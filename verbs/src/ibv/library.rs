@@ -14,6 +14,8 @@ macro_rules! functions {
             $(pub(super) $name: unsafe extern "C" fn($($argument),*) $(-> $output)?,)*
             /// Since rdma-core 35.
             is_fork_initialized: Option<ForkStatus>,
+            /// Since rdma-core 34.
+            pub(super) reg_dmabuf_mr: Option<RegisterDmaBuf>,
         }
 
         $(const _: unsafe extern "C" fn($($argument),*) $(-> $output)? = ffi::$name;)*
@@ -31,6 +33,7 @@ macro_rules! functions {
                         $($name: symbol(library, concat!(stringify!($name), "\0"), $version)?,)*
                         is_fork_initialized:
                             symbol(library, "ibv_is_fork_initialized\0", c"IBVERBS_1.13").ok(),
+                        reg_dmabuf_mr: symbol(library, "ibv_reg_dmabuf_mr\0", c"IBVERBS_1.12").ok(),
                     })
                 }
             }
@@ -40,6 +43,9 @@ macro_rules! functions {
 
 type ForkStatus = unsafe extern "C" fn() -> ibv_fork_status;
 const _: ForkStatus = ffi::ibv_is_fork_initialized;
+type RegisterDmaBuf =
+    unsafe extern "C" fn(*mut ibv_pd, u64, usize, u64, c_int, c_int) -> *mut ibv_mr;
+const _: RegisterDmaBuf = ffi::ibv_reg_dmabuf_mr;
 
 // Most of these also exist at version 1.0, with other structure layouts, so a plain `dlsym` will
 // not do.

@@ -7,5 +7,5 @@ pub(crate) mod bindings;
 mod context;
 mod library;
 
-pub(crate) use context::{Context, device_names};
+pub(crate) use context::{Context, device_names, text};
 pub use library::enable_fork_safety;

@@ -183,7 +183,7 @@ impl World {
         self.armed_cqs -= 1;
         if let Some(channel) = cq.channel {
             let channel = &mut self.channels[channel];
-            channel.events += 1;
+            channel.events.push_back(handle);
             if let Some(bell) = &mut channel.bell {
                 // An eventfd refuses a write only when it is already readable.
                 let _ = bell.write(&1u64.to_ne_bytes());
@@ -194,15 +194,21 @@ impl World {
     pub(super) fn arm(&mut self, handle: Handle) -> Sys<()> {
         let cq = &mut self.cqs[handle];
         self.nics[cq.nic].admit(Call::Arm)?;
+        // mlx5 numbers these requests by the events taken, and the NIC ignores a number that it
+        // has already answered.
+        if cq.channel.is_some_and(|channel| self.channels[channel].events.contains(&handle)) {
+            return Ok(());
+        }
         self.armed_cqs += usize::from(!std::mem::replace(&mut cq.armed, true));
         Ok(())
     }
 
     pub(super) fn take_cq_event(&mut self, handle: Handle) -> bool {
         let channel = &mut self.channels[handle];
-        let Some(left) = channel.events.checked_sub(1) else { return false };
-        channel.events = left;
-        if let (0, Some(bell)) = (left, &mut channel.bell) {
+        if channel.events.pop_front().is_none() {
+            return false;
+        }
+        if let (0, Some(bell)) = (channel.events.len(), &mut channel.bell) {
             // An eventfd refuses a read only when it is already clear.
             let _ = bell.read(&mut [0; 8]);
         }

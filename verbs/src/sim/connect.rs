@@ -69,7 +69,7 @@ impl World {
             }
             (ffi::IBV_QPS_INIT, ffi::IBV_QPS_RTR, TO_RTR) => {
                 let route = &attr.ah_attr;
-                require(route.port_num == 1 && route.sl < 16)?;
+                require(route.port_num == 1 && route.sl < if nic.is_ethernet() { 8 } else { 16 })?;
                 require(match route.is_global {
                     0 => !nic.needs_grh(),
                     _ => nic.gid(route.grh.sgid_index).is_some() && route.grh.hop_limit > 0,

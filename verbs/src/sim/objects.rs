@@ -65,9 +65,10 @@ pub(super) struct Region {
 }
 
 pub(super) struct Channel {
-    /// An eventfd that is readable while `events` is not 0.
+    /// An eventfd that is readable while there are `events`.
     pub(super) bell: Option<File>,
-    pub(super) events: usize,
+    /// The queues that have fired.
+    pub(super) events: VecDeque<Handle>,
     users: usize,
 }
 
@@ -131,6 +132,13 @@ impl Qp {
     }
 }
 
+/// mlx5 limits a send queue by its 64-byte blocks, and leaves room for 192 bytes of headers in each
+/// request.
+fn send_queue_blocks(cap: &ffi::ibv_qp_cap) -> u64 {
+    let data_bytes = (16 * cap.max_send_sge).max(4 + cap.max_inline_data);
+    u64::from(cap.max_send_wr) * u64::from(192 + data_bytes).div_ceil(64)
+}
+
 fn pinned_bytes(range: &Range<u64>) -> u64 {
     (range.end.div_ceil(PAGE_BYTES) - range.start / PAGE_BYTES).saturating_mul(PAGE_BYTES)
 }
@@ -184,7 +192,7 @@ impl World {
             bell = Some(unsafe { File::from_raw_fd(fd) });
         }
         let fd = bell.as_ref().map(File::as_raw_fd);
-        Ok((self.channels.insert(Channel { bell, events: 0, users: 0 }), fd))
+        Ok((self.channels.insert(Channel { bell, events: VecDeque::new(), users: 0 }), fd))
     }
 
     pub(super) fn create_cq(
@@ -239,6 +247,7 @@ impl World {
         if cap.max_send_wr.max(cap.max_recv_wr) > MAX_WR.into()
             || cap.max_send_sge.max(cap.max_recv_sge) > MAX_SGE.into()
             || cap.max_inline_data > max_inline
+            || send_queue_blocks(cap) > MAX_WR.into()
         {
             return Err(libc::EINVAL);
         }

@@ -1,5 +1,6 @@
 //! What every device must do.
 
+use std::os::fd::AsFd;
 use std::time::Duration;
 
 use ringspan_verbs::sim::{DeviceOptions, Fabric, FabricOptions};
@@ -63,6 +64,9 @@ suite! {
     sleeping_threads_miss_no_completion,
     children_keep_their_parents,
     bad_arguments_are_explained,
+    a_shared_queue_refuses_an_empty_entry,
+    a_port_reports_the_gid_that_was_chosen,
+    a_file_is_no_dma_buf,
 }
 
 #[test]
@@ -210,6 +214,30 @@ fn a_shared_queue_serves_two_queue_pairs(a: End, b: End) {
     }
 }
 
+fn a_shared_queue_refuses_an_empty_entry(_: End, b: End) {
+    let srq = b.pd.create_srq(8, 1).unwrap();
+    let (whole, empty) = ([b.sge(0, 8)], [b.sge(0, 0)]);
+    let requests = [&whole[..], &[], &empty].map(|local| RecvRequest { id: 0, local });
+    // SAFETY: the region outlives the queue.
+    let error = unsafe { srq.post_recv(&requests) }.unwrap_err();
+    assert!(matches!(error, Error::Post { accepted: 2, .. }), "{error}");
+}
+
+fn a_port_reports_the_gid_that_was_chosen(a: End, _: End) {
+    let status = a.device.port_status(a.port.number()).unwrap();
+    assert_eq!((status.state, status.mtu_bytes), (PortState::Active, a.port.mtu_bytes()));
+    let chosen = status.gids.iter().find(|gid| gid.index == a.port.gid_index()).unwrap();
+    assert_eq!(chosen.address, a.port.gid());
+    assert_eq!(chosen.kind == GidKind::InfiniBand, status.link_layer == LinkLayer::InfiniBand);
+}
+
+fn a_file_is_no_dma_buf(a: End, _: End) {
+    let file = std::fs::File::open("/dev/null").unwrap();
+    // SAFETY: nothing is registered.
+    let error = unsafe { a.pd.register_dma_buf(file.as_fd(), 0, 4096, 4096, OPEN) }.unwrap_err();
+    assert_eq!(error.to_string().contains("a driver that takes one"), !a.pd.takes_dma_buf());
+}
+
 fn a_wrong_rkey_stops_both_ends(a: End, b: End) {
     let private = b.pd.alloc(64, Access::LOCAL_WRITE).unwrap();
     let foreign = b.device.alloc_pd().unwrap().alloc(64, OPEN).unwrap();
@@ -352,6 +380,10 @@ fn bad_arguments_are_explained(a: End, b: End) {
     says(port(PortOptions { gid_index: Some(250), ..Default::default() }), "no GID at index 250");
     says(port(PortOptions { pkey: Some(0x1234), ..Default::default() }), "partition 0x1234");
     says(port(PortOptions { service_level: 16, ..Default::default() }), "service level 16");
+    if a.port.link_layer() == LinkLayer::Ethernet {
+        says(port(PortOptions { service_level: 8, ..Default::default() }), "end at 7");
+    }
+    says(a.device.port_status(0), "no port 0");
     says(a.device.create_cq(u32::MAX, None), "limits");
     says(a.device.create_cq(1, Some(&b.channel)), "another open device");
     says(a.pd.create_qp(&a.port, &b.options()), "another open device");

@@ -97,6 +97,38 @@ fn only_polling_frees_a_send_slot() {
 }
 
 #[test]
+fn arming_before_the_last_event_is_taken_wakes_nobody() {
+    for (drains_first, events) in [(true, 1), (false, 0)] {
+        let (fabric, a, b) = pair(FabricOptions { scramble: false, ..stepped(0) });
+        let (mut from, _to) = connect(&a, &b);
+        let mut complete = || {
+            send(&mut from, 1, Opcode::Write(b.remote(0)), &[]);
+            assert_eq!(outcome(&fabric, &a), Status::SUCCESS);
+        };
+        a.cq.arm().unwrap();
+        complete();
+        if drains_first {
+            a.channel.drain().unwrap();
+        }
+        a.cq.arm().unwrap();
+        a.channel.drain().unwrap();
+        complete();
+        assert_eq!(a.channel.drain().unwrap(), events);
+    }
+}
+
+#[test]
+fn a_deep_send_queue_costs_inline_data_and_then_fails() {
+    let (_fabric, a, b) = pair(FabricOptions { scramble: false, ..stepped(0) });
+    let deepest = a.device.limits().max_qp_wr / 4;
+    let options = |send_depth| QpOptions { send_depth, inline_bytes: 256, ..a.options() };
+    let (from, _to) = join(a.prepare(options(deepest)), b.prepare(b.options()));
+    assert!(from.inline_bytes() < 64);
+    let error = a.pd.create_qp(&a.port, &options(deepest + 1)).unwrap_err();
+    assert!(error.to_string().contains("a quarter"), "{error}");
+}
+
+#[test]
 fn an_overrun_kills_the_completion_queue() {
     let (fabric, a, b) = pair(stepped(0));
     let small = a.device.create_cq(1, None).unwrap();
