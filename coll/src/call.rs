@@ -24,6 +24,8 @@ pub(crate) struct Call {
     pub(crate) shape: Shape,
     pub(crate) input: Span,
     pub(crate) output: Span,
+    /// The streams of an input and an output that are on a GPU, and not empty.
+    pub(crate) streams: [Option<usize>; 2],
     /// `None` if the call only moves data, in which case its schedule counts bytes.
     pub(crate) reduction: Option<Reduction>,
     /// Bytes in one of the elements that the digest counts.
@@ -54,6 +56,11 @@ impl Call {
     pub(crate) fn none() -> Call {
         let alone = Seat { rank: 0, size: 1, reproducible: false };
         Call::describe(&Request::barrier(), alone).expect("a barrier has no arguments to refuse")
+    }
+
+    #[inline]
+    pub(crate) fn is_on_gpu(&self) -> bool {
+        cfg!(feature = "cuda") && self.streams != [None; 2]
     }
 
     pub(crate) fn layout(&self) -> Layout<'_> {
@@ -87,6 +94,7 @@ impl Call {
             Some(input) => (input, request.output),
             None => seat.split_in_place(request)?,
         };
+        let streams = streams([input, output], request.elem_bytes)?;
         let len = seat.check_lengths(collective, extra, root, input.len, output.len)?;
         let offsets = seat.offsets(extra, scale, len, input.len, output.len)?;
         let len = len as u64;
@@ -113,6 +121,7 @@ impl Call {
             shape,
             input,
             output,
+            streams,
             reduction,
             unit_bytes: dtype.map_or(1, Dtype::bytes),
             offsets,
@@ -141,8 +150,8 @@ impl Seat {
         let data = request.output;
         let own_shard = || -> Checked<View> {
             let len = self.shard_of(data.len)?;
-            let offset = self.rank as usize * len * request.elem_bytes;
-            Ok(View { start: data.start.wrapping_add(offset), len })
+            let offset = (self.rank as usize * len).wrapping_mul(request.elem_bytes);
+            Ok(View { start: data.start.wrapping_add(offset), len, ..data })
         };
         Ok(match request.collective {
             Collective::ReduceScatter => (data, own_shard()?),
@@ -257,6 +266,26 @@ impl Seat {
         });
         Ok(std::iter::once(0).chain(ends).collect())
     }
+}
+
+/// Checks what the types cannot: GPU memory has any length that its caller likes.
+#[inline]
+fn streams(views: [View; 2], elem_bytes: usize) -> Checked<[Option<usize>; 2]> {
+    let streams = views.map(|view| view.stream().filter(|_| view.len > 0 && elem_bytes > 0));
+    if streams == [None; 2] {
+        return Ok(streams);
+    }
+    for (view, name) in views.into_iter().zip(["input", "output"]) {
+        if view.stream().is_none() && view.len > 0 {
+            return Err(format!("the {name} is in host memory, but the other array is on a GPU"));
+        } else if view.len > isize::MAX.unsigned_abs() / elem_bytes {
+            return Err(format!(
+                "the {name}'s {} elements are more than any memory holds",
+                view.len
+            ));
+        }
+    }
+    Ok(streams)
 }
 
 fn check_self_transfer(sent: usize, expected: usize) -> Checked<()> {

@@ -41,6 +41,8 @@ pub struct Summary {
     pub aggregation: String,
     /// The instruction set of the reduction kernels.
     pub kernel: &'static str,
+    /// The GPU, and the way in which NICs and neighbours reach it and why, once a call has used one.
+    pub gpu: Option<String>,
     /// The host and process id of each rank.
     pub hosts: Vec<(String, u32)>,
 }
@@ -179,6 +181,7 @@ impl Communicator {
             devices: rank.mesh.nics().map(ToString::to_string).collect(),
             aggregation: self.aggregation.clone(),
             kernel: kernel::name(),
+            gpu: rank.engine.gpu.describe(&rank.mesh),
             hosts: rank.roster.cards.iter().map(|card| (card.host.clone(), card.pid)).collect(),
         }
     }

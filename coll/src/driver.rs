@@ -23,6 +23,8 @@ const SPINS: u32 = 200;
 const YIELD_TIME: Duration = Duration::from_millis(1);
 /// Bounds the damage of a wake-up that a peer had no room to send.
 const LONGEST_SLEEP: Duration = Duration::from_millis(100);
+/// A GPU wakes nobody, so a call that waits for one looks this often.
+const GPU_POLL: Duration = Duration::from_micros(100);
 const NEWS_TIME: Duration = Duration::from_millis(20);
 /// How often a drop looks whether its last bytes have left, which TCP does not announce.
 const FLUSH_POLL: Duration = Duration::from_millis(5);
@@ -135,7 +137,8 @@ impl Driver {
             if self.rank.watch.stalled_for(now) >= NEWS_TIME {
                 self.poll_uplinks();
             }
-            self.sleep(until.saturating_sub(now));
+            let most = if self.rank.engine.gpu.is_working() { GPU_POLL } else { Duration::MAX };
+            self.sleep(until.saturating_sub(now).min(most));
             return Ok(None);
         }
         let until = self.rank.handle_idle(now)?;

@@ -123,6 +123,17 @@ pub enum Error {
         /// The device's or system's account, and the likely fix.
         reason: String,
     },
+    /// A rank's GPU, or its driver, has failed.
+    #[error("{call}: the GPU of {rank} failed: {reason}")]
+    #[non_exhaustive]
+    Gpu {
+        /// The call.
+        call: CallId,
+        /// The rank.
+        rank: Member,
+        /// What the driver said.
+        reason: String,
+    },
     /// An aggregation node or SHARP has failed. After `shrink`, the job goes on without it.
     #[error("{call}: {node} {reason}")]
     #[non_exhaustive]

@@ -14,7 +14,8 @@
 //!
 //! Every call ends, with the result or with an [`Error`] that names the cause and the rank. `Ok`
 //! means that every rank made the same call and that this rank holds the right bytes. Any slice
-//! will do as an argument; a [`Buffer`] or a registered [`Region`] spares the copies.
+//! will do as an argument; a [`Buffer`] or a registered [`Region`] spares the copies. With the
+//! `cuda` feature, so will a GPU's memory.
 
 #![deny(unsafe_code)]
 
@@ -33,6 +34,9 @@ mod engine;
 mod error;
 #[cfg(fuzzing)]
 pub mod fuzzing;
+#[cfg(feature = "cuda")]
+#[allow(unsafe_code)]
+mod gpu;
 mod history;
 mod kernel;
 #[allow(unsafe_code)]
@@ -59,6 +63,8 @@ pub use config::{Aggregation, Config, Transport};
 pub use element::{Number, Op};
 pub use engine::Stats;
 pub use error::{CallId, Error, Member, Result};
+#[cfg(feature = "cuda")]
+pub use gpu::{DeviceBuffer, DeviceSlice, DeviceSliceMut};
 pub use half::{bf16, f16};
 pub use history::{CallRecord, Outcome};
 pub use memory::{Buffer, Input, Output, Region};

@@ -10,10 +10,10 @@ use ringspan_proto::memory::{self, Listed};
 
 use crate::{Error, Result};
 
-/// Elements that a call reads: anything that is `AsRef<[T]>`.
+/// Elements that a call reads: anything that is `AsRef<[T]>`, or GPU memory.
 pub trait Input<T>: sealed::Input<T> {}
 
-/// Elements that a call writes: anything that is `AsMut<[T]>`.
+/// Elements that a call writes: anything that is `AsMut<[T]>`, or GPU memory.
 pub trait Output<T>: sealed::Output<T> {}
 
 impl<T: Pod, A: AsRef<[T]> + ?Sized> Input<T> for A {}
@@ -21,10 +21,23 @@ impl<T: Pod, A: AsMut<[T]> + ?Sized> Output<T> for A {}
 
 pub(crate) mod sealed {
     /// Where some elements are.
-    #[derive(Clone, Copy, Default)]
+    #[derive(Clone, Copy, PartialEq)]
     pub struct View {
         pub(crate) start: *mut u8,
         pub(crate) len: usize,
+        /// The CUDA stream of elements on a GPU, or `HOST`.
+        pub(crate) stream: usize,
+    }
+
+    const HOST: usize = usize::MAX;
+
+    impl View {
+        pub(crate) const EMPTY: View = View { start: std::ptr::null_mut(), len: 0, stream: HOST };
+
+        #[inline]
+        pub(crate) fn stream(&self) -> Option<usize> {
+            (self.stream != HOST).then_some(self.stream)
+        }
     }
 
     pub trait Input<T> {
@@ -38,14 +51,14 @@ pub(crate) mod sealed {
     impl<T, A: AsRef<[T]> + ?Sized> Input<T> for A {
         fn view(&self) -> View {
             let slice = self.as_ref();
-            View { start: slice.as_ptr().cast_mut().cast(), len: slice.len() }
+            View { start: slice.as_ptr().cast_mut().cast(), len: slice.len(), stream: HOST }
         }
     }
 
     impl<T, A: AsMut<[T]> + ?Sized> Output<T> for A {
         fn view_mut(&mut self) -> View {
             let slice = self.as_mut();
-            View { start: slice.as_mut_ptr().cast(), len: slice.len() }
+            View { start: slice.as_mut_ptr().cast(), len: slice.len(), stream: HOST }
         }
     }
 }
@@ -115,7 +128,7 @@ impl<T: fmt::Debug> fmt::Debug for Buffer<T> {
 
 /// Keeps the caller's own memory registered, from [`crate::Communicator::register`].
 #[must_use = "the memory is registered only until this is dropped"]
-pub struct Region(Listed);
+pub struct Region(pub(crate) Listed);
 
 impl Region {
     /// # Safety

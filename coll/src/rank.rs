@@ -12,7 +12,7 @@ use ringspan_proto::tree::{self, Breach};
 use ringspan_proto::{Digest, Lane, Mailbox, Mesh, Roster, Route, Tag};
 
 use crate::call::{Call, Seat};
-use crate::engine::{Engine, Executor, Fault, Progress, Tags};
+use crate::engine::{Engine, Executor, Fault, Progress, Refusal, Tags};
 use crate::history::History;
 use crate::request::{Request, Signature};
 use crate::schedule::{Collective, Layout, Offer};
@@ -137,6 +137,14 @@ impl<E: Executor> Rank<E> {
     unsafe fn plan(&mut self, request: &Request<'_>) -> Result<()> {
         let call = Call::describe(request, self.seat)
             .map_err(|reason| self.reject(request.collective, reason))?;
+        // SAFETY: whoever made the request's GPU slices vouches for their streams.
+        let prepared = match unsafe {
+            self.engine.gpu.prepare(&call, self.seat, self.watch.timeout, &mut self.mesh)
+        } {
+            Err(Refusal::Argument(reason)) => return Err(self.reject(request.collective, reason)),
+            Err(Refusal::Fault(error)) => Err(Fault::new(None, None, error)),
+            Ok(()) => Ok(()),
+        };
         let tags = self.number(&call);
         let receives = tags.lane == Lane::Pair && request.output.len > 0;
         (self.watched.tag, self.watched.lane) =
@@ -147,7 +155,7 @@ impl<E: Executor> Rank<E> {
         }
         self.history.push(recorded);
         // SAFETY: the caller keeps the buffers borrowed for as long as the engine needs them.
-        match unsafe { self.engine.start(call, tags, &mut self.mesh) } {
+        match prepared.and_then(|()| unsafe { self.engine.start(call, tags, &mut self.mesh) }) {
             Ok(fits) => self.repeatable = request.signature().filter(|_| fits),
             Err(fault) => (self.repeatable, self.fault) = (None, Some(fault)),
         }
@@ -218,6 +226,10 @@ impl<E: Executor> Rank<E> {
     #[cold]
     fn handle_fault(&mut self, fault: &Fault) {
         match (fault.peer.and_then(|peer| self.tree_name(peer)), &fault.error) {
+            (_, ringspan_proto::Error::Gpu(reason)) => {
+                let cause = Cause::Gpu { rank: self.seat.rank, reason: reason.clone() };
+                self.watch.handle_cause(&self.watched, cause);
+            }
             (None, _) => self.watch.handle_fault(&self.watched, fault),
             // A tree does not know which ranks disagree. Their inquiries will find out.
             (Some(_), ringspan_proto::Error::Mismatch(_)) => {}
@@ -278,6 +290,7 @@ impl<E: Executor> Rank<E> {
                 self.inspect_links(now);
                 let Rank { engine, mesh, trees, seat, .. } = self;
                 let awaited = awaited(engine, mesh, trees, seat.rank);
+                self.watch.is_on_gpu = engine.gpu.is_working();
                 match self.watch.handle_idle(now, &self.watched, awaited) {
                     Ok(again) => return Ok(again),
                     Err(failure) => (failure, now + DRAIN_TIME),

@@ -58,6 +58,9 @@ fn explain_in(call: CallId, cause: Cause, roster: Option<&Roster>) -> Error {
                 Stall::Late => "has not made the call; if it is only slow, raise RINGSPAN_TIMEOUT",
                 Stall::Silent => "does not answer; it may be stopped or in a debugger",
                 Stall::Waiting => "is waiting too; do the ranks make their calls in one order?",
+                Stall::Gpu => {
+                    "is waiting for its GPU; look for a stuck kernel on the call's stream"
+                }
             };
             Error::Timeout { call, rank: member(rank), after, reason }
         }
@@ -72,6 +75,7 @@ fn explain_in(call: CallId, cause: Cause, roster: Option<&Roster>) -> Error {
             };
             Error::Aborted { call, rank: member(rank), reason }
         }
+        Cause::Gpu { rank, reason } => Error::Gpu { call, rank: member(rank), reason },
         Cause::Tree { node, reason } => Error::Aggregation { call, node, reason },
         Cause::Excluded => Error::Excluded {},
         Cause::NoMajority { present, running } => {

@@ -36,9 +36,9 @@ pub(crate) enum Extra<'a> {
 /// All the arguments of a request that has no counts or peers.
 #[derive(PartialEq)]
 pub(crate) struct Signature {
-    /// Addresses and lengths.
-    input: Option<(usize, usize)>,
-    output: (usize, usize),
+    /// Addresses, lengths and streams.
+    input: Option<[usize; 3]>,
+    output: [usize; 3],
     root: usize,
     elem_bytes: usize,
     kind: (Collective, Option<Dtype>, Option<Op>),
@@ -53,7 +53,7 @@ impl Request<'_> {
             Extra::Root(root) => root,
             _ => return None,
         };
-        let range = |view: View| (view.start.addr(), view.len);
+        let range = |view: View| [view.start.addr(), view.len, view.stream];
         let (input, output) = (input.map(range), range(output));
         Some(Signature { input, output, root, elem_bytes, kind: (collective, dtype, op) })
     }
@@ -161,7 +161,7 @@ impl<'a> Request<'a> {
     }
 
     pub fn barrier() -> Self {
-        Request::new::<u8>(Collective::Barrier, None, View::default())
+        Request::new::<u8>(Collective::Barrier, None, View::EMPTY)
     }
 
     pub fn reduce<T: Number>(
@@ -207,7 +207,7 @@ impl<'a> Request<'a> {
     }
 
     pub fn send<T: Pod>(data: &'a (impl Input<T> + ?Sized), to: usize) -> Self {
-        let request = Request::new::<T>(Collective::SendRecv, Some(data.view()), View::default());
+        let request = Request::new::<T>(Collective::SendRecv, Some(data.view()), View::EMPTY);
         request.with(Extra::Peers { to: Some(to), from: None })
     }
 

@@ -39,7 +39,11 @@ impl Nics {
         {
             tracing::warn!("a fork may corrupt transfers that are under way: {error}");
         }
-        match Nic::open(&filter, &options) {
+        #[cfg(feature = "cuda")]
+        let gpu = crate::gpu::pci_address(config)?;
+        #[cfg(not(feature = "cuda"))]
+        let gpu: Option<String> = None;
+        match Nic::open(&filter, &options, gpu.as_deref()) {
             Err(error @ ringspan_proto::Error::Unmatched(_)) => {
                 Err(setting("RINGSPAN_DEVICE", &config.device, error))
             }
@@ -137,12 +141,13 @@ fn start(
     let activity = service.as_ref().map_or_else(Activity::default, Service::activity);
     let watch = Watch::new(seat.rank, config.timeout, activity);
     let assembly = Assembly { seat, roster, topology: Arc::new(wiring.topology()), links };
-    let rank = assembly.finish(config.algorithm, Cpu, watch, 1).map_err(|error| {
+    let mut rank = assembly.finish(config.algorithm, Cpu, watch, 1).map_err(|error| {
         let cause = Cause::Link { rank: seat.rank, peer: None, reason: error.to_string() };
         let failure = Failure::at_startup(cause);
         service.iter().for_each(|service| service.command(Command::Fail(failure.clone())));
         Error::system(error)
     })?;
+    rank.engine.gpu.is_direct = config.gpu_direct;
     Ok(Driver::new(rank, service))
 }
 

@@ -64,6 +64,8 @@ pub(crate) struct Watch {
     pub(crate) timeout: Duration,
     pub(crate) activity: Activity,
     pub(crate) commands: VecDeque<Command>,
+    /// The call waits for its own GPU.
+    pub(crate) is_on_gpu: bool,
     /// When the call last stopped making progress, and how long after that it next asks why.
     stall: Option<(Duration, Duration)>,
     trouble: Option<Trouble>,
@@ -76,8 +78,19 @@ pub(crate) struct Watch {
 
 impl Watch {
     pub(crate) fn new(rank: u32, timeout: Duration, activity: Activity) -> Watch {
-        let (commands, stall, trouble, gone, rejections, verdict) = Default::default();
-        Watch { rank, timeout, activity, commands, stall, trouble, gone, rejections, verdict }
+        let (commands, is_on_gpu, stall, trouble, gone, rejections, verdict) = Default::default();
+        Watch {
+            rank,
+            timeout,
+            activity,
+            commands,
+            is_on_gpu,
+            stall,
+            trouble,
+            gone,
+            rejections,
+            verdict,
+        }
     }
 
     #[inline]
@@ -244,11 +257,14 @@ impl Watch {
                 let rank = peers.first().copied().unwrap_or(self.rank);
                 let activity = self.activity.count();
                 let tree = awaited.iter().find_map(|it| it.tree).map(str::to_owned);
-                let wait = Wait { tag, lane, collective_seq, peers, tree, waited, activity };
+                let on_gpu = self.is_on_gpu;
+                let wait =
+                    Wait { tag, lane, collective_seq, peers, tree, on_gpu, waited, activity };
                 self.commands.push_back(Command::Inquire(wait));
                 if waited >= self.timeout {
                     self.commands.push_back(Command::Expire(self.timeout));
-                    let cause = Cause::Timeout { rank, state: Stall::Waiting, after: self.timeout };
+                    let state = if on_gpu { Stall::Gpu } else { Stall::Waiting };
+                    let cause = Cause::Timeout { rank, state, after: self.timeout };
                     self.trouble = Some(Trouble::Reported(None, call.failure(cause)));
                 }
             }

@@ -249,6 +249,7 @@ impl Host {
                 let (waited, activity) = (TIMEOUT, self.control.activity().count());
                 let tree = (peers.first() == Some(&0)).then(String::new);
                 Command::Inquire(Wait {
+                    on_gpu: false,
                     tag,
                     lane,
                     collective_seq: 0,

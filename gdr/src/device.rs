@@ -143,6 +143,23 @@ impl Device {
         Ok(count.unsigned_abs())
     }
 
+    /// The GPU whose context is current on this thread. This neither loads nor starts the driver.
+    pub fn current() -> Option<u32> {
+        type GetDevice = unsafe extern "C" fn(*mut CUdevice) -> u32;
+        let mut device = 0;
+        // SAFETY: only a library that is loaded already is found, the function has this type, and it
+        // fails if there is no context. A `CUdevice` is the device's ordinal.
+        let status = unsafe {
+            let find =
+                |name: &CStr| libc::dlopen(name.as_ptr(), libc::RTLD_NOW | libc::RTLD_NOLOAD);
+            let library =
+                [c"libcuda.so.1", c"libcuda.so"].map(find).into_iter().find(|it| !it.is_null())?;
+            let function = libc::dlsym(library, c"cuCtxGetDevice".as_ptr());
+            std::mem::transmute::<*mut libc::c_void, Option<GetDevice>>(function)?(&mut device)
+        };
+        u32::try_from(device).ok().filter(|_| status == 0)
+    }
+
     /// Opens a GPU. `timeout` limits every wait for it, this one included: the first call on a
     /// machine has the driver compile the kernels, which takes seconds.
     ///

@@ -35,6 +35,7 @@ mod memory;
 mod pointer;
 mod queue;
 mod reduction;
+mod transfer;
 
 pub use device::{Capabilities, Device};
 pub use error::{Error, Result};

@@ -4,7 +4,7 @@ use std::ffi::{c_uint, c_void};
 
 use cudarc::driver::sys::{CUmemorytype, CUpointer_attribute::*};
 
-use crate::driver::call;
+use crate::driver::{Driver, call};
 use crate::{Device, Error, Result};
 
 /// The allocator behind some device memory.
@@ -56,6 +56,27 @@ impl Allocation {
 }
 
 impl Device {
+    /// The GPU whose memory holds `address`, found without making a context on any.
+    ///
+    /// # Errors
+    ///
+    /// If there is no usable driver, or it has failed.
+    pub fn holding(address: u64) -> Result<Option<u32>> {
+        let (mut memory_type, mut device, mut managed) = (0u32, 0u32, 0u64);
+        let mut names = [
+            CU_POINTER_ATTRIBUTE_MEMORY_TYPE,
+            CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL,
+            CU_POINTER_ATTRIBUTE_IS_MANAGED,
+        ];
+        let mut values: [*mut c_void; 3] =
+            [(&raw mut memory_type).cast(), (&raw mut device).cast(), (&raw mut managed).cast()];
+        let (driver, names, values) = (Driver::get()?, names.as_mut_ptr(), values.as_mut_ptr());
+        // SAFETY: each value is a local of at least its attribute's size.
+        unsafe { call!(driver, cuPointerGetAttributes(3, names, values, address))? };
+        Ok((managed != 0 || memory_type == CUmemorytype::CU_MEMORYTYPE_DEVICE as u32)
+            .then_some(device))
+    }
+
     /// The allocation that holds `address`, on any device. `None` for host or unmapped memory.
     ///
     /// # Errors

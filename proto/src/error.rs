@@ -26,6 +26,9 @@ pub enum Error {
     /// The peer broke the protocol, or the connection to it failed.
     #[error("{0}")]
     Link(String),
+    /// This rank's GPU failed.
+    #[error("{0}")]
+    Gpu(String),
     /// The host or the job lacks something that was asked for.
     #[error("{0}")]
     Unavailable(String),

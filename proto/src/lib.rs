@@ -39,7 +39,7 @@ pub use error::{Error, Result};
 pub use filter::NameFilter;
 pub use fork::{Generation, Stream};
 pub use link::{Arrival, Mover, Sent, Switch, Transfer};
-pub use mesh::{Channel, Links, Mesh, Route};
+pub use mesh::{Channel, Held, Links, Mesh, Route};
 pub use roster::{Card, JobId, Roster};
 pub use shm::Mailbox;
 #[cfg(fuzzing)]

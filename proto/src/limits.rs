@@ -37,6 +37,23 @@ pub mod tree {
     pub const PIECE_BYTES: u64 = super::verbs::CHUNK_BYTES;
 }
 
+/// Limits for GPU memory, whose chunks are long because each costs a launch of several microseconds.
+pub mod gpu {
+    /// What a slot holds. Links cut a message at every multiple of this, unless they lend more.
+    pub const SLOT_BYTES: u64 = 1 << 20;
+    /// Slots into which a NIC writes chunks for the GPU.
+    pub(crate) const LANDING_SLOTS: u8 = 16;
+    /// Those slots together.
+    pub const LANDING_BYTES: u64 = LANDING_SLOTS as u64 * SLOT_BYTES;
+    /// The longest chunk that a receiver is given in host memory.
+    pub const HOST_CHUNK_BYTES: u64 = super::shm::LEND_BYTES;
+    /// The most that one cell lends to a neighbour.
+    pub(crate) const LEND_BYTES: u64 = 8 << 20;
+
+    const _: () = assert!(SLOT_BYTES.is_multiple_of(super::verbs::CHUNK_BYTES));
+    const _: () = assert!(SLOT_BYTES.is_multiple_of(super::shm::SLOT_BYTES));
+}
+
 /// Limits of the shared-memory link.
 pub(crate) mod shm {
     /// Cells in each direction of a connection.

@@ -30,6 +30,11 @@ impl Transfer<'_> {
     pub(crate) fn at(&self, offset: u64) -> *mut u8 {
         self.start.wrapping_add(to_usize(offset))
     }
+
+    /// Whether the CPU may put received bytes at `start`.
+    pub(crate) fn is_placed(&self) -> bool {
+        !self.consumed && !self.memory.on_gpu
+    }
 }
 
 /// Checks the length of a chunk that the peer has chosen: it ends the message, or a whole element.

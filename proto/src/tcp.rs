@@ -18,6 +18,7 @@ use crate::{Arrival, Error, Lane, Result, Sent, Stream, Tag, Transfer};
 const HEADER_BYTES: usize = size_of::<Header>();
 /// The most that one system call moves, so that sending and receiving take turns.
 const CHUNK_BYTES: u64 = 256 << 10;
+const _: () = assert!(CHUNK_BYTES <= crate::limits::gpu::HOST_CHUNK_BYTES);
 
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
@@ -160,7 +161,7 @@ impl Connection {
         offset: u64,
         writable: u64,
     ) -> Result<Option<Arrival>> {
-        let buffered = transfer.consumed || transfer.bytes <= EAGER_BYTES;
+        let buffered = !transfer.is_placed() || transfer.bytes <= EAGER_BYTES;
         let wanted = if buffered { to_usize(CHUNK_BYTES.min(transfer.bytes - offset)) } else { 0 };
         if !self.in_message {
             self.fill(HEADER_BYTES + wanted)?;

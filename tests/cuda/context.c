@@ -156,6 +156,12 @@ int cuCtxGetCurrent(struct context **context) {
     return 0;
 }
 
+int cuCtxGetDevice(int *device) {
+    if (!depth) return INVALID_CONTEXT;
+    *device = current_device();
+    return 0;
+}
+
 int cuCtxEnablePeerAccess(struct context *peer, unsigned flags) {
     ENTER();
     if (flags || peer == stack[depth - 1]) return misuse(INVALID_VALUE, "peer access to oneself");

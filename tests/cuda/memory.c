@@ -111,7 +111,11 @@ int cuMemFree_v2(uint64_t address) { return release(address, false); }
 int cuMemFreeHost(uint64_t address) { return release(address, true); }
 
 int cuPointerGetAttributes(unsigned count, const int *names, void **out, uint64_t address) {
-    ENTER();
+    LOCK();
+    // Only the kind of memory and its device can be asked for without a context.
+    bool needs_context = false;
+    for (unsigned i = 0; i < count; i++) needs_context |= names[i] != 2 && names[i] != 8 && names[i] != 9;
+    if (needs_context && check_context()) return check_context();
     const struct allocation *a = find(address, 1);
     for (unsigned i = 0; i < count; i++) {
         uint32_t *narrow = out[i];

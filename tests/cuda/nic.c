@@ -48,6 +48,12 @@ static struct allocation *resolve(int fd, uint64_t *at, uint64_t bytes) {
     return is_exportable(a) && (fd < 0 || a->id == content.id) ? a : NULL;
 }
 
+bool standin_is_device(uint64_t address) {
+    LOCK();
+    struct allocation *a = find(address, 1);
+    return a && a->kind != PINNED;
+}
+
 int standin_nic_write(int fd, uint64_t at, const void *data, size_t bytes) {
     LOCK();
     struct allocation *a = resolve(fd, &at, bytes);
@@ -84,6 +90,7 @@ int cuFlushGPUDirectRDMAWrites(int target, int scope) {
     if (target || (scope != 100 && scope != 200)) return misuse(INVALID_VALUE, "a flush's scope");
     if (!values.flush) return NOT_SUPPORTED;
     values.flushes++;
+    if (values.drop_flushes) return 0;
     for (struct landed **link = &landed, *w; (w = *link);) {
         struct allocation *a = find(w->address, w->bytes);
         if (a && a->id == w->id) {

@@ -153,6 +153,7 @@ int cuEventQuery(struct event *event) {
 int cuStreamWaitEvent(struct stream *stream, struct event *event, unsigned flags) {
     ENTER();
     if (flags) return misuse(INVALID_VALUE, "a wait's flags");
+    if (values.drop_waits) return 0;
     return enqueue(stream, (struct work){.type = WAIT, .event = *event});
 }
 

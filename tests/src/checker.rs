@@ -5,9 +5,9 @@ use std::ops::Range;
 
 use bytemuck::Pod;
 use fastrand::Rng;
-use ringspan::{Communicator, Op, Result};
+use ringspan::{Communicator, Input, Op, Output, Result};
 
-use crate::{Array, Kind, Value, mix, pattern, seed};
+use crate::{Array, Gpu, Kind, Value, assert_same, mix, pattern, seed};
 
 /// The calls that reduce.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -66,7 +66,8 @@ impl<'a> Checker<'a> {
     pub fn new(comm: &'a mut Communicator) -> Checker<'a> {
         let shared = Rng::with_seed(mix(seed(), comm.size()));
         let own = Rng::with_seed(mix(shared.get_seed(), comm.rank()));
-        Checker { comm, kinds: &Kind::ALL, in_place: None, shared, own }
+        let kinds: &[Kind] = if Gpu::from_env().is_some() { &Kind::MIXED } else { &Kind::HOST };
+        Checker { comm, kinds, in_place: None, shared, own }
     }
 
     /// Checks every call, with a sum where it reduces.
@@ -186,21 +187,44 @@ impl<'a> Checker<'a> {
         (row.concat(), column.concat())
     }
 
-    fn apart<T: Pod>(&mut self, what: &str, input: &[T], expected: &[T], call: &Apart<'_, T>) {
-        let (source, source_kind) = self.array(input, true);
+    /// Asserts that a call makes `expected` of `input`, in memory of drawn kinds.
+    pub fn apart<T: Pod>(&mut self, what: &str, input: &[T], expected: &[T], call: &Apart<'_, T>) {
+        let source_kind = self.draw_kind(|_| true);
+        let target_kind = self.draw_kind(|kind| kind.is_on_gpu() == source_kind.is_on_gpu());
         let poison = pattern(self.own.u64(..), expected.len());
-        let (mut target, target_kind) = self.array(&poison, false);
+        let (source, mut target) =
+            (self.array(source_kind, input, true), self.array(target_kind, &poison, false));
         let what = format!("{what}, from {source_kind:?} to {target_kind:?}");
-        let outcome = call(self.comm, source.as_ref(), target.as_mut());
+        let outcome = call(self.comm, &*source.input(), &mut *target.output());
         let what = self.expect(outcome, &what);
         target.check(expected, &what);
         source.check(input, &format!("the input of {what}"));
     }
 
-    fn together<T: Pod>(&mut self, what: &str, data: &[T], expected: &[T], call: &InPlace<'_, T>) {
-        let (mut array, kind) = self.array(data, false);
-        let outcome = call(self.comm, array.as_mut());
-        array.check(expected, &self.expect(outcome, &format!("{what}, in place in {kind:?}")));
+    /// What an in-place call makes of `data`, in memory of a drawn kind, and the call's description.
+    pub fn transform<T: Pod>(
+        &mut self,
+        what: &str,
+        data: &[T],
+        call: &InPlace<'_, T>,
+    ) -> (Vec<T>, String) {
+        let kind = self.draw_kind(|_| true);
+        let mut array = self.array(kind, data, false);
+        let outcome = call(self.comm, &mut *array.output());
+        let what = self.expect(outcome, &format!("{what}, in place in {kind:?}"));
+        (array.read(&what), what)
+    }
+
+    /// Asserts that an in-place call makes `expected` of `data`.
+    pub fn together<T: Pod>(
+        &mut self,
+        what: &str,
+        data: &[T],
+        expected: &[T],
+        call: &InPlace<'_, T>,
+    ) {
+        let (result, what) = self.transform(what, data, call);
+        assert_same(&result, expected, what);
     }
 
     /// Asserts that a call succeeded, and completes its description.
@@ -210,10 +234,13 @@ impl<'a> Checker<'a> {
         what
     }
 
-    fn array<T: Pod>(&mut self, content: &[T], input: bool) -> (Array<T>, Kind) {
-        let kind = *self.own.choice(self.kinds).unwrap();
+    fn draw_kind(&mut self, fits: impl Fn(&Kind) -> bool) -> Kind {
+        self.own.choice(Vec::from_iter(self.kinds.iter().copied().filter(fits))).unwrap()
+    }
+
+    fn array<T: Pod>(&mut self, kind: Kind, content: &[T], input: bool) -> Array<T> {
         let skew = if self.own.u8(..4) == 0 { 0 } else { self.own.usize(..64) };
-        (Array::new(self.comm, kind, skew, content, input), kind)
+        Array::new(self.comm, kind, skew, content, input)
     }
 
     fn draw_in_place(&mut self) -> bool {
@@ -231,8 +258,8 @@ impl<'a> Checker<'a> {
     }
 }
 
-type Apart<'a, T> = dyn Fn(&mut Communicator, &[T], &mut [T]) -> Result<()> + 'a;
-type InPlace<'a, T> = dyn Fn(&mut Communicator, &mut [T]) -> Result<()> + 'a;
+type Apart<'a, T> = dyn Fn(&mut Communicator, &dyn Input<T>, &mut dyn Output<T>) -> Result<()> + 'a;
+type InPlace<'a, T> = dyn Fn(&mut Communicator, &mut dyn Output<T>) -> Result<()> + 'a;
 
 fn shard(counts: &[usize], rank: usize) -> Range<usize> {
     let start = counts[..rank].iter().sum();

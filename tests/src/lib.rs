@@ -10,12 +10,14 @@
 mod array;
 mod checker;
 mod disagreements;
+mod gpu;
 mod rig;
 mod value;
 
 pub use array::{Array, Kind};
 pub use checker::{Checker, Move, Reduce};
 pub use disagreements::DISAGREEMENTS;
+pub use gpu::{Framework, Gpu, gpu_of, set_standin, standin};
 pub use rig::{
     Job, Rig, Start, Tree, exit_rank, is_emulated, partition, report, seed, signal_self,
 };

@@ -44,10 +44,19 @@ pub struct Locality {
 }
 
 impl Locality {
+    /// Where any other PCI device sits, such as the GPU at `0000:3b:00.0`.
+    pub fn of_pci_device(address: &str) -> Locality {
+        Locality::at(&Path::new("/sys/bus/pci/devices").join(address))
+    }
+
     fn read(sysfs: &Path) -> Locality {
-        let pci_path = fs::canonicalize(sysfs.join("device")).ok();
+        Locality::at(&sysfs.join("device"))
+    }
+
+    fn at(device: &Path) -> Locality {
+        let pci_path = fs::canonicalize(device).ok();
         // The kernel writes -1 when it does not know.
-        let node = fs::read_to_string(sysfs.join("device/numa_node")).unwrap_or_default();
+        let node = fs::read_to_string(device.join("numa_node")).unwrap_or_default();
         Locality { numa_node: node.trim().parse().ok(), pci_path }
     }
 }

@@ -109,6 +109,8 @@ fn settings(env: &Environment, (rank, size): (usize, usize)) -> Result<Config> {
         pkey: env.get("RINGSPAN_PKEY", number)?,
         service_level: env.get("RINGSPAN_SERVICE_LEVEL", number)?.unwrap_or_default(),
         traffic_class: env.get("RINGSPAN_TRAFFIC_CLASS", number)?,
+        gpu: env.get("RINGSPAN_GPU", number)?,
+        gpu_direct: env.get("RINGSPAN_GPU_DIRECT", switch)?.unwrap_or(true),
         fork_safe: true,
         ..defaults
     };

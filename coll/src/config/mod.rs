@@ -66,6 +66,12 @@ pub struct Config {
     pub service_level: u8,
     /// `RINGSPAN_TRAFFIC_CLASS`: on RoCE, the DSCP and ECN byte.
     pub traffic_class: Option<u8>,
+    /// `RINGSPAN_GPU`: the GPU that this rank will use, so that it gets the NICs nearest to that. By
+    /// default the one whose context is current on the thread, if any. It needs the `cuda` feature.
+    pub gpu: Option<usize>,
+    /// `RINGSPAN_GPU_DIRECT`: let NICs use GPU memory where they can, as by default. Turn it off where
+    /// an IOMMU or PCIe access control makes that slow or breaks it.
+    pub gpu_direct: bool,
     /// Protect registered memory from `fork` on kernels that need it. This affects every user of
     /// libibverbs in the process, so only [`Config::from_env`] turns it on.
     pub fork_safe: bool,
@@ -100,6 +106,8 @@ impl Config {
             pkey: None,
             service_level: 0,
             traffic_class: None,
+            gpu: None,
+            gpu_direct: true,
             fork_safe: false,
             #[cfg(feature = "sim")]
             simulated_devices: Vec::new(),

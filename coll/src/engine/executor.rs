@@ -4,7 +4,7 @@ use ringspan_proto::Mover;
 
 use crate::kernel::{self, Form, Reduction};
 
-/// How many bytes of payload this rank's CPU has handled, and how many it was spared.
+/// How many bytes of payload this rank has handled, and how many it was spared.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Stats {
@@ -20,6 +20,8 @@ pub struct Stats {
     pub reduced_bytes: u64,
     /// Bytes that were copied or reduced from this rank's own memory.
     pub local_bytes: u64,
+    /// Bytes of calls on GPU memory that were sent or received by way of host memory.
+    pub through_host_bytes: u64,
 }
 
 /// A source or destination of [`Executor::reduce`].

@@ -20,10 +20,10 @@ pub(crate) struct Tags {
 
 /// What the links know about the three places of a call.
 #[derive(Default)]
-pub(super) struct Memories {
-    pub(super) input: Memory,
-    pub(super) output: Memory,
-    pub(super) scratch: Memory,
+pub(crate) struct Memories {
+    pub(crate) input: Memory,
+    pub(crate) output: Memory,
+    pub(crate) scratch: Memory,
 }
 
 impl Memories {

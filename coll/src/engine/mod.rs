@@ -7,29 +7,35 @@
 
 mod executor;
 mod frame;
+mod gpu;
+mod sweep;
 mod task;
 mod window;
+mod worker;
 
 use std::sync::Arc;
 
 pub use executor::Stats;
 pub(crate) use executor::{Cpu, Executor, Stager, Typed};
+use frame::Frame;
+pub(crate) use frame::Memories;
 pub(crate) use frame::Tags;
-use frame::{Frame, Memories};
+pub(crate) use gpu::{OnGpu, Refusal};
 use ringspan_proto::limits::to_usize;
 use ringspan_proto::memory::{Listed, Region};
-use ringspan_proto::{Channel, Mesh, Tag, Transfer};
-use task::{Kind, Task};
+use ringspan_proto::{Channel, Mesh, Tag};
+use sweep::Sweep;
+use task::Kind;
 use window::Window;
+#[cfg(feature = "cuda")]
+pub(crate) use {
+    window::SLOTS,
+    worker::{Outgoing, Work, Worker},
+};
 
 use crate::call::{Call, Span};
 use crate::kernel;
 use crate::schedule::{Algorithm, SCRATCH_BYTES, Schedule, Step, Table, Topology};
-
-/// The most local work between two looks at the links.
-const LOCAL_BYTES: u64 = 128 << 10;
-/// The most chunks that a step takes in one sweep, so that they are sent on while still in cache.
-const CHUNKS_PER_SWEEP: usize = 4;
 
 /// What a sweep achieved.
 #[derive(Clone, Copy, PartialEq)]
@@ -65,6 +71,7 @@ pub(crate) struct Engine<E> {
     pub(crate) stats: Stats,
     scratch: Listed,
     memories: Memories,
+    pub(crate) gpu: OnGpu,
     call: Call,
     tags: Tags,
     window: Window,
@@ -101,6 +108,7 @@ impl<E: Executor> Engine<E> {
             stats: Stats::default(),
             scratch,
             memories,
+            gpu: OnGpu::default(),
             call: Call::none(),
             tags: Tags::default(),
             window: Window::new(),
@@ -126,7 +134,8 @@ impl<E: Executor> Engine<E> {
         self.schedule.as_ref().map(Schedule::algorithm)
     }
 
-    /// Starts a call, when the last is done, and says whether it can be repeated.
+    /// Starts a call, when the last is done, and says whether it can be repeated. One on a GPU
+    /// must have been [prepared](OnGpu::prepare).
     ///
     /// # Safety
     ///
@@ -144,10 +153,12 @@ impl<E: Executor> Engine<E> {
         (self.call, self.tags, self.resident) = (call, tags, None);
         self.steps.clear();
         (self.admitted, self.next_pass) = (0, 0);
-        self.resolve(mesh);
+        if !self.call.is_on_gpu() {
+            self.resolve(mesh);
+        }
         self.admit(mesh)?;
         self.resident = (!self.window.is_full()).then_some(self.window.len());
-        Ok(self.resident.is_some())
+        Ok(self.resident.is_some() && !self.call.is_on_gpu())
     }
 
     /// Starts the last call again under a new number, without planning it.
@@ -172,6 +183,9 @@ impl<E: Executor> Engine<E> {
     /// Lets go of the caller's regions.
     #[inline]
     pub(crate) fn finish(&mut self) {
+        if self.call.is_on_gpu() {
+            self.gpu.finish();
+        }
         self.memories.input.clear();
         self.memories.output.clear();
     }
@@ -179,7 +193,8 @@ impl<E: Executor> Engine<E> {
     /// Fills the window from the schedule.
     fn admit(&mut self, mesh: &mut Mesh) -> Result<(), Box<Fault>> {
         let (Some(schedule), call) = (&self.schedule, &self.call) else { return Ok(()) };
-        let scratch = Span { start: self.scratch.start(), bytes: SCRATCH_BYTES };
+        let start = if call.is_on_gpu() { self.gpu.scratch() } else { self.scratch.start() };
+        let scratch = Span { start, bytes: SCRATCH_BYTES };
         let streaming = call.input.bytes + call.output.bytes >= self.streaming_bytes;
         let frame = Frame { call, tags: &self.tags, scratch, streaming };
         while !self.window.is_full() {
@@ -202,38 +217,15 @@ impl<E: Executor> Engine<E> {
     /// Does all that can be done without waiting.
     #[inline]
     pub(crate) fn sweep(&mut self, mesh: &mut Mesh) -> Result<Progress, Box<Fault>> {
-        let (live, mut moved) =
-            (self.window.live, mesh.progress().map_err(|error| Fault::new(None, None, error))?);
-        // Pooled slots go to the steps in order, or a later step could starve an earlier one.
-        let mut may_grant = true;
-        // Staging keeps pace with local work, so that a source that both read is fetched only once.
-        let staging_ends = self.stats.staged_bytes + LOCAL_BYTES;
-        let mut local = None;
-        for nth in 0..self.window.len() {
-            let slot = self.window.slot(nth);
-            let task = &self.window.tasks[slot];
-            let outcome = match task.kind {
-                Kind::Send(_) if self.stats.staged_bytes >= staging_ends => Ok(false),
-                Kind::Send(channel) => self.send(slot, channel, mesh),
-                Kind::Recv(channel) => self.recv(slot, channel, mesh, &mut may_grant),
-                Kind::Local => {
-                    local = local.or_else(|| Some((slot, self.window.limit(task, task.done)?)));
-                    Ok(false)
-                }
-            };
-            let task = &self.window.tasks[slot];
-            moved |= outcome.map_err(|error| Fault::new(Some(task.peer), Some(task.tag), error))?;
-            if self.executor.is_busy() {
-                local = None;
-                break;
-            }
-        }
-        // Local work comes last, so that the links are busy meanwhile.
-        if let Some((slot, limit)) = local {
-            self.local(slot, limit);
-            moved = true;
-        }
-        mesh.flush();
+        let live = self.window.live;
+        let moved = if self.call.is_on_gpu() {
+            self.sweep_gpu(mesh)?
+        } else {
+            let Engine { window, memories, stats, executor: worker, call, .. } = self;
+            Sweep { window, memories, reduction: call.reduction.as_ref(), stats, worker, mesh }
+                .run()?
+        };
+        let Some(moved) = moved else { return Ok(Progress::Idle) };
         if self.window.live != live {
             self.window.compact();
             if self.resident.is_none() {
@@ -247,119 +239,9 @@ impl<E: Executor> Engine<E> {
         })
     }
 
-    #[inline]
-    fn send(
-        &mut self,
-        slot: usize,
-        channel: Channel,
-        mesh: &mut Mesh,
-    ) -> ringspan_proto::Result<bool> {
-        let task = &self.window.tasks[slot];
-        let (bytes, mut moved) = (task.bytes(), false);
-        if task.issued < bytes || bytes == 0 {
-            let is_issued = |ahead: &Task| ahead.elems > 0 && ahead.issued == ahead.bytes();
-            if self.window.ahead_of(task).is_none_or(is_issued)
-                && let Some(ready) = self.window.limit(task, task.issued)
-            {
-                let transfer = self.memories.transfer(task, task.from);
-                let stager = &mut Stager(&mut self.executor, &mut self.stats);
-                // SAFETY: the source lies in its buffer, earlier steps have finished writing it up
-                // to `ready`, and later ones leave it alone until `done` has passed it.
-                let sent = unsafe { mesh.send(channel, &transfer, task.issued, ready, stager)? };
-                if let Some(sent) = sent {
-                    let task = &mut self.window.tasks[slot];
-                    (task.issued, task.position, moved) =
-                        (task.issued + sent.bytes, sent.position, true);
-                    self.stats.sent_bytes += sent.bytes;
-                }
-            }
-        }
-        let task = &mut self.window.tasks[slot];
-        if task.done < task.issued {
-            let in_use = task.position.wrapping_sub(mesh.released(channel)?).cast_signed();
-            let done = task.issued.saturating_sub(in_use.max(0).cast_unsigned());
-            moved |= std::mem::replace(&mut task.done, done) != done;
-        }
-        self.window.live &= !(u32::from(moved && task.done == bytes) << slot);
-        Ok(moved)
-    }
-
-    #[inline]
-    fn recv(
-        &mut self,
-        slot: usize,
-        channel: Channel,
-        mesh: &mut Mesh,
-        may_grant: &mut bool,
-    ) -> ringspan_proto::Result<bool> {
-        let task = &self.window.tasks[slot];
-        let (bytes, mut moved) = (task.bytes(), false);
-        if *may_grant && channel.needs_grants(bytes) && task.issued < bytes {
-            let writable = self.window.limit(task, task.issued).unwrap_or(0);
-            // SAFETY: the destination lies in its buffer, earlier steps are finished with it up to
-            // `writable`, and later ones leave it alone until `done` has passed it.
-            let granted = unsafe {
-                mesh.grant(
-                    channel,
-                    &self.memories.transfer(task, task.into),
-                    task.issued,
-                    writable,
-                )?
-            };
-            self.window.tasks[slot].issued += granted;
-            (*may_grant, moved) = (self.window.tasks[slot].issued == bytes, granted > 0);
-        }
-        let task = &self.window.tasks[slot];
-        let is_next = self.window.ahead_of(task).is_none();
-        let Some(writable) = is_next.then(|| self.window.limit(task, task.done)).flatten() else {
-            return Ok(moved);
-        };
-        let (mut done, mut finished) = (task.done, false);
-        let transfer: Transfer<'_> = self.memories.transfer(task, task.into);
-        for _ in 0..CHUNKS_PER_SWEEP {
-            // SAFETY: as for the grant above.
-            let Some(arrival) = (unsafe { mesh.recv(channel, &transfer, done, writable)? }) else {
-                break;
-            };
-            *match (arrival.data, task.computes) {
-                (None, _) => &mut self.stats.placed_bytes,
-                (_, false) => &mut self.stats.copied_bytes,
-                (_, true) => &mut self.stats.reduced_bytes,
-            } += arrival.bytes;
-            if let Some(data) = arrival.data {
-                // SAFETY: the link holds the chunk until the release below, and it ends by
-                // `writable`, up to which earlier steps are finished with the task's memory.
-                unsafe { process(&mut self.executor, &self.call, task, data, done, arrival.bytes) };
-            }
-            mesh.release(channel, &transfer)?;
-            (done, moved) = (done + arrival.bytes, true);
-            finished = done == bytes;
-            if done == writable || self.executor.is_busy() {
-                break;
-            }
-        }
-        self.window.tasks[slot].done = done;
-        self.window.live &= !(u32::from(finished) << slot);
-        Ok(moved)
-    }
-
-    fn local(&mut self, slot: usize, limit: u64) {
-        let task = &mut self.window.tasks[slot];
-        let bytes = LOCAL_BYTES.min(limit - task.done);
-        if let Some(from) = task.from {
-            let source = from.at(task.done >> task.shift);
-            // SAFETY: the ranges lie in their buffers, and earlier steps are finished with them up
-            // to `limit`.
-            unsafe { process(&mut self.executor, &self.call, task, source, task.done, bytes) };
-        }
-        self.stats.local_bytes += bytes;
-        task.done += bytes;
-        self.window.live &= !(u32::from(task.done == task.bytes()) << slot);
-    }
-
     /// The peers without which no progress is possible: those of steps that nothing here holds back.
     pub(crate) fn awaited(&self) -> impl Iterator<Item = (u32, Channel)> {
-        (0..self.window.len()).filter_map(|nth| {
+        (0..if self.gpu.is_working() { 0 } else { self.window.len() }).filter_map(|nth| {
             let task = &self.window.tasks[self.window.slot(nth)];
             let is_free = (task.after | task.behind) & self.window.live == 0;
             match task.kind {
@@ -367,45 +249,5 @@ impl<E: Executor> Engine<E> {
                 _ => None,
             }
         })
-    }
-}
-
-/// Stores `bytes` from `source` as the part of a task's result that starts at byte `offset`.
-///
-/// # Safety
-///
-/// The source must be readable, and that part of the task's memory free for it to use.
-#[inline]
-unsafe fn process(
-    executor: &mut impl Executor,
-    call: &Call,
-    task: &Task,
-    source: *const u8,
-    offset: u64,
-    bytes: u64,
-) {
-    let Some(into) = task.into else { return };
-    // A result that replaces one of its operands is in the cache already.
-    let streaming = task.streaming && task.with.is_none_or(|with| with.start != into.start);
-    let (first, elems) = (offset >> task.shift, to_usize(bytes >> task.shift));
-    // SAFETY: the caller's promise is passed on.
-    unsafe {
-        match call.reduction.as_ref().filter(|_| task.computes) {
-            Some(reduction) => {
-                let with = task.with.map(|with| with.source(first));
-                executor.reduce(
-                    reduction,
-                    into.typed(first),
-                    (source, task.form),
-                    with,
-                    elems,
-                    streaming,
-                );
-            }
-            None => {
-                let to = into.start.wrapping_add(to_usize(offset));
-                executor.copy(to, source, to_usize(bytes), streaming);
-            }
-        }
     }
 }

@@ -62,6 +62,8 @@ pub(super) struct Task {
     pub(super) behind: u32,
     /// Bytes that have been handed to the link, or granted.
     pub(super) issued: u64,
+    /// Bytes of a receive or a local task that have been handed to the worker.
+    pub(super) taken: u64,
     /// Bytes whose memory the task is finished with.
     pub(super) done: u64,
     /// The stream position at which the bytes issued so far end.
@@ -84,6 +86,7 @@ impl Task {
         after: 0,
         behind: 0,
         issued: 0,
+        taken: 0,
         done: 0,
         position: 0,
     };

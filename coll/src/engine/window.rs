@@ -3,7 +3,7 @@
 use super::task::Task;
 
 /// How many steps run at once. This also bounds how many peers send to a rank at once.
-const SLOTS: usize = u32::BITS as usize;
+pub(crate) const SLOTS: usize = u32::BITS as usize;
 
 /// The oldest unfinished steps of a call. Sets of them are masks over their slots.
 pub(super) struct Window {
@@ -70,9 +70,17 @@ impl Window {
     pub(super) fn rewind(&mut self, count: usize, seq: u64) {
         for slot in (0..u32::BITS).take(count) {
             let task = &mut self.tasks[slot as usize];
-            (task.tag.seq, task.issued, task.done) = (seq, 0, 0);
+            (task.tag.seq, task.issued, task.taken, task.done) = (seq, 0, 0, 0);
             self.push(slot);
         }
+    }
+
+    /// Notes that a task is finished with this many of its bytes, which may be all.
+    #[inline]
+    pub(super) fn finish(&mut self, slot: usize, done: u64) {
+        let task = &mut self.tasks[slot];
+        task.done = done;
+        self.live &= !(u32::from(done == task.bytes()) << slot);
     }
 
     /// Drops finished tasks from the order.

@@ -30,7 +30,9 @@ use fault::Returned;
 use model::Modelled;
 pub use model::{Options, Rates};
 use ringspan_proto::control::sim::Network;
-pub use ringspan_verbs::sim::{DeviceOptions, DeviceStats, Drive, Fabric, FabricOptions, Timing};
+pub use ringspan_verbs::sim::{
+    DeviceOptions, DeviceStats, Drive, Fabric, FabricOptions, GpuAccess, Timing,
+};
 pub use ringspan_verbs::{Device, LinkLayer};
 use switches::Switch;
 pub use unbacked::Unbacked;

@@ -70,6 +70,13 @@ pub enum Cause {
         /// The error.
         reason: String,
     },
+    /// A GPU failed.
+    Gpu {
+        /// Its rank.
+        rank: u32,
+        /// The error.
+        reason: String,
+    },
     /// An aggregation tree has failed.
     Tree {
         /// The node or the back end.
@@ -132,4 +139,6 @@ pub enum Stall {
     Silent,
     /// It is in a call too, and so is everyone that it waits for.
     Waiting,
+    /// It is in a call too, and waits for its own GPU.
+    Gpu,
 }

@@ -33,7 +33,7 @@ struct Expiry {
     after: Duration,
     /// When to name a silent peer.
     silence_at: Option<Duration>,
-    /// When to name a tree, since nobody has named a rank that it might be waiting for.
+    /// When to name a tree or a GPU, since nobody has named a rank that it might be waiting for.
     tree_at: Option<Duration>,
     /// When to conclude that there is no one to name, if the deadline was this rank's.
     deadlock_at: Option<Duration>,
@@ -154,6 +154,8 @@ impl Control {
         let deadlock = expiry.deadlock_at.take_if(|at| *at <= now).is_some();
         if let Some(rank) = self.silent_peer().filter(|_| silence || deadlock) {
             self.fail_wait(Cause::Timeout { rank, state: Stall::Silent, after });
+        } else if is_trees_turn && self.current_wait().is_some_and(|wait| wait.on_gpu) {
+            self.fail_wait(Cause::Timeout { rank: self.identity.rank, state: Stall::Gpu, after });
         } else if let Some(node) =
             self.current_wait().filter(|_| is_trees_turn).and_then(|it| it.tree.clone())
         {

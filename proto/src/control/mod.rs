@@ -114,6 +114,8 @@ pub struct Wait {
     /// The aggregation tree that it waits for, if any. One of `peers` then stands in for all the
     /// ranks that the tree may be waiting for in turn.
     pub tree: Option<String>,
+    /// It waits for its own GPU, and so for no peer.
+    pub on_gpu: bool,
     /// How long it has waited.
     pub waited: Duration,
     /// [`Activity::count`] during the call.

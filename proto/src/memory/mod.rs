@@ -3,30 +3,40 @@
 //! A [`Region`] is a range whose owner has promised to keep it mapped. Live regions stand in one
 //! process-wide table, so that any sub-range, given to any communicator, finds its registration.
 
+mod gpu;
 mod mapping;
 mod region;
 mod table;
 
 use std::sync::Arc;
 
+pub use gpu::{Export, GpuMemory, Mapper};
+pub(crate) use gpu::{Import, Owner, Tenant};
 pub(crate) use mapping::Mapping;
 pub use region::{Listed, Region};
 
 use crate::limits::MAX_NICS;
 
 /// What the links know about one buffer, for the length of a call. The default is plain memory.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Memory {
     /// Keeps the registration alive, even if another thread drops the owner's handle.
     pub(crate) region: Option<Arc<Region>>,
     /// Present if the region is registered with every NIC of the mesh.
     pub(crate) keys: Option<[Keys; MAX_NICS]>,
+    /// The CPU must not touch it.
+    pub(crate) on_gpu: bool,
 }
 
 impl Memory {
     /// Whether the NICs can use the buffer in place.
     pub fn is_pinned(&self) -> bool {
         self.keys.is_some()
+    }
+
+    /// Whether neighbours can be offered it, if it is GPU memory.
+    pub fn is_shared(&self) -> bool {
+        self.region.as_ref().and_then(|region| region.gpu()?.handle()).is_some()
     }
 
     /// Forgets the buffer.

@@ -10,7 +10,7 @@ use parking_lot::{Mutex, RwLock};
 use ringspan_verbs::{Access, MemoryRegion};
 
 use super::table::Table;
-use super::{Keys, Mapping};
+use super::{Export, GpuMemory, Keys, Mapping, Owner};
 use crate::error::During;
 use crate::limits::shm::SHARE_BYTES;
 use crate::verbs::Domain;
@@ -26,16 +26,19 @@ pub struct Region {
     id: u64,
     start: *mut u8,
     bytes: usize,
-    /// One entry for each protection domain that was tried; `None` if it refused.
-    pins: Mutex<Vec<(Arc<Domain>, Option<Pin>)>>,
+    /// One entry for each protection domain that was tried.
+    pins: Mutex<Vec<(Arc<Domain>, Result<Pin>)>>,
     owned: Option<Mapping>,
     file: Option<OwnedFd>,
+    gpu: Option<Owner>,
     creator: u32,
 }
 
 struct Pin {
     registration: MemoryRegion,
     writable: bool,
+    /// How the NIC reaches GPU memory.
+    route: String,
 }
 
 // SAFETY: the pointer is only handed out; a region never reads or writes through it.
@@ -75,7 +78,7 @@ impl Region {
             }
             None => (Mapping::private(bytes).during(action)?, None),
         };
-        Ok(Region::list(mapping.start(), bytes, Some(mapping), file))
+        Ok(Region::list(mapping.start(), bytes, Some(mapping), file, None))
     }
 
     /// Lists the caller's own memory.
@@ -85,21 +88,52 @@ impl Region {
     /// The range must not wrap, and must stay mapped to the same pages until the result is dropped
     /// and every call that uses the range has returned.
     pub unsafe fn borrow(start: *mut u8, bytes: usize) -> Listed {
-        Region::list(start, bytes, None, None)
+        Region::list(start, bytes, None, None, None)
     }
 
-    fn list(start: *mut u8, bytes: usize, owned: Option<Mapping>, file: Option<OwnedFd>) -> Listed {
+    /// Lists GPU memory.
+    ///
+    /// # Safety
+    ///
+    /// The range must be that of `memory`, and stay allocated for as long as that lives.
+    pub unsafe fn on_gpu(start: *mut u8, bytes: usize, memory: Arc<dyn GpuMemory>) -> Listed {
+        Region::list(start, bytes, None, None, Some(Owner::new(memory)))
+    }
+
+    fn list(
+        start: *mut u8,
+        bytes: usize,
+        owned: Option<Mapping>,
+        file: Option<OwnedFd>,
+        gpu: Option<Owner>,
+    ) -> Listed {
         static NEXT_ID: AtomicU64 = AtomicU64::new(1);
         let id = NEXT_ID.fetch_add(1, Ordering::Relaxed);
         let (pins, creator) = (Mutex::default(), std::process::id());
-        let region = Arc::new(Region { id, start, bytes, pins, owned, file, creator });
+        let region = Arc::new(Region { id, start, bytes, pins, owned, file, gpu, creator });
         LIVE.write().insert(start.addr()..start.addr() + bytes, Arc::clone(&region));
         Listed(region)
     }
 
-    /// A live region that holds the whole of a range.
+    /// A live region of host memory that holds the whole of a range.
     pub fn containing(start: *const u8, bytes: usize) -> Option<Arc<Region>> {
-        LIVE.read().containing(start.addr()..start.addr().checked_add(bytes)?).cloned()
+        let range = start.addr()..start.addr().checked_add(bytes)?;
+        LIVE.read().containing(range).find(|region| region.gpu.is_none()).cloned()
+    }
+
+    /// The same in a GPU's allocation. A region whose memory has been freed under it is passed over.
+    pub(crate) fn on_gpu_containing(
+        start: *const u8,
+        bytes: usize,
+        allocation: u64,
+    ) -> Option<Arc<Region>> {
+        let range = start.addr()..start.addr().checked_add(bytes)?;
+        let is_current = |gpu: &Owner| gpu.memory.allocation() == allocation;
+        LIVE.read().containing(range).find(|region| region.gpu().is_some_and(is_current)).cloned()
+    }
+
+    pub(crate) fn gpu(&self) -> Option<&Owner> {
+        self.gpu.as_ref()
     }
 
     /// The first byte.
@@ -121,34 +155,75 @@ impl Region {
         self.file.as_ref().map(AsFd::as_fd)
     }
 
-    /// The region's keys in a domain. The first request registers it, or warns that it cannot.
+    /// The region's keys in a domain.
     pub(crate) fn keys(&self, domain: &Arc<Domain>) -> Option<Keys> {
+        self.with_pin(domain, |pin| {
+            let Pin { registration, writable, .. } = pin.ok()?;
+            Some(Keys { lkey: registration.lkey(), rkey: writable.then(|| registration.rkey()) })
+        })
+    }
+
+    pub(crate) fn route(&self, domain: &Arc<Domain>) -> std::result::Result<String, String> {
+        self.with_pin(domain, |pin| pin.map(|pin| pin.route.clone()).map_err(Error::to_string))
+    }
+
+    /// The first request for a domain registers the region, or warns that it cannot.
+    fn with_pin<T>(
+        &self,
+        domain: &Arc<Domain>,
+        read: impl FnOnce(std::result::Result<&Pin, &Error>) -> T,
+    ) -> T {
         let mut pins = self.pins.lock();
         let at =
             pins.iter().position(|(tried, _)| Arc::ptr_eq(tried, domain)).unwrap_or_else(|| {
-                let pin = self.pin(domain).inspect_err(|error| {
+                let pin = match &self.gpu {
+                    Some(gpu) => self.pin_gpu(domain, &*gpu.memory),
+                    None => self.pin(domain),
+                };
+                if let Err(error) = &pin {
                     tracing::warn!("{} bytes will be copied through slots: {error}", self.bytes);
-                });
-                pins.push((Arc::clone(domain), pin.ok()));
+                }
+                pins.push((Arc::clone(domain), pin));
                 pins.len() - 1
             });
-        pins[at].1.as_ref().map(|Pin { registration, writable }| Keys {
-            lkey: registration.lkey(),
-            rkey: writable.then(|| registration.rkey()),
-        })
+        read(pins[at].1.as_ref())
     }
 
     fn pin(&self, domain: &Domain) -> Result<Pin> {
         // SAFETY: the memory stays mapped while we live, and `drop` deregisters it first.
         let register = |access| unsafe { domain.pd.register(self.start, self.bytes, access) };
         let _headroom = domain.pd.alloc(HEADROOM_BYTES, Access::LOCAL_WRITE)?;
-        match register(Domain::DATA_ACCESS) {
-            Ok(registration) => Ok(Pin { registration, writable: true }),
+        let (registration, writable) = match register(Domain::DATA_ACCESS) {
             // A read-only mapping can still be a source.
             Err(error) if error.errno() == Some(libc::EFAULT) => {
-                Ok(Pin { registration: register(Access::empty())?, writable: false })
+                (register(Access::empty())?, false)
             }
-            Err(error) => Err(error.into()),
+            registration => (registration?, true),
+        };
+        Ok(Pin { registration, writable, route: String::new() })
+    }
+
+    /// Each route is tried, which is surer than asking for it.
+    fn pin_gpu(&self, domain: &Domain, memory: &dyn GpuMemory) -> Result<Pin> {
+        let (pd, addr, access) = (&domain.pd, self.start.addr() as u64, Domain::DATA_ACCESS);
+        let pin = |registration, route| Ok(Pin { registration, writable: true, route });
+        let why = match memory.export().map_err(Error::Unavailable)? {
+            Export::Address(why) => why,
+            Export::DmaBuf(fd, offset) => {
+                // SAFETY: the memory stays allocated while we live, and `drop` deregisters it first.
+                match unsafe { pd.register_dma_buf(fd.as_fd(), offset, addr, self.bytes, access) } {
+                    Ok(registration) => return pin(registration, "dma-buf".to_owned()),
+                    Err(error) => error.to_string(),
+                }
+            }
+        };
+        // SAFETY: as above.
+        match unsafe { pd.register(self.start, self.bytes, access) } {
+            Ok(registration) => pin(registration, format!("nvidia-peermem ({why})")),
+            Err(error) if error.errno() == Some(libc::EFAULT) => Err(Error::Unavailable(format!(
+                "{why}; and nvidia-peermem is not loaded, or the GPU's BAR1 is full"
+            ))),
+            Err(error) => Err(Error::Unavailable(format!("{why}; and {error}"))),
         }
     }
 }
@@ -164,12 +239,12 @@ impl Drop for Region {
         let pins = std::mem::take(self.pins.get_mut());
         if self.creator != std::process::id() {
             // A forked child shares the registrations and the pages with its parent.
-            return std::mem::forget(pins);
+            return std::mem::forget((pins, self.gpu.take()));
         }
-        for pin in pins.into_iter().filter_map(|(_, pin)| pin) {
+        for pin in pins.into_iter().filter_map(|(_, pin)| pin.ok()) {
             if let Err(error) = pin.registration.deregister() {
                 tracing::warn!("leaking {} bytes that a NIC may still write: {error}", self.bytes);
-                std::mem::forget(self.owned.take());
+                std::mem::forget((self.owned.take(), self.gpu.take()));
             }
         }
         if let (Some(mapping), Some(_)) = (&mut self.owned, &self.file) {

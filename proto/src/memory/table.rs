@@ -38,13 +38,13 @@ impl<T> Table<T> {
         }
     }
 
-    pub(super) fn containing(&self, range: Range<usize>) -> Option<&T> {
+    pub(super) fn containing(&self, range: Range<usize>) -> impl Iterator<Item = &T> {
         let after = self.entries.partition_point(|entry| entry.range.start <= range.start);
         self.entries[..after]
             .iter()
             .rev()
-            .take_while(|entry| entry.reach >= range.end)
-            .find(|entry| entry.range.end >= range.end)
+            .take_while(move |entry| entry.reach >= range.end)
+            .filter(move |entry| entry.range.end >= range.end)
             .map(|entry| &entry.value)
     }
 }
@@ -59,12 +59,12 @@ mod tests {
         table.insert(120..130, "inner");
         table.insert(100..200, "outer");
         table.insert(200..300, "next");
-        assert_eq!(table.containing(121..130), Some(&"inner"));
-        assert_eq!(table.containing(125..200), Some(&"outer"));
-        assert_eq!(table.containing(199..201), None);
-        assert_eq!(table.containing(99..101), None);
+        assert_eq!(table.containing(121..130).next(), Some(&"inner"));
+        assert_eq!(table.containing(125..200).next(), Some(&"outer"));
+        assert_eq!(table.containing(199..201).next(), None);
+        assert_eq!(table.containing(99..101).next(), None);
         table.retain(|name| *name != "outer");
-        assert_eq!(table.containing(125..200), None);
-        assert_eq!(table.containing(200..300), Some(&"next"));
+        assert_eq!(table.containing(125..200).next(), None);
+        assert_eq!(table.containing(200..300).next(), Some(&"next"));
     }
 }

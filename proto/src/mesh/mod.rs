@@ -1,11 +1,13 @@
 //! All links of one rank, behind one interface.
 
+mod gpu;
 mod trees;
 mod wait;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+pub use gpu::Held;
 pub(crate) use wait::sleep;
 
 use crate::control::Command;

@@ -1,13 +1,15 @@
 //! The receiving end of a ring.
 
+use std::collections::VecDeque;
 use std::os::fd::OwnedFd;
+use std::sync::Arc;
 use std::sync::atomic::{Ordering, fence};
 
 use super::ring::{Content, Ring};
-use crate::error::{During, violation};
+use crate::error::violation;
 use crate::limits::shm::SHARES;
 use crate::limits::{FIRST_COUNT, to_usize};
-use crate::memory::Mapping;
+use crate::memory::{Import, Mapping, Tenant};
 use crate::{Error, Result};
 
 pub(super) struct Inbound {
@@ -16,7 +18,16 @@ pub(super) struct Inbound {
     /// The cell of this turn is a lease.
     pub(super) leased: bool,
     pid: i32,
-    shares: Vec<(u64, Mapping)>,
+    shares: Vec<(u64, Share)>,
+    /// The GPU memory that the cell of this turn lends.
+    pub(super) import: Option<Arc<Import>>,
+    /// Earlier turns whose GPU memory is still being read.
+    held: VecDeque<u32>,
+}
+
+pub(super) enum Share {
+    Host(Mapping),
+    Gpu(Tenant),
 }
 
 impl Inbound {
@@ -24,8 +35,8 @@ impl Inbound {
     /// ring's first word at `addr`, where the sender has it.
     pub(super) fn new(file: OwnedFd, pid: i32, addr: u64) -> Result<Inbound> {
         let ring = Ring::attach(file)?;
-        let shares = Vec::with_capacity(SHARES);
-        let inbound = Inbound { ring, turn: FIRST_COUNT, leased: false, pid, shares };
+        let (shares, import, held) = (Vec::with_capacity(SHARES), None, VecDeque::new());
+        let inbound = Inbound { ring, turn: FIRST_COUNT, leased: false, pid, shares, import, held };
         let mut word = 0u32;
         // SAFETY: the destination is the four bytes of `word`.
         match unsafe { inbound.pull((&raw mut word).cast(), addr, 4) } {
@@ -37,13 +48,20 @@ impl Inbound {
         Ok(inbound)
     }
 
-    pub(super) fn add_share(&mut self, id: u64, forget: u64, file: OwnedFd) -> Result<()> {
+    pub(super) fn add_share(&mut self, id: u64, forget: u64, share: Share) -> Result<()> {
         self.shares.retain(|(shared, _)| *shared != forget);
         if self.shares.len() == SHARES {
             return Err(violation("too many shared regions"));
         }
-        self.shares.push((id, Mapping::attach(file, false).during("map a neighbour's buffer")?));
+        self.shares.push((id, share));
         Ok(())
+    }
+
+    pub(super) fn tenant(&mut self, region: u64) -> Option<&mut Tenant> {
+        match self.shares.iter_mut().rfind(|(id, _)| *id == region)? {
+            (_, Share::Gpu(tenant)) => Some(tenant),
+            (_, Share::Host(_)) => None,
+        }
     }
 
     /// Where the current cell's bytes are in this process, if they are anywhere.
@@ -51,9 +69,11 @@ impl Inbound {
     pub(super) fn locate(&self, bytes: u64, content: Content) -> Result<Option<*const u8>> {
         match content {
             Content::Copied => Ok(Some(self.ring.payload(self.turn, bytes))),
-            Content::Foreign { .. } => Ok(None),
+            Content::Foreign { .. } | Content::Gpu { .. } => Ok(None),
             Content::Shared { region, offset } => {
-                let Some((_, mapping)) = self.shares.iter().rfind(|(id, _)| *id == region) else {
+                let Some((_, Share::Host(mapping))) =
+                    self.shares.iter().rfind(|(id, _)| *id == region)
+                else {
                     return Ok(None);
                 };
                 if offset.checked_add(bytes).is_none_or(|end| end > mapping.len() as u64) {
@@ -88,19 +108,43 @@ impl Inbound {
         Ok(())
     }
 
-    /// Gives the current cell back. What was read under a lease is good only if the lease still
-    /// stands afterwards.
+    /// Gives the current cell back.
     #[inline]
     pub(super) fn release(&mut self) -> Result<()> {
         if self.leased {
-            fence(Ordering::Acquire);
-            if self.ring.flags().revoked.load(Ordering::Relaxed) != 0 {
-                return Err(Error::Link("the peer failed while its memory was being read".into()));
-            }
+            self.check_lease()?;
         }
         self.turn = self.turn.wrapping_add(1);
-        self.ring.consumed().store(self.turn, Ordering::Release);
+        if self.held.is_empty() {
+            self.ring.consumed().store(self.turn, Ordering::Release);
+        }
         Ok(())
+    }
+
+    /// Moves past the current cell without giving it back, if it lends GPU memory.
+    pub(super) fn hold(&mut self) -> Option<Arc<Import>> {
+        let import = self.import.take()?;
+        self.held.push_back(self.turn);
+        self.turn = self.turn.wrapping_add(1);
+        Some(import)
+    }
+
+    /// Gives back the oldest cell that is held, and those released since.
+    pub(super) fn give_back(&mut self) -> Result<()> {
+        self.check_lease()?;
+        self.held.pop_front();
+        self.ring.consumed().store(*self.held.front().unwrap_or(&self.turn), Ordering::Release);
+        Ok(())
+    }
+
+    /// What was read under a lease is good only if the lease still stands afterwards.
+    #[inline]
+    fn check_lease(&self) -> Result<()> {
+        fence(Ordering::Acquire);
+        match self.ring.flags().revoked.load(Ordering::Relaxed) {
+            0 => Ok(()),
+            _ => Err(Error::Link("the peer failed while its memory was being read".into())),
+        }
     }
 }
 

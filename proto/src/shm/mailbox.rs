@@ -26,6 +26,8 @@ use crate::{JobId, Result};
 pub(super) const RING: u16 = 1;
 /// Carries a region. The arguments are its id, and the id of one to unmap.
 pub(super) const SHARE: u16 = 2;
+/// The same for GPU memory, with its lease.
+pub(super) const LEASE: u16 = 3;
 
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]

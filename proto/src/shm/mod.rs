@@ -10,6 +10,7 @@
 
 #[cfg(fuzzing)]
 pub mod fuzzing;
+mod gpu;
 mod inbound;
 mod mailbox;
 mod outbound;
@@ -22,16 +23,17 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering, fence};
 use std::time::Duration;
 
-use inbound::Inbound;
+use inbound::{Inbound, Share};
 pub use mailbox::Mailbox;
-use mailbox::{Delivery, Letter, RING, SHARE};
-use outbound::Outbound;
+use mailbox::{Delivery, LEASE, Letter, RING, SHARE};
+use outbound::{Outbound, Post};
 use ring::Content;
 
 use crate::error::{During, violation};
 use crate::limits::shm::LEND_BYTES;
 use crate::limits::to_usize;
 use crate::link::check_chunk;
+use crate::memory::{Mapper, Mapping, Tenant};
 use crate::{Arrival, Lane, Mover, Result, Roster, Sent, Transfer};
 
 pub(crate) struct ShmLink {
@@ -46,6 +48,9 @@ pub(crate) struct ShmLink {
     congested: bool,
     /// For a lent chunk that cannot be pulled to its final place.
     bounce: Vec<u8>,
+    pub(crate) mapper: Option<Mapper>,
+    /// Why the mapper first failed.
+    pub(crate) unmapped: Option<String>,
 }
 
 struct Connection {
@@ -60,8 +65,19 @@ struct Connection {
 
 impl ShmLink {
     pub(crate) fn new(mailbox: Mailbox, roster: Arc<Roster>, rank: u32) -> ShmLink {
-        let (connections, by_peer, moved, bounce) = Default::default();
-        ShmLink { mailbox, roster, rank, connections, by_peer, moved, congested: false, bounce }
+        let (connections, by_peer, moved, congested, bounce, mapper, unmapped) = Default::default();
+        ShmLink {
+            mailbox,
+            roster,
+            rank,
+            connections,
+            by_peer,
+            moved,
+            congested,
+            bounce,
+            mapper,
+            unmapped,
+        }
     }
 
     pub(crate) fn open(&mut self, peer: u32, lane: Lane) -> Result<usize> {
@@ -83,6 +99,24 @@ impl ShmLink {
         }))
     }
 
+    /// The sending end of a connection, made on first use, and the way to its peer's mailbox.
+    #[inline]
+    fn outbound(&mut self, index: usize) -> Result<(&mut Outbound, impl Post)> {
+        let ShmLink { connections, mailbox: own, roster, rank, congested, .. } = self;
+        let Connection { mailbox, lane, outbound, .. } = &mut connections[index];
+        let outbound = match outbound {
+            Some(outbound) => outbound,
+            None => outbound.insert(Outbound::new()?),
+        };
+        let post = move |kind, arguments, file: BorrowedFd<'_>| {
+            let letter = Letter { job: roster.job, from: *rank, lane: *lane, kind, arguments };
+            let posted = own.post(*mailbox, &letter, file)?;
+            *congested |= !posted;
+            Ok(posted)
+        };
+        Ok((outbound, post))
+    }
+
     /// # Safety
     ///
     /// As for [`crate::Mesh::send`].
@@ -95,18 +129,7 @@ impl ShmLink {
         ready: u64,
         mover: &mut impl Mover,
     ) -> Result<Option<Sent>> {
-        let Connection { mailbox, lane, outbound, .. } = &mut self.connections[index];
-        let outbound = match outbound {
-            Some(outbound) => outbound,
-            None => outbound.insert(Outbound::new()?),
-        };
-        let post = |kind, arguments, file: BorrowedFd<'_>| {
-            let (job, from) = (self.roster.job, self.rank);
-            let letter = Letter { job, from, lane: *lane, kind, arguments };
-            let posted = self.mailbox.post(*mailbox, &letter, file)?;
-            self.congested |= !posted;
-            Ok(posted)
-        };
+        let (outbound, post) = self.outbound(index)?;
         // SAFETY: the caller's promise is passed on.
         let sent = unsafe { outbound.send(transfer, offset, ready, mover, post)? };
         if sent.is_some() {
@@ -139,6 +162,9 @@ impl ShmLink {
         let cell = inbound.ring.peek(inbound.turn, transfer.tag)?;
         connection.starved = cell.is_none();
         let Some((bytes, content)) = cell else { return Ok(None) };
+        if let Content::Gpu { region, offset: at } = content {
+            return self.recv_gpu(index, transfer, (offset, writable), (region, at, bytes));
+        }
         check_chunk(transfer, offset, bytes)?;
         if offset + bytes > writable {
             return Ok(None);
@@ -174,7 +200,7 @@ impl ShmLink {
             let data = inbound.locate(bytes, content)?;
             return data.map(Some).ok_or_else(|| violation("a lease names an unknown region"));
         };
-        let to = if transfer.consumed {
+        let to = if !transfer.is_placed() {
             self.bounce.resize(to_usize(LEND_BYTES), 0);
             self.bounce.as_mut_ptr()
         } else {
@@ -182,7 +208,7 @@ impl ShmLink {
         };
         // SAFETY: the caller vouches for the final place, and no lease is larger than `bounce`.
         unsafe { inbound.pull(to, addr, to_usize(bytes))? };
-        Ok(transfer.consumed.then_some(to.cast_const()))
+        Ok((!transfer.is_placed()).then_some(to.cast_const()))
     }
 
     #[inline]
@@ -229,7 +255,14 @@ impl ShmLink {
                     connection.inbound = Some(Inbound::new(file, pid, first)?);
                     connection.starved = true;
                 }
-                (SHARE, Some(inbound)) => inbound.add_share(first, second, file)?,
+                (SHARE, Some(inbound)) => {
+                    let mapping =
+                        Mapping::attach(file, false).during("map a neighbour's buffer")?;
+                    inbound.add_share(first, second, Share::Host(mapping))?;
+                }
+                (LEASE, Some(inbound)) => {
+                    inbound.add_share(first, second, Share::Gpu(Tenant::new(file)))?
+                }
                 _ => return Err(violation("an unexpected letter")),
             }
         }

@@ -4,11 +4,12 @@ use std::collections::VecDeque;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::atomic::Ordering;
 
-use super::mailbox::{RING, SHARE};
-use super::ring::{Content, Ring};
+use super::mailbox::{LEASE, RING, SHARE};
+use super::ring::{Content, Ring, YES};
 use super::stores::Stores;
+use crate::error::During;
 use crate::limits::shm::{CELLS, LEND_BYTES, PULL_BYTES, SHARES, SLOT_BYTES};
-use crate::limits::{EAGER_BYTES, FIRST_COUNT, to_usize};
+use crate::limits::{EAGER_BYTES, FIRST_COUNT, gpu, to_usize};
 use crate::link::{Loans, cut, reached};
 use crate::{Mover, Result, Sent, Transfer};
 
@@ -24,7 +25,14 @@ pub(super) struct Outbound {
     /// Regions that the peer has mapped, the most recently used last.
     shares: VecDeque<u64>,
     stores: Stores,
+    /// A question about GPU memory is in the ring, or its answer has not been read.
+    is_asking: bool,
 }
+
+/// Sends the peer a letter, if there is room for one.
+pub(super) trait Post: FnMut(u16, [u64; 2], BorrowedFd<'_>) -> Result<bool> {}
+
+impl<F: FnMut(u16, [u64; 2], BorrowedFd<'_>) -> Result<bool>> Post for F {}
 
 impl Outbound {
     pub(super) fn new() -> Result<Outbound> {
@@ -37,10 +45,52 @@ impl Outbound {
             loans: Loans::new(CELLS as usize),
             shares: VecDeque::with_capacity(SHARES),
             stores: Stores::default(),
+            is_asking: false,
         })
     }
 
-    /// Fills as many cells as it can. `post` sends the peer a letter, if there is room for one.
+    /// Whether the peer has been sent the ring.
+    #[inline]
+    fn introduce(&mut self, post: &mut impl Post) -> Result<bool> {
+        if let Some(file) = &self.file {
+            let addr = std::ptr::from_ref(self.ring.consumed()).addr() as u64;
+            if !post(RING, [addr, 0], file.as_fd())? {
+                return Ok(false);
+            }
+            self.file = None;
+        }
+        Ok(true)
+    }
+
+    /// As [`crate::Mesh::takes_gpu`].
+    pub(super) fn ask(
+        &mut self,
+        transfer: &Transfer<'_>,
+        mut post: impl Post,
+    ) -> Result<Option<bool>> {
+        if self.is_asking {
+            let answer = self.ring.flags().answer.load(Ordering::Acquire);
+            self.is_asking = answer == 0;
+            return Ok((answer != 0).then_some(answer == YES));
+        }
+        let region = transfer.memory.region.as_deref().filter(|_| transfer.memory.is_shared());
+        let Some((region, owner)) = region.and_then(|it| Some((it.id(), it.gpu()?))) else {
+            return Ok(Some(false));
+        };
+        if self.introduce(&mut post)?
+            && self.has_room()
+            && self.share(region, |forget| {
+                post(LEASE, [region, forget], owner.lease().during("lend GPU memory")?.as_fd())
+            })?
+        {
+            self.ring.flags().answer.store(0, Ordering::Relaxed);
+            self.ring.publish(self.turn, transfer.tag, 0, Content::Gpu { region, offset: 0 });
+            (self.turn, self.is_asking) = (self.turn.wrapping_add(1), true);
+        }
+        Ok(None)
+    }
+
+    /// Fills as many cells as it can.
     ///
     /// # Safety
     ///
@@ -52,14 +102,10 @@ impl Outbound {
         offset: u64,
         ready: u64,
         mover: &mut impl Mover,
-        mut post: impl FnMut(u16, [u64; 2], BorrowedFd<'_>) -> Result<bool>,
+        mut post: impl Post,
     ) -> Result<Option<Sent>> {
-        if let Some(file) = &self.file {
-            let addr = std::ptr::from_ref(self.ring.consumed()).addr() as u64;
-            if !post(RING, [addr, 0], file.as_fd())? {
-                return Ok(None);
-            }
-            self.file = None;
+        if !self.introduce(&mut post)? {
+            return Ok(None);
         }
         let large = transfer.bytes > EAGER_BYTES;
         let region = transfer.memory.region.as_deref().filter(|_| large);
@@ -71,7 +117,12 @@ impl Outbound {
             && transfer.bytes >= PULL_BYTES
             && !transfer.consumed
             && self.ring.flags().can_pull.load(Ordering::Relaxed) != 0;
-        let chunk = if shared.is_some() || pulled { LEND_BYTES } else { SLOT_BYTES };
+        let on_gpu = region.filter(|_| transfer.memory.on_gpu);
+        let chunk = match on_gpu {
+            Some(_) => gpu::LEND_BYTES,
+            None if shared.is_some() || pulled => LEND_BYTES,
+            None => SLOT_BYTES,
+        };
 
         let (first, mut at) = (self.turn, offset);
         loop {
@@ -81,7 +132,10 @@ impl Outbound {
                 break;
             }
             let source = transfer.at(at);
-            let content = if let Some((region, file)) = shared {
+            let content = if let Some(region) = on_gpu {
+                let offset = (source.addr() - region.start().addr()) as u64;
+                Content::Gpu { region: region.id(), offset }
+            } else if let Some((region, file)) = shared {
                 if !self.share(region.id(), |forget| post(SHARE, [region.id(), forget], file))? {
                     break;
                 }
@@ -141,6 +195,6 @@ impl Outbound {
 
     /// Whether the sender can be waiting for the receiver to consume a cell.
     pub(super) fn may_wait(&self) -> bool {
-        !self.loans.is_empty() || self.turn.wrapping_sub(self.consumed) >= CELLS
+        self.is_asking || !self.loans.is_empty() || self.turn.wrapping_sub(self.consumed) >= CELLS
     }
 }

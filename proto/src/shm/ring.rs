@@ -1,7 +1,7 @@
 //! One direction of a shared-memory connection: a ring of cells in a segment that the sender makes.
 //!
 //! ```text
-//! segment   0: cells consumed (u32)    128: flags (4 x u32)    256: the cells
+//! segment   0: cells consumed (u32)    128: flags (5 x u32)    256: the cells
 //! cell      0: turn (u32)   4: kind << 30 | bytes   8: tag   32: 32 bytes of body   64: slot
 //! ```
 //!
@@ -13,7 +13,7 @@ use std::sync::atomic::{AtomicU32, Ordering};
 
 use crate::error::{During, violation};
 use crate::limits::shm::{CELLS, LEND_BYTES, SLOT_BYTES};
-use crate::limits::to_usize;
+use crate::limits::{gpu, to_usize};
 use crate::memory::Mapping;
 use crate::{Result, Tag};
 
@@ -32,6 +32,8 @@ pub(super) enum Content {
     Shared { region: u64, offset: u64 },
     /// A lease on an address in the sender's process.
     Foreign { addr: u64 },
+    /// A lease on part of a region of GPU memory, or with no bytes the question whether to use it.
+    Gpu { region: u64, offset: u64 },
 }
 
 #[repr(C)]
@@ -51,7 +53,12 @@ pub(super) struct Flags {
     pub(super) revoked: AtomicU32,
     /// The receiver has found that it may read the sender's memory.
     pub(super) can_pull: AtomicU32,
+    /// To the last question about GPU memory: [`YES`], [`NO`], or 0 for none yet.
+    pub(super) answer: AtomicU32,
 }
+
+pub(super) const YES: u32 = 1;
+pub(super) const NO: u32 = 2;
 
 pub(super) struct Ring(Mapping);
 
@@ -105,6 +112,7 @@ impl Ring {
             Content::Copied => (0, None),
             Content::Shared { region, offset } => (1, Some([region, offset])),
             Content::Foreign { addr } => (2, Some([addr, 0])),
+            Content::Gpu { region, offset } => (3, Some([region, offset])),
         };
         // SAFETY: the cell is inside the mapping, and the receiver reads it only after the release
         // store of its turn.
@@ -138,7 +146,8 @@ impl Ring {
             0 if bytes <= SLOT_BYTES => Content::Copied,
             1 if bytes <= LEND_BYTES => Content::Shared { region: body()[0], offset: body()[1] },
             2 if bytes <= LEND_BYTES => Content::Foreign { addr: body()[0] },
-            _ => return Err(violation("a cell has an unknown kind or is too long")),
+            3 if bytes <= gpu::LEND_BYTES => Content::Gpu { region: body()[0], offset: body()[1] },
+            _ => return Err(violation("a cell is too long")),
         };
         Ok(Some((bytes, content)))
     }

@@ -108,6 +108,7 @@ impl Connection {
         let write = Write {
             opcode: Opcode::WriteWithImm(Remote { addr, ..self.peer_inbox }, imm),
             source: Sge { addr: source, bytes: narrow(bytes as u64), lkey: self.boxes.lkey() },
+            on_gpu: false,
         };
         // SAFETY: this part of the outbox is rewritten only after a credit or a filled grant has
         // shown that the peer received it.
@@ -221,7 +222,8 @@ impl Connection {
         mover: &mut impl Mover,
     ) -> Result<Option<Sent>> {
         let nothing = Sge { addr: 0, bytes: 0, lkey: 0 };
-        let mut batch = [Write { opcode: Opcode::Send, source: nothing }; SEND_BATCH];
+        let mut batch =
+            [Write { opcode: Opcode::Send, source: nothing, on_gpu: false }; SEND_BATCH];
         let (mut at, mut queued, mut queued_on) = (offset, 0u8, 0);
         while at < transfer.bytes && self.outgoing.grants_filled != self.outgoing.grants_received {
             let grant = self.inbox(grant_offset(self.outgoing.grants_filled)).cast::<Grant>();
@@ -266,7 +268,7 @@ impl Connection {
             };
             let source =
                 Sge { addr: source.expose_provenance() as u64, bytes: narrow(bytes), lkey };
-            batch[usize::from(queued)] = Write { opcode, source };
+            batch[usize::from(queued)] = Write { opcode, source, on_gpu: transfer.memory.on_gpu };
             (at, queued, queued_on) = (at + bytes, queued + 1, index);
         }
         // SAFETY: a source is on loan, or in a slot that is held, until its completion is polled.
@@ -310,9 +312,10 @@ impl Connection {
                     (transfer.at(at), rkey, bytes, None)
                 }
                 None => {
-                    let Some(slot) = pool.inbound.pop() else { break };
-                    let bytes = cut(transfer, at, transfer.bytes, pool.slot_bytes);
-                    (pool.slot(slot), pool.registrations[nic].rkey(), bytes, Some(slot))
+                    let Some((slot, most, rkey)) = pool.take(transfer.memory.on_gpu, nic) else {
+                        break;
+                    };
+                    (pool.slot(slot), rkey, cut(transfer, at, transfer.bytes, most), Some(slot))
                 }
             };
             let grant = Grant {
@@ -383,12 +386,23 @@ impl Connection {
             self.incoming.eager_consumed = self.incoming.eager_consumed.wrapping_add(1);
             return self.return_credit();
         }
-        if let Some(Granted { path, slot, .. }) = self.incoming.granted.pop_front() {
-            self.paths[path].granted -= 1;
-            self.paths[path].filled -= 1;
-            pool.inbound.extend(slot);
+        if let Some(slot) = self.pass_granted() {
+            pool.free(slot);
         }
         Ok(())
+    }
+
+    /// Moves past that chunk and gives up its slot, if that is one for a GPU.
+    pub(super) fn hold(&mut self, transfer: &Transfer<'_>) -> Option<u8> {
+        let slot = self.incoming.granted.front()?.slot?;
+        (transfer.bytes > EAGER_BYTES && Pool::is_landing(slot)).then(|| self.pass_granted())?
+    }
+
+    fn pass_granted(&mut self) -> Option<u8> {
+        let Granted { path, slot, .. } = self.incoming.granted.pop_front()?;
+        self.paths[path].granted -= 1;
+        self.paths[path].filled -= 1;
+        slot
     }
 
     /// Whether the peer has acknowledged everything. An empty write follows unsignalled ones, which
@@ -397,6 +411,7 @@ impl Connection {
         let marker = Write {
             opcode: Opcode::Write(self.peer_inbox),
             source: Sge { addr: 0, bytes: 0, lkey: 0 },
+            on_gpu: false,
         };
         for path in self.paths.iter_mut().filter(|path| path.has_unwatched() && path.room() > 0) {
             // SAFETY: the write has no source.

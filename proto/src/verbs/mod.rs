@@ -32,7 +32,7 @@ use crate::{Arrival, Error, Lane, Mover, Result, Sent, Tag, Transfer};
 pub(crate) struct VerbsLink {
     /// Declared before the pool, so that the queue pairs are gone before it is freed.
     ends: Vec<End>,
-    pool: Pool,
+    pub(crate) pool: Pool,
     rails: Vec<Rail>,
     paths: usize,
     by_peer: BTreeMap<(u32, Lane), usize>,
@@ -286,6 +286,13 @@ impl VerbsLink {
         match &mut self.ends[index].state {
             State::Connected(connection) => connection.release(transfer, &mut self.pool),
             _ => Ok(()),
+        }
+    }
+
+    pub(crate) fn hold(&mut self, index: usize, transfer: &Transfer<'_>) -> Option<u8> {
+        match &mut self.ends[index].state {
+            State::Connected(connection) => connection.hold(transfer),
+            _ => None,
         }
     }
 

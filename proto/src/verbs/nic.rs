@@ -1,6 +1,7 @@
 //! Chooses and opens the NICs of a rank.
 
 use std::fmt;
+use std::path::Path;
 use std::sync::{Arc, Weak};
 
 use parking_lot::Mutex;
@@ -67,12 +68,12 @@ impl Nic {
     }
 
     /// Opens the active ports that a filter admits. With an empty filter only the fastest are taken,
-    /// and of those the ones on this thread's NUMA node, if there are any.
+    /// and of those the nearest: to the GPU at this PCI address, or else to this thread.
     ///
     /// # Errors
     ///
     /// If there is none; the message says what was wrong with each candidate.
-    pub fn open(filter: &NameFilter, options: &PortOptions) -> Result<Vec<Nic>> {
+    pub fn open(filter: &NameFilter, options: &PortOptions, gpu: Option<&str>) -> Result<Vec<Nic>> {
         let (mut nics, mut reasons) = (Vec::new(), Vec::new());
         let mut names = Device::names()?;
         names.sort();
@@ -101,13 +102,15 @@ impl Nic {
                 _ => Error::Unavailable(reasons.join("; ")),
             });
         }
-        let here = current_numa_node();
+        let gpu = gpu.map(Locality::of_pci_device).unwrap_or_default();
+        let here = gpu.numa_node.or_else(current_numa_node);
         let merit = |nic: &Nic| {
             let Locality { numa_node, pci_path, .. } = nic.domain.device.locality();
             Merit {
                 gbps: nic.gbps(),
                 infiniband: nic.is_infiniband(),
                 same_numa_node: numa_node == here,
+                shared_bridges: shared_bridges(pci_path.as_deref(), gpu.pci_path.as_deref()),
                 pci_depth: pci_path.map_or(usize::MAX, |path| path.components().count()),
             }
         };
@@ -141,6 +144,8 @@ struct Merit {
     gbps: u32,
     infiniband: bool,
     same_numa_node: bool,
+    /// How much of the way to memory the NIC has in common with the GPU.
+    shared_bridges: usize,
     /// How many bridges lie between the NIC and memory.
     pci_depth: usize,
 }
@@ -149,8 +154,8 @@ struct Merit {
 /// that would slow a striped transfer down, or that are likely to be on another fabric.
 fn choose<T>(mut nics: Vec<T>, merit: impl Fn(&T) -> Merit, only_best: bool) -> Vec<T> {
     let class = |nic: &T| {
-        let Merit { gbps, infiniband, same_numa_node, .. } = merit(nic);
-        (gbps, infiniband, same_numa_node)
+        let Merit { gbps, infiniband, same_numa_node, shared_bridges, .. } = merit(nic);
+        (gbps, infiniband, shared_bridges, same_numa_node)
     };
     // The ports of a list keep their order, which pairs them with the same rails on other hosts.
     if only_best {
@@ -160,6 +165,11 @@ fn choose<T>(mut nics: Vec<T>, merit: impl Fn(&T) -> Merit, only_best: bool) -> 
     }
     nics.truncate(MAX_NICS);
     nics
+}
+
+fn shared_bridges(nic: Option<&Path>, gpu: Option<&Path>) -> usize {
+    let steps = nic.into_iter().flatten().zip(gpu.into_iter().flatten());
+    steps.take_while(|(ours, theirs)| ours == theirs).count()
 }
 
 fn current_numa_node() -> Option<u32> {
@@ -190,7 +200,7 @@ mod tests {
         ];
         let names = |nics, only_best| {
             let merit = |&(_, gbps, infiniband, same_numa_node, pci_depth): &(&str, _, _, _, _)| {
-                Merit { gbps, infiniband, same_numa_node, pci_depth }
+                Merit { gbps, infiniband, same_numa_node, shared_bridges: 0, pci_depth }
             };
             choose(nics, merit, only_best).iter().map(|nic| nic.0).collect::<Vec<_>>()
         };
@@ -198,5 +208,24 @@ mod tests {
         assert_eq!(names(host[..3].to_vec(), true), ["far"]);
         assert_eq!(names(host[2..].to_vec(), false), ["far", "switched", "direct"]);
         assert_eq!(names(host.repeat(9), true).len(), MAX_NICS);
+    }
+
+    #[test]
+    fn a_gpu_gets_the_nic_behind_its_own_switch() {
+        let gpu = Path::new("/devices/root0/port1/switch/down0/gpu");
+        let merit = |path: &&str| Merit {
+            gbps: 400,
+            infiniband: true,
+            same_numa_node: true,
+            shared_bridges: shared_bridges(Some(Path::new(path)), Some(gpu)),
+            pci_depth: path.len(),
+        };
+        let nics = [
+            "/devices/root1/nic",
+            "/devices/root0/port2/nic",
+            "/devices/root0/port1/switch/down1/nic",
+        ];
+        assert_eq!(choose(nics.to_vec(), merit, true), nics[2..]);
+        assert_eq!(choose(nics[..2].to_vec(), merit, true), nics[1..2]);
     }
 }

@@ -40,6 +40,8 @@ impl RequestId {
 pub(super) struct Write {
     pub(super) opcode: Opcode,
     pub(super) source: Sge,
+    /// The CPU cannot read the source, as it would for an inline write.
+    pub(super) on_gpu: bool,
 }
 
 pub(super) struct Path {
@@ -143,7 +145,7 @@ impl Path {
         }
         // A length of zero in an element means 2 GiB to some NICs.
         let local = if write.source.bytes == 0 { &[] } else { std::slice::from_ref(&write.source) };
-        if write.source.bytes <= self.inline_bytes {
+        if write.source.bytes <= self.inline_bytes && !write.on_gpu {
             flags |= SendFlags::INLINE;
         }
         SendRequest { id: self.id.0 | u64::from(self.posted), opcode: write.opcode, local, flags }

@@ -6,19 +6,30 @@ use ringspan_verbs::{Access, MemoryRegion};
 
 use super::{Domain, Nic};
 use crate::error::During;
-use crate::limits::to_usize;
 use crate::limits::verbs::{CHUNK_BYTES, INBOUND_SLOTS, MIN_SLOT_BYTES, OUTBOUND_SLOTS};
-use crate::memory::Mapping;
+use crate::limits::{gpu, to_usize};
+use crate::memory::{Mapping, Memory};
 use crate::{Error, Result};
 
-pub(super) struct Pool {
+/// Slots are numbered: the inbound ones, the outbound ones, and then those for a GPU.
+const FIRST_LANDING: u8 = INBOUND_SLOTS + OUTBOUND_SLOTS;
+
+pub(crate) struct Pool {
     /// One for each NIC.
     pub(super) registrations: Vec<MemoryRegion>,
     memory: ManuallyDrop<Mapping>,
     pub(super) slot_bytes: u64,
     /// Free slots. The last one freed, and so the warmest, is used first.
-    pub(super) inbound: Vec<u8>,
+    inbound: Vec<u8>,
     pub(super) outbound: Vec<u8>,
+    landing: Option<Landing>,
+}
+
+/// Inbound slots that a GPU can read.
+struct Landing {
+    memory: Memory,
+    start: usize,
+    free: Vec<u8>,
 }
 
 impl Pool {
@@ -46,6 +57,7 @@ impl Pool {
             slot_bytes,
             inbound: (0..INBOUND_SLOTS).collect(),
             outbound: (INBOUND_SLOTS..slots).collect(),
+            landing: None,
         };
         let _headroom = nics[0].domain.pd.alloc(bytes, Access::LOCAL_WRITE)?;
         for nic in nics {
@@ -58,8 +70,44 @@ impl Pool {
         Ok(pool)
     }
 
+    pub(crate) fn set_landing(&mut self, memory: &Memory, start: *mut u8) {
+        self.landing = memory.is_pinned().then(|| Landing {
+            memory: memory.clone(),
+            start: start.expose_provenance(),
+            free: (FIRST_LANDING..FIRST_LANDING + gpu::LANDING_SLOTS).collect(),
+        });
+    }
+
+    pub(super) fn is_landing(index: u8) -> bool {
+        index >= FIRST_LANDING
+    }
+
     pub(super) fn slot(&self, index: u8) -> *mut u8 {
-        self.memory.start().wrapping_add(usize::from(index) * to_usize(self.slot_bytes))
+        match (&self.landing, index.checked_sub(FIRST_LANDING)) {
+            (Some(landing), Some(nth)) => std::ptr::with_exposed_provenance_mut(
+                landing.start + usize::from(nth) * to_usize(gpu::SLOT_BYTES),
+            ),
+            _ => self.memory.start().wrapping_add(usize::from(index) * to_usize(self.slot_bytes)),
+        }
+    }
+
+    /// A free inbound slot, with its length and its key on a NIC.
+    pub(super) fn take(&mut self, for_gpu: bool, nic: usize) -> Option<(u8, u64, u32)> {
+        match self.landing.as_mut().filter(|_| for_gpu) {
+            Some(Landing { memory, free, .. }) => {
+                let rkey = memory.keys?[nic].rkey?;
+                Some((free.pop()?, gpu::SLOT_BYTES, rkey))
+            }
+            None => Some((self.inbound.pop()?, self.slot_bytes, self.registrations[nic].rkey())),
+        }
+    }
+
+    /// Takes an inbound slot back.
+    pub(crate) fn free(&mut self, index: u8) {
+        match self.landing.as_mut().filter(|_| Pool::is_landing(index)) {
+            Some(landing) => landing.free.push(index),
+            None => self.inbound.push(index),
+        }
     }
 }
 

@@ -14,6 +14,8 @@ use ringspan::sim::{Device, Fabric};
 use ringspan::{Algorithm, Communicator, Config, Transport};
 pub use trees::Tree;
 
+use crate::Gpu;
+
 /// Far longer than any wait of a healthy job on a loaded machine.
 const CALL_TIME: Duration = Duration::from_secs(90);
 /// Ends a job whose calls fail to time out.
@@ -55,8 +57,19 @@ impl Rig {
     pub fn job(self, size: usize) -> Job {
         let nodes = MIXED_NODES.into_iter().cycle().take(size).collect();
         let (algorithm, reproducible, victims, wrapper, network) = Default::default();
-        let tree = Tree::from_env();
-        Job { rig: self, size, nodes, algorithm, reproducible, victims, wrapper, network, tree }
+        let (tree, gpu) = (Tree::from_env(), Gpu::from_env());
+        Job {
+            rig: self,
+            size,
+            nodes,
+            algorithm,
+            reproducible,
+            victims,
+            wrapper,
+            network,
+            tree,
+            gpu,
+        }
     }
 
     /// A job of each size. The namespaces hold their mixed job of seven ranks instead.
@@ -83,6 +96,7 @@ pub struct Job {
     wrapper: &'static str,
     network: namespaces::Plan,
     tree: Option<Tree>,
+    gpu: Option<Gpu>,
 }
 
 impl Job {
@@ -99,6 +113,11 @@ impl Job {
     /// Runs every call that it can serve through a tree, unless another algorithm is forced.
     pub fn through(self, tree: Tree) -> Job {
         Job { tree: Some(tree), ..self }
+    }
+
+    /// Gives the ranks GPUs.
+    pub fn on(self, gpu: Gpu) -> Job {
+        Job { gpu: Some(gpu), ..self }
     }
 
     /// Turns the reproducible mode on.
@@ -157,9 +176,10 @@ impl Job {
 
     /// The test harness shows this if the test fails.
     fn announce(&self) {
-        let Job { rig, size, algorithm, reproducible, tree, .. } = self;
-        let settings =
-            format!("algorithm {algorithm:?}, reproducible {reproducible}, tree {tree:?}");
+        let Job { rig, size, algorithm, reproducible, tree, gpu, .. } = self;
+        let settings = format!(
+            "algorithm {algorithm:?}, reproducible {reproducible}, tree {tree:?}, GPU {gpu:?}"
+        );
         eprintln!("{size} ranks on {rig:?}, {settings}, RINGSPAN_TEST_SEED={}", seed());
     }
 

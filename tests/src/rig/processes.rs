@@ -91,7 +91,9 @@ pub(super) fn run(job: &Job, body: &dyn Fn(Start<'_>)) -> Option<Vec<String>> {
         unsafe { libc::dup2(libc::STDOUT_FILENO, libc::STDIN_FILENO) };
         listener.into()
     });
+    job.gpu.inspect(|gpu| gpu.load());
     body(Start { config, listener, job });
+    job.gpu.inspect(|gpu| gpu.check_use());
     exit_rank();
 }
 

@@ -9,6 +9,7 @@ use ringspan::Communicator;
 use ringspan::sim::{Device, DeviceOptions, Drive, Fabric, FabricOptions, LinkLayer};
 
 use super::{JOB_TIME, Job, Rig, seed};
+use crate::Gpu;
 
 pub(super) fn run(job: &Job, body: &(dyn Fn(Communicator, &Fabric, &[Device]) + Sync)) {
     job.announce();
@@ -19,7 +20,8 @@ pub(super) fn run(job: &Job, body: &(dyn Fn(Communicator, &Fabric, &[Device]) + 
         ..FabricOptions::default()
     };
     let fabric = &Fabric::new(options);
-    let (nics, queue_pairs, device) = hardware(job.rig);
+    let (nics, queue_pairs, mut device) = hardware(job.rig);
+    device.gpu = job.gpu.and_then(Gpu::access);
     let listener = TcpListener::bind("127.0.0.1:0").unwrap();
     let addr = listener.local_addr().unwrap();
     let mut listener = Some(listener);
@@ -65,6 +67,7 @@ pub(super) fn run(job: &Job, body: &(dyn Fn(Communicator, &Fabric, &[Device]) + 
     });
     drop(nodes);
     assert_eq!(fabric.violations(), [""; 0]);
+    job.gpu.inspect(|gpu| gpu.check_use());
     assert_eq!(passed, job.size, "not every rank passed");
 }
 

@@ -2,7 +2,7 @@
 
 use memmap2::MmapMut;
 use ringspan::{Buffer, Communicator, Op};
-use ringspan_tests::{Checker, Kind, Rig, assert_same, is_emulated, mix, on_every_rig, pattern};
+use ringspan_tests::{Checker, Rig, assert_same, is_emulated, mix, on_every_rig, pattern};
 
 on_every_rig!(
     all_ranks_use_one_kind,
@@ -18,7 +18,7 @@ fn all_ranks_use_one_kind(rig: Rig) {
     for job in rig.jobs(if is_emulated() { &[2] } else { &[3] }) {
         job.run(|mut comm| {
             let mut checker = Checker::new(&mut comm);
-            for kinds in Kind::ALL.chunks(1) {
+            for kinds in checker.kinds[..4].chunks(1) {
                 checker.kinds = kinds;
                 checker.everything::<u64>(5);
                 checker.everything::<u64>(LEN);

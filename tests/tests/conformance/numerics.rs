@@ -2,7 +2,7 @@
 
 use std::any::type_name;
 
-use ringspan::{Communicator, Op, bf16, f16};
+use ringspan::{Op, bf16, f16};
 use ringspan_tests::{
     Checker, Float, Reduce, Rig, Value, assert_same, is_emulated, mix, on_every_rig, seed,
 };
@@ -32,16 +32,22 @@ fn every_type_and_operator(rig: Rig) {
 fn special_floats(rig: Rig) {
     for job in rig.jobs(if is_emulated() { &[3] } else { &[1, 2, 5] }) {
         job.run(|mut comm| {
-            check_special::<f16>(&mut comm);
-            check_special::<bf16>(&mut comm);
-            check_special::<f32>(&mut comm);
-            check_special::<f64>(&mut comm);
+            let checker = &mut Checker::new(&mut comm);
+            check_special::<f16>(checker);
+            check_special::<bf16>(checker);
+            check_special::<f32>(checker);
+            check_special::<f64>(checker);
         });
     }
 }
 
-fn check_special<T: Float>(comm: &mut Communicator) {
-    let (rank, size) = (comm.rank(), comm.size());
+fn all_reduce<T: Float>(checker: &mut Checker<'_>, data: &[T], op: Op) -> (Vec<T>, String) {
+    let what = format!("{op} of {}", type_name::<T>());
+    checker.transform(&what, data, &|comm, data| comm.all_reduce_in_place(data, op))
+}
+
+fn check_special<T: Float>(checker: &mut Checker<'_>) {
+    let (rank, size) = (checker.comm.rank(), checker.comm.size());
     let [zero, minus_zero, one, infinity] = [0.0, -0.0, 1.0, f64::INFINITY].map(T::narrow);
     let negate = |value: T| T::narrow(-value.widen());
     let tiny_sum = T::narrow(T::TINY.widen() * size as f64);
@@ -69,17 +75,15 @@ fn check_special<T: Float>(comm: &mut Communicator) {
         for len in [period, 9000] {
             let case = |index: usize| cases[index % period / size];
             let own = |index| if index % size == rank { case(index).0 } else { case(index).1 };
-            let mut data: Vec<T> = (0..len).map(own).collect();
-            comm.all_reduce_in_place(&mut data, op).unwrap();
+            let (data, what) = all_reduce(checker, &Vec::from_iter((0..len).map(own)), op);
             let expected: Vec<T> = (0..len).map(|index| case(index).2).collect();
-            assert_same(&data, &expected, format!("{op} of {}", type_name::<T>()));
+            assert_same(&data, &expected, what);
         }
     }
     // The sum in an f64 mean rounds at the element's own precision, once in each step.
     let slack = if size_of::<T>() == 8 { f64::EPSILON * size as f64 } else { 0.0 };
     for extreme in [T::MAX, negate(T::MAX)] {
-        let mut data = vec![extreme; 9000];
-        comm.all_reduce_in_place(&mut data, Op::Avg).unwrap();
+        let (data, _) = all_reduce(checker, &[extreme; 9000], Op::Avg);
         let is_near = |mean: &T| (mean.widen() / extreme.widen() - 1.0).abs() <= slack;
         assert!(data.iter().all(is_near), "the mean of {extreme:?} is {:?}", data[0]);
     }
@@ -87,23 +91,23 @@ fn check_special<T: Float>(comm: &mut Communicator) {
 
 /// Here the order of the steps matters, so no reference gives the bits.
 fn all_ranks_get_the_same_bits(rig: Rig) {
-    fn check<T: Float>(comm: &mut Communicator) {
-        let key = mix(seed(), comm.rank());
+    fn check<T: Float>(checker: &mut Checker<'_>) {
+        let key = mix(seed(), checker.comm.rank());
         let operand = |index| T::narrow(0.5 + mix(key, index) as f64 / u64::MAX as f64);
         for op in [Op::Sum, Op::Prod, Op::Avg] {
             for len in [3, 500, if is_emulated() { 9000 } else { 70_001 }] {
-                let mut data: Vec<T> = (0..len).map(operand).collect();
-                comm.all_reduce_in_place(&mut data, op).unwrap();
+                let (data, what) = all_reduce(checker, &Vec::from_iter((0..len).map(operand)), op);
                 let mut first = data.clone();
-                comm.broadcast(&mut first, 0).unwrap();
-                assert_same(&data, &first, format!("{op} of {}", type_name::<T>()));
+                checker.comm.broadcast(&mut first, 0).unwrap();
+                assert_same(&data, &first, what);
             }
         }
     }
     for job in rig.jobs(&[5]) {
         job.run(|mut comm| {
-            check::<bf16>(&mut comm);
-            check::<f32>(&mut comm);
+            let checker = &mut Checker::new(&mut comm);
+            check::<bf16>(checker);
+            check::<f32>(checker);
         });
     }
 }

@@ -1,7 +1,7 @@
 //! The reproducible mode. Every rig must give the bits of the documented tree, so all give the same.
 
 use ringspan::{Algorithm, Communicator, Op, bf16, f16};
-use ringspan_tests::{Float, Job, Rig, assert_same, is_emulated, mix, on_every_rig};
+use ringspan_tests::{Checker, Float, Job, Rig, assert_same, is_emulated, mix, on_every_rig};
 
 use crate::large_bytes;
 
@@ -39,22 +39,23 @@ fn vectors<T: Float>(comm: &Communicator, len: usize) -> (Vec<T>, Vec<T>) {
     (repeat(&|index| operand(comm.rank(), index)), repeat(&|index| tree_sum(comm.size(), index)))
 }
 
-fn check_tree<T: Float>(comm: &mut Communicator) {
-    let (rank, size) = (comm.rank(), comm.size());
+fn check_tree<T: Float>(checker: &mut Checker<'_>) {
+    let (rank, size) = (checker.comm.rank(), checker.comm.size());
     for shard in [1, 10, 1000, large_bytes() / 2 / size / size_of::<T>()] {
-        let (input, expected) = vectors::<T>(comm, shard * size);
-        let mut output = vec![T::NAN; input.len()];
-        comm.all_reduce(&input[1..], &mut output[1..], Op::Sum).unwrap();
-        assert_same(&output[1..], &expected[1..], "all_reduce");
-
-        comm.reduce_scatter(&input, &mut output[..shard], Op::Sum).unwrap();
-        assert_same(&output[..shard], &expected[rank * shard..][..shard], "reduce_scatter");
-
-        output.fill(T::NAN);
-        comm.reduce(&input, &mut output, Op::Sum, size - 1).unwrap();
-        if rank == size - 1 {
-            assert_same(&output, &expected, "reduce");
-        }
+        let (input, expected) = vectors::<T>(checker.comm, shard * size);
+        checker.apart("all_reduce", &input[1..], &expected[1..], &|comm, input, output| {
+            comm.all_reduce(input, output, Op::Sum)
+        });
+        checker.apart(
+            "reduce_scatter",
+            &input,
+            &expected[rank * shard..][..shard],
+            &|comm, input, output| comm.reduce_scatter(input, output, Op::Sum),
+        );
+        let at_root = if rank == size - 1 { &expected[..] } else { &[] };
+        checker.apart("reduce", &input, at_root, &|comm, input, output| {
+            comm.reduce(input, output, Op::Sum, size - 1)
+        });
     }
 }
 
@@ -69,11 +70,12 @@ fn sums_follow_one_tree(rig: Rig) {
     }
     for job in jobs {
         job.reproducible().run(|mut comm| {
-            check_tree::<f32>(&mut comm);
-            check_tree::<bf16>(&mut comm);
+            let checker = &mut Checker::new(&mut comm);
+            check_tree::<f32>(checker);
+            check_tree::<bf16>(checker);
             if !is_emulated() {
-                check_tree::<f16>(&mut comm);
-                check_tree::<f64>(&mut comm);
+                check_tree::<f16>(checker);
+                check_tree::<f64>(checker);
             }
         });
     }

@@ -24,7 +24,7 @@ fn round(parent: &mut Communicator, number: usize) {
     const LEN: usize = 10_000;
     let mut comm = duplicate(parent);
     let (is_odd, size) = (comm.rank() == 1, comm.size() as u64);
-    let kind = Kind::ALL[(number + comm.rank()) % Kind::ALL.len()];
+    let kind = Kind::HOST[(number + comm.rank()) % Kind::HOST.len()];
     let mut data = Array::new(&comm, kind, 0, &[1u64; LEN], false);
     comm.all_reduce_in_place(&mut data, Op::Sum).unwrap();
     data.check(&[size; LEN], "the sum");

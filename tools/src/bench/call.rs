@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use anyhow::Result;
 use bytemuck::{cast_slice, cast_slice_mut, pod_read_unaligned};
-use ringspan::{Communicator, Error, Number};
+use ringspan::{Communicator, DeviceBuffer, Error, Input, Number, Output};
 
 use super::check::Check;
 use super::pattern::encode;
@@ -17,6 +17,8 @@ pub(super) struct Call<'a, T> {
     case: Case,
     rank: usize,
     buffers: Buffers<'a, T>,
+    /// The same buffers on a GPU, if the call is made there. In place, the first is the one.
+    gpu: Option<[DeviceBuffer<T>; 2]>,
 }
 
 enum Buffers<'a, T> {
@@ -26,15 +28,22 @@ enum Buffers<'a, T> {
 
 impl<'a, T: Number> Call<'a, T> {
     /// The buffers have the sizes that `Case::buffer_bytes` gives.
-    pub(super) fn new(case: &Case, rank: usize, input: &'a mut [T], output: &'a mut [T]) -> Self {
-        Self { case: *case, rank, buffers: Buffers::OutOfPlace { input, output } }
+    pub(super) fn new(
+        case: &Case,
+        rank: usize,
+        input: &'a mut [T],
+        output: &'a mut [T],
+        gpu: Option<[DeviceBuffer<T>; 2]>,
+    ) -> Self {
+        Self { case: *case, rank, buffers: Buffers::OutOfPlace { input, output }, gpu }
     }
 
     /// The in-place form, if there is one. It keeps the larger buffer, in which the smaller one is
     /// this rank's shard.
-    pub(super) fn into_in_place(self) -> Option<Self> {
+    pub(super) fn into_in_place(mut self) -> Option<Self> {
         let Buffers::OutOfPlace { input, output } = self.buffers else { return Some(self) };
         let whole = input.len().max(output.len());
+        self.gpu.iter_mut().filter(|_| input.len() < whole).for_each(|pair| pair.reverse());
         let place =
             |len| if len == whole { 0..len } else { self.rank * len..(self.rank + 1) * len };
         let buffers = Buffers::InPlace {
@@ -51,31 +60,12 @@ impl<'a, T: Number> Call<'a, T> {
     }
 
     pub(super) fn make(&mut self, comm: &mut Communicator) -> Result<(), Error> {
-        let Case { collective, op, root, ranks, .. } = self.case;
-        match &mut self.buffers {
-            Buffers::InPlace { data, .. } => match collective {
-                Collective::AllReduce => comm.all_reduce_in_place(data, op),
-                Collective::ReduceScatter => comm.reduce_scatter_in_place(data, op),
-                Collective::AllGather => comm.all_gather_in_place(data),
-                Collective::Broadcast => comm.broadcast(data, root),
-                _ => unreachable!("{collective} has no in-place form"),
-            },
-            Buffers::OutOfPlace { input, output } => match collective {
-                Collective::AllReduce => comm.all_reduce(input, output, op),
-                Collective::ReduceScatter => comm.reduce_scatter(input, output, op),
-                Collective::AllGather => comm.all_gather(input, output),
-                Collective::Broadcast if self.rank == root => comm.broadcast(input, root),
-                Collective::Broadcast => comm.broadcast(output, root),
-                Collective::Reduce => comm.reduce(input, output, op, root),
-                Collective::Gather => comm.gather(input, output, root),
-                Collective::Scatter => comm.scatter(input, output, root),
-                Collective::AllToAll => comm.all_to_all(input, output),
-                Collective::SendRecv => {
-                    let (to, from) = ((self.rank + 1) % ranks, (self.rank + ranks - 1) % ranks);
-                    comm.send_recv(input, to, output, from)
-                }
-                Collective::Barrier => comm.barrier(),
-            },
+        let case = &self.case;
+        match (&mut self.gpu, &mut self.buffers) {
+            (None, Buffers::InPlace { data, .. }) => in_place(comm, case, *data),
+            (None, Buffers::OutOfPlace { input, output }) => apart(comm, case, *input, *output),
+            (Some([data, _]), Buffers::InPlace { .. }) => in_place(comm, case, data),
+            (Some([input, output]), Buffers::OutOfPlace { .. }) => apart(comm, case, input, output),
         }
     }
 
@@ -85,11 +75,28 @@ impl<'a, T: Number> Call<'a, T> {
         // In this order, because in place the two overlap.
         check.poison(cast_slice_mut(self.output()));
         check.fill(cast_slice_mut(self.input()));
+        match (&mut self.gpu, &self.buffers) {
+            (None, _) => {}
+            (Some([gpu, _]), Buffers::InPlace { data, .. }) => {
+                gpu.as_mut_slice().copy_from_host(data)?
+            }
+            (Some([from, into]), Buffers::OutOfPlace { input, output }) => {
+                from.as_mut_slice().copy_from_host(input)?;
+                into.as_mut_slice().copy_from_host(output)?;
+            }
+        }
         Ok(check)
     }
 
-    pub(super) fn count_wrong(&mut self, check: &Check) -> u64 {
-        check.count_wrong(cast_slice(self.output()))
+    pub(super) fn count_wrong(&mut self, check: &Check) -> Result<u64> {
+        match (&self.gpu, &mut self.buffers) {
+            (None, _) => {}
+            (Some([gpu, _]), Buffers::InPlace { data: host, .. })
+            | (Some([_, gpu]), Buffers::OutOfPlace { output: host, .. }) => {
+                gpu.as_slice().copy_to_host(host)?
+            }
+        }
+        Ok(check.count_wrong(cast_slice(self.output())))
     }
 
     /// Writes one element in each cache line of the input, which takes the lines out of the other
@@ -113,5 +120,42 @@ impl<'a, T: Number> Call<'a, T> {
             Buffers::OutOfPlace { output, .. } => output,
             Buffers::InPlace { data, output, .. } => &mut data[output.clone()],
         }
+    }
+}
+
+fn in_place<T: Number>(
+    comm: &mut Communicator,
+    case: &Case,
+    data: &mut (impl Output<T> + ?Sized),
+) -> Result<(), Error> {
+    match case.collective {
+        Collective::AllReduce => comm.all_reduce_in_place(data, case.op),
+        Collective::ReduceScatter => comm.reduce_scatter_in_place(data, case.op),
+        Collective::AllGather => comm.all_gather_in_place(data),
+        Collective::Broadcast => comm.broadcast(data, case.root),
+        collective => unreachable!("{collective} has no in-place form"),
+    }
+}
+
+fn apart<T: Number, A: Input<T> + Output<T> + ?Sized>(
+    comm: &mut Communicator,
+    case: &Case,
+    input: &mut A,
+    output: &mut A,
+) -> Result<(), Error> {
+    let (&Case { collective, op, root, ranks, .. }, rank) = (case, comm.rank());
+    match collective {
+        Collective::AllReduce => comm.all_reduce(input, output, op),
+        Collective::ReduceScatter => comm.reduce_scatter(input, output, op),
+        Collective::AllGather => comm.all_gather(input, output),
+        Collective::Broadcast => comm.broadcast(if rank == root { input } else { output }, root),
+        Collective::Reduce => comm.reduce(input, output, op, root),
+        Collective::Gather => comm.gather(input, output, root),
+        Collective::Scatter => comm.scatter(input, output, root),
+        Collective::AllToAll => comm.all_to_all(input, output),
+        Collective::SendRecv => {
+            comm.send_recv(input, (rank + 1) % ranks, output, (rank + ranks - 1) % ranks)
+        }
+        Collective::Barrier => comm.barrier(),
     }
 }

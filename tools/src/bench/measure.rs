@@ -100,13 +100,19 @@ impl MeasureArgs {
 pub(super) struct Meter<'a> {
     comm: &'a mut Communicator,
     args: &'a MeasureArgs,
+    /// The GPU that holds the buffers, if one does.
+    gpu: Option<usize>,
     /// Changes with every fill, so that no call's data is like an earlier one's.
     salt: u32,
 }
 
 impl<'a> Meter<'a> {
-    pub(super) fn new(comm: &'a mut Communicator, args: &'a MeasureArgs) -> Self {
-        Self { comm, args, salt: 0 }
+    pub(super) fn new(
+        comm: &'a mut Communicator,
+        args: &'a MeasureArgs,
+        gpu: Option<usize>,
+    ) -> Self {
+        Self { comm, args, gpu, salt: 0 }
     }
 
     pub(super) fn measure(&mut self, case: &Case) -> Result<Row> {
@@ -138,7 +144,15 @@ impl<'a> Meter<'a> {
         let (input_bytes, output_bytes) = case.buffer_bytes(rank);
         let mut input = Array::<T>::new(self.comm, self.args.memory, input_bytes)?;
         let mut output = Array::<T>::new(self.comm, self.args.memory, output_bytes)?;
-        let mut call = Call::new(case, rank, input.as_mut_slice(), output.as_mut_slice());
+        let (input, output) = (input.as_mut_slice(), output.as_mut_slice());
+        let on_gpu = |gpu| {
+            anyhow::Ok([
+                self.comm.alloc_device(gpu, input.len())?,
+                self.comm.alloc_device(gpu, output.len())?,
+            ])
+        };
+        let gpu = self.gpu.map(on_gpu).transpose()?;
+        let mut call = Call::new(case, rank, input, output, gpu);
         let out_of_place = self.time_and_check(&mut call)?;
         let in_place = call.into_in_place().filter(|_| self.args.method == Method::Nccl);
         let in_place = in_place.map(|mut call| self.time_and_check(&mut call)).transpose()?;
@@ -153,11 +167,11 @@ impl<'a> Meter<'a> {
         }
         // Some faults show only when calls follow each other closely, as the timed ones did.
         let repeatable = call.keeps_its_input() && self.args.method == Method::Nccl;
-        let mut wrong = if repeatable { call.count_wrong(&check) } else { 0 };
+        let mut wrong = if repeatable { call.count_wrong(&check)? } else { 0 };
         for _ in 0..self.args.checks {
             let check = call.prepare(self.next_salt())?;
             call.make(self.comm)?;
-            wrong = wrong.max(call.count_wrong(&check));
+            wrong = wrong.max(call.count_wrong(&check)?);
         }
         // The library under test carries the counts, so it gets no chance to lose this rank's.
         let total = self.collect(wrong)?.into_iter().fold(0, u64::saturating_add);

@@ -13,14 +13,16 @@ const ALIGNMENT: usize = 4096;
 
 /// Where the buffers come from.
 #[derive(Clone, Copy, clap::ValueEnum)]
-pub(crate) enum Memory {
+pub(super) enum Memory {
     /// Ordinary heap memory
     Slice,
     /// Zero-copy memory from Communicator::alloc
     Buffer,
+    /// GPU memory from Communicator::alloc_device, on GPU RINGSPAN_GPU or else the rank's own
+    Cuda,
 }
 
-/// A zeroed array of either kind.
+/// A zeroed array on the host. For a GPU it is the copy that is filled and checked.
 pub(super) enum Array<T: Number> {
     Heap(Vec<T>, Range<usize>),
     Shared(Buffer<T>),
@@ -32,7 +34,7 @@ impl<T: Number> Array<T> {
             let len = usize::try_from(bytes)? / size_of::<T>();
             anyhow::Ok(match memory {
                 Memory::Buffer => Self::Shared(comm.alloc(len)?),
-                Memory::Slice => {
+                Memory::Slice | Memory::Cuda => {
                     let padded = len + ALIGNMENT / size_of::<T>();
                     let mut heap = Vec::new();
                     heap.try_reserve_exact(padded)?;

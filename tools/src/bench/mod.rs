@@ -14,8 +14,7 @@ use anyhow::{Context, Result, bail};
 use ringspan::{Algorithm, Communicator, Config, Transport};
 
 use self::measure::{MeasureArgs, Meter};
-pub(crate) use self::memory::Memory;
-use self::memory::ensure_room;
+use self::memory::{Memory, ensure_room};
 use crate::launch::{self, Bind, RunArgs};
 use crate::report::{Header, Report};
 use crate::sweep::{Case, SweepArgs, name_of};
@@ -129,6 +128,9 @@ fn configure(args: &BenchArgs) -> Result<Config> {
     config.algorithm = args.algorithm.or(config.algorithm);
     config.timeout = args.timeout.unwrap_or(config.timeout);
     config.reproducible |= args.reproducible;
+    if matches!(args.measure.memory, Memory::Cuda) && config.gpu.is_none() {
+        config.gpu = Some(config.rank % ringspan_gdr::Device::count()?.max(1) as usize);
+    }
     Ok(config)
 }
 
@@ -140,7 +142,13 @@ fn join_and_measure(
     mut report: Option<&mut Report>,
 ) -> Result<(Communicator, u64)> {
     let reproducible = config.reproducible;
+    let gpu = config.gpu.filter(|_| matches!(args.measure.memory, Memory::Cuda));
     let mut comm = Communicator::new(config)?;
+    if let Some(gpu) = gpu {
+        // A first call settles how the links reach the GPU, which the header says.
+        let mut data = comm.alloc_device::<u8>(gpu, comm.size() << 16)?;
+        comm.all_gather_in_place(&mut data)?;
+    }
     let header = describe(args, &comm, reproducible);
     let on_this_host = |&rank: &usize| header.hosts[rank].0 == header.hosts[comm.rank()].0;
     ensure_room(cases, &Vec::from_iter((0..comm.size()).filter(on_this_host)))?;
@@ -148,7 +156,7 @@ fn join_and_measure(
         report.begin(header)?;
     }
 
-    let mut meter = Meter::new(&mut comm, &args.measure);
+    let mut meter = Meter::new(&mut comm, &args.measure, gpu);
     let mut wrong = 0;
     for case in cases {
         let has_reader = report.as_ref().is_some_and(|report| report.has_reader());
@@ -179,7 +187,7 @@ fn describe(args: &BenchArgs, comm: &Communicator, reproducible: bool) -> Header
         checks: args.measure.checks,
         model: None,
         aggregation: summary.aggregation,
-        devices: summary.devices,
+        devices: summary.devices.into_iter().chain(summary.gpu).collect(),
         hosts: summary.hosts,
         notes: if args.show_algorithms { comm.algorithms() } else { String::new() },
     }

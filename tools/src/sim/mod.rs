@@ -11,7 +11,6 @@ use ringspan::sim::{Cluster, Unbacked};
 
 pub(crate) use self::model::Model;
 use crate::UsageError;
-use crate::bench::Memory;
 use crate::report::{Arrays, Header, Report, Row};
 use crate::sweep::{Case, Collective, SweepArgs, name_of};
 
@@ -20,6 +19,15 @@ const MAX_NICS: usize = 8192;
 const MAX_ALL_TO_ALL_NICS: usize = 512;
 /// The most that a size times the number of ranks may be.
 const MAX_TOTAL_BYTES: u64 = 4 << 40;
+
+/// The kinds of memory that the model has.
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum Memory {
+    /// Ordinary heap memory
+    Slice,
+    /// Zero-copy memory from Communicator::alloc
+    Buffer,
+}
 
 /// The arguments of `ringspan sim`.
 #[derive(clap::Args)]

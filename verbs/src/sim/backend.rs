@@ -1,16 +1,17 @@
 //! [`Backend`] on a simulated fabric. Each call holds the fabric's one lock.
 
-use std::os::fd::RawFd;
+use std::os::fd::{BorrowedFd, RawFd};
 use std::path::PathBuf;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
 
 use super::Call;
+use super::gpu::Window;
 use super::nic::Nic;
-use super::objects::Region;
+use super::objects::{PAGE_BYTES, Region};
 use super::world::World;
-use crate::backend::{Backend, Handle, Keys, Kind, QpParents, Sys};
+use crate::backend::{Backend, DmaBuf, Handle, Keys, Kind, QpParents, Sys};
 use crate::{Access, AsyncEvent, ffi};
 
 pub(super) struct SimDevice {
@@ -115,9 +116,37 @@ impl Backend for SimDevice {
     ) -> Sys<(Handle, Keys)> {
         let start = at.expose_provenance() as u64;
         let access = Access::from_bits(access).ok_or(libc::EINVAL)?;
-        self.world
-            .lock()
-            .register(self.index, Region { pd, range: start..start + bytes as u64, access })
+        let mut world = self.world.lock();
+        let reach =
+            world.nics[self.index].options.gpu.filter(|it| it.peer_memory && (it.holds)(start));
+        let gpu = reach.map(|access| Window { access, dma_buf: None });
+        world.register(self.index, Region { pd, range: start..start + bytes as u64, access, gpu })
+    }
+
+    unsafe fn register_dma_buf(
+        &self,
+        pd: Handle,
+        place: DmaBuf,
+        addr: u64,
+        bytes: usize,
+        access: u32,
+    ) -> Sys<(Handle, Keys)> {
+        let mut world = self.world.lock();
+        let reach =
+            world.nics[self.index].options.gpu.filter(|it| it.dma_buf).ok_or(libc::EOPNOTSUPP)?;
+        if place.fd < 0 {
+            return Err(libc::EBADF);
+        } else if !(place.offset ^ addr).is_multiple_of(PAGE_BYTES) {
+            return Err(libc::EINVAL);
+        }
+        // SAFETY: the caller keeps the descriptor open during this call.
+        let fd = unsafe { BorrowedFd::borrow_raw(place.fd) }.try_clone_to_owned();
+        let dma_buf = Some((fd.map_err(|_| libc::EMFILE)?, place.offset));
+        let (access, gpu) = (
+            Access::from_bits(access).ok_or(libc::EINVAL)?,
+            Some(Window { access: reach, dma_buf }),
+        );
+        world.register(self.index, Region { pd, range: addr..addr + bytes as u64, access, gpu })
     }
 
     unsafe fn create_cq(&self, depth: i32, channel: Option<Handle>) -> Sys<Handle> {

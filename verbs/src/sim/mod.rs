@@ -23,6 +23,7 @@ mod backend;
 mod complete;
 mod connect;
 mod deliver;
+mod gpu;
 mod nic;
 mod objects;
 mod options;
@@ -40,6 +41,7 @@ use std::time::Duration;
 use parking_lot::Mutex;
 
 use self::backend::SimDevice;
+pub use self::gpu::GpuAccess;
 use self::nic::Nic;
 pub use self::options::{Call, DeviceOptions, DeviceStats, Drive, FabricOptions, Placed, Timing};
 use self::world::{World, duration, picoseconds};

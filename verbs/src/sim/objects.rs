@@ -6,6 +6,7 @@ use std::ops::{Index, IndexMut, Range};
 use std::os::fd::{AsRawFd, FromRawFd, RawFd};
 
 use super::connect::Path;
+use super::gpu::Window;
 use super::nic::{FIRST_QP_NUMBER, MAX_SGE, MAX_WR};
 use super::place::{self, HeldBytes};
 use super::post::SendQueue;
@@ -14,7 +15,7 @@ use super::{Call, Drive};
 use crate::backend::{Handle, Keys, Kind, QpParents, Sys};
 use crate::{Access, Sge, ffi};
 
-const PAGE_BYTES: u64 = 4096;
+pub(super) const PAGE_BYTES: u64 = 4096;
 
 /// Objects by handle. A handle is never used again, so dead keys stay dead.
 pub(super) struct Table<T>(Vec<Option<Box<T>>>);
@@ -62,6 +63,7 @@ pub(super) struct Region {
     pub(super) pd: Handle,
     pub(super) range: Range<u64>,
     pub(super) access: Access,
+    pub(super) gpu: Option<Window>,
 }
 
 pub(super) struct Channel {
@@ -166,7 +168,10 @@ impl World {
             Some(limit) if pinned > limit => return Err(libc::ENOMEM),
             _ => {}
         }
-        if self.options.move_payloads && !place::can_pin(&region.range, writable) {
+        if self.options.move_payloads
+            && region.gpu.is_none()
+            && !place::can_pin(&region.range, writable)
+        {
             return Err(libc::EFAULT);
         }
         let local = u32::try_from(self.regions.next_handle() * 2).map_err(|_| libc::ENOMEM)?;
@@ -176,6 +181,7 @@ impl World {
         stats.registered_bytes =
             stats.registered_bytes.saturating_add(region.range.end - region.range.start);
         self.pds[region.pd] += 1;
+        self.gpu_regions.extend(region.gpu.is_some().then(|| self.regions.next_handle()));
         Ok((self.regions.insert(region), Keys { local, remote: local + 1 }))
     }
 
@@ -316,6 +322,7 @@ impl World {
     fn deregister(&mut self, nic: usize, handle: Handle) {
         let region = self.regions.remove(handle);
         self.pds[region.pd] -= 1;
+        self.gpu_regions.retain(|it| *it != handle);
         self.nics[nic].stats.pinned_bytes -= pinned_bytes(&region.range);
         if self.options.move_payloads && !place::is_mapped(&region.range) {
             self.violation(nic, format_args!("memory was unmapped before it was deregistered"));

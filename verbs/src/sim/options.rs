@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use super::GpuAccess;
 use crate::LinkLayer;
 
 /// What makes a fabric progress.
@@ -91,6 +92,8 @@ pub struct DeviceOptions {
     pub needs_grh: bool,
     /// Whether it stands for a switch, on which every queue pair has a port of its own.
     pub is_switch: bool,
+    /// The GPU memory that it can reach. By default none.
+    pub gpu: Option<GpuAccess>,
 }
 
 impl Default for DeviceOptions {
@@ -103,6 +106,7 @@ impl Default for DeviceOptions {
             pin_limit_bytes: None,
             needs_grh: false,
             is_switch: false,
+            gpu: None,
         }
     }
 }

@@ -157,6 +157,11 @@ impl World {
             if !inline && !self.check_mapped(nic, start, end - start) {
                 return None;
             }
+            // The CPU copies an inline request, and faults on a GPU's address.
+            if let Some(bytes) = (!inline).then(|| self.read_gpu(nic, start..end)).flatten() {
+                copy.extend(bytes);
+                continue;
+            }
             // SAFETY: the range is readable, and the poster leaves it unchanged for now.
             copy.extend_from_slice(unsafe {
                 std::slice::from_raw_parts(pointer(start), length(end - start))
@@ -205,6 +210,12 @@ impl World {
         };
         for (from, to, bytes) in moves {
             if !self.check_mapped(from_nic, from, bytes) || !self.check_mapped(to_nic, to, bytes) {
+                continue;
+            }
+            let fetched = self.read_gpu(from_nic, from..from + bytes);
+            let from = fetched.as_ref().map_or(from, |it| it.as_ptr().expose_provenance() as u64);
+            // SAFETY: the source is a copy, or mapped memory that its poster has lent us.
+            if unsafe { self.write_gpu(to_nic, to..to + bytes, pointer(from)) } {
                 continue;
             }
             // Only a write to a relaxed region may pass the bytes that are being held back.

@@ -71,6 +71,8 @@ pub(super) struct World {
     /// How many objects each protection domain has.
     pub(super) pds: Table<usize>,
     pub(super) regions: Table<Region>,
+    /// Those of them that are GPU memory.
+    pub(super) gpu_regions: Vec<Handle>,
     pub(super) channels: Table<Channel>,
     pub(super) cqs: Table<Cq>,
     pub(super) recv_queues: Table<RecvQueue>,
@@ -94,6 +96,7 @@ impl World {
             nics: Vec::new(),
             pds: Table::new(),
             regions: Table::new(),
+            gpu_regions: Vec::new(),
             channels: Table::new(),
             cqs: Table::new(),
             recv_queues: Table::new(),

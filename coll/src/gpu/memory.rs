@@ -1,0 +1,70 @@
+//! Lists GPU memory as a region, which NICs and neighbours can then be given.
+
+use std::sync::Arc;
+
+use ringspan_gdr::{Device, DeviceMemory, Routes};
+use ringspan_proto::limits::to_usize;
+use ringspan_proto::memory::{Export, GpuMemory, Listed, Mapper, Region};
+
+use super::pointer;
+
+struct Range {
+    device: Device,
+    start: u64,
+    bytes: u64,
+    allocation: u64,
+    _owned: Option<DeviceMemory>,
+}
+
+impl GpuMemory for Range {
+    fn allocation(&self) -> u64 {
+        self.allocation
+    }
+
+    fn export(&self) -> Result<Export, String> {
+        // The NIC is asked by trying.
+        let routes = Routes { dma_buf: true, peer_memory: true };
+        match self.device.export(self.start, self.bytes, routes).map_err(|it| it.to_string())? {
+            ringspan_gdr::Export::DmaBuf { fd, offset } => Ok(Export::DmaBuf(fd, offset)),
+            ringspan_gdr::Export::PeerMemory { reason } => Ok(Export::Address(reason)),
+            ringspan_gdr::Export::Unavailable { reason } => Err(reason),
+        }
+    }
+
+    fn share(&self) -> Result<Vec<u8>, String> {
+        self.device.share(self.start, self.bytes).map(Vec::from).map_err(|it| it.to_string())
+    }
+}
+
+/// Allocates zeroed memory, and gives its allocation's number too.
+pub(super) fn alloc(device: &Device, bytes: u64) -> ringspan_gdr::Result<(Listed, u64)> {
+    let memory = device.alloc(bytes)?;
+    let start = memory.address();
+    // SAFETY: the region owns the memory.
+    unsafe { list(device, start, bytes, Some(memory)) }
+}
+
+/// # Safety
+///
+/// The range must stay allocated while the region lives.
+pub(super) unsafe fn list(
+    device: &Device,
+    start: u64,
+    bytes: u64,
+    _owned: Option<DeviceMemory>,
+) -> ringspan_gdr::Result<(Listed, u64)> {
+    let found = device.locate(start)?.filter(|found| found.contains(start, bytes));
+    let refusal = || format!("{bytes} bytes at {start:#x} are not in one allocation of a GPU");
+    let allocation = found.ok_or_else(|| ringspan_gdr::Error::Invalid(refusal()))?.buffer_id;
+    let range = Arc::new(Range { device: device.clone(), start, bytes, allocation, _owned });
+    // SAFETY: the caller's promise is passed on.
+    Ok((unsafe { Region::on_gpu(pointer(start), to_usize(bytes), range) }, allocation))
+}
+
+pub(super) fn mapper(device: Device) -> Mapper {
+    Box::new(move |handle| {
+        let handle = handle.try_into().map_err(|_| "its handle has the wrong length".to_owned())?;
+        let mapping = device.map(handle).map_err(|error| error.to_string())?;
+        Ok((mapping.address()..mapping.address() + mapping.bytes(), Box::new(mapping)))
+    })
+}

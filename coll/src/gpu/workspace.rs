@@ -1,0 +1,116 @@
+//! The memory that a communicator keeps for calls on a GPU, and how its NICs reach that.
+//!
+//! ```text
+//! GPU           scratch, outbound slots, landing slots (if a NIC can reach them)
+//! pinned host   outbound slots, inbound slots
+//! pinned host   landing slots (if a NIC cannot reach the GPU's)
+//! ```
+
+use ringspan_gdr::{Device, PinnedMemory, Result, Scope};
+use ringspan_proto::Mesh;
+use ringspan_proto::limits::gpu::{HOST_CHUNK_BYTES, LANDING_BYTES, SLOT_BYTES};
+use ringspan_proto::limits::to_usize;
+use ringspan_proto::memory::{Listed, Memory, Region};
+
+use super::{address, memory, pointer};
+use crate::schedule::SCRATCH_BYTES;
+
+const OUTBOUND_SLOTS: u64 = 8;
+const OUTBOUND_BYTES: u64 = OUTBOUND_SLOTS * SLOT_BYTES;
+const INBOUND_SLOTS: u64 = 8;
+
+pub(super) struct Workspace {
+    /// What the links know of the part on the GPU.
+    pub(super) memory: Memory,
+    region: Listed,
+    pub(super) host: Pinned,
+    _host_landing: Option<Pinned>,
+    /// Free slots for chunks that arrive in pageable memory.
+    pub(super) inbound: Vec<u64>,
+    /// Who must see a NIC's writes, if NICs reach the GPU's memory.
+    pub(super) scope: Option<Scope>,
+    /// The way between nodes, as the end of a description.
+    pub(super) route: String,
+}
+
+/// Host memory that both the GPU and the NICs reach. The fields are in the order of their release.
+pub(super) struct Pinned {
+    pub(super) memory: Memory,
+    _region: Listed,
+    pages: PinnedMemory,
+}
+
+impl Pinned {
+    /// The NICs are given the first `shown` bytes.
+    fn new(device: &Device, bytes: u64, shown: u64, mesh: &Mesh) -> Result<Pinned> {
+        let (pages, mut memory) = (device.alloc_pinned(bytes)?, Memory::default());
+        // SAFETY: the pages outlive the region, and a rank's mesh is dropped before its engine.
+        let _region = unsafe { Region::borrow(pages.as_ptr(), to_usize(shown)) };
+        mesh.resolve(&mut memory, pages.as_ptr(), shown);
+        Ok(Pinned { memory, _region, pages })
+    }
+}
+
+impl Workspace {
+    pub(super) fn new(device: &Device, direct: bool, mesh: &mut Mesh) -> Result<Workspace> {
+        // A neighbour's GPU may read what a NIC has written here.
+        let scope = if mesh.shares_memory() { Scope::AllDevices } else { Scope::Owner };
+        let (can, has_nic) = (device.capabilities(), mesh.nics().next().is_some());
+        let obstacle = match () {
+            () if !direct => Some("RINGSPAN_GPU_DIRECT is 0"),
+            () if !can.flush && can.ordered_for < Some(scope) => {
+                Some("the GPU cannot flush a NIC's writes")
+            }
+            () => None,
+        };
+        let tries = has_nic && obstacle.is_none();
+        let bytes = SCRATCH_BYTES + OUTBOUND_BYTES + if tries { LANDING_BYTES } else { 0 };
+        let (region, allocation) = memory::alloc(device, bytes)?;
+        let memory = mesh.resolve_gpu(region.start(), bytes, allocation, tries);
+        let host_bytes = OUTBOUND_BYTES + INBOUND_SLOTS * HOST_CHUNK_BYTES;
+        let host = Pinned::new(device, host_bytes, OUTBOUND_BYTES, mesh)?;
+        let route = match obstacle
+            .map(|why| Err(why.to_owned()))
+            .filter(|_| has_nic)
+            .or_else(|| mesh.gpu_route(&region))
+        {
+            None => String::new(),
+            Some(Ok(route)) => format!("; NICs through {route}"),
+            Some(Err(why)) => format!("; NICs through the host ({why})"),
+        };
+        let host_landing = (has_nic && !memory.is_pinned())
+            .then(|| Pinned::new(device, LANDING_BYTES, LANDING_BYTES, mesh))
+            .transpose()?;
+        let (landing, start) = match &host_landing {
+            Some(pinned) => (&pinned.memory, pinned.pages.as_ptr()),
+            None => (&memory, pointer(address(region.start()) + SCRATCH_BYTES + OUTBOUND_BYTES)),
+        };
+        // SAFETY: these slots have no other use, and a rank's mesh is dropped before its engine.
+        unsafe { mesh.set_landing(landing, start) };
+        mesh.set_mapper(memory::mapper(device.clone()));
+        let first_inbound = host.pages.address() + OUTBOUND_BYTES;
+        Ok(Workspace {
+            inbound: (0..INBOUND_SLOTS).map(|nth| first_inbound + nth * HOST_CHUNK_BYTES).collect(),
+            scope: memory.is_pinned().then_some(scope),
+            memory,
+            region,
+            host,
+            _host_landing: host_landing,
+            route,
+        })
+    }
+
+    pub(super) fn is_direct(&self) -> bool {
+        self.scope.is_some()
+    }
+
+    pub(super) fn scratch(&self) -> u64 {
+        address(self.region.start())
+    }
+
+    /// The outbound slots on the GPU, and those on the host.
+    pub(super) fn outbound(&self) -> [Vec<u64>; 2] {
+        [self.scratch() + SCRATCH_BYTES, self.host.pages.address()]
+            .map(|first| (0..OUTBOUND_SLOTS).map(|nth| first + nth * SLOT_BYTES).collect())
+    }
+}

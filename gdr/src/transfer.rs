@@ -1,0 +1,79 @@
+//! Copies between a GPU and ordinary host memory, for setting up and reading results.
+
+use std::ffi::c_void;
+use std::ops::Range;
+use std::sync::{Mutex, PoisonError};
+
+use crate::{Device, PinnedMemory, Queue, Result};
+
+const BOUNCE_BYTES: usize = 4 << 20;
+
+impl Device {
+    /// Copies from the device, after the work on `stream`.
+    ///
+    /// # Errors
+    ///
+    /// If the range is not this device's, or the device has failed or stays busy past the deadline.
+    ///
+    /// # Safety
+    ///
+    /// As for [`Queue::after`], and for the source of [`Queue::copy`].
+    pub unsafe fn read(&self, address: u64, host: &mut [u8], stream: *mut c_void) -> Result<()> {
+        // SAFETY: the caller's promise is passed on, and the bounce is read once its copy is done.
+        unsafe {
+            self.in_parts(host.len(), stream, |queue, bounce, part| {
+                let ticket =
+                    queue.copy(bounce.address(), address + part.start as u64, part.len() as u64)?;
+                queue.wait(ticket)?;
+                bounce.as_ptr().copy_to_nonoverlapping(host[part.clone()].as_mut_ptr(), part.len());
+                Ok(())
+            })
+        }
+    }
+
+    /// Copies to the device, after the work on `stream`, and waits for that.
+    ///
+    /// # Errors
+    ///
+    /// As for [`Device::read`].
+    ///
+    /// # Safety
+    ///
+    /// As for [`Queue::after`], and for the destination of [`Queue::copy`].
+    pub unsafe fn write(&self, address: u64, host: &[u8], stream: *mut c_void) -> Result<()> {
+        // SAFETY: the caller's promise is passed on, and the bounce is idle between the parts.
+        unsafe {
+            self.in_parts(host.len(), stream, |queue, bounce, part| {
+                bounce.as_ptr().copy_from_nonoverlapping(host[part.clone()].as_ptr(), part.len());
+                let ticket =
+                    queue.copy(address + part.start as u64, bounce.address(), part.len() as u64)?;
+                queue.wait(ticket)
+            })
+        }
+    }
+
+    /// # Safety
+    ///
+    /// As for [`Queue::after`].
+    unsafe fn in_parts(
+        &self,
+        bytes: usize,
+        stream: *mut c_void,
+        mut copy: impl FnMut(&mut Queue, &PinnedMemory, Range<usize>) -> Result<()>,
+    ) -> Result<()> {
+        // Pinned memory is kept, since freeing it waits for the whole device.
+        static IDLE: Mutex<Vec<PinnedMemory>> = Mutex::new(Vec::new());
+        let idle = || IDLE.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut queue = Queue::new(self, 2)?;
+        // SAFETY: the caller vouches for the stream.
+        let gate = unsafe { queue.after(stream)? };
+        queue.wait(gate)?;
+        let kept = idle().pop();
+        let bounce = kept.map_or_else(|| self.alloc_pinned(BOUNCE_BYTES as u64), Ok)?;
+        for start in (0..bytes).step_by(BOUNCE_BYTES) {
+            copy(&mut queue, &bounce, start..bytes.min(start + BOUNCE_BYTES))?;
+        }
+        idle().push(bounce);
+        Ok(())
+    }
+}
