@@ -127,6 +127,15 @@ impl Communicator {
         self.driver.rank.watch.timeout = timeout;
     }
 
+    /// Sets what a call runs, on its own thread, while it waits for peers: after a few microseconds,
+    /// at every yield, and at least once a `period` while it sleeps. That can keep another library's
+    /// transfers moving.
+    ///
+    /// The hook must not block. Groups made by `split` or `shrink` start without one.
+    pub fn set_idle_hook(&mut self, period: Duration, hook: impl FnMut() + Send + 'static) {
+        self.driver.idle_hook = Some((period, Box::new(hook)));
+    }
+
     /// A handle with which another thread can end this communicator's calls.
     pub fn abort_handle(&self) -> AbortHandle {
         self.driver.abort.clone()

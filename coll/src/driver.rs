@@ -39,6 +39,8 @@ pub(crate) struct Driver {
     /// A leader's lines to its aggregation nodes.
     pub(crate) uplinks: Vec<Uplink>,
     pub(crate) abort: AbortHandle,
+    /// The longest sleep between two calls of the hook, whose own work rings no bell of ours.
+    pub(crate) idle_hook: Option<(Duration, Box<dyn FnMut() + Send>)>,
     origin: Instant,
     spins: u32,
     generation: Generation,
@@ -70,6 +72,7 @@ impl Driver {
             abort: AbortHandle::new(service.as_ref().map(Service::doorbell)),
             service,
             uplinks: Vec::new(),
+            idle_hook: None,
             origin: Instant::now(),
             spins: if crowded { 0 } else { SPINS },
             generation: Generation::current(),
@@ -141,7 +144,11 @@ impl Driver {
             self.sleep(until.saturating_sub(now).min(most));
             return Ok(None);
         }
-        let until = self.rank.handle_idle(now)?;
+        let mut until = self.rank.handle_idle(now)?;
+        if let Some((period, hook)) = &mut self.idle_hook {
+            hook();
+            until = until.min(now.saturating_add(*period));
+        }
         if until <= now || now - *idle_since.get_or_insert(now) < YIELD_TIME {
             std::thread::yield_now();
             return Ok(None);
