@@ -209,6 +209,14 @@ impl Communicator {
     pub fn stats(&self) -> Stats {
         self.driver.rank.engine.stats
     }
+
+    /// For each rank, how long calls so far have waited for it, beyond their first microseconds.
+    ///
+    /// A wait for several peers counts for each. A rank also waits for peers that are themselves
+    /// waiting, so the straggler is the one that others wait for and that waits least itself.
+    pub fn waits(&self) -> Vec<Duration> {
+        self.driver.waits.iter().copied().map(Duration::from_nanos).collect()
+    }
 }
 
 impl fmt::Debug for Communicator {

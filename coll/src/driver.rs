@@ -41,10 +41,18 @@ pub(crate) struct Driver {
     pub(crate) abort: AbortHandle,
     /// The longest sleep between two calls of the hook, whose own work rings no bell of ours.
     pub(crate) idle_hook: Option<(Duration, Box<dyn FnMut() + Send>)>,
+    /// Nanoseconds spent waiting for each rank.
+    pub(crate) waits: Vec<u64>,
     origin: Instant,
     spins: u32,
     generation: Generation,
     is_retired: bool,
+}
+
+/// When a call last began to wait, and how much of that is in `waits`.
+struct Idle {
+    since: Duration,
+    counted: Duration,
 }
 
 /// Takes a call's buffers back if a panic, as in a log subscriber, unwinds through it.
@@ -68,6 +76,7 @@ impl Driver {
         // With more ranks on this host than it has cores, spinning would keep one from running.
         let crowded = usize::try_from(cores).is_ok_and(|cores| neighbours > cores);
         Driver {
+            waits: vec![0; roster.cards.len()],
             rank: ManuallyDrop::new(rank),
             abort: AbortHandle::new(service.as_ref().map(Service::doorbell)),
             service,
@@ -88,7 +97,22 @@ impl Driver {
         }
     }
 
+    #[inline]
     pub(crate) fn run(&mut self, request: &Request<'_>) -> Result<()> {
+        if tracing::level_enabled!(tracing::Level::DEBUG) {
+            return self.run_in_span(request);
+        }
+        self.run_call(request)
+    }
+
+    #[cold]
+    fn run_in_span(&mut self, request: &Request<'_>) -> Result<()> {
+        let (name, number) = (request.collective.name(), self.rank.next_collective());
+        tracing::debug_span!("call", name, number, rank = self.rank.seat.rank)
+            .in_scope(|| self.run_call(request))
+    }
+
+    fn run_call(&mut self, request: &Request<'_>) -> Result<()> {
         self.check_process()?;
         self.exchange();
         let guard = Unwind(self);
@@ -105,7 +129,7 @@ impl Driver {
 
     #[inline]
     fn complete(&mut self) -> Result<()> {
-        let (mut idle_sweeps, mut idle_since, mut sleep_until) = (0, None, None);
+        let (mut idle_sweeps, mut idle_since, mut sleep_until) = (0, None::<Idle>, None);
         loop {
             match self.rank.advance() {
                 Progress::Done => return Ok(()),
@@ -116,7 +140,10 @@ impl Driver {
                     std::hint::spin_loop();
                 }
                 Progress::Idle => {
-                    sleep_until = self.wait(&mut idle_since, sleep_until)?;
+                    let now = self.origin.elapsed();
+                    let idle = idle_since.get_or_insert(Idle { since: now, counted: now });
+                    sleep_until = self.wait(now, idle.since, sleep_until)?;
+                    self.count_wait(&mut idle.counted);
                     continue;
                 }
             }
@@ -131,10 +158,10 @@ impl Driver {
     #[inline(never)]
     fn wait(
         &mut self,
-        idle_since: &mut Option<Duration>,
+        now: Duration,
+        idle_since: Duration,
         sleep_until: Option<Duration>,
     ) -> Result<Option<Duration>> {
-        let now = self.origin.elapsed();
         if let Some(until) = sleep_until {
             // News from a node is rare, and so is looked for only by a call that has stalled.
             if self.rank.watch.stalled_for(now) >= NEWS_TIME {
@@ -149,7 +176,7 @@ impl Driver {
             hook();
             until = until.min(now.saturating_add(*period));
         }
-        if until <= now || now - *idle_since.get_or_insert(now) < YIELD_TIME {
+        if until <= now || now - idle_since < YIELD_TIME {
             std::thread::yield_now();
             return Ok(None);
         }
@@ -157,6 +184,21 @@ impl Driver {
             self.rank.handle_local_error(error);
         }
         Ok(Some(until))
+    }
+
+    /// Charges the time since `counted` to each peer that the call cannot go on without.
+    #[inline(never)]
+    fn count_wait(&mut self, counted: &mut Duration) {
+        let now = self.origin.elapsed();
+        let nanos = u64::try_from((now - std::mem::replace(counted, now)).as_nanos()).unwrap_or(0);
+        let peers = || self.rank.engine.awaited().map(|(peer, _)| peer);
+        for (nth, peer) in peers().enumerate() {
+            if let Some(total) = self.waits.get_mut(peer as usize)
+                && !peers().take(nth).any(|earlier| earlier == peer)
+            {
+                *total = total.saturating_add(nanos);
+            }
+        }
     }
 
     fn poll_uplinks(&mut self) {

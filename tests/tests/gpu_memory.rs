@@ -178,8 +178,8 @@ fn bad_arguments_are_refused() {
             (comm.broadcast(&mut endless, 0), "more than any memory holds"),
             (here.as_slice().copy_to_host(&mut [0; 7]), "the host has 7 elements"),
             (comm.alloc_device::<u64>(0, usize::MAX).map(drop), "more than can be had"),
-            // SAFETY: it is refused.
             (
+                // SAFETY: it is refused.
                 unsafe { comm.register_device(here.address(), 1 << 30) }.map(drop),
                 "not in one allocation",
             ),

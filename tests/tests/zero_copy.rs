@@ -88,6 +88,26 @@ fn count_copies(mut comm: Communicator) {
 }
 
 #[test]
+fn counters_find_a_straggler() {
+    Rig::Shm.job(3).run(|mut comm| {
+        comm.barrier().unwrap();
+        let (rank, calls, before) = (comm.rank(), comm.stats().calls, comm.waits());
+        // Rank 2 answers a while after rank 1 has begun its call, and rank 0 makes none.
+        if rank == 1 {
+            comm.send_recv(&[0u8], 2, &mut [0], 2).unwrap();
+        } else if rank == 2 {
+            comm.recv(&mut [0u8], 1).unwrap();
+            std::thread::sleep(std::time::Duration::from_millis(500));
+            comm.send(&[0u8], 1).unwrap();
+        }
+        assert_eq!(comm.stats().calls - calls, rank as u64);
+        let waited = Vec::from_iter(comm.waits().iter().zip(before).map(|(now, then)| *now > then));
+        assert!(!waited[0] && !waited[rank] && waited[2] == (rank == 1), "{waited:?}");
+        comm.barrier().unwrap();
+    });
+}
+
+#[test]
 fn received_bytes_are_placed_or_read_once_on_simulated_nics() {
     for rig in [Rig::SimulatedInfiniBand, Rig::SimulatedRoce] {
         rig.jobs(&[2, 3, 4]).iter().for_each(|job| job.run(count_copies));

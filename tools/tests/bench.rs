@@ -76,6 +76,51 @@ fn the_json_file_agrees_with_the_table() {
 }
 
 #[test]
+fn the_trace_has_every_ranks_chunks_inside_its_calls() {
+    let mut job = start("bench allgather --ranks 3 --sizes 24,3M -n 1 --trace out.json");
+    job.finish().expect(0, "");
+    let document = json(&job);
+    for pid in 1..=3 {
+        let events = document["traceEvents"].as_array().unwrap().iter();
+        let events: Vec<_> = events.filter(|it| it["pid"] == pid && it["ph"] == "X").collect();
+        let named = |name: &'static str| events.iter().filter(move |it| it["name"] == name);
+        let bytes = |name| named(name).map(|it| it["args"]["bytes"].as_u64().unwrap()).sum::<u64>();
+        assert_eq!([bytes("send"), bytes("receive")], [(2 << 20) + 16; 2]);
+        let span = |it: &Value| {
+            let start = it["ts"].as_f64().unwrap();
+            start - 0.01..start + it["dur"].as_f64().unwrap() + 0.01
+        };
+        let calls = ["allgather of 24 bytes", "allgather of 3145728 bytes"]
+            .map(|it| span(named(it).next().unwrap()));
+        assert!(calls[0].end <= calls[1].start + 0.02);
+        assert!(
+            named("receive")
+                .all(|it| calls.iter().any(|call| call.contains(&(span(it).end - 0.01))))
+        );
+    }
+    start("bench barrier --ranks 2 --trace missing/out.json").finish().expect(1, "cannot create");
+}
+
+#[test]
+fn gpu_memory_is_right_on_the_stand_in_and_needs_a_gpu() {
+    let driver = concat!(env!("CARGO_TARGET_TMPDIR"), "/cuda");
+    let script = concat!(env!("CARGO_MANIFEST_DIR"), "/../tests/cuda/build");
+    assert!(std::process::Command::new(script).arg(driver).status().unwrap().success());
+    let run = |collective, gpus| {
+        let options = "--memory cuda --ranks 3 --sizes 24,100K -n 1 -w 0".split(' ');
+        let args = Vec::from_iter(["bench", collective].into_iter().chain(options));
+        let variables = [("LD_LIBRARY_PATH", driver), ("STANDIN_CUDA_devices", gpus)];
+        Job::start_with(RINGSPAN, &args, |command| _ = command.envs(variables)).finish()
+    };
+    for collective in ["allreduce", "reduce_scatter", "allgather", "broadcast", "alltoall"] {
+        let outcome = run(collective, "2").expect(0, "");
+        assert_eq!(rows(&outcome).len(), 2);
+        assert!(outcome.stdout.contains("neighbours through CUDA IPC"), "{outcome:#?}");
+    }
+    run("allreduce", "0").expect(1, "CUDA is not available");
+}
+
+#[test]
 fn the_fresh_method_is_checked_and_out_of_place() {
     let mut job = start("bench allreduce --ranks 2 --method fresh --sizes 4K -n 3 -J out.json");
     let (outcome, document) = (job.finish().expect(0, ""), json(&job));

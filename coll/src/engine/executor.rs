@@ -4,10 +4,12 @@ use ringspan_proto::Mover;
 
 use crate::kernel::{self, Form, Reduction};
 
-/// How many bytes of payload this rank has handled, and how many it was spared.
+/// How many bytes of payload this rank has copied, and how many it was spared.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Stats {
+    /// Calls that were started, sends and receives included.
+    pub calls: u64,
     /// Bytes sent to other ranks.
     pub sent_bytes: u64,
     /// Of those, the ones that were first copied into a slot.

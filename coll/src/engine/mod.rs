@@ -10,6 +10,7 @@ mod frame;
 mod gpu;
 mod sweep;
 mod task;
+mod trace;
 mod window;
 mod worker;
 
@@ -82,6 +83,8 @@ pub(crate) struct Engine<E> {
     next_pass: u64,
     /// The call's number of tasks, if they all fit the window at once and so stay in its slots.
     resident: Option<usize>,
+    /// The call has had no sweep yet.
+    is_fresh: bool,
     /// A call whose input and output together are this large cannot stay in its share of the cache.
     streaming_bytes: u64,
 }
@@ -117,6 +120,7 @@ impl<E: Executor> Engine<E> {
             admitted: 0,
             next_pass: 0,
             resident: None,
+            is_fresh: false,
             streaming_bytes: kernel::cache_bytes() / 2,
         })
     }
@@ -150,7 +154,8 @@ impl<E: Executor> Engine<E> {
         self.schedule =
             Some(self.table.schedule(self.rank, &call.digest, call.shape, call.layout()));
         self.window.capacity = self.schedule.as_ref().map_or(0, Schedule::steps_at_once);
-        (self.call, self.tags, self.resident) = (call, tags, None);
+        (self.call, self.tags, self.resident, self.is_fresh) = (call, tags, None, true);
+        self.stats.calls += 1;
         self.steps.clear();
         (self.admitted, self.next_pass) = (0, 0);
         if !self.call.is_on_gpu() {
@@ -169,6 +174,7 @@ impl<E: Executor> Engine<E> {
     #[inline]
     pub(crate) unsafe fn repeat(&mut self, seq: u64, mesh: &Mesh) {
         self.resolve(mesh);
+        (self.is_fresh, self.stats.calls) = (true, self.stats.calls + 1);
         self.window.rewind(self.resident.unwrap_or(0), seq);
     }
 
@@ -218,6 +224,11 @@ impl<E: Executor> Engine<E> {
     #[inline]
     pub(crate) fn sweep(&mut self, mesh: &mut Mesh) -> Result<Progress, Box<Fault>> {
         let live = self.window.live;
+        // A call's first messages leave before it polls for anything.
+        let polled = match std::mem::take(&mut self.is_fresh) {
+            true => true,
+            false => mesh.progress().map_err(|error| Fault::new(None, None, error))?,
+        };
         let moved = if self.call.is_on_gpu() {
             self.sweep_gpu(mesh)?
         } else {
@@ -234,7 +245,7 @@ impl<E: Executor> Engine<E> {
         }
         Ok(match self.window.live {
             0 => Progress::Done,
-            _ if moved => Progress::Moved,
+            _ if moved || polled => Progress::Moved,
             _ => Progress::Idle,
         })
     }

@@ -4,6 +4,7 @@ use ringspan_proto::{Channel, Mesh};
 
 use super::frame::Memories;
 use super::task::{Kind, Task};
+use super::trace::{self, Began};
 use super::window::Window;
 use super::worker::{Outgoing, Work, Worker};
 use super::{Fault, Stats};
@@ -26,7 +27,7 @@ impl<W: Worker> Sweep<'_, W> {
     #[inline(always)]
     pub(super) fn run(mut self) -> Result<Option<bool>, Box<Fault>> {
         let own = |error| Fault::new(None, None, error);
-        let mut moved = self.mesh.progress().map_err(own)?;
+        let (mut moved, traced) = (false, trace::is_wanted());
         if !self.worker.begin_sweep().map_err(own)? {
             return Ok(None);
         }
@@ -43,9 +44,9 @@ impl<W: Worker> Sweep<'_, W> {
             let task = &self.window.tasks[slot];
             let outcome = match task.kind {
                 Kind::Send(_) if self.stats.staged_bytes >= staging_ends => Ok(false),
-                Kind::Send(channel) => self.send(slot, age, channel),
+                Kind::Send(channel) => self.send(slot, age, channel, traced),
                 Kind::Recv(_) | Kind::Local if W::QUEUES && is_taken(task) => Ok(false),
-                Kind::Recv(channel) => self.recv(slot, channel, &mut may_grant),
+                Kind::Recv(channel) => self.recv(slot, channel, &mut may_grant, traced),
                 Kind::Local => {
                     local = local.or_else(|| Some((slot, self.window.limit(task, task.taken)?)));
                     Ok(false)
@@ -55,7 +56,7 @@ impl<W: Worker> Sweep<'_, W> {
         }
         // Local work comes last, so that the links are busy meanwhile.
         if let Some((slot, limit)) = local.filter(|_| !self.worker.is_busy()) {
-            self.local(slot, limit).map_err(own)?;
+            self.local(slot, limit, traced).map_err(own)?;
             moved = true;
         }
         while let Some((slot, outcome)) = self.worker.poll_finished(self.mesh) {
@@ -74,7 +75,13 @@ impl<W: Worker> Sweep<'_, W> {
     }
 
     #[inline(always)]
-    fn send(&mut self, slot: usize, age: usize, channel: Channel) -> ringspan_proto::Result<bool> {
+    fn send(
+        &mut self,
+        slot: usize,
+        age: usize,
+        channel: Channel,
+        traced: bool,
+    ) -> ringspan_proto::Result<bool> {
         let task = &self.window.tasks[slot];
         let (bytes, mut moved) = (task.bytes(), false);
         if task.issued < bytes || bytes == 0 {
@@ -84,12 +91,14 @@ impl<W: Worker> Sweep<'_, W> {
             {
                 let transfer = self.memories.transfer(task, task.from);
                 let send = Outgoing { slot, age, channel, transfer, issued: task.issued, ready };
+                let began = Began::now(traced);
                 // SAFETY: the source lies in its buffer, earlier steps have finished writing it up
                 // to `ready`, and later ones leave it alone until `done` has passed it.
                 if let Some(sent) = unsafe { self.worker.send(&send, self.mesh, self.stats)? } {
                     let task = &mut self.window.tasks[slot];
                     (task.issued, task.position, moved) =
                         (task.issued + sent.bytes, sent.position, true);
+                    began.end("send", Some(task.peer), sent.bytes);
                     self.stats.sent_bytes += sent.bytes;
                 }
             }
@@ -114,6 +123,7 @@ impl<W: Worker> Sweep<'_, W> {
         slot: usize,
         channel: Channel,
         may_grant: &mut bool,
+        traced: bool,
     ) -> ringspan_proto::Result<bool> {
         let task = &self.window.tasks[slot];
         let (bytes, mut moved) = (task.bytes(), false);
@@ -134,6 +144,7 @@ impl<W: Worker> Sweep<'_, W> {
         let (mut taken, mut has_any) = (task.taken, false);
         let transfer = self.memories.transfer(task, task.into);
         for _ in 0..CHUNKS_PER_SWEEP {
+            let began = Began::now(traced);
             // SAFETY: as for the grant above.
             let arrival = unsafe { self.mesh.recv(channel, &transfer, taken, writable)? };
             let Some(arrival) = arrival else { break };
@@ -154,6 +165,11 @@ impl<W: Worker> Sweep<'_, W> {
                     self.worker.handle_placed(slot, arrival.bytes)?;
                 }
             }
+            began.end(
+                if task.computes { "reduce" } else { "receive" },
+                Some(task.peer),
+                arrival.bytes,
+            );
             (taken, has_any) = (taken + arrival.bytes, true);
             if taken == writable || self.worker.is_busy() {
                 break;
@@ -166,9 +182,10 @@ impl<W: Worker> Sweep<'_, W> {
     }
 
     #[inline]
-    fn local(&mut self, slot: usize, limit: u64) -> ringspan_proto::Result<()> {
+    fn local(&mut self, slot: usize, limit: u64, traced: bool) -> ringspan_proto::Result<()> {
         let task = &self.window.tasks[slot];
         let (taken, bytes) = (task.taken, W::LOCAL_BYTES.min(limit - task.taken));
+        let began = Began::now(traced);
         let source = task.from.map(|from| from.at(taken >> task.shift));
         if let Some(work) =
             source.and_then(|it| work(task, slot, self.reduction, it, (taken, bytes)))
@@ -177,6 +194,7 @@ impl<W: Worker> Sweep<'_, W> {
             // to `limit`.
             unsafe { self.worker.run(work)? };
         }
+        began.end("local", None, bytes);
         self.stats.local_bytes += bytes;
         self.note_taken(slot, taken + bytes);
         Ok(())

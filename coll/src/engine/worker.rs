@@ -7,10 +7,10 @@ use super::{Executor, Stager, Stats, Typed};
 use crate::kernel::Reduction;
 
 /// The ready part of a send.
+#[cfg_attr(not(feature = "cuda"), expect(dead_code))]
 pub(crate) struct Outgoing<'a> {
     /// The task's slot in the window, and how many unfinished ones are older.
     pub(crate) slot: usize,
-    #[cfg_attr(not(feature = "cuda"), expect(dead_code))]
     pub(crate) age: usize,
     pub(crate) channel: Channel,
     pub(crate) transfer: Transfer<'a>,
@@ -19,6 +19,7 @@ pub(crate) struct Outgoing<'a> {
 }
 
 /// One chunk's copy or reduction.
+#[cfg_attr(not(feature = "cuda"), expect(dead_code))]
 pub(crate) struct Work<'a> {
     pub(crate) slot: usize,
     /// The length of the source, by which the task advances.

@@ -96,8 +96,8 @@ impl Gpu {
         }
         let side = match self.way(send, mesh)? {
             None => return Ok(None),
-            // SAFETY: the caller's promise is passed on, and the link takes this memory.
             Some(Way::InPlace) => {
+                // SAFETY: the caller's promise is passed on, and the link takes this memory.
                 return unsafe { mesh.send(channel, &transfer, issued, ready, mover) };
             }
             Some(Way::Through(side)) => side,

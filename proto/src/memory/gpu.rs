@@ -14,6 +14,7 @@ use std::ops::Range;
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::sync::{Arc, OnceLock, Weak};
+use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 use nix::poll::{PollFd, PollFlags, ppoll};
@@ -148,11 +149,12 @@ pub(crate) struct Tenant {
     /// The socket, until the one attempt to map.
     offered: Option<UnixStream>,
     import: Weak<Import>,
+    keeper: Option<JoinHandle<()>>,
 }
 
 impl Tenant {
     pub(crate) fn new(lease: OwnedFd) -> Tenant {
-        Tenant { offered: Some(lease.into()), import: Weak::new() }
+        Tenant { offered: Some(lease.into()), import: Weak::new(), keeper: None }
     }
 
     /// The mapping, unless none has been made or its owner has recalled it.
@@ -175,7 +177,10 @@ impl Tenant {
         self.import = Arc::downgrade(&import);
         // This sleeps for as long as the mapping is wanted, and either side can wake it.
         let keep = move || _ = (&import.lease.0).read_exact(&mut [0]);
-        thread().spawn(keep).map(drop).map_err(|error| format!("cannot start a thread: {error}"))
+        let keeper =
+            thread().spawn(keep).map_err(|error| format!("cannot start a thread: {error}"))?;
+        self.keeper = Some(keeper);
+        Ok(())
     }
 }
 
@@ -184,6 +189,8 @@ impl Drop for Tenant {
         if let Some(import) = self.import() {
             let _ = import.lease.0.shutdown(Shutdown::Read);
         }
+        // A process must not exit in the middle of an unmapping, which has its own deadline.
+        self.keeper.take().map(JoinHandle::join);
     }
 }
 

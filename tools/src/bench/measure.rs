@@ -7,6 +7,7 @@ use ringspan::{Communicator, Number, bf16, f16};
 
 use super::call::Call;
 use super::memory::{Array, Memory};
+use super::trace::Trace;
 use crate::report::{Row, Timing};
 use crate::sweep::{Case, Dtype};
 
@@ -102,6 +103,7 @@ pub(super) struct Meter<'a> {
     args: &'a MeasureArgs,
     /// The GPU that holds the buffers, if one does.
     gpu: Option<usize>,
+    pub(super) trace: Option<Trace>,
     /// Changes with every fill, so that no call's data is like an earlier one's.
     salt: u32,
 }
@@ -112,7 +114,7 @@ impl<'a> Meter<'a> {
         args: &'a MeasureArgs,
         gpu: Option<usize>,
     ) -> Self {
-        Self { comm, args, gpu, salt: 0 }
+        Self { comm, args, gpu, trace: None, salt: 0 }
     }
 
     pub(super) fn measure(&mut self, case: &Case) -> Result<Row> {
@@ -154,6 +156,10 @@ impl<'a> Meter<'a> {
         let gpu = self.gpu.map(on_gpu).transpose()?;
         let mut call = Call::new(case, rank, input, output, gpu);
         let out_of_place = self.time_and_check(&mut call)?;
+        if let Some(trace) = &mut self.trace {
+            let name = format!("{} of {} bytes", case.collective, case.bytes());
+            trace.record(self.comm, &name, |comm| call.make(comm))?;
+        }
         let in_place = call.into_in_place().filter(|_| self.args.method == Method::Nccl);
         let in_place = in_place.map(|mut call| self.time_and_check(&mut call)).transpose()?;
         Ok(Row { case: *case, out_of_place, in_place, arrays: None })

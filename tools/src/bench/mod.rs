@@ -5,8 +5,10 @@ mod check;
 mod measure;
 mod memory;
 mod pattern;
+mod trace;
 
 use std::ffi::OsString;
+use std::fs::File;
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -58,6 +60,10 @@ pub(crate) struct BenchArgs {
     /// Also write the results to this file
     #[arg(short = 'J', long, alias = "output_file", value_name = "FILE")]
     json: Option<PathBuf>,
+
+    /// Make one more call of each size, and write all ranks' chunks to this file, for Perfetto
+    #[arg(long, value_name = "FILE")]
+    trace: Option<PathBuf>,
 
     #[command(flatten, next_help_heading = "What to call")]
     sweep: SweepArgs,
@@ -143,6 +149,8 @@ fn join_and_measure(
 ) -> Result<(Communicator, u64)> {
     let reproducible = config.reproducible;
     let gpu = config.gpu.filter(|_| matches!(args.measure.memory, Memory::Cuda));
+    let create = |path| File::create(path).with_context(|| format!("cannot create {path:?}"));
+    let trace_file = args.trace.as_ref().filter(|_| config.rank == 0).map(create).transpose()?;
     let mut comm = Communicator::new(config)?;
     if let Some(gpu) = gpu {
         // A first call settles how the links reach the GPU, which the header says.
@@ -157,6 +165,7 @@ fn join_and_measure(
     }
 
     let mut meter = Meter::new(&mut comm, &args.measure, gpu);
+    meter.trace = args.trace.as_ref().map(|_| Default::default());
     let mut wrong = 0;
     for case in cases {
         let has_reader = report.as_ref().is_some_and(|report| report.has_reader());
@@ -168,6 +177,9 @@ fn join_and_measure(
         if let Some(report) = &mut report {
             report.add(row)?;
         }
+    }
+    if let Some((trace, file)) = meter.trace.zip(trace_file) {
+        trace.write(file).context("cannot write the trace")?;
     }
     Ok((comm, wrong))
 }

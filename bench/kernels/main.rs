@@ -1,0 +1,66 @@
+//! Times the sum kernels beside `memcpy`, inside the cache and beyond it.
+//!
+//! ```sh
+//! cargo run --release --manifest-path bench/kernels/Cargo.toml -- --bench
+//! ```
+//!
+//! Throughput counts the bytes read and written: three arrays for a sum, and two for a copy. The
+//! kernels are private to the library, so their source is compiled into this program.
+
+#![allow(dead_code, unused_imports, reason = "the library uses the rest")]
+
+#[path = "../../coll/src/element.rs"]
+mod element;
+#[path = "../../coll/src/kernel/mod.rs"]
+mod kernel;
+
+use std::hint::black_box;
+use std::time::Duration;
+
+use criterion::{Criterion, SamplingMode, Throughput, criterion_group, criterion_main};
+use element::{Dtype, Number, Op};
+use half::{bf16, f16};
+use kernel::{Form::Plain, Reduction};
+
+type Group<'a> = criterion::BenchmarkGroup<'a, criterion::measurement::WallTime>;
+
+fn sum<T: Number + PartialEq>(group: &mut Group<'_>, bytes: usize, [one, two, three]: [T; 3]) {
+    let (dtype, len) = (Dtype::of::<T>().expect("a number"), bytes / size_of::<T>());
+    let reduction = Reduction::new(dtype, Op::Sum, 2, false).expect("numbers have sums");
+    let (a, b, mut into) = (vec![one; len], vec![two; len], vec![one; len]);
+    let streaming = bytes as u64 > kernel::cache_bytes();
+    let mut apply = || {
+        let (from, with) = ((a.as_ptr().cast(), Plain), (b.as_ptr().cast(), Plain));
+        // SAFETY: the three arrays are apart, and have `len` elements.
+        unsafe {
+            reduction.apply((into.as_mut_ptr().cast(), Plain), from, Some(with), len, streaming)
+        };
+    };
+    apply();
+    group.throughput(Throughput::Bytes(3 * bytes as u64));
+    group.bench_function(format!("sum {}", dtype.name()), |bencher| bencher.iter(&mut apply));
+    assert!(into.iter().all(|sum| *sum == three));
+}
+
+fn kernels(criterion: &mut Criterion) {
+    for (name, bytes) in [("32 KiB", 32 << 10), ("256 MiB", 256 << 20)] {
+        let group = &mut criterion.benchmark_group(name);
+        group.sampling_mode(SamplingMode::Flat).sample_size(15);
+        group
+            .warm_up_time(Duration::from_millis(300))
+            .measurement_time(Duration::from_millis(1500));
+        let (from, mut into) = (vec![1u8; bytes], vec![2u8; bytes]);
+        group.throughput(Throughput::Bytes(2 * bytes as u64));
+        group.bench_function("memcpy", |bencher| {
+            bencher.iter(|| black_box(&mut into).copy_from_slice(&from))
+        });
+        sum(group, bytes, [1.0f32, 2.0, 3.0]);
+        sum(group, bytes, [1.0, 2.0, 3.0].map(bf16::from_f32));
+        sum(group, bytes, [1.0, 2.0, 3.0].map(f16::from_f32));
+        sum(group, bytes, [1.0f64, 2.0, 3.0]);
+        sum(group, bytes, [1i32, 2, 3]);
+    }
+}
+
+criterion_group!(benches, kernels);
+criterion_main!(benches);
