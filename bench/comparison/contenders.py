@@ -6,11 +6,11 @@ import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
+from . import perftest
 from .build import Programs
 from .host import Device, Failure, run
-from .options import Options
+from .options import MEMORIES, Options
 
-OURS = "ringspan"
 FLOOR = "floor"
 
 # Microseconds for a call, by size in bytes.
@@ -40,19 +40,21 @@ class Contenders:
 
     def names(self) -> list[str]:
         options = self.options
-        has_floor = options.ranks == 2 and self.cpus is not None and options.transport != "verbs"
-        return [OURS, *options.peers, *([FLOOR] if has_floor else [])]
+        has_floor = options.ranks == 2 and self.cpus is not None
+        return [*options.memory, *options.peers, *([FLOOR] if has_floor else [])]
 
     def time(self, name: str, op: str) -> Times:
         """Runs `name` once, over all the sizes of `op`."""
         options, sizes = self.options, self.options.sizes_of(op)
         arguments = [op, *map(str, sizes)]
         env = {"BENCH_CPUS": ",".join(map(str, self.cpus))} if self.cpus else {}
+        if name == FLOOR and self.device:
+            return perftest.floor(self.device, op, sizes, options.timeout)
         if name == FLOOR:
             floor = [str(self.programs.floor), options.transport]
             return parse_times(run([*floor, *arguments], options.timeout, env), op)
-        if name == OURS:
-            times = self._time_ours(op, sizes)
+        if name in MEMORIES:
+            times = self._time_ours(name, op, sizes)
         else:
             command, peer_env = self._peer_command(name)
             times = parse_times(run([*command, *arguments], options.timeout, env | peer_env), op)
@@ -60,14 +62,14 @@ class Contenders:
             raise Failure(f"expected a time for each of the sizes {sizes}, and got {times}")
         return times
 
-    def _time_ours(self, op: str, sizes: list[int]) -> Times:
+    def _time_ours(self, memory: str, op: str, sizes: list[int]) -> Times:
         options = self.options
         with tempfile.TemporaryDirectory() as folder:
             report = Path(folder, "bench.json")
             flags = {
                 "ranks": options.ranks,
                 "transport": options.transport,
-                "memory": options.memory,
+                "memory": memory,
                 "method": "fresh",
                 "sizes": ",".join(map(str, sizes)),
                 "json": report,

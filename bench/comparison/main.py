@@ -5,7 +5,7 @@ import signal
 import sys
 from collections.abc import Sequence
 
-from . import report
+from . import plot, report
 from .build import Programs
 from .host import Failure, cpu_model, find_device, note
 from .measure import measure, measure_in_guest
@@ -22,9 +22,9 @@ def compare(argv: Sequence[str]) -> int:
         print(measure(options, programs, device).encode())
         return 0
 
-    if options.json:
+    for path in filter(None, (options.json, options.plot)):
         # Finds a bad path before the measurements are made, and leaves earlier figures intact.
-        options.json.open("a").close()
+        path.open("a").close()
     programs.build(options.peers)
     if options.transport == "verbs" and device is None:
         measured = measure_in_guest(options, programs, argv)
@@ -36,6 +36,10 @@ def compare(argv: Sequence[str]) -> int:
         packages = {peer: programs.versions(peer) for peer in options.peers}
         document = report.document(options, measured, cpu, packages)
         options.json.write_text(json.dumps(document, indent=2) + "\n")
+    if options.plot:
+        rig = "Soft-RoCE" if measured.soft_roce else "hardware"
+        title = f"{options.ranks} ranks, {options.transport} ({rig})"
+        options.plot.write_text(plot.svg(report.cells_of(measured.samples), title), "utf-8")
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)
     print(report.table(options, measured, cpu))
     # Without one of the peers, the ratios may flatter us.

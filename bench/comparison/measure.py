@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 
 from .build import Programs
-from .contenders import OURS, Contenders
+from .contenders import Contenders
 from .host import BENCH, REPOSITORY, Device, Failure, claim_cpus, note, run
 from .options import Options
 
@@ -60,7 +60,7 @@ def measure(options: Options, programs: Programs, device: Device | None) -> Meas
                 try:
                     times = contenders.time(name, op)
                 except Failure as failure:
-                    if name == OURS:
+                    if name in options.memory:
                         raise
                     measured.failures.append(f"{name}, {op}, round {number + 1}: {failure}")
                     note(measured.failures[-1])
@@ -73,7 +73,7 @@ def measure(options: Options, programs: Programs, device: Device | None) -> Meas
 def measure_in_guest(options: Options, programs: Programs, argv: Sequence[str]) -> Measurements:
     """Runs this command again in one boot of the guest, which sees the programs built here."""
     note("this machine has no RDMA device; measuring on Soft-RoCE in a guest, which takes minutes")
-    runs = options.rounds * len(options.ops) * (1 + len(options.peers))
+    runs = options.rounds * len(options.ops) * (3 + len(options.peers))
     seconds = BOOT_SECONDS + runs * options.timeout
     folders = [f"PEERS_CACHE={programs.cache}", f"CARGO_TARGET_DIR={programs.target}"]
     again = ["env", *folders, sys.executable, str(BENCH / "compare"), "--in-guest", *argv]

@@ -18,6 +18,8 @@ Needs cargo, gcc and micromamba. The peers are installed on first use, in $PEERS
 one; on a machine with none, the runs take place in tests/softroce-vm."""
 
 OPS = ("allreduce", "reduce_scatter", "allgather", "alltoall")
+# Our kinds of memory, each of which is a contender.
+MEMORIES = ("slice", "buffer")
 PEERS = {
     "shm": ("openmpi", "ucc", "mpich", "intel"),
     "tcp": ("openmpi", "ucc", "mpich"),
@@ -34,7 +36,7 @@ class Options:
     """What to compare."""
 
     transport: str
-    memory: str
+    memory: list[str]
     ranks: int
     ops: list[str]
     sizes: list[int]
@@ -42,6 +44,7 @@ class Options:
     rounds: int
     timeout: int
     json: Path | None
+    plot: Path | None
     in_guest: bool
 
     def sizes_of(self, op: str) -> list[int]:
@@ -92,10 +95,16 @@ def parse_options(argv: Sequence[str]) -> Options:
     parser = argparse.ArgumentParser(prog="bench/compare", description=DESCRIPTION, epilog=EPILOG)
     add = parser.add_argument
     add("--transport", choices=PEERS, default="shm", help="default: shm")
-    add("--memory", choices=("slice", "buffer"), default="slice", help="ours; default: slice")
+    add(
+        "--memory", type=names_among(MEMORIES), default=list(MEMORIES), help="default: slice,buffer"
+    )
     add("--ranks", type=number_within(2, 4096), default=2, metavar="N", help="default: 2")
     add("--ops", type=names_among(OPS), default=list(OPS), help=f"default: {','.join(OPS)}")
-    add("--sizes", type=parse_sizes, help="default: 8,4K,64K,1M,16M,256M; for verbs, 8,64K,4M")
+    add(
+        "--sizes",
+        type=parse_sizes,
+        help="default: 8,4K,64K,1M,16M,256M; for verbs or ranks above 2, to 16M",
+    )
     add(
         "--peers",
         type=names_among(PEERS["shm"]),
@@ -110,6 +119,7 @@ def parse_options(argv: Sequence[str]) -> Options:
         help="for one run of one library; default: 600",
     )
     add("--json", type=Path, metavar="FILE", help="also write the figures, with every sample")
+    add("--plot", type=Path, metavar="FILE", help="also draw the ratios, as SVG")
     add("--in-guest", action="store_true", help=argparse.SUPPRESS)
     args = parser.parse_args(argv)
 
@@ -118,6 +128,6 @@ def parse_options(argv: Sequence[str]) -> Options:
         if peer not in PEERS[args.transport]:
             usable = ", ".join(PEERS[args.transport])
             parser.error(f"{peer} is not set up for {args.transport}; use {usable}")
-    default_sizes = "8,64K,4M" if args.transport == "verbs" else "8,4K,64K,1M,16M,256M"
-    args.sizes = args.sizes or parse_sizes(default_sizes)
+    largest = "" if args.transport == "verbs" or args.ranks > 2 else ",256M"
+    args.sizes = args.sizes or parse_sizes(f"8,4K,64K,1M,16M{largest}")
     return Options(**vars(args))

@@ -7,12 +7,14 @@ import tempfile
 import unittest
 from pathlib import Path
 from unittest import mock
+from xml.etree import ElementTree
 
 from .build import Programs
 from .contenders import Contenders, Times, parse_times
 from .host import Device, Failure, find_device, run
 from .measure import Measurements, Sample, measure
 from .options import parse_options
+from .plot import svg
 from .report import Summary, cells_of, summaries_of, table
 
 
@@ -41,20 +43,29 @@ class OptionsTest(unittest.TestCase):
 
 class ReportTest(unittest.TestCase):
     def test_the_best_peer_is_the_one_with_the_least_median(self) -> None:
-        times = samples("alltoall", 8, ringspan=[9, 2, 1], ucc=[0.1, 7, 8], mpich=[6], floor=[1])
+        times = samples("alltoall", 8, slice=[9, 2, 1], ucc=[0.1, 7, 8], mpich=[6], floor=[1])
         [cell] = cells_of(times)
         self.assertEqual((cell.best_peer, cell.ratio, cell.floor_ratio), ("mpich", 3, 0.5))
 
     def test_summaries_hold_the_geometric_mean_and_the_worst_cell(self) -> None:
-        times = samples("allreduce", 8, ringspan=[1], ucc=[2])
-        times += samples("allreduce", 64, ringspan=[2], ucc=[1])
-        times += samples("allgather", 8, ringspan=[1], ucc=[8])
+        times = samples("allreduce", 8, slice=[1], ucc=[2])
+        times += samples("allreduce", 64, slice=[2], ucc=[1])
+        times += samples("allgather", 8, slice=[1], ucc=[8])
         allreduce, _, overall = summaries_of(cells_of(times))
-        self.assertEqual(allreduce, Summary("allreduce", 1, 0.5, "allreduce", 64))
+        self.assertEqual(allreduce, Summary("slice", "allreduce", 1, 0.5, "allreduce", 64))
         self.assertAlmostEqual(overall.geometric_mean, 2)
 
+    def test_our_two_memories_are_not_each_others_peers_and_both_are_drawn(self) -> None:
+        cells = cells_of(samples("allreduce", 8, slice=[2], buffer=[1], ucc=[4], floor=[0.5]))
+        self.assertEqual([(it.memory, it.ratio) for it in cells], [("slice", 2), ("buffer", 4)])
+        picture = ElementTree.fromstring(svg(cells, "a <title>"))
+        heights = [int(dot.attrib["cy"]) for dot in picture.findall("{*}circle")]
+        slice_, floor, buffer = heights
+        self.assertAlmostEqual(slice_ - buffer, buffer - floor, delta=1)
+        self.assertLess(buffer, slice_)
+
     def test_soft_roce_and_failures_are_labelled_after_the_trip_from_the_guest(self) -> None:
-        sent = Measurements(None, "rxe0:1", True, samples("allreduce", 8, ringspan=[1]), ["ucc"])
+        sent = Measurements(None, "rxe0:1", True, samples("allreduce", 8, slice=[1]), ["ucc"])
         text = table(parse_options(["--transport=verbs"]), Measurements.decode(sent.encode()), "")
         self.assertIn("# Soft-RoCE", text)
         self.assertIn("# INCOMPLETE: ucc", text)
@@ -70,14 +81,16 @@ class MeasureTest(unittest.TestCase):
                 raise Failure("crashed")
             return {8: 1.0}
 
-        options = parse_options(["--ops=allreduce", "--peers=ucc,mpich", "--rounds=2"])
+        options = parse_options(
+            ["--ops=allreduce", "--peers=ucc,mpich", "--rounds=2", "--memory=slice"]
+        )
         with (
             mock.patch.object(Contenders, "time", time),
             mock.patch("comparison.measure.claim_cpus", return_value=None),
             contextlib.redirect_stderr(io.StringIO()),
         ):
             measured = measure(options, Programs(Path(), Path()), None)
-        self.assertEqual(order, ["ringspan", "ucc", "mpich", "ucc", "ringspan"])
+        self.assertEqual(order, ["slice", "ucc", "mpich", "ucc", "slice"])
         self.assertEqual(measured.failures, ["mpich, allreduce, round 1: crashed"])
 
     def test_a_librarys_chatter_is_not_taken_for_a_time(self) -> None:
