@@ -219,7 +219,7 @@ impl Driver {
     }
 
     /// Trades commands and notices with the control thread, and says whether any notice came.
-    #[inline]
+    #[inline(always)]
     fn exchange(&mut self) -> bool {
         let noticed = self.service.as_ref().is_none_or(Service::has_notices);
         if noticed {
@@ -244,11 +244,16 @@ impl Driver {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn send_commands(&mut self) {
-        while self.rank.has_commands()
-            && let Some(command) = self.rank.poll_command()
-        {
+        if self.rank.has_commands() {
+            self.send_some_commands();
+        }
+    }
+
+    #[cold]
+    fn send_some_commands(&mut self) {
+        while let Some(command) = self.rank.poll_command() {
             if let Some(service) = &self.service {
                 service.command(command);
             }

@@ -1,7 +1,7 @@
 //! Makes 8-byte allreduces on the verbs link, for `bench/instructions` to count under callgrind.
 //!
 //! The device is simulated. Rank 0 enters each call once rank 1's message has been posted, so it
-//! never waits. It still looks at its links twice, since a call's first look polls for nothing.
+//! never waits.
 
 use std::net::TcpListener;
 use std::thread;

@@ -304,7 +304,7 @@ impl QueuePair {
     ///
     /// [`Error::Post`], if the queue is full or a request exceeds what was granted. The requests
     /// before that one are live.
-    #[inline]
+    #[inline(always)]
     pub unsafe fn post_send(&mut self, requests: &[SendRequest<'_>]) -> Result<()> {
         post_chains("ibv_post_send", requests, |first, bad| {
             // SAFETY: the handle is live, the chain is valid, and the caller answers for the memory.

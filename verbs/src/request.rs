@@ -141,7 +141,7 @@ fn entry_count(entries: &[Sge]) -> i32 {
 }
 
 /// Hands `requests` to `post` as chains, each valid for the length of that call.
-#[inline]
+#[inline(always)]
 pub(crate) fn post_chains<R: Request>(
     call: &'static str,
     requests: &[R],

@@ -72,7 +72,7 @@ impl Executor for Cpu {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     unsafe fn reduce(
         &mut self,
         reduction: &Reduction,

@@ -8,6 +8,7 @@
 mod executor;
 mod frame;
 mod gpu;
+mod short;
 mod sweep;
 mod task;
 mod trace;
@@ -83,6 +84,8 @@ pub(crate) struct Engine<E> {
     next_pass: u64,
     /// The call's number of tasks, if they all fit the window at once and so stay in its slots.
     resident: Option<usize>,
+    /// It is resident, and all its tasks are [short](short::is_short).
+    is_short: bool,
     /// The call has had no sweep yet.
     is_fresh: bool,
     /// A call whose input and output together are this large cannot stay in its share of the cache.
@@ -120,6 +123,7 @@ impl<E: Executor> Engine<E> {
             admitted: 0,
             next_pass: 0,
             resident: None,
+            is_short: false,
             is_fresh: false,
             streaming_bytes: kernel::cache_bytes() / 2,
         })
@@ -155,7 +159,7 @@ impl<E: Executor> Engine<E> {
             Some(self.table.schedule(self.rank, &call.digest, call.shape, call.layout()));
         self.window.capacity = self.schedule.as_ref().map_or(0, Schedule::steps_at_once);
         (self.call, self.tags, self.resident, self.is_fresh) = (call, tags, None, true);
-        self.stats.calls += 1;
+        (self.is_short, self.stats.calls) = (false, self.stats.calls + 1);
         self.steps.clear();
         (self.admitted, self.next_pass) = (0, 0);
         if !self.call.is_on_gpu() {
@@ -163,6 +167,10 @@ impl<E: Executor> Engine<E> {
         }
         self.admit(mesh)?;
         self.resident = (!self.window.is_full()).then_some(self.window.len());
+        self.is_short = !self.call.is_on_gpu()
+            && self
+                .resident
+                .is_some_and(|count| self.window.tasks[..count].iter().all(short::is_short));
         Ok(self.resident.is_some() && !self.call.is_on_gpu())
     }
 
@@ -173,7 +181,10 @@ impl<E: Executor> Engine<E> {
     /// As for `start`, which must have said that it can be repeated.
     #[inline]
     pub(crate) unsafe fn repeat(&mut self, seq: u64, mesh: &Mesh) {
-        self.resolve(mesh);
+        // An eager message is copied, whatever memory it is in.
+        if !self.is_short {
+            self.resolve(mesh);
+        }
         (self.is_fresh, self.stats.calls) = (true, self.stats.calls + 1);
         self.window.rewind(self.resident.unwrap_or(0), seq);
     }
@@ -221,8 +232,22 @@ impl<E: Executor> Engine<E> {
     }
 
     /// Does all that can be done without waiting.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn sweep(&mut self, mesh: &mut Mesh) -> Result<Progress, Box<Fault>> {
+        if !self.is_short || trace::is_wanted() {
+            return self.sweep_any(mesh);
+        }
+        let Engine { window, memories, stats, executor: worker, call, .. } = self;
+        let reduction = call.reduction.as_ref();
+        let moved = Sweep { window, memories, reduction, stats, worker, mesh }.run_short()?;
+        if moved {
+            self.window.compact();
+        }
+        Ok(self.progress(moved))
+    }
+
+    #[inline(never)]
+    fn sweep_any(&mut self, mesh: &mut Mesh) -> Result<Progress, Box<Fault>> {
         let live = self.window.live;
         // A call's first messages leave before it polls for anything.
         let polled = match std::mem::take(&mut self.is_fresh) {
@@ -243,11 +268,16 @@ impl<E: Executor> Engine<E> {
                 self.admit(mesh)?;
             }
         }
-        Ok(match self.window.live {
+        Ok(self.progress(moved || polled))
+    }
+
+    #[inline]
+    fn progress(&self, moved: bool) -> Progress {
+        match self.window.live {
             0 => Progress::Done,
-            _ if moved || polled => Progress::Moved,
+            _ if moved => Progress::Moved,
             _ => Progress::Idle,
-        })
+        }
     }
 
     /// The peers without which no progress is possible: those of steps that nothing here holds back.

@@ -69,7 +69,7 @@ impl<W: Worker> Sweep<'_, W> {
     }
 
     #[inline]
-    fn blame(&self, slot: usize, error: ringspan_proto::Error) -> Box<Fault> {
+    pub(super) fn blame(&self, slot: usize, error: ringspan_proto::Error) -> Box<Fault> {
         let task = &self.window.tasks[slot];
         Fault::new(Some(task.peer), Some(task.tag), error)
     }
@@ -182,7 +182,12 @@ impl<W: Worker> Sweep<'_, W> {
     }
 
     #[inline]
-    fn local(&mut self, slot: usize, limit: u64, traced: bool) -> ringspan_proto::Result<()> {
+    pub(super) fn local(
+        &mut self,
+        slot: usize,
+        limit: u64,
+        traced: bool,
+    ) -> ringspan_proto::Result<()> {
         let task = &self.window.tasks[slot];
         let (taken, bytes) = (task.taken, W::LOCAL_BYTES.min(limit - task.taken));
         let began = Began::now(traced);
@@ -217,7 +222,7 @@ fn is_taken(task: &Task) -> bool {
 
 /// What stores `bytes` from `source` as the part of a task's result that starts at byte `offset`.
 #[inline(always)]
-fn work<'a>(
+pub(super) fn work<'a>(
     task: &Task,
     slot: usize,
     reduction: Option<&'a Reduction>,

@@ -5,6 +5,15 @@ use super::task::Task;
 /// How many steps run at once. This also bounds how many peers send to a rank at once.
 pub(crate) const SLOTS: usize = u32::BITS as usize;
 
+const IN_ORDER: [u8; SLOTS] = {
+    let (mut order, mut slot) = ([0; SLOTS], 0);
+    while (slot as usize) < SLOTS {
+        order[slot as usize] = slot;
+        slot += 1;
+    }
+    order
+};
+
 /// The oldest unfinished steps of a call. Sets of them are masks over their slots.
 pub(super) struct Window {
     pub(super) tasks: [Task; SLOTS],
@@ -55,11 +64,6 @@ impl Window {
             }
         }
         self.tasks[slot as usize] = task;
-        self.push(slot);
-    }
-
-    #[inline]
-    fn push(&mut self, slot: u32) {
         self.order[self.len % SLOTS] = slot.to_le_bytes()[0];
         self.len += 1;
         self.live |= 1 << slot;
@@ -68,11 +72,11 @@ impl Window {
     /// Makes the first `count` slots run again, as they were admitted to an empty window.
     #[inline]
     pub(super) fn rewind(&mut self, count: usize, seq: u64) {
-        for slot in (0..u32::BITS).take(count) {
-            let task = &mut self.tasks[slot as usize];
+        for task in self.tasks.iter_mut().take(count) {
             (task.tag.seq, task.issued, task.taken, task.done) = (seq, 0, 0, 0);
-            self.push(slot);
         }
+        (self.order, self.len) = (IN_ORDER, count);
+        self.live = u32::MAX.unbounded_shr(u32::BITS - u32::try_from(count).unwrap_or(u32::BITS));
     }
 
     /// Notes that a task is finished with this many of its bytes, which may be all.

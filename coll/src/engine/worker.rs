@@ -112,7 +112,7 @@ impl<E: Executor> Worker for E {
         mesh.release(channel, transfer)
     }
 
-    #[inline]
+    #[inline(always)]
     unsafe fn run(&mut self, work: Work<'_>) -> Result<()> {
         let Work { bytes, elems, into, from, with, streaming, .. } = work;
         // SAFETY: the caller's promise is passed on.

@@ -18,7 +18,7 @@ pub(super) const LINE_BYTES: usize = 64;
 const TILE_BYTES: usize = 512;
 
 /// How far ahead sources are asked for. Hardware prefetchers stop at the end of each page.
-const PREFETCH_BYTES: usize = 1024;
+const PREFETCH_BYTES: usize = 768;
 
 /// Copies whole lines past the cache.
 ///
@@ -72,7 +72,7 @@ pub(super) unsafe fn copy(stream_lines: StreamLines, to: *mut u8, from: *const u
 
 /// Asks for the lines that follow `bytes` at `at` by [`PREFETCH_BYTES`]. Any address will do.
 #[inline(always)]
-fn prefetch(at: *const u8, bytes: usize) {
+pub(super) fn prefetch(at: *const u8, bytes: usize) {
     for offset in (0..bytes).step_by(LINE_BYTES) {
         let line = at.wrapping_add(PREFETCH_BYTES + offset);
         #[cfg(target_arch = "x86_64")]

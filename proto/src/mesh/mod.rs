@@ -275,6 +275,49 @@ impl Mesh {
         }
     }
 
+    /// As [`Mesh::send`], for the whole of a message of up to [`EAGER_BYTES`] on shared memory or
+    /// verbs. It is copied, and so needs no release.
+    ///
+    /// # Errors
+    ///
+    /// As there.
+    ///
+    /// # Safety
+    ///
+    /// The message must be readable host memory, and no longer than that.
+    #[inline(always)]
+    pub unsafe fn send_eager(
+        &mut self,
+        channel: Channel,
+        transfer: &Transfer<'_>,
+        mover: &mut impl Mover,
+    ) -> Result<bool> {
+        // SAFETY: the caller's promise is passed on.
+        unsafe {
+            match channel.route {
+                Route::Shm => self.shm().send_eager(channel.index, transfer, mover),
+                _ => self.verbs().send_eager(channel.index, transfer, mover),
+            }
+        }
+    }
+
+    /// As [`Mesh::recv`], for the whole of such a message.
+    ///
+    /// # Errors
+    ///
+    /// As there.
+    #[inline(always)]
+    pub fn recv_eager(
+        &mut self,
+        channel: Channel,
+        transfer: &Transfer<'_>,
+    ) -> Result<Option<*const u8>> {
+        match channel.route {
+            Route::Shm => self.shm().recv_eager(channel.index, transfer),
+            _ => self.verbs().recv_eager(channel.index, transfer),
+        }
+    }
+
     /// The position in the outgoing stream before which no source is in use. It wraps.
     ///
     /// # Errors
@@ -349,7 +392,7 @@ impl Mesh {
     /// # Errors
     ///
     /// If it was read under a lease that has been revoked, and so cannot be trusted.
-    #[inline]
+    #[inline(always)]
     pub fn release(&mut self, channel: Channel, transfer: &Transfer<'_>) -> Result<()> {
         match channel.route {
             Route::Shm => self.shm().release(channel.index),

@@ -138,6 +138,60 @@ impl ShmLink {
         Ok(sent)
     }
 
+    /// # Safety
+    ///
+    /// As for [`crate::Mesh::send_eager`].
+    #[inline(always)]
+    pub(crate) unsafe fn send_eager(
+        &mut self,
+        index: usize,
+        transfer: &Transfer<'_>,
+        mover: &mut impl Mover,
+    ) -> Result<bool> {
+        let (outbound, mut post) = self.outbound(index)?;
+        // SAFETY: the caller's promise is passed on.
+        let is_sent =
+            outbound.introduce(&mut post)? && unsafe { outbound.send_eager(transfer, mover) };
+        drop(post);
+        if is_sent {
+            self.mark_moved(index);
+        }
+        Ok(is_sent)
+    }
+
+    #[inline(always)]
+    pub(crate) fn recv_eager(
+        &mut self,
+        index: usize,
+        transfer: &Transfer<'_>,
+    ) -> Result<Option<*const u8>> {
+        match self.peek(index, transfer)? {
+            Some((inbound, bytes, Content::Copied)) if bytes == transfer.bytes => {
+                inbound.leased = false;
+                Ok(Some(inbound.ring.payload(inbound.turn, bytes)))
+            }
+            Some(_) => Err(violation("a short message is not whole in its cell")),
+            None => Ok(None),
+        }
+    }
+
+    /// The next cell of a connection, if it has come.
+    #[inline(always)]
+    fn peek(
+        &mut self,
+        index: usize,
+        transfer: &Transfer<'_>,
+    ) -> Result<Option<(&mut Inbound, u64, Content)>> {
+        if self.connections[index].inbound.is_none() {
+            self.collect()?;
+        }
+        let connection = &mut self.connections[index];
+        let Some(inbound) = &mut connection.inbound else { return Ok(None) };
+        let cell = inbound.ring.peek(inbound.turn, transfer.tag)?;
+        connection.starved = cell.is_none();
+        Ok(cell.map(|(bytes, content)| (inbound, bytes, content)))
+    }
+
     #[inline]
     pub(crate) fn released(&mut self, index: usize) -> u64 {
         self.connections[index].outbound.as_mut().map_or(0, Outbound::released)
@@ -154,14 +208,7 @@ impl ShmLink {
         offset: u64,
         writable: u64,
     ) -> Result<Option<Arrival>> {
-        if self.connections[index].inbound.is_none() {
-            self.collect()?;
-        }
-        let connection = &mut self.connections[index];
-        let Some(inbound) = &mut connection.inbound else { return Ok(None) };
-        let cell = inbound.ring.peek(inbound.turn, transfer.tag)?;
-        connection.starved = cell.is_none();
-        let Some((bytes, content)) = cell else { return Ok(None) };
+        let Some((inbound, bytes, content)) = self.peek(index, transfer)? else { return Ok(None) };
         if let Content::Gpu { region, offset: at } = content {
             return self.recv_gpu(index, transfer, (offset, writable), (region, at, bytes));
         }
@@ -217,6 +264,7 @@ impl ShmLink {
         self.connections[index].inbound.as_mut().map_or(Ok(()), Inbound::release)
     }
 
+    #[inline]
     fn mark_moved(&mut self, index: usize) {
         if !std::mem::replace(&mut self.connections[index].moved, true) {
             self.moved.push(index);

@@ -51,7 +51,7 @@ impl Outbound {
 
     /// Whether the peer has been sent the ring.
     #[inline]
-    fn introduce(&mut self, post: &mut impl Post) -> Result<bool> {
+    pub(super) fn introduce(&mut self, post: &mut impl Post) -> Result<bool> {
         if let Some(file) = &self.file {
             let addr = std::ptr::from_ref(self.ring.consumed()).addr() as u64;
             if !post(RING, [addr, 0], file.as_fd())? {
@@ -161,6 +161,30 @@ impl Outbound {
         Ok((self.turn != first).then(|| self.loans.sent(at - offset)))
     }
 
+    /// Fills one cell, if there is one.
+    ///
+    /// # Safety
+    ///
+    /// As for [`crate::Mesh::send_eager`].
+    #[inline(always)]
+    pub(super) unsafe fn send_eager(
+        &mut self,
+        transfer: &Transfer<'_>,
+        mover: &mut impl Mover,
+    ) -> bool {
+        if !self.has_room() {
+            return false;
+        }
+        let slot = self.ring.payload(self.turn, transfer.bytes);
+        // SAFETY: the caller vouches for the source, and the cell is free and has room.
+        unsafe { self.stores.fill(slot, transfer.start, to_usize(transfer.bytes), mover) };
+        self.ring.publish(self.turn, transfer.tag, transfer.bytes, Content::Copied);
+        self.turn = self.turn.wrapping_add(1);
+        self.loans.push(transfer.bytes, None);
+        true
+    }
+
+    #[inline]
     fn has_room(&mut self) -> bool {
         if self.turn.wrapping_sub(self.consumed) >= CELLS {
             self.consumed = self.ring.consumed().load(Ordering::Acquire);

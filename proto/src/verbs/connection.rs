@@ -99,7 +99,7 @@ impl Connection {
     }
 
     /// Writes part of the outbox to the same place in the peer's inbox.
-    #[inline]
+    #[inline(always)]
     fn announce(&mut self, notice: Notice, offset: usize, bytes: usize) -> Result<()> {
         self.incoming.eager_reported = self.incoming.eager_consumed;
         let addr = self.peer_inbox.addr.wrapping_add(offset as u64);
@@ -112,7 +112,7 @@ impl Connection {
         };
         // SAFETY: this part of the outbox is rewritten only after a credit or a filled grant has
         // shown that the peer received it.
-        unsafe { self.paths[0].post(&[write], false) }
+        unsafe { self.paths[0].post_one(&write, false) }
     }
 
     /// Takes in a successful completion.
@@ -175,15 +175,20 @@ impl Connection {
     fn return_credit(&mut self) -> Result<()> {
         let unreported = self.incoming.eager_consumed.wrapping_sub(self.incoming.eager_reported);
         if unreported >= EAGER_SLOTS / 2 && self.paths[0].room() > 0 {
-            self.announce(Notice::Credit, 0, 0)?;
+            self.send_credit()?;
         }
         Ok(())
+    }
+
+    #[inline(never)]
+    fn send_credit(&mut self) -> Result<()> {
+        self.announce(Notice::Credit, 0, 0)
     }
 
     /// # Safety
     ///
     /// As for [`crate::Mesh::send`].
-    #[inline]
+    #[inline(always)]
     pub(super) unsafe fn send_eager(
         &mut self,
         transfer: &Transfer<'_>,
@@ -357,6 +362,14 @@ impl Connection {
                 data: slot.map(|slot| pool.slot(slot).cast_const()),
             }));
         }
+        Ok(self
+            .peek_eager(transfer)?
+            .map(|data| Arrival { bytes: transfer.bytes, data: Some(data) }))
+    }
+
+    #[inline(always)]
+    pub(super) fn peek_eager(&self, transfer: &Transfer<'_>) -> Result<Option<*const u8>> {
+        let incoming = &self.incoming;
         let Some(tag) = self.next_tag() else { return Ok(None) };
         transfer.tag.expect(tag)?;
         let slot = self.inbox(eager_offset(incoming.eager_consumed));
@@ -364,10 +377,7 @@ impl Connection {
         if u64::from(bytes) != transfer.bytes {
             return Err(violation("a message has the wrong length"));
         }
-        Ok(Some(Arrival {
-            bytes: transfer.bytes,
-            data: Some(slot.wrapping_add(EAGER_HEADER_BYTES)),
-        }))
+        Ok(Some(slot.wrapping_add(EAGER_HEADER_BYTES)))
     }
 
     /// The tag of the oldest eager message that has not been consumed.
@@ -415,7 +425,7 @@ impl Connection {
         };
         for path in self.paths.iter_mut().filter(|path| path.has_unwatched() && path.room() > 0) {
             // SAFETY: the write has no source.
-            unsafe { path.post(&[marker], true)? };
+            unsafe { path.post_one(&marker, true)? };
         }
         Ok(self.paths.iter().all(Path::is_drained))
     }

@@ -66,10 +66,12 @@ struct Offer {
 
 impl End {
     /// The answer when nothing can be done just now.
+    #[inline]
     fn blocked<T>(&self) -> Result<Option<T>> {
         self.fault.clone().map_or(Ok(None), Err)
     }
 
+    #[inline]
     fn sendable(&mut self) -> Option<&mut Connection> {
         match &mut self.state {
             State::Connected(connection) if connection.ready && self.fault.is_none() => {
@@ -227,6 +229,36 @@ impl VerbsLink {
                 false => connection.send_granted(transfer, offset, ready, &mut self.pool, mover),
             }
         }
+    }
+
+    /// # Safety
+    ///
+    /// As for [`crate::Mesh::send_eager`].
+    #[inline(always)]
+    pub(crate) unsafe fn send_eager(
+        &mut self,
+        index: usize,
+        transfer: &Transfer<'_>,
+        mover: &mut impl Mover,
+    ) -> Result<bool> {
+        let end = &mut self.ends[index];
+        let sent = match end.sendable() {
+            // SAFETY: the caller's promise is passed on.
+            Some(connection) => unsafe { connection.send_eager(transfer, transfer.bytes, mover) },
+            None => end.blocked(),
+        };
+        Ok(sent?.is_some())
+    }
+
+    #[inline(always)]
+    pub(crate) fn recv_eager(
+        &self,
+        index: usize,
+        transfer: &Transfer<'_>,
+    ) -> Result<Option<*const u8>> {
+        let end = &self.ends[index];
+        let State::Connected(connection) = &end.state else { return end.blocked() };
+        connection.peek_eager(transfer)?.map_or_else(|| end.blocked(), |data| Ok(Some(data)))
     }
 
     #[inline]

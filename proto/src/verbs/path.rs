@@ -121,13 +121,8 @@ impl Path {
     #[inline]
     pub(super) unsafe fn post(&mut self, writes: &[Write], watched: bool) -> Result<()> {
         let mut request = |write, last| self.request(write, watched && last);
-        if let [write] = writes {
-            let request = request(write, true);
-            // SAFETY: the caller vouches for the source.
-            return unsafe { self.qp.post_send(&[request]) }.map_err(Into::into);
-        }
         let Some(first) = writes.first() else { return Ok(()) };
-        let mut batch = [request(first, false); SEND_BATCH];
+        let mut batch = [request(first, writes.len() == 1); SEND_BATCH];
         for (at, write) in writes.iter().enumerate().skip(1) {
             batch[at] = request(write, at + 1 == writes.len());
         }
@@ -135,7 +130,19 @@ impl Path {
         unsafe { self.qp.post_send(&batch[..writes.len()]) }.map_err(Into::into)
     }
 
-    #[inline]
+    /// The same for one write, which then costs no loop.
+    ///
+    /// # Safety
+    ///
+    /// As for `post`.
+    #[inline(always)]
+    pub(super) unsafe fn post_one(&mut self, write: &Write, watched: bool) -> Result<()> {
+        let request = self.request(write, watched);
+        // SAFETY: the caller vouches for the source.
+        unsafe { self.qp.post_send(&[request]) }.map_err(Into::into)
+    }
+
+    #[inline(always)]
     fn request<'a>(&mut self, write: &'a Write, watched: bool) -> SendRequest<'a> {
         self.posted = self.posted.wrapping_add(1);
         let mut flags = SendFlags::empty();
