@@ -7,18 +7,30 @@ use crate::Transport;
 use crate::schedule::{LinkCost, Topology};
 
 // The costs must be the same on every rank, so they are typical ones and not measured here.
-const SHM_COST: LinkCost =
-    LinkCost { latency_ns: 150.0, message_ns: 50.0, bytes_per_ns: 10.0, eager_bytes: u64::MAX };
+const SHM_COST: LinkCost = LinkCost {
+    latency_ns: 150.0,
+    message_ns: 50.0,
+    bytes_per_ns: 10.0,
+    eager_bytes: u64::MAX,
+    is_driven_by_cpu: true,
+};
 const TCP_COST: LinkCost = LinkCost {
     latency_ns: 20_000.0,
     message_ns: 4000.0,
     bytes_per_ns: 1.25,
     eager_bytes: u64::MAX,
+    is_driven_by_cpu: true,
 };
 
 fn verbs_cost(gbps: u32) -> LinkCost {
     let bytes_per_ns = f64::from(gbps.max(1)) / 8.0;
-    LinkCost { latency_ns: 1000.0, message_ns: 100.0, bytes_per_ns, eager_bytes: EAGER_BYTES }
+    LinkCost {
+        latency_ns: 1000.0,
+        message_ns: 100.0,
+        bytes_per_ns,
+        eager_bytes: EAGER_BYTES,
+        is_driven_by_cpu: false,
+    }
 }
 
 /// How a job's ranks are connected.

@@ -22,6 +22,13 @@ const CHUNK_BYTES: f64 = 65536.0;
 /// How much longer bytes take when they go beyond a neighbour, or outgrow the cache on their way.
 const SCATTERED: f64 = 1.05;
 
+/// The rate at which a core reduces what it has just taken from a socket, and stores the result.
+const SOCKET_REDUCE_BYTES_PER_NS: f64 = 4.0;
+/// A gathered vector of this size does not stay in a typical cache.
+const CACHE_BYTES: f64 = (4 << 20) as f64;
+/// How much less time its bytes then take if none is forwarded, and so all can bypass the cache.
+const STREAMED: f64 = 0.8;
+
 /// A group of ranks that all send at once over one kind of link.
 #[derive(Clone, Copy)]
 struct Net {
@@ -206,6 +213,23 @@ pub(super) fn estimate(
     bytes: u64,
     wide: bool,
 ) -> f64 {
+    // Recursive doubling reduces the whole vector in each round, and the others under once in all.
+    let ranks = f64::from(topology.size());
+    let is_exposed =
+        algorithm == RecursiveDoubling && topology.nodes() > 1 && topology.remote.is_driven_by_cpu;
+    let surplus =
+        if is_exposed { f64::from(topology.size().ilog2()) - 1.0 + 1.0 / ranks } else { 0.0 };
+    transfers(topology, algorithm, collective, bytes, wide)
+        + surplus * bytes as f64 / SOCKET_REDUCE_BYTES_PER_NS
+}
+
+fn transfers(
+    topology: &Topology,
+    algorithm: Algorithm,
+    collective: Collective,
+    bytes: u64,
+    wide: bool,
+) -> f64 {
     let widening = if wide { 2.0 } else { 1.0 };
     let (flat, ring) = (Net::flat(topology, widening), Net::ring(topology, widening));
     let piece = piece_elems(algorithm, topology, SCRATCH_BYTES);
@@ -264,6 +288,9 @@ pub(super) fn estimate(
         (OneShot, AllReduce) => in_passes(1.0, &|bytes| flat.direct(bytes, true)),
         (OneShot, Broadcast) => flat.barrier().max(flat.direct(bytes, false)),
         (OneShot, Gather | Scatter) => flat.barrier().max(flat.direct(bytes / ranks, false)),
+        (OneShot, AllGather | AllGatherV) if bytes >= CACHE_BYTES && ranks > 2.0 => {
+            STREAMED * in_passes(ranks, &|bytes| flat.direct(bytes / ranks, false))
+        }
         (OneShot, _) => in_passes(ranks, &|bytes| flat.direct(bytes / ranks, reduced)),
         (TwoShot, _) => in_passes(ranks, &|bytes| {
             flat.direct(bytes / ranks, true) + flat.direct(bytes / ranks, false)

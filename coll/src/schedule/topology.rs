@@ -13,6 +13,8 @@ pub(crate) struct LinkCost {
     pub(crate) bytes_per_ns: f64,
     /// A longer message pays one more latency for its grant.
     pub(crate) eager_bytes: u64,
+    /// The core that reduces also moves the bytes, so the two do not overlap.
+    pub(crate) is_driven_by_cpu: bool,
 }
 
 /// The placement of a group, the same on each of its ranks.

@@ -7,10 +7,20 @@ use crate::schedule::{
     Algorithm, Layout, LinkCost, SCRATCH_BYTES, Schedule, Shape, Step, Topology,
 };
 
-pub(super) const SHARED_MEMORY: LinkCost =
-    LinkCost { latency_ns: 150.0, message_ns: 30.0, bytes_per_ns: 10.0, eager_bytes: 8192 };
-pub(super) const FABRIC: LinkCost =
-    LinkCost { latency_ns: 1000.0, message_ns: 100.0, bytes_per_ns: 50.0, eager_bytes: 4096 };
+pub(super) const SHARED_MEMORY: LinkCost = LinkCost {
+    latency_ns: 150.0,
+    message_ns: 30.0,
+    bytes_per_ns: 10.0,
+    eager_bytes: 8192,
+    is_driven_by_cpu: false,
+};
+pub(super) const FABRIC: LinkCost = LinkCost {
+    latency_ns: 1000.0,
+    message_ns: 100.0,
+    bytes_per_ns: 50.0,
+    eager_bytes: 4096,
+    is_driven_by_cpu: false,
+};
 
 pub(super) fn topology(node_of: impl IntoIterator<Item = u32>) -> Arc<Topology> {
     Arc::new(Topology::new(&Vec::from_iter(node_of), SHARED_MEMORY, FABRIC))
