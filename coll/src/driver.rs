@@ -214,6 +214,9 @@ impl Driver {
             if let Err(error) = self.rank.mesh.sleep(bell, most) {
                 self.rank.handle_local_error(error);
             }
+        } else {
+            // A group of one can wait only for its GPU.
+            std::thread::sleep(most.min(GPU_POLL));
         }
         self.rank.mesh.disarm();
     }

@@ -183,6 +183,11 @@ impl Device {
         &self.context.pci_address
     }
 
+    /// The limit of every wait for the device.
+    pub fn timeout(&self) -> Duration {
+        self.timeout
+    }
+
     /// What the device can do for a NIC.
     pub fn capabilities(&self) -> Capabilities {
         self.capabilities

@@ -11,7 +11,7 @@ use cudarc::driver::sys::{
 
 use crate::driver::call;
 use crate::memory::size;
-use crate::{Allocation, Device, Error, Result};
+use crate::{Device, Result};
 
 /// Who is to see what a NIC has written to a device's memory.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -88,7 +88,7 @@ impl Device {
         } else if !can.dma_buf {
             "the GPU's driver has no dma-buf, which needs the open kernel modules".into()
         } else {
-            match self.dma_buf(&allocation, address, bytes) {
+            match self.dma_buf(address, bytes) {
                 Ok(export) => return Ok(export),
                 Err(error) => error.to_string(),
             }
@@ -101,14 +101,11 @@ impl Device {
         })
     }
 
-    fn dma_buf(&self, allocation: &Allocation, address: u64, bytes: u64) -> Result<Export> {
+    fn dma_buf(&self, address: u64, bytes: u64) -> Result<Export> {
         // SAFETY: `sysconf` has no requirements.
         let page_bytes = unsafe { libc::sysconf(libc::_SC_PAGESIZE) }.unsigned_abs();
         let offset = address % page_bytes;
         let (start, span) = (address - offset, (offset + bytes).next_multiple_of(page_bytes));
-        if !allocation.contains(start, span) {
-            return Err(Error::Invalid("the range shares a page with another allocation".into()));
-        }
         let (_current, span, mut fd) = (self.enter()?, size(span)?, -1 as c_int);
         let (out, kind) = ((&raw mut fd).cast(), CU_MEM_RANGE_HANDLE_TYPE_DMA_BUF_FD);
         // SAFETY: on success the driver has stored a new descriptor, which is ours to close.

@@ -151,6 +151,16 @@ impl Mapping {
     pub fn bytes(&self) -> u64 {
         self.bytes
     }
+
+    /// Unmaps the memory however long that takes, whereas a drop gives up at the deadline.
+    pub fn close(mut self) {
+        if let Some(device) = self.opened_on.take()
+            && let Ok(_current) = device.enter()
+        {
+            // SAFETY: this undoes one successful open. If it fails, the context is lost.
+            unsafe { (device.driver().cuIpcCloseMemHandle)(self.base) };
+        }
+    }
 }
 
 impl Drop for Mapping {

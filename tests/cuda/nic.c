@@ -24,8 +24,12 @@ static bool is_exportable(const struct allocation *a) {
 int cuMemGetHandleForAddressRange(int *fd, uint64_t base, size_t bytes, int type, uint64_t flags) {
     ENTER();
     if (!values.dma_buf) return misuse(NOT_SUPPORTED, "a dma-buf on a device that has none");
-    struct allocation *a = find(base, bytes);
-    if (type != 1 || flags || !bytes || (base | bytes) % (uint64_t)sysconf(_SC_PAGESIZE))
+    // The first and the last page may reach past the allocation.
+    uint64_t page = (uint64_t)sysconf(_SC_PAGESIZE);
+    struct allocation *a = find(base + page - 1, 1);
+    if (!a) a = find(base, 1);
+    if (a && base + bytes >= a->base + a->bytes + page) a = NULL;
+    if (type != 1 || flags || !bytes || (base | bytes) % page)
         return misuse(INVALID_VALUE, "a dma-buf of other than whole pages");
     if (!is_exportable(a) || a->device != current_device())
         return misuse(INVALID_VALUE, "a dma-buf of memory that is not fit for a NIC");

@@ -14,8 +14,6 @@ use crate::{Framework, gpu_of};
 
 const GUARD: u8 = 0xa5;
 const GUARD_BYTES: usize = 128;
-/// A dma-buf covers whole pages, which must lie in its allocation.
-const PAGE_BYTES: usize = 64 << 10;
 
 /// Where an array lives.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -93,7 +91,7 @@ impl Storage {
         let _buffer = (kind == Kind::GpuBuffer).then(|| comm.alloc_device(gpu, bytes).unwrap());
         let address = match &_buffer {
             Some(buffer) => buffer.address(),
-            None => framework.alloc(bytes + 2 * PAGE_BYTES) + PAGE_BYTES as u64,
+            None => framework.alloc(bytes),
         };
         // SAFETY: the memory outlives the region, and is freed only once the GPU is idle.
         let region = unsafe {

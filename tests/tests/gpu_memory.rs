@@ -46,6 +46,24 @@ fn nics_use_gpu_memory_in_place() {
 }
 
 #[test]
+#[ignore = "needs a GPU and a NIC with GPUDirect RDMA"]
+fn real_nics_use_gpu_memory_in_place() {
+    Rig::Verbs.job(2).on(Gpu::Real).run(|mut comm| {
+        assert_eq!(exercise(&mut comm), 0, "{:?}", comm.summary().gpu);
+    });
+}
+
+#[test]
+fn without_gpu_direct_everything_goes_through_the_host() {
+    Rig::Shm.job(2).on(Gpu::Staged).launch(|mut start| {
+        start.config.gpu_direct = start.config.rank == 0;
+        let mut comm = start.connect().unwrap();
+        assert_eq!(exercise(&mut comm), 2 * comm.stats().sent_bytes);
+        assert_way(&comm, ["a neighbour cannot map", "RINGSPAN_GPU_DIRECT is 0"][comm.rank()]);
+    });
+}
+
+#[test]
 fn a_gpu_that_no_nic_reaches_is_staged_and_says_why() {
     Rig::SimulatedRoce.job(3).on(Gpu::Staged).run(|mut comm| {
         assert_eq!(exercise(&mut comm), 2 * comm.stats().sent_bytes);

@@ -69,8 +69,8 @@ pub struct Config {
     /// `RINGSPAN_GPU`: the GPU that this rank will use, so that it gets the NICs nearest to that. By
     /// default the one whose context is current on the thread, if any. It needs the `cuda` feature.
     pub gpu: Option<usize>,
-    /// `RINGSPAN_GPU_DIRECT`: let NICs use GPU memory where they can, as by default. Turn it off where
-    /// an IOMMU or PCIe access control makes that slow or breaks it.
+    /// `RINGSPAN_GPU_DIRECT`: let NICs and other GPUs use GPU memory where they can, as by default. Turn
+    /// it off where an IOMMU or PCIe access control makes that slow or breaks it.
     pub gpu_direct: bool,
     /// Protect registered memory from `fork` on kernels that need it. This affects every user of
     /// libibverbs in the process, so only [`Config::from_env`] turns it on.

@@ -1,24 +1,32 @@
 //! Lists GPU memory as a region, which NICs and neighbours can then be given.
 
 use std::sync::Arc;
+use std::time::Duration;
 
-use ringspan_gdr::{Device, DeviceMemory, Routes};
+use ringspan_gdr::{Device, DeviceMemory, Mapping, Routes};
 use ringspan_proto::limits::to_usize;
 use ringspan_proto::memory::{Export, GpuMemory, Listed, Mapper, Region};
 
 use super::pointer;
+
+/// Memory of our own can be freed later, so its drop need not wait long for neighbours.
+const OWN_PATIENCE: Duration = Duration::from_secs(2);
 
 struct Range {
     device: Device,
     start: u64,
     bytes: u64,
     allocation: u64,
-    _owned: Option<DeviceMemory>,
+    owned: Option<DeviceMemory>,
 }
 
 impl GpuMemory for Range {
     fn allocation(&self) -> u64 {
         self.allocation
+    }
+
+    fn patience(&self) -> Duration {
+        if self.owned.is_some() { OWN_PATIENCE } else { self.device.timeout() }
     }
 
     fn export(&self) -> Result<Export, String> {
@@ -51,20 +59,34 @@ pub(super) unsafe fn list(
     device: &Device,
     start: u64,
     bytes: u64,
-    _owned: Option<DeviceMemory>,
+    owned: Option<DeviceMemory>,
 ) -> ringspan_gdr::Result<(Listed, u64)> {
     let found = device.locate(start)?.filter(|found| found.contains(start, bytes));
     let refusal = || format!("{bytes} bytes at {start:#x} are not in one allocation of a GPU");
     let allocation = found.ok_or_else(|| ringspan_gdr::Error::Invalid(refusal()))?.buffer_id;
-    let range = Arc::new(Range { device: device.clone(), start, bytes, allocation, _owned });
+    let range = Arc::new(Range { device: device.clone(), start, bytes, allocation, owned });
     // SAFETY: the caller's promise is passed on.
     Ok((unsafe { Region::on_gpu(pointer(start), to_usize(bytes), range) }, allocation))
+}
+
+/// Its owner is told that it may free the memory once this has been dropped.
+struct Mapped(Option<Mapping>);
+
+impl Drop for Mapped {
+    fn drop(&mut self) {
+        if let Some(mapping) = self.0.take() {
+            mapping.close();
+        }
+    }
 }
 
 pub(super) fn mapper(device: Device) -> Mapper {
     Box::new(move |handle| {
         let handle = handle.try_into().map_err(|_| "its handle has the wrong length".to_owned())?;
         let mapping = device.map(handle).map_err(|error| error.to_string())?;
-        Ok((mapping.address()..mapping.address() + mapping.bytes(), Box::new(mapping)))
+        Ok((
+            mapping.address()..mapping.address() + mapping.bytes(),
+            Box::new(Mapped(Some(mapping))),
+        ))
     })
 }

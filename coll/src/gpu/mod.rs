@@ -31,6 +31,9 @@ use crate::{Config, Error, Op, Result};
 /// How long a failing call waits for its own work, which takes milliseconds on a GPU that runs.
 const QUIESCE_TIME: Duration = Duration::from_secs(10);
 
+/// Memory outlives changes of the timeout, so a wait to allocate, map or free it is never longer.
+const DRIVER_TIME: Duration = Duration::from_secs(600);
+
 /// A communicator's GPU, from its first call on one.
 pub(crate) struct Gpu {
     device: Device,
@@ -86,7 +89,7 @@ pub(crate) fn pci_address(config: &Config) -> Result<Option<String>> {
 fn open(gpu: usize, timeout: Duration) -> Result<Device> {
     let ordinal =
         u32::try_from(gpu).map_err(|_| Error::system(format!("there is no GPU {gpu}")))?;
-    Device::open(ordinal, timeout).map_err(Error::system)
+    Device::open(ordinal, timeout.min(DRIVER_TIME)).map_err(Error::system)
 }
 
 impl Gpu {
@@ -109,7 +112,7 @@ impl Gpu {
                 let ordinal =
                     Device::holding(address(span.start))?.ok_or_else(|| not_on_a_gpu(span))?;
                 gpu.insert(Box::new(Gpu::new(
-                    Device::open(ordinal, settings.timeout)?,
+                    Device::open(ordinal, settings.timeout.min(DRIVER_TIME))?,
                     settings,
                     mesh,
                 )?))
@@ -124,8 +127,7 @@ impl Gpu {
                 gpu.workspace.is_direct(),
             ))
         };
-        (memories.input, memories.output) = (resolve(call.input)?, resolve(call.output)?);
-        memories.scratch = gpu.workspace.memory.clone();
+        let resolved = (resolve(call.input)?, resolve(call.output)?);
         gpu.reduction = call.reduction.and_then(|_| reduction(call, seat));
         let [input, output] = call.streams;
         let mut gate = None;
@@ -133,7 +135,8 @@ impl Gpu {
             // SAFETY: the caller vouches for the stream.
             gate = Some(unsafe { gpu.queue.after(std::ptr::with_exposed_provenance_mut(stream))? });
         }
-        gpu.gate = gate;
+        (gpu.gate, (memories.input, memories.output)) = (gate, resolved);
+        memories.scratch = gpu.workspace.memory.clone();
         Ok(())
     }
 
@@ -161,16 +164,17 @@ impl Gpu {
     fn locate(&self, span: Span) -> std::result::Result<u64, Refusal> {
         let (start, bytes, ours) = (address(span.start), span.bytes, self.device.ordinal());
         let found = self.device.locate(start)?.ok_or_else(|| not_on_a_gpu(span))?;
-        // Managed memory belongs to no one GPU, and mapped memory may be several allocations in a row.
+        // Managed memory belongs to no one GPU, and the range of mapped memory is only reserved.
         if found.device != ours && found.origin != Origin::Managed {
             return Err(Refusal::Argument(format!(
                 "the memory is on GPU {}, but this communicator works on GPU {ours}; make one for each",
                 found.device
             )));
         }
-        let is_whole = found.contains(start, bytes)
-            || found.origin == Origin::Other
-                && self.device.locate(start.saturating_add(bytes - 1))?.is_some();
+        let is_whole = match found.origin {
+            Origin::Other => self.device.locate(start.saturating_add(bytes - 1))?.is_some(),
+            _ => found.contains(start, bytes),
+        };
         if !is_whole {
             return Err(Refusal::Argument(format!(
                 "{bytes} bytes at {start:#x} reach past their allocation of {} bytes at {:#x}",
@@ -191,7 +195,7 @@ impl Gpu {
 
     /// The GPU, and how each kind of link reaches it.
     pub(crate) fn describe(&self, mesh: &Mesh) -> String {
-        let neighbours = match mesh.why_unmapped() {
+        let neighbours = match self.workspace.why_unshared.or(mesh.why_unmapped()) {
             _ if !mesh.shares_memory() => String::new(),
             Some(why) => format!("; neighbours through the host ({why})"),
             None => "; neighbours through CUDA IPC".to_owned(),

@@ -200,13 +200,15 @@ impl Communicator {
     ///
     /// # Safety
     ///
-    /// The `bytes` at `address` must stay allocated until the region has been dropped.
+    /// The `bytes` at `address` must stay allocated until the region has been dropped. That waits
+    /// for neighbours to unmap them, for up to the timeout. If one has stopped answering by then, a
+    /// warning is logged, and CUDA forbids freeing them until that process has ended.
     pub unsafe fn register_device(&self, address: u64, bytes: usize) -> Result<Region> {
         self.driver.check_process()?;
         let refusal = |reason| Error::Argument { call: "register_device", reason };
         let gpu = Device::holding(address).map_err(Error::system)?;
         let gpu = gpu.ok_or_else(|| refusal(format!("{address:#x} is not in GPU memory")))?;
-        let device = Device::open(gpu, self.config.timeout).map_err(Error::system)?;
+        let device = open(gpu as usize, self.config.timeout)?;
         // SAFETY: the caller's promise is passed on.
         match unsafe { memory::list(&device, address, bytes as u64, None) } {
             Ok((region, _)) => Ok(Region(region)),

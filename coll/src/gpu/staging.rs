@@ -134,7 +134,10 @@ impl Gpu {
                 true => (own, Way::InPlace),
                 false => (&self.workspace.memory, Way::Through(Side::Gpu)),
             };
-            let answer = mesh.takes_gpu(send.channel, &Transfer { memory, ..send.transfer })?;
+            let answer = match (send.channel.route(), self.workspace.why_unshared) {
+                (Route::Shm, Some(_)) => Some(false),
+                _ => mesh.takes_gpu(send.channel, &Transfer { memory, ..send.transfer })?,
+            };
             *way = answer.map(|takes| if takes { if_taken } else { Way::Through(Side::Host) });
         }
         Ok(*way)

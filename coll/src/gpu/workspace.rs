@@ -29,6 +29,8 @@ pub(super) struct Workspace {
     pub(super) inbound: Vec<u64>,
     /// Who must see a NIC's writes, if NICs reach the GPU's memory.
     pub(super) scope: Option<Scope>,
+    /// Why no neighbour is read in place, if that is known beforehand.
+    pub(super) why_unshared: Option<&'static str>,
     /// The way between nodes, as the end of a description.
     pub(super) route: String,
 }
@@ -87,7 +89,16 @@ impl Workspace {
         };
         // SAFETY: these slots have no other use, and a rank's mesh is dropped before its engine.
         unsafe { mesh.set_landing(landing, start) };
-        mesh.set_mapper(memory::mapper(device.clone()));
+        if direct {
+            mesh.set_mapper(memory::mapper(device.clone()));
+        }
+        let why_unshared = match () {
+            () if !direct => obstacle,
+            () if mesh.shares_memory() && !memory.is_shared() => {
+                Some("the driver has no IPC handles")
+            }
+            () => None,
+        };
         let first_inbound = host.pages.address() + OUTBOUND_BYTES;
         Ok(Workspace {
             inbound: (0..INBOUND_SLOTS).map(|nth| first_inbound + nth * HOST_CHUNK_BYTES).collect(),
@@ -96,6 +107,7 @@ impl Workspace {
             region,
             host,
             _host_landing: host_landing,
+            why_unshared,
             route,
         })
     }

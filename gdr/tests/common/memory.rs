@@ -78,7 +78,7 @@ pub(crate) fn export_gives_a_route_or_a_reason(rig: &mut Rig) {
     println!("{:?}: {can:?}, {best:?}, {:?}", rig.device, Routes::detect(true));
     match best {
         Export::DmaBuf { offset, .. } => assert!(reachable && can.dma_buf && offset == 77),
-        Export::PeerMemory { .. } => assert!(reachable && !can.dma_buf),
+        Export::PeerMemory { .. } => assert!(reachable),
         Export::Unavailable { .. } => assert!(!reachable),
     }
     let none = export(Routes { dma_buf: false, peer_memory: false });

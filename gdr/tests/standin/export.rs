@@ -105,7 +105,7 @@ fn only_ordinary_memory_of_another_allocator_is_given_out() {
     let at = foreign(1 << 18, Kind::Ordinary);
     assert!(matches!(device.export(at + 70_000, 64, ALL_ROUTES), Ok(Export::DmaBuf { .. })));
     // The allocation starts in the middle of a page.
-    assert!(matches!(device.export(at, 64, ALL_ROUTES), Ok(Export::PeerMemory { .. })));
+    assert!(matches!(device.export(at, 64, ALL_ROUTES), Ok(Export::DmaBuf { offset: 256, .. })));
 }
 
 #[test]

@@ -21,15 +21,20 @@ use nix::poll::{PollFd, PollFlags, ppoll};
 use nix::sys::socket::{self, MsgFlags};
 use parking_lot::Mutex;
 
-/// How long a drop waits for neighbours, and how much longer a thread does on its behalf.
-const RECALL_TIME: Duration = Duration::from_secs(2);
+/// How long a thread waits for neighbours, once the drop of their memory has given up.
 const LATE_RECALL_TIME: Duration = Duration::from_secs(3600);
+/// How long the end of a connection waits for its mappings to go, which a busy GPU can hold up.
+const UNMAP_TIME: Duration = Duration::from_secs(1);
+const POLL_TIME: Duration = Duration::from_micros(200);
 const HANDLE_BYTES: usize = 256;
 
 /// A range of a GPU's memory. If this owns the range, dropping it frees it. Errors are reasons.
 pub trait GpuMemory: Send + Sync {
     /// Tells the allocation from any other that has had its address.
     fn allocation(&self) -> u64;
+
+    /// How long dropping its region waits for neighbours to unmap it.
+    fn patience(&self) -> Duration;
 
     /// Prepares the range for a NIC.
     ///
@@ -55,6 +60,7 @@ pub enum Export {
 }
 
 /// Maps a neighbour's GPU memory, at the addresses that it returns, until the box is dropped.
+/// That happens on a thread of its own, and may take any time.
 pub type Mapper = Box<dyn Fn(&[u8]) -> Result<(Range<u64>, Box<dyn Send + Sync>), String> + Send>;
 
 /// The owner's side of some GPU memory.
@@ -90,7 +96,7 @@ impl Drop for Owner {
     fn drop(&mut self) {
         let mut leases = std::mem::take(self.leases.get_mut());
         leases.retain(|lease| lease.shutdown(Shutdown::Write).is_ok() && peek(lease) == Ok(1));
-        let deadline = Instant::now() + RECALL_TIME;
+        let deadline = Instant::now() + self.memory.patience();
         leases.retain(|lease| !has_ended(lease, deadline));
         if leases.is_empty() {
             return;
@@ -176,11 +182,28 @@ impl Tenant {
         let import = Arc::new(Import { range, _mapping, lease });
         self.import = Arc::downgrade(&import);
         // This sleeps for as long as the mapping is wanted, and either side can wake it.
-        let keep = move || _ = (&import.lease.0).read_exact(&mut [0]);
+        let keep = move || {
+            let _ = (&import.lease.0).read_exact(&mut [0]);
+            let mut import = import;
+            // A chunk that is being read has a reference too, until its call ends.
+            while let Err(shared) = Arc::try_unwrap(import) {
+                import = shared;
+                std::thread::sleep(POLL_TIME);
+            }
+        };
         let keeper =
             thread().spawn(keep).map_err(|error| format!("cannot start a thread: {error}"))?;
         self.keeper = Some(keeper);
         Ok(())
+    }
+
+    /// Drops tenants, and gives their mappings a moment to go, in case the process then exits.
+    pub(crate) fn evict(tenants: impl Iterator<Item = Tenant>) {
+        let keepers: Vec<_> = tenants.filter_map(|mut tenant| tenant.keeper.take()).collect();
+        let start = Instant::now();
+        while !keepers.iter().all(JoinHandle::is_finished) && start.elapsed() < UNMAP_TIME {
+            std::thread::sleep(POLL_TIME);
+        }
     }
 }
 
@@ -189,8 +212,6 @@ impl Drop for Tenant {
         if let Some(import) = self.import() {
             let _ = import.lease.0.shutdown(Shutdown::Read);
         }
-        // A process must not exit in the middle of an unmapping, which has its own deadline.
-        self.keeper.take().map(JoinHandle::join);
     }
 }
 
@@ -211,6 +232,10 @@ mod tests {
     impl GpuMemory for Noted {
         fn allocation(&self) -> u64 {
             1
+        }
+
+        fn patience(&self) -> Duration {
+            Duration::from_secs(60)
         }
 
         fn export(&self) -> Result<Export, String> {

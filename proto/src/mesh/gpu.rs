@@ -58,9 +58,9 @@ impl Mesh {
         self.nics().next().map(|nic| region.route(&nic.domain))
     }
 
-    /// Why a neighbour's GPU memory could not be mapped, if that has happened.
+    /// Why GPU memory could not be mapped, here or by a neighbour, if that has happened.
     pub fn why_unmapped(&self) -> Option<&str> {
-        self.shm.as_ref()?.unmapped.as_deref()
+        self.shm.as_ref()?.why_unmapped()
     }
 
     /// Whether the link can send this message straight from GPU memory, or `None` until the peer has

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
 use super::ShmLink;
-use super::ring::{NO, YES};
+use super::ring::{CANNOT, NO, YES};
 use crate::error::violation;
 use crate::limits::to_usize;
 use crate::link::check_chunk;
@@ -67,10 +67,23 @@ impl ShmLink {
             tracing::warn!("a neighbour's GPU memory will be copied through the host: {why}");
             self.unmapped = Some(why);
         }
-        let answer = if mapper.is_some() && tenant.import().is_some() { YES } else { NO };
+        let answer = match tenant.import() {
+            _ if !transfer.memory.on_gpu => NO,
+            Some(_) => YES,
+            None => CANNOT,
+        };
         inbound.ring.flags().answer.store(answer, Ordering::Release);
         (inbound.leased, connection.starved) = (false, true);
         self.release(index)
+    }
+
+    /// As [`crate::Mesh::why_unmapped`].
+    pub(crate) fn why_unmapped(&self) -> Option<&str> {
+        let is_refused =
+            self.connections.iter().flat_map(|it| &it.outbound).any(|it| it.is_unreachable);
+        self.unmapped
+            .as_deref()
+            .or(is_refused.then_some("a neighbour cannot map this GPU's memory"))
     }
 
     pub(crate) fn hold(&mut self, index: usize) -> Option<Arc<Import>> {

@@ -148,6 +148,16 @@ impl Inbound {
     }
 }
 
+impl Drop for Inbound {
+    fn drop(&mut self) {
+        self.import = None;
+        Tenant::evict(self.shares.drain(..).filter_map(|(_, share)| match share {
+            Share::Gpu(tenant) => Some(tenant),
+            Share::Host(_) => None,
+        }));
+    }
+}
+
 /// A sender lends its own address space only once a read of it has worked, so a refusal is news.
 #[cold]
 fn cannot_pull(error: std::io::Error) -> Error {

@@ -50,7 +50,7 @@ pub(crate) struct ShmLink {
     bounce: Vec<u8>,
     pub(crate) mapper: Option<Mapper>,
     /// Why the mapper first failed.
-    pub(crate) unmapped: Option<String>,
+    unmapped: Option<String>,
 }
 
 struct Connection {

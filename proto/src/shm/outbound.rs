@@ -5,7 +5,7 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::atomic::Ordering;
 
 use super::mailbox::{LEASE, RING, SHARE};
-use super::ring::{Content, Ring, YES};
+use super::ring::{CANNOT, Content, Ring, YES};
 use super::stores::Stores;
 use crate::error::During;
 use crate::limits::shm::{CELLS, LEND_BYTES, PULL_BYTES, SHARES, SLOT_BYTES};
@@ -27,6 +27,8 @@ pub(super) struct Outbound {
     stores: Stores,
     /// A question about GPU memory is in the ring, or its answer has not been read.
     is_asking: bool,
+    /// The peer has answered that its GPU cannot read ours.
+    pub(super) is_unreachable: bool,
 }
 
 /// Sends the peer a letter, if there is room for one.
@@ -46,6 +48,7 @@ impl Outbound {
             shares: VecDeque::with_capacity(SHARES),
             stores: Stores::default(),
             is_asking: false,
+            is_unreachable: false,
         })
     }
 
@@ -71,6 +74,7 @@ impl Outbound {
         if self.is_asking {
             let answer = self.ring.flags().answer.load(Ordering::Acquire);
             self.is_asking = answer == 0;
+            self.is_unreachable |= answer == CANNOT;
             return Ok((answer != 0).then_some(answer == YES));
         }
         let region = transfer.memory.region.as_deref().filter(|_| transfer.memory.is_shared());

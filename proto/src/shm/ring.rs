@@ -53,12 +53,14 @@ pub(super) struct Flags {
     pub(super) revoked: AtomicU32,
     /// The receiver has found that it may read the sender's memory.
     pub(super) can_pull: AtomicU32,
-    /// To the last question about GPU memory: [`YES`], [`NO`], or 0 for none yet.
+    /// To the last question about GPU memory: [`YES`], [`NO`], [`CANNOT`], or 0 for none yet.
     pub(super) answer: AtomicU32,
 }
 
 pub(super) const YES: u32 = 1;
+/// The receiver's call is on the host.
 pub(super) const NO: u32 = 2;
+pub(super) const CANNOT: u32 = 3;
 
 pub(super) struct Ring(Mapping);
 

@@ -17,6 +17,7 @@ use crate::element::{Dtype, Op};
 pub(crate) const SLOTS: usize = 4;
 /// The size of a slot's input, and of its output.
 pub(crate) const SLOT_BYTES: usize = 512 << 10;
+const _: () = assert!(SLOT_BYTES as u64 <= ringspan_proto::limits::gpu::HOST_CHUNK_BYTES);
 /// The size of a slot's header.
 pub(crate) const HEADER_BYTES: usize = 64;
 
