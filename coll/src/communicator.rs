@@ -82,8 +82,12 @@ impl Communicator {
         Communicator::connect(config, Some(listener))
     }
 
-    pub(crate) fn connect(config: Config, listener: Option<TcpListener>) -> Result<Communicator> {
-        offload::attach(Communicator::assemble(setup::connect(&config, listener)?, config, None))
+    pub(crate) fn connect(mut config: Config, listener: Option<TcpListener>) -> Result<Self> {
+        let driver = setup::connect(&mut config, listener)?;
+        let comm = offload::attach(Communicator::assemble(driver, config, None))?;
+        let (links, aggregation) = (comm.links.list(), &comm.aggregation);
+        tracing::debug!("{comm:?} is ready, with links [{links}] and aggregation {aggregation}");
+        Ok(comm)
     }
 
     pub(crate) fn assemble(driver: Driver, config: Config, lineage: Option<Lineage>) -> Self {

@@ -39,6 +39,7 @@ pub mod fuzzing;
 mod gpu;
 mod history;
 mod kernel;
+mod launcher;
 #[allow(unsafe_code)]
 mod memory;
 mod offload;

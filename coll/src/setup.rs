@@ -1,22 +1,25 @@
 //! Turns a configuration into a running rank: opens the links, meets the others, and builds on the
 //! facts that all ranks see alike.
 
-use std::net::TcpListener;
+use std::net::{Ipv4Addr, TcpListener};
 use std::sync::Arc;
+use std::time::Instant;
 
-use ringspan_proto::control::{Activity, Cause, Command, Failure, Identity, Service, Volunteer};
+use ringspan_proto::control::{
+    Activity, Cause, Command, Failure, Identity, Interfaces, Service, Volunteer,
+};
 use ringspan_proto::limits::WIRE_VERSION;
 use ringspan_proto::{Card, Links, Mailbox, Mesh, Nic, Roster};
 
 use crate::call::Seat;
-use crate::config::setting;
+use crate::config::{nccl, setting};
 use crate::driver::Driver;
 use crate::engine::{Cpu, Engine, Executor};
 use crate::rank::Rank;
 use crate::schedule::{Table, Topology};
 use crate::watch::Watch;
 use crate::wiring::Wiring;
-use crate::{Config, Error, Lineage, Result, report};
+use crate::{Config, Error, Lineage, Result, launcher, report};
 
 /// A rank's NICs, or why it has none.
 pub(crate) struct Nics(std::result::Result<Vec<Nic>, String>);
@@ -44,6 +47,13 @@ impl Nics {
         #[cfg(not(feature = "cuda"))]
         let gpu: Option<String> = None;
         match Nic::open(&filter, &options, gpu.as_deref()) {
+            // A site's list need not suit each of its nodes, and NCCL goes on without RDMA too.
+            Err(error @ ringspan_proto::Error::Unmatched(_))
+                if config.borrowed.has(nccl::DEVICE, &config.device) =>
+            {
+                let error = setting(nccl::DEVICE.1, &config.device, error).to_string();
+                Ok(Nics(Err(reason(ringspan_proto::Error::Unavailable(error)))))
+            }
             Err(error @ ringspan_proto::Error::Unmatched(_)) => {
                 Err(setting("RINGSPAN_DEVICE", &config.device, error))
             }
@@ -75,10 +85,16 @@ impl Nics {
     }
 }
 
-/// Joins a group.
-pub(crate) fn connect(config: &Config, listener: Option<TcpListener>) -> Result<Driver> {
-    let seat = config.seat()?;
+/// Joins a group, and notes in `config` the address that a launcher has led to.
+pub(crate) fn connect(config: &mut Config, listener: Option<TcpListener>) -> Result<Driver> {
+    let (seat, began) = (config.seat()?, Instant::now());
+    tracing::debug!("starting with {config:?}, and from NCCL's settings {:?}", config.borrowed);
     let (interfaces, nics) = (config.interfaces()?, Nics::open(config)?);
+    match &nics.0 {
+        Ok(nics) => nics.iter().for_each(|nic| tracing::debug!("rank {} has {nic}", seat.rank)),
+        Err(why) if why.is_empty() => {}
+        Err(why) => tracing::debug!("rank {} has no RDMA: {why}", seat.rank),
+    }
     let mailbox = config.transport.shm.then(Mailbox::open).transpose().unwrap_or_else(|error| {
         tracing::warn!("rank {} cannot use shared memory: {error}", seat.rank);
         None
@@ -100,10 +116,31 @@ pub(crate) fn connect(config: &Config, listener: Option<TcpListener>) -> Result<
         timeout: config.timeout,
         version: WIRE_VERSION,
     };
+    check_borrowed_interfaces(config, &interfaces)?;
+    let (listener, beacon) = match listener {
+        Some(listener) => (Some(listener), None),
+        None => launcher::find_root(config)?.unzip(),
+    };
     let root = config.root(listener.as_ref())?;
+    tracing::debug!("rank {} of {} meets the others at {root}", seat.rank, seat.size);
     let service = Service::start(identity, root, listener, interfaces).map_err(Error::system)?;
     let roster = service.wait_started().map_err(|failure| report::explain(failure, None))?;
+    drop(beacon);
+    tracing::debug!("rank {} has met the others after {:.1?}", seat.rank, began.elapsed());
     start(config, Some(service), roster, mailbox, nics)
+}
+
+/// The control plane would find this out too, but would blame our own variable.
+fn check_borrowed_interfaces(config: &Config, interfaces: &Interfaces) -> Result<()> {
+    let (ours, theirs) = nccl::IFNAME;
+    let named = Interfaces { names: interfaces.names.clone(), ports: None };
+    if config.borrowed.has(nccl::IFNAME, &config.ifname)
+        && let Err(ringspan_proto::Error::Unavailable(_)) = named.listen(Ipv4Addr::LOCALHOST.into())
+    {
+        let reason = format!("no interface that is up matches it; {ours}=auto overrides it");
+        return Err(setting(theirs, &config.ifname, reason));
+    }
+    Ok(())
 }
 
 /// Leaves a group, and joins that of its survivors.
@@ -112,7 +149,7 @@ pub(crate) fn shrink(old: &mut Driver, config: &Config) -> Result<(Driver, Confi
     let Some(service) = service else {
         let lineage =
             Lineage { old_ranks: vec![0], last_call: old.rank.watch.activity.last_call() };
-        return Ok((connect(config, None)?, config.clone(), lineage));
+        return Ok((connect(&mut config.clone(), None)?, config.clone(), lineage));
     };
     let nics = Nics::open(config).unwrap_or_else(|error| Nics(Err(error.to_string())));
     let survivors = old.elect(&service, nics.volunteer(&old.rank, config)?)?;

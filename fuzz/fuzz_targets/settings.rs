@@ -12,7 +12,8 @@ use ringspan_proto::control::Address;
 const OURS: &str = "RANK SIZE ADDR SECRET TIMEOUT TRANSPORT DEVICE IFNAME PORTS REPRODUCIBLE \
     ALGORITHM QUEUE_PAIRS GID_INDEX PKEY SERVICE_LEVEL TRAFFIC_CLASS";
 const LAUNCHERS: &str = "RANK WORLD_SIZE OMPI_COMM_WORLD_RANK OMPI_COMM_WORLD_SIZE PMI_RANK \
-    PMI_SIZE SLURM_PROCID SLURM_STEP_NUM_TASKS";
+    PMI_SIZE SLURM_PROCID SLURM_STEP_NUM_TASKS SLURM_STEP_ID SLURM_STEP_NODELIST MASTER_ADDR \
+    PMIX_NAMESPACE PMI_FD NCCL_IB_HCA NCCL_IB_SL";
 
 /// A variable is a byte that picks its name and then its value, or else `name=value`.
 fn variable(names: &[String], bytes: &[u8]) -> Option<(OsString, OsString)> {
@@ -44,7 +45,7 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
             assert_round_trip::<Transport>(&config.transport.to_string());
             assert_round_trip::<NameFilter>(&config.device);
             assert_round_trip::<NameFilter>(&config.ifname);
-            if config.size > 1 {
+            if config.size > 1 && !config.addr.is_empty() {
                 assert_round_trip::<Address>(&config.addr);
             }
         }

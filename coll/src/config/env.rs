@@ -1,83 +1,38 @@
-//! Reads the environment. Surrounding spaces and the case of keywords do not matter, and empty means
-//! unset.
+//! Reads the environment into a configuration. The case of keywords does not matter.
 
-use std::ffi::{OsStr, OsString};
 use std::ops::RangeInclusive;
 use std::time::Duration;
 
-use super::{Config, setting};
-use crate::Result;
+use ringspan_proto::NameFilter;
 
-type Parsed<T> = std::result::Result<T, String>;
+use super::nccl::{self, Borrowed};
+use super::variables::Parsed;
+use super::{Config, Variables, number};
+use crate::{Result, launcher};
 
-/// The variables that hold a rank and a size: ours, and then those of torchrun, Open MPI, Hydra and
-/// `srun`. Launchers nest, so the first that has a size counts.
-const PLACES: [(&str, &str); 5] = [
-    ("RINGSPAN_RANK", "RINGSPAN_SIZE"),
-    ("RANK", "WORLD_SIZE"),
-    ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
-    ("PMI_RANK", "PMI_SIZE"),
-    ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS"),
-];
-
-struct Environment(Vec<(OsString, OsString)>);
-
-impl Environment {
-    fn get<T>(&self, name: &'static str, parse: impl Fn(&str) -> Parsed<T>) -> Result<Option<T>> {
-        let Some((_, value)) = self.0.iter().find(|(key, _)| key == name) else {
-            return match self.0.iter().find(|(key, value)| is_mistyped(name, key, value)) {
-                Some((key, _)) => {
-                    Err(setting(name, "", format!("{key:?} is set; correct its name")))
-                }
-                None => Ok(None),
-            };
-        };
-        let text =
-            value.to_str().ok_or_else(|| setting(name, value.display(), "it is not UTF-8"))?;
-        let trimmed = Some(text.trim()).filter(|text| !text.is_empty());
-        trimmed.map(parse).transpose().map_err(|reason| setting(name, text, reason))
-    }
-
-    /// This process's rank, and the size of its group.
-    fn place(&self) -> Result<(usize, usize)> {
-        let unset = |name, reason: &str| setting(name, "", reason);
-        for (index, (rank, size)) in PLACES.into_iter().enumerate() {
-            match self.get(size, number)? {
-                Some(1) => return Ok((self.get(rank, number)?.unwrap_or(0), 1)),
-                Some(ranks) => {
-                    let missing = || unset(rank, &format!("{size} needs it"));
-                    return Ok((self.get(rank, number)?.ok_or_else(missing)?, ranks));
-                }
-                None if index == 0 && self.get(rank, number::<usize>)?.is_some() => {
-                    return Err(unset(size, &format!("{rank} needs it")));
-                }
-                None => {}
-            }
-        }
-        // Left alone, each process of a job would reduce nothing and succeed.
-        match self.get("RINGSPAN_ADDR", |_| Ok(()))? {
-            Some(()) => Err(unset("RINGSPAN_SIZE", "RINGSPAN_ADDR needs it, and RINGSPAN_RANK")),
-            None => Ok((0, 1)),
-        }
-    }
+/// The environment of this process, and after it what NCCL's files hold.
+fn own_variables() -> Variables {
+    std::env::vars_os().chain(nccl::from_files()).collect()
 }
 
-/// Whether a variable is one of ours but for its case and one slip. Other unknown names may belong to
-/// a script, or to a later release.
-fn is_mistyped(ours: &str, key: &OsStr, value: &OsStr) -> bool {
-    let (key, value) = (key.to_string_lossy(), value.to_string_lossy());
-    // Kubernetes sets RINGSPAN_PORT=tcp://... wherever a service is named `ringspan`.
-    ours.starts_with("RINGSPAN_")
-        && !value.trim().is_empty()
-        && !value.starts_with("tcp://")
-        && key.trim().len().abs_diff(ours.len()) <= 1
-        && strsim::osa_distance(ours, &key.trim().to_ascii_uppercase()) <= 1
+pub(super) fn read_own() -> Result<Config> {
+    of_a_rank(&own_variables(), launcher::environments())
 }
 
-pub(crate) fn read(variables: impl IntoIterator<Item = (OsString, OsString)>) -> Result<Config> {
-    let env = Environment(variables.into_iter().collect());
-    let config = settings(&env, env.place()?)?;
-    if config.size > 1 {
+/// Reads these variables as if they were the environment.
+#[cfg(any(test, fuzzing))]
+pub(crate) fn read(
+    variables: impl IntoIterator<Item = (std::ffi::OsString, std::ffi::OsString)>,
+) -> Result<Config> {
+    of_a_rank(&variables.into_iter().collect(), std::iter::empty())
+}
+
+fn of_a_rank(env: &Variables, ancestors: impl Iterator<Item = Variables>) -> Result<Config> {
+    let launched = launcher::detect(env, ancestors)?;
+    let mut config = settings(env, (launched.rank, launched.size))?;
+    config.launched = Some(launched);
+    // With no address, the caller may yet supply one, or a listener.
+    if config.size > 1 && !config.addr.is_empty() {
         config.root(None)?;
     }
     Ok(config)
@@ -85,50 +40,48 @@ pub(crate) fn read(variables: impl IntoIterator<Item = (OsString, OsString)>) ->
 
 /// The settings of a process that is no rank, whatever job its environment belongs to.
 pub(crate) fn read_outside_a_group() -> Result<Config> {
-    settings(&Environment(std::env::vars_os().collect()), (0, 1))
+    settings(&own_variables(), (0, 1))
 }
 
-fn settings(env: &Environment, (rank, size): (usize, usize)) -> Result<Config> {
-    let text = |name| env.get(name, |text| Ok(text.to_owned())).map(Option::unwrap_or_default);
+fn settings(env: &Variables, (rank, size): (usize, usize)) -> Result<Config> {
+    let text = |name| env.text(name).map(Option::unwrap_or_default);
     let defaults = Config::new(rank, size, text("RINGSPAN_ADDR")?);
     let algorithm =
         |text: &str| (!text.eq_ignore_ascii_case("auto")).then(|| text.parse()).transpose();
+    let mut site = Borrowed::default();
     let config = Config {
         secret: text("RINGSPAN_SECRET")?,
         timeout: env.get("RINGSPAN_TIMEOUT", seconds)?.unwrap_or(defaults.timeout),
         transport: env.get("RINGSPAN_TRANSPORT", str::parse)?.unwrap_or_default(),
-        device: text("RINGSPAN_DEVICE")?,
-        ifname: text("RINGSPAN_IFNAME")?,
+        device: site.get(env, nccl::DEVICE, names)?.unwrap_or_default(),
+        ifname: site.get(env, nccl::IFNAME, names)?.unwrap_or_default(),
         ports: env.get("RINGSPAN_PORTS", ports)?,
         reproducible: env.get("RINGSPAN_REPRODUCIBLE", switch)?.unwrap_or_default(),
         algorithm: env.get("RINGSPAN_ALGORITHM", algorithm)?.flatten(),
         aggregation: env.get("RINGSPAN_AGGREGATION", str::parse)?.unwrap_or_default(),
         sharp_shim: env.get("RINGSPAN_SHARP_SHIM", |path| Ok(path.into()))?,
         queue_pairs: env.get("RINGSPAN_QUEUE_PAIRS", number)?.unwrap_or(defaults.queue_pairs),
-        gid_index: env.get("RINGSPAN_GID_INDEX", number)?,
+        gid_index: site.get(env, nccl::GID_INDEX, number)?,
         pkey: env.get("RINGSPAN_PKEY", number)?,
-        service_level: env.get("RINGSPAN_SERVICE_LEVEL", number)?.unwrap_or_default(),
-        traffic_class: env.get("RINGSPAN_TRAFFIC_CLASS", number)?,
+        service_level: site.get(env, nccl::SERVICE_LEVEL, service_level)?.unwrap_or_default(),
+        traffic_class: site.get(env, nccl::TRAFFIC_CLASS, number)?,
         gpu: env.get("RINGSPAN_GPU", number)?,
         gpu_direct: env.get("RINGSPAN_GPU_DIRECT", switch)?.unwrap_or(true),
         fork_safe: true,
+        borrowed: site,
         ..defaults
     };
     config.seat()?;
     config.interfaces()?;
-    config.device_filter()?;
     Ok(config)
 }
 
-/// A whole number, in decimal or with `0x`.
-fn number<T: TryFrom<u64>>(text: &str) -> Parsed<T> {
-    let value = match text.strip_prefix("0x").or(text.strip_prefix("0X")) {
-        Some(hex) => u64::from_str_radix(hex, 16),
-        None => text.parse(),
-    };
-    let most = u64::MAX >> (64 - 8 * size_of::<T>());
-    let value = value.ok().and_then(|value| T::try_from(value).ok());
-    value.ok_or_else(|| format!("it must be a whole number from 0 to {most}"))
+fn names(text: &str) -> Parsed<String> {
+    text.parse::<NameFilter>().map(|_| text.to_owned())
+}
+
+fn service_level(text: &str) -> Parsed<u8> {
+    number(text).ok().filter(|level| *level < 16).ok_or("it must be from 0 to 15".to_owned())
 }
 
 fn seconds(text: &str) -> Parsed<Duration> {
@@ -195,18 +148,30 @@ mod tests {
     }
 
     #[test]
-    fn a_launched_process_is_never_quietly_alone() {
-        let place = |pairs: &[(&str, &str)]| {
-            let variables = pairs.iter().map(|(key, value)| (key.into(), value.into()));
-            read(variables).map(|config| (config.rank, config.size)).map_err(|it| it.to_string())
+    fn the_sites_nccl_settings_count_where_ours_are_unset() {
+        let site = [
+            ("NCCL_IB_HCA", "^mlx5_2"),
+            ("NCCL_SOCKET_IFNAME", "=eth0"),
+            ("NCCL_IB_GID_INDEX", "3"),
+            ("NCCL_IB_TC", "0x6a"),
+            ("NCCL_IB_SL", "5"),
+        ];
+        let with = |first: &[(&str, &str)]| {
+            read(first.iter().chain(&site).map(|(key, value)| (key.into(), value.into())))
         };
-        let (addr, srun) = (("RINGSPAN_ADDR", "a:1"), ("SLURM_STEP_NUM_TASKS", "8"));
-        let (task, inner) = (("SLURM_PROCID", "5"), [("PMI_RANK", "1"), ("PMI_SIZE", "2")]);
-        assert_eq!(place(&[addr, srun, task]), Ok((5, 8)));
-        assert_eq!(place(&[addr, srun, task, inner[0], inner[1]]), Ok((1, 2)));
-        assert_eq!(place(&[("SLURM_PROCID", "0")]), Ok((0, 1)));
-        assert!(place(&[srun, task]).unwrap_err().starts_with("RINGSPAN_ADDR"));
-        assert!(place(&[addr]).unwrap_err().starts_with("RINGSPAN_SIZE"));
+        let fabric = |first: &[(&str, &str)]| {
+            let Config { device, ifname, gid_index, traffic_class, service_level, .. } =
+                with(first).unwrap();
+            format!("{device} {ifname} {gid_index:?} {traffic_class:?} {service_level}")
+        };
+        assert_eq!(fabric(&[]), "^mlx5_2 =eth0 Some(3) Some(106) 5");
+        let ours = [("RINGSPAN_DEVICE", "rxe"), ("RINGSPAN_IFNAME", "Auto")];
+        assert_eq!(fabric(&ours), "rxe  Some(3) Some(106) 5");
+        let defaults = [("NCCL_IB_GID_INDEX", "-1"), ("RINGSPAN_SERVICE_LEVEL", "0")];
+        assert_eq!(fabric(&defaults), "^mlx5_2 =eth0 None Some(106) 0");
+        for (name, _) in site {
+            assert!(with(&[(name, "^")]).unwrap_err().to_string().starts_with(name));
+        }
     }
 
     #[test]
@@ -220,7 +185,6 @@ mod tests {
             ("SIZE", ""),
             ("SIZE", "2000000"),
             ("ADDR", "node-a"),
-            ("ADDR", ""),
             ("TIMEOUT", "0"),
             ("TIMEOUT", "nan"),
             ("TIMEOUT", "5ms"),

@@ -2,7 +2,9 @@
 
 mod aggregation;
 pub(crate) mod env;
+pub(crate) mod nccl;
 mod transport;
+mod variables;
 
 use std::fmt;
 use std::net::TcpListener;
@@ -16,8 +18,10 @@ use ringspan_proto::control::{Address, Interfaces};
 use ringspan_proto::limits::{MAX_PATHS, MAX_RANKS};
 use ringspan_verbs::PortOptions;
 pub use transport::Transport;
+pub(crate) use variables::{Variables, number};
 
 use crate::call::Seat;
+use crate::launcher::{Launched, Lead};
 use crate::{Algorithm, Error, Result};
 
 /// The settings of a communicator. Each field names the variable that [`Config::from_env`] reads it
@@ -30,7 +34,8 @@ pub struct Config {
     pub rank: usize,
     /// `RINGSPAN_SIZE`: how many ranks the group has, at most 1,048,576.
     pub size: usize,
-    /// `RINGSPAN_ADDR`: the `host:port` at which rank 0 listens. A group of one ignores it.
+    /// `RINGSPAN_ADDR`: the `host:port` at which rank 0 listens. If it is empty, the launcher that
+    /// [`Config::from_env`] has found leads the ranks there. A group of one ignores it.
     pub addr: String,
     /// `RINGSPAN_SECRET`: what a process must know to join. With none, anyone can.
     pub secret: String,
@@ -78,6 +83,8 @@ pub struct Config {
     /// Devices of a simulated fabric, to use in place of the host's.
     #[cfg(feature = "sim")]
     pub simulated_devices: Vec<ringspan_verbs::Device>,
+    pub(crate) launched: Option<Launched>,
+    pub(crate) borrowed: nccl::Borrowed,
 }
 
 pub(crate) fn setting(name: &'static str, value: impl ToString, reason: impl ToString) -> Error {
@@ -111,17 +118,21 @@ impl Config {
             fork_safe: false,
             #[cfg(feature = "sim")]
             simulated_devices: Vec::new(),
+            launched: None,
+            borrowed: nccl::Borrowed::default(),
         }
     }
 
-    /// Reads the `RINGSPAN_*` variables. The rank and the size may come from the launcher instead;
-    /// with none, the group is this process alone.
+    /// Reads the `RINGSPAN_*` variables. The rank, the size and the way to rank 0 may come from
+    /// `srun`, `mpirun`, `mpiexec` or `torchrun` instead; with none, the group is this process alone.
+    /// NCCL's choice of devices, interfaces, GID, service level and traffic class counts where ours
+    /// is unset. No other process is contacted yet.
     ///
     /// # Errors
     ///
     /// [`Error::Setting`], for a value that cannot be used or a name that is mistyped.
     pub fn from_env() -> Result<Config> {
-        env::read(std::env::vars_os())
+        env::read_own()
     }
 
     /// Checks the numbers, and gives this rank's place in the group.
@@ -158,9 +169,21 @@ impl Config {
         Ok(Seat { rank, size, reproducible: self.reproducible })
     }
 
+    /// The launcher and what it offers, if this rank depends on that to find rank 0.
+    pub(crate) fn lead(&self) -> Option<(&'static str, &Lead)> {
+        let Launched { by, rank, size, lead } = self.launched.as_ref()?;
+        let applies = self.addr.is_empty() && (*rank, *size) == (self.rank, self.size);
+        Some((*by, lead.as_ref().filter(|_| applies)?))
+    }
+
     pub(crate) fn root(&self, listener: Option<&TcpListener>) -> Result<Address> {
         let addr = match listener {
             Some(listener) => listener.local_addr().map_err(Error::system)?.to_string(),
+            None if self.addr.is_empty() => {
+                let reason = "no launcher says where rank 0 is; set it to a host:port on that \
+                              rank's host, such as node-a:29400";
+                return Err(setting("RINGSPAN_ADDR", "", reason));
+            }
             None => self.addr.clone(),
         };
         addr.parse().map_err(|reason| setting("RINGSPAN_ADDR", &addr, reason))
@@ -207,6 +230,7 @@ impl fmt::Debug for Config {
             .field("rank", &self.rank)
             .field("size", &self.size)
             .field("addr", &self.addr)
+            .field("launcher", &self.launched.as_ref().map(|launched| launched.by))
             .field("timeout", &self.timeout)
             .field("transport", &self.transport)
             .field("device", &self.device)

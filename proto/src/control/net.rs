@@ -56,8 +56,12 @@ impl fmt::Display for Address {
 }
 
 impl Address {
-    /// At least one address, or an error of the kind `NotFound`.
-    pub(crate) fn resolve(&self) -> io::Result<Vec<SocketAddr>> {
+    /// At least one address.
+    ///
+    /// # Errors
+    ///
+    /// Of the kind `NotFound`, if there is none.
+    pub fn resolve(&self) -> io::Result<Vec<SocketAddr>> {
         let unknown = |why: &dyn fmt::Display| {
             io::Error::new(io::ErrorKind::NotFound, format!("cannot resolve {self}: {why}"))
         };
@@ -90,7 +94,11 @@ impl Address {
 
     /// Rank 0's listener, at the first of the host's addresses that is ours. A container bridge's
     /// comes last.
-    pub(super) fn listen(&self) -> Result<TcpListener> {
+    ///
+    /// # Errors
+    ///
+    /// If the host is another one, or the port is taken.
+    pub fn listen(&self) -> Result<TcpListener> {
         let action = format_args!("listen at {self} as rank 0");
         let mut outcome = Err(io::ErrorKind::NotFound.into());
         let (mut found, own) =

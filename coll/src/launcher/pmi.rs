@@ -1,0 +1,157 @@
+//! A client of PMI-1, whose messages are lines such as `cmd=get kvsname=kvs_1 key=a`.
+//!
+//! A process has one connection to its launcher, which closes it at `finalize`, and takes an exit
+//! without that for a crash. So `finalize` is left until the process exits, and an MPI library can
+//! use the connection before or after.
+
+use std::io::{ErrorKind, Read};
+use std::os::fd::{AsFd, AsRawFd, FromRawFd, RawFd};
+use std::os::unix::net::UnixStream;
+use std::sync::OnceLock;
+use std::time::{Duration, Instant};
+
+use nix::errno::Errno;
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use nix::sys::socket::{MsgFlags, send};
+
+use super::{Job, nonce};
+
+const KEY: &str = "ringspan-job";
+const MAX_LINE_BYTES: usize = 4096;
+const FINALIZE_TIME: Duration = Duration::from_secs(5);
+
+/// The connection, and the process that must finalize it, which a forked child must not.
+static OPEN: OnceLock<(UnixStream, u32)> = OnceLock::new();
+
+/// Shares the job's name and rank 0's host, once for each process. Only rank 0 has an `own_host`.
+pub(super) fn job(fd: RawFd, own_host: Option<&String>, timeout: Duration) -> Result<Job, String> {
+    static JOB: OnceLock<Result<Job, String>> = OnceLock::new();
+    let first_time = || {
+        let socket = adopt(fd).ok_or(format!(
+            "PMI_FD is {fd}, which is not the launcher's socket, so MPI_Finalize or a program in \
+             between may have closed it"
+        ))?;
+        let job = exchange(&socket, own_host, timeout)?;
+        OPEN.get_or_init(|| (socket, std::process::id()));
+        // SAFETY: `finalize` may run at any time, and does not unwind.
+        unsafe { libc::atexit(finalize) };
+        Ok(job)
+    };
+    JOB.get_or_init(first_time).clone()
+}
+
+/// A descriptor of our own, which stays valid if an MPI library closes the original.
+fn adopt(fd: RawFd) -> Option<UnixStream> {
+    // SAFETY: the call takes no pointer, and fails if `fd` is not open.
+    let copy = unsafe { libc::fcntl(fd, libc::F_DUPFD_CLOEXEC, 3) };
+    // SAFETY: the descriptor is new, so nothing else owns it.
+    let socket = (copy >= 0).then(|| unsafe { UnixStream::from_raw_fd(copy) })?;
+    socket.peer_addr().is_ok().then_some(socket)
+}
+
+extern "C" fn finalize() {
+    if let Some((socket, _)) = OPEN.get().filter(|(_, pid)| *pid == std::process::id()) {
+        let _ = request(socket, "finalize", FINALIZE_TIME);
+    }
+}
+
+fn exchange(socket: &UnixStream, host: Option<&String>, timeout: Duration) -> Result<Job, String> {
+    let request = |command: &str| request(socket, command, timeout);
+    let value = |line: &str, key| {
+        field(line, key).map(str::to_owned).ok_or_else(|| format!("PMI has answered {line:?}"))
+    };
+    request("init pmi_version=1 pmi_subversion=1")?;
+    let space = value(&request("get_my_kvsname")?, "kvsname")?;
+    if let Some(host) = host {
+        request(&format!("put kvsname={space} key={KEY} value={:016x}@{host}", nonce()))?;
+    }
+    request("barrier_in")?;
+    let name = value(&request(&format!("get kvsname={space} key={KEY}"))?, "value")?;
+    let host = name.split_once('@').map_or("", |(_, host)| host).to_owned();
+    Ok(Job { name, host })
+}
+
+fn field<'a>(line: &'a str, key: &str) -> Option<&'a str> {
+    line.split(' ').find_map(|pair| pair.strip_prefix(key)?.strip_prefix('='))
+}
+
+/// Sends a command, and gives the line that answers it.
+fn request(socket: &UnixStream, command: &str, timeout: Duration) -> Result<String, String> {
+    let name = command.split(' ').next().unwrap_or_default();
+    let closed = || {
+        format!(
+            "the launcher has closed its PMI connection at `{name}`, as it does when a rank has \
+             failed, or an earlier program has used the connection"
+        )
+    };
+    // The socket's mode and timeouts are shared with whoever else uses it, so they stay as they are.
+    let line = format!("cmd={command}\n");
+    let flags = MsgFlags::MSG_NOSIGNAL | MsgFlags::MSG_DONTWAIT;
+    if send(socket.as_raw_fd(), line.as_bytes(), flags) != Ok(line.len()) {
+        return Err(closed());
+    }
+    let (start, mut answer) = (Instant::now(), Vec::new());
+    while answer.last() != Some(&b'\n') && answer.len() < MAX_LINE_BYTES {
+        let left = timeout.saturating_sub(start.elapsed());
+        if left.is_zero() {
+            let why = if name == "barrier_in" { ", so some rank has not come" } else { "" };
+            return Err(format!("PMI has not answered `{name}` in {timeout:?}{why}"));
+        }
+        let left = PollTimeout::try_from(left).unwrap_or(PollTimeout::MAX);
+        if let Ok(0) | Err(Errno::EINTR) =
+            poll(&mut [PollFd::new(socket.as_fd(), PollFlags::POLLIN)], left)
+        {
+            continue;
+        }
+        let mut bytes = [0; 256];
+        match Read::read(&mut &*socket, &mut bytes) {
+            Ok(count @ 1..) => answer.extend(&bytes[..count]),
+            Err(error) if error.kind() == ErrorKind::Interrupted => {}
+            _ => return Err(closed()),
+        }
+    }
+    let answer = String::from_utf8_lossy(&answer).trim_end().to_owned();
+    if field(&answer, "cmd").is_none() || field(&answer, "rc").is_some_and(|code| code != "0") {
+        return Err(format!("PMI has answered `{name}` with {answer:.200}"));
+    }
+    Ok(answer)
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::{BufRead, BufReader, Write};
+
+    use super::*;
+
+    /// Runs a rank other than 0 against a server that gives these answers, and then falls silent.
+    fn against(answers: &[&str], timeout: Duration) -> Result<Job, String> {
+        let (client, server) = UnixStream::pair().unwrap();
+        std::thread::scope(|scope| {
+            scope.spawn(|| {
+                for (answer, _) in answers.iter().zip(BufReader::new(&server).lines()) {
+                    writeln!(&server, "{answer}").unwrap();
+                }
+            });
+            exchange(&client, None, timeout)
+        })
+    }
+
+    #[test]
+    fn every_answer_ends_in_a_job_or_a_reason() {
+        let start = ["cmd=response_to_init rc=0", "cmd=my_kvsname kvsname=k", "cmd=barrier_out"];
+        let ending = |last| against(&[&start[..], &[last]].concat(), Duration::from_secs(60));
+        assert_eq!(ending("cmd=get_result rc=0 value=1f@node-a").unwrap().host, "node-a");
+        assert!(ending("cmd=get_result rc=-1 msg=not_found").unwrap_err().contains("not_found"));
+        assert!(ending("HTTP/1.1 400").unwrap_err().contains("`get`"));
+        let late = against(&start[..2], Duration::from_secs(2)).unwrap_err();
+        assert!(late.contains("some rank has not come"), "{late}");
+    }
+
+    #[test]
+    fn a_descriptor_that_is_no_launchers_is_left_alone() {
+        let file = std::fs::File::open("/dev/null").unwrap();
+        assert!(adopt(file.as_raw_fd()).is_none() && adopt(RawFd::MAX).is_none());
+        let (client, _) = UnixStream::pair().unwrap();
+        assert!(exchange(&client, None, FINALIZE_TIME).unwrap_err().contains("has closed"));
+    }
+}

@@ -1,0 +1,95 @@
+//! Asks PMIx for the host of rank 0. The server knows that from the start, so no rank waits for
+//! another.
+
+use std::ffi::{CStr, c_char, c_int, c_void};
+use std::ptr::null_mut;
+use std::sync::{OnceLock, mpsc};
+use std::time::Duration;
+
+use libloading::os::unix::{Library, RTLD_LAZY, RTLD_LOCAL};
+
+use super::ancestors;
+
+const LIBRARY: &str = "libpmix.so.2";
+const HOSTNAME: &CStr = c"pmix.hname";
+const STRING: u16 = 3;
+
+/// `pmix_proc_t`
+#[repr(C)]
+struct Process {
+    namespace: [c_char; 256],
+    rank: u32,
+}
+
+/// The start of a `pmix_value_t`, whose union holds a pointer if `kind` is [`STRING`].
+#[repr(C)]
+struct Value {
+    kind: u16,
+    string: *const c_char,
+}
+
+type Init = unsafe extern "C" fn(*mut Process, *mut c_void, usize) -> c_int;
+type Get = unsafe extern "C" fn(
+    *const Process,
+    *const c_char,
+    *const c_void,
+    usize,
+    *mut *mut Value,
+) -> c_int;
+type Finalize = unsafe extern "C" fn(*const c_void, usize) -> c_int;
+
+/// Asks once for each process. The library's calls have no deadline, so they get a thread.
+pub(super) fn host_of_rank_0(timeout: Duration) -> Result<String, String> {
+    static HOST: OnceLock<Result<String, String>> = OnceLock::new();
+    let first_time = || {
+        let (sender, outcome) = mpsc::channel();
+        let thread = std::thread::Builder::new().name("ringspan-pmix".into());
+        thread.spawn(move || sender.send(ask())).map_err(|error| error.to_string())?;
+        outcome.recv_timeout(timeout).map_err(|_| format!("PMIx is silent for {timeout:?}"))?
+    };
+    HOST.get_or_init(first_time).clone()
+}
+
+/// The copy that this process has already, or else the launcher's own, which is sure to suit its
+/// server and is often on no search path.
+fn library_path() -> String {
+    let is_library =
+        |path: &&str| path.rsplit('/').next().is_some_and(|it| it.starts_with(LIBRARY));
+    let mapped = ancestors::files("maps").find_map(|maps| {
+        let maps = String::from_utf8_lossy(&maps);
+        let paths = maps.lines().filter_map(|line| Some(&line[line.find('/')?..]));
+        // In a container, the path may lead nowhere.
+        paths.filter(is_library).find(|path| std::path::Path::new(path).exists()).map(str::to_owned)
+    });
+    mapped.unwrap_or_else(|| LIBRARY.to_owned())
+}
+
+fn ask() -> Result<String, String> {
+    let unusable = |error: libloading::Error| format!("{error}, so put it on LD_LIBRARY_PATH");
+    let check = |call, status| match status {
+        0 => Ok(()),
+        _ => Err(format!("{call} has failed with status {status}")),
+    };
+    // SAFETY: PMIx may be loaded at any time, and is never unloaded. The types are those of its
+    // standard, and each pointer outlives its call. `PMIx_Init` counts its callers, so an MPI
+    // library in this process keeps its connection. The value is ours, and is leaked once, since
+    // releases differ in how to free it.
+    unsafe {
+        let flags = RTLD_LAZY | RTLD_LOCAL | libc::RTLD_NODELETE;
+        let library = Library::open(Some(library_path()), flags).map_err(unusable)?;
+        let init = library.get::<Init>(b"PMIx_Init").map_err(unusable)?;
+        let get = library.get::<Get>(b"PMIx_Get").map_err(unusable)?;
+        let finalize = library.get::<Finalize>(b"PMIx_Finalize").map_err(unusable)?;
+
+        let mut process = Process { namespace: [0; 256], rank: 0 };
+        check("PMIx_Init", init(&mut process, null_mut(), 0))?;
+        process.rank = 0;
+        let mut value = null_mut();
+        let status = get(&process, HOSTNAME.as_ptr(), null_mut(), 0, &mut value);
+        let value = value.as_ref().filter(|it| it.kind == STRING && !it.string.is_null());
+        let host = value.map(|it| CStr::from_ptr(it.string).to_string_lossy().into_owned());
+        finalize(null_mut(), 0);
+        check("PMIx_Get", status)?;
+        host.ok_or_else(|| "PMIx has no host name for rank 0".to_owned())
+    }
+}
