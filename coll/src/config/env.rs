@@ -12,7 +12,8 @@ use crate::{Result, launcher};
 
 /// The environment of this process, and after it what NCCL's files hold.
 fn own_variables() -> Variables {
-    std::env::vars_os().chain(nccl::from_files()).collect()
+    let is_stale = |name: &_| name == "SLURM_STEP_ID" && launcher::is_in_a_batch_script();
+    std::env::vars_os().filter(|(name, _)| !is_stale(name)).chain(nccl::from_files()).collect()
 }
 
 pub(super) fn read_own() -> Result<Config> {

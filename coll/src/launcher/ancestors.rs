@@ -30,3 +30,11 @@ pub(crate) fn environments() -> impl Iterator<Item = Variables> {
     };
     files("environ").map(move |all| all.split(|byte| *byte == 0).filter_map(variable).collect())
 }
+
+/// Whether this process belongs to a Slurm batch script, and to none of its steps. The environment
+/// does not tell, since a script that was submitted from a step inherits that step's variables.
+pub(crate) fn is_in_a_batch_script() -> bool {
+    // The title is `slurmstepd: [JOB.STEP]`.
+    let title = files("cmdline").find(|title| title.starts_with(b"slurmstepd: "));
+    title.is_some_and(|title| String::from_utf8_lossy(&title).contains(".batch]"))
+}

@@ -176,10 +176,7 @@ fn open_mpi(env: &Variables, is_local: bool) -> Result<Option<Lead>> {
         name += &job_name(env, &["PMIX_SERVER_URI2"])?;
         return Ok(known(name, LOOPBACK, None));
     }
-    // As in `1234.0;tcp://10.0.0.1,10.1.0.1:5678`.
-    let uri = env.text("OMPI_MCA_orte_hnp_uri")?.unwrap_or_default();
-    let launcher_host = uri.split_once("tcp://").and_then(|(_, ips)| ips.split([',', ':']).next());
-    Ok(Some(Lead::Pmix { name, launcher_host: launcher_host.map(str::to_owned) }))
+    Ok(Some(Lead::Pmix { name }))
 }
 
 fn pmi(env: &Variables, is_local: bool) -> Result<Option<Lead>> {

@@ -17,7 +17,7 @@ use std::time::Duration;
 
 use ringspan_proto::control::Interfaces;
 
-pub(crate) use self::ancestors::environments;
+pub(crate) use self::ancestors::{environments, is_in_a_batch_script};
 pub(crate) use self::beacon::Beacon;
 use self::beacon::Search;
 pub(crate) use self::detect::detect;
@@ -51,11 +51,7 @@ pub(crate) enum Lead {
         own_host: String,
     },
     /// The PMIx server knows the host.
-    Pmix {
-        name: String,
-        /// Where `mpirun` runs, which is usually where rank 0 does.
-        launcher_host: Option<String>,
-    },
+    Pmix { name: String },
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -70,12 +66,8 @@ impl Lead {
         match self {
             Lead::Known { job, .. } => Ok(job.clone()),
             Lead::Pmi { fd, own_host } => pmi::job(*fd, (rank == 0).then_some(own_host), timeout),
-            Lead::Pmix { name, launcher_host } => {
-                let host = pmix::host_of_rank_0(timeout).or_else(|why| {
-                    tracing::debug!("rank {rank} cannot ask PMIx for rank 0's host: {why}");
-                    launcher_host.clone().ok_or(why)
-                })?;
-                Ok(Job { name: name.clone(), host })
+            Lead::Pmix { name } => {
+                Ok(Job { name: name.clone(), host: pmix::host_of_rank_0(timeout)? })
             }
         }
     }

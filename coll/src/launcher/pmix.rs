@@ -1,16 +1,22 @@
 //! Asks PMIx for the host of rank 0. The server knows that from the start, so no rank waits for
 //! another.
+//!
+//! An MPI library may start later. That fails in Open MPI 5 if PMIx has not been finalized, and crashes
+//! PMIx 3 if it has. So releases before 4 are finalized only when the process exits.
 
 use std::ffi::{CStr, c_char, c_int, c_void};
+use std::path::Path;
 use std::ptr::null_mut;
 use std::sync::{OnceLock, mpsc};
 use std::time::Duration;
 
-use libloading::os::unix::{Library, RTLD_LAZY, RTLD_LOCAL};
+use libloading::os::unix::{Library, RTLD_GLOBAL, RTLD_LAZY};
 
 use super::ancestors;
 
 const LIBRARY: &str = "libpmix.so.2";
+/// The plug-in of Open MPI 4 that holds PMIx, where that is no library of its own.
+const BUNDLED: &str = "mca_pmix_pmix";
 const HOSTNAME: &CStr = c"pmix.hname";
 const STRING: u16 = 3;
 
@@ -38,6 +44,16 @@ type Get = unsafe extern "C" fn(
 ) -> c_int;
 type Finalize = unsafe extern "C" fn(*const c_void, usize) -> c_int;
 
+/// How to finalize, and the process that must, which a forked child must not.
+static OPEN: OnceLock<(Finalize, u32)> = OnceLock::new();
+
+extern "C" fn finalize_at_exit() {
+    if let Some((finalize, _)) = OPEN.get().filter(|(_, pid)| *pid == std::process::id()) {
+        // SAFETY: it matches this process's one `PMIx_Init`, and the library is never unloaded.
+        unsafe { finalize(null_mut(), 0) };
+    }
+}
+
 /// Asks once for each process. The library's calls have no deadline, so they get a thread.
 pub(super) fn host_of_rank_0(timeout: Duration) -> Result<String, String> {
     static HOST: OnceLock<Result<String, String>> = OnceLock::new();
@@ -53,13 +69,14 @@ pub(super) fn host_of_rank_0(timeout: Duration) -> Result<String, String> {
 /// The copy that this process has already, or else the launcher's own, which is sure to suit its
 /// server and is often on no search path.
 fn library_path() -> String {
-    let is_library =
-        |path: &&str| path.rsplit('/').next().is_some_and(|it| it.starts_with(LIBRARY));
     let mapped = ancestors::files("maps").find_map(|maps| {
         let maps = String::from_utf8_lossy(&maps);
-        let paths = maps.lines().filter_map(|line| Some(&line[line.find('/')?..]));
+        let paths = || maps.lines().filter_map(|line| Some(&line[line.find('/')?..]));
         // In a container, the path may lead nowhere.
-        paths.filter(is_library).find(|path| std::path::Path::new(path).exists()).map(str::to_owned)
+        let named = |name| {
+            paths().find(|path| path.contains(&format!("/{name}")) && Path::new(path).exists())
+        };
+        named(LIBRARY).or_else(|| named(BUNDLED)).map(str::to_owned)
     });
     mapped.unwrap_or_else(|| LIBRARY.to_owned())
 }
@@ -72,10 +89,11 @@ fn ask() -> Result<String, String> {
     };
     // SAFETY: PMIx may be loaded at any time, and is never unloaded. The types are those of its
     // standard, and each pointer outlives its call. `PMIx_Init` counts its callers, so an MPI
-    // library in this process keeps its connection. The value is ours, and is leaked once, since
+    // library in this process can share it. The value is ours, and is leaked once, since
     // releases differ in how to free it.
     unsafe {
-        let flags = RTLD_LAZY | RTLD_LOCAL | libc::RTLD_NODELETE;
+        // Its plug-ins look for its symbols among the global ones.
+        let flags = RTLD_LAZY | RTLD_GLOBAL | libc::RTLD_NODELETE;
         let library = Library::open(Some(library_path()), flags).map_err(unusable)?;
         let init = library.get::<Init>(b"PMIx_Init").map_err(unusable)?;
         let get = library.get::<Get>(b"PMIx_Get").map_err(unusable)?;
@@ -88,7 +106,13 @@ fn ask() -> Result<String, String> {
         let status = get(&process, HOSTNAME.as_ptr(), null_mut(), 0, &mut value);
         let value = value.as_ref().filter(|it| it.kind == STRING && !it.string.is_null());
         let host = value.map(|it| CStr::from_ptr(it.string).to_string_lossy().into_owned());
-        finalize(null_mut(), 0);
+        // Groups came with release 4.
+        if library.get::<*const c_void>(b"PMIx_Group_construct").is_ok() {
+            finalize(null_mut(), 0);
+        } else {
+            OPEN.get_or_init(|| (*finalize, std::process::id()));
+            libc::atexit(finalize_at_exit);
+        }
         check("PMIx_Get", status)?;
         host.ok_or_else(|| "PMIx has no host name for rank 0".to_owned())
     }
