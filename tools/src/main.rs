@@ -11,20 +11,30 @@ mod aggregator;
 mod bench;
 mod launch;
 mod log;
+mod plot;
 mod report;
 mod sim;
 mod sweep;
 mod units;
 
 use std::fmt::{self, Display};
-use std::io::Write;
+use std::io::{self, ErrorKind, Write};
 use std::process::ExitCode;
 
-use clap::{Parser, Subcommand};
+use anyhow::Context;
+use clap::{CommandFactory, Parser, Subcommand};
+use clap_complete::Shell;
 
 /// Collective communication over RDMA and shared memory.
 #[derive(Parser)]
 #[command(name = "ringspan", version, max_term_width = 100)]
+#[command(after_help = "\
+Examples:
+  ringspan bench allreduce --ranks 4          # on this machine
+  srun -N 16 ringspan bench allreduce -e 1G   # on a cluster; or mpirun, mpiexec, torchrun
+  ringspan run --ranks 4 -- ./my-program
+
+`ringspan help COMMAND` has more. RUST_LOG=debug shows how the ranks start.")]
 struct Cli {
     #[command(subcommand)]
     command: Command,
@@ -35,11 +45,35 @@ enum Command {
     /// Start a job of local ranks
     Run(launch::RunArgs),
     /// Time a collective over a range of sizes, and check its results
+    #[command(after_help = "\
+Sizes are written as 8, 4k, 1.5G or 64MiB. Ctrl-C keeps the rows so far.
+
+Examples:
+  ringspan bench allreduce --ranks 4
+  ringspan bench allgather --ranks 2 --memory buffer --sizes 8,64K,4M --json out.json
+  mpirun -n 64 ringspan bench reduce_scatter -b 1M -e 1G -d bf16")]
     Bench(Box<bench::BenchArgs>),
     /// Model the time of a collective on a simulated cluster
+    #[command(after_help = "\
+Examples:
+  ringspan sim allreduce --ranks 64 --sizes 8,1M,64M
+  ringspan sim broadcast --ranks 200 --link-gbps 100 --hop-us 2 --memory buffer -e 4M")]
     Sim(Box<sim::SimArgs>),
+    /// Draw the latency and bus bandwidth in result files, ours or those of nccl-tests
+    Plot(plot::PlotArgs),
     /// Run an aggregation node, which reduces what ranks and other nodes send it
     Aggregator(aggregator::AggregatorArgs),
+    /// Print the script with which a shell completes these commands
+    #[command(after_help = "\
+Examples:
+  ringspan completions bash > ~/.local/share/bash-completion/completions/ringspan
+  ringspan completions zsh > ~/.zfunc/_ringspan     # a folder in $fpath
+  ringspan completions fish > ~/.config/fish/completions/ringspan.fish")]
+    Completions {
+        /// The shell
+        #[arg(ignore_case = true)]
+        shell: Shell,
+    },
 }
 
 fn main() -> ExitCode {
@@ -47,9 +81,19 @@ fn main() -> ExitCode {
         Command::Run(args) => launch::run(args),
         Command::Bench(args) => bench::run(&args),
         Command::Sim(args) => sim::run(&args),
+        Command::Plot(args) => plot::run(&args),
         Command::Aggregator(args) => aggregator::run(&args),
+        Command::Completions { shell } => completions(shell),
     };
     ExitCode::from(exit_status(outcome))
+}
+
+fn completions(shell: Shell) -> anyhow::Result<u8> {
+    // The generator panics if it cannot write.
+    let mut script = Vec::new();
+    clap_complete::generate(shell, &mut Cli::command(), "ringspan", &mut script);
+    print(&script).context("cannot write the script")?;
+    Ok(0)
 }
 
 /// The status to exit with, once any error has been printed.
@@ -73,8 +117,16 @@ impl Display for UsageError {
 
 impl std::error::Error for UsageError {}
 
+/// Writes to stdout, and says whether anyone still reads it. A closed pipe is no error.
+fn print(bytes: &[u8]) -> io::Result<bool> {
+    match io::stdout().write_all(bytes) {
+        Err(error) if error.kind() == ErrorKind::BrokenPipe => Ok(false),
+        written => written.map(|()| true),
+    }
+}
+
 /// Prints a line on stderr. It is one write, so that the lines of several ranks do not mix, and a
 /// closed stderr is no reason to panic.
 fn complain(message: impl Display) {
-    let _ = std::io::stderr().write_all(format!("ringspan: {message}\n").as_bytes());
+    let _ = io::stderr().write_all(format!("ringspan: {message}\n").as_bytes());
 }

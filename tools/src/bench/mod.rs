@@ -18,13 +18,13 @@ use ringspan::{Algorithm, Communicator, Config, Transport};
 use self::measure::{MeasureArgs, Meter};
 use self::memory::{Memory, ensure_room};
 use crate::launch::{self, Bind, RunArgs};
-use crate::report::{Header, Report};
+use crate::report::{Header, Report, outlive_the_report};
 use crate::sweep::{Case, SweepArgs, name_of};
 use crate::units::parse_seconds;
 use crate::{UsageError, complain, log};
 
-/// The benchmark has nothing to save when it is stopped.
-const GRACE: Duration = Duration::from_secs(1);
+/// Time for rank 0 to save the rows when the benchmark is stopped.
+const GRACE: Duration = Duration::from_secs(3);
 
 /// The arguments of `ringspan bench`.
 #[derive(clap::Args)]
@@ -109,8 +109,11 @@ fn be_a_rank(args: &BenchArgs) -> Result<u8> {
     log::to_stderr();
     let config = configure(args)?;
     let cases = args.sweep.cases(config.size)?;
-    let report = (config.rank == 0).then(|| Report::create(args.json.as_deref()));
+    let report = (config.rank == 0).then(|| Report::create(args.json.as_deref(), cases.len()));
     let mut report = report.transpose()?;
+    if report.is_none() {
+        outlive_the_report().context("cannot take over signals")?;
+    }
 
     let outcome = join_and_measure(args, config, &cases, report.as_mut());
     let finished = report.map_or(Ok(()), |report| report.finish(outcome.as_ref().err()));

@@ -28,6 +28,7 @@ use nix::sys::signal::Signal;
 use nix::unistd::{ForkResult, Pid, fork};
 
 pub(crate) use self::cpus::Bind;
+pub(crate) use self::signals::is_ignored;
 use self::signals::{Relayed, Signals};
 use self::spawn::{Ending, reap};
 use crate::units::parse_seconds;
@@ -38,6 +39,12 @@ const MAX_RANKS: u64 = 4096;
 
 /// The arguments of `ringspan run`, which describe a local job.
 #[derive(clap::Args)]
+#[command(after_help = "\
+On a cluster, start the program with srun, mpirun, mpiexec or torchrun instead. It needs no setting.
+
+Examples:
+  ringspan run --ranks 4 -- ./train --epochs 3
+  ringspan run --ranks 2 --bind core -- python train.py")]
 pub(crate) struct RunArgs {
     /// How many ranks to start
     #[arg(short = 'n', long, value_name = "N", value_parser = rank_count())]

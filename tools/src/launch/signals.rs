@@ -75,7 +75,8 @@ impl AsFd for Signals {
     }
 }
 
-fn is_ignored(signal: Signal) -> bool {
+/// Whether the caller has had this process ignore `signal`, as `nohup` does.
+pub(crate) fn is_ignored(signal: Signal) -> bool {
     // SAFETY: all zeroes is a valid `sigaction`, and with no new action the call only fills it in.
     let action = unsafe {
         let mut action: libc::sigaction = std::mem::zeroed();

@@ -8,7 +8,7 @@ use super::table::labels;
 use super::{Header, Row, Timing, Totals};
 
 /// Raised when a key is removed or changes its meaning, but not when one is added.
-const FORMAT_VERSION: u32 = 1;
+pub(crate) const FORMAT_VERSION: u32 = 1;
 
 pub(super) fn write(
     mut to: impl Write,

@@ -1,15 +1,24 @@
 //! Presents measurements as the table and the JSON of nccl-tests. It measures nothing.
 
 mod json;
+mod screen;
+mod stop;
 mod table;
 
 use std::fs::File;
-use std::io::{self, BufWriter, ErrorKind, Write};
+use std::io::BufWriter;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use anyhow::{Context, Result};
+use nix::sys::signal::Signal;
+use parking_lot::Mutex;
 use serde::Serialize;
 
+pub(crate) use self::json::FORMAT_VERSION;
+use self::screen::Screen;
+pub(crate) use self::stop::outlive_the_report;
+use crate::complain;
 use crate::sim::Model;
 use crate::sweep::Case;
 
@@ -115,62 +124,113 @@ impl Totals {
     }
 }
 
-/// Prints the table as rows arrive, and writes the JSON file at the end.
+/// Prints the table as rows arrive, and writes the JSON file at the end, or when a signal such as
+/// Ctrl-C's ends the process.
 pub(crate) struct Report {
+    shared: Arc<Shared>,
+    has_json: bool,
+}
+
+/// A thread that holds `record` never waits for `screen`, so a full pipe does not hold up the JSON.
+struct Shared {
+    /// `None` once the report has ended.
+    record: Mutex<Option<Record>>,
+    screen: Mutex<Screen>,
+}
+
+struct Record {
     header: Header,
     rows: Vec<Row>,
     json: Option<(PathBuf, File)>,
-    stdout_open: bool,
 }
 
 impl Report {
-    /// Creates the JSON file now, so that a bad path is known before any time is spent.
-    pub(crate) fn create(json: Option<&Path>) -> Result<Self> {
+    /// Creates the JSON file now, so that a bad path is known before any time is spent on the `rows`.
+    /// The process must not have started a thread.
+    pub(crate) fn create(json: Option<&Path>, rows: usize) -> Result<Self> {
         let create = |path: &Path| {
             let file = File::create(path).with_context(|| format!("cannot create {path:?}"))?;
             anyhow::Ok((path.to_owned(), file))
         };
         let json = json.map(create).transpose()?;
-        Ok(Self { header: Header::default(), rows: Vec::new(), json, stdout_open: true })
+        let has_json = json.is_some();
+        let record = Mutex::new(Some(Record { header: Header::default(), rows: Vec::new(), json }));
+        let shared = Arc::new(Shared { record, screen: Mutex::new(Screen::new(rows)) });
+        let (ticked, stopped) = (Arc::clone(&shared), Arc::clone(&shared));
+        let tick = move || ticked.screen.try_lock().into_iter().for_each(|mut it| it.draw());
+        stop::watch(screen::has_terminal().then_some(tick), move |it| stopped.stop(it, rows))
+            .context("cannot take over signals")?;
+        Ok(Self { shared, has_json })
     }
 
     pub(crate) fn begin(&mut self, header: Header) -> Result<()> {
-        self.header = header;
-        self.print(&table::header(&self.header))
+        self.write(&table::header(&header), |record| record.header = header)
     }
 
     pub(crate) fn add(&mut self, row: Row) -> Result<()> {
-        let line = table::row(&row);
-        self.rows.push(row);
-        self.print(&line)
+        self.write(&table::row(&row), |record| record.rows.push(row))
     }
 
     /// Whether more rows would reach anyone. They do not after `| head` has had enough.
     pub(crate) fn has_reader(&self) -> bool {
-        self.stdout_open || self.json.is_some()
+        self.has_json || self.shared.screen.lock().is_read
     }
 
     /// Ends the report. After an `error` the table gets no footer, and the JSON records it.
-    pub(crate) fn finish(mut self, error: Option<&anyhow::Error>) -> Result<()> {
-        if let Some((path, file)) = &self.json {
-            let error = error.map(|error| format!("{error:#}"));
-            json::write(BufWriter::new(file), &self.header, &self.rows, error)
-                .with_context(|| format!("cannot write {path:?}"))?;
-        }
+    pub(crate) fn finish(self, error: Option<&anyhow::Error>) -> Result<()> {
+        self.shared.screen.lock().end(false);
+        let saved = self.shared.save(|_| error.map(|error| format!("{error:#}")));
+        let rows = saved.unwrap_or_else(|| wait_for_the_signal())?;
         match error {
-            None => self.print(&table::footer(&Totals::of(&self.rows))),
+            None => self.shared.screen.lock().print(&table::footer(&Totals::of(&rows))),
             Some(_) => Ok(()),
         }
     }
 
-    fn print(&mut self, text: &str) -> Result<()> {
-        if self.stdout_open {
-            match io::stdout().write_all(text.as_bytes()) {
-                Err(error) if error.kind() == ErrorKind::BrokenPipe => self.stdout_open = false,
-                written => written.context("cannot write the table")?,
-            }
+    /// The table and the JSON get the same rows, whenever a signal comes.
+    fn write(&self, text: &str, change: impl FnOnce(&mut Record)) -> Result<()> {
+        let mut screen = self.shared.screen.lock();
+        let rows = self.shared.record.lock().as_mut().map(|record| {
+            change(record);
+            record.rows.len()
+        });
+        let Some(rows) = rows else {
+            drop(screen);
+            wait_for_the_signal()
+        };
+        screen.rows_done = rows;
+        screen.print(text)
+    }
+}
+
+impl Shared {
+    /// Writes the JSON and gives the rows, unless that has been done.
+    fn save(&self, error: impl Fn(&[Row]) -> Option<String>) -> Option<Result<Vec<Row>>> {
+        let mut record = self.record.lock();
+        let Record { header, rows, json } = record.take()?;
+        let written = json.map_or(Ok(()), |(path, file)| {
+            json::write(BufWriter::new(file), &header, &rows, error(&rows))
+                .with_context(|| format!("cannot write {path:?}"))
+        });
+        Some(written.map(|()| rows))
+    }
+
+    fn stop(&self, signal: Signal, planned: usize) {
+        let why =
+            |rows: &[Row]| format!("stopped by {signal} after {} of {planned} rows", rows.len());
+        let Some(saved) = self.save(|rows| Some(why(rows))) else { return };
+        let mut screen = self.screen.lock();
+        screen.end(true);
+        if let Err(error) = saved.and_then(|rows| screen.print(&format!("# {}\n", why(&rows)))) {
+            complain(format_args!("{error:#}"));
         }
-        Ok(())
+    }
+}
+
+/// The other thread has ended the report, and is about to end the process.
+fn wait_for_the_signal() -> ! {
+    loop {
+        std::thread::park();
     }
 }
 

@@ -71,7 +71,8 @@ pub(crate) struct SimArgs {
 pub(crate) fn run(args: &SimArgs) -> Result<u8> {
     let cases = args.sweep.cases(args.ranks.into())?;
     check_limits(args, &cases)?;
-    let mut report = Report::create(args.json.as_deref())?;
+    let rows = cases.len() * if args.memory.is_some() { 1 } else { 2 };
+    let mut report = Report::create(args.json.as_deref(), rows)?;
     let outcome = simulate(args, &cases, &mut report);
     let finished = report.finish(outcome.as_ref().err());
     outcome.and(finished).map(|()| 0)

@@ -1,0 +1,127 @@
+//! `ringspan plot`, on what `bench` and `sim` write and on files in the style of nccl-tests.
+
+mod common;
+
+use std::fs;
+
+use common::{Job, Outcome, RINGSPAN};
+use tempfile::TempDir;
+
+/// A folder to run several commands in.
+struct Folder(TempDir);
+
+impl Folder {
+    fn with(files: &[(&str, &str)]) -> Self {
+        let folder = Self(TempDir::new().unwrap());
+        files.iter().for_each(|(name, text)| folder.write(name, text));
+        folder
+    }
+
+    fn write(&self, name: &str, text: &str) {
+        fs::write(self.0.path().join(name), text).unwrap();
+    }
+
+    fn run(&self, line: &str) -> Outcome {
+        let args = Vec::from_iter(line.split(' '));
+        Job::start_with(RINGSPAN, &args, |command| _ = command.current_dir(&self.0)).finish()
+    }
+
+    fn plot(&self, args: &str) -> String {
+        self.run(&format!("plot -o - {args}")).expect(0, "").stdout
+    }
+}
+
+/// The points of each line: those of the latency panel, of the other panel, and of the legend.
+fn lines(svg: &str) -> Vec<Vec<(f64, f64)>> {
+    let point = |text: &str| text.split_once(',').map(|(x, y)| (x.parse(), y.parse())).unwrap();
+    let points = |rest: &str| {
+        let points = rest.split('\'').next().unwrap().split(' ').map(point);
+        points.map(|(x, y)| (x.unwrap(), y.unwrap())).collect()
+    };
+    svg.split("<polyline points='").skip(1).map(points).collect()
+}
+
+const NCCL_JSON: &str = r#"{"version":2,"args":["./build/all_gather_perf","-g","2"],
+  "config":{"ngpus":2,"devices":[{"rank":0},{"rank":1}]},"results":[
+  {"size":0,"count":0,"type":"float","redop":"none","root":"    -1",
+   "out_of_place":{"time":0.1,"alg_bw":"nan","bus_bw":"nan","nwrong":null}},
+  {"size":1024,"count":128,"type":"float","redop":"none","root":"    -1",
+   "out_of_place":{"time":10.0,"alg_bw":0.1,"bus_bw":0.0,"nwrong":0.000000}},
+  {"size":32768,"count":4096,"type":"float","redop":"none","root":"    -1",
+   "out_of_place":{"cpu_time":100.0,"alg_bw":0.3,"bus_bw":25.0,"nwrong":0.000000}},
+  {"size":1048576,"count":131072,"type":"float","redop":"none","root":"    -1",
+   "out_of_place":{"time":1000.0,"alg_bw":1.0,"bus_bw":100.0,"nwrong":0.000000}}]}"#;
+
+#[test]
+fn points_lie_where_their_figures_say() {
+    let svg = Folder::with(&[("nccl.json", NCCL_JSON)]).plot("nccl.json");
+    assert!(svg.contains(">allgather, 2 ranks, float<"), "{svg}");
+    let shape = |line: &[(f64, f64)]| {
+        let [a, b, c] = line.try_into().unwrap();
+        assert!(c.0 > a.0 && c.1 < a.1);
+        ((b.0 - a.0) / (c.0 - a.0), (b.1 - a.1) / (c.1 - a.1))
+    };
+    assert_eq!([0, 1].map(|panel| shape(&lines(&svg)[panel])), [(0.5, 0.5), (0.5, 0.25)]);
+}
+
+#[test]
+fn our_table_and_our_json_give_the_same_curves() {
+    for (command, curves, word) in [
+        ("bench allreduce --ranks 2 -n 1", 1, ">allreduce, 2 ranks, float, sum, slice<"),
+        ("sim broadcast --ranks 3", 2, ">buffer (modelled)<"),
+    ] {
+        let folder = Folder::with(&[]);
+        let run = folder.run(&format!("{command} --sizes 8,1K,64K -J out.json")).expect(0, "");
+        folder.write("out.txt", &run.stdout);
+        let [table, json] = ["out.txt", "out.json"].map(|file| folder.plot(file));
+        assert!(table.contains(word) && json.contains(word), "{table}{json}");
+        let (table, json) = (lines(&table), lines(&json));
+        assert_eq!((table.len(), json.len(), json[0].len()), (3 * curves, 3 * curves, 3));
+        // The table rounds.
+        assert!(table[0].iter().zip(&json[0]).all(|(a, b)| a.0 == b.0 && (a.1 - b.1).abs() < 1.0));
+    }
+}
+
+#[test]
+fn the_legend_keeps_text_as_text_and_shows_wrong_values() {
+    let wrong = NCCL_JSON.replace("0.000000", "7.0");
+    let folder = Folder::with(&[("a<b>&.json", NCCL_JSON), ("007.json", &wrong)]);
+    let outcome = folder.run("plot a<b>&.json 007.json -t </text>\u{1}").expect(0, "wrong values");
+    assert_eq!(outcome.stdout, "plot.svg\n");
+    let svg = fs::read_to_string(folder.0.path().join("plot.svg")).unwrap();
+    for text in [">a&lt;b&gt;&amp;<", ">007 (WRONG VALUES)<", ">&lt;/text&gt; <"] {
+        assert!(svg.contains(text), "no {text} in {svg}");
+    }
+}
+
+#[test]
+fn what_cannot_be_plotted_is_explained() {
+    let future = r#"{"version": 2, "ringspan_version": "9", "results": []}"#;
+    let (cut, timeless) = (&NCCL_JSON[..200], NCCL_JSON.replace("cpu_time", "t"));
+    let folder = Folder::with(&[
+        ("ok", NCCL_JSON),
+        ("empty", ""),
+        ("other", "{}"),
+        ("future", future),
+        ("cut", cut),
+        ("timeless", &timeless),
+    ]);
+    for (args, status, message) in [
+        ("missing", 1, "\"missing\": No such file"),
+        ("empty", 1, "has no line"),
+        ("other", 1, "no `results`"),
+        ("future", 1, "has version 2"),
+        ("cut", 1, "not valid JSON"),
+        ("timeless", 1, "results[2]"),
+        ("/dev/zero", 1, "over 128 MiB"),
+        ("ok --in-place", 1, "an in-place time"),
+        ("ok -d f16", 1, "no row"),
+        ("ok -o missing/a.svg", 1, "cannot write"),
+        ("ok -o a.png", 2, "should end in .svg"),
+        ("ok ok -l one", 2, "for 2 files"),
+        (&["ok"; 25].join(" "), 2, "at most 24 curves"),
+    ] {
+        folder.run(&format!("plot {args}")).expect(status, message);
+    }
+    assert!(!folder.0.path().join("plot.svg").exists());
+}
