@@ -41,6 +41,7 @@ END
     printf '127.0.0.1 localhost\n10.0.0.1 node-a\n127.0.1.1 node-b\n' >hosts-2
     printf '%s: files\n' passwd group hosts >nsswitch.conf
     for host in node-a:1 node-b:2; do
+        # shellcheck disable=SC2029
         ./ssh "${host%:*}" "set -e; echo ${host%:*} >/proc/sys/kernel/hostname
             mount --bind hosts-${host#*:} /etc/hosts; mount --bind nsswitch.conf /etc/nsswitch.conf
             ip link set lo up; ip address add 10.0.0.${host#*:}/24 dev wire; ip link set wire up"

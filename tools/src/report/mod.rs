@@ -146,7 +146,6 @@ struct Record {
 
 impl Report {
     /// Creates the JSON file now, so that a bad path is known before any time is spent on the `rows`.
-    /// The process must not have started a thread.
     pub(crate) fn create(json: Option<&Path>, rows: usize) -> Result<Self> {
         let create = |path: &Path| {
             let file = File::create(path).with_context(|| format!("cannot create {path:?}"))?;

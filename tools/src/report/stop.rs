@@ -1,12 +1,14 @@
 //! Lets a sweep that is told to stop save its rows, whatever call it is in.
 
-use std::os::fd::AsFd;
+use std::io::Read;
+use std::os::fd::{AsFd, IntoRawFd};
+use std::sync::atomic::{AtomicI32, Ordering};
 use std::time::Duration;
 
 use anyhow::Result;
+use nix::errno::Errno;
 use nix::poll::{PollFd, PollFlags, poll};
-use nix::sys::signal::{SigHandler, SigSet, Signal, raise, signal};
-use nix::sys::signalfd::{SfdFlags, SignalFd};
+use nix::sys::signal::{SigHandler, Signal, signal};
 use nix::unistd::alarm;
 
 use crate::launch::is_ignored;
@@ -19,35 +21,35 @@ const SAVE_SECONDS: u32 = 5;
 /// How long the ranks without a report outlive the signal.
 const LINGER: Duration = Duration::from_millis(300);
 
-fn stopping() -> impl Iterator<Item = Signal> {
-    STOPPING.into_iter().filter(|&signal| !is_ignored(signal))
-}
-
 /// Starts a thread that calls `tick` now and then. On a signal it calls `save`, and lets the process
-/// die of the signal. The process must have no other thread yet, since that would take the signal.
+/// die of the signal.
 pub(super) fn watch(
     mut tick: Option<impl FnMut() + Send + 'static>,
     save: impl FnOnce(Signal) + Send + 'static,
 ) -> Result<()> {
-    let signals = SigSet::from_iter(stopping());
-    let queue = SignalFd::with_flags(&signals, SfdFlags::SFD_CLOEXEC | SfdFlags::SFD_NONBLOCK)?;
-    signals.thread_block()?;
+    // A mask would not do, since a driver may have started threads that do not have it.
+    static SENDER: AtomicI32 = AtomicI32::new(-1);
+    extern "C" fn pass_on(number: libc::c_int) {
+        let errno = Errno::last_raw();
+        // SAFETY: the pipe is never closed, and the call reads the four bytes of `number`.
+        unsafe { libc::write(SENDER.load(Ordering::Relaxed), (&raw const number).cast(), 4) };
+        Errno::set_raw(errno);
+    }
+    let (mut receiver, sender) = std::io::pipe()?;
+    SENDER.store(sender.into_raw_fd(), Ordering::Relaxed);
     std::thread::Builder::new().name("report".into()).spawn(move || {
-        let signal = loop {
-            let timeout = tick.is_some().then_some(TICK_MILLISECONDS);
-            let _ = poll(&mut [PollFd::new(queue.as_fd(), PollFlags::POLLIN)], timeout);
-            match queue.read_signal() {
-                Ok(Some(info)) => break Signal::try_from(info.ssi_signo.cast_signed()),
-                _ => tick.iter_mut().for_each(|tick| tick()),
-            }
-        };
-        let signal = signal.unwrap_or(Signal::SIGTERM);
+        let timeout = tick.is_some().then_some(TICK_MILLISECONDS);
+        while poll(&mut [PollFd::new(receiver.as_fd(), PollFlags::POLLIN)], timeout) != Ok(1) {
+            tick.iter_mut().for_each(|tick| tick());
+        }
+        let mut number = [0; 4];
+        let _ = receiver.read_exact(&mut number);
+        let signal = Signal::try_from(i32::from_ne_bytes(number)).unwrap_or(Signal::SIGTERM);
         alarm::set(SAVE_SECONDS);
         save(signal);
-        let _ = raise(signal);
-        let _ = signals.thread_unblock();
+        die_of(signal as i32);
     })?;
-    Ok(())
+    Ok(handle_with(pass_on)?)
 }
 
 /// For the ranks that have no report: a signal ends them a moment late. Launchers kill a job when one
@@ -55,12 +57,21 @@ pub(super) fn watch(
 pub(crate) fn outlive_the_report() -> nix::Result<()> {
     extern "C" fn linger(number: libc::c_int) {
         std::thread::sleep(LINGER);
-        // SAFETY: both calls may be made in a handler, and the default action runs no code of ours.
-        unsafe {
-            libc::signal(number, libc::SIG_DFL);
-            libc::raise(number);
-        }
+        die_of(number);
     }
-    // SAFETY: the handler only makes system calls.
-    stopping().try_for_each(|it| unsafe { signal(it, SigHandler::Handler(linger)) }.map(drop))
+    handle_with(linger)
+}
+
+fn handle_with(handler: extern "C" fn(libc::c_int)) -> nix::Result<()> {
+    let mut signals = STOPPING.into_iter().filter(|&signal| !is_ignored(signal));
+    // SAFETY: the handlers in this file only make system calls.
+    signals.try_for_each(|it| unsafe { signal(it, SigHandler::Handler(handler)) }.map(drop))
+}
+
+fn die_of(number: libc::c_int) {
+    // SAFETY: both calls may be made in a handler, and the default action runs no code of ours.
+    unsafe {
+        libc::signal(number, libc::SIG_DFL);
+        libc::raise(number);
+    }
 }
