@@ -10,8 +10,8 @@ use super::series::{Call, Point, Row, Run, collective_of};
 /// The runs, and the numbers of the lines that start like a row and are none.
 pub(super) fn read(text: &str, in_place: bool) -> Result<(Vec<Run>, Vec<usize>)> {
     let (mut tables, mut broken) = (Vec::<(Columns, Run)>::new(), Vec::new());
-    let mut next = Preamble::default();
-    for (number, line) in (1..).zip(text.lines()) {
+    let (lines, mut next) = (Vec::from_iter(text.lines().map(as_shown)), Preamble::default());
+    for (number, line) in (1..).zip(&lines) {
         if let Some((tag, comment)) = line.split_once('#') {
             let words = Vec::from_iter(comment.split_whitespace());
             if words.first() == Some(&"size") && words.contains(&"busbw") {
@@ -33,6 +33,14 @@ pub(super) fn read(text: &str, in_place: bool) -> Result<(Vec<Run>, Vec<usize>)>
     }
     ensure!(!tables.is_empty(), "it is not JSON, and has no line `# size count ... busbw`");
     Ok((tables.into_iter().map(|(_, run)| run).collect(), broken))
+}
+
+/// A line as a terminal shows it: without colours, and without the progress that it has covered.
+fn as_shown(line: &str) -> String {
+    let mut parts = line.trim_end().rsplit('\r').next().unwrap_or_default().split("\x1b[");
+    let first = parts.next();
+    let rest = parts.filter_map(|part| Some(part.split_once(char::is_alphabetic)?.1));
+    first.into_iter().chain(rest).collect()
 }
 
 /// What the comments before a table say.
@@ -143,7 +151,8 @@ a:11:11 [0] NCCL INFO 2 channels
 
     #[test]
     fn tags_and_line_ends_make_no_difference() {
-        for tag in ["[1,0]<stdout>:", "0: ", "    ", "2026-01-01 12:00:00 "] {
+        for tag in ["[1,0]<stdout>:", "0: ", "    ", "2026-01-01 12:00:00 ", "[#-] 1 of 2\r\x1b[K"]
+        {
             let tagged = String::from_iter(LOG.lines().map(|line| format!("{tag}{line}\r\n")));
             assert_eq!(read(&tagged, false).unwrap(), read(LOG, false).unwrap(), "{tag}");
         }
