@@ -21,6 +21,12 @@ impl NameFilter {
         self.entries.is_empty()
     }
 
+    /// Each entry, as a list that selects what the entry matches.
+    pub fn entries(&self) -> impl Iterator<Item = NameFilter> {
+        let alone = |entry| NameFilter { exclude: false, exact: self.exact, entries: vec![entry] };
+        self.entries.iter().cloned().map(alone)
+    }
+
     /// Whether the list selects this name, on this port if it has ports.
     pub fn admits(&self, name: &str, port: Option<u8>) -> bool {
         let listed = self.entries.iter().any(|(entry, only)| {

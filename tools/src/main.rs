@@ -9,8 +9,10 @@
 
 mod aggregator;
 mod bench;
+mod doctor;
 mod launch;
 mod log;
+mod perf;
 mod plot;
 mod report;
 mod sim;
@@ -63,6 +65,10 @@ Examples:
     Plot(plot::PlotArgs),
     /// Run an aggregation node, which reduces what ranks and other nodes send it
     Aggregator(aggregator::AggregatorArgs),
+    /// Find what is wrong with this host, or under a launcher with the whole fabric
+    Doctor(doctor::DoctorArgs),
+    /// Measure the latency or bandwidth of one RDMA connection, as perftest does
+    Perf(Box<perf::PerfArgs>),
     /// Print the script with which a shell completes these commands
     #[command(after_help = "\
 Examples:
@@ -83,6 +89,8 @@ fn main() -> ExitCode {
         Command::Sim(args) => sim::run(&args),
         Command::Plot(args) => plot::run(&args),
         Command::Aggregator(args) => aggregator::run(&args),
+        Command::Doctor(args) => doctor::run(&args),
+        Command::Perf(args) => perf::run(&args),
         Command::Completions { shell } => completions(shell),
     };
     ExitCode::from(exit_status(outcome))

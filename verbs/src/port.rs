@@ -133,6 +133,11 @@ impl Port {
         })
     }
 
+    /// The name of the port's device.
+    pub fn device(&self) -> &str {
+        &self.device
+    }
+
     /// The port's number, from 1.
     pub fn number(&self) -> u8 {
         self.number

@@ -124,6 +124,11 @@ impl Nic {
         Ok(self)
     }
 
+    /// The port, and the address chosen on it.
+    pub fn port(&self) -> &Port {
+        &self.port
+    }
+
     /// Whether the port is on InfiniBand, and not on Ethernet.
     pub fn is_infiniband(&self) -> bool {
         self.port.link_layer() == LinkLayer::InfiniBand

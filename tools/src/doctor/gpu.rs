@@ -1,0 +1,131 @@
+//! This host's GPUs, the NIC nearest to each, and whether that NIC can register its memory.
+
+use std::fs;
+use std::path::Path;
+
+use ringspan_gdr::Device;
+use ringspan_verbs::Locality;
+use serde::{Deserialize, Serialize};
+
+use super::finding::{Findings, Severity};
+use crate::perf::{GPU_TIMEOUT, Local, Memory, Place};
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(super) struct GpuFacts {
+    pub(super) ordinal: u32,
+    pub(super) pci_address: String,
+    pub(super) numa_node: Option<u32>,
+    pub(super) nearest_port: Option<String>,
+    /// What lies between the two.
+    pub(super) path: Option<String>,
+    /// How the port registers the GPU's memory, if it can.
+    pub(super) gpudirect: Option<String>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+enum Distance {
+    Switch,
+    HostBridge,
+    NumaNode,
+    Sockets,
+    Unknown,
+}
+
+impl Distance {
+    fn between(a: &Locality, b: &Locality) -> Distance {
+        let (Some(ours), Some(theirs)) = (&a.pci_path, &b.pci_path) else {
+            return Distance::Unknown;
+        };
+        // A path is `/sys/devices/HOST_BRIDGE/ROOT_PORT/...`.
+        match ours.components().zip(theirs.components()).take_while(|(a, b)| a == b).count() {
+            5.. => Distance::Switch,
+            4 => Distance::HostBridge,
+            _ if a.numa_node == b.numa_node => Distance::NumaNode,
+            _ => Distance::Sockets,
+        }
+    }
+
+    fn describe(self) -> Option<&'static str> {
+        match self {
+            Distance::Switch => Some("one PCIe switch"),
+            Distance::HostBridge => Some("one host bridge"),
+            Distance::NumaNode => Some("two host bridges"),
+            Distance::Sockets => Some("two NUMA nodes"),
+            Distance::Unknown => None,
+        }
+    }
+}
+
+fn locate(pci_address: &str) -> Locality {
+    let folder = Path::new("/sys/bus/pci/devices").join(pci_address);
+    let node = fs::read_to_string(folder.join("numa_node")).unwrap_or_default();
+    Locality { numa_node: node.trim().parse().ok(), pci_path: fs::canonicalize(folder).ok() }
+}
+
+/// The GPUs, or why there are none.
+pub(super) fn examine(rails: &[Local], findings: &mut Findings) -> Result<Vec<GpuFacts>, String> {
+    let count = Device::count().map_err(|error| error.to_string())?;
+    let mut gpus = Vec::new();
+    for ordinal in 0..count {
+        match Device::open(ordinal, GPU_TIMEOUT) {
+            Ok(gpu) => gpus.push(examine_one(&gpu, rails, findings)),
+            Err(error) => {
+                let what = format!("GPU {ordinal} cannot be opened: {error}");
+                findings.add(Severity::Warning, "gpu", what, "see `nvidia-smi`");
+            }
+        }
+    }
+    Ok(gpus)
+}
+
+fn examine_one(gpu: &Device, rails: &[Local], findings: &mut Findings) -> GpuFacts {
+    let (ordinal, locality) = (gpu.ordinal(), locate(gpu.pci_address()));
+    let distance = |rail: &Local| Distance::between(&locality, &rail.pd.device().locality());
+    let nearest = rails.iter().min_by_key(|rail| distance(rail));
+    let place = Place::Gpu { gpu: gpu.clone(), only_dma_buf: false };
+    let gpudirect = nearest.and_then(|rail| match Memory::new(&rail.pd, &place, 1) {
+        Ok(memory) => memory.route().map(str::to_owned),
+        Err(error) => {
+            let why = error.root_cause();
+            let what = format!("GPU {ordinal} has no GPUDirect RDMA on {}: {why}", rail.port);
+            let fix = match gpu.capabilities().gpudirect_rdma {
+                true => "use NVIDIA's open kernel modules, or run `modprobe nvidia-peermem`",
+                false => "none on this model of GPU; its data has to go through the host",
+            };
+            findings.add(Severity::Warning, "no-gpudirect", what, fix);
+            None
+        }
+    });
+    GpuFacts {
+        ordinal,
+        pci_address: gpu.pci_address().to_owned(),
+        numa_node: locality.numa_node,
+        nearest_port: nearest.map(|rail| rail.port.to_string()),
+        path: nearest.and_then(|rail| distance(rail).describe()).map(str::to_owned),
+        gpudirect,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn distance_follows_the_pci_tree() {
+        let at = |path: &str, node| Locality {
+            numa_node: Some(node),
+            pci_path: Some(Path::new("/sys/devices").join(path)),
+        };
+        let gpu = at("pci0000:16/0000:16:02.0/0000:17:00.0/0000:18:00.0/0000:19:00.0", 0);
+        let nics = [
+            at("pci0000:16/0000:16:02.0/0000:17:00.0/0000:18:01.0/0000:1a:00.0", 0),
+            at("pci0000:16/0000:16:04.0/0000:1b:00.0", 0),
+            at("pci0000:30/0000:30:02.0/0000:31:00.0", 0),
+            at("pci0000:97/0000:97:02.0/0000:98:00.0", 1),
+            Locality::default(),
+        ];
+        use Distance::*;
+        let expected = [Switch, HostBridge, NumaNode, Sockets, Unknown];
+        assert_eq!(nics.map(|nic| Distance::between(&gpu, &nic)), expected);
+    }
+}

@@ -1,0 +1,62 @@
+//! The settings of a job, as a diagnosis speaks of them.
+
+use std::collections::BTreeMap;
+
+use ringspan::{Aggregation, Config};
+
+/// Our variables, each with the one of NCCL's that counts where ours is unset.
+const BORROWED: [(&str, &str); 5] = [
+    ("RINGSPAN_DEVICE", "NCCL_IB_HCA"),
+    ("RINGSPAN_IFNAME", "NCCL_SOCKET_IFNAME"),
+    ("RINGSPAN_GID_INDEX", "NCCL_IB_GID_INDEX"),
+    ("RINGSPAN_SERVICE_LEVEL", "NCCL_IB_SL"),
+    ("RINGSPAN_TRAFFIC_CLASS", "NCCL_IB_TC"),
+];
+
+/// The variable that a user has to change: `ours`, unless only NCCL's is set.
+pub(super) fn variable(ours: &'static str) -> &'static str {
+    let is_set = |name: &str| std::env::var(name).is_ok_and(|value| !value.trim().is_empty());
+    let theirs = BORROWED.iter().find(|(name, theirs)| *name == ours && is_set(theirs));
+    theirs.filter(|_| !is_set(ours)).map_or(ours, |(_, theirs)| theirs)
+}
+
+/// Whether the job may use this link.
+pub(super) fn allows(config: &Config, link: &str) -> bool {
+    config.transport.to_string().split(',').any(|name| name == link || name == "auto")
+}
+
+/// The settings that bear on the fabric and are not at their defaults.
+pub(super) fn changed(config: &Config) -> BTreeMap<String, String> {
+    let defaults = values(&Config::new(0, 1, ""));
+    let changed = values(config).into_iter().zip(defaults).filter(|(ours, usual)| ours != usual);
+    changed.map(|((name, value), _)| (name.to_owned(), value)).collect()
+}
+
+fn values(config: &Config) -> [(&'static str, String); 11] {
+    fn text(value: Option<impl ToString>) -> String {
+        value.map(|value| value.to_string()).unwrap_or_default()
+    }
+    // Each rank may have nodes of its own.
+    let aggregation = match &config.aggregation {
+        Aggregation::Nodes(nodes) => format!("a list of {} nodes", nodes.len()),
+        other => other.to_string(),
+    };
+    [
+        ("RINGSPAN_TRANSPORT", config.transport.to_string()),
+        ("RINGSPAN_REPRODUCIBLE", u8::from(config.reproducible).to_string()),
+        ("RINGSPAN_ALGORITHM", text(config.algorithm)),
+        ("RINGSPAN_AGGREGATION", aggregation),
+        ("RINGSPAN_DEVICE", config.device.clone()),
+        ("RINGSPAN_IFNAME", config.ifname.clone()),
+        ("RINGSPAN_QUEUE_PAIRS", config.queue_pairs.to_string()),
+        ("RINGSPAN_GID_INDEX", text(config.gid_index)),
+        ("RINGSPAN_PKEY", text(config.pkey.map(|pkey| format!("{pkey:#06x}")))),
+        ("RINGSPAN_SERVICE_LEVEL", config.service_level.to_string()),
+        ("RINGSPAN_TRAFFIC_CLASS", text(config.traffic_class)),
+    ]
+}
+
+/// Whether the start-up fails if ranks differ in this setting.
+pub(super) fn must_agree(name: &str) -> bool {
+    values(&Config::new(0, 1, ""))[..4].iter().any(|(agreed, _)| *agreed == name)
+}

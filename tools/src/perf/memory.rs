@@ -1,0 +1,170 @@
+//! The registered memory of one end, on the host or a GPU, and the check of what lands in it.
+
+use std::ops::Range;
+use std::os::fd::AsFd;
+
+use anyhow::{Context, Result, bail};
+use ringspan_gdr::{DeviceMemory, Export, PinnedMemory, Queue, Routes, Scope};
+use ringspan_verbs::{Access, MemoryRegion, ProtectionDomain};
+
+/// A prime, so that bytes which land a power of two away from their place are wrong.
+const PERIOD: u8 = 251;
+/// How much is written or checked at a time. It holds whole periods.
+const PIECE_BYTES: usize = PERIOD as usize * 1024;
+const OPEN: Access = Access::LOCAL_WRITE.union(Access::REMOTE_WRITE).union(Access::REMOTE_READ);
+
+/// Where an end keeps its messages.
+#[derive(Clone)]
+pub(crate) enum Place {
+    Host { relaxed_ordering: bool },
+    Gpu { gpu: ringspan_gdr::Device, only_dma_buf: bool },
+}
+
+/// A source of messages, and then a sink of the same length.
+pub(crate) struct Memory {
+    /// Declared first, since it must be deregistered before a GPU's memory is freed.
+    region: MemoryRegion,
+    gpu: Option<Gpu>,
+    half: usize,
+}
+
+struct Gpu {
+    device: ringspan_gdr::Device,
+    route: &'static str,
+    queue: Queue,
+    staging: PinnedMemory,
+    _memory: DeviceMemory,
+}
+
+impl Memory {
+    pub(crate) fn new(pd: &ProtectionDomain, place: &Place, message_bytes: u32) -> Result<Memory> {
+        let half = (message_bytes as usize).next_multiple_of(4096);
+        match place {
+            Place::Host { relaxed_ordering } => {
+                let access = if *relaxed_ordering { OPEN | Access::RELAXED_ORDERING } else { OPEN };
+                let region = pd.alloc(2 * half, access)?;
+                Ok(Memory { region, gpu: None, half })
+            }
+            Place::Gpu { gpu, only_dma_buf } => Memory::on_gpu(pd, gpu, half, *only_dma_buf)
+                .with_context(|| format!("{} cannot reach {gpu:?}", pd.device().name())),
+        }
+    }
+
+    fn on_gpu(
+        pd: &ProtectionDomain,
+        device: &ringspan_gdr::Device,
+        half: usize,
+        only_dma_buf: bool,
+    ) -> Result<Memory> {
+        let (bytes, routes) = (2 * half, Routes::detect(pd.takes_dma_buf()));
+        let memory = device.alloc(bytes as u64)?;
+        let addr = memory.address();
+        let (region, route) = match device.export(addr, bytes as u64, routes)? {
+            Export::DmaBuf { fd, offset } => {
+                // SAFETY: `Memory` frees the allocation after the region, and sends none of it inline.
+                (unsafe { pd.register_dma_buf(fd.as_fd(), offset, addr, bytes, OPEN) }?, "dma-buf")
+            }
+            Export::PeerMemory { .. } if !only_dma_buf => {
+                let start = std::ptr::without_provenance_mut(usize::try_from(addr)?);
+                // SAFETY: as above.
+                (unsafe { pd.register(start, bytes, OPEN) }?, "nvidia-peermem")
+            }
+            Export::PeerMemory { reason } | Export::Unavailable { reason } => bail!(reason),
+        };
+        // The region must go first on these errors too, and locals are dropped in reverse.
+        let (queue, staging) = (device.queue()?, device.alloc_pinned(PIECE_BYTES as u64)?);
+        let gpu = Some(Gpu { device: device.clone(), route, queue, staging, _memory: memory });
+        Ok(Memory { region, gpu, half })
+    }
+
+    /// How the NIC reaches a GPU's memory.
+    pub(crate) fn route(&self) -> Option<&'static str> {
+        self.gpu.as_ref().map(|gpu| gpu.route)
+    }
+
+    pub(super) fn describe(&self) -> String {
+        let on_gpu = |gpu: &Gpu| format!("GPU {} by {}", gpu.device.ordinal(), gpu.route);
+        self.gpu.as_ref().map_or("host memory".to_owned(), on_gpu)
+    }
+
+    pub(super) fn is_on_host(&self) -> bool {
+        self.gpu.is_none()
+    }
+
+    pub(super) fn region(&self) -> &MemoryRegion {
+        &self.region
+    }
+
+    /// The length of the source, and so the offset of the sink.
+    pub(super) fn half(&self) -> usize {
+        self.half
+    }
+
+    /// Gives the first `bytes` of the source their pattern, and clears those of the sink. No message
+    /// may be under way.
+    pub(super) fn reset(&mut self, bytes: usize) -> Result<()> {
+        for (start, content) in [(0, pattern(0, bytes)), (self.half, vec![0; PIECE_BYTES])] {
+            for piece in pieces(0..bytes) {
+                self.store(start + piece.start, &content[..piece.len()])?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Counts the bytes in a range of the sink that differ from a source's. A completion must have
+    /// covered every message.
+    pub(super) fn wrong_bytes(&mut self, range: Range<usize>) -> Result<u64> {
+        let expected = pattern(range.start, range.len());
+        let mut wrong = 0;
+        for piece in pieces(range) {
+            let found = self.load(self.half + piece.start, piece.len())?;
+            if found != expected[..piece.len()] {
+                wrong += found.iter().zip(&expected).filter(|(a, b)| a != b).count() as u64;
+            }
+        }
+        Ok(wrong)
+    }
+
+    pub(super) fn store(&mut self, offset: usize, piece: &[u8]) -> Result<()> {
+        assert!(piece.len() <= PIECE_BYTES && offset + piece.len() <= self.region.len());
+        // SAFETY: the range lies in the region and fits the staging buffer, which only this queue
+        // uses, and has finished with. No message is under way.
+        unsafe {
+            let Some(gpu) = &mut self.gpu else {
+                self.region.as_ptr().add(offset).copy_from(piece.as_ptr(), piece.len());
+                return Ok(());
+            };
+            gpu.staging.as_ptr().copy_from(piece.as_ptr(), piece.len());
+            let to = self.region.addr() + offset as u64;
+            let ticket = gpu.queue.copy(to, gpu.staging.address(), piece.len() as u64)?;
+            Ok(gpu.queue.wait(ticket)?)
+        }
+    }
+
+    fn load(&mut self, offset: usize, bytes: usize) -> Result<Vec<u8>> {
+        assert!(bytes <= PIECE_BYTES && offset + bytes <= self.region.len());
+        // SAFETY: as in `store`.
+        unsafe {
+            let Some(gpu) = &mut self.gpu else {
+                let start = self.region.as_ptr().add(offset);
+                return Ok(std::slice::from_raw_parts(start, bytes).to_vec());
+            };
+            gpu.device.flush(Scope::Owner)?;
+            let from = self.region.addr() + offset as u64;
+            let ticket = gpu.queue.copy(gpu.staging.address(), from, bytes as u64)?;
+            gpu.queue.wait(ticket)?;
+            Ok(std::slice::from_raw_parts(gpu.staging.as_ptr(), bytes).to_vec())
+        }
+    }
+}
+
+/// A source's bytes from `offset` on: `bytes` of them or a whole piece, whichever is less. None is 0.
+fn pattern(offset: usize, bytes: usize) -> Vec<u8> {
+    let mut period = Vec::from_iter(1..=PERIOD);
+    period.rotate_left(offset % usize::from(PERIOD));
+    period.repeat(bytes.min(PIECE_BYTES).div_ceil(period.len()))
+}
+
+fn pieces(Range { start, end }: Range<usize>) -> impl Iterator<Item = Range<usize>> {
+    (start..end).step_by(PIECE_BYTES).map(move |at| at..end.min(at + PIECE_BYTES))
+}

@@ -1,0 +1,146 @@
+//! Whole sessions between two threads, on simulated NICs.
+
+use std::net::{Ipv4Addr, TcpStream};
+use std::time::Duration;
+
+use anyhow::Result;
+use ringspan_verbs::sim::{DeviceOptions, Fabric, FabricOptions, Placed};
+use ringspan_verbs::{PortOptions, Status};
+
+use super::figures::{Figures, Row};
+use super::line::{self, Line, Pipe};
+use super::session::{Session, Wish};
+use super::{Length, Local, Memory, Place, Plan, Verb};
+
+const TIMEOUT: Duration = Duration::from_secs(60);
+const HOST: Place = Place::Host { relaxed_ordering: true };
+
+fn local(fabric: &Fabric) -> Local {
+    let device = fabric.add_device(DeviceOptions::default());
+    let (pd, port) = (device.alloc_pd().unwrap(), device.port(&PortOptions::default()).unwrap());
+    Local { pd, port, place: HOST, ack_timeout: 18, mtu_bytes: None, max_reads: None }
+}
+
+fn sockets() -> [TcpStream; 2] {
+    let listener = line::listen(Some(Ipv4Addr::LOCALHOST.into()), 0).unwrap();
+    let client = line::dial("127.0.0.1", listener.local_addr().unwrap().port(), TIMEOUT).unwrap();
+    let server = line::accept(&listener, TIMEOUT).unwrap().unwrap();
+    [client, server].map(|socket| line::prepare(socket, TIMEOUT).unwrap())
+}
+
+fn run_end(pipe: TcpStream, local: &Local, wish: Wish) -> Result<Vec<Row>> {
+    let mut line = Line { pipe, is_client: matches!(wish, Wish::Client(_)) };
+    let rows = Session::open(&mut line, local, wish, TIMEOUT).and_then(|mut session| {
+        let sizes = session.end.plan.sizes.clone();
+        sizes.into_iter().map(|size| Ok(session.measure(size, true)?.unwrap())).collect()
+    });
+    rows.inspect_err(|error| line.fail(error))
+}
+
+/// What the client and the server come away with.
+fn run(ends: &[Local; 2], plan: Plan, served: Option<&str>) -> [Result<Vec<Row>>; 2] {
+    let ([client, server], served) = (sockets(), served.map(|name| name.parse().unwrap()));
+    std::thread::scope(|scope| {
+        let server = scope.spawn(|| run_end(server, &ends[1], Wish::Server(served)));
+        [run_end(client, &ends[0], Wish::Client(plan)), server.join().unwrap()]
+    })
+}
+
+fn plan(test: &str) -> Plan {
+    let (sizes, length) = (vec![1, 300, 9000], Length::Iterations(21));
+    Plan { sizes, length, tx_depth: 8, rx_depth: 4, ..Plan::new(test.parse().unwrap()) }
+}
+
+fn iterations(row: &Row) -> u64 {
+    match row.figures {
+        Figures::Rate(rate) => rate.messages,
+        Figures::Latency(latency) => latency.iterations,
+    }
+}
+
+#[test]
+fn every_test_keeps_a_nics_rules_and_delivers_its_data() {
+    let mut plans = Vec::new();
+    for test in ["write_bw", "read-bw", "ib_send_bw", "write_lat", "read_lat", "SEND_LAT"] {
+        let plain = plan(test);
+        plans.push(Plan { tx_depth: 1, rx_depth: 1, ..plain.clone() });
+        plans.push(Plan { length: Length::Time(Duration::from_millis(2)), ..plain.clone() });
+        if plain.test.verb == Verb::Write {
+            plans.push(Plan { immediate: true, inline_bytes: 300, ..plain.clone() });
+        }
+        if !plain.test.latency {
+            let (qps, post_list, cq_mod) = (3, 5, Some(100));
+            plans.push(Plan { bidirectional: true, qps, post_list, cq_mod, ..plain.clone() });
+        }
+        plans.push(plain);
+    }
+    for (seed, plan) in (0..).zip(plans) {
+        let fabric = Fabric::new(FabricOptions { seed, ..Default::default() });
+        for rows in run(&[local(&fabric), local(&fabric)], plan.clone(), None) {
+            let rows = rows.unwrap_or_else(|error| panic!("seed {seed}, {plan:?}: {error:#}"));
+            let senders = u64::from(plan.qps) * (1 + u64::from(plan.bidirectional));
+            assert_eq!(Vec::from_iter(rows.iter().map(|row| row.bytes)), plan.sizes);
+            for row in &rows {
+                let is_whole = match plan.length {
+                    Length::Iterations(count) => iterations(row) == count * senders,
+                    Length::Time(_) => iterations(row) > 0,
+                };
+                assert!(is_whole && row.wrong == 0, "seed {seed}, {plan:?}: {row:?}");
+            }
+        }
+        assert_eq!(fabric.violations(), [""; 0], "seed {seed}, {plan:?}");
+    }
+}
+
+#[test]
+fn missing_and_changed_bytes_are_counted() {
+    const BYTES: usize = 600_000;
+    let end = local(&Fabric::new(FabricOptions::default()));
+    let mut memory = Memory::new(&end.pd, &HOST, BYTES.try_into().unwrap()).unwrap();
+    memory.reset(BYTES).unwrap();
+    assert_eq!(memory.wrong_bytes(7..BYTES).unwrap(), BYTES as u64 - 7);
+    let (source, half) = (memory.region().as_ptr(), memory.half());
+    // SAFETY: both halves lie in the region, which no queue pair knows.
+    unsafe { source.copy_to(source.add(half), BYTES) };
+    assert_eq!(memory.wrong_bytes(7..BYTES).unwrap(), 0);
+    memory.store(half + BYTES - 1, &[0]).unwrap();
+    assert_eq!(memory.wrong_bytes(7..BYTES).unwrap(), 1);
+}
+
+#[test]
+fn both_ends_name_a_failure() {
+    let says = |outcomes: [Result<Vec<Row>>; 2], expected: &str| {
+        for outcome in outcomes {
+            let message = format!("{:#}", outcome.unwrap_err());
+            assert!(message.contains(expected), "{message}");
+        }
+    };
+    let fabric = Fabric::new(FabricOptions::default());
+    let ends = [local(&fabric), local(&fabric)];
+    says(run(&ends, plan("write_bw"), Some("read_bw")), "runs write_bw, but the server read_bw");
+    says(run(&ends, Plan { qps: u32::MAX, ..plan("send_bw") }, None), "--qp is 4294967295");
+    says(run(&ends, Plan { sizes: vec![1 << 31], ..plan("read_bw") }, None), "holds at most");
+    fabric.fail_request(ends[0].pd.device(), 30, Status::RETRIES_SPENT, Placed::Half);
+    says(run(&ends, plan("write_bw"), None), "retries spent");
+}
+
+#[test]
+fn a_server_that_spins_notices_that_its_client_has_left() {
+    let fabric = Fabric::new(FabricOptions::default());
+    let ends = [local(&fabric), local(&fabric)];
+    fabric.fail_request(ends[0].pd.device(), 5, Status::LOCAL_PROTECTION, Placed::Nothing);
+    let [client, server] = run(&ends, plan("send_lat"), None);
+    assert!(client.unwrap_err().to_string().contains("local protection"));
+    assert!(server.unwrap_err().to_string().contains("the peer has left"));
+}
+
+#[test]
+fn a_stranger_is_turned_away() {
+    let end = local(&Fabric::new(FabricOptions::default()));
+    for bytes in [&b"GET / HTTP/1.1\r\n"[..], b"\x02\0\0\0{}", b"\x0b\0\0\0{\"Value\":9}"] {
+        let [mut stranger, server] = sockets();
+        stranger.put(bytes).unwrap();
+        let message = format!("{:#}", run_end(server, &end, Wish::Server(None)).unwrap_err());
+        assert!(message.contains("version"), "{message}");
+    }
+}

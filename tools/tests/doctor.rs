@@ -1,0 +1,99 @@
+//! `ringspan doctor` and `ringspan perf`, as far as they go on any host. `tests/check-doctor` has
+//! the rest.
+
+mod common;
+
+use common::{Job, Outcome, RINGSPAN};
+use serde_json::Value;
+
+/// Runs the command with RDMA ruled out, so that the host's devices do not matter.
+fn run(args: &[&str], settings: &[(&str, &str)]) -> Outcome {
+    Job::start_with(RINGSPAN, args, |command| {
+        command.env("RINGSPAN_TRANSPORT", "shm,tcp").envs(settings.iter().copied());
+    })
+    .finish()
+}
+
+fn problems(report: &Value) -> Vec<&Value> {
+    let findings = report["findings"].as_array().unwrap();
+    findings.iter().filter(|finding| finding["severity"] == "problem").collect()
+}
+
+fn json(outcome: Outcome) -> Value {
+    serde_json::from_str(&outcome.stdout).unwrap()
+}
+
+#[test]
+fn a_lone_host_says_what_a_job_would_use() {
+    let text = run(&["doctor"], &[("RINGSPAN_SECRET", "hunter2")]).expect(0, "").stdout;
+    for line in ["shm ok, tcp ok", "shared memory inside a node, and TCP between", "No problems"] {
+        assert!(text.contains(line) && !text.contains("hunter2"), "{text}");
+    }
+}
+
+#[test]
+fn a_bad_setting_is_a_problem_with_a_fix() {
+    let cases = [
+        ("RINGSPAN_GID_INDEX", "three", "setting"),
+        ("RINGSPAN_IFNAME", "absent\\0", "interface"),
+        ("RINGSPAN_AGGREGATION", "sharp", "sharp"),
+    ];
+    for (name, value, code) in cases {
+        let settings = [(name, value), ("RINGSPAN_SHARP_SHIM", "/absent.so")];
+        let report = json(run(&["doctor", "--json"], &settings).expect(1, ""));
+        let found = problems(&report).into_iter().find(|it| it["code"] == code).unwrap();
+        assert!(report["okay"] == false && found["fix"].as_str().unwrap().len() > 10, "{report}");
+    }
+}
+
+#[test]
+fn a_job_tests_every_pair_and_then_itself() {
+    let args = ["run", "--ranks", "3", "--", RINGSPAN, "doctor", "-D", "0.01", "--json"];
+    let report = json(run(&args, &[]).expect(0, ""));
+    let links = report["rails"][0]["links"].as_array().unwrap();
+    assert!(links.len() == 3 && links.iter().all(|it| it["gbps"][1].as_f64() > Some(0.0)));
+    assert!(report["all_reduce"].as_str().unwrap().starts_with("right over shm"), "{report}");
+
+    let report = json(run(&[&args[..], &["--min-gbps", "1e6"]].concat(), &[]).expect(1, ""));
+    assert_eq!(Vec::from_iter(problems(&report).iter().map(|it| &it["code"])), ["slow-fabric"]);
+}
+
+#[test]
+fn a_rank_with_other_settings_is_named() {
+    let script = r#"RINGSPAN_REPRODUCIBLE=$((RINGSPAN_RANK / 2)) exec "$0" doctor -D 0.01 --json"#;
+    let args = ["run", "--ranks", "3", "--", "sh", "-c", script, RINGSPAN];
+    let report = json(run(&args, &[]).expect(1, ""));
+    let [found] = problems(&report)[..] else { panic!("{report}") };
+    assert!(found["code"] == "differs" && found["ranks"] == serde_json::json!([2]), "{found}");
+}
+
+#[test]
+fn a_rank_that_never_comes_is_a_problem() {
+    let script = r#"[ $RINGSPAN_RANK = 1 ] || exec "$0" doctor -T 0.3"#;
+    let args = ["run", "--ranks", "2", "--", "sh", "-c", script, RINGSPAN];
+    let text = run(&args, &[]).expect(1, "").stdout;
+    assert!(text.contains("the ranks cannot meet") && text.contains("Loopback"), "{text}");
+}
+
+#[test]
+fn what_cannot_be_run_is_refused_at_once() {
+    let cases = [
+        ("doctor --min-gbps 100", "under a launcher"),
+        ("doctor --min-gbps nan", "above 0"),
+        ("doctor -D 11", "limit is 10"),
+        ("perf atomic_bw", "write_bw, read_bw"),
+        ("perf write_bw -s 0", "from 1 to 2G"),
+        ("perf write_bw -s 3G", "from 1 to 2G"),
+        ("perf write_bw -t 8 -l 9", "--post_list is 9, but must be from 1 to 8"),
+        ("perf write_lat -q 2", "one message in flight"),
+        ("perf send_lat -n 0", "--iters is 0"),
+        ("perf read_bw -I 64", "cannot be inline"),
+        ("perf read_bw -m 1500", "4096"),
+        ("perf read_bw -d a,b,c", "--ib-dev takes"),
+    ];
+    for (line, message) in cases {
+        run(&Vec::from_iter(line.split(' ')), &[]).expect(2, message);
+    }
+    run(&["run", "--ranks", "3", "--", RINGSPAN, "perf", "send_bw"], &[]).expect(2, "between two");
+    run(&["perf", "send_bw", "127.0.0.1", "-J", "no/such.json"], &[]).expect(1, "no/such.json");
+}
