@@ -52,7 +52,7 @@ fn a_job_tests_every_pair_and_then_itself() {
     let report = json(run(&args, &[]).expect(0, ""));
     let links = report["rails"][0]["links"].as_array().unwrap();
     assert!(links.len() == 3 && links.iter().all(|it| it["gbps"][1].as_f64() > Some(0.0)));
-    assert!(report["all_reduce"].as_str().unwrap().starts_with("right over shm"), "{report}");
+    assert_eq!(report["all_reduce"]["transport"], "shm", "{report}");
 
     let report = json(run(&[&args[..], &["--min-gbps", "1e6"]].concat(), &[]).expect(1, ""));
     assert_eq!(Vec::from_iter(problems(&report).iter().map(|it| &it["code"])), ["slow-fabric"]);

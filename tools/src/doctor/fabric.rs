@@ -1,6 +1,6 @@
 //! Tests pairs of nodes in rounds. Rank 0 gives each node its partner, and collects the outcomes.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use ringspan::Communicator;
@@ -47,6 +47,8 @@ pub(super) enum Order {
         rail: Option<usize>,
         time: Duration,
     },
+    /// Others are still being tested.
+    Wait,
     /// The tests are over. Unless there is a problem, the job will start again as it is set up.
     Finish {
         has_problem: bool,
@@ -88,13 +90,30 @@ pub(super) fn rounds(ranks: &[usize]) -> impl ExactSizeIterator<Item = Vec<[usiz
 /// Rank 0's part.
 pub(super) struct Director<'a> {
     pub(super) comm: &'a mut Communicator,
-    pub(super) ports: &'a [Local],
+    ports: &'a [Local],
     pub(super) time: Duration,
+    timeout: Duration,
+    /// When every rank last heard from this one.
+    heard: Instant,
     /// The pairs that are being tested.
     pub(super) round: Vec<[usize; 2]>,
 }
 
-impl Director<'_> {
+impl<'a> Director<'a> {
+    pub(super) fn new(
+        comm: &'a mut Communicator,
+        ports: &'a [Local],
+        time: Duration,
+        timeout: Duration,
+    ) -> Director<'a> {
+        Director { comm, ports, time, timeout, heard: Instant::now(), round: Vec::new() }
+    }
+
+    pub(super) fn tell_all(&mut self, order: &Order) -> Result<()> {
+        self.heard = Instant::now();
+        (1..self.comm.size()).try_for_each(|rank| Rank(self.comm, rank).send(order))
+    }
+
     /// Fills in a rail's links. What seems slow gets a second chance, and keeps its better rates.
     pub(super) fn test(&mut self, rail: &mut Rail, most_rounds: usize) -> Result<()> {
         for pairs in rounds(&rail.ranks).take(most_rounds) {
@@ -120,6 +139,9 @@ impl Director<'_> {
     }
 
     fn play(&mut self, pairs: Vec<[usize; 2]>, rail: Option<usize>) -> Result<Vec<Link>> {
+        if self.heard.elapsed() > self.timeout / 4 {
+            self.tell_all(&Order::Wait)?;
+        }
         self.round.clone_from(&pairs);
         let seats = || pairs.iter().flat_map(|&[a, b]| [(a, b), (b, a)]);
         for (rank, peer) in seats().filter(|(rank, _)| *rank != 0) {
@@ -153,13 +175,10 @@ fn test(
 }
 
 /// The part of any other rank. Returns whether a problem was found.
-pub(super) fn follow(comm: &mut Communicator, ports: &[Local], timeout: Duration) -> Result<bool> {
+pub(super) fn follow(comm: &mut Communicator, ports: &[Local]) -> Result<bool> {
     loop {
-        // Each of rank 0's waits has a deadline, and its failure ends this one.
-        comm.set_timeout(Duration::MAX);
-        let order = Rank(comm, 0).recv()?;
-        comm.set_timeout(timeout);
-        match order {
+        match Rank(comm, 0).recv()? {
+            Order::Wait => {}
             Order::Finish { has_problem } => return Ok(has_problem),
             Order::Test { peer, rail, time } => {
                 let outcome = test(comm, ports, peer, rail, time)?;
@@ -175,7 +194,57 @@ pub(super) fn follow(comm: &mut Communicator, ports: &[Local], timeout: Duration
 mod tests {
     use std::collections::BTreeSet;
 
+    use ringspan::{Config, Transport};
+    use ringspan_verbs::PortOptions;
+    use ringspan_verbs::sim::{DeviceOptions, Fabric, FabricOptions};
+
     use super::*;
+    use crate::perf::Place;
+
+    #[test]
+    fn links_that_fail_at_any_step_do_not_end_the_tests() {
+        const TIMEOUT: Duration = Duration::from_secs(60);
+        let (fabric, dead, starved) = (Fabric::new(FabricOptions::default()), 1, 4);
+        let ports = [0, 1, 2, 3, 4].map(|rank| {
+            let pin_limit_bytes = (rank == starved).then_some(4096);
+            let device = fabric.add_device(DeviceOptions { pin_limit_bytes, ..Default::default() });
+            let (pd, port) = (device.alloc_pd().unwrap(), device.port(&PortOptions::default()));
+            let (port, place) = (port.unwrap(), Place::Host { relaxed_ordering: true });
+            [Local { pd, port, place, ack_timeout: 17, mtu_bytes: None, max_reads: None }]
+        });
+        fabric.kill(ports[dead][0].pd.device());
+        let listener = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+        let addr = listener.local_addr().unwrap();
+        let config = |rank| {
+            let mut config = Config::new(rank, ports.len(), addr);
+            (config.transport, config.timeout) = (Transport::TCP, TIMEOUT);
+            config
+        };
+        let ranks = Vec::from_iter(0..ports.len());
+        let mut rail = Rail { name: String::new(), index: Some(0), ranks, links: Vec::new() };
+        std::thread::scope(|scope| {
+            for (rank, ports) in ports.iter().enumerate().skip(1) {
+                let join = move || Communicator::new(config(rank)).unwrap();
+                scope.spawn(move || assert!(follow(&mut join(), ports).unwrap()));
+            }
+            let mut comm = Communicator::with_listener(config(0), listener).unwrap();
+            let time = Duration::from_millis(1);
+            let mut director = Director::new(&mut comm, &ports[0], time, Duration::ZERO);
+            director.test(&mut rail, usize::MAX).unwrap();
+            director.tell_all(&Order::Finish { has_problem: true }).unwrap();
+        });
+        assert_eq!(rail.links.len(), 10);
+        for link in &rail.links {
+            let says = |text| link.error.as_ref().is_some_and(|error| error.contains(text));
+            let is_right = match link.ranks {
+                ranks if ranks.contains(&starved) => says("ulimit -l"),
+                ranks if ranks.contains(&dead) => says("retries spent"),
+                _ => link.gbps.is_some_and(|rates| rates.iter().all(|rate| *rate > 0.0)),
+            };
+            assert!(is_right, "{link:?}");
+        }
+        assert_eq!(fabric.violations(), [""; 0]);
+    }
 
     #[test]
     fn every_pair_meets_once_and_nobody_twice_in_a_round() {

@@ -89,7 +89,10 @@ fn examine_one(gpu: &Device, rails: &[Local], findings: &mut Findings) -> GpuFac
             let why = error.root_cause();
             let what = format!("GPU {ordinal} has no GPUDirect RDMA on {}: {why}", rail.port);
             let fix = match gpu.capabilities().gpudirect_rdma {
-                true => "use NVIDIA's open kernel modules, or run `modprobe nvidia-peermem`",
+                true => {
+                    "run `modprobe nvidia-peermem`; or use NVIDIA's open kernel modules, with a \
+                         NIC that takes a dma-buf"
+                }
                 false => "none on this model of GPU; its data has to go through the host",
             };
             findings.add(Severity::Warning, "no-gpudirect", what, fix);

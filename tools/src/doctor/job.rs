@@ -6,6 +6,7 @@ use std::time::Duration;
 use anyhow::Result;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use ringspan::{Communicator, Config};
+use serde::Serialize;
 
 use super::fabric::{self, Director, Order};
 use super::finding::{Findings, Severity};
@@ -29,28 +30,49 @@ fn meet(config: &Config, findings: &mut Findings) -> Result<(Communicator, Host,
     Ok((comm, host, ports))
 }
 
-/// Starts the job as it is set up, and makes a call. Returns what it runs on.
-fn rehearse(config: &Config) -> Result<String> {
+/// What a job with the user's settings has run on.
+#[derive(Serialize)]
+pub(super) struct Rehearsal {
+    pub(super) transport: String,
+    pub(super) aggregation: String,
+}
+
+/// Starts the job as it is set up, and makes a call.
+fn rehearse(config: &Config) -> Result<Rehearsal> {
     let mut comm = Communicator::new(config.clone())?;
     probe::all_reduce(&mut comm)?;
     comm.barrier()?;
     let summary = comm.summary();
-    Ok(format!("right over {}; aggregation: {}", summary.transport, summary.aggregation))
+    Ok(Rehearsal { transport: summary.transport, aggregation: summary.aggregation })
 }
 
 /// The part of any rank but 0. Returns whether there is a problem.
 pub(super) fn follow(config: &Config) -> Result<bool> {
-    let take_part = || {
-        let mut findings = Findings::default();
-        let (mut comm, host, ports) = meet(config, &mut findings)?;
+    let mut findings = Findings::default();
+    let met = meet(config, &mut findings).inspect_err(|_| std::thread::sleep(HEAD_START));
+    let (mut comm, host, ports) = met?;
+    let take_part = move || {
         Rank(&mut comm, 0).send(&(host, findings))?;
-        if fabric::follow(&mut comm, &ports, config.timeout)? {
+        if fabric::follow(&mut comm, &ports)? {
             return Ok(true);
         }
         drop(comm);
         rehearse(config).map(|_| false)
     };
-    take_part().inspect_err(|_| std::thread::sleep(HEAD_START))
+    take_part().or_else(|error| {
+        std::thread::sleep(HEAD_START);
+        // Rank 0 has had the same error, unless it is the one that has gone.
+        if suspect(&error) == Some(0) { Err(error) } else { Ok(true) }
+    })
+}
+
+/// The rank that a failure of the job points at.
+fn suspect(error: &anyhow::Error) -> Option<usize> {
+    use ringspan::Error::{Link, Lost, Timeout};
+    match error.downcast_ref()? {
+        Lost { rank, .. } | Timeout { rank, .. } | Link { rank, .. } => Some(rank.rank),
+        _ => None,
+    }
 }
 
 /// Rank 0's part. It reports before the others hear of a problem.
@@ -71,8 +93,7 @@ pub(super) fn lead(config: &Config, args: &DoctorArgs, diagnosis: &mut Diagnosis
     diagnosis.hosts.push(host);
     diagnosis.findings.merge(0, own);
 
-    let time = args.duration;
-    let mut director = Director { comm: &mut comm, ports: &ports, time, round: Vec::new() };
+    let mut director = Director::new(&mut comm, &ports, args.duration, config.timeout);
     if let Err(error) = survey(&mut director, args, diagnosis) {
         explain_stop(&error, &director.round, diagnosis);
         return diagnosis.finish();
@@ -81,14 +102,13 @@ pub(super) fn lead(config: &Config, args: &DoctorArgs, diagnosis: &mut Diagnosis
     if has_problem {
         diagnosis.finish()?;
     }
-    let tell = |rank| Rank(&mut comm, rank).send(&Order::Finish { has_problem });
-    let told = (1..config.size).try_for_each(tell);
+    let told = director.tell_all(&Order::Finish { has_problem });
     drop(comm);
     if has_problem {
         return Ok(());
     }
     match told.and_then(|()| rehearse(config)) {
-        Ok(links) => diagnosis.all_reduce = Some(links),
+        Ok(rehearsal) => diagnosis.all_reduce = Some(rehearsal),
         Err(error) => {
             let what = format!("a job with these settings fails: {error:#}");
             let fix = "if the error names no fix, run again with RUST_LOG=debug";
@@ -143,12 +163,7 @@ fn survey(director: &mut Director<'_>, args: &DoctorArgs, diagnosis: &mut Diagno
 
 /// TCP carries the tests' own talk, so a pair that it does not connect ends them.
 fn explain_stop(error: &anyhow::Error, round: &[[usize; 2]], diagnosis: &mut Diagnosis) {
-    use ringspan::Error::{Link, Lost, Timeout};
-    let suspect = match error.downcast_ref() {
-        Some(Lost { rank, .. } | Timeout { rank, .. } | Link { rank, .. }) => Some(rank.rank),
-        _ => None,
-    };
-    let pair = round.iter().find(|pair| suspect.is_some_and(|rank| pair.contains(&rank)));
+    let pair = round.iter().find(|pair| suspect(error).is_some_and(|rank| pair.contains(&rank)));
     let (code, what) = match pair.map(|pair| pair.map(|rank| who(&diagnosis.hosts, rank))) {
         Some([a, b]) => {
             ("broken-link", format!("TCP between {a} and {b} is broken, which ends the tests"))

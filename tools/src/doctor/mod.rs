@@ -81,8 +81,7 @@ struct Diagnosis {
     /// One for each rank.
     hosts: Vec<Host>,
     rails: Vec<Rail>,
-    /// What a job with the user's settings ran on.
-    all_reduce: Option<String>,
+    all_reduce: Option<job::Rehearsal>,
     findings: Findings,
 }
 
@@ -95,7 +94,7 @@ impl Diagnosis {
     }
 
     fn finish(&mut self) -> Result<()> {
-        let all_reduce = self.all_reduce.as_ref().map(|links| text::field("Allreduce", links));
+        let all_reduce = self.all_reduce.as_ref().map(text::rehearsal);
         self.output.text(&(all_reduce.unwrap_or_default() + &text::findings(&self.findings)))?;
         self.output.json(&json!({
             "version": FORMAT_VERSION,

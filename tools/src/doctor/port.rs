@@ -158,12 +158,12 @@ impl Examined {
                 findings.add(severity, "no-subnet-manager", what, fix);
                 return;
             }
-            (_, LinkLayer::Ethernet) => format!(
+            (PortState::Disabled, LinkLayer::Ethernet) => format!(
                 "run `ip link set {} up`; if it then has no carrier, check the cable and the switch's port",
                 self.interface()
             ),
             (PortState::Disabled, _) => {
-                format!("run `ibportstate -C {device} -D 0 {number} enable`")
+                format!("run `ibportstate -C {device} -P {number} -D 0 {number} enable`")
             }
             (PortState::Down, _) => "check the cable and the switch's port".to_owned(),
         };

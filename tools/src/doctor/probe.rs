@@ -9,14 +9,14 @@ use ringspan::{Communicator, Config, Op, Transport};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use crate::perf::{Endpoint, Length, Line, Local, Plan, Rank, Test, Unconnected, Verb, Watch};
+use crate::perf::{
+    Endpoint, Length, Line, Local, Pipe, Plan, Rank, Test, Unconnected, Verb, Watch,
+};
 
 const PATIENCE: Duration = Duration::from_secs(20);
 const MESSAGE_BYTES: u32 = 256 << 10;
 /// Several packets, and little locked memory.
 const LOOPBACK_BYTES: u32 = 12 << 10;
-/// TCP is timed from the end of the first message, which a burst may have carried.
-const LEAST_TCP_MESSAGES: u32 = 4;
 
 /// The rate from the first end of a pair to the second and back, in Gb/s, or why the link is broken.
 pub(super) type Outcome = Result<[f64; 2], String>;
@@ -139,32 +139,38 @@ impl Pair<'_> {
     }
 }
 
-/// Streams messages over the job's own TCP link. The first byte of each says whether it is the last.
-/// The receiver returns the rate in Gb/s, or `None` if the data was wrong, and the sender 0.
-fn stream(Rank(comm, peer): &mut Rank<'_>, sends: bool, time: Duration) -> Result<Option<f64>> {
+/// Sends batches over the job's own TCP link, each twice as long as the last, and times the last up to
+/// its answer. Sending for a set time would overrun by as much as the sockets hold.
+///
+/// The sender returns the rate in Gb/s, and the receiver 0, or `None` if the data was wrong.
+fn stream(link: &mut Rank<'_>, sends: bool, time: Duration) -> Result<Option<f64>> {
     let pattern = Vec::from_iter(1..=251u8).repeat(MESSAGE_BYTES as usize / 251);
-    let (mut message, mut start) = (pattern.clone(), Instant::now());
-    let (mut count, mut is_right) = (0u32, true);
-    loop {
-        count += 1;
-        if sends {
-            message[0] = u8::from(count >= LEAST_TCP_MESSAGES && start.elapsed() >= time);
-            comm.send(&message, *peer)?;
-        } else {
-            message.fill(0);
-            comm.recv(&mut message, *peer)?;
-            is_right &= message[1..] == pattern[1..];
+    if !sends {
+        let (mut message, mut is_right) = (vec![0; pattern.len()], true);
+        while let count @ 1.. = link.recv::<u32>()? {
+            for _ in 0..count {
+                message.fill(0);
+                link.get(&mut message)?;
+                is_right &= message == pattern;
+            }
+            link.send(&())?;
         }
-        if message[0] != 0 {
-            break;
-        }
-        if count == 1 {
-            start = Instant::now();
-        }
+        return Ok(is_right.then_some(0.0));
     }
-    let bits = 8.0 * f64::from(count - 1) * message.len() as f64;
-    let gbps = bits / start.elapsed().as_secs_f64().max(1e-9) / 1e9;
-    Ok(is_right.then_some(if sends { 0.0 } else { gbps }))
+    let (start, mut count) = (Instant::now(), 1u32);
+    loop {
+        let began = Instant::now();
+        link.send(&count)?;
+        (0..count).try_for_each(|_| link.put(&pattern))?;
+        link.recv::<()>()?;
+        let bits = 8.0 * f64::from(count) * pattern.len() as f64;
+        let gbps = bits / began.elapsed().as_secs_f64() / 1e9;
+        // The first batch also opens the connection, and may fit in a shaper's burst.
+        if count > 1 && start.elapsed() >= time * 2 / 3 {
+            return link.send(&0).map(|()| Some(gbps));
+        }
+        count = count.saturating_mul(2);
+    }
 }
 
 /// Tests the link to `peer`, which makes the same call: on a port, or with none over TCP.

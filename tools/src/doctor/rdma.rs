@@ -44,8 +44,7 @@ pub(super) fn examine(config: &Config, findings: &mut Findings) -> Rdma {
     names.sort();
     let is_hidden = explain_hidden(&listed, findings);
     if names.is_empty() {
-        let absence =
-            listed.err().map_or("this host has no RDMA device".into(), |it| it.to_string());
+        let absence = listed.err().map_or("there is no RDMA device".into(), |it| it.to_string());
         if !is_hidden {
             explain_absence(config, &absence, findings);
         }

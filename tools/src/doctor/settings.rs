@@ -14,7 +14,7 @@ const BORROWED: [(&str, &str); 5] = [
 ];
 
 /// The variable that a user has to change: `ours`, unless only NCCL's is set.
-pub(super) fn variable(ours: &'static str) -> &'static str {
+pub(super) fn variable(ours: &str) -> &str {
     let is_set = |name: &str| std::env::var(name).is_ok_and(|value| !value.trim().is_empty());
     let theirs = BORROWED.iter().find(|(name, theirs)| *name == ours && is_set(theirs));
     theirs.filter(|_| !is_set(ours)).map_or(ours, |(_, theirs)| theirs)

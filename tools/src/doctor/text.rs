@@ -3,7 +3,9 @@
 use super::fabric::Rail;
 use super::finding::{Findings, Severity};
 use super::host::Host;
+use super::job::Rehearsal;
 use super::port::PortFacts;
+use super::settings::variable;
 use super::verdict;
 
 const WIDTH: usize = 100;
@@ -105,7 +107,7 @@ fn ports(ports: &[PortFacts]) -> String {
     };
     let head = titles(&["PORT", "STATE", "LINK", "RATE", "MTU", "NUMA", "PCI", "FIRMWARE", "USED"]);
     let lines = columns(&Vec::from_iter([head].into_iter().chain(ports.iter().map(row))), false);
-    let mut text = format!("\n{}", lines[0]);
+    let mut text = lines[0].clone();
     for (port, line) in ports.iter().zip(&lines[1..]) {
         let gids = Vec::from_iter(port.gids.iter().map(|gid| {
             let detail = match (port.lid, port.pkey) {
@@ -125,7 +127,7 @@ fn ports(ports: &[PortFacts]) -> String {
         }));
         text += &(line.clone() + &columns(&gids, false).concat());
     }
-    text + "\n"
+    text
 }
 
 fn gpus(host: &Host) -> String {
@@ -140,12 +142,12 @@ fn gpus(host: &Host) -> String {
             gpu.gpudirect.clone().unwrap_or("no".to_owned()),
         ]
     });
-    format!("\n{}\n", columns(&Vec::from_iter([head].into_iter().chain(rows)), false).concat())
+    columns(&Vec::from_iter([head].into_iter().chain(rows)), false).concat()
 }
 
 pub(super) fn host(host: &Host) -> String {
     let Host { name, kernel, ringspan_version, .. } = host;
-    let settings = host.settings.iter().map(|(name, value)| format!("{name}={value}"));
+    let settings = host.settings.iter().map(|(name, value)| format!("{}={value}", variable(name)));
     let settings = Some(Vec::from_iter(settings).join(" ")).filter(|text| !text.is_empty());
     let mut text = field("Host", &format!("{name}, Linux {kernel}, ringspan {ringspan_version}"));
     text += &field("Settings", settings.as_deref().unwrap_or("the defaults"));
@@ -174,7 +176,11 @@ pub(super) fn host(host: &Host) -> String {
         None => "nothing".to_owned(),
     };
     let (inside, between) = (link(&host.inside_a_node), link(&host.between_nodes));
-    text + &field("A job uses", &format!("{inside} inside a node, and {between} between nodes"))
+    let links = match inside == between {
+        true => format!("{inside}, inside a node too"),
+        false => format!("{inside} inside a node, and {between} between nodes"),
+    };
+    text + &field("A job uses", &links)
 }
 
 pub(super) fn rail(hosts: &[Host], rail: &Rail) -> String {
@@ -188,7 +194,7 @@ pub(super) fn rail(hosts: &[Host], rail: &Rail) -> String {
     if broken > 0 {
         summary += &format!("; {broken} broken");
     }
-    let text = field(&format!("Over {} ", rail.name), &summary);
+    let text = format!("\n{}", field(&format!("Over {} ", rail.name), &summary));
     if rail.ranks.len() > MATRIX_NODES {
         return text;
     }
@@ -202,7 +208,12 @@ pub(super) fn rail(hosts: &[Host], rail: &Rail) -> String {
     };
     let mut rows = vec![row("from \\ to rank".to_owned(), &|to| to.to_string())];
     rows.extend(rail.ranks.iter().map(|&from| row(who(hosts, from), &|to| cell(from, to))));
-    format!("{text}\n{}\n", columns(&rows, true).concat())
+    text + &columns(&rows, true).concat()
+}
+
+pub(super) fn rehearsal(Rehearsal { transport, aggregation }: &Rehearsal) -> String {
+    let all_reduce = field("Allreduce", &format!("correct, over {transport}"));
+    format!("\n{all_reduce}{}", field("Aggregation", aggregation))
 }
 
 /// Problems first, and then a line that counts them.

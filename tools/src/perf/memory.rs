@@ -71,7 +71,6 @@ impl Memory {
             }
             Export::PeerMemory { reason } | Export::Unavailable { reason } => bail!(reason),
         };
-        // The region must go first on these errors too, and locals are dropped in reverse.
         let (queue, staging) = (device.queue()?, device.alloc_pinned(PIECE_BYTES as u64)?);
         let gpu = Some(Gpu { device: device.clone(), route, queue, staging, _memory: memory });
         Ok(Memory { region, gpu, half })

@@ -63,17 +63,19 @@ pub(crate) fn run(args: &PerfArgs) -> Result<u8> {
     };
     let report = (is_client || !is_job).then(|| Output::new(args.json().as_deref()));
     let report = report.transpose()?.map(|output| Report::new(output, args.report_gbits));
-    let local = open(args, &config, is_client)?;
+    let local = open(args, &config, is_client);
 
     if is_job {
         let (peer, mut comm) = (1 - config.rank, Communicator::new(for_talking(config))?);
         comm.set_timeout(args.timeout);
-        let line = Line { pipe: Rank(&mut comm, peer), is_client };
+        let mut line = Line { pipe: Rank(&mut comm, peer), is_client };
+        let local = local.inspect_err(|error| line.fail(error))?;
         let status = converse(line, &local, wish, args.timeout, report)?;
         // A launcher stops the job when a rank fails, so none may leave before the report is out.
         comm.barrier()?;
         return Ok(status);
     }
+    let local = local?;
     let socket = match &args.host {
         Some(host) => line::dial(host, args.port, args.timeout)?,
         None => {

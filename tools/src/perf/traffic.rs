@@ -39,17 +39,19 @@ impl<'a> Watch<'a> {
         if self.spins < SPINS {
             return Ok(false);
         }
-        self.look(end.counts.posted + end.counts.completed + end.counts.received).map(|()| true)
+        self.look(end).map(|()| true)
     }
 
     #[cold]
-    fn look(&mut self, progress: u64) -> Result<()> {
+    fn look(&mut self, end: &Endpoint) -> Result<()> {
+        let progress = end.counts.posted + end.counts.completed + end.counts.received;
         let (now, timeout) = (Instant::now(), self.timeout);
         self.spins = 0;
         if std::mem::replace(&mut self.progress, progress) != progress {
             self.progressed = now;
-        } else if now - self.progressed > Duration::from_millis(1) {
-            // The peer may be waiting for this CPU.
+        } else if !end.plan.test.latency && now - self.progressed > Duration::from_millis(1) {
+            // A software device may be waiting for this CPU. In a latency test, yielding would only
+            // move its wait from the tail to the median.
             std::thread::yield_now();
         }
         ensure!(
