@@ -1,8 +1,6 @@
 //! This host's GPUs, the NIC nearest to each, and whether that NIC can register its memory.
 
-use std::fs;
-use std::path::Path;
-
+use ringspan::Config;
 use ringspan_gdr::Device;
 use ringspan_verbs::Locality;
 use serde::{Deserialize, Serialize};
@@ -56,10 +54,15 @@ impl Distance {
     }
 }
 
-fn locate(pci_address: &str) -> Locality {
-    let folder = Path::new("/sys/bus/pci/devices").join(pci_address);
-    let node = fs::read_to_string(folder.join("numa_node")).unwrap_or_default();
-    Locality { numa_node: node.trim().parse().ok(), pci_path: fs::canonicalize(folder).ok() }
+/// The PCI address of the GPU that `RINGSPAN_GPU` names, which decides a rank's ports.
+pub(super) fn chosen(config: &Config, findings: &mut Findings) -> Option<String> {
+    let ordinal = config.gpu?;
+    let gpu = Device::open(u32::try_from(ordinal).unwrap_or(u32::MAX), GPU_TIMEOUT);
+    let complain = |error: &ringspan_gdr::Error| {
+        let what = format!("RINGSPAN_GPU is {ordinal}, but {error}");
+        findings.add(Severity::Problem, "setting", what, "correct or unset it");
+    };
+    Some(gpu.inspect_err(complain).ok()?.pci_address().to_owned())
 }
 
 /// The GPUs, or why there are none.
@@ -79,7 +82,7 @@ pub(super) fn examine(rails: &[Local], findings: &mut Findings) -> Result<Vec<Gp
 }
 
 fn examine_one(gpu: &Device, rails: &[Local], findings: &mut Findings) -> GpuFacts {
-    let (ordinal, locality) = (gpu.ordinal(), locate(gpu.pci_address()));
+    let (ordinal, locality) = (gpu.ordinal(), Locality::of_pci_device(gpu.pci_address()));
     let distance = |rail: &Local| Distance::between(&locality, &rail.pd.device().locality());
     let nearest = rails.iter().min_by_key(|rail| distance(rail));
     let place = Place::Gpu { gpu: gpu.clone(), only_dma_buf: false };
@@ -117,7 +120,7 @@ mod tests {
     fn distance_follows_the_pci_tree() {
         let at = |path: &str, node| Locality {
             numa_node: Some(node),
-            pci_path: Some(Path::new("/sys/devices").join(path)),
+            pci_path: Some(std::path::Path::new("/sys/devices").join(path)),
         };
         let gpu = at("pci0000:16/0000:16:02.0/0000:17:00.0/0000:18:00.0/0000:19:00.0", 0);
         let nics = [

@@ -9,6 +9,7 @@ use ringspan_proto::{NameFilter, Nic};
 use ringspan_verbs::{Access, Device};
 
 use super::finding::{Findings, Severity};
+use super::gpu;
 use super::port::{Examined, PortFacts};
 use super::settings::{allows, variable};
 use super::text::bytes;
@@ -38,7 +39,7 @@ pub(super) fn examine(config: &Config, findings: &mut Findings) -> Rdma {
     let mut ignored = Findings::default();
     let findings = if allows(config, "verbs") { findings } else { &mut ignored };
     let filter: NameFilter = config.device.parse().unwrap_or_default();
-    let options = port_options(config);
+    let (options, gpu) = (port_options(config), gpu::chosen(config, findings));
     let listed = Device::names();
     let mut names = listed.clone().unwrap_or_default();
     names.sort();
@@ -51,7 +52,7 @@ pub(super) fn examine(config: &Config, findings: &mut Findings) -> Rdma {
         return Rdma { absence: Some(absence), ..Rdma::default() };
     }
 
-    let chosen = Nic::open(&filter, &options, None);
+    let chosen = Nic::open(&filter, &options, gpu.as_deref());
     let is_starved = matches!(&chosen, Err(ringspan_proto::Error::Verbs(error))
         if matches!(error.errno(), Some(libc::ENOMEM | libc::EPERM)));
     let nics = chosen.as_deref().unwrap_or_default();
@@ -80,7 +81,7 @@ pub(super) fn examine(config: &Config, findings: &mut Findings) -> Rdma {
         it.explain_failure(!has_usable_port || is_named(it.device.name(), it.number()), findings);
         let (Ok(port), Some(first)) = (&it.port, nics.first().map(Nic::port)) else { continue };
         it.facts.used = nics.iter().any(|nic| nic.to_string() == it.facts.name);
-        // Its likes on other NUMA nodes serve the ranks that run there.
+        // Its likes serve the ranks on other NUMA nodes or GPUs.
         let is_alike = port.gbps() == first.gbps() && port.link_layer() == first.link_layer();
         if !(it.facts.used || (filter.is_any() && is_alike)) {
             continue;

@@ -32,7 +32,8 @@ pub(super) fn changed(config: &Config) -> BTreeMap<String, String> {
     changed.map(|((name, value), _)| (name.to_owned(), value)).collect()
 }
 
-fn values(config: &Config) -> [(&'static str, String); 11] {
+/// Those that must agree come first.
+fn values(config: &Config) -> [(&'static str, String); 12] {
     fn text(value: Option<impl ToString>) -> String {
         value.map(|value| value.to_string()).unwrap_or_default()
     }
@@ -48,6 +49,7 @@ fn values(config: &Config) -> [(&'static str, String); 11] {
         ("RINGSPAN_AGGREGATION", aggregation),
         ("RINGSPAN_DEVICE", config.device.clone()),
         ("RINGSPAN_IFNAME", config.ifname.clone()),
+        ("RINGSPAN_GPU_DIRECT", u8::from(config.gpu_direct).to_string()),
         ("RINGSPAN_QUEUE_PAIRS", config.queue_pairs.to_string()),
         ("RINGSPAN_GID_INDEX", text(config.gid_index)),
         ("RINGSPAN_PKEY", text(config.pkey.map(|pkey| format!("{pkey:#06x}")))),

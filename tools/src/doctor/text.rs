@@ -90,7 +90,7 @@ fn ports(ports: &[PortFacts]) -> String {
         let pci = port.pci_path.as_ref().and_then(|path| path.file_name());
         let usage = match (port.used, port.rail) {
             (true, _) => "yes",
-            (false, true) => "from its NUMA node",
+            (false, true) => "by nearer ranks",
             (false, false) => "no",
         };
         vec![

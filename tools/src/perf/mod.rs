@@ -115,11 +115,12 @@ fn open(args: &PerfArgs, config: &Config, is_client: bool) -> Result<Local> {
         traffic_class: end.tclass.or(usual.traffic_class),
         ..usual
     };
+    let gpu = end.use_cuda.map(|it| ringspan_gdr::Device::open(it, GPU_TIMEOUT)).transpose()?;
     let name = match if is_client { end.ib_dev.first() } else { end.ib_dev.last() } {
         Some(name) => name.trim().to_owned(),
         None => {
             let filter = config.device.parse().map_err(anyhow::Error::msg)?;
-            let nics = Nic::open(&filter, &options, None)
+            let nics = Nic::open(&filter, &options, gpu.as_ref().map(|gpu| gpu.pci_address()))
                 .map_err(|why| anyhow!("no device can be used: {why}; see `ringspan doctor`"))?;
             let Some(port) = nics.first().map(Nic::port) else { bail!("no device can be used") };
             options.number.get_or_insert(port.number());
@@ -127,12 +128,9 @@ fn open(args: &PerfArgs, config: &Config, is_client: bool) -> Result<Local> {
         }
     };
     let device = Device::open(&name)?;
-    let place = match end.use_cuda {
+    let place = match gpu {
         None => Place::Host { relaxed_ordering: !end.disable_pcie_relaxed },
-        Some(ordinal) => Place::Gpu {
-            gpu: ringspan_gdr::Device::open(ordinal, GPU_TIMEOUT)?,
-            only_dma_buf: end.use_cuda_dmabuf,
-        },
+        Some(gpu) => Place::Gpu { gpu, only_dma_buf: end.use_cuda_dmabuf },
     };
     Ok(Local {
         port: device.port(&options)?,

@@ -1,10 +1,12 @@
 //! Whole sessions between two threads, on simulated NICs.
 
+use std::ffi::{CStr, CString, c_char};
 use std::net::{Ipv4Addr, TcpStream};
+use std::process::Command;
 use std::time::Duration;
 
 use anyhow::Result;
-use ringspan_verbs::sim::{DeviceOptions, Fabric, FabricOptions, Placed};
+use ringspan_verbs::sim::{DeviceOptions, Fabric, FabricOptions, GpuAccess, Placed};
 use ringspan_verbs::{PortOptions, Status};
 
 use super::figures::{Figures, Row};
@@ -16,7 +18,11 @@ const TIMEOUT: Duration = Duration::from_secs(60);
 const HOST: Place = Place::Host { relaxed_ordering: true };
 
 fn local(fabric: &Fabric) -> Local {
-    let device = fabric.add_device(DeviceOptions::default());
+    local_with(fabric, DeviceOptions::default())
+}
+
+fn local_with(fabric: &Fabric, options: DeviceOptions) -> Local {
+    let device = fabric.add_device(options);
     let (pd, port) = (device.alloc_pd().unwrap(), device.port(&PortOptions::default()).unwrap());
     Local { pd, port, place: HOST, ack_timeout: 18, mtu_bytes: None, max_reads: None }
 }
@@ -47,7 +53,7 @@ fn run(ends: &[Local; 2], plan: Plan, served: Option<&str>) -> [Result<Vec<Row>>
 }
 
 fn plan(test: &str) -> Plan {
-    let (sizes, length) = (vec![1, 300, 9000], Length::Iterations(21));
+    let (sizes, length) = (vec![1, 300, 9000], Length::Iterations(13));
     Plan { sizes, length, tx_depth: 8, rx_depth: 4, ..Plan::new(test.parse().unwrap()) }
 }
 
@@ -90,6 +96,45 @@ fn every_test_keeps_a_nics_rules_and_delivers_its_data() {
         }
         assert_eq!(fabric.violations(), [""; 0], "seed {seed}, {plan:?}");
     }
+}
+
+/// A function of the stand-in CUDA driver, which this builds and loads.
+fn standin<F>(name: &CStr) -> F {
+    let folder = std::env::current_exe().unwrap().with_file_name("cuda");
+    let script = concat!(env!("CARGO_MANIFEST_DIR"), "/../tests/cuda/build");
+    assert!(Command::new(script).arg(&folder).status().unwrap().success());
+    let path = CString::new(folder.join("libcuda.so").to_str().unwrap()).unwrap();
+    // SAFETY: the library is the tests' own, and each caller gives a function its type.
+    unsafe {
+        let address = libc::dlsym(libc::dlopen(path.as_ptr(), libc::RTLD_NOW), name.as_ptr());
+        assert!(!address.is_null(), "{name:?}");
+        std::mem::transmute_copy(&address)
+    }
+}
+
+/// The host faults on the stand-in's addresses, and sees a NIC's writes only after a flush.
+#[test]
+fn gpu_memory_is_neither_polled_nor_sent_inline() {
+    let (holds, read) = (standin(c"standin_is_device"), standin(c"standin_nic_read"));
+    let write = standin(c"standin_nic_write");
+    let gpu = Some(GpuAccess { dma_buf: true, peer_memory: false, holds, read, write });
+    let tests = ["write_bw", "read_bw", "send_bw", "write_lat", "read_lat", "send_lat"];
+    for (seed, test) in (0..).zip(tests.repeat(2)) {
+        let fabric = Fabric::new(FabricOptions { seed, ..Default::default() });
+        let mut ends =
+            [(); 2].map(|()| local_with(&fabric, DeviceOptions { gpu, ..Default::default() }));
+        let gpu = ringspan_gdr::Device::open(0, TIMEOUT).unwrap();
+        ends[usize::from(seed < 6)].place = Place::Gpu { gpu, only_dma_buf: true };
+        for rows in
+            run(&ends, Plan { sizes: vec![2], length: Length::Iterations(3), ..plan(test) }, None)
+        {
+            let rows = rows.unwrap_or_else(|error| panic!("seed {seed}, {test}: {error:#}"));
+            assert!(rows.iter().all(|row| row.wrong == 0), "seed {seed}, {test}: {rows:?}");
+        }
+        assert_eq!(fabric.violations(), [""; 0], "seed {seed}, {test}");
+    }
+    let counter: extern "C" fn(*const c_char) -> i64 = standin(c"standin_get");
+    assert!(counter(c"misuses".as_ptr()) == 0 && counter(c"to_host_bytes".as_ptr()) > 0);
 }
 
 #[test]

@@ -12,7 +12,7 @@ use super::plan::{Length, MAX_SAMPLES};
 /// Spins between two looks at the clock.
 const SPINS: u32 = 1024;
 /// Round trips that are not timed.
-const WARM_UP: u64 = 16;
+const WARM_UP: u64 = 8;
 /// A peak is sought from a new start after this many full queues.
 const PEAK_WINDOW: u64 = 8;
 
