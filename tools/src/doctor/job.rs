@@ -141,6 +141,7 @@ fn survey(director: &mut Director<'_>, args: &DoctorArgs, diagnosis: &mut Diagno
 
     let mut nodes = Vec::from_iter((0..hosts.len()).filter(|rank| hosts[*rank].leads_node));
     let mut job = format!("{} on {}", counted(hosts.len(), "rank"), counted(nodes.len(), "node"));
+    // Inside one host, rates follow the CPUs' load and not the links.
     let compares = nodes.len() > 1;
     if !compares {
         nodes = Vec::from_iter(0..hosts.len());
@@ -155,6 +156,8 @@ fn survey(director: &mut Director<'_>, args: &DoctorArgs, diagnosis: &mut Diagno
     for rail in rails {
         let outcome = director.test(rail, most_rounds);
         output.text(&text::rail(hosts, rail))?;
+        // Tests that have been cut short have given no link a second try.
+        let compares = compares && outcome.is_ok();
         Judge { hosts, rail, min_gbps: args.min_gbps, compares }.judge(findings);
         outcome?;
     }

@@ -17,6 +17,8 @@ const PATIENCE: Duration = Duration::from_secs(20);
 const MESSAGE_BYTES: u32 = 256 << 10;
 /// Several packets, and little locked memory.
 const LOOPBACK_BYTES: u32 = 12 << 10;
+/// The most messages that TCP carries between two answers.
+const MOST_BATCHED: u32 = 1024;
 
 /// The rate from the first end of a pair to the second and back, in Gb/s, or why the link is broken.
 pub(super) type Outcome = Result<[f64; 2], String>;
@@ -139,8 +141,8 @@ impl Pair<'_> {
     }
 }
 
-/// Sends batches over the job's own TCP link, each twice as long as the last, and times the last up to
-/// its answer. Sending for a set time would overrun by as much as the sockets hold.
+/// Sends ever longer batches over the job's own TCP link, each of which is answered. Sending without
+/// answers would overrun the time by as much as the sockets hold.
 ///
 /// The sender returns the rate in Gb/s, and the receiver 0, or `None` if the data was wrong.
 fn stream(link: &mut Rank<'_>, sends: bool, time: Duration) -> Result<Option<f64>> {
@@ -157,20 +159,21 @@ fn stream(link: &mut Rank<'_>, sends: bool, time: Duration) -> Result<Option<f64
         }
         return Ok(is_right.then_some(0.0));
     }
-    let (start, mut count) = (Instant::now(), 1u32);
-    loop {
-        let began = Instant::now();
+    let mut batch = |count: u32| {
         link.send(&count)?;
         (0..count).try_for_each(|_| link.put(&pattern))?;
-        link.recv::<()>()?;
-        let bits = 8.0 * f64::from(count) * pattern.len() as f64;
-        let gbps = bits / began.elapsed().as_secs_f64() / 1e9;
-        // The first batch also opens the connection, and may fit in a shaper's burst.
-        if count > 1 && start.elapsed() >= time * 2 / 3 {
-            return link.send(&0).map(|()| Some(gbps));
-        }
-        count = count.saturating_mul(2);
+        link.recv::<()>()
+    };
+    // The first message opens the connection, and may fit in a shaper's burst.
+    batch(1)?;
+    let (start, mut sent) = (Instant::now(), 0u32);
+    while sent == 0 || start.elapsed() < time * 3 / 4 {
+        let count = sent.clamp(2, MOST_BATCHED);
+        batch(count)?;
+        sent += count;
     }
+    let gbps = 8e-9 * f64::from(sent) * pattern.len() as f64 / start.elapsed().as_secs_f64();
+    link.send(&0).map(|()| Some(gbps))
 }
 
 /// Tests the link to `peer`, which makes the same call: on a port, or with none over TCP.

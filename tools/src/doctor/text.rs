@@ -177,7 +177,7 @@ pub(super) fn host(host: &Host) -> String {
     };
     let (inside, between) = (link(&host.inside_a_node), link(&host.between_nodes));
     let links = match inside == between {
-        true => format!("{inside}, inside a node too"),
+        true => format!("{inside}, between nodes and inside them"),
         false => format!("{inside} inside a node, and {between} between nodes"),
     };
     text + &field("A job uses", &links)

@@ -55,7 +55,7 @@ pub(super) struct Judge<'a> {
     pub(super) hosts: &'a [Host],
     pub(super) rail: &'a Rail,
     pub(super) min_gbps: Option<f64>,
-    /// Inside one host, rates follow the CPUs' load and not the links.
+    /// Whether a link is slow if the others are faster.
     pub(super) compares: bool,
 }
 
