@@ -195,7 +195,7 @@ pub(super) fn rail(hosts: &[Host], rail: &Rail) -> String {
         summary += &format!("; {broken} broken");
     }
     let text = format!("\n{}", field(&format!("Over {} ", rail.name), &summary));
-    if rail.ranks.len() > MATRIX_NODES {
+    if rail.ranks.len() > MATRIX_NODES || rail.links.is_empty() {
         return text;
     }
     let cell = |from: usize, to: usize| {
