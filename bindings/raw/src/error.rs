@@ -1,0 +1,43 @@
+//! The error type, and how a refusal reaches the other ranks.
+
+use ringspan::Communicator;
+
+/// The result type of this crate.
+pub type Result<T> = std::result::Result<T, Error>;
+
+/// Why a call failed.
+#[derive(Clone, Debug, PartialEq, thiserror::Error)]
+pub enum Error {
+    /// A front end has found this rank's arguments wrong. It means what
+    /// [`ringspan::Error::Argument`] does.
+    #[error("{call}: {reason}")]
+    Argument {
+        /// The call.
+        call: &'static str,
+        /// What is wrong, with the values.
+        reason: String,
+    },
+    /// The host refused something that a front end needs.
+    #[error("{0}")]
+    System(String),
+    /// The library's own error.
+    #[error(transparent)]
+    Library(#[from] ringspan::Error),
+}
+
+/// Stands in for a call whose arguments a front end cannot pass on, and gives its error. `call` is
+/// as from [`Call::name`](crate::Call::name).
+///
+/// Merely to return an error would let this rank's next collective pair with the one that its peers
+/// have entered.
+#[cold]
+pub fn refuse(comm: &mut Communicator, call: &'static str, reason: String) -> Error {
+    let refusal = match call {
+        "send" | "recv" | "send_recv" => comm.send::<u8>(&[], usize::MAX),
+        _ => comm.broadcast::<u8>(&mut [], usize::MAX),
+    };
+    match refusal {
+        Ok(()) | Err(ringspan::Error::Argument { .. }) => Error::Argument { call, reason },
+        Err(poison) => poison.into(),
+    }
+}

@@ -1,0 +1,93 @@
+//! Lets ranks meet through a channel of the caller's, such as MPI or a key-value store.
+//!
+//! An id is the text `ringspan-1 ADDRESS:PORT SECRET`, where 1 is the version of this form.
+
+use std::fmt;
+use std::io::Read;
+use std::net::{Ipv4Addr, SocketAddr, TcpListener};
+use std::str::FromStr;
+
+use ringspan::{Communicator, Config};
+use ringspan_proto::control::Interfaces;
+
+use crate::{Error, Result};
+
+const VERSION: &str = "ringspan-1";
+/// Admits every interface, as no name has a slash, and unlike an empty list has the best one chosen.
+const ANY_INTERFACE: &str = "^/";
+
+/// Where a new group's rank 0 listens, and the secret that admits its members. As text it is ASCII,
+/// and shorter than 128 bytes.
+#[derive(Clone, PartialEq, Eq)]
+pub struct UniqueId {
+    addr: SocketAddr,
+    secret: u128,
+}
+
+impl UniqueId {
+    /// Listens for a new group, as its rank 0, on the interfaces and ports that the settings allow.
+    /// Loopback and container bridges are last resorts.
+    ///
+    /// # Errors
+    ///
+    /// If no such interface is up, or no port is free.
+    pub fn listen(settings: &Config) -> Result<(UniqueId, TcpListener)> {
+        let failed = |error: &dyn fmt::Display| Error::System(format!("making an id: {error}"));
+        let names = if settings.ifname.is_empty() { ANY_INTERFACE } else { &settings.ifname };
+        let names = names.parse().map_err(|reason: String| failed(&reason))?;
+        let interfaces = Interfaces { names, ports: settings.ports.clone() };
+        let listener = interfaces.listen(Ipv4Addr::UNSPECIFIED.into()).map_err(|it| failed(&it))?;
+        let addr = listener.local_addr().map_err(|it| failed(&it))?;
+        let mut secret = [0; 16];
+        std::fs::File::open("/dev/urandom")
+            .and_then(|mut file| file.read_exact(&mut secret))
+            .map_err(|error| failed(&format_args!("/dev/urandom: {error}")))?;
+        Ok((UniqueId { addr, secret: u128::from_le_bytes(secret) }, listener))
+    }
+
+    /// Joins the group. The id replaces the address and the secret of the settings. Rank 0 passes
+    /// the listener that came with it.
+    ///
+    /// # Errors
+    ///
+    /// As for [`Communicator::new`].
+    pub fn join(&self, mut config: Config, listener: Option<TcpListener>) -> Result<Communicator> {
+        (config.addr, config.secret) = (self.addr.to_string(), format!("{:032x}", self.secret));
+        Ok(match listener {
+            Some(listener) => Communicator::with_listener(config, listener)?,
+            None => Communicator::new(config)?,
+        })
+    }
+}
+
+impl fmt::Display for UniqueId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{VERSION} {} {:032x}", self.addr, self.secret)
+    }
+}
+
+/// Leaves out the secret.
+impl fmt::Debug for UniqueId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "UniqueId({})", self.addr)
+    }
+}
+
+impl FromStr for UniqueId {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<UniqueId> {
+        let parse = || {
+            let mut words = text.split_ascii_whitespace();
+            words.next().filter(|version| *version == VERSION)?;
+            let addr = words.next()?.parse().ok()?;
+            let secret = words.next().filter(|secret| secret.len() == 32)?;
+            let secret = u128::from_str_radix(secret, 16).ok()?;
+            words.next().is_none().then_some(UniqueId { addr, secret })
+        };
+        parse().ok_or_else(|| Error::Argument {
+            call: "start-up",
+            reason: format!("the id is not of the form `{VERSION}`; pass the whole of rank 0's id"),
+        })
+    }
+}
