@@ -9,6 +9,7 @@ use ringspan_proto::{Card, Route};
 
 use crate::driver::Driver;
 use crate::rank::Rank;
+use crate::schedule::Collective;
 use crate::{
     AbortHandle, Algorithm, Buffer, CallRecord, Config, Error, Lineage, Region, Result, Stats,
     Transport, kernel, offload, setup,
@@ -138,6 +139,15 @@ impl Communicator {
     /// The hook must not block. Groups made by `split` or `shrink` start without one.
     pub fn set_idle_hook(&mut self, period: Duration, hook: impl FnMut() + Send + 'static) {
         self.driver.idle_hook = Some((period, Box::new(hook)));
+    }
+
+    /// Stands in for a call whose arguments a front end has found wrong, and gives its error. As
+    /// with any [`Error::Argument`], a collective takes its number, and peers that have entered it
+    /// are told the reason. `call` is the name of the method, without `_in_place`.
+    pub fn refuse(&mut self, call: &str, reason: String) -> Error {
+        let name = if matches!(call, "send" | "recv") { Collective::SendRecv.name() } else { call };
+        let collective = Collective::ALL.into_iter().find(|it| it.name() == name);
+        self.driver.refuse(collective.unwrap_or(Collective::Barrier), reason)
     }
 
     /// A handle with which another thread can end this communicator's calls.

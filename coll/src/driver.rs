@@ -14,6 +14,7 @@ use ringspan_proto::{Generation, Mailbox};
 use crate::engine::{Cpu, Progress};
 use crate::rank::{DRAIN_TIME, Rank};
 use crate::request::Request;
+use crate::schedule::Collective;
 use crate::{AbortHandle, Error, Result, report};
 
 /// Idle sweeps before the first yield: a few microseconds, which is longer than a peer that is
@@ -125,6 +126,15 @@ impl Driver {
             self.uplinks.clear();
         }
         outcome
+    }
+
+    pub(crate) fn refuse(&mut self, collective: Collective, reason: String) -> Error {
+        if let Some(error) = self.check_process().err().or_else(|| self.rank.poison.clone()) {
+            return error;
+        }
+        let error = self.rank.reject(collective, reason);
+        self.send_commands();
+        error
     }
 
     #[inline]

@@ -182,7 +182,7 @@ impl<E: Executor> Rank<E> {
     /// A refused collective still takes its number, so that it cannot pair with the peers' next one.
     /// Peers that did enter it are told why it will not end.
     #[cold]
-    fn reject(&mut self, collective: Collective, reason: String) -> Error {
+    pub(crate) fn reject(&mut self, collective: Collective, reason: String) -> Error {
         let digest = Digest { collective: collective as u8, ..Digest::default() };
         let seq = if collective == Collective::SendRecv { 0 } else { self.watched.collective_seq };
         self.history.push(Tag { seq, digest });

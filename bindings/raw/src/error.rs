@@ -32,12 +32,9 @@ pub enum Error {
 /// have entered.
 #[cold]
 pub fn refuse(comm: &mut Communicator, call: &'static str, reason: String) -> Error {
-    let refusal = match call {
-        "send" | "recv" | "send_recv" => comm.send::<u8>(&[], usize::MAX),
-        _ => comm.broadcast::<u8>(&mut [], usize::MAX),
-    };
-    match refusal {
-        Ok(()) | Err(ringspan::Error::Argument { .. }) => Error::Argument { call, reason },
-        Err(poison) => poison.into(),
+    match comm.refuse(call, reason) {
+        // The library has one name for a send, a receive and both.
+        ringspan::Error::Argument { reason, .. } => Error::Argument { call, reason },
+        poison => poison.into(),
     }
 }

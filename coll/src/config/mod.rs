@@ -135,6 +135,15 @@ impl Config {
         env::read_own()
     }
 
+    /// As [`Config::from_env`], for a caller that knows the rank, the size and the address itself.
+    ///
+    /// # Errors
+    ///
+    /// As for [`Config::from_env`].
+    pub fn from_env_as(rank: usize, size: usize, addr: impl ToString) -> Result<Config> {
+        Ok(Config { rank, size, addr: addr.to_string(), ..env::read_outside_a_group()? })
+    }
+
     /// Checks the numbers, and gives this rank's place in the group.
     pub(crate) fn seat(&self) -> Result<Seat> {
         let size = u32::try_from(self.size).ok().filter(|size| (1..=MAX_RANKS).contains(size));
