@@ -1,0 +1,373 @@
+//! One function for each collective.
+
+use std::ffi::{c_int, c_void};
+use std::mem::MaybeUninit;
+
+use ringspan_raw::{Call, refuse};
+
+use crate::status::guard;
+use crate::types::{array, dtype, index, number, operator};
+use crate::{
+    ringspanComm, ringspanComm_t, ringspanDataType_t, ringspanRedOp_t, ringspanResult_t,
+    ringspanStream_t,
+};
+
+/// A call and the lengths of its input and output, or what is wrong with its arguments. A length
+/// that overflows is the largest, which no array can have.
+type Described<'a> = Result<(Call<'a>, usize, usize), String>;
+
+/// Makes the call that `describe` gives for this rank and the group's size.
+///
+/// # Safety
+///
+/// The header's contract.
+#[inline]
+unsafe fn run<'a>(
+    name: &'static str,
+    (sendbuff, recvbuff): (*const c_void, *mut c_void),
+    datatype: MaybeUninit<ringspanDataType_t>,
+    comm: ringspanComm_t,
+    stream: ringspanStream_t,
+    describe: impl FnOnce(usize, usize) -> Described<'a>,
+) -> ringspanResult_t {
+    guard(|| {
+        // SAFETY: the caller's promise.
+        let (mut comm, datatype) = unsafe { (ringspanComm::lock(name, comm)?, number(datatype)) };
+        match (describe(comm.rank(), comm.size()), dtype(datatype)) {
+            (Ok((call, input, output)), Ok(dtype)) => {
+                let (input, output) =
+                    (array(sendbuff, input, stream), array(recvbuff, output, stream));
+                // SAFETY: the header gives these lengths for the buffers.
+                unsafe { call.run(&mut comm, dtype, input, output) }
+            }
+            (Err(reason), _) | (_, Err(reason)) => Err(refuse(&mut comm, name, reason)),
+        }
+    })
+}
+
+/// A count for each rank, and their sum.
+///
+/// # Safety
+///
+/// The pointer is null, or leads to `size` counts that last for `'a`.
+unsafe fn counts<'a>(
+    name: &str,
+    start: *const usize,
+    size: usize,
+) -> Result<(&'a [usize], usize), String> {
+    if start.is_null() {
+        return Err(format!("{name} is a null pointer"));
+    }
+    // SAFETY: the caller's promise.
+    let counts = unsafe { std::slice::from_raw_parts(start, size) };
+    Ok((counts, counts.iter().fold(0, |sum, count| count.saturating_add(sum))))
+}
+
+/// Reduces all ranks' `count` elements into every rank's `recvbuff`.
+/// In place: sendbuff == recvbuff.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ringspanAllReduce(
+    sendbuff: *const c_void,
+    recvbuff: *mut c_void,
+    count: usize,
+    datatype: MaybeUninit<ringspanDataType_t>,
+    op: MaybeUninit<ringspanRedOp_t>,
+    comm: ringspanComm_t,
+    stream: ringspanStream_t,
+) -> ringspanResult_t {
+    // SAFETY: the header's contract.
+    unsafe {
+        run("all_reduce", (sendbuff, recvbuff), datatype, comm, stream, |_, _| {
+            Ok((Call::AllReduce(operator(number(op))?), count, count))
+        })
+    }
+}
+
+/// Reduces all ranks' nranks * recvcount elements, and gives rank r the r-th shard of the result.
+/// In place: recvbuff == sendbuff + rank * recvcount.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ringspanReduceScatter(
+    sendbuff: *const c_void,
+    recvbuff: *mut c_void,
+    recvcount: usize,
+    datatype: MaybeUninit<ringspanDataType_t>,
+    op: MaybeUninit<ringspanRedOp_t>,
+    comm: ringspanComm_t,
+    stream: ringspanStream_t,
+) -> ringspanResult_t {
+    // SAFETY: the header's contract.
+    unsafe {
+        run("reduce_scatter", (sendbuff, recvbuff), datatype, comm, stream, |_, size| {
+            Ok((
+                Call::ReduceScatter(operator(number(op))?),
+                recvcount.saturating_mul(size),
+                recvcount,
+            ))
+        })
+    }
+}
+
+/// As `ringspanReduceScatter`, with recvcounts[r] elements in the shard of rank r. All ranks pass
+/// the same counts.
+/// In place: recvbuff is this rank's shard of sendbuff.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ringspanReduceScatterv(
+    sendbuff: *const c_void,
+    recvbuff: *mut c_void,
+    recvcounts: *const usize,
+    datatype: MaybeUninit<ringspanDataType_t>,
+    op: MaybeUninit<ringspanRedOp_t>,
+    comm: ringspanComm_t,
+    stream: ringspanStream_t,
+) -> ringspanResult_t {
+    // SAFETY: the header's contract.
+    unsafe {
+        run("reduce_scatter_v", (sendbuff, recvbuff), datatype, comm, stream, |rank, size| {
+            let (counts, all) = counts("recvcounts", recvcounts, size)?;
+            Ok((Call::ReduceScatterV { op: operator(number(op))?, counts }, all, counts[rank]))
+        })
+    }
+}
+
+/// Gives every rank all ranks' `sendcount` elements, in rank order.
+/// In place: sendbuff == recvbuff + rank * sendcount.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ringspanAllGather(
+    sendbuff: *const c_void,
+    recvbuff: *mut c_void,
+    sendcount: usize,
+    datatype: MaybeUninit<ringspanDataType_t>,
+    comm: ringspanComm_t,
+    stream: ringspanStream_t,
+) -> ringspanResult_t {
+    // SAFETY: the header's contract.
+    unsafe {
+        run("all_gather", (sendbuff, recvbuff), datatype, comm, stream, |_, size| {
+            Ok((Call::AllGather, sendcount, sendcount.saturating_mul(size)))
+        })
+    }
+}
+
+/// As `ringspanAllGather`, with recvcounts[r] elements from rank r. All ranks pass the same
+/// counts.
+/// In place: sendbuff is this rank's shard of recvbuff.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ringspanAllGatherv(
+    sendbuff: *const c_void,
+    recvbuff: *mut c_void,
+    recvcounts: *const usize,
+    datatype: MaybeUninit<ringspanDataType_t>,
+    comm: ringspanComm_t,
+    stream: ringspanStream_t,
+) -> ringspanResult_t {
+    // SAFETY: the header's contract.
+    unsafe {
+        run("all_gather_v", (sendbuff, recvbuff), datatype, comm, stream, |rank, size| {
+            let (counts, all) = counts("recvcounts", recvcounts, size)?;
+            Ok((Call::AllGatherV { counts }, counts[rank], all))
+        })
+    }
+}
+
+/// Copies the root's `sendbuff` to every rank's `recvbuff`. Other ranks' sendbuff is not used.
+/// In place: sendbuff == recvbuff.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ringspanBroadcast(
+    sendbuff: *const c_void,
+    recvbuff: *mut c_void,
+    count: usize,
+    datatype: MaybeUninit<ringspanDataType_t>,
+    root: c_int,
+    comm: ringspanComm_t,
+    stream: ringspanStream_t,
+) -> ringspanResult_t {
+    // SAFETY: the header's contract.
+    unsafe {
+        run("broadcast", (sendbuff, recvbuff), datatype, comm, stream, |_, _| {
+            Ok((Call::Broadcast { root: index("the root", root)? }, count, count))
+        })
+    }
+}
+
+/// Reduces all ranks' `count` elements into the root's `recvbuff`. Other ranks' recvbuff is not
+/// used.
+/// In place: sendbuff == recvbuff.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ringspanReduce(
+    sendbuff: *const c_void,
+    recvbuff: *mut c_void,
+    count: usize,
+    datatype: MaybeUninit<ringspanDataType_t>,
+    op: MaybeUninit<ringspanRedOp_t>,
+    root: c_int,
+    comm: ringspanComm_t,
+    stream: ringspanStream_t,
+) -> ringspanResult_t {
+    // SAFETY: the header's contract.
+    unsafe {
+        run("reduce", (sendbuff, recvbuff), datatype, comm, stream, |_, _| {
+            Ok((
+                Call::Reduce { op: operator(number(op))?, root: index("the root", root)? },
+                count,
+                count,
+            ))
+        })
+    }
+}
+
+/// Gives the root all ranks' `count` elements, in rank order. Other ranks' recvbuff is not used.
+/// In place: sendbuff == recvbuff + root * count.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ringspanGather(
+    sendbuff: *const c_void,
+    recvbuff: *mut c_void,
+    count: usize,
+    datatype: MaybeUninit<ringspanDataType_t>,
+    root: c_int,
+    comm: ringspanComm_t,
+    stream: ringspanStream_t,
+) -> ringspanResult_t {
+    // SAFETY: the header's contract.
+    unsafe {
+        run("gather", (sendbuff, recvbuff), datatype, comm, stream, |_, size| {
+            Ok((Call::Gather { root: index("the root", root)? }, count, count.saturating_mul(size)))
+        })
+    }
+}
+
+/// Gives rank r the r-th `count` elements of the root's `sendbuff`. Other ranks' sendbuff is not
+/// used.
+/// In place: recvbuff == sendbuff + root * count.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ringspanScatter(
+    sendbuff: *const c_void,
+    recvbuff: *mut c_void,
+    count: usize,
+    datatype: MaybeUninit<ringspanDataType_t>,
+    root: c_int,
+    comm: ringspanComm_t,
+    stream: ringspanStream_t,
+) -> ringspanResult_t {
+    // SAFETY: the header's contract.
+    unsafe {
+        run("scatter", (sendbuff, recvbuff), datatype, comm, stream, |_, size| {
+            Ok((
+                Call::Scatter { root: index("the root", root)? },
+                count.saturating_mul(size),
+                count,
+            ))
+        })
+    }
+}
+
+/// Sends the r-th `count` elements of `sendbuff` to rank r, and puts what rank r sends in the r-th
+/// `count` elements of `recvbuff`.
+/// In place: sendbuff == recvbuff.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ringspanAlltoAll(
+    sendbuff: *const c_void,
+    recvbuff: *mut c_void,
+    count: usize,
+    datatype: MaybeUninit<ringspanDataType_t>,
+    comm: ringspanComm_t,
+    stream: ringspanStream_t,
+) -> ringspanResult_t {
+    // SAFETY: the header's contract.
+    unsafe {
+        run("all_to_all", (sendbuff, recvbuff), datatype, comm, stream, |_, size| {
+            Ok((Call::AllToAll, count.saturating_mul(size), count.saturating_mul(size)))
+        })
+    }
+}
+
+/// As `ringspanAlltoAll`, with sendcounts[r] elements for rank r and recvcounts[r] from it, packed
+/// in rank order.
+/// In place: sendbuff == recvbuff, and both sets of counts have the same sum.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ringspanAlltoAllv(
+    sendbuff: *const c_void,
+    sendcounts: *const usize,
+    recvbuff: *mut c_void,
+    recvcounts: *const usize,
+    datatype: MaybeUninit<ringspanDataType_t>,
+    comm: ringspanComm_t,
+    stream: ringspanStream_t,
+) -> ringspanResult_t {
+    // SAFETY: the header's contract.
+    unsafe {
+        run("all_to_all_v", (sendbuff, recvbuff), datatype, comm, stream, |_, size| {
+            let (send_counts, sent) = counts("sendcounts", sendcounts, size)?;
+            let (recv_counts, received) = counts("recvcounts", recvcounts, size)?;
+            Ok((Call::AllToAllV { send_counts, recv_counts }, sent, received))
+        })
+    }
+}
+
+/// Sends to one rank, which must receive as many bytes. Messages between two ranks keep their
+/// order. This may wait until the peer receives, so ranks that exchange data use
+/// `ringspanSendRecv`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ringspanSend(
+    sendbuff: *const c_void,
+    count: usize,
+    datatype: MaybeUninit<ringspanDataType_t>,
+    peer: c_int,
+    comm: ringspanComm_t,
+    stream: ringspanStream_t,
+) -> ringspanResult_t {
+    // SAFETY: the header's contract.
+    unsafe {
+        run("send", (sendbuff, std::ptr::null_mut()), datatype, comm, stream, |_, _| {
+            Ok((Call::Send { to: index("the peer", peer)? }, count, 0))
+        })
+    }
+}
+
+/// Receives the next message of one rank.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ringspanRecv(
+    recvbuff: *mut c_void,
+    count: usize,
+    datatype: MaybeUninit<ringspanDataType_t>,
+    peer: c_int,
+    comm: ringspanComm_t,
+    stream: ringspanStream_t,
+) -> ringspanResult_t {
+    // SAFETY: the header's contract.
+    unsafe {
+        run("recv", (std::ptr::null(), recvbuff), datatype, comm, stream, |_, _| {
+            Ok((Call::Recv { from: index("the peer", peer)? }, 0, count))
+        })
+    }
+}
+
+/// Sends to one rank while receiving from another, or the same. Either half pairs with a plain
+/// send or receive.
+/// In place: sendbuff == recvbuff, and the counts are equal.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ringspanSendRecv(
+    sendbuff: *const c_void,
+    sendcount: usize,
+    dest: c_int,
+    recvbuff: *mut c_void,
+    recvcount: usize,
+    source: c_int,
+    datatype: MaybeUninit<ringspanDataType_t>,
+    comm: ringspanComm_t,
+    stream: ringspanStream_t,
+) -> ringspanResult_t {
+    // SAFETY: the header's contract.
+    unsafe {
+        run("send_recv", (sendbuff, recvbuff), datatype, comm, stream, |_, _| {
+            let (to, from) = (index("dest", dest)?, index("source", source)?);
+            Ok((Call::SendRecv { to, from }, sendcount, recvcount))
+        })
+    }
+}
+
+/// Returns once every rank has made the call, which also shows that no earlier call failed on any.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ringspanBarrier(comm: ringspanComm_t) -> ringspanResult_t {
+    // SAFETY: the header's contract.
+    guard(|| Ok(unsafe { ringspanComm::lock("barrier", comm) }?.barrier()?))
+}
