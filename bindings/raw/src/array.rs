@@ -71,6 +71,25 @@ impl Array {
         Array { start: start.cast_mut().cast(), len, place: Place::Host }
     }
 
+    /// An empty array is nowhere.
+    #[inline]
+    pub(crate) fn is_on_gpu(self) -> bool {
+        self.place != Place::Host && self.len > 0
+    }
+
+    #[cfg(feature = "cuda")]
+    pub(crate) fn address(self) -> u64 {
+        self.start.addr() as u64
+    }
+
+    #[cfg(feature = "cuda")]
+    pub(crate) fn stream(self) -> *mut c_void {
+        match self.place {
+            Place::Host => std::ptr::null_mut(),
+            Place::Gpu { stream } => stream,
+        }
+    }
+
     /// Gives the bytes that the array covers, if a slice could.
     #[inline]
     pub(crate) fn check(self, name: &str, elem_bytes: usize, align: usize) -> Result<Span, String> {
@@ -81,7 +100,9 @@ impl Array {
             _ if start.is_null() => "is a null pointer",
             None => "is more than memory can hold",
             Some(_) if start.addr() & (align - 1) != 0 => "is not aligned to its elements' size",
-            Some(_) if place != Place::Host => "is GPU memory, but this build lacks `cuda`",
+            Some(_) if place != Place::Host && !cfg!(feature = "cuda") => {
+                "is GPU memory, but this build lacks `cuda`"
+            }
             Some(end) => return Ok(Span { start: start.addr(), end }),
         };
         Err(format!("the {name}, {len} elements of {elem_bytes} bytes at {start:?}, {fault}"))

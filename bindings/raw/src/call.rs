@@ -4,7 +4,8 @@ use ringspan::{Communicator, Op};
 
 use crate::array::Span;
 use crate::dispatch::dispatch;
-use crate::{Array, Dtype, Result, refuse};
+use crate::stage::{Stage, copy};
+use crate::{Array, Dtype, Error, Result, refuse};
 
 /// A call of [`Communicator`], without its arrays. The barrier has none, and is not here.
 ///
@@ -117,7 +118,7 @@ impl Call<'_> {
         unsafe {
             match (mode, self) {
                 (Mode::Apart, Call::Broadcast { .. }) => {
-                    copy(dtype, input, output);
+                    copy(comm, dtype, input, output).map_err(|why| self.give_up(comm, why))?;
                     Ok(dispatch(comm, self, dtype, None, output)?)
                 }
                 (Mode::Apart, _) => Ok(dispatch(comm, self, dtype, Some(input), output)?),
@@ -142,30 +143,29 @@ impl Call<'_> {
         input: Array,
         output: Array,
     ) -> Result<()> {
-        let len = if mode == Mode::StageInput { input.len } else { output.len };
-        let bytes = len * dtype.bytes();
-        let mut words = Vec::<u64>::new();
-        if words.try_reserve_exact(bytes.div_ceil(8)).is_err() {
-            let reason =
-                format!("there is no memory for the {bytes} bytes that it copies in place");
-            return Err(refuse(comm, self.name(), reason));
-        }
-        if mode == Mode::StageOutput {
-            words.resize(bytes.div_ceil(8), 0);
-        }
-        let stage = Array::host(words.as_mut_ptr(), len);
+        let staged = if mode == Mode::StageInput { input } else { output };
+        let stage = Stage::like(comm, dtype, staged, mode == Mode::StageOutput)
+            .map_err(|why| refuse(comm, self.name(), format!("it cannot run in place: {why}")))?;
         // SAFETY: the stage is aligned for every type, is apart from both arrays, and is written
         // before it is read.
         unsafe {
             if mode == Mode::StageInput {
-                copy(dtype, input, stage);
-                dispatch(comm, self, dtype, Some(stage), output)?;
+                copy(comm, dtype, input, stage.array).map_err(|why| self.give_up(comm, why))?;
+                dispatch(comm, self, dtype, Some(stage.array), output)?;
             } else {
-                dispatch(comm, self, dtype, Some(input), stage)?;
-                copy(dtype, stage, output);
+                dispatch(comm, self, dtype, Some(input), stage.array)?;
+                copy(comm, dtype, stage.array, output)?;
             }
         }
         Ok(())
+    }
+
+    /// Stands in for a call whose input could not be copied.
+    fn give_up(self, comm: &mut Communicator, error: ringspan::Error) -> Error {
+        match error {
+            ringspan::Error::Argument { reason, .. } => refuse(comm, self.name(), reason),
+            error => error.into(),
+        }
     }
 
     /// The arrays, without any that this rank does not have.
@@ -200,6 +200,9 @@ impl Call<'_> {
         if self == (Call::Broadcast { root: rank }) && input.len != output.len {
             let (input, output) = (input.len, output.len);
             return Err(format!("the input has {input} elements, but the output has {output}"));
+        }
+        if input.is_on_gpu() != output.is_on_gpu() && input.len > 0 && output.len > 0 {
+            return Err("one array is host memory, and the other is GPU memory".to_owned());
         }
         if !from.overlaps(to) {
             return Ok(Mode::Apart);
@@ -238,14 +241,4 @@ impl Call<'_> {
 #[cold]
 fn overlap(input: Span, output: Span, layout: &str) -> String {
     format!("the input, {input}, overlaps the output, {output}; to run in place, {layout}")
-}
-
-/// # Safety
-///
-/// Both arrays have been checked, they are apart, and `to` is as long as `from` unless that is empty.
-unsafe fn copy(dtype: Dtype, from: Array, to: Array) {
-    if from.len > 0 {
-        // SAFETY: the caller's promise.
-        unsafe { std::ptr::copy_nonoverlapping(from.start, to.start, from.len * dtype.bytes()) };
-    }
 }

@@ -17,8 +17,16 @@ pub(crate) unsafe fn dispatch(
     input: Option<Array>,
     output: Array,
 ) -> Result<()> {
+    #[cfg(feature = "cuda")]
+    let is_on_gpu = output.is_on_gpu() || input.is_some_and(Array::is_on_gpu);
     macro_rules! run {
         ($method:ident, $type:ty) => {{
+            #[cfg(feature = "cuda")]
+            if is_on_gpu {
+                // SAFETY: the caller's promise.
+                let (input, mut output) = unsafe { on_gpu(input, output) };
+                return $method::<$type>(comm, call, input.as_ref(), &mut output);
+            }
             // SAFETY: the caller's promise. A reduction's arrays are aligned, and bytes always are.
             let (input, output) = unsafe { (input.map(|it| slice(it)), slice_mut(output)) };
             $method::<$type>(comm, call, input, output)
@@ -67,6 +75,23 @@ unsafe fn slice_mut<'a, T>(array: Array) -> &'a mut [T] {
         0 => &mut [],
         // SAFETY: the caller's promise.
         len => unsafe { std::slice::from_raw_parts_mut(array.start.cast(), len) },
+    }
+}
+
+/// # Safety
+///
+/// As for `from_raw` of either slice.
+#[cfg(feature = "cuda")]
+unsafe fn on_gpu<'a, T: Pod>(
+    input: Option<Array>,
+    output: Array,
+) -> (Option<ringspan::DeviceSlice<'a, T>>, ringspan::DeviceSliceMut<'a, T>) {
+    // SAFETY: the caller's promise.
+    unsafe {
+        (
+            input.map(|it| ringspan::DeviceSlice::from_raw(it.address(), it.len, it.stream())),
+            ringspan::DeviceSliceMut::from_raw(output.address(), output.len, output.stream()),
+        )
     }
 }
 

@@ -19,6 +19,7 @@ mod array;
 mod call;
 mod dispatch;
 mod error;
+mod stage;
 mod unique_id;
 
 pub use array::{Array, Dtype, Place};
