@@ -314,6 +314,13 @@ enum ringspanResult_t ringspanCommRegister(ringspanComm_t comm,
                                            size_t size,
                                            void **handle);
 
+// As `ringspanCommRegister`, for GPU memory from `cudaMalloc` or `cuMemAlloc`, which neighbouring
+// ranks then use in place too.
+enum ringspanResult_t ringspanCommRegisterDevice(ringspanComm_t comm,
+                                                 const void *buff,
+                                                 size_t size,
+                                                 void **handle);
+
 // Ends a registration, whose memory no call may be using. `comm` is ignored.
 enum ringspanResult_t ringspanCommDeregister(ringspanComm_t comm, void *handle);
 

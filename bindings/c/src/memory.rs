@@ -1,10 +1,10 @@
-//! Host memory that calls use without copying.
+//! Memory that calls use without copying.
 
 use std::collections::BTreeMap;
 use std::ffi::c_void;
 
 use parking_lot::Mutex;
-use ringspan::{Buffer, Region};
+use ringspan::{Buffer, Communicator, Region};
 
 use crate::status::{guard, invalid, place};
 use crate::{ringspanComm, ringspanComm_t, ringspanResult_t};
@@ -56,12 +56,38 @@ pub unsafe extern "C" fn ringspanCommRegister(
     size: usize,
     handle: *mut *mut c_void,
 ) -> ringspanResult_t {
-    let call = "ringspanCommRegister";
+    // SAFETY: the header's contract, and the program keeps the memory mapped.
+    unsafe { register("ringspanCommRegister", comm, handle, |comm| comm.register(buff, size)) }
+}
+
+/// As `ringspanCommRegister`, for GPU memory from `cudaMalloc` or `cuMemAlloc`, which neighbouring
+/// ranks then use in place too.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ringspanCommRegisterDevice(
+    comm: ringspanComm_t,
+    buff: *const c_void,
+    size: usize,
+    handle: *mut *mut c_void,
+) -> ringspanResult_t {
+    let (call, address) = ("ringspanCommRegisterDevice", buff.addr() as u64);
+    // SAFETY: the header's contract, and the program keeps the memory allocated.
+    unsafe { register(call, comm, handle, |comm| comm.register_device(address, size)) }
+}
+
+/// # Safety
+///
+/// The header's contract.
+unsafe fn register(
+    call: &'static str,
+    comm: ringspanComm_t,
+    handle: *mut *mut c_void,
+    make: impl FnOnce(&Communicator) -> ringspan::Result<Region>,
+) -> ringspanResult_t {
     guard(|| {
-        // SAFETY: the header's contract.
+        // SAFETY: the caller's promise.
         let handle = unsafe { place(call, "handle", handle) }?.write(std::ptr::null_mut());
-        // SAFETY: the header's contract, and the program keeps the memory mapped.
-        let mut region = Box::new(unsafe { ringspanComm::lock(call, comm)?.register(buff, size) }?);
+        // SAFETY: the caller's promise.
+        let mut region = Box::new(make(&*unsafe { ringspanComm::lock(call, comm) }?)?);
         *handle = (&raw mut *region).cast();
         REGIONS.lock().insert(handle.addr(), region);
         Ok(())
