@@ -66,7 +66,8 @@ int main(void) {
 
     /* A program that means host memory, but passes NULL for the stream. */
     int data[4] = {0};
-    FAILS(ringspanAllReduce(data, data, 4, INT, ringspanSum, comm, NULL), ringspanInvalidArgument, "GPU");
+    FAILS(ringspanAllReduce(data, data, 4, INT, ringspanSum, comm, NULL), ringspanInvalidArgument,
+          "GPU");
     FAILS(ringspanAlltoAll(data, data, 2, INT, comm, NULL), ringspanInvalidArgument, "GPU");
     OK(ringspanBarrier(comm));
     OK(ringspanCommDestroy(comm));
