@@ -5,6 +5,7 @@ use std::fmt::{self, Write};
 
 use parking_lot::Mutex;
 use tracing::field::Field;
+use tracing::level_filters::LevelFilter;
 use tracing::span::{Attributes, Id, Record};
 use tracing::{Event, Level, Metadata, Subscriber};
 
@@ -24,6 +25,11 @@ struct Logger {
 impl Subscriber for Logger {
     fn enabled(&self, metadata: &Metadata<'_>) -> bool {
         metadata.is_event() && *metadata.level() <= Level::WARN
+    }
+
+    /// Without this, the engine would read the clock for every chunk, in case it is traced.
+    fn max_level_hint(&self) -> Option<LevelFilter> {
+        Some(LevelFilter::WARN)
     }
 
     fn event(&self, event: &Event<'_>) {
@@ -65,4 +71,18 @@ pub unsafe extern "C" fn ringspanSetLogger(
         })
         .map_err(|_| invalid(call, "this process has a logger already"))
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_logger_leaves_tracing_off() {
+        extern "C" fn ignore(_: *const c_char, _: *mut c_void) {}
+        // SAFETY: the logger uses neither argument.
+        let result = unsafe { ringspanSetLogger(Some(ignore), std::ptr::null_mut()) };
+        assert_eq!(result, ringspanResult_t::ringspanSuccess);
+        assert_eq!(LevelFilter::current(), LevelFilter::WARN);
+    }
 }

@@ -70,7 +70,7 @@ pub(crate) unsafe fn number<T>(value: MaybeUninit<T>) -> c_int {
 #[inline]
 pub(crate) fn dtype(number: c_int) -> Result<Dtype, String> {
     use ringspanDataType_t::*;
-    let all = [
+    const ALL: &[(ringspanDataType_t, Dtype)] = &[
         (ringspanFloat32, Dtype::F32),
         (ringspanFloat64, Dtype::F64),
         (ringspanUint8, Dtype::U8),
@@ -84,14 +84,14 @@ pub(crate) fn dtype(number: c_int) -> Result<Dtype, String> {
         (ringspanFloat16, Dtype::F16),
         (ringspanBfloat16, Dtype::Bf16),
     ];
-    let found = all.iter().find(|(code, _)| *code as c_int == number);
+    let found = ALL.iter().find(|(code, _)| *code as c_int == number);
     found.map(|(_, dtype)| *dtype).ok_or_else(|| format!("{number} is no ringspanDataType_t"))
 }
 
 #[inline]
 pub(crate) fn operator(number: c_int) -> Result<Op, String> {
     use ringspanRedOp_t::*;
-    let all = [
+    const ALL: &[(ringspanRedOp_t, Op)] = &[
         (ringspanSum, Op::Sum),
         (ringspanProd, Op::Prod),
         (ringspanMax, Op::Max),
@@ -101,7 +101,7 @@ pub(crate) fn operator(number: c_int) -> Result<Op, String> {
         (ringspanBitOr, Op::BitOr),
         (ringspanBitXor, Op::BitXor),
     ];
-    let found = all.iter().find(|(code, _)| *code as c_int == number);
+    let found = ALL.iter().find(|(code, _)| *code as c_int == number);
     found.map(|(_, op)| *op).ok_or_else(|| format!("{number} is no ringspanRedOp_t"))
 }
 
