@@ -1,0 +1,42 @@
+"""Collective communication between the processes (ranks) of a job, over RDMA, shared memory or TCP.
+
+>>> import array, ringspan
+>>> with ringspan.Communicator.from_env() as comm:
+...     data = array.array("f", [1.0] * 1000)
+...     comm.all_reduce(data)
+...     assert data[0] == comm.size
+
+With PyTorch, `torch.distributed.init_process_group("ringspan")` needs no import.
+"""
+
+from ._errors import (
+    AbortedError,
+    ArgumentError,
+    DeadlineError,
+    DisagreementError,
+    Error,
+    LinkError,
+    LostError,
+    RejectedError,
+    SettingError,
+    StartupError,
+)
+from ._native import Buffer, Communicator, Listener, Region, __version__
+
+__all__ = [
+    "AbortedError",
+    "ArgumentError",
+    "Buffer",
+    "Communicator",
+    "DeadlineError",
+    "DisagreementError",
+    "Error",
+    "LinkError",
+    "Listener",
+    "LostError",
+    "Region",
+    "RejectedError",
+    "SettingError",
+    "StartupError",
+    "__version__",
+]

@@ -1,0 +1,229 @@
+"""What each of PyTorch's calls does, as blocking calls of a communicator."""
+
+import math
+import struct
+from collections import deque
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+from torch.distributed import ReduceOp
+
+from .._errors import DisagreementError
+from .._native import Communicator
+from ._tensors import (
+    counts,
+    dense,
+    export,
+    in_place,
+    landing,
+    pack,
+    packed_landing,
+    refuse,
+    store,
+    unpack,
+)
+
+if TYPE_CHECKING:
+    from .._native import _Op
+
+# By the numbers of `ReduceOp.RedOpType`.
+_OPS: "dict[int, _Op]" = {
+    int(ReduceOp.SUM): "sum",
+    int(ReduceOp.AVG): "avg",
+    int(ReduceOp.PRODUCT): "prod",
+    int(ReduceOp.MIN): "min",
+    int(ReduceOp.MAX): "max",
+    int(ReduceOp.BAND): "and",
+    int(ReduceOp.BOR): "or",
+    int(ReduceOp.BXOR): "xor",
+}
+# What goes before a message: its tag, its length and the name of its type.
+_ENVELOPE = struct.Struct("<qQ32s")
+
+Early = dict[int, deque[Tensor]]
+"""A peer's messages that came before a receive with their tag."""
+
+
+def _operand(tensor: Tensor, op: ReduceOp) -> "tuple[Tensor, _Op]":
+    """What a rank brings to a reduction, and the operator."""
+    # Its fields are several times slower to read than its pickled state.
+    kind, factor = op.__getstate__()
+    if factor is None:
+        return tensor, _OPS[int(kind)]
+    if not (tensor.is_floating_point() or tensor.is_complex()):
+        refuse(f"{tensor.dtype} has no operator PREMUL_SUM")
+    return (tensor.detach() * factor).to(tensor.dtype), "sum"
+
+
+def _uneven(lengths: list[int]) -> list[int] | None:
+    return lengths if len(set(lengths)) > 1 else None
+
+
+def _check_even(lengths: list[int], shard: Tensor) -> None:
+    if set(lengths) != {shard.numel()}:
+        refuse(f"the list's tensors have {lengths} elements, but each must have {shard.numel()}")
+
+
+def all_reduce(comm: Communicator, tensor: Tensor, op: ReduceOp) -> None:
+    data, name = _operand(tensor, op)
+    if data.is_sparse and name == "sum":
+        return _sum_sparse(comm, tensor, data.detach().coalesce())
+    data = in_place(data)
+    comm.all_reduce(export(data), None, name)
+    store(tensor, data)
+
+
+def _sum_sparse(comm: Communicator, tensor: Tensor, own: Tensor) -> None:
+    """Every rank gathers all entries, and adds up those with the same index."""
+    form = [own.sparse_dim(), *own.shape]
+    table = torch.empty(comm.size, 1 + len(form), dtype=torch.int64, device="cpu")
+    comm.all_gather(export(torch.tensor([own._nnz(), *form], device="cpu")), export(table))
+    for rank, (_, *theirs) in enumerate(table.tolist()):
+        if theirs != form:
+            raise DisagreementError(
+                f"all_reduce: ranks disagree on a sparse tensor: rank {rank} passed {theirs[1:]} "
+                f"with sparse_dim {theirs[0]}, rank {comm.rank} passed {form[1:]} with {form[0]}",
+                [rank, comm.rank],
+            )
+    entries, wholes = table[:, 0].tolist(), []
+    for part in (dense(own.indices().t()), dense(own.values())):
+        wholes.append(part.new_empty(sum(entries), *part.shape[1:]))
+        row = math.prod(part.shape[1:])
+        comm.all_gather(export(part), export(wholes[-1]), [n * row for n in entries])
+    total = torch.sparse_coo_tensor(wholes[0].t(), wholes[1], own.shape)
+    tensor.data = total.coalesce()
+
+
+def reduce(comm: Communicator, tensor: Tensor, op: ReduceOp, root: int) -> None:
+    data, name = _operand(tensor, op)
+    data = in_place(data) if comm.rank == root else dense(data)
+    comm.reduce(export(data), None, name, root)
+    if comm.rank == root:
+        store(tensor, data)
+
+
+def broadcast(comm: Communicator, tensor: Tensor, root: int) -> None:
+    data = dense(tensor) if comm.rank == root else landing(tensor)
+    comm.broadcast(export(data), root)
+    if comm.rank != root:
+        store(tensor, data)
+
+
+def all_gather_single(comm: Communicator, output: Tensor, shard: Tensor) -> None:
+    whole = landing(output)
+    comm.all_gather(export(dense(shard)), export(whole))
+    store(output, whole)
+
+
+def all_gather(comm: Communicator, outputs: Sequence[Tensor], shard: Tensor) -> None:
+    lengths = counts(outputs, comm.size, shard)
+    whole = packed_landing(lengths, shard)
+    comm.all_gather(export(dense(shard)), export(whole), _uneven(lengths))
+    unpack(outputs, whole)
+
+
+def reduce_scatter_single(
+    comm: Communicator,
+    output: Tensor,
+    whole: Tensor,
+    op: ReduceOp,
+    lengths: list[int] | None = None,
+) -> None:
+    whole, name = _operand(whole, op)
+    shard = landing(output)
+    comm.reduce_scatter(export(dense(whole)), export(shard), name, lengths)
+    store(output, shard)
+
+
+def reduce_scatter(
+    comm: Communicator, output: Tensor, inputs: Sequence[Tensor], op: ReduceOp
+) -> None:
+    lengths = _uneven(counts(inputs, comm.size, output))
+    reduce_scatter_single(comm, output, pack(inputs), op, lengths)
+
+
+def gather(comm: Communicator, outputs: Sequence[Tensor], shard: Tensor, root: int) -> None:
+    if comm.rank != root:
+        return comm.gather(export(dense(shard)), None, root)
+    lengths = counts(outputs, comm.size, shard)
+    _check_even(lengths, shard)
+    whole = packed_landing(lengths, shard)
+    comm.gather(export(dense(shard)), export(whole), root)
+    unpack(outputs, whole)
+
+
+def scatter(comm: Communicator, output: Tensor, inputs: Sequence[Tensor], root: int) -> None:
+    whole, shard = None, landing(output)
+    if comm.rank == root:
+        _check_even(counts(inputs, comm.size, output), output)
+        whole = export(pack(inputs))
+    comm.scatter(whole, export(shard), root)
+    store(output, shard)
+
+
+def _split(tensor: Tensor, rows: Sequence[int], size: int) -> list[int]:
+    """The elements for each rank, given the rows for each or else none."""
+    height = tensor.shape[0] if tensor.dim() else 1
+    if not rows and height % size:
+        refuse(f"{height} rows do not divide into {size} equal shards")
+    if rows and sum(rows) != height:
+        refuse(f"the split sizes add up to {sum(rows)}, but their tensor has {height} rows")
+    return [n * math.prod(tensor.shape[1:]) for n in rows or [height // size] * size]
+
+
+def all_to_all_single(
+    comm: Communicator,
+    output: Tensor,
+    tensor: Tensor,
+    recv_rows: Sequence[int],
+    send_rows: Sequence[int],
+) -> None:
+    sent, received = _split(tensor, send_rows, comm.size), _split(output, recv_rows, comm.size)
+    whole = landing(output)
+    lengths = (sent, received) if recv_rows or send_rows else (None, None)
+    comm.all_to_all(export(dense(tensor)), export(whole), *lengths)
+    store(output, whole)
+
+
+def all_to_all(comm: Communicator, outputs: Sequence[Tensor], inputs: Sequence[Tensor]) -> None:
+    like = inputs[0] if inputs else refuse("the list of inputs is empty")
+    sent, received = counts(inputs, comm.size, like), counts(outputs, comm.size, like)
+    whole = packed_landing(received, like)
+    comm.all_to_all(export(pack(inputs)), export(whole), sent, received)
+    unpack(outputs, whole)
+
+
+def _envelope(tensor: Tensor, tag: int) -> bytes:
+    return _ENVELOPE.pack(tag, tensor.numel(), str(tensor.dtype).removeprefix("torch.").encode())
+
+
+def send(pair: Communicator, tensor: Tensor, tag: int) -> None:
+    data = export(dense(tensor))
+    pair.send(_envelope(tensor, tag), 1)
+    pair.send(data, 1)
+
+
+def recv(pair: Communicator, tensor: Tensor, tag: int, early: Early) -> None:
+    data, envelope = landing(tensor), bytearray(_ENVELOPE.size)
+    while tag not in early:
+        pair.recv(envelope, 0)
+        if envelope == _envelope(tensor, tag):
+            pair.recv(export(data), 0)
+            return store(tensor, data)
+        found, length, kind = _ENVELOPE.unpack(envelope)
+        dtype = getattr(torch, kind.rstrip(b"\0").decode())
+        message = torch.empty(length, dtype=dtype, device="cpu")
+        pair.recv(export(message), 0)
+        early.setdefault(found, deque()).append(message)
+    message = early[tag].popleft()
+    if not early[tag]:
+        del early[tag]
+    if _envelope(message, tag) != _envelope(tensor, tag):
+        raise DisagreementError(
+            f"recv: ranks disagree on the message with tag {tag}: rank 0 sent {message.numel()} "
+            f"{message.dtype}, rank 1 expects {tensor.numel()} {tensor.dtype}",
+            [0, 1],
+        )
+    store(tensor, message)

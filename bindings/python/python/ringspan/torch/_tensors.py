@@ -1,0 +1,115 @@
+"""Hands tensors to a communicator. Only those that are not dense and in order are copied."""
+
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+from torch.utils.dlpack import to_dlpack
+
+from .._native import Communicator
+from ._lane import Job
+
+
+class Unusable(Exception):
+    """Why a job will not make its next call."""
+
+
+def refuse(reason: str) -> NoReturn:
+    raise Unusable(reason)
+
+
+def only(tensors: Sequence[Any]) -> Any:
+    """The entry of a list that once had one for each of a process's GPUs."""
+    if len(tensors) != 1:
+        refuse(f"a rank passes one tensor or list of tensors, not {len(tensors)}")
+    return tensors[0]
+
+
+def is_plain(tensor: Tensor) -> bool:
+    """Whether its memory holds its elements, in order. Refuses what has no such form."""
+    if not (tensor.is_cpu or tensor.is_cuda):
+        refuse(f"the tensor is on {tensor.device}; move it to the CPU or a CUDA device")
+    if tensor.layout is not torch.strided or tensor.is_quantized or tensor.is_nested:
+        refuse("the tensor is sparse, quantized or nested; pass a dense one")
+    kind = type(tensor)
+    if kind is not Tensor and kind.__torch_dispatch__ is not Tensor.__torch_dispatch__:
+        refuse(f"a {kind.__name__} has no memory of its own; pass the tensor that it wraps")
+    return tensor.is_contiguous() and not tensor.is_conj() and not tensor.is_neg()
+
+
+def dense(tensor: Tensor) -> Tensor:
+    """The tensor, or a plain copy of it."""
+    if is_plain(tensor):
+        return tensor
+    return tensor.detach().resolve_conj().resolve_neg().contiguous()
+
+
+def landing(tensor: Tensor) -> Tensor:
+    """The tensor, or plain room for what `store` will put in it."""
+    if is_plain(tensor):
+        return tensor
+    if any(n > 1 and step == 0 for n, step in zip(tensor.shape, tensor.stride(), strict=True)):
+        refuse("the output is an expanded tensor, whose elements share memory; clone it")
+    return torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device)
+
+
+def in_place(tensor: Tensor) -> Tensor:
+    """As `landing`, with the tensor's elements."""
+    room = landing(tensor)
+    store(room, tensor)
+    return room
+
+
+def store(tensor: Tensor, value: Tensor) -> None:
+    if value is not tensor:
+        # This mode may write to leaves that need a gradient, and to inference tensors.
+        with torch.inference_mode():
+            tensor.copy_(value.view(tensor.shape) if value.shape != tensor.shape else value)
+
+
+def counts(tensors: Sequence[Tensor], size: int, like: Tensor) -> list[int]:
+    """The lengths in a list that has a tensor for each rank."""
+    if len(tensors) != size:
+        refuse(f"the list has {len(tensors)} tensors, but the group has {size} ranks")
+    for tensor in tensors:
+        is_plain(tensor)
+        if (tensor.dtype, tensor.device) != (like.dtype, like.device):
+            refuse(f"{tensor.dtype} on {tensor.device} is mixed with {like.dtype} on {like.device}")
+    return [tensor.numel() for tensor in tensors]
+
+
+def pack(tensors: Sequence[Tensor]) -> Tensor:
+    return torch.cat([tensor.detach().reshape(-1) for tensor in tensors])
+
+
+def packed_landing(lengths: Sequence[int], like: Tensor) -> Tensor:
+    return torch.empty(sum(lengths), dtype=like.dtype, device=like.device)
+
+
+def unpack(tensors: Sequence[Tensor], packed: Tensor) -> None:
+    parts = packed.split([tensor.numel() for tensor in tensors])
+    for tensor, part in zip(tensors, parts, strict=True):
+        store(tensor, part)
+
+
+def export(tensor: Tensor) -> Any:
+    """A plain tensor as an argument of a communicator."""
+    if tensor.is_cpu:
+        return to_dlpack(tensor)
+    return to_dlpack(tensor), torch.cuda.current_stream(tensor.device).cuda_stream
+
+
+def after_current_stream(job: Job, device: torch.device) -> Job:
+    """A job that follows the work queued on a GPU so far, and runs beside what is queued later."""
+    ready = torch.cuda.current_stream(device).record_event()
+
+    def run(comm: Communicator) -> None:
+        # It comes from a pool. With the higher priority, our kernels do not wait behind the model's.
+        stream = torch.cuda.Stream(device, priority=-1)
+        with torch.cuda.device(device), torch.cuda.stream(stream):
+            stream.wait_event(ready)
+            job(comm)
+            stream.synchronize()
+
+    return run

@@ -1,0 +1,92 @@
+//! Turns a method's Python arguments into a call on pointers.
+
+use pyo3::prelude::*;
+use ringspan::Op;
+use ringspan_raw::{Array, Call, Dtype};
+
+use crate::element::Element;
+use crate::view::{View, unusable};
+
+pub(crate) type Object<'a, 'py> = Option<&'a Bound<'py, PyAny>>;
+
+/// A method's arguments, without any array that this rank does not have in the call.
+#[derive(Default)]
+pub(crate) struct Arguments<'a, 'py> {
+    pub(crate) input: Object<'a, 'py>,
+    pub(crate) output: Object<'a, 'py>,
+    /// The call leaves the output as it is.
+    pub(crate) is_only_read: bool,
+    pub(crate) op: Option<&'a str>,
+    /// The root, or the peers.
+    pub(crate) ranks: &'a [(&'static str, i64)],
+    pub(crate) counts: [Option<Vec<i64>>; 2],
+}
+
+/// The same in the library's terms. A complex number, say, counts as two of its elements.
+pub(crate) struct Operands {
+    pub(crate) op: Op,
+    pub(crate) ranks: [usize; 2],
+    pub(crate) counts: [Option<Vec<usize>>; 2],
+    dtype: Dtype,
+    input: Option<View>,
+    output: Option<View>,
+    is_one_object: bool,
+}
+
+impl Arguments<'_, '_> {
+    pub(crate) fn check(self) -> PyResult<Operands> {
+        let Arguments { input, output, op, .. } = self;
+        let is_one_object = input.zip(output).is_some_and(|(input, output)| input.is(output));
+        let input = input.filter(|_| !is_one_object).map(|it| View::of("input", it)).transpose()?;
+        let name = if is_one_object { "array" } else { "output" };
+        let output = output.map(|it| View::of(name, it)).transpose()?;
+        if !self.is_only_read && output.as_ref().is_some_and(|output| !output.is_writable) {
+            return Err(unusable(format!("the {name} is read-only")));
+        }
+        let element = match [&input, &output].map(|view| view.as_ref().map(|view| view.element)) {
+            [Some(input), Some(output)] if input != output => {
+                return Err(unusable(format!("the input is {input}, but the output is {output}")));
+            }
+            [input, output] => input.or(output).unwrap_or(Element::BYTE),
+        };
+        let (dtype, op) = match op {
+            Some(name) => element.reduction(name).map_err(unusable)?,
+            None => (element.carrier(), Op::Sum),
+        };
+        let mut ranks = [0; 2];
+        for (rank, (name, value)) in ranks.iter_mut().zip(self.ranks) {
+            let negative = |_| unusable(format!("the {name} is {value}, but ranks count from 0"));
+            *rank = usize::try_from(*value).map_err(negative)?;
+        }
+        let scale = |count: i64| {
+            let units = usize::try_from(count).ok();
+            let units = units.and_then(|count| count.checked_mul(element.bytes / dtype.bytes()));
+            units.ok_or_else(|| unusable(format!("one of the counts is {count}")))
+        };
+        let [first, second] =
+            self.counts.map(|counts| counts.map(|it| it.into_iter().map(scale).collect()));
+        let counts = [first.transpose()?, second.transpose()?];
+        Ok(Operands { op, ranks, counts, dtype, input, output, is_one_object })
+    }
+}
+
+impl Operands {
+    pub(crate) fn run(
+        &self,
+        comm: &mut ringspan::Communicator,
+        call: Call<'_>,
+    ) -> ringspan_raw::Result<()> {
+        let array = |view: &Option<View>| {
+            view.as_ref().map_or(Array::NONE, |&View { start, bytes, place, .. }| Array {
+                start,
+                len: bytes / self.dtype.bytes(),
+                place,
+            })
+        };
+        let output = array(&self.output);
+        let input = if self.is_one_object { output } else { array(&self.input) };
+        // SAFETY: the views keep the memory in place, and an output that is written may be. As with any
+        // function that releases the GIL, the program must keep its other threads away from it.
+        unsafe { call.run(comm, self.dtype, input, output) }
+    }
+}

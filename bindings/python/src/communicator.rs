@@ -1,0 +1,419 @@
+//! The class `Communicator`. The doc comments are its Python docstrings.
+
+use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
+use pyo3::prelude::*;
+use pyo3::types::{IntoPyDict, PyDict, PyTuple};
+use ringspan::{AbortHandle, Config};
+use ringspan_raw::{Call, Place};
+
+use crate::call::{Arguments, Object, Operands};
+use crate::error::{convert, raise};
+use crate::memory::{Buffer, Region};
+use crate::signals;
+use crate::start::{self, Listener, setting};
+use crate::view::{View, reason};
+
+type Array<'a, 'py> = &'a Bound<'py, PyAny>;
+
+/// One rank's membership of a group, whose rank 0 listens at `addr`. Returns when all have joined.
+///
+/// The keywords override the `RINGSPAN_*` variables of the same names. All ranks must make the same
+/// collective calls in the same order. A call blocks until this rank's part is done, without the GIL.
+#[pyclass(frozen, module = "ringspan")]
+pub(crate) struct Communicator {
+    /// `None` once it is closed.
+    inner: Mutex<Option<ringspan::Communicator>>,
+    abort: AbortHandle,
+    /// This rank's number, from 0.
+    #[pyo3(get)]
+    rank: usize,
+    /// How many ranks the group has.
+    #[pyo3(get)]
+    size: usize,
+    /// This rank's number among those on its node.
+    #[pyo3(get)]
+    local_rank: usize,
+    /// After `shrink`: each rank's old number, and the last collective that all had completed.
+    #[pyo3(get)]
+    lineage: Option<(Vec<usize>, u64)>,
+}
+
+impl From<ringspan::Communicator> for Communicator {
+    fn from(mut comm: ringspan::Communicator) -> Communicator {
+        signals::listen(&mut comm);
+        Communicator {
+            abort: comm.abort_handle(),
+            rank: comm.rank(),
+            size: comm.size(),
+            local_rank: comm.local_rank(),
+            lineage: comm.lineage().map(|it| (it.old_ranks.clone(), it.last_call)),
+            inner: Mutex::new(Some(comm)),
+        }
+    }
+}
+
+impl Communicator {
+    /// Never waits: the ranks could not agree on the order of two calls that race.
+    fn lock(&self) -> PyResult<MutexGuard<'_, Option<ringspan::Communicator>>> {
+        let busy = "this communicator is in another call; give each thread its own, from split";
+        self.inner.try_lock().ok_or_else(|| raise("Error", busy))
+    }
+
+    fn open(&self) -> PyResult<MappedMutexGuard<'_, ringspan::Communicator>> {
+        MutexGuard::try_map(self.lock()?, Option::as_mut).map_err(|_| closed())
+    }
+
+    fn refuse(&self, name: &str, reason: String) -> PyErr {
+        match self.open() {
+            Ok(mut comm) => convert(comm.refuse(name, reason)),
+            Err(error) => error,
+        }
+    }
+
+    fn run(
+        &self,
+        py: Python<'_>,
+        name: &str,
+        arguments: Arguments<'_, '_>,
+        call: fn(&Operands) -> Call<'_>,
+    ) -> PyResult<()> {
+        let operands = arguments.check().map_err(|error| match reason(py, &error) {
+            Some(reason) => self.refuse(name, reason),
+            None => {
+                self.abort.abort();
+                error
+            }
+        })?;
+        let comm = &mut *self.open()?;
+        signals::during_call(py, || operands.run(comm, call(&operands)))
+    }
+
+    /// An array that only the root has.
+    fn at_root<'a, 'py>(&self, root: i64, array: Object<'a, 'py>) -> Object<'a, 'py> {
+        array.filter(|_| usize::try_from(root) == Ok(self.rank))
+    }
+}
+
+fn closed() -> PyErr {
+    raise("Error", "this communicator has been closed or shrunk")
+}
+
+fn apart<'a, 'py>(input: Array<'a, 'py>, output: Array<'a, 'py>) -> Arguments<'a, 'py> {
+    Arguments { input: Some(input), output: Some(output), ..Arguments::default() }
+}
+
+#[pymethods]
+impl Communicator {
+    #[new]
+    #[pyo3(signature = (
+        rank, size, addr, *, secret = None, timeout = None, transport = None, reproducible = None,
+        aggregation = None, listener = None
+    ))]
+    #[allow(clippy::too_many_arguments)]
+    fn new(
+        py: Python<'_>,
+        rank: usize,
+        size: usize,
+        addr: &str,
+        secret: Option<String>,
+        timeout: Option<f64>,
+        transport: Option<&str>,
+        reproducible: Option<bool>,
+        aggregation: Option<&str>,
+        listener: Option<&Listener>,
+    ) -> PyResult<Communicator> {
+        let mut config = Config::from_env_as(rank, size, addr).map_err(convert)?;
+        config.secret = secret.unwrap_or(config.secret);
+        config.timeout = timeout.map_or(Ok(config.timeout), start::timeout)?;
+        config.transport = transport.map_or(Ok(config.transport), |it| setting("transport", it))?;
+        config.reproducible = reproducible.unwrap_or(config.reproducible);
+        config.aggregation =
+            aggregation.map_or(Ok(config.aggregation), |it| setting("aggregation", it))?;
+        let listener = listener.map(Listener::take).transpose()?;
+        let comm = signals::beside(py, || match listener {
+            Some(listener) => ringspan::Communicator::with_listener(config, listener),
+            None => ringspan::Communicator::new(config),
+        });
+        comm.map(Communicator::from)
+    }
+
+    /// Joins the group that the `RINGSPAN_*` variables and the launcher describe.
+    #[staticmethod]
+    fn from_env(py: Python<'_>) -> PyResult<Communicator> {
+        let config = Config::from_env().map_err(convert)?;
+        signals::beside(py, || ringspan::Communicator::new(config)).map(Communicator::from)
+    }
+
+    /// Reduces all ranks' inputs, element by element, into every rank's output or else its input.
+    #[pyo3(signature = (input, output = None, op = "sum"))]
+    fn all_reduce<'py>(
+        &self,
+        input: Array<'_, 'py>,
+        output: Object<'_, 'py>,
+        op: &str,
+    ) -> PyResult<()> {
+        let arguments = Arguments { op: Some(op), ..apart(input, output.unwrap_or(input)) };
+        self.run(input.py(), "all_reduce", arguments, |it| Call::AllReduce(it.op))
+    }
+
+    /// Reduces all ranks' inputs, and gives rank `r` the `r`-th shard of the result. Shards are
+    /// equal, or have `counts[r]` elements.
+    #[pyo3(signature = (input, shard, op = "sum", counts = None))]
+    fn reduce_scatter<'py>(
+        &self,
+        input: Array<'_, 'py>,
+        shard: Array<'_, 'py>,
+        op: &str,
+        counts: Option<Vec<i64>>,
+    ) -> PyResult<()> {
+        let arguments = Arguments { op: Some(op), counts: [counts, None], ..apart(input, shard) };
+        self.run(input.py(), "reduce_scatter", arguments, |it| match &it.counts[0] {
+            Some(counts) => Call::ReduceScatterV { op: it.op, counts },
+            None => Call::ReduceScatter(it.op),
+        })
+    }
+
+    /// Gives every rank all ranks' shards, in rank order. They are equal, or have `counts[r]`
+    /// elements.
+    #[pyo3(signature = (shard, output, counts = None))]
+    fn all_gather<'py>(
+        &self,
+        shard: Array<'_, 'py>,
+        output: Array<'_, 'py>,
+        counts: Option<Vec<i64>>,
+    ) -> PyResult<()> {
+        let arguments = Arguments { counts: [counts, None], ..apart(shard, output) };
+        self.run(shard.py(), "all_gather", arguments, |it| match &it.counts[0] {
+            Some(counts) => Call::AllGatherV { counts },
+            None => Call::AllGather,
+        })
+    }
+
+    /// Copies the root's `data` to every other rank's.
+    #[pyo3(signature = (data, root = 0))]
+    fn broadcast(&self, data: Array<'_, '_>, root: i64) -> PyResult<()> {
+        let is_only_read = self.at_root(root, Some(data)).is_some();
+        let arguments = Arguments { ranks: &[("root", root)], is_only_read, ..apart(data, data) };
+        self.run(data.py(), "broadcast", arguments, |it| Call::Broadcast { root: it.ranks[0] })
+    }
+
+    /// Reduces all ranks' inputs into the root's output, or else its input. Other ranks' outputs are
+    /// ignored.
+    #[pyo3(signature = (input, output = None, op = "sum", root = 0))]
+    fn reduce<'py>(
+        &self,
+        input: Array<'_, 'py>,
+        output: Object<'_, 'py>,
+        op: &str,
+        root: i64,
+    ) -> PyResult<()> {
+        let (output, ranks) = (self.at_root(root, output.or(Some(input))), &[("root", root)]);
+        let arguments = Arguments { output, op: Some(op), ranks, ..apart(input, input) };
+        self.run(input.py(), "reduce", arguments, |it| Call::Reduce {
+            op: it.op,
+            root: it.ranks[0],
+        })
+    }
+
+    /// Gives the root all ranks' shards, in rank order. Other ranks' outputs are ignored.
+    #[pyo3(signature = (shard, output, root = 0))]
+    fn gather<'py>(
+        &self,
+        shard: Array<'_, 'py>,
+        output: Object<'_, 'py>,
+        root: i64,
+    ) -> PyResult<()> {
+        let (output, ranks) = (self.at_root(root, output), &[("root", root)]);
+        let arguments = Arguments { output, ranks, ..apart(shard, shard) };
+        self.run(shard.py(), "gather", arguments, |it| Call::Gather { root: it.ranks[0] })
+    }
+
+    /// Gives rank `r` the `r`-th of `size` equal shards of the root's input. Other ranks' inputs are
+    /// ignored.
+    #[pyo3(signature = (input, shard, root = 0))]
+    fn scatter<'py>(
+        &self,
+        input: Object<'_, 'py>,
+        shard: Array<'_, 'py>,
+        root: i64,
+    ) -> PyResult<()> {
+        let (input, ranks) = (self.at_root(root, input), &[("root", root)]);
+        let arguments = Arguments { input, ranks, ..apart(shard, shard) };
+        self.run(shard.py(), "scatter", arguments, |it| Call::Scatter { root: it.ranks[0] })
+    }
+
+    /// Sends the `r`-th shard of the input to rank `r`, and puts what that sends in the `r`-th shard
+    /// of the output. Shards are equal, or have `send_counts[r]` and `recv_counts[r]` elements.
+    #[pyo3(signature = (input, output, send_counts = None, recv_counts = None))]
+    fn all_to_all<'py>(
+        &self,
+        input: Array<'_, 'py>,
+        output: Array<'_, 'py>,
+        send_counts: Option<Vec<i64>>,
+        recv_counts: Option<Vec<i64>>,
+    ) -> PyResult<()> {
+        if send_counts.is_some() != recv_counts.is_some() {
+            let reason = "pass both send_counts and recv_counts, or neither";
+            return Err(self.refuse("all_to_all", reason.to_owned()));
+        }
+        let arguments = Arguments { counts: [send_counts, recv_counts], ..apart(input, output) };
+        self.run(input.py(), "all_to_all", arguments, |it| match &it.counts {
+            [Some(send_counts), Some(recv_counts)] => Call::AllToAllV { send_counts, recv_counts },
+            _ => Call::AllToAll,
+        })
+    }
+
+    /// Sends to one rank, which must receive as many bytes. It may wait until that does, so ranks
+    /// that exchange data should use `send_recv`.
+    fn send(&self, data: Array<'_, '_>, dst: i64) -> PyResult<()> {
+        let arguments =
+            Arguments { output: None, ranks: &[("destination", dst)], ..apart(data, data) };
+        self.run(data.py(), "send", arguments, |it| Call::Send { to: it.ranks[0] })
+    }
+
+    /// Receives the next message of one rank.
+    fn recv(&self, data: Array<'_, '_>, src: i64) -> PyResult<()> {
+        let arguments = Arguments { input: None, ranks: &[("source", src)], ..apart(data, data) };
+        self.run(data.py(), "recv", arguments, |it| Call::Recv { from: it.ranks[0] })
+    }
+
+    /// Sends to one rank while receiving from another, or the same.
+    fn send_recv<'py>(
+        &self,
+        input: Array<'_, 'py>,
+        dst: i64,
+        output: Array<'_, 'py>,
+        src: i64,
+    ) -> PyResult<()> {
+        let ranks = &[("destination", dst), ("source", src)];
+        self.run(input.py(), "send_recv", Arguments { ranks, ..apart(input, output) }, |it| {
+            Call::SendRecv { to: it.ranks[0], from: it.ranks[1] }
+        })
+    }
+
+    /// Returns once every rank has made the call, which shows that no earlier call failed on any.
+    fn barrier(&self, py: Python<'_>) -> PyResult<()> {
+        let comm = &mut *self.open()?;
+        signals::during_call(py, || comm.barrier())
+    }
+
+    /// Makes a group of the ranks that pass the same `color`, ordered by `key` and then by their rank
+    /// here. A rank that passes `None` joins none. All ranks must call this.
+    #[pyo3(signature = (color, key = 0))]
+    fn split(
+        &self,
+        py: Python<'_>,
+        color: Option<i64>,
+        key: i64,
+    ) -> PyResult<Option<Communicator>> {
+        // This keeps their order.
+        let unsigned = |number: i64| usize::try_from(number.abs_diff(i64::MIN));
+        let (color, key) = (color.map(unsigned).transpose()?, unsigned(key)?);
+        let comm = &mut *self.open()?;
+        Ok(signals::during_call(py, || comm.split(color, key))?.map(Communicator::from))
+    }
+
+    /// Closes this communicator, and makes one of the ranks that are left after a failure. All of
+    /// them must call this.
+    fn shrink(&self, py: Python<'_>) -> PyResult<Communicator> {
+        let mut comm = self.lock()?.take().ok_or_else(closed)?;
+        let survivors = signals::beside(py, move || comm.shrink());
+        survivors.inspect_err(|_| self.abort.abort()).map(Communicator::from)
+    }
+
+    /// Ends the call that is under way, or else the next, on every rank. Any thread may call this.
+    fn abort(&self) {
+        self.abort.abort();
+    }
+
+    /// Waits until what this rank has sent has arrived, and leaves the group.
+    fn close(&self, py: Python<'_>) -> PyResult<()> {
+        let Some(comm) = self.lock()?.take() else { return Ok(()) };
+        let leave = || {
+            drop(comm);
+            Ok(())
+        };
+        signals::beside(py, leave).inspect_err(|_| self.abort.abort())
+    }
+
+    /// Allocates zeroed bytes that calls use without copying. No peer is involved.
+    fn alloc(&self, py: Python<'_>, nbytes: usize) -> PyResult<Buffer> {
+        let comm = &mut *self.open()?;
+        py.detach(move || comm.alloc(nbytes)).map(Buffer::new).map_err(convert)
+    }
+
+    /// Lets NICs use an array in host memory in place, for as long as the region is kept.
+    fn register(&self, array: Array<'_, '_>) -> PyResult<Region> {
+        let py = array.py();
+        let view = View::of("array", array).map_err(|error| match reason(py, &error) {
+            Some(reason) => raise("ArgumentError", format_args!("register: {reason}")),
+            None => error,
+        })?;
+        if view.place != Place::Host {
+            return Err(raise("ArgumentError", "register: GPU memory needs no registration"));
+        }
+        let (comm, lent) = (&mut *self.open()?, &view);
+        // SAFETY: the region is stored with the view, which keeps the memory, and so has each call.
+        let region = py.detach(move || unsafe { comm.register(lent.start, lent.bytes) });
+        Ok(Region(Mutex::new(Some((region.map_err(convert)?, view)))))
+    }
+
+    /// Sets the seconds that a call may go without progress. `math.inf` waits for live peers for ever.
+    fn set_timeout(&self, seconds: f64) -> PyResult<()> {
+        self.open()?.set_timeout(start::timeout(seconds)?);
+        Ok(())
+    }
+
+    /// The number of the last collective that this rank has completed, or 0.
+    fn last_call(&self) -> PyResult<u64> {
+        Ok(self.open()?.last_call())
+    }
+
+    /// This rank's last 32 calls, oldest first, for a bug report.
+    fn recent_calls(&self) -> PyResult<Vec<String>> {
+        Ok(self.open()?.recent_calls().iter().map(ToString::to_string).collect())
+    }
+
+    /// What this communicator runs on.
+    fn summary<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyDict>> {
+        let (summary, dict) = (self.open()?.summary(), PyDict::new(py));
+        dict.set_item("transport", summary.transport)?;
+        dict.set_item("devices", summary.devices)?;
+        dict.set_item("aggregation", summary.aggregation)?;
+        dict.set_item("kernel", summary.kernel)?;
+        dict.set_item("hosts", summary.hosts)?;
+        Ok(dict)
+    }
+
+    /// How many bytes all calls so far have sent, and how many of those were first copied.
+    fn stats<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyDict>> {
+        let stats = self.open()?.stats();
+        [("sent_bytes", stats.sent_bytes), ("staged_bytes", stats.staged_bytes)].into_py_dict(py)
+    }
+
+    /// Stands in for a call whose arguments Python code has found wrong.
+    fn _refuse(&self, call: &str, reason: String) -> PyResult<()> {
+        Err(self.refuse(call, reason))
+    }
+
+    fn __enter__(this: Py<Self>) -> Py<Self> {
+        this
+    }
+
+    #[pyo3(signature = (*exception))]
+    fn __exit__(&self, exception: &Bound<'_, PyTuple>) -> PyResult<()> {
+        self.close(exception.py())
+    }
+
+    fn __repr__(&self) -> String {
+        format!("<ringspan.Communicator, rank {} of {}>", self.rank, self.size)
+    }
+}
+
+impl Drop for Communicator {
+    /// The control thread may need the GIL, to log, before it ends.
+    fn drop(&mut self) {
+        let comm = self.inner.get_mut();
+        Python::try_attach(|py| py.detach(|| *comm = None));
+    }
+}

@@ -1,0 +1,27 @@
+//! The native half of the Python package `ringspan`. `python/ringspan/_native.pyi` has its types.
+
+#![cfg(feature = "extension")]
+
+mod call;
+mod communicator;
+mod dlpack;
+mod element;
+mod error;
+mod logging;
+mod memory;
+mod signals;
+mod start;
+mod view;
+
+use pyo3::prelude::*;
+
+#[pymodule]
+fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
+    logging::install();
+    module.add("__version__", env!("CARGO_PKG_VERSION"))?;
+    module.add_class::<communicator::Communicator>()?;
+    module.add_class::<memory::Buffer>()?;
+    module.add_class::<memory::Region>()?;
+    module.add_class::<start::Listener>()?;
+    module.add_function(wrap_pyfunction!(start::timeout_from_env, module)?)
+}

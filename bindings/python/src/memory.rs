@@ -1,0 +1,75 @@
+//! Memory that calls use in place.
+
+use std::ffi::c_int;
+
+use parking_lot::Mutex;
+use pyo3::ffi;
+use pyo3::prelude::*;
+use pyo3::types::PyTuple;
+
+use crate::view::View;
+
+/// Zeroed bytes that NICs and neighbouring ranks use in place, from `Communicator.alloc`.
+///
+/// Make an array of it with `numpy.frombuffer` or `torch.frombuffer`.
+#[pyclass(frozen, module = "ringspan")]
+pub(crate) struct Buffer {
+    start: usize,
+    bytes: usize,
+    _memory: ringspan::Buffer<u8>,
+}
+
+impl Buffer {
+    pub(crate) fn new(mut memory: ringspan::Buffer<u8>) -> Buffer {
+        let (start, bytes) = (memory.as_mut_ptr().expose_provenance(), memory.len());
+        Buffer { start, bytes, _memory: memory }
+    }
+}
+
+#[pymethods]
+impl Buffer {
+    unsafe fn __getbuffer__(
+        this: Bound<'_, Self>,
+        view: *mut ffi::Py_buffer,
+        flags: c_int,
+    ) -> PyResult<()> {
+        let start = std::ptr::with_exposed_provenance_mut(this.get().start);
+        let bytes = this.get().bytes.try_into()?;
+        // SAFETY: Python passes a view to fill. That keeps this object alive, and so its memory, of
+        // which Rust forms no slice.
+        match unsafe { ffi::PyBuffer_FillInfo(view, this.as_ptr(), start, bytes, 0, flags) } {
+            0 => Ok(()),
+            _ => Err(PyErr::fetch(this.py())),
+        }
+    }
+
+    fn __len__(&self) -> usize {
+        self.bytes
+    }
+}
+
+/// Keeps an array alive and registered, from `Communicator.register`.
+#[pyclass(frozen, module = "ringspan")]
+pub(crate) struct Region(
+    /// In this order, so that the memory outlives its registration.
+    pub(crate) Mutex<Option<(ringspan::Region, View)>>,
+);
+
+#[pymethods]
+impl Region {
+    /// Ends the registration, and lets go of the array.
+    fn close(&self) {
+        // Releasing the array may run Python code, which must not find the lock held.
+        let registration = self.0.lock().take();
+        drop(registration);
+    }
+
+    fn __enter__(this: Py<Self>) -> Py<Self> {
+        this
+    }
+
+    #[pyo3(signature = (*_exception))]
+    fn __exit__(&self, _exception: &Bound<'_, PyTuple>) {
+        self.close();
+    }
+}

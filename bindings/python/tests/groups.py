@@ -1,0 +1,48 @@
+"""Runs a function in each rank of a PyTorch job."""
+
+import functools
+import os
+import socket
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+from ranks import launch
+
+os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+torch.set_num_threads(1)
+
+
+def in_group(size, killed=(), timeout=60):
+    """Makes a test of a function that takes a rank. PyTorch must find the backend by itself."""
+
+    def decorate(body):
+        @functools.wraps(body)
+        def test(self):
+            with socket.create_server(("127.0.0.1", 0)) as server:
+
+                def main(rank):
+                    host, port = server.getsockname()
+                    fd = server.detach() if rank == 0 else server.close()
+                    store = dist.TCPStore(host, port, size, rank == 0, master_listen_fd=fd)
+                    dist.init_process_group(
+                        "ringspan",
+                        store=store,
+                        rank=rank,
+                        world_size=size,
+                        timeout=timedelta(seconds=timeout),
+                    )
+                    body(self, rank)
+                    if dist.is_initialized():
+                        dist.destroy_process_group()
+
+                launch(size, main, killed)
+
+        return test
+
+    return decorate
+
+
+def same(actual, expected):
+    expected = torch.as_tensor(expected).to(actual.dtype).expand(actual.shape)
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0)

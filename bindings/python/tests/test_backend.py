@@ -1,0 +1,331 @@
+"""The calls of `torch.distributed`."""
+
+import atexit
+import functools
+import operator
+import os
+import threading
+import time
+import unittest
+import weakref
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+import torch.distributed._functional_collectives as functional
+from groups import in_group, same
+from ranks import die, interrupt_soon
+from torch.distributed import ReduceOp
+
+import ringspan
+
+ARITHMETIC = [
+    (ReduceOp.SUM, operator.add),
+    (ReduceOp.PRODUCT, operator.mul),
+    (ReduceOp.MIN, torch.minimum),
+    (ReduceOp.MAX, torch.maximum),
+]
+BITWISE = [
+    (ReduceOp.BAND, operator.and_),
+    (ReduceOp.BOR, operator.or_),
+    (ReduceOp.BXOR, operator.xor),
+]
+# More than any link holds, so that a send ends only with its receive.
+LARGE = 1 << 21
+
+
+def pattern(rank, *shape, dtype=torch.float32):
+    values = (torch.arange(torch.Size(shape).numel()) * (rank + 2) + rank).view(shape) % 5
+    return (values * (1 + 2j) if dtype.is_complex else values).to(dtype)
+
+
+def strided(tensor):
+    """An equal tensor that is not contiguous."""
+    return torch.stack([tensor, tensor], -1)[..., 0]
+
+
+class Collectives(unittest.TestCase):
+    @in_group(3)
+    def test_every_type_and_operator(self, rank):
+        exact = [torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64]
+        cases = [(dtype, ARITHMETIC + BITWISE) for dtype in exact]
+        cases += [(t, ARITHMETIC) for t in [torch.half, torch.bfloat16, torch.float, torch.double]]
+        for dtype, ops in [*cases, (torch.cfloat, ARITHMETIC[:1])]:
+            inputs = [pattern(r, 7, 3, dtype=dtype) for r in range(3)]
+            for op, function in ops:
+                dist.all_reduce(data := inputs[rank].clone(), op)
+                same(data, functools.reduce(function, inputs))
+        dist.all_reduce(data := torch.tensor(rank + 1j), ReduceOp.AVG)
+        same(data, 1 + 1j)
+        dist.all_reduce(data := torch.ones(2), dist._make_nccl_premul_sum(0.5))
+        same(data, 1.5)
+        dist.broadcast(data := torch.full((3,), rank + 1.0).to(torch.float8_e4m3fn), 1)
+        same(data.float(), 2)
+
+    @in_group(3)
+    def test_every_collective_in_every_layout(self, rank):
+        for form in [torch.clone, strided]:
+            for dtype in [torch.float32, torch.cfloat]:
+                for async_op in [False, True]:
+                    self.check_collectives(rank, form, dtype, async_op)
+
+    def check_collectives(self, rank, form, dtype, async_op):
+        def call(function, *arguments, **keywords):
+            work = function(*arguments, **keywords, async_op=async_op)
+            if async_op:
+                work.wait()
+
+        def empty(*shape):
+            return form(torch.full(shape, -1, dtype=dtype))
+
+        inputs = torch.stack([pattern(r, 3, 4, dtype=dtype) for r in range(3)])
+        own, total = form(inputs[rank]), inputs.sum(0)
+        call(dist.all_reduce, data := form(own))
+        same(data, total)
+        call(dist.reduce, data := form(own), 2)
+        same(data, total if rank == 2 else own)
+        call(dist.broadcast, data := form(own), 1)
+        same(data, inputs[1])
+        call(dist.all_gather_into_tensor, data := empty(3, 3, 4), own)
+        same(data, inputs)
+        call(dist.all_gather, list(data := empty(3, 3, 4)), own)
+        same(data, inputs)
+        data = empty(3, 3, 4)
+        call(dist.gather, own, list(data) if rank == 1 else None, 1)
+        same(data, inputs if rank == 1 else -1)
+        call(dist.scatter, data := empty(4), list(own) if rank == 2 else None, 2)
+        same(data, inputs[2, rank])
+        call(dist.reduce_scatter_tensor, data := empty(4), own)
+        same(data, total[rank])
+        call(dist.reduce_scatter, data := empty(4), list(own))
+        same(data, total[rank])
+        call(dist.all_to_all_single, data := empty(3, 4), own)
+        same(data, inputs[:, rank])
+        call(dist.all_to_all, list(data := empty(3, 4)), list(own))
+        same(data, inputs[:, rank])
+
+        rows = [1, 0, 2]
+        call(dist.all_to_all_single, data := empty(3 * rows[rank], 4), own, [rows[rank]] * 3, rows)
+        same(data, inputs.split(rows, 1)[rank].flatten(0, 1))
+        call(dist.reduce_scatter, shard := empty(rows[rank], 4), list(own.split(rows)))
+        call(dist.all_gather, list((data := empty(3, 4)).split(rows)), shard)
+        same(data, total)
+        call(dist.barrier)
+        same(own, inputs[rank])
+
+    @in_group(2)
+    def test_unusual_tensors(self, rank):
+        data = torch.nn.Parameter(torch.ones(2, 3).t())
+        dist.all_reduce(data)
+        same(data.detach(), 2)
+        with torch.inference_mode():
+            data = torch.ones(2, 3).t()
+        dist.all_reduce(data, async_op=True).wait()
+        same(data, 2)
+        data = torch.full((2,), 1j)
+        dist.reduce_scatter_tensor(shard := torch.empty_like(data[:1]), data.conj())
+        same(shard, -2j)
+        dist.all_reduce(torch.empty(0, 3))
+        data = torch.full((4,), float(rank))
+        dist.all_gather_into_tensor(data, data[2 * rank :][:2])
+        same(data, [0, 0, 1, 1])
+        dist.all_reduce(data := torch.eye(3)[: 2 + rank].sum(0).diag().to_sparse(1))
+        same(data.to_dense(), torch.tensor([2, 2, 1]).diag())
+
+    @in_group(2)
+    def test_objects_and_functional_and_coalesced_calls(self, rank):
+        world = dist.group.WORLD
+        self.assertEqual((dist.get_backend(), world.name()), ("ringspan", "ringspan"))
+        dist.all_gather_object(objects := [None, None], {"rank": "é" * rank})
+        self.assertEqual(objects, [{"rank": ""}, {"rank": "é"}])
+        data = torch.full((2,), rank + 1.0)
+        same(functional.all_reduce(data, "avg", world).wait(), 1.5)
+        same(functional.all_gather_tensor(data, 0, world).wait(), [1, 1, 2, 2])
+        same(functional.reduce_scatter_tensor(data, "sum", 0, world).wait(), 3)
+        same(functional.all_to_all_single(data, None, None, world).wait(), [1, 2])
+        with dist._coalescing_manager():
+            dist.all_reduce(first := data.clone())
+            dist.all_reduce(second := torch.ones(3, dtype=torch.int32))
+        world.allreduce(first).wait()
+        world.allreduce([second], ReduceOp.PRODUCT).wait()
+        world.broadcast(data, root=1).wait()
+        same(torch.cat([first, second, data]), [6, 6, 4, 4, 4, 2, 2])
+
+    @in_group(2)
+    def test_work_runs_in_the_background_and_in_order(self, rank):
+        side, data = dist.new_group(), torch.ones(4)
+        if rank == 1:
+            dist.barrier(side)
+        works = [dist.all_reduce(data, async_op=True) for _ in range(3)]
+        future = works[-1].get_future().then(lambda done: done.value()[0] + 1)
+        if rank == 0:
+            self.assertFalse(works[0].is_completed() or future.done())
+            self.assertRaises(ringspan.DeadlineError, works[0].wait, timedelta(milliseconds=10))
+            dist.barrier(side)
+        same(future.wait(), 9)
+        dist.all_reduce(data, async_op=True)
+        dist.all_reduce(data)
+        same(data, 32)
+        self.assertTrue(all(work.is_success() for work in works))
+
+        def again(done):
+            return dist.all_reduce(done.value()[0], async_op=True).get_future().wait()[0]
+
+        same(dist.all_reduce(data, async_op=True).get_future().then(again).wait(), 128)
+        dist.barrier()
+        alive = weakref.ref(data)
+        del data, works, future
+        dist.barrier()
+        self.assertIsNone(alive())
+
+    @in_group(4)
+    def test_subgroups_and_a_second_start(self, rank):
+        pair, _ = dist.new_subgroups_by_enumeration([[0, 2], [1, 3]])
+        alone, _ = dist.new_subgroups(1)
+        dist.all_reduce(data := torch.tensor([rank]), group=pair)
+        dist.all_reduce(data, group=alone)
+        same(data, 2 + 2 * (rank % 2))
+        dist.barrier()
+        store = dist.distributed_c10d._get_default_store().underlying_store
+        dist.destroy_process_group()
+        self.assertEqual(threading.active_count(), 1)
+        dist.init_process_group("ringspan", store=store, rank=rank, world_size=4)
+        dist.all_reduce(data)
+        same(data, 12)
+
+
+class Messages(unittest.TestCase):
+    @in_group(3)
+    def test_no_order_of_posting_deadlocks(self, rank):
+        after, before = (rank + 1) % 3, (rank - 1) % 3
+        own, data = torch.full((LARGE,), rank), torch.empty(2, LARGE, dtype=torch.int64)
+        works = [dist.irecv(data[0], before), dist.irecv(data[1], after)]
+        dist.barrier()
+        works += [dist.isend(own, before), dist.isend(own, after)]
+        for work in works:
+            work.wait()
+        same(data, [[before], [after]])
+        ops = [dist.P2POp(dist.isend, own, after), dist.P2POp(dist.irecv, data[1], before)]
+        for work in dist.batch_isend_irecv(ops):
+            work.wait()
+        same(data, before)
+        dist.barrier()
+
+    @in_group(2)
+    def test_tags_layouts_and_objects(self, rank):
+        if rank == 0:
+            works = [dist.isend(strided(pattern(tag, 2, 3)), 1, tag=tag % 2) for tag in range(4)]
+            dist.send_object_list(["done"], 1)
+            self.assertTrue(all(work.is_success() for work in works))
+        else:
+            for index in [1, 3, 0, 2]:
+                data = strided(torch.empty(2, 3))
+                self.assertEqual(dist.recv(data, 0, tag=index % 2), 0)
+                same(data, pattern(index, 2, 3))
+            dist.recv_object_list(objects := [None], 0)
+            self.assertEqual(objects, ["done"])
+        work = dist.isend(torch.tensor([rank]), rank)
+        dist.recv(data := torch.tensor([-1]), rank)
+        work.wait()
+        same(data, rank)
+        # Never matched, and so given up with the group.
+        dist.irecv(data, 1 - rank, tag=9)
+        dist.barrier()
+
+
+class Failures(unittest.TestCase):
+    @in_group(2)
+    def test_a_mistake_that_all_ranks_make_is_explained_and_harmless(self, rank):
+        ones = torch.ones(4)
+        cases = [
+            ("on meta", lambda: dist.all_reduce(ones.to("meta"))),
+            ("sparse", lambda: dist.broadcast(ones.to_sparse(), 0)),
+            ("expanded", lambda: dist.all_reduce(ones.expand(2, 4))),
+            ("has no operator", lambda: dist.all_reduce(ones.long(), ReduceOp.AVG)),
+            ("has no operator", lambda: dist.reduce(ones + 1j, 0, ReduceOp.MAX)),
+            ("1 tensors, but the group has 2", lambda: dist.all_gather([ones], ones)),
+            ("3 rows", lambda: dist.all_to_all_single(torch.ones(3, 2), torch.ones(3, 2))),
+            ("pass src", lambda: dist.recv(ones)),
+            ("peer is 2", lambda: dist.send(ones, 2)),
+        ]
+        for text, call in cases:
+            with self.assertRaisesRegex(ringspan.ArgumentError, text):
+                call()
+        dist.all_reduce(ones)
+        same(ones, 2)
+
+    @in_group(3)
+    def test_errors_name_ranks_by_their_numbers_in_the_job(self, rank):
+        group = dist.new_group([1, 2])
+        if rank > 0:
+            work = dist.all_reduce(torch.ones(rank), group=group, async_op=True)
+            for wait in [work.get_future().wait, work.wait]:
+                with self.assertRaisesRegex(RuntimeError, r"rank 2 \(\S+ pid \d+\) passed 2 f32"):
+                    wait()
+            self.assertEqual(sorted(work.exception().ranks), [1, 2])
+        if rank == 2:
+            dist.send(torch.ones(3), 0)
+        if rank == 0:
+            with self.assertRaisesRegex(
+                ringspan.DisagreementError, "rank 2 sent 3 .* rank 0 expects 4"
+            ):
+                dist.recv(torch.ones(4), 2)
+        dist.barrier()
+
+    @in_group(3, killed=[2])
+    def test_a_first_message_notices_that_its_peer_is_dead(self, rank):
+        dist.barrier()
+        if rank == 2:
+            die()
+        with self.assertRaisesRegex(ringspan.LostError, "rank 2 is lost"):
+            (dist.send if rank else dist.recv)(torch.ones(1), 2)
+
+    @in_group(2)
+    def test_an_abort_between_calls_reaches_the_others(self, rank):
+        side = dist.new_group()
+        if rank == 0:
+            side.abort()
+        else:
+            self.assertRaisesRegex(ringspan.AbortedError, "rank 0", dist.barrier, side)
+        dist.barrier()
+
+    @in_group(2)
+    def test_an_exit_waits_for_no_call_that_is_pending(self, rank):
+        side = dist.new_group(backend="gloo")
+        if rank == 0:
+            works = [dist.barrier(async_op=True), dist.isend(torch.ones(1), 1)]
+            atexit._run_exitfuncs()
+            self.assertTrue(all(work.exception() for work in works))
+        dist.barrier(side)
+
+    @in_group(2)
+    def test_ctrl_c_and_abort(self, rank):
+        side = dist.new_group()
+        if rank == 0:
+            interrupt_soon()
+            self.assertRaises(KeyboardInterrupt, dist.barrier)
+        dist.barrier(side)
+        with self.assertRaisesRegex(ringspan.AbortedError, "rank 0"):
+            dist.barrier()
+        if rank == 0:
+            works = [dist.barrier(side, async_op=True), dist.irecv(torch.ones(1), 1, side)]
+            interrupt_soon()
+            self.assertRaises(KeyboardInterrupt, works[0].wait)
+            side.abort()
+            for work in works:
+                self.assertRaises(ringspan.AbortedError, work.wait)
+        else:
+            time.sleep(1)
+
+    @in_group(2)
+    def test_a_timeout_names_the_rank(self, rank):
+        os.environ["RINGSPAN_TIMEOUT"] = "1"
+        dist.barrier()
+        group, other = dist.new_group(), dist.new_group(timeout=timedelta(hours=1))
+        if rank == 0:
+            other.set_timeout(timedelta(seconds=0.5))
+            work, message = dist.barrier(other, async_op=True), dist.irecv(torch.ones(1), 1, group)
+            self.assertRaisesRegex(ringspan.DeadlineError, "in 1s: rank 1", dist.barrier, group)
+            self.assertRaisesRegex(ringspan.StartupError, "rank 1 never came", message.wait)
+            self.assertRaisesRegex(ringspan.DeadlineError, "in 500ms: rank 1", work.wait)
+        dist.barrier()

@@ -1,0 +1,119 @@
+"""DDP and FSDP, against the same training over Gloo."""
+
+import unittest
+
+import torch
+import torch._dynamo  # Optimisers import it, and would do so on each rank.
+import torch.distributed as dist
+from groups import in_group
+from ranks import die
+from torch import nn
+from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
+from torch.nn.parallel import DistributedDataParallel as DDP
+
+STEPS = 12
+
+
+def network(width=33):
+    torch.manual_seed(0)
+    return nn.Sequential(
+        nn.Linear(16, width),
+        nn.BatchNorm1d(width),
+        nn.Tanh(),
+        nn.Linear(width, width),
+        nn.Tanh(),
+        nn.Linear(width, 1),
+    )
+
+
+def train(model, steps=STEPS, before_step=lambda step: None):
+    """Each rank has its own data, so its losses depend on the others' gradients."""
+    generator = torch.Generator().manual_seed(dist.get_rank())
+    optimiser, losses = torch.optim.SGD(model.parameters(), lr=0.05, momentum=0.5), []
+    for step in range(steps):
+        before_step(step)
+        inputs = torch.randn(32, 16, generator=generator)
+        loss = (model(inputs) - inputs[:, :4].sum(1, keepdim=True)).square().mean()
+        optimiser.zero_grad()
+        loss.backward()
+        optimiser.step()
+        losses.append(loss.item())
+    return torch.tensor(losses)
+
+
+def ddp(group):
+    return train(DDP(network(), process_group=group, bucket_cap_mb=0.001))
+
+
+def ddp_with_a_hook(group):
+    model = DDP(network(), process_group=group, bucket_cap_mb=0.001, gradient_as_bucket_view=True)
+    model.register_comm_hook(group, default_hooks.allreduce_hook)
+    return train(model)
+
+
+def ddp_with_unused_parameters_and_uneven_inputs(group):
+    module = network()
+    module.register_parameter("unused", nn.Parameter(torch.ones(3)))
+    model = DDP(module, process_group=group, find_unused_parameters=True)
+    with model.join():
+        return train(model, STEPS + dist.get_rank())
+
+
+def fsdp(group):
+    model, mesh = network(), DeviceMesh.from_group(group, "cpu")
+    for module in [model[0], model[3], model]:
+        fully_shard(module, mesh=mesh)
+    return torch.cat([train(model), model[3].bias.full_tensor().detach()])
+
+
+def first_fsdp(group):
+    return train(FullyShardedDataParallel(network(), group, device_id=torch.device("cpu")))
+
+
+class Training(unittest.TestCase):
+    def compare(self, rank):
+        gloo, alone = dist.new_group(backend="gloo"), train(network())
+        for run in [
+            ddp,
+            ddp_with_a_hook,
+            ddp_with_unused_parameters_and_uneven_inputs,
+            fsdp,
+            first_fsdp,
+        ]:
+            ours, theirs = run(dist.group.WORLD), run(gloo)
+            torch.testing.assert_close(ours, theirs, rtol=1e-5, atol=1e-7)
+            self.assertGreater((ours[:STEPS] / alone - 1).abs().max(), 0.01)
+            self.assertLess(ours[STEPS - 1], ours[0] / 2)
+            if rank == 0:
+                gap = (ours / theirs - 1)[:STEPS].abs().max()
+                print(f"{run.__name__}, {gloo.size()} ranks: within {gap:.1e} of Gloo", flush=True)
+
+    test_losses_match_on_2_ranks = in_group(2)(compare)
+    test_losses_match_on_4_ranks = in_group(4)(compare)
+
+    @in_group(2)
+    def test_sparse_gradients(self, rank):
+        model = DDP(nn.Embedding(4, 2, sparse=True))
+        model(torch.tensor([0, rank + 1])).sum().backward()
+        self.assertEqual(model.module.weight.grad.to_dense()[:, 0].tolist(), [1, 0.5, 0.5, 0])
+
+    @in_group(3)
+    def test_different_gradients_name_the_rank(self, rank):
+        model = DDP(network(34 if rank == 2 else 33), init_sync=False, broadcast_buffers=False)
+        with self.assertRaisesRegex(RuntimeError, r"disagree on the length: .*rank 2 \("):
+            train(model)
+
+    @in_group(2)
+    def test_different_models_name_the_rank(self, rank):
+        """DDP itself tells rank 1 that it differs from rank 0, and we tell rank 0 that it has gone."""
+        expected = "same param in process 0" if rank else r"rank 1 \(.*\) is lost"
+        with self.assertRaisesRegex(RuntimeError, expected):
+            DDP(network(33 + rank))
+
+    @in_group(3, killed=[1])
+    def test_a_lost_rank_is_named(self, rank):
+        model = DDP(network(), broadcast_buffers=False)
+        with self.assertRaisesRegex(RuntimeError, r"all_reduce #\d+: rank 1 \(.*\) is lost"):
+            train(model, before_step=lambda step: (step, rank) == (3, 1) and die())
