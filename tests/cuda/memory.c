@@ -183,8 +183,10 @@ int cuIpcOpenMemHandle_v2(uint64_t *address, struct handle handle, unsigned flag
     return 0;
 }
 
+// After a fault this fails like every call, but a dead context holds nothing open.
 int cuIpcCloseMemHandle(uint64_t address) {
-    ENTER();
+    LOCK();
+    if (!values.fault && check_context()) return INVALID_CONTEXT;
     synchronize_device();
     struct allocation *a = find(address, 1);
     if (!a || a->base != address || a->kind != IMPORTED)
@@ -193,5 +195,5 @@ int cuIpcCloseMemHandle(uint64_t address) {
         a->shared->openers--;
         discard(a);
     }
-    return 0;
+    return (int)values.fault;
 }

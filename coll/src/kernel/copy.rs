@@ -39,7 +39,7 @@ mod x86 {
     pub(super) unsafe fn copy_lines(to: *mut u8, from: *const u8, lines: usize) {
         let (to, from) = (to.cast::<__m256i>(), from.cast::<__m256i>());
         for at in (0..lines).map(|line| 2 * line) {
-            crate::kernel::streaming::prefetch(from.wrapping_add(at).cast(), 64);
+            crate::kernel::streaming::prefetch_within(from.cast(), at / 2, lines);
             // SAFETY: one of the caller's lines. The empty assembly does nothing, but keeps the
             // compiler from turning the loop back into a library call.
             unsafe {

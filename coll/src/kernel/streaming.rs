@@ -72,7 +72,7 @@ pub(super) unsafe fn copy(stream_lines: StreamLines, to: *mut u8, from: *const u
 
 /// Asks for the lines that follow `bytes` at `at` by [`PREFETCH_BYTES`]. Any address will do.
 #[inline(always)]
-pub(super) fn prefetch(at: *const u8, bytes: usize) {
+fn prefetch(at: *const u8, bytes: usize) {
     for offset in (0..bytes).step_by(LINE_BYTES) {
         let line = at.wrapping_add(PREFETCH_BYTES + offset);
         #[cfg(target_arch = "x86_64")]
@@ -82,6 +82,16 @@ pub(super) fn prefetch(at: *const u8, bytes: usize) {
         }
         #[cfg(not(target_arch = "x86_64"))]
         let _ = line;
+    }
+}
+
+/// Asks for the line that follows one of a range's, unless that lies beyond the range. If no page is
+/// mapped there, each request costs a walk of the page tables, which is more than a short copy does.
+#[cfg(target_arch = "x86_64")]
+#[inline(always)]
+pub(super) fn prefetch_within(from: *const u8, line: usize, lines: usize) {
+    if line + PREFETCH_BYTES / LINE_BYTES < lines {
+        prefetch(from.wrapping_add(line * LINE_BYTES), LINE_BYTES);
     }
 }
 

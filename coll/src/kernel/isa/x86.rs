@@ -3,7 +3,7 @@
 use std::arch::x86_64::*;
 
 use super::Isa;
-use crate::kernel::streaming::{LINE_BYTES, prefetch};
+use crate::kernel::streaming::{LINE_BYTES, prefetch_within};
 use crate::kernel::sweep::Body;
 
 pub(in crate::kernel) struct Avx2;
@@ -31,7 +31,7 @@ impl Isa for Avx2 {
     #[inline]
     unsafe fn stream_lines(to: *mut u8, from: *const u8, lines: usize) {
         for line in 0..lines {
-            prefetch(from.wrapping_add(line * LINE_BYTES), if lines > 1 { LINE_BYTES } else { 0 });
+            prefetch_within(from, line, lines);
             // SAFETY: one of the caller's lines, which are aligned in `to`.
             unsafe {
                 let from = from.add(line * LINE_BYTES).cast::<__m256i>();
@@ -109,7 +109,7 @@ impl Isa for Avx512 {
     unsafe fn stream_lines(to: *mut u8, from: *const u8, lines: usize) {
         for line in 0..lines {
             let at = line * LINE_BYTES;
-            prefetch(from.wrapping_add(at), if lines > 1 { LINE_BYTES } else { 0 });
+            prefetch_within(from, line, lines);
             // SAFETY: one of the caller's lines, which are aligned in `to`.
             unsafe {
                 _mm512_stream_si512(to.add(at).cast(), _mm512_loadu_si512(from.add(at).cast()));
