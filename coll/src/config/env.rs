@@ -8,7 +8,8 @@ use ringspan_proto::NameFilter;
 use super::nccl::{self, Borrowed};
 use super::variables::Parsed;
 use super::{Config, Variables, number};
-use crate::{Result, launcher};
+use crate::Result;
+use crate::launcher::{self, Ancestor};
 
 /// The environment of this process, and after it what NCCL's files hold.
 fn own_variables() -> Variables {
@@ -17,7 +18,7 @@ fn own_variables() -> Variables {
 }
 
 pub(super) fn read_own() -> Result<Config> {
-    of_a_rank(&own_variables(), launcher::environments())
+    of_a_rank(&own_variables(), launcher::ancestors())
 }
 
 /// Reads these variables as if they were the environment.
@@ -28,7 +29,7 @@ pub(crate) fn read(
     of_a_rank(&variables.into_iter().collect(), std::iter::empty())
 }
 
-fn of_a_rank(env: &Variables, ancestors: impl Iterator<Item = Variables>) -> Result<Config> {
+fn of_a_rank(env: &Variables, ancestors: impl Iterator<Item = Ancestor>) -> Result<Config> {
     let launched = launcher::detect(env, ancestors)?;
     let mut config = settings(env, (launched.rank, launched.size))?;
     config.launched = Some(launched);

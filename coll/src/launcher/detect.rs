@@ -1,6 +1,6 @@
 //! Tells from the environment which launcher has started this process. It does no I/O.
 
-use super::{Job, LOOPBACK, Launched, Lead};
+use super::{Ancestor, Job, LOOPBACK, Launched, Lead};
 use crate::Result;
 use crate::config::{Variables, number, setting};
 
@@ -13,6 +13,8 @@ struct Launcher {
     local_size: Option<&'static str>,
     /// Tells this launcher from others that set the same rank variable.
     mark: Option<&'static str>,
+    /// The programs that start its ranks on a node, and do not descend from the user's command.
+    daemons: &'static [&'static str],
     /// Is told whether the whole job is on this host.
     lead: fn(&Variables, bool) -> Result<Option<Lead>>,
 }
@@ -24,15 +26,26 @@ impl Launcher {
     /// A launcher that gives a rank alone, and leaves the rest to the user.
     const fn new(name: &'static str, rank: &'static str) -> Launcher {
         let lead = |_: &Variables, _| Ok(None);
-        Launcher { name, rank, size: OUR_SIZE, local_size: None, mark: None, lead }
+        Launcher { name, rank, size: OUR_SIZE, local_size: None, mark: None, daemons: &[], lead }
     }
 
     fn variables(&self) -> impl Iterator<Item = &'static str> {
         [Some(self.rank), Some(self.size), self.local_size, self.mark].into_iter().flatten()
     }
+
+    /// The rank, and the size if that is set.
+    fn place(&self, env: &Variables) -> Result<(usize, Option<usize>)> {
+        Ok((env.get(self.rank, number)?.unwrap_or(0), env.get(self.size, number)?))
+    }
+
+    fn describe(&self, env: &Variables) -> Result<String> {
+        let (rank, size) = self.place(env)?;
+        let size = size.map(|size| format!(" and {}={size}", self.size)).unwrap_or_default();
+        Ok(format!("{}={rank}{size} ({})", self.rank, self.name))
+    }
 }
 
-/// In the order in which they usually nest, the inner first.
+/// Of several that give a process the same place, the first counts.
 const LAUNCHERS: [Launcher; 9] = [
     Launcher {
         size: "WORLD_SIZE",
@@ -43,6 +56,7 @@ const LAUNCHERS: [Launcher; 9] = [
     Launcher {
         size: "OMPI_COMM_WORLD_SIZE",
         local_size: Some("OMPI_COMM_WORLD_LOCAL_SIZE"),
+        daemons: &["orted", "prted"],
         lead: open_mpi,
         ..Launcher::new("Open MPI", "OMPI_COMM_WORLD_RANK")
     },
@@ -50,6 +64,7 @@ const LAUNCHERS: [Launcher; 9] = [
         size: "PMI_SIZE",
         local_size: Some("MPI_LOCALNRANKS"),
         mark: Some("MPI_LOCALRANKID"),
+        daemons: &["hydra_pmi_proxy"],
         lead: pmi,
         ..Launcher::new("Hydra", "PMI_RANK")
     },
@@ -58,6 +73,7 @@ const LAUNCHERS: [Launcher; 9] = [
     Launcher {
         size: "SLURM_STEP_NUM_TASKS",
         mark: Some("SLURM_STEP_ID"),
+        daemons: &["slurmstepd"],
         lead: srun,
         ..Launcher::new("srun", "SLURM_PROCID")
     },
@@ -70,11 +86,10 @@ const LAUNCHERS: [Launcher; 9] = [
 /// Slurm numbers the steps that are no job of ranks, such as the shell of `salloc`, from here.
 const FIRST_SPECIAL_STEP: u64 = 0xffff_fff0;
 
-/// This process's place. `ancestors` are the environments that it and the processes above it were
-/// started with, and are looked at only if launchers nest.
+/// This process's place. `ancestors` begin with itself, and are looked at only if launchers nest.
 pub(crate) fn detect(
     env: &Variables,
-    ancestors: impl Iterator<Item = Variables>,
+    ancestors: impl Iterator<Item = Ancestor>,
 ) -> Result<Launched> {
     let by_hand = Launcher::new("RINGSPAN_RANK", OUR_RANK);
     let own_size = env.get(OUR_SIZE, number::<usize>)?;
@@ -104,7 +119,7 @@ pub(crate) fn detect(
 /// An outer launcher's variables are handed down through an inner one, so more ancestors have them.
 fn innermost(
     env: &Variables,
-    ancestors: impl Iterator<Item = Variables>,
+    ancestors: impl Iterator<Item = Ancestor>,
 ) -> Result<Option<&'static Launcher>> {
     let is_special = |step: Option<u64>| step.is_some_and(|step| step >= FIRST_SPECIAL_STEP);
     let is_shell = is_special(env.get("SLURM_STEP_ID", number)?);
@@ -116,13 +131,54 @@ fn innermost(
             present.push(launcher);
         }
     }
-    let ancestors: Vec<_> = if present.len() > 1 { ancestors.collect() } else { Vec::new() };
-    let depth = |launcher: &&Launcher| {
-        let agrees = |it: &&Variables| launcher.variables().all(|key| it.raw(key) == env.raw(key));
-        ancestors.iter().take_while(agrees).count()
-    };
     // One that gives no size is here only so that its ranks are not taken for groups of one.
-    Ok(present.into_iter().min_by_key(|launcher| (launcher.size == OUR_SIZE, depth(launcher))))
+    if present.iter().any(|it| it.size != OUR_SIZE) {
+        present.retain(|it| it.size != OUR_SIZE);
+    }
+    if present.len() < 2 {
+        return Ok(present.pop());
+    }
+    let ancestors = Vec::from_iter(ancestors);
+    let depth = |launcher: &Launcher| {
+        let agrees = |it: &Variables| launcher.variables().all(|key| it.raw(key) == env.raw(key));
+        let seen = ancestors.iter().zip(1..).filter_map(|(it, at)| Some((it.env.as_ref()?, at)));
+        seen.take_while(|(it, _)| agrees(it)).last().map_or(0, |(_, at)| at)
+    };
+    let least: usize = present.iter().map(|it| depth(it)).min().unwrap_or(0);
+    present.retain(|it| depth(it) == least);
+    break_tie(env, present, ancestors.get(least).map_or("", |it| &it.name))
+}
+
+/// Chooses among launchers whose variables all first appear in a child of the program `parent`. A
+/// daemon gives its child the environment of the user's command, with any outer launcher's in it.
+fn break_tie(
+    env: &Variables,
+    mut tied: Vec<&'static Launcher>,
+    parent: &str,
+) -> Result<Option<&'static Launcher>> {
+    let is_agent = env.text("TORCHELASTIC_RUN_ID")?.is_some();
+    // A script may set these before it calls a launcher, or under one before an `exec`.
+    let is_script = |it: &Launcher| it.name == "torchrun" && !is_agent;
+    if let Some(&inner) = tied.iter().find(|it| it.daemons.contains(&parent)) {
+        tied.retain(|it| (it.name, it.rank) == (inner.name, inner.rank) || is_script(it));
+    } else if is_agent && tied.iter().any(|it| it.name == "torchrun") {
+        tied.retain(|it| it.name == "torchrun");
+    }
+    let Some((&first, others)) = tied.split_first() else { return Ok(None) };
+    let (rank, size) = first.place(env)?;
+    for other in others {
+        let (its_rank, its_size) = other.place(env)?;
+        if its_rank != rank || size.zip(its_size).is_some_and(|(one, other)| one != other) {
+            let reason = format!(
+                "{} may be the inner launcher's, or {}; unset the outer one's, or set {OUR_RANK}, \
+                 {OUR_SIZE} and RINGSPAN_ADDR",
+                first.describe(env)?,
+                other.describe(env)?
+            );
+            return Err(setting(first.rank, rank, reason));
+        }
+    }
+    Ok(Some(first))
 }
 
 /// A group of one, unless something speaks of a job. Left alone, each of its processes would reduce

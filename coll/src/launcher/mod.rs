@@ -17,7 +17,7 @@ use std::time::Duration;
 
 use ringspan_proto::control::Interfaces;
 
-pub(crate) use self::ancestors::{environments, is_in_a_batch_script};
+pub(crate) use self::ancestors::{Ancestor, ancestors, is_in_a_batch_script};
 pub(crate) use self::beacon::Beacon;
 use self::beacon::Search;
 pub(crate) use self::detect::detect;

@@ -5,6 +5,10 @@ const SRUN: &str = "SLURM_JOB_ID=7 SLURM_STEP_ID=2 SLURM_PROCID=5 SLURM_STEP_NUM
 const HYDRA: &str = "PMI_RANK=1 PMI_SIZE=2 PMI_FD=9 MPI_LOCALRANKID=1 MPI_LOCALNRANKS=2";
 const OPEN_MPI: &str = "OMPI_COMM_WORLD_RANK=2 OMPI_COMM_WORLD_SIZE=3 PMIX_RANK=2 PMIX_NAMESPACE=j";
 const TORCHRUN: &str = "RANK=3 WORLD_SIZE=4 MASTER_ADDR=a MASTER_PORT=29500 TORCHELASTIC_RUN_ID=x";
+const POD: &str = "RANK=0 WORLD_SIZE=1";
+/// The environment of a daemon, and one that cannot be read.
+const BARE: &[&str] = &["PATH=/bin"];
+const HIDDEN: &[&str] = &[];
 
 /// Of two values for a name, the first counts.
 fn variables(parts: &[&str]) -> Variables {
@@ -20,6 +24,15 @@ fn place(parts: &[&str]) -> (&'static str, usize, usize) {
     launched(parts).map(|it| (it.by, it.rank, it.size)).unwrap()
 }
 
+/// The place of the first of a line of processes, each with its program and its environment.
+fn nested(line: &[(&str, &[&str])]) -> Result<(&'static str, usize, usize)> {
+    let ancestors = line.iter().map(|(name, parts)| Ancestor {
+        name: (*name).to_owned(),
+        env: (!parts.is_empty()).then(|| variables(parts)),
+    });
+    detect(&variables(line[0].1), ancestors).map(|it| (it.by, it.rank, it.size))
+}
+
 fn job(parts: &[&str]) -> Job {
     match launched(parts).unwrap().lead {
         Some(Lead::Known { job, .. }) => job,
@@ -28,10 +41,9 @@ fn job(parts: &[&str]) -> Job {
 }
 
 #[test]
-fn launchers_that_nest_in_the_usual_order_need_no_ancestors() {
+fn launchers_that_agree_or_are_marked_need_no_ancestors() {
     assert_eq!(place(&[SRUN]), ("srun", 5, 8));
-    assert_eq!(place(&[SRUN, HYDRA]), ("Hydra", 1, 2));
-    assert_eq!(place(&[SRUN, OPEN_MPI]), ("Open MPI", 2, 3));
+    assert_eq!(place(&[OPEN_MPI]), ("Open MPI", 2, 3));
     assert_eq!(place(&[SRUN, OPEN_MPI, TORCHRUN, "JOB_COMPLETION_INDEX=1"]), ("torchrun", 3, 4));
     assert_eq!(place(&[SRUN, "PMI_RANK=5 PMI_SIZE=8 PMI_FD=4 PMIX_RANK=5"]), ("srun", 5, 8));
     assert_eq!(place(&[SRUN, "WORLD_SIZE=16"]), ("srun", 5, 8));
@@ -41,16 +53,52 @@ fn launchers_that_nest_in_the_usual_order_need_no_ancestors() {
 
 #[test]
 fn ancestors_tell_which_launcher_is_the_inner_one() {
-    let pod = "RANK=0 WORLD_SIZE=1";
-    let by = |chain: &[&[&str]]| {
-        detect(&variables(chain[0]), chain.iter().map(|parts| variables(parts))).unwrap().by
-    };
-    assert_eq!(by(&[&[OPEN_MPI, pod], &[pod], &[pod]]), "Open MPI");
-    assert_eq!(by(&[&[OPEN_MPI, pod], &[OPEN_MPI], &[]]), "torchrun");
-    assert_eq!(by(&[&[SRUN, HYDRA], &[SRUN, HYDRA], &[HYDRA], &[]]), "srun");
+    let by = |line: &[(&str, &[&str])]| nested(line).unwrap().0;
+    assert_eq!(by(&[("a", &[OPEN_MPI, POD]), ("mpirun", &[POD]), ("sh", &[POD])]), "Open MPI");
+    assert_eq!(by(&[("a", &[OPEN_MPI, POD]), ("sh", &[OPEN_MPI]), ("orted", BARE)]), "torchrun");
     // A worker can get the very rank and size that its pod has.
-    let worker = [pod, "LOCAL_WORLD_SIZE=1", OPEN_MPI];
-    assert_eq!(by(&[&worker, &[pod, OPEN_MPI], &[pod]]), "torchrun");
+    let worker = [POD, "LOCAL_WORLD_SIZE=1", OPEN_MPI];
+    assert_eq!(by(&[("a", &worker), ("python", &[POD, OPEN_MPI]), ("sh", &[POD])]), "torchrun");
+    // A container's runtime may be setuid.
+    assert_eq!(by(&[("a", &[SRUN, OPEN_MPI]), ("suid", HIDDEN), ("mpirun", &[SRUN])]), "Open MPI");
+}
+
+#[test]
+fn a_daemon_that_has_no_launchers_variables_is_the_inner_ones() {
+    let all = [SRUN, HYDRA, OPEN_MPI, TORCHRUN];
+    for (daemon, place) in [
+        ("slurmstepd", ("srun", 5, 8)),
+        ("hydra_pmi_proxy", ("Hydra", 1, 2)),
+        ("orted", ("Open MPI", 2, 3)),
+        ("prted", ("Open MPI", 2, 3)),
+    ] {
+        for env in [BARE, HIDDEN] {
+            assert_eq!(nested(&[("a", &all), (daemon, env)]).unwrap(), place);
+            assert_eq!(nested(&[("a", &all), ("sh", &all), (daemon, env)]).unwrap(), place);
+        }
+    }
+}
+
+#[test]
+fn launchers_that_disagree_are_both_named_if_nothing_tells_the_inner_one() {
+    let names = |line: &[(&str, &[&str])], both: [&str; 2]| {
+        let message = nested(line).unwrap_err().to_string();
+        assert!(both.iter().chain(&["unset"]).all(|it| message.contains(it)), "{message}");
+    };
+    for task in ["SLURM_PROCID=0", "SLURM_PROCID=5"] {
+        names(&[("a", &[task, SRUN, POD]), ("slurmstepd", HIDDEN)], ["WORLD_SIZE=1", task]);
+    }
+    names(&[("a", &[HYDRA, POD]), ("hydra_pmi_proxy", BARE)], ["WORLD_SIZE=1", "PMI_SIZE=2"]);
+    names(&[("a", &[SRUN, HYDRA])], ["Hydra", "srun"]);
+    // The hidden process may be the inner launcher.
+    names(&[("a", &[SRUN, OPEN_MPI]), ("b", HIDDEN), ("slurmstepd", BARE)], ["Open MPI", "srun"]);
+}
+
+#[test]
+fn a_script_may_repeat_what_its_launcher_says() {
+    let task = ["RANK=5 WORLD_SIZE=8 MASTER_ADDR=a", SRUN];
+    assert_eq!(nested(&[("a", &task), ("slurmstepd", HIDDEN)]).unwrap(), ("torchrun", 5, 8));
+    assert_eq!(place(&task), ("torchrun", 5, 8));
 }
 
 #[test]
