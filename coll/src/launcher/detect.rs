@@ -30,7 +30,8 @@ impl Launcher {
     }
 
     fn variables(&self) -> impl Iterator<Item = &'static str> {
-        [Some(self.rank), Some(self.size), self.local_size, self.mark].into_iter().flatten()
+        let size = Some(self.size).filter(|size| *size != OUR_SIZE);
+        [Some(self.rank), size, self.local_size, self.mark].into_iter().flatten()
     }
 
     /// The rank, and the size if that is set.
@@ -60,6 +61,8 @@ const LAUNCHERS: [Launcher; 9] = [
         lead: open_mpi,
         ..Launcher::new("Open MPI", "OMPI_COMM_WORLD_RANK")
     },
+    // With `-pmi-port`, Hydra leaves an outer launcher's PMI_RANK as it is.
+    Launcher { daemons: &["hydra_pmi_proxy"], ..Launcher::new("Hydra", "PMI_ID") },
     Launcher {
         size: "PMI_SIZE",
         local_size: Some("MPI_LOCALNRANKS"),
@@ -68,7 +71,6 @@ const LAUNCHERS: [Launcher; 9] = [
         lead: pmi,
         ..Launcher::new("Hydra", "PMI_RANK")
     },
-    Launcher::new("Hydra", "PMI_ID"),
     // Before PMI, which `srun` may offer too, but to one program in each task only.
     Launcher {
         size: "SLURM_STEP_NUM_TASKS",
@@ -131,9 +133,9 @@ fn innermost(
             present.push(launcher);
         }
     }
-    // One that gives no size is here only so that its ranks are not taken for groups of one.
-    if present.iter().any(|it| it.size != OUR_SIZE) {
-        present.retain(|it| it.size != OUR_SIZE);
+    // No launcher starts a pod.
+    if present.len() > 1 {
+        present.retain(|it| it.name != "Kubernetes");
     }
     if present.len() < 2 {
         return Ok(present.pop());
@@ -166,9 +168,12 @@ fn break_tie(
     }
     let Some((&first, others)) = tied.split_first() else { return Ok(None) };
     let (rank, size) = first.place(env)?;
+    // Every job has a rank 0, so a launcher that gives no size does not bear out a group of one.
+    let is_doubtful = is_script(first) && size == Some(1) && others.iter().all(|it| it.size == OUR_SIZE);
     for other in others {
         let (its_rank, its_size) = other.place(env)?;
-        if its_rank != rank || size.zip(its_size).is_some_and(|(one, other)| one != other) {
+        let differs = its_rank != rank || size.zip(its_size).is_some_and(|(a, b)| a != b);
+        if differs || is_doubtful {
             let reason = format!(
                 "{} may be the inner launcher's, or {}; unset the outer one's, or set {OUR_RANK}, \
                  {OUR_SIZE} and RINGSPAN_ADDR",

@@ -95,6 +95,24 @@ fn launchers_that_disagree_are_both_named_if_nothing_tells_the_inner_one() {
 }
 
 #[test]
+fn a_launcher_that_gives_no_size_can_be_the_inner_one() {
+    let step = "SLURM_STEP_ID=0 SLURM_PROCID=0 SLURM_STEP_NUM_TASKS=1 PMI_RANK=0 PMI_SIZE=1";
+    for proxy in [&[step][..], BARE] {
+        let under = |own| {
+            nested(&[("a", &[own, "MPI_LOCALRANKID=0", step]), ("hydra_pmi_proxy", proxy)])
+        };
+        assert_eq!(under("PMI_ID=3 RINGSPAN_SIZE=8").unwrap(), ("Hydra", 3, 8));
+        assert!(under("PMI_ID=0").unwrap_err().to_string().starts_with("RINGSPAN_SIZE is"));
+    }
+    assert!(launched(&[POD, "PALS_RANKID=0"]).is_err());
+    assert_eq!(place(&["RANK=2 WORLD_SIZE=4 PALS_RANKID=2"]), ("torchrun", 2, 4));
+    assert_eq!(place(&["RANK=3 WORLD_SIZE=4 JOB_COMPLETION_INDEX=2"]), ("torchrun", 3, 4));
+    // The size is the user's, so where it is set says nothing of the launcher.
+    let sized = [OPEN_MPI, "RINGSPAN_SIZE=3"];
+    assert_eq!(nested(&[("a", &sized), ("sh", &[OPEN_MPI])]).unwrap().0, "Open MPI");
+}
+
+#[test]
 fn a_script_may_repeat_what_its_launcher_says() {
     let task = ["RANK=5 WORLD_SIZE=8 MASTER_ADDR=a", SRUN];
     assert_eq!(nested(&[("a", &task), ("slurmstepd", HIDDEN)]).unwrap(), ("torchrun", 5, 8));
