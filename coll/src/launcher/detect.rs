@@ -220,10 +220,28 @@ fn torchrun(env: &Variables, is_local: bool) -> Result<Option<Lead>> {
     let Some(host) = env.text("MASTER_ADDR")? else { return Ok(None) };
     // Scripts set these variables too, and then nobody may hold the port to keep it unique.
     let is_agent = env.text("TORCHELASTIC_RUN_ID")?.is_some();
-    let unique = if is_agent { "TORCHELASTIC_RUN_ID" } else { "SLURM_JOB_ID" };
-    let name = job_name(env, &["MASTER_PORT", unique])?;
+    let mut parts = vec!["MASTER_PORT", if is_agent { "TORCHELASTIC_RUN_ID" } else { "SLURM_JOB_ID" }];
+    if !is_agent {
+        parts.extend(whole_launch(env)?);
+    }
+    let name = job_name(env, &parts)?;
     let host = if is_local && is_agent { LOOPBACK } else { host.trim_matches(['[', ']']) };
     Ok(known(name, host, env.get("MASTER_PORT", number)?))
+}
+
+/// The variable that names the launch which a script's job fills, if it fills one. Only the sizes are
+/// compared: a script may renumber some of its ranks, and all must come to the same name.
+fn whole_launch(env: &Variables) -> Result<Option<&'static str>> {
+    let world = env.get("WORLD_SIZE", number::<usize>)?;
+    // Open MPI comes first, since its daemons are a step on some of its nodes only.
+    for (size, name) in
+        [("OMPI_COMM_WORLD_SIZE", "PMIX_NAMESPACE"), ("SLURM_STEP_NUM_TASKS", "SLURM_STEP_ID")]
+    {
+        if env.get(size, number)? == world {
+            return Ok(Some(name));
+        }
+    }
+    Ok(None)
 }
 
 fn open_mpi(env: &Variables, is_local: bool) -> Result<Option<Lead>> {

@@ -154,7 +154,7 @@ fn a_launched_process_is_never_quietly_alone() {
 
 #[test]
 fn jobs_that_can_share_a_host_differ_in_name() {
-    let by_script = "RANK=3 WORLD_SIZE=4 MASTER_ADDR=a MASTER_PORT=29500";
+    let by_script = "RANK=5 WORLD_SIZE=8 MASTER_ADDR=a MASTER_PORT=29500";
     let local = "OMPI_COMM_WORLD_LOCAL_SIZE=3";
     for (change, base) in [
         ("SLURM_STEP_ID=3", &[SRUN][..]),
@@ -162,11 +162,23 @@ fn jobs_that_can_share_a_host_differ_in_name() {
         ("MASTER_PORT=29501", &[TORCHRUN]),
         ("TORCHELASTIC_RUN_ID=y", &[TORCHRUN]),
         ("SLURM_JOB_ID=8", &[by_script, SRUN]),
+        ("SLURM_STEP_ID=3", &[by_script, SRUN]),
+        ("PMIX_NAMESPACE=k", &["RANK=2 WORLD_SIZE=3", by_script, OPEN_MPI]),
         ("PMIX_NAMESPACE=k", &[OPEN_MPI, local]),
     ] {
         assert_ne!(job(&[&[change], base].concat()).name, job(base).name, "{change}");
     }
     assert_eq!(job(&["TORCHELASTIC_RESTART_COUNT=1", TORCHRUN, SRUN]), job(&[TORCHRUN]));
+}
+
+#[test]
+fn the_ranks_of_a_scripts_job_agree_on_its_name() {
+    let lead = |own| {
+        let env = variables(&[own, "MASTER_ADDR=a MASTER_PORT=29500", SRUN]);
+        torchrun(&env, false).unwrap().unwrap()
+    };
+    assert_eq!(lead("RANK=5 WORLD_SIZE=8"), lead("RANK=2 WORLD_SIZE=8 SLURM_PROCID=1"));
+    assert_eq!(lead("RANK=5 WORLD_SIZE=16"), lead("RANK=13 WORLD_SIZE=16 SLURM_STEP_ID=3"));
 }
 
 #[test]
