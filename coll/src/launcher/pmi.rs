@@ -2,7 +2,8 @@
 //!
 //! A process has one connection to its launcher, which closes it at `finalize`, and takes an exit
 //! without that for a crash. So `finalize` is left until the process exits, and an MPI library can
-//! use the connection before or after.
+//! use the connection before or after. A process that fails does not send it, so that the launcher
+//! stops the other ranks.
 
 use std::io::{ErrorKind, Read};
 use std::os::fd::{AsFd, AsRawFd, FromRawFd, RawFd};
@@ -33,8 +34,7 @@ pub(super) fn job(fd: RawFd, own_host: Option<&String>, timeout: Duration) -> Re
         ))?;
         let job = exchange(&socket, own_host, timeout)?;
         OPEN.get_or_init(|| (socket, std::process::id()));
-        // SAFETY: `finalize` may run at any time, and does not unwind.
-        unsafe { libc::atexit(finalize) };
+        finalize_at_exit();
         Ok(job)
     };
     JOB.get_or_init(first_time).clone()
@@ -49,8 +49,42 @@ fn adopt(fd: RawFd) -> Option<UnixStream> {
     socket.peer_addr().is_ok().then_some(socket)
 }
 
-extern "C" fn finalize() {
-    if let Some((socket, _)) = OPEN.get().filter(|(_, pid)| *pid == std::process::id()) {
+#[cfg(target_env = "gnu")]
+fn finalize_at_exit() {
+    use libc::{c_int, c_void};
+
+    unsafe extern "C" {
+        fn on_exit(handler: extern "C" fn(c_int, *mut c_void), argument: *mut c_void) -> c_int;
+    }
+    extern "C" fn handler(status: c_int, _: *mut c_void) {
+        finalize(status);
+    }
+    // SAFETY: all zeroes is a valid `Dl_info`, and `dladdr` fills in a name that lasts. `handler` may
+    // run at any time, and does not unwind. Unlike one of `atexit`, it would outlive a `dlclose`, so a
+    // library that holds it is first made to stay.
+    unsafe {
+        let mut own: libc::Dl_info = std::mem::zeroed();
+        if libc::dladdr(handler as *const c_void, &mut own) != 0 {
+            libc::dlopen(own.dli_fname, libc::RTLD_LAZY | libc::RTLD_NOLOAD | libc::RTLD_NODELETE);
+        }
+        on_exit(handler, std::ptr::null_mut());
+    }
+}
+
+/// Only glibc tells a handler the status.
+#[cfg(not(target_env = "gnu"))]
+fn finalize_at_exit() {
+    extern "C" fn handler() {
+        finalize(0);
+    }
+    // SAFETY: `handler` may run at any time, and does not unwind.
+    unsafe { libc::atexit(handler) };
+}
+
+fn finalize(status: i32) {
+    // The launcher sees only the low byte.
+    let is_due = |pid| pid == std::process::id() && status & 0xff == 0;
+    if let Some((socket, _)) = OPEN.get().filter(|(_, pid)| is_due(*pid)) {
         let _ = request(socket, "finalize", FINALIZE_TIME);
     }
 }
@@ -145,6 +179,20 @@ mod tests {
         assert!(ending("HTTP/1.1 400").unwrap_err().contains("`get`"));
         let late = against(&start[..2], Duration::from_secs(2)).unwrap_err();
         assert!(late.contains("some rank has not come"), "{late}");
+    }
+
+    #[test]
+    fn only_a_process_that_succeeds_finalizes() {
+        let (client, server) = UnixStream::pair().unwrap();
+        OPEN.set((client, std::process::id())).unwrap();
+        server.set_nonblocking(true).unwrap();
+        writeln!(&server, "cmd=finalize_ack").unwrap();
+        for (status, expected) in [(1, ""), (101, ""), (0, "cmd=finalize\n")] {
+            finalize(status);
+            let mut sent = String::new();
+            let _ = BufReader::new(&server).read_line(&mut sent);
+            assert_eq!(sent, expected, "status {status}");
+        }
     }
 
     #[test]
