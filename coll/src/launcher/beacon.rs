@@ -99,17 +99,31 @@ impl Search {
 
     /// Asks until the beacon answers, and gives the port that it tells.
     pub(super) fn find(&self, rank: u32, size: u32, timeout: Duration) -> Result<u16, String> {
-        let (start, asker, host) = (Instant::now(), (rank, nonce()), self.address(1)?);
+        let host = self.address(1)?;
+        self.find_at(|| host.resolve().unwrap_or_default(), rank, size, timeout)
+    }
+
+    /// `resolve` gives the host's addresses, or none if it fails. The last that it gave then stand.
+    fn find_at(
+        &self,
+        mut resolve: impl FnMut() -> Vec<SocketAddr>,
+        rank: u32,
+        size: u32,
+        timeout: Duration,
+    ) -> Result<u16, String> {
+        let (start, asker, mut found) = (Instant::now(), (rank, nonce()), Vec::new());
         let left = || timeout.saturating_sub(start.elapsed());
         let (mut pause, mut patience) = (Duration::from_millis(1), FIRST_PATIENCE);
         let mut outlook = "no port was tried".to_owned();
         while !left().is_zero() {
-            let found = host.resolve().unwrap_or_else(|_| {
+            let fresh = resolve();
+            if !fresh.is_empty() {
+                found = fresh;
+            } else if found.is_empty() {
                 outlook = "that name cannot be resolved".to_owned();
-                Vec::new()
-            });
-            if found.is_empty() && start.elapsed() > RESOLVE_TIME {
-                break;
+                if start.elapsed() > RESOLVE_TIME {
+                    break;
+                }
             }
             let mut met_silence = false;
             for (turn, &port) in self.ports.iter().enumerate() {
@@ -261,6 +275,21 @@ mod tests {
         let again = job.find(1, 3, Duration::from_millis(100)).unwrap_err();
         assert!(again.starts_with("no word from rank 0 on 127.0.0.1"), "{again}");
         assert_eq!(job.find(2, 3, PATIENCE), Ok(1111));
+    }
+
+    #[test]
+    fn a_name_that_has_resolved_once_may_fail_later() {
+        let [post] = strangers();
+        let (job, mut once) = (search("a", &[port(&post)]), post.local_addr().ok());
+        let (mut post, mut lit) = (Some(post), Vec::new());
+        let resolve = || {
+            if once.is_none() {
+                lit.extend(post.take().map(|post| job.light(post, 1111, 2).unwrap()));
+            }
+            Vec::from_iter(once.take())
+        };
+        assert_eq!(job.find_at(resolve, 1, 2, PATIENCE), Ok(1111));
+        assert_eq!(lit.len(), 1);
     }
 
     #[test]
