@@ -9,7 +9,8 @@ use std::os::unix::process::{CommandExt, ExitStatusExt};
 use common::{Job, RINGSPAN, eventually};
 use nix::errno::Errno;
 use nix::fcntl::{FcntlArg, OFlag, fcntl};
-use nix::sys::signal::Signal;
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
 use serde_json::Value;
 
 /// Each would take an hour.
@@ -78,6 +79,18 @@ fn a_signal_keeps_the_rows_in_the_middle_of_an_endless_one() {
     job.signal(Signal::SIGTERM);
     let outcome = job.finish().expect(143, "");
     assert_eq!((rows(&outcome.stdout), &*outcome.stderr), (1, ""));
+    assert_kept(&job, &outcome.stdout, Signal::SIGTERM);
+}
+
+#[test]
+#[ignore = "needs root, for a PID namespace"]
+fn a_signal_ends_the_first_process_of_a_container() {
+    let args = [vec!["--pid", "--fork", "--kill-child", RINGSPAN], words(LONG_SWEEPS[1])].concat();
+    let mut job = Job::start_with("unshare", &args, |_| {});
+    wait_for_a_row(&job);
+    let pid = fs::read_to_string(format!("/proc/{0}/task/{0}/children", job.id())).unwrap();
+    kill(Pid::from_raw(pid.trim().parse().unwrap()), Signal::SIGTERM).unwrap();
+    let outcome = job.finish().expect(143, "");
     assert_kept(&job, &outcome.stdout, Signal::SIGTERM);
 }
 

@@ -8,7 +8,7 @@ use std::time::Duration;
 use anyhow::Result;
 use nix::errno::Errno;
 use nix::poll::{PollFd, PollFlags, poll};
-use nix::sys::signal::{SigHandler, Signal, signal};
+use nix::sys::signal::{SigHandler, SigSet, Signal, signal};
 use nix::unistd::alarm;
 
 use crate::launch::is_ignored;
@@ -49,6 +49,8 @@ pub(super) fn watch(
         save(signal);
         die_of(signal as i32);
     })?;
+    // SAFETY: the handler only makes system calls.
+    unsafe { signal(Signal::SIGALRM, SigHandler::Handler(die_of)) }?;
     Ok(handle_with(pass_on)?)
 }
 
@@ -68,10 +70,15 @@ fn handle_with(handler: extern "C" fn(libc::c_int)) -> nix::Result<()> {
     signals.try_for_each(|it| unsafe { signal(it, SigHandler::Handler(handler)) }.map(drop))
 }
 
-fn die_of(number: libc::c_int) {
-    // SAFETY: both calls may be made in a handler, and the default action runs no code of ours.
+/// The kernel spares PID 1, as in a container, a signal's default action. That process exits with the
+/// status that a shell would show.
+extern "C" fn die_of(number: libc::c_int) {
+    // SAFETY: these calls may be made in a handler, and the default action runs no code of ours.
     unsafe {
         libc::signal(number, libc::SIG_DFL);
+        // A signal is blocked while its handler runs.
+        let _ = Signal::try_from(number).and_then(|it| SigSet::from(it).thread_unblock());
         libc::raise(number);
+        libc::_exit(128 + number);
     }
 }
