@@ -47,6 +47,25 @@ fn a_bad_setting_is_a_problem_with_a_fix() {
 }
 
 #[test]
+fn a_value_of_nccls_is_traced_to_its_source_and_the_fix_works() {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    std::fs::write(&file, "NCCL_SOCKET_IFNAME=absent\n").unwrap();
+    let site = ("NCCL_CONF_FILE", file.path().to_str().unwrap());
+    for (name, value, blamed) in [
+        ("RINGSPAN_IFNAME", "", "nccl.conf's NCCL_SOCKET_IFNAME is"),
+        ("NCCL_SOCKET_IFNAME", "gone", "NCCL_SOCKET_IFNAME is"),
+        ("NCCL_SOCKET_IFNAME", "^", "NCCL_SOCKET_IFNAME is"),
+        ("RINGSPAN_IFNAME", "gone", "RINGSPAN_IFNAME is"),
+    ] {
+        let report = json(run(&["doctor", "--json"], &[site, (name, value)]).expect(1, ""));
+        let [found] = problems(&report)[..] else { panic!("{report}") };
+        let [what, fix] = ["what", "fix"].map(|key| found[key].as_str().unwrap());
+        assert!(what.starts_with(blamed) && fix.contains("set RINGSPAN_IFNAME=auto"), "{found}");
+        run(&["doctor"], &[site, (name, value), ("RINGSPAN_IFNAME", "auto")]).expect(0, "");
+    }
+}
+
+#[test]
 fn a_job_tests_every_pair_and_then_itself() {
     let args = ["run", "--ranks", "3", "--", RINGSPAN, "doctor", "-D", "0.01", "--json"];
     let report = json(run(&args, &[]).expect(0, ""));

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use super::finding::{Findings, Severity};
 use super::host::Host;
 use super::port::PortFacts;
-use super::settings::must_agree;
+use super::settings::{must_agree, names};
 use super::text::{bytes, some_of};
 
 /// Something that each rank has a value of, unless it does not apply there.
@@ -39,7 +39,7 @@ pub(super) fn find(hosts: &[Host], findings: &mut Findings) {
         };
         let value =
             &|host: &Host| Some(host.settings.get(name).map_or("unset", |it| it).to_owned());
-        compare(hosts, &Trait { name, severity, fix, value }, findings);
+        compare(hosts, &Trait { name: &names(name), severity, fix, value }, findings);
     }
     let traits = [
         Trait {

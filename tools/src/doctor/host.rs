@@ -13,7 +13,7 @@ use serde::{Deserialize, Serialize};
 use super::finding::{Findings, Severity};
 use super::gpu::{self, GpuFacts};
 use super::port::PortFacts;
-use super::settings::{self, allows, variable};
+use super::settings::{self, allows, reset, source};
 use super::{probe, rdma};
 use crate::perf::Local;
 
@@ -108,9 +108,12 @@ fn check_interfaces(config: &Config, findings: &mut Findings) {
     let names = config.ifname.parse().unwrap_or_default();
     let interfaces = Interfaces { names, ports: config.ports.clone() };
     if let Err(error) = interfaces.listen(Ipv4Addr::LOCALHOST.into()) {
-        let variable = variable("RINGSPAN_IFNAME");
-        let what = error.to_string().replace("RINGSPAN_IFNAME", variable);
-        let fix = format!("unset or correct {variable} and RINGSPAN_PORTS");
+        const IFNAME: &str = "RINGSPAN_IFNAME";
+        let what = error.to_string().replace(IFNAME, &source(IFNAME));
+        let fix = match config.ifname.is_empty() || what.contains("RINGSPAN_PORTS") {
+            true => "unset or correct RINGSPAN_PORTS".to_owned(),
+            false => format!("correct {}, or {}", source(IFNAME), reset(IFNAME)),
+        };
         findings.add(Severity::Problem, "interface", what, fix);
     }
 }

@@ -115,8 +115,8 @@ pub(crate) fn run(args: &DoctorArgs) -> Result<u8> {
     }
     let mut findings = Findings::default();
     let mut config = Config::from_env().unwrap_or_else(|error| {
-        let fix = "correct or unset it; the rest of this report is of this host alone, with no \
-                   setting in force";
+        let fix = settings::remedy(&error.to_string())
+            + "; the rest of this report is of this host alone, with no setting in force";
         findings.add(Severity::Problem, "setting", error.to_string(), fix);
         Config::new(0, 1, "")
     });

@@ -8,10 +8,12 @@ use ringspan_verbs::{Device, Gid, GidKind, LinkLayer, Port, PortOptions, PortSta
 use serde::{Deserialize, Serialize};
 
 use super::finding::{Findings, Severity};
-use super::settings::variable;
+use super::settings::{reset, source};
 
 /// What RoCE v2 over IPv6 adds to a packet's payload, rounded up.
 const ROCE_HEADER_BYTES: u32 = 104;
+const GID_INDEX: &str = "RINGSPAN_GID_INDEX";
+const SERVICE_LEVEL: &str = "RINGSPAN_SERVICE_LEVEL";
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub(super) struct PortFacts {
@@ -176,7 +178,7 @@ impl Examined {
         severity: Severity,
         findings: &mut Findings,
     ) {
-        let (name, variable) = (&self.facts.name, variable("RINGSPAN_GID_INDEX"));
+        let name = &self.facts.name;
         let missing = self.options.gid_index.filter(|index| self.gid(*index).is_none());
         match (missing, self.best_gid()) {
             _ if self.status.gids.is_empty() => {
@@ -189,29 +191,29 @@ impl Examined {
             (Some(index), Some(best)) => findings.add(
                 Severity::Problem,
                 "gid-index",
-                format!("{variable} is {index}, but {name} has no GID at that index"),
-                format!("unset {variable}, and {} will be used", describe(best)),
+                format!("{} is {index}, but {name} has no GID at that index", source(GID_INDEX)),
+                format!("{}, and {} will be used", reset(GID_INDEX), describe(best)),
             ),
             _ => findings.add(
                 Severity::Problem,
                 "port-setting",
                 error.to_string(),
-                format!(
-                    "unset or correct RINGSPAN_PKEY and {}",
-                    self::variable("RINGSPAN_SERVICE_LEVEL")
-                ),
+                match self.options.service_level {
+                    0 => "unset or correct RINGSPAN_PKEY".to_owned(),
+                    _ => format!("correct RINGSPAN_PKEY or {}", source(SERVICE_LEVEL)),
+                },
             ),
         };
     }
 
     /// Says what holds back a port that is used.
     pub(super) fn advise(&self, findings: &mut Findings) {
-        let (name, variable) = (&self.facts.name, variable("RINGSPAN_GID_INDEX"));
+        let name = &self.facts.name;
         let chosen = self.port.as_ref().ok().and_then(|port| self.gid(port.gid_index()));
         if let Some(gid) = chosen.filter(|gid| is_local(gid)) {
             let what = format!("{name} uses {}, which no router passes on", describe(gid));
             let fix = match self.best_gid().filter(|best| !is_local(best)) {
-                Some(best) => format!("unset {variable}, and {} will be used", describe(best)),
+                Some(best) => format!("{}, and {} will be used", reset(GID_INDEX), describe(best)),
                 None => format!("give {} an IP address", self.interface()),
             };
             findings.add(Severity::Warning, "gid-not-routed", what, fix);

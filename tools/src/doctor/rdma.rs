@@ -11,7 +11,7 @@ use ringspan_verbs::{Access, Device};
 use super::finding::{Findings, Severity};
 use super::gpu;
 use super::port::{Examined, PortFacts};
-use super::settings::{allows, variable};
+use super::settings::{allows, is_borrowed, reset, source};
 use super::text::bytes;
 use crate::perf::{Local, Place, port_options};
 
@@ -19,6 +19,7 @@ use crate::perf::{Local, Place, port_options};
 const AMPLE_BYTES: u64 = 1 << 30;
 /// Gives up on a link after 3.8 s.
 const ACK_TIMEOUT: u8 = 17;
+const DEVICE: &str = "RINGSPAN_DEVICE";
 
 #[derive(Default)]
 pub(super) struct Rdma {
@@ -106,9 +107,10 @@ pub(super) fn examine(config: &Config, findings: &mut Findings) -> Rdma {
 }
 
 fn explain_absence(config: &Config, absence: &str, findings: &mut Findings) {
-    let asked = match (allows(config, "tcp"), config.device.is_empty()) {
+    // A job goes on without the devices of NCCL's list.
+    let asked = match (allows(config, "tcp"), config.device.is_empty() || is_borrowed(DEVICE)) {
         (false, _) => Some(("RINGSPAN_TRANSPORT", config.transport.to_string())),
-        (true, false) => Some((variable("RINGSPAN_DEVICE"), config.device.clone())),
+        (true, false) => Some((DEVICE, config.device.clone())),
         (true, true) => None,
     };
     let drivers = "load the NIC's driver and ib_uverbs, and install rdma-core";
@@ -117,7 +119,7 @@ fn explain_absence(config: &Config, absence: &str, findings: &mut Findings) {
             Severity::Problem,
             "no-rdma",
             format!("{name} is {value}, but {absence}"),
-            format!("unset {name} to use TCP; or {drivers}"),
+            format!("{} to use TCP; or {drivers}", reset(name)),
         ),
         None => findings.add(
             Severity::Warning,
@@ -165,7 +167,7 @@ fn explain_list(config: &Config, filter: &NameFilter, ports: &[Examined], findin
         |list: &NameFilter| ports.iter().any(|it| list.admits(it.device.name(), it.number()));
     let strays =
         Vec::from_iter(filter.entries().filter(|it| !matches(it)).map(|it| it.to_string()));
-    let (variable, list) = (variable("RINGSPAN_DEVICE"), &config.device);
+    let (variable, list) = (source(DEVICE), &config.device);
     let (severity, what) = match matches(filter) {
         _ if ports.is_empty() => return,
         false => {
@@ -179,7 +181,7 @@ fn explain_list(config: &Config, filter: &NameFilter, ports: &[Examined], findin
         severity,
         "device-name",
         what,
-        format!("unset {variable}, or choose from {present}"),
+        format!("{}, or choose from {present}", reset(DEVICE)),
     );
 }
 

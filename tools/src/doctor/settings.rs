@@ -13,11 +13,49 @@ const BORROWED: [(&str, &str); 5] = [
     ("RINGSPAN_TRAFFIC_CLASS", "NCCL_IB_TC"),
 ];
 
-/// The variable that a user has to change: `ours`, unless only NCCL's is set.
-pub(super) fn variable(ours: &str) -> &str {
-    let is_set = |name: &str| std::env::var(name).is_ok_and(|value| !value.trim().is_empty());
-    let theirs = BORROWED.iter().find(|(name, theirs)| *name == ours && is_set(theirs));
-    theirs.filter(|_| !is_set(ours)).map_or(ours, |(_, theirs)| theirs)
+fn is_set(name: &str) -> bool {
+    std::env::var(name).is_ok_and(|value| !value.trim().is_empty())
+}
+
+fn counterpart(ours: &str) -> Option<&'static str> {
+    BORROWED.iter().find(|(name, _)| *name == ours).map(|(_, theirs)| *theirs)
+}
+
+/// Whether a setting that is not at its default has its value from NCCL's.
+pub(super) fn is_borrowed(ours: &str) -> bool {
+    counterpart(ours).is_some() && !is_set(ours)
+}
+
+/// Where a setting that is not at its default has its value from.
+pub(super) fn source(ours: &str) -> String {
+    match counterpart(ours).filter(|_| is_borrowed(ours)) {
+        Some(theirs) if is_set(theirs) => theirs.to_owned(),
+        Some(theirs) => format!("nccl.conf's {theirs}"),
+        None => ours.to_owned(),
+    }
+}
+
+/// Every name that a setting may have on another rank.
+pub(super) fn names(ours: &str) -> String {
+    counterpart(ours).map_or(ours.to_owned(), |theirs| format!("{ours} or {theirs}"))
+}
+
+/// How to get a setting's default. To unset ours would bring NCCL's into force, and to unset that one
+/// a file's.
+pub(super) fn reset(ours: &str) -> String {
+    counterpart(ours).map_or(format!("unset {ours}"), |_| format!("set {ours}=auto"))
+}
+
+/// What to do about a value that the library has refused with this message.
+pub(super) fn remedy(message: &str) -> String {
+    let is_named = |name: &str| message.starts_with(name);
+    match BORROWED.iter().find(|(ours, theirs)| is_named(ours) || is_named(theirs)) {
+        Some((ours, theirs)) if is_named(theirs) => {
+            format!("correct {}, or {}", source(ours), reset(ours))
+        }
+        Some((ours, _)) => format!("correct it, or {}", reset(ours)),
+        None => "correct or unset it".to_owned(),
+    }
 }
 
 /// Whether the job may use this link.

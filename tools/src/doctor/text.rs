@@ -5,7 +5,7 @@ use super::finding::{Findings, Severity};
 use super::host::Host;
 use super::job::Rehearsal;
 use super::port::PortFacts;
-use super::settings::variable;
+use super::settings::source;
 use super::verdict;
 
 const WIDTH: usize = 100;
@@ -147,7 +147,7 @@ fn gpus(host: &Host) -> String {
 
 pub(super) fn host(host: &Host) -> String {
     let Host { name, kernel, ringspan_version, .. } = host;
-    let settings = host.settings.iter().map(|(name, value)| format!("{}={value}", variable(name)));
+    let settings = host.settings.iter().map(|(name, value)| format!("{}={value}", source(name)));
     let settings = Some(Vec::from_iter(settings).join(" ")).filter(|text| !text.is_empty());
     let mut text = field("Host", &format!("{name}, Linux {kernel}, ringspan {ringspan_version}"));
     text += &field("Settings", settings.as_deref().unwrap_or("the defaults"));
