@@ -63,6 +63,7 @@ pub(crate) fn run(args: &PerfArgs) -> Result<u8> {
     };
     let report = (is_client || !is_job).then(|| Output::new(args.json().as_deref()));
     let report = report.transpose()?.map(|output| Report::new(output, args.report_gbits));
+    let report = report.transpose()?;
     let local = open(args, &config, is_client);
 
     if is_job {

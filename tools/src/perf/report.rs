@@ -19,14 +19,19 @@ pub(super) struct Report {
     /// The titles of the columns.
     titles: Vec<String>,
     document: Value,
-    results: Vec<Value>,
 }
 
 impl Report {
-    pub(super) fn new(output: Output, in_gbits: bool) -> Report {
-        let document =
-            json!({"version": FORMAT_VERSION, "ringspan_version": env!("CARGO_PKG_VERSION")});
-        Report { output, in_gbits, titles: Vec::new(), document, results: Vec::new() }
+    /// The JSON file is kept up to date from here on, so a signal loses no row.
+    pub(super) fn new(mut output: Output, in_gbits: bool) -> Result<Report> {
+        let document = json!({
+            "version": FORMAT_VERSION,
+            "ringspan_version": env!("CARGO_PKG_VERSION"),
+            "results": [],
+            "error": "the run has not finished",
+        });
+        output.draft(&document)?;
+        Ok(Report { output, in_gbits, titles: Vec::new(), document })
     }
 
     pub(super) fn begin(&mut self, end: &Endpoint, sides: &[Side; 2]) -> Result<()> {
@@ -105,7 +110,10 @@ impl Report {
             }
         };
         (result["bytes"], result["wrong_bytes"]) = (json!(bytes), json!(wrong));
-        self.results.push(result);
+        if let Some(results) = self.document["results"].as_array_mut() {
+            results.push(result);
+        }
+        self.output.draft(&self.document)?;
 
         let cells = [bytes.to_string(), iterations.to_string()].into_iter().chain(cells);
         let aligned = |(cell, title): (String, &String)| format!("{cell:>0$}", title.len());
@@ -117,7 +125,6 @@ impl Report {
 
     /// Writes the JSON, with the rows so far if the run has failed.
     pub(super) fn finish(mut self, error: Option<&anyhow::Error>) -> Result<()> {
-        self.document["results"] = self.results.into();
         self.document["error"] = json!(error.map(|error| format!("{error:#}")));
         self.output.json(&self.document)
     }

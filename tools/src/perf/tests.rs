@@ -11,8 +11,9 @@ use ringspan_verbs::{PortOptions, Status};
 
 use super::figures::{Figures, Row};
 use super::line::{self, Line, Pipe};
+use super::report::Report;
 use super::session::{Session, Wish};
-use super::{Length, Local, Memory, Place, Plan, Verb};
+use super::{Length, Local, Memory, Output, Place, Plan, Verb};
 
 const TIMEOUT: Duration = Duration::from_secs(60);
 const HOST: Place = Place::Host { relaxed_ordering: true };
@@ -135,6 +136,26 @@ fn gpu_memory_is_neither_polled_nor_sent_inline() {
     }
     let counter: extern "C" fn(*const c_char) -> i64 = standin(c"standin_get");
     assert!(counter(c"misuses".as_ptr()) == 0 && counter(c"to_host_bytes".as_ptr()) > 0);
+}
+
+#[test]
+fn the_json_file_is_whole_after_every_row() {
+    let fabric = Fabric::new(FabricOptions::default());
+    let [rows, _] = run(&[local(&fabric), local(&fabric)], plan("write_bw"), None);
+    let file = tempfile::NamedTempFile::new().unwrap();
+    let saved = || {
+        let json: serde_json::Value =
+            serde_json::from_slice(&std::fs::read(&file).unwrap()).unwrap();
+        (json["results"].as_array().unwrap().len(), json["error"].is_null())
+    };
+    let mut report = Report::new(Output::new(Some(file.path())).unwrap(), false).unwrap();
+    assert_eq!(saved(), (0, false));
+    for (count, row) in (1..).zip(rows.unwrap()) {
+        report.add(row).unwrap();
+        assert_eq!(saved(), (count, false));
+    }
+    report.finish(None).unwrap();
+    assert_eq!(saved(), (3, true));
 }
 
 #[test]
