@@ -95,6 +95,15 @@ fn a_rank_that_never_comes_is_a_problem() {
 }
 
 #[test]
+fn perf_outside_a_job_needs_no_launchers_variables() {
+    for line in ["perf write_bw 127.0.0.1 -J no/such.json", "perf -J no/such.json"] {
+        let args = Vec::from_iter(line.split(' '));
+        run(&args, &[("WORLD_SIZE", "8")]).expect(1, "no/such.json");
+        run(&args, &[("RINGSPAN_GID_INDEX", "three")]).expect(1, "RINGSPAN_GID_INDEX");
+    }
+}
+
+#[test]
 fn what_cannot_be_run_is_refused_at_once() {
     let cases = [
         ("doctor --min-gbps 100", "under a launcher"),

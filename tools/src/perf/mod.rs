@@ -49,8 +49,14 @@ pub(crate) fn run(args: &PerfArgs) -> Result<u8> {
     if args.end.ib_dev.len() > 2 {
         return Err(usage("--ib-dev takes one device, or the client's and then the server's"));
     }
-    let config = Config::from_env()?;
-    let is_job = args.host.is_none() && config.size > 1;
+    let outside_a_job = || Config::from_env_as(0, 1, "");
+    let config = match (&args.host, args.test) {
+        (Some(_), _) => outside_a_job(),
+        // A job names its test, so this can only be a server.
+        (None, None) => Config::from_env().or_else(|_| outside_a_job()),
+        (None, Some(_)) => Config::from_env(),
+    }?;
+    let is_job = config.size > 1;
     if is_job && config.size > 2 {
         let size = config.size;
         return Err(usage(&format!("this job has {size} ranks, but perf runs between two")));
