@@ -169,7 +169,8 @@ fn break_tie(
     let Some((&first, others)) = tied.split_first() else { return Ok(None) };
     let (rank, size) = first.place(env)?;
     // Every job has a rank 0, so a launcher that gives no size does not bear out a group of one.
-    let is_doubtful = is_script(first) && size == Some(1) && others.iter().all(|it| it.size == OUR_SIZE);
+    let is_doubtful =
+        is_script(first) && size == Some(1) && others.iter().all(|it| it.size == OUR_SIZE);
     for other in others {
         let (its_rank, its_size) = other.place(env)?;
         let differs = its_rank != rank || size.zip(its_size).is_some_and(|(a, b)| a != b);
@@ -220,7 +221,8 @@ fn torchrun(env: &Variables, is_local: bool) -> Result<Option<Lead>> {
     let Some(host) = env.text("MASTER_ADDR")? else { return Ok(None) };
     // Scripts set these variables too, and then nobody may hold the port to keep it unique.
     let is_agent = env.text("TORCHELASTIC_RUN_ID")?.is_some();
-    let mut parts = vec!["MASTER_PORT", if is_agent { "TORCHELASTIC_RUN_ID" } else { "SLURM_JOB_ID" }];
+    let mut parts =
+        vec!["MASTER_PORT", if is_agent { "TORCHELASTIC_RUN_ID" } else { "SLURM_JOB_ID" }];
     if !is_agent {
         parts.extend(whole_launch(env)?);
     }

@@ -98,9 +98,8 @@ fn launchers_that_disagree_are_both_named_if_nothing_tells_the_inner_one() {
 fn a_launcher_that_gives_no_size_can_be_the_inner_one() {
     let step = "SLURM_STEP_ID=0 SLURM_PROCID=0 SLURM_STEP_NUM_TASKS=1 PMI_RANK=0 PMI_SIZE=1";
     for proxy in [&[step][..], BARE] {
-        let under = |own| {
-            nested(&[("a", &[own, "MPI_LOCALRANKID=0", step]), ("hydra_pmi_proxy", proxy)])
-        };
+        let under =
+            |own| nested(&[("a", &[own, "MPI_LOCALRANKID=0", step]), ("hydra_pmi_proxy", proxy)]);
         assert_eq!(under("PMI_ID=3 RINGSPAN_SIZE=8").unwrap(), ("Hydra", 3, 8));
         assert!(under("PMI_ID=0").unwrap_err().to_string().starts_with("RINGSPAN_SIZE is"));
     }
