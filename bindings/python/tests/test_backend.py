@@ -4,6 +4,7 @@ import atexit
 import functools
 import operator
 import os
+import signal
 import threading
 import time
 import unittest
@@ -316,6 +317,23 @@ class Failures(unittest.TestCase):
                 self.assertRaises(ringspan.AbortedError, work.wait)
         else:
             time.sleep(1)
+
+    @in_group(2)
+    def test_a_signal_handler_may_destroy_the_group_that_it_interrupts(self, rank):
+        def handler(*_):
+            self.assertRaisesRegex(RuntimeError, "signal handler", dist.barrier, group)
+            dist.destroy_process_group(group)
+
+        group = dist.new_group()
+        if rank == 0:
+            message = dist.isend(torch.ones(1), 1, group)
+            signal.signal(signal.SIGALRM, handler)
+            signal.setitimer(signal.ITIMER_REAL, 0.2)
+            self.assertRaises(ringspan.AbortedError, dist.barrier, group)
+            self.assertRaises(ringspan.AbortedError, message.wait)
+        dist.barrier()
+        if rank == 1:
+            self.assertRaisesRegex(ringspan.AbortedError, "rank 0", dist.barrier, group)
 
     @in_group(2)
     def test_a_timeout_names_the_rank(self, rank):

@@ -69,7 +69,8 @@ class ProcessGroup(dist.ProcessGroup):
         self._meeting = meeting = Meeting(store, rank, size, seconds)
         # By peer, and by whether this rank is the sender.
         self._pairs: dict[tuple[int, bool], Lane] = {}
-        self._pairs_lock = threading.Lock()
+        # A signal handler may destroy the group while its thread holds this.
+        self._pairs_lock = threading.RLock()
         self._early: dict[int, _jobs.Early] = {}
         self._is_open = True
         self._lane = Lane(lambda _: meeting.join_group(not global_ranks), self._global_ranks)
@@ -263,6 +264,9 @@ class ProcessGroup(dist.ProcessGroup):
 
     def shutdown(self) -> None:
         """Completes the collectives and sends that are queued, and gives up the receives."""
+        if self._lane.is_reentered():
+            # The peers are in the interrupted call, and so would take no message.
+            self.abort()
         with self._pairs_lock:
             self._is_open = False
         self._lane.close()

@@ -35,6 +35,8 @@ class Lane:
         self._pid = os.getpid()
         # A job may be several calls, and no other job's may come between them.
         self._turn = threading.Lock()
+        # The threads that have the turn or wait for it.
+        self._callers: set[int] = set()
         self._queue: queue.SimpleQueue[tuple[Job, Work] | None] = queue.SimpleQueue()
         # A work stays here until its callbacks have returned.
         self._pending: deque[Work] = deque()
@@ -48,12 +50,21 @@ class Lane:
             raise Error("this process group has been destroyed")
         if self._pid != os.getpid():
             raise Error("a forked child cannot use its parent's process group")
+        if self.is_reentered():
+            # Unlike an `Error`, this aborts the interrupted job if the handler lets it through.
+            raise RuntimeError(
+                "a signal handler cannot use the group whose call it has interrupted"
+            )
         # A callback's job comes before the queue, on every rank, and the callback may wait for it.
         if (in_background or self._pending) and threading.get_ident() != self._thread.ident:
             self._enqueue(job, work)
         else:
             work.finish(self._run(job))
         return work
+
+    def is_reentered(self) -> bool:
+        """Whether a job is under way further up this thread's stack, as in a signal handler."""
+        return threading.get_ident() in self._callers
 
     def _enqueue(self, job: Job, work: Work) -> None:
         self._pending.append(work)
@@ -67,17 +78,22 @@ class Lane:
             self._pending.popleft()
 
     def _run(self, job: Job) -> Exception | None:
-        with self._turn:
-            try:
-                job(self._comm or self._open())
-            except Error as error:
-                return self._renumber(error)
-            except BaseException as error:
-                # The peers may be in a call that this rank has now skipped.
-                self.abort()
-                if not isinstance(error, Exception):
-                    raise
-                return error
+        caller = threading.get_ident()
+        try:
+            self._callers.add(caller)
+            with self._turn:
+                try:
+                    job(self._comm or self._open())
+                except Error as error:
+                    return self._renumber(error)
+                except BaseException as error:
+                    # The peers may be in a call that this rank has now skipped.
+                    self.abort()
+                    if not isinstance(error, Exception):
+                        raise
+                    return error
+        finally:
+            self._callers.discard(caller)
         return None
 
     def _open(self) -> Communicator:
@@ -121,12 +137,18 @@ class Lane:
         if self._pid != os.getpid():
             return
         self._is_closed = True
+        if self.is_reentered():
+            # The interrupted job cannot end before this returns, so the thread closes after it.
+            self.abort()
+            if self._comm is not None:
+                self._enqueue(Communicator.close, Work([]))
+            self._queue.put(None)
+            return
         self._queue.put(None)
         if threading.get_ident() != self._thread.ident:
             self._thread.join()
-        with self._turn:
-            if self._comm is not None:
-                self._comm.close()
+        if self._comm is not None and (error := self._run(Communicator.close)):
+            raise error
         atexit.unregister(self.abandon)
 
     def abandon(self) -> None:

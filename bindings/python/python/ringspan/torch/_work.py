@@ -1,5 +1,6 @@
 """The handle of one call."""
 
+import contextlib
 import threading
 from collections.abc import Sequence
 from datetime import timedelta
@@ -22,7 +23,8 @@ class Work(dist.Work):
         self._error: Exception | None = None
         self._is_over = False
         self._future: Future[list[Tensor]] | None = None
-        self._trigger: Future[None] | None = None
+        # What completes the future, until one thread takes it.
+        self._trigger: list[Future[None]] = []
         # Held until the call is over. A lock costs a tenth of an event.
         self._running = threading.Lock()
         self._running.acquire()
@@ -30,12 +32,16 @@ class Work(dist.Work):
 
     def finish(self, error: Exception | None = None) -> None:
         """Ends the call, and runs the callbacks of its future on this thread."""
-        with self._guard:
-            self._error, self._is_over = error, True
-            trigger, self._trigger = self._trigger, None
+        # This waits for no lock, whose holder might be in a signal handler that waits for us.
+        self._error = error
+        self._is_over = True
         self._running.release()
-        if trigger is not None:
-            trigger.set_result(None)
+        if self._trigger:
+            self._complete_future()
+
+    def _complete_future(self) -> None:
+        with contextlib.suppress(IndexError):
+            self._trigger.pop().set_result(None)
 
     def wait(self, timeout: timedelta | None = None) -> bool:
         """Raises the call's error. After a `timeout` other than 0, the call itself goes on."""
@@ -55,10 +61,9 @@ class Work(dist.Work):
                 # error only in a future whose callback has raised one.
                 trigger: Future[None] = torch.futures.Future()
                 self._future = trigger.then(lambda _: self.result())
+                self._trigger.append(trigger)
                 if self._is_over:
-                    trigger.set_result(None)
-                else:
-                    self._trigger = trigger
+                    self._complete_future()
             return self._future
 
     def result(self) -> list[Tensor]:
