@@ -330,11 +330,19 @@ enum ringspanResult_t ringspanCommDeregister(ringspanComm_t comm, void *handle);
 enum ringspanResult_t ringspanGetUniqueId(struct ringspanUniqueId *uniqueId);
 
 // Joins the group of `commId`, and returns when all its ranks have. An id serves one group. Other
-// settings come from the `RINGSPAN_*` variables.
+// settings come from the `RINGSPAN_*` variables. If they name aggregation nodes, `RINGSPAN_SECRET`
+// takes the place of the id's secret.
 enum ringspanResult_t ringspanCommInitRank(ringspanComm_t *comm,
                                            int nranks,
                                            struct ringspanUniqueId commId,
                                            int rank);
+
+// As `ringspanCommInitRank`, for a group beside the job's main one. Like one from
+// `ringspanCommSplit`, it uses SHARP if it can, but no aggregation node.
+enum ringspanResult_t ringspanCommInitSubgroup(ringspanComm_t *comm,
+                                               int nranks,
+                                               struct ringspanUniqueId commId,
+                                               int rank);
 
 // Joins the group that the launcher and the `RINGSPAN_*` variables describe, and returns when all
 // its ranks have. With neither, the group is this process alone.

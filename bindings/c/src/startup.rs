@@ -4,7 +4,7 @@ use std::ffi::{c_char, c_int};
 use std::net::TcpListener;
 
 use parking_lot::Mutex;
-use ringspan::{Communicator, Config};
+use ringspan::{Aggregation, Communicator, Config};
 use ringspan_raw::UniqueId;
 
 use crate::status::{guard, invalid, place};
@@ -43,7 +43,8 @@ pub unsafe extern "C" fn ringspanGetUniqueId(uniqueId: *mut ringspanUniqueId) ->
 }
 
 /// Joins the group of `commId`, and returns when all its ranks have. An id serves one group. Other
-/// settings come from the `RINGSPAN_*` variables.
+/// settings come from the `RINGSPAN_*` variables. If they name aggregation nodes, `RINGSPAN_SECRET`
+/// takes the place of the id's secret.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ringspanCommInitRank(
     comm: *mut ringspanComm_t,
@@ -51,17 +52,51 @@ pub unsafe extern "C" fn ringspanCommInitRank(
     commId: ringspanUniqueId,
     rank: c_int,
 ) -> ringspanResult_t {
-    let call = "ringspanCommInitRank";
+    // SAFETY: the header's contract.
+    unsafe { join("ringspanCommInitRank", comm, nranks, &commId, rank, false) }
+}
+
+/// As `ringspanCommInitRank`, for a group beside the job's main one. Like one from
+/// `ringspanCommSplit`, it uses SHARP if it can, but no aggregation node.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ringspanCommInitSubgroup(
+    comm: *mut ringspanComm_t,
+    nranks: c_int,
+    commId: ringspanUniqueId,
+    rank: c_int,
+) -> ringspanResult_t {
+    // SAFETY: the header's contract.
+    unsafe { join("ringspanCommInitSubgroup", comm, nranks, &commId, rank, true) }
+}
+
+/// # Safety
+///
+/// `comm` is null or may be written.
+unsafe fn join(
+    call: &'static str,
+    comm: *mut ringspanComm_t,
+    nranks: c_int,
+    id: &ringspanUniqueId,
+    rank: c_int,
+    is_subgroup: bool,
+) -> ringspanResult_t {
     guard(|| {
-        // SAFETY: the header's contract.
+        // SAFETY: the caller's promise.
         let comm = unsafe { place(call, "comm", comm) }?.write(std::ptr::null_mut());
         let size = index("nranks", nranks).map_err(|reason| invalid(call, reason))?;
         let Some(rank) = usize::try_from(rank).ok().filter(|rank| *rank < size) else {
             return Err(invalid(call, format_args!("a group of {size} has no rank {rank}")));
         };
-        let text = commId.internal.iter().take_while(|byte| **byte != 0);
+        let text = id.internal.iter().take_while(|byte| **byte != 0);
         let id: UniqueId = text.map(|byte| char::from(*byte as u8)).collect::<String>().parse()?;
-        let config = Config::from_env_as(rank, size, "")?;
+        let mut config = Config::from_env_as(rank, size, "")?;
+        if is_subgroup {
+            // An aggregation node serves one group at a time, and a switch may have no tree to spare.
+            config.aggregation = match config.aggregation {
+                Aggregation::Auto | Aggregation::Sharp => Aggregation::Auto,
+                _ => Aggregation::Off,
+            };
+        }
         let listener = (rank == 0).then(|| {
             let ours = LISTENING.lock().extract_if(.., |(ours, _)| *ours == id).next();
             let reason = "rank 0 must pass an id that its own process has made, and not yet used";

@@ -82,7 +82,10 @@ typedef struct {
 static void *join(void *argument) {
     invitation_t *invitation = argument;
     group_t *group = invitation->group;
-    if (ringspanCommInitRank(&group->comm, group->size, invitation->id, group->rank)) {
+    /* An aggregation node serves one group at a time. */
+    ringspanResult_t (*init)(ringspanComm_t *, int, ringspanUniqueId, int) =
+        group->mpi == MPI_COMM_WORLD ? ringspanCommInitRank : ringspanCommInitSubgroup;
+    if (init(&group->comm, group->size, invitation->id, group->rank)) {
         say("rank %d cannot join its group: %s", group->rank, ringspanGetLastError());
         return NULL;
     }

@@ -1,4 +1,4 @@
-/* Runs every test, on 2 to 4 ranks. */
+/* Runs every test, on 2 to 4 ranks. With an argument, it only keeps two groups at once. */
 #include "check.h"
 
 static int is_cleaned_up;
@@ -18,10 +18,17 @@ int main(int argc, char **argv) {
     CHECK(size >= 2 && size <= 4 && level == MPI_THREAD_MULTIPLE);
     MPI_Comm_create_keyval(MPI_COMM_NULL_COPY_FN, clean_up, &key, NULL);
     MPI_Comm_set_attr(MPI_COMM_SELF, key, NULL);
-    test_pending_transfers();
-    test_reductions();
-    test_transfers();
-    test_communicators();
+    if (argc > 1) {
+        MPI_Comm copy;
+        MPI_Comm_dup(MPI_COMM_WORLD, &copy);
+        SERVED(MPI_Barrier(MPI_COMM_WORLD));
+        SERVED(MPI_Barrier(copy));
+    } else {
+        test_pending_transfers();
+        test_reductions();
+        test_transfers();
+        test_communicators();
+    }
     MPI_Finalize();
     CHECK(is_cleaned_up);
     return 0;

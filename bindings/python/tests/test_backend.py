@@ -5,11 +5,13 @@ import functools
 import operator
 import os
 import signal
+import subprocess
 import threading
 import time
 import unittest
 import weakref
 from datetime import timedelta
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -193,6 +195,27 @@ class Collectives(unittest.TestCase):
         dist.init_process_group("ringspan", store=store, rank=rank, world_size=4)
         dist.all_reduce(data)
         same(data, 12)
+
+
+class Meeting(unittest.TestCase):
+    def test_the_default_group_alone_joins_an_aggregation_node(self):
+        @in_group(2)
+        def job(self, rank):
+            self.assertIn(
+                "aggregation nodes", dist.group.WORLD._lane._comm.summary()["aggregation"]
+            )
+            dist.all_reduce(data := torch.ones(4))
+            dist.all_reduce(data, group=dist.new_group())
+            same(data, 4)
+
+        # Over TCP each rank counts as a host.
+        with mock.patch.dict(os.environ, RINGSPAN_SECRET="shared", RINGSPAN_TRANSPORT="tcp"):
+            command = [os.environ["LAUNCHER"], "aggregator", "--listen", "127.0.0.1:0"]
+            node = self.enterContext(subprocess.Popen(command, stderr=subprocess.PIPE, text=True))
+            self.addCleanup(node.kill)
+            os.environ["RINGSPAN_AGGREGATION"] = node.stderr.readline().split()[-1]
+            os.environ["RINGSPAN_ALGORITHM"] = "aggregation"
+            job(self)
 
 
 class Messages(unittest.TestCase):

@@ -7,7 +7,7 @@ use std::io::Read;
 use std::net::{Ipv4Addr, SocketAddr, TcpListener};
 use std::str::FromStr;
 
-use ringspan::{Communicator, Config};
+use ringspan::{Aggregation, Communicator, Config};
 use ringspan_proto::control::Interfaces;
 
 use crate::{Error, Result};
@@ -45,14 +45,17 @@ impl UniqueId {
         Ok((UniqueId { addr, secret: u128::from_le_bytes(secret) }, listener))
     }
 
-    /// Joins the group. The id replaces the address and the secret of the settings. Rank 0 passes
-    /// the listener that came with it.
+    /// Joins the group. The id replaces the address of the settings, and their secret unless they
+    /// name aggregation nodes, which know only that one. Rank 0 passes the id's listener.
     ///
     /// # Errors
     ///
     /// As for [`Communicator::new`].
     pub fn join(&self, mut config: Config, listener: Option<TcpListener>) -> Result<Communicator> {
-        (config.addr, config.secret) = (self.addr.to_string(), format!("{:032x}", self.secret));
+        config.addr = self.addr.to_string();
+        if !matches!(config.aggregation, Aggregation::Nodes(_)) {
+            config.secret = format!("{:032x}", self.secret);
+        }
         Ok(match listener {
             Some(listener) => Communicator::with_listener(config, listener)?,
             None => Communicator::new(config)?,

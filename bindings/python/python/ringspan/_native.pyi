@@ -4,7 +4,15 @@ from typing import Any, Literal, Protocol, Self, SupportsIndex, TypeAlias, Typed
 from typing_extensions import Buffer as _Exporter
 from typing_extensions import CapsuleType
 
-__all__ = ["Buffer", "Communicator", "Listener", "Region", "__version__", "timeout_from_env"]
+__all__ = [
+    "Buffer",
+    "Communicator",
+    "Listener",
+    "Region",
+    "__version__",
+    "env_names_nodes",
+    "timeout_from_env",
+]
 __version__: str
 
 class _DLPack(Protocol):
@@ -110,4 +118,5 @@ class Communicator:
     def __enter__(self) -> Self: ...
     def __exit__(self, *exception: object) -> None: ...
 
+def env_names_nodes() -> bool: ...
 def timeout_from_env() -> float: ...

@@ -10,7 +10,7 @@ from collections.abc import Callable
 import torch.distributed as dist
 
 from .._errors import AbortedError, LostError, StartupError
-from .._native import Communicator, Listener
+from .._native import Communicator, Listener, env_names_nodes
 
 # Room for the longest host name, a port and brackets.
 _ADDRESS_BYTES = 272
@@ -82,11 +82,13 @@ class Meeting:
     ) -> Communicator:
         # Anyone who can reach the store can read the token.
         secret = self._token + os.environ.get("RINGSPAN_SECRET", "").strip()
+        # Aggregation nodes know `RINGSPAN_SECRET` alone.
+        uses_nodes = aggregation is None and env_names_nodes()
         return Communicator(
             rank,
             size,
             addr,
-            secret=secret,
+            secret=None if uses_nodes else secret,
             timeout=self.timeout,
             aggregation=aggregation,
             listener=listener,
