@@ -181,6 +181,27 @@ class Collectives(unittest.TestCase):
         dist.barrier()
         self.assertIsNone(alive())
 
+    @in_group(2)
+    def test_callbacks_with_their_own_group_pair_up_on_either_thread(self, rank):
+        def again(done):
+            threads.add(threading.current_thread().name)
+            dist.all_reduce(done.value()[0], group=own)
+
+        own, gate, threads, futures = dist.new_group(), dist.new_group(), set(), []
+        tensors = [torch.ones(1), torch.ones(2)]
+        if rank == 1:
+            dist.barrier(gate)
+        for tensor in tensors:
+            work = dist.all_reduce(tensor, async_op=True)
+            if rank == 1:
+                work.wait()
+            futures.append(work.get_future().then(again))
+        if rank == 0:
+            dist.barrier(gate)
+        torch.futures.wait_all(futures)
+        same(torch.cat(tensors), 4)
+        self.assertEqual(threads, {threading.current_thread().name if rank else "ringspan"})
+
     @in_group(4)
     def test_subgroups_and_a_second_start(self, rank):
         pair, _ = dist.new_subgroups_by_enumeration([[0, 2], [1, 3]])

@@ -55,7 +55,7 @@ class Lane:
             raise RuntimeError(
                 "a signal handler cannot use the group whose call it has interrupted"
             )
-        # A callback's job comes before the queue, on every rank, and the callback may wait for it.
+        # A callback on the lane's thread may wait for its job, which so cannot join the queue.
         if (in_background or self._pending) and threading.get_ident() != self._thread.ident:
             self._enqueue(job, work)
         else:
