@@ -5,6 +5,7 @@ use std::fmt::{Debug, Write};
 use pyo3::exceptions::PyKeyboardInterrupt;
 use pyo3::prelude::*;
 use tracing::field::Field;
+use tracing::level_filters::LevelFilter;
 use tracing::span::{Attributes, Id, Record};
 use tracing::{Event, Level, Metadata, Subscriber};
 
@@ -13,12 +14,18 @@ struct Forward;
 pub(crate) fn install() {
     // This module has its own copy of `tracing`, so only its own earlier import can have set one.
     let _ = tracing::subscriber::set_global_default(Forward);
+    debug_assert_eq!(LevelFilter::current(), LevelFilter::INFO);
 }
 
 impl Subscriber for Forward {
     /// Debug events are left out, since each event waits for the GIL.
     fn enabled(&self, metadata: &Metadata<'_>) -> bool {
         metadata.is_event() && *metadata.level() <= Level::INFO
+    }
+
+    /// Without this, the engine would read the clock for every chunk, in case it is traced.
+    fn max_level_hint(&self) -> Option<LevelFilter> {
+        Some(LevelFilter::INFO)
     }
 
     fn event(&self, event: &Event<'_>) {
