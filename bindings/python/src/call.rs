@@ -20,6 +20,9 @@ pub(crate) struct Arguments<'a, 'py> {
     /// The root, or the peers.
     pub(crate) ranks: &'a [(&'static str, i64)],
     pub(crate) counts: [Option<Vec<i64>>; 2],
+    /// Into how many equal shards the output is cut, if no array has the length of one. The library
+    /// sees only the parts of an element, and would cut between them.
+    pub(crate) shards: Option<usize>,
 }
 
 /// The same in the library's terms. A complex number, say, counts as two of its elements.
@@ -49,6 +52,14 @@ impl Arguments<'_, '_> {
             }
             [input, output] => input.or(output).unwrap_or(Element::BYTE),
         };
+        if let (Some(shards), Some(output)) = (self.shards, &output) {
+            let len = output.bytes.checked_div(element.bytes).unwrap_or(0);
+            if !len.is_multiple_of(shards) {
+                return Err(unusable(format!(
+                    "the {name}'s {len} elements do not divide into {shards} equal shards"
+                )));
+            }
+        }
         let (dtype, op) = match op {
             Some(name) => element.reduction(name).map_err(unusable)?,
             None => (element.carrier(), Op::Sum),

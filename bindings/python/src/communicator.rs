@@ -256,7 +256,9 @@ impl Communicator {
             let reason = "pass both send_counts and recv_counts, or neither";
             return Err(self.refuse("all_to_all", reason.to_owned()));
         }
-        let arguments = Arguments { counts: [send_counts, recv_counts], ..apart(input, output) };
+        let shards = send_counts.is_none().then_some(self.size);
+        let counts = [send_counts, recv_counts];
+        let arguments = Arguments { counts, shards, ..apart(input, output) };
         self.run(input.py(), "all_to_all", arguments, |it| match &it.counts {
             [Some(send_counts), Some(recv_counts)] => Call::AllToAllV { send_counts, recv_counts },
             _ => Call::AllToAll,

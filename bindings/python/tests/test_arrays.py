@@ -182,6 +182,21 @@ class Failures(unittest.TestCase):
         same(ones, 2)
 
     @on_ranks(2)
+    def test_no_shard_ends_inside_an_element(self, comm):
+        for dtype in ["c16", "S6"]:
+            whole = np.zeros(3, dtype)
+            for output in [whole.copy(), whole, whole[:]]:
+                with self.assertRaisesRegex(ringspan.ArgumentError, "3 elements do not divide"):
+                    comm.all_to_all(whole, output)
+        whole = np.zeros(3, "c16")
+        for shard in [np.zeros(1, "c16"), np.zeros(2, "c16"), whole[comm.rank :][:1]]:
+            self.assertRaises(ringspan.ArgumentError, comm.reduce_scatter, whole, shard)
+            self.assertRaises(ringspan.ArgumentError, comm.all_gather, shard, whole)
+            # Each rank names itself as the root, so that both refuse.
+            self.assertRaises(ringspan.ArgumentError, comm.scatter, whole, shard, comm.rank)
+            self.assertRaises(ringspan.ArgumentError, comm.gather, shard, whole, comm.rank)
+
+    @on_ranks(2)
     def test_a_refused_call_never_pairs_with_the_next(self, comm):
         data = np.ones(8)
         if comm.rank == 0:
