@@ -6,6 +6,7 @@ import operator
 import os
 import signal
 import subprocess
+import tempfile
 import threading
 import time
 import unittest
@@ -17,7 +18,7 @@ import torch
 import torch.distributed as dist
 import torch.distributed._functional_collectives as functional
 from groups import in_group, same
-from ranks import die, interrupt_soon
+from ranks import die, interrupt_soon, launch
 from torch.distributed import ReduceOp
 
 import ringspan
@@ -237,6 +238,33 @@ class Meeting(unittest.TestCase):
             os.environ["RINGSPAN_AGGREGATION"] = node.stderr.readline().split()[-1]
             os.environ["RINGSPAN_ALGORITHM"] = "aggregation"
             job(self)
+
+    def test_a_restart_ignores_what_a_dead_rank_has_left_in_the_store(self):
+        path = os.path.join(self.enterContext(tempfile.TemporaryDirectory()), "store")
+
+        def join(rank):
+            store, timeout = dist.FileStore(path), timedelta(seconds=20)
+            dist.init_process_group(
+                "ringspan", store=store, rank=rank, world_size=2, timeout=timeout
+            )
+
+        def first(rank):
+            # Both die once rank 0's address is in the store.
+            def connect(meeting, *_):
+                meeting._fetch("root", 0)
+                die()
+
+            with mock.patch("ringspan.torch._meeting.Meeting._connect", connect):
+                join(rank)
+
+        def second(rank):
+            time.sleep(0 if rank else 0.2)
+            join(rank)
+            dist.barrier()
+            dist.destroy_process_group()
+
+        launch(2, first, killed=[0, 1])
+        launch(2, second)
 
 
 class Messages(unittest.TestCase):

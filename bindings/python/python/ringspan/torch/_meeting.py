@@ -1,11 +1,12 @@
 """Ranks find each other through PyTorch's store."""
 
+import contextlib
 import os
 import secrets
 import socket
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import torch.distributed as dist
 
@@ -30,20 +31,50 @@ class Meeting:
 
     def join_group(self, is_world: bool) -> Communicator:
         """Returns when all ranks have come."""
-        listener = None
-        if self._rank == 0:
-            listener = Listener(self._host)
-            self._store.set("root", f"{listener.addr} {secrets.token_hex(16)}")
-        addr, self._token = self._fetch("root", 0, lambda: None).split()
         # An aggregation node serves one group at a time.
-        comm = self._connect(self._rank, self._size, addr, listener, None if is_world else "off")
+        aggregation = None if is_world else "off"
         if self._rank == 0:
-            # A later group may have the same name. No rank leaves the next call before this is done.
-            self._store.delete_key("root")
+            listener, self._token = Listener(self._host), secrets.token_hex(16)
+            with self._inviting(listener.addr):
+                comm = self._connect(0, self._size, listener.addr, listener, aggregation)
+        else:
+            addr, self._token = self._invitation()
+            comm = self._connect(self._rank, self._size, addr, None, aggregation)
         # Nobody answers at a door, but the kernel shows whether its process still runs.
         self._door = Listener(self._host)
         comm.all_gather(self._door.addr.encode().ljust(_ADDRESS_BYTES), self._doors)
         return comm
+
+    # The store outlives a job that torchrun restarts, and may hold a dead rank 0's invitation. So each
+    # rank draws a ticket, and takes only an invitation that was written after that. The count of
+    # restarts would not do: each node has its own, which leaves out those that other nodes caused.
+
+    @contextlib.contextmanager
+    def _inviting(self, addr: str) -> Iterator[None]:
+        """Keeps the invitation as new as the last ticket, while this thread waits for the ranks."""
+        is_over = threading.Event()
+
+        def renew() -> None:
+            start, answered = time.monotonic(), 0
+            while not is_over.wait(_pause(time.monotonic() - start)):
+                if (tickets := self._store.add("tickets", 0)) != answered:
+                    self._store.set("root", f"{tickets} {addr} {self._token}")
+                    answered = tickets
+
+        thread = threading.Thread(target=renew, name="ringspan", daemon=True)
+        thread.start()
+        try:
+            yield
+        finally:
+            is_over.set()
+            thread.join()
+
+    def _invitation(self) -> list[str]:
+        """Rank 0's address and token."""
+        ticket = self._store.add("tickets", 1)
+        return self._fetch("root", 0, accept=lambda text: int(text.split()[0]) >= ticket).split()[
+            1:
+        ]
 
     def join_pair(self, peer: int, is_sender: bool, aborted: threading.Event) -> Communicator:
         """Makes a communicator whose rank 0 sends to its rank 1, once the peer asks for it too."""
@@ -94,17 +125,23 @@ class Meeting:
             listener=listener,
         )
 
-    def _fetch(self, key: str, owner: int, check: Callable[[], None]) -> str:
+    def _fetch(
+        self,
+        key: str,
+        owner: int,
+        check: Callable[[], None] = lambda: None,
+        accept: Callable[[str], bool] = lambda _: True,
+    ) -> str:
         """Polls, since a blocking `get` would be deaf to Ctrl-C and hold up the store's other users."""
         start = time.monotonic()
-        while not self._store.check([key]):
+        while not (self._store.check([key]) and accept(text := self._store.get(key).decode())):
             check()
             waited = time.monotonic() - start
             if waited > self.timeout:
                 reason = f"timed out after {self.timeout:g} s; rank {owner} never came"
                 raise StartupError(f"start-up: {reason}", [owner])
-            time.sleep(min(0.001 + waited / 10, 0.2))
-        return self._store.get(key).decode()
+            time.sleep(_pause(waited))
+        return text
 
     def _has_exited(self, peer: int) -> bool:
         door = self._doors[peer * _ADDRESS_BYTES :][:_ADDRESS_BYTES].decode().strip()
@@ -114,6 +151,11 @@ class Meeting:
         except OSError as error:
             return isinstance(error, ConnectionRefusedError)
         return False
+
+
+def _pause(waited: float) -> float:
+    """The seconds between two looks at the store."""
+    return min(0.001 + waited / 10, 0.2)
 
 
 def _anchor(store: dist.Store) -> str:
