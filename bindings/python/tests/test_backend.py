@@ -118,6 +118,14 @@ class Collectives(unittest.TestCase):
         same(own, inputs[rank])
 
     @in_group(2)
+    def test_only_some_ranks_pass_split_sizes(self, rank):
+        for rows, expected in [([1, 1], [1, 11]), ([1, 2], [1, 11, 12])]:
+            own = 10.0 * rank + torch.arange(sum(rows) if rank else 2)
+            splits = [rows, rows] if rank else []
+            dist.all_to_all_single(data := torch.empty_like(own), own, *splits)
+            same(data, expected if rank else [0, 10])
+
+    @in_group(2)
     def test_unusual_tensors(self, rank):
         data = torch.nn.Parameter(torch.ones(2, 3).t())
         dist.all_reduce(data)

@@ -182,8 +182,8 @@ def all_to_all_single(
 ) -> None:
     sent, received = _split(tensor, send_rows, comm.size), _split(output, recv_rows, comm.size)
     whole = landing(output)
-    lengths = (sent, received) if recv_rows or send_rows else (None, None)
-    comm.all_to_all(export(dense(tensor)), export(whole), *lengths)
+    # Even shards go with counts too, since another rank's may be uneven.
+    comm.all_to_all(export(dense(tensor)), export(whole), sent, received)
     store(output, whole)
 
 
