@@ -211,6 +211,35 @@ class Collectives(unittest.TestCase):
         same(torch.cat(tensors), 4)
         self.assertEqual(threads, {threading.current_thread().name if rank else "ringspan"})
 
+    @in_group(2)
+    def test_a_queued_call_keeps_the_lists_and_options_that_it_was_given(self, rank):
+        world, gate, works = dist.group.WORLD, dist.new_group(), []
+        if rank == 1:
+            dist.barrier(gate)
+        dist.barrier(async_op=True)
+        data = torch.full((7, 1), rank + 1.0)
+        whole = [list(torch.zeros(2, 1))] if rank == 0 else []
+        calls = [
+            (dist.AllreduceOptions, world.allreduce),
+            (dist.ReduceOptions, world.reduce),
+            (dist.ReduceScatterOptions, lambda *a: world.reduce_scatter(a[0], [[one, one]], a[1])),
+            (dist.BroadcastOptions, world.broadcast),
+            (dist.GatherOptions, functools.partial(world.gather, whole)),
+            (dist.ScatterOptions, lambda tensors, opts: world.scatter(tensors, whole, opts)),
+            (dict, lambda tensors, _: (world.recv if rank else world.send)(tensors, 1 - rank, 0)),
+        ]
+        one = torch.ones(1)
+        for row, (kind, call) in zip(data, calls, strict=True):
+            works.append(call(tensors := [row], opts := kind()))
+            tensors.clear()
+            if hasattr(opts, "reduceOp"):
+                opts.reduceOp = ReduceOp.MIN
+        if rank == 0:
+            dist.barrier(gate)
+        for work in works:
+            work.wait()
+        same(data[:, 0], [3, 2, 2, 1, 2, 2, 1] if rank else [3, 3, 2, 1, 1, 1, 1])
+
     @in_group(4)
     def test_subgroups_and_a_second_start(self, rank):
         pair, _ = dist.new_subgroups_by_enumeration([[0, 2], [1, 3]])

@@ -23,8 +23,9 @@ Tensors = Sequence[Tensor]
 _SUM = dist.ReduceOp(dist.ReduceOp.SUM)
 
 
-def _op(opts: Any) -> dist.ReduceOp:
-    return _SUM if opts is None else opts.reduceOp
+def _op(opts: Any) -> _jobs.Reduction:
+    """A copy, since `reduceOp` is a view into the options. It is also the fastest way to read one."""
+    return (_SUM if opts is None else opts.reduceOp).__getstate__()
 
 
 def _root(opts: Any) -> int:
@@ -50,6 +51,8 @@ class ProcessGroup(dist.ProcessGroup):
 
     Collectives run in the order of their calls. Each direction between two ranks gets a lane of its
     own at its first message, so that no send or receive holds up another peer's or a collective.
+
+    A job may run after its caller has reused the lists and the options, so it gets copies of them.
     """
 
     def __init__(
@@ -103,12 +106,11 @@ class ProcessGroup(dist.ProcessGroup):
         return (lane or self._lane).submit(run, work, getattr(opts, "asyncOp", True))
 
     def allreduce(self, tensors: Tensors | Tensor, opts: Any = None, op: Any = None) -> Work:
-        if isinstance(tensors, Tensor):
-            tensors = [tensors]
+        tensors = [tensors] if isinstance(tensors, Tensor) else list(tensors)
         if not hasattr(opts, "asyncOp"):
             op, opts = op if opts is None else opts, dist.AllreduceOptions()
             opts.reduceOp = _SUM if op is None else op
-        op = opts.reduceOp
+        op = _op(opts)
 
         def job(comm: Communicator) -> None:
             _jobs.all_reduce(comm, only(tensors), op)
@@ -125,7 +127,7 @@ class ProcessGroup(dist.ProcessGroup):
         return self._start("all_reduce", job, Work(tensors), tensors, opts)
 
     def reduce(self, tensors: Tensors, opts: Any = None) -> Work:
-        op, root = _op(opts), _root(opts)
+        tensors, op, root = list(tensors), _op(opts), _root(opts)
 
         def job(comm: Communicator) -> None:
             _jobs.reduce(comm, only(tensors), op, root)
@@ -133,8 +135,7 @@ class ProcessGroup(dist.ProcessGroup):
         return self._start("reduce", job, Work(tensors), tensors, opts)
 
     def broadcast(self, tensors: Tensors | Tensor, opts: Any = None, root: int = 0) -> Work:
-        if isinstance(tensors, Tensor):
-            tensors = [tensors]
+        tensors = [tensors] if isinstance(tensors, Tensor) else list(tensors)
         if opts is not None:
             root = getattr(opts, "rootRank", opts)
 
@@ -181,7 +182,7 @@ class ProcessGroup(dist.ProcessGroup):
     reduce_scatter_single = _reduce_scatter_base
 
     def gather(self, outputs: Sequence[Tensors], inputs: Tensors, opts: Any = None) -> Work:
-        shards, root = _flatten(outputs), _root(opts)
+        inputs, shards, root = list(inputs), _flatten(outputs), _root(opts)
 
         def job(comm: Communicator) -> None:
             _jobs.gather(comm, shards, only(inputs), root)
@@ -189,7 +190,7 @@ class ProcessGroup(dist.ProcessGroup):
         return self._start("gather", job, Work(shards), inputs, opts)
 
     def scatter(self, outputs: Tensors, inputs: Sequence[Tensors], opts: Any = None) -> Work:
-        shards, root = _flatten(inputs), _root(opts)
+        outputs, shards, root = list(outputs), _flatten(inputs), _root(opts)
 
         def job(comm: Communicator) -> None:
             _jobs.scatter(comm, only(outputs), shards, root)
@@ -216,12 +217,15 @@ class ProcessGroup(dist.ProcessGroup):
         return self._start("barrier", Communicator.barrier, Work([]), [], opts)
 
     def send(self, tensors: Tensors, peer: int, tag: int) -> Work:
+        tensors = list(tensors)
+
         def job(pair: Communicator) -> None:
             _jobs.send(pair, only(tensors), tag)
 
         return self._start("send", job, Work(tensors), tensors, None, self._pair(peer, True))
 
     def recv(self, tensors: Tensors, peer: int, tag: int) -> Work:
+        tensors = list(tensors)
         lane, early = self._pair(peer, False), self._early.setdefault(peer, {})
 
         def job(pair: Communicator) -> None:

@@ -4,7 +4,7 @@ import math
 import struct
 from collections import deque
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -42,14 +42,16 @@ _OPS: "dict[int, _Op]" = {
 # What goes before a message: its tag, its length and the name of its type.
 _ENVELOPE = struct.Struct("<qQ32s")
 
+Reduction = tuple[int, Any]
+"""The state of a `ReduceOp`: its kind, and the factor of `PREMUL_SUM` or else `None`."""
+
 Early = dict[int, deque[Tensor]]
 """A peer's messages that came before a receive with their tag."""
 
 
-def _operand(tensor: Tensor, op: ReduceOp) -> "tuple[Tensor, _Op]":
+def _operand(tensor: Tensor, op: Reduction) -> "tuple[Tensor, _Op]":
     """What a rank brings to a reduction, and the operator."""
-    # Its fields are several times slower to read than its pickled state.
-    kind, factor = op.__getstate__()
+    kind, factor = op
     if factor is None:
         return tensor, _OPS[int(kind)]
     if not (tensor.is_floating_point() or tensor.is_complex()):
@@ -66,7 +68,7 @@ def _check_even(lengths: list[int], shard: Tensor) -> None:
         refuse(f"the list's tensors have {lengths} elements, but each must have {shard.numel()}")
 
 
-def all_reduce(comm: Communicator, tensor: Tensor, op: ReduceOp) -> None:
+def all_reduce(comm: Communicator, tensor: Tensor, op: Reduction) -> None:
     data, name = _operand(tensor, op)
     if data.is_sparse and name == "sum":
         return _sum_sparse(comm, tensor, data.detach().coalesce())
@@ -96,7 +98,7 @@ def _sum_sparse(comm: Communicator, tensor: Tensor, own: Tensor) -> None:
     tensor.data = total.coalesce()
 
 
-def reduce(comm: Communicator, tensor: Tensor, op: ReduceOp, root: int) -> None:
+def reduce(comm: Communicator, tensor: Tensor, op: Reduction, root: int) -> None:
     data, name = _operand(tensor, op)
     data = in_place(data) if comm.rank == root else dense(data)
     comm.reduce(export(data), None, name, root)
@@ -128,7 +130,7 @@ def reduce_scatter_single(
     comm: Communicator,
     output: Tensor,
     whole: Tensor,
-    op: ReduceOp,
+    op: Reduction,
     lengths: list[int] | None = None,
 ) -> None:
     whole, name = _operand(whole, op)
@@ -138,7 +140,7 @@ def reduce_scatter_single(
 
 
 def reduce_scatter(
-    comm: Communicator, output: Tensor, inputs: Sequence[Tensor], op: ReduceOp
+    comm: Communicator, output: Tensor, inputs: Sequence[Tensor], op: Reduction
 ) -> None:
     lengths = _uneven(counts(inputs, comm.size, output))
     reduce_scatter_single(comm, output, pack(inputs), op, lengths)
