@@ -364,6 +364,14 @@ class Failures(unittest.TestCase):
         dist.all_reduce(ones)
         same(ones, 2)
 
+    @in_group(1)
+    def test_forms_that_need_a_backend_in_cpp_raise(self, rank):
+        ones, name = torch.ones(4), dist.group.WORLD.group_name
+        with self.assertRaisesRegex(RuntimeError, "(?i)backend"):
+            torch.ops._c10d_functional.all_gather_into_tensor_out(ones, 1, name, out=ones.clone())
+        with self.assertRaisesRegex(RuntimeError, "(?i)backend"):
+            dist._coalescing_manager(device=ones.device).__enter__()
+
     @in_group(3)
     def test_errors_name_ranks_by_their_numbers_in_the_job(self, rank):
         group = dist.new_group([1, 2])
