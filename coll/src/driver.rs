@@ -42,8 +42,8 @@ pub(crate) struct Driver {
     pub(crate) abort: AbortHandle,
     /// The longest sleep between two calls of the hook, whose own work rings no bell of ours.
     pub(crate) idle_hook: Option<(Duration, Box<dyn FnMut() + Send>)>,
-    /// Nanoseconds spent waiting for each rank.
-    pub(crate) waits: Vec<u64>,
+    /// For each rank, the nanoseconds spent waiting for it, and the time up to which they are counted.
+    pub(crate) waits: Vec<[u64; 2]>,
     origin: Instant,
     spins: u32,
     generation: Generation,
@@ -77,7 +77,7 @@ impl Driver {
         // With more ranks on this host than it has cores, spinning would keep one from running.
         let crowded = usize::try_from(cores).is_ok_and(|cores| neighbours > cores);
         Driver {
-            waits: vec![0; roster.cards.len()],
+            waits: vec![[0; 2]; roster.cards.len()],
             rank: ManuallyDrop::new(rank),
             abort: AbortHandle::new(service.as_ref().map(Service::doorbell)),
             service,
@@ -200,13 +200,11 @@ impl Driver {
     #[inline(never)]
     fn count_wait(&mut self, counted: &mut Duration) {
         let now = self.origin.elapsed();
-        let nanos = u64::try_from((now - std::mem::replace(counted, now)).as_nanos()).unwrap_or(0);
-        let peers = || self.rank.engine.awaited().map(|(peer, _)| peer);
-        for (nth, peer) in peers().enumerate() {
-            if let Some(total) = self.waits.get_mut(peer as usize)
-                && !peers().take(nth).any(|earlier| earlier == peer)
-            {
-                *total = total.saturating_add(nanos);
+        let [from, to] = [std::mem::replace(counted, now), now]
+            .map(|time| u64::try_from(time.as_nanos()).unwrap_or(u64::MAX));
+        for (peer, _) in self.rank.engine.awaited() {
+            if let Some([total, until]) = self.waits.get_mut(peer as usize) {
+                *total += to - from.max(std::mem::replace(until, to));
             }
         }
     }
