@@ -47,6 +47,8 @@ enum Side {
         retry_at: Option<Duration>,
         backoff: Duration,
         last_error: String,
+        /// Rank 0's name has had an address, so a failure to find one is a passing one.
+        has_resolved: bool,
         parent: Option<ConnectionId>,
         impatient: bool,
     },
@@ -100,6 +102,7 @@ impl Control {
                 retry_at: Some(Duration::ZERO),
                 backoff: FIRST_RETRY,
                 last_error: "it has not answered".to_owned(),
+                has_resolved: false,
                 parent: None,
                 impatient: false,
             }
@@ -310,15 +313,17 @@ impl Control {
     /// Rank 0 may not be up yet, or may still be ending an earlier group at the same address.
     pub(super) fn joining_closed(&mut self, error: Option<&io::Error>) {
         let now = self.now;
-        let Some(Side::Joiner { retry_at, backoff, last_error, parent: None, .. }) = self.side()
+        let Some(Side::Joiner {
+            retry_at, backoff, last_error, has_resolved, parent: None, ..
+        }) = self.side()
         else {
             return;
         };
         *last_error = error.map_or("it closed the connection".to_owned(), io::Error::to_string);
         *retry_at = Some(now + *backoff);
         *backoff = LAST_RETRY.min(*backoff + *backoff / 2);
-        if error.is_some_and(|error| error.kind() == io::ErrorKind::NotFound) && now > RESOLVE_TIME
-        {
+        *has_resolved |= error.is_none_or(|error| error.kind() != io::ErrorKind::NotFound);
+        if !*has_resolved && now > RESOLVE_TIME {
             let reason = std::mem::take(last_error);
             self.fail_startup(reason);
         }
