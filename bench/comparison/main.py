@@ -19,7 +19,8 @@ def compare(argv: Sequence[str]) -> int:
     if options.in_guest:
         if device is None:
             raise Failure("the guest has no active RDMA device")
-        print(measure(options, programs, device).encode())
+        # The guest has a terminal, on which a progress line may have been left unfinished.
+        print(f"\n{measure(options, programs, device).encode()}")
         return 0
 
     for path in filter(None, (options.json, options.plot)):
