@@ -47,9 +47,11 @@ fn a_terminal_shows_progress_and_ctrl_c_keeps_the_rows() {
         let terminal = nix::pty::openpty(None, None).unwrap();
         let mut job = Job::start_with(RINGSPAN, &words(sweep), |command| {
             command.stderr(terminal.slave).env("TERM", "xterm");
-            // SAFETY: both calls may be made after a fork, and this `ioctl` takes no pointer.
+            // SAFETY: these calls may be made after a fork, and this `ioctl` takes no pointer.
             unsafe {
                 command.pre_exec(|| {
+                    // A test runner in the background has it ignored.
+                    libc::signal(libc::SIGINT, libc::SIG_DFL);
                     nix::unistd::setsid()?;
                     Ok(Errno::result(libc::ioctl(2, libc::TIOCSCTTY, 0)).map(drop)?)
                 })
