@@ -68,7 +68,7 @@ impl Device {
     ///
     /// # Errors
     ///
-    /// [`Error::Invalid`] unless the range lies in one allocation of this device.
+    /// [`crate::Error::Invalid`] unless the range lies in one allocation of this device.
     pub fn export(&self, address: u64, bytes: u64, routes: Routes) -> Result<Export> {
         let allocation = self.holder("export", address, bytes)?;
         let can = self.capabilities();
