@@ -418,12 +418,14 @@ class Failures(unittest.TestCase):
 
     @in_group(2)
     def test_ctrl_c_and_abort(self, rank):
-        side = dist.new_group()
+        side, gloo = dist.new_group(), dist.new_group(backend="gloo")
         if rank == 0:
             interrupt_soon()
             self.assertRaises(KeyboardInterrupt, dist.barrier)
         dist.barrier(side)
         with self.assertRaisesRegex(ringspan.AbortedError, "rank 0"):
+            # Rank 0 did enter the first of these, so that one may succeed.
+            dist.barrier()
             dist.barrier()
         if rank == 0:
             works = [dist.barrier(side, async_op=True), dist.irecv(torch.ones(1), 1, side)]
@@ -432,8 +434,7 @@ class Failures(unittest.TestCase):
             side.abort()
             for work in works:
                 self.assertRaises(ringspan.AbortedError, work.wait)
-        else:
-            time.sleep(1)
+        dist.barrier(gloo)
 
     @in_group(2)
     def test_a_signal_handler_may_destroy_the_group_that_it_interrupts(self, rank):
@@ -450,7 +451,9 @@ class Failures(unittest.TestCase):
             self.assertRaises(ringspan.AbortedError, message.wait)
         dist.barrier()
         if rank == 1:
-            self.assertRaisesRegex(ringspan.AbortedError, "rank 0", dist.barrier, group)
+            with self.assertRaisesRegex(ringspan.AbortedError, "rank 0"):
+                dist.barrier(group)
+                dist.barrier(group)
 
     @in_group(2)
     def test_a_timeout_names_the_rank(self, rank):
