@@ -2,9 +2,10 @@
 
 use std::ops::Range;
 use std::os::fd::AsFd;
+use std::ptr::null_mut;
 
 use anyhow::{Context, Result, bail};
-use ringspan_gdr::{DeviceMemory, Export, PinnedMemory, Queue, Routes, Scope};
+use ringspan_gdr::{DeviceMemory, Export, Routes, Scope};
 use ringspan_verbs::{Access, MemoryRegion, ProtectionDomain};
 
 /// A prime, so that bytes which land a power of two away from their place are wrong.
@@ -31,8 +32,6 @@ pub(crate) struct Memory {
 struct Gpu {
     device: ringspan_gdr::Device,
     route: &'static str,
-    queue: Queue,
-    staging: PinnedMemory,
     _memory: DeviceMemory,
 }
 
@@ -71,8 +70,7 @@ impl Memory {
             }
             Export::PeerMemory { reason } | Export::Unavailable { reason } => bail!(reason),
         };
-        let (queue, staging) = (device.queue()?, device.alloc_pinned(PIECE_BYTES as u64)?);
-        let gpu = Some(Gpu { device: device.clone(), route, queue, staging, _memory: memory });
+        let gpu = Some(Gpu { device: device.clone(), route, _memory: memory });
         Ok(Memory { region, gpu, half })
     }
 
@@ -126,17 +124,13 @@ impl Memory {
 
     pub(super) fn store(&mut self, offset: usize, piece: &[u8]) -> Result<()> {
         assert!(piece.len() <= PIECE_BYTES && offset + piece.len() <= self.region.len());
-        // SAFETY: the range lies in the region and fits the staging buffer, which only this queue
-        // uses, and has finished with. No message is under way.
+        // SAFETY: the range lies in the region, no message is under way, and the stream is the default.
         unsafe {
-            let Some(gpu) = &mut self.gpu else {
+            let Some(gpu) = &self.gpu else {
                 self.region.as_ptr().add(offset).copy_from(piece.as_ptr(), piece.len());
                 return Ok(());
             };
-            gpu.staging.as_ptr().copy_from(piece.as_ptr(), piece.len());
-            let to = self.region.addr() + offset as u64;
-            let ticket = gpu.queue.copy(to, gpu.staging.address(), piece.len() as u64)?;
-            Ok(gpu.queue.wait(ticket)?)
+            Ok(gpu.device.write(self.region.addr() + offset as u64, piece, null_mut())?)
         }
     }
 
@@ -144,15 +138,14 @@ impl Memory {
         assert!(bytes <= PIECE_BYTES && offset + bytes <= self.region.len());
         // SAFETY: as in `store`.
         unsafe {
-            let Some(gpu) = &mut self.gpu else {
+            let Some(gpu) = &self.gpu else {
                 let start = self.region.as_ptr().add(offset);
                 return Ok(std::slice::from_raw_parts(start, bytes).to_vec());
             };
             gpu.device.flush(Scope::Owner)?;
-            let from = self.region.addr() + offset as u64;
-            let ticket = gpu.queue.copy(gpu.staging.address(), from, bytes as u64)?;
-            gpu.queue.wait(ticket)?;
-            Ok(std::slice::from_raw_parts(gpu.staging.as_ptr(), bytes).to_vec())
+            let mut piece = vec![0; bytes];
+            gpu.device.read(self.region.addr() + offset as u64, &mut piece, null_mut())?;
+            Ok(piece)
         }
     }
 }
