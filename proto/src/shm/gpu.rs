@@ -4,10 +4,9 @@
 //! sender's. So each message starts with a cell that asks, and the answer is a flag in the ring.
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
 
 use super::ShmLink;
-use super::ring::{CANNOT, NO, YES};
+use super::ring::Answer;
 use crate::error::violation;
 use crate::limits::to_usize;
 use crate::link::check_chunk;
@@ -68,11 +67,11 @@ impl ShmLink {
             self.unmapped = Some(why);
         }
         let answer = match tenant.import() {
-            _ if !transfer.memory.on_gpu => NO,
-            Some(_) => YES,
-            None => CANNOT,
+            _ if !transfer.memory.on_gpu => Answer::No,
+            Some(_) => Answer::Yes,
+            None => Answer::Cannot,
         };
-        inbound.ring.flags().answer.store(answer, Ordering::Release);
+        inbound.ring.reply(answer);
         (inbound.leased, connection.starved) = (false, true);
         self.release(index)
     }

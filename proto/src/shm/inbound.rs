@@ -3,7 +3,6 @@
 use std::collections::VecDeque;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
-use std::sync::atomic::{Ordering, fence};
 
 use super::ring::{Content, Ring};
 use crate::error::violation;
@@ -40,9 +39,7 @@ impl Inbound {
         let mut word = 0u32;
         // SAFETY: the destination is the four bytes of `word`.
         match unsafe { inbound.pull((&raw mut word).cast(), addr, 4) } {
-            Ok(()) if word == FIRST_COUNT => {
-                inbound.ring.flags().can_pull.store(1, Ordering::Relaxed)
-            }
+            Ok(()) if word == FIRST_COUNT => inbound.ring.allow_pulls(),
             _ => tracing::debug!("no cross-process copies from pid {pid}"),
         }
         Ok(inbound)
@@ -116,7 +113,7 @@ impl Inbound {
         }
         self.turn = self.turn.wrapping_add(1);
         if self.held.is_empty() {
-            self.ring.consumed().store(self.turn, Ordering::Release);
+            self.ring.consume_until(self.turn);
         }
         Ok(())
     }
@@ -133,17 +130,16 @@ impl Inbound {
     pub(super) fn give_back(&mut self) -> Result<()> {
         self.check_lease()?;
         self.held.pop_front();
-        self.ring.consumed().store(*self.held.front().unwrap_or(&self.turn), Ordering::Release);
+        self.ring.consume_until(*self.held.front().unwrap_or(&self.turn));
         Ok(())
     }
 
     /// What was read under a lease is good only if the lease still stands afterwards.
     #[inline]
     fn check_lease(&self) -> Result<()> {
-        fence(Ordering::Acquire);
-        match self.ring.flags().revoked.load(Ordering::Relaxed) {
-            0 => Ok(()),
-            _ => Err(Error::Link("the peer failed while its memory was being read".into())),
+        match self.ring.is_revoked() {
+            false => Ok(()),
+            true => Err(Error::Link("the peer failed while its memory was being read".into())),
         }
     }
 }

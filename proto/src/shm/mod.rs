@@ -16,18 +16,18 @@ mod mailbox;
 mod outbound;
 mod ring;
 mod stores;
+mod sync;
 
 use std::collections::BTreeMap;
 use std::os::fd::BorrowedFd;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU32, Ordering, fence};
 use std::time::Duration;
 
 use inbound::{Inbound, Share};
 pub use mailbox::Mailbox;
 use mailbox::{Delivery, LEASE, Letter, RING, SHARE};
 use outbound::{Outbound, Post};
-use ring::Content;
+use ring::{Content, End, Ring};
 
 use crate::error::{During, violation};
 use crate::limits::shm::LEND_BYTES;
@@ -277,15 +277,12 @@ impl ShmLink {
         if self.moved.is_empty() {
             return;
         }
-        fence(Ordering::SeqCst);
-        let sleeps = |flag: &AtomicU32| {
-            flag.load(Ordering::Relaxed) != 0 && flag.swap(0, Ordering::Relaxed) != 0
-        };
+        Ring::before_waking();
         while let Some(index) = self.moved.pop() {
             let Connection { mailbox, outbound, inbound, moved, .. } = &mut self.connections[index];
             *moved = false;
-            if outbound.as_ref().is_some_and(|end| sleeps(&end.ring.flags().receiver_sleeps))
-                | inbound.as_ref().is_some_and(|end| sleeps(&end.ring.flags().sender_sleeps))
+            if outbound.as_ref().is_some_and(|end| end.ring.take_sleeper(End::Receiver))
+                | inbound.as_ref().is_some_and(|end| end.ring.take_sleeper(End::Sender))
             {
                 self.mailbox.wake(*mailbox);
             }
@@ -321,8 +318,8 @@ impl ShmLink {
     pub(crate) fn arm(&mut self) -> Result<()> {
         self.collect()?;
         (self.mailbox.disturbed, self.congested) = (false, false);
-        self.set_sleeping(1);
-        fence(Ordering::SeqCst);
+        self.set_sleeping(true);
+        Ring::before_sleeping();
         Ok(())
     }
 
@@ -336,16 +333,16 @@ impl ShmLink {
     }
 
     pub(crate) fn disarm(&mut self) {
-        self.set_sleeping(0);
+        self.set_sleeping(false);
     }
 
-    fn set_sleeping(&self, value: u32) {
+    fn set_sleeping(&self, sleeps: bool) {
         for connection in &self.connections {
             if let Some(end) = connection.outbound.as_ref().filter(|end| end.may_wait()) {
-                end.ring.flags().sender_sleeps.store(value, Ordering::Relaxed);
+                end.ring.set_sleeping(End::Sender, sleeps);
             }
             if let Some(end) = connection.inbound.as_ref().filter(|_| connection.starved) {
-                end.ring.flags().receiver_sleeps.store(value, Ordering::Relaxed);
+                end.ring.set_sleeping(End::Receiver, sleeps);
             }
         }
     }
@@ -357,8 +354,7 @@ impl ShmLink {
     /// Revokes every lease, before the caller gets its buffers back.
     pub(crate) fn abort(&mut self) {
         for end in self.connections.iter().filter_map(|connection| connection.outbound.as_ref()) {
-            end.ring.flags().revoked.store(1, Ordering::Relaxed);
+            end.ring.revoke();
         }
-        fence(Ordering::SeqCst);
     }
 }

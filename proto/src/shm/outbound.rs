@@ -2,10 +2,9 @@
 
 use std::collections::VecDeque;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::sync::atomic::Ordering;
 
 use super::mailbox::{LEASE, RING, SHARE};
-use super::ring::{CANNOT, Content, Ring, YES};
+use super::ring::{Answer, Content, Ring};
 use super::stores::Stores;
 use crate::error::During;
 use crate::limits::shm::{CELLS, LEND_BYTES, PULL_BYTES, SHARES, SLOT_BYTES};
@@ -56,7 +55,7 @@ impl Outbound {
     #[inline]
     pub(super) fn introduce(&mut self, post: &mut impl Post) -> Result<bool> {
         if let Some(file) = &self.file {
-            let addr = std::ptr::from_ref(self.ring.consumed()).addr() as u64;
+            let addr = self.ring.start().addr() as u64;
             if !post(RING, [addr, 0], file.as_fd())? {
                 return Ok(false);
             }
@@ -72,10 +71,10 @@ impl Outbound {
         mut post: impl Post,
     ) -> Result<Option<bool>> {
         if self.is_asking {
-            let answer = self.ring.flags().answer.load(Ordering::Acquire);
-            self.is_asking = answer == 0;
-            self.is_unreachable |= answer == CANNOT;
-            return Ok((answer != 0).then_some(answer == YES));
+            let answer = self.ring.answer();
+            self.is_asking = answer.is_none();
+            self.is_unreachable |= answer == Some(Answer::Cannot);
+            return Ok(answer.map(|answer| answer == Answer::Yes));
         }
         let region = transfer.memory.region.as_deref().filter(|_| transfer.memory.is_shared());
         let Some((region, owner)) = region.and_then(|it| Some((it.id(), it.gpu()?))) else {
@@ -87,8 +86,7 @@ impl Outbound {
                 post(LEASE, [region, forget], owner.lease().during("lend GPU memory")?.as_fd())
             })?
         {
-            self.ring.flags().answer.store(0, Ordering::Relaxed);
-            self.ring.publish(self.turn, transfer.tag, 0, Content::Gpu { region, offset: 0 });
+            self.ring.ask(self.turn, transfer.tag, region);
             (self.turn, self.is_asking) = (self.turn.wrapping_add(1), true);
         }
         Ok(None)
@@ -120,7 +118,7 @@ impl Outbound {
         let pulled = region.is_some()
             && transfer.bytes >= PULL_BYTES
             && !transfer.consumed
-            && self.ring.flags().can_pull.load(Ordering::Relaxed) != 0;
+            && self.ring.can_pull();
         let on_gpu = region.filter(|_| transfer.memory.on_gpu);
         let chunk = match on_gpu {
             Some(_) => gpu::LEND_BYTES,
@@ -191,7 +189,7 @@ impl Outbound {
     #[inline]
     fn has_room(&mut self) -> bool {
         if self.turn.wrapping_sub(self.consumed) >= CELLS {
-            self.consumed = self.ring.consumed().load(Ordering::Acquire);
+            self.consumed = self.ring.consumed();
         }
         self.turn.wrapping_sub(self.consumed) < CELLS
     }
@@ -216,7 +214,7 @@ impl Outbound {
     #[inline]
     pub(super) fn released(&mut self) -> u64 {
         if !self.loans.is_empty() {
-            self.consumed = self.ring.consumed().load(Ordering::Acquire);
+            self.consumed = self.ring.consumed();
         }
         self.loans.settle(|until| reached(self.consumed, until))
     }

@@ -7,10 +7,12 @@
 //!
 //! The sender fills a cell and then stores its turn, so flag, header and a tiny payload cross
 //! between cores as one cache line. A body holds such a payload, or says where lent memory is.
+//!
+//! Every atomic access and fence of the link is in this file, where `tests/loom` checks it.
 
 use std::os::fd::OwnedFd;
-use std::sync::atomic::{AtomicU32, Ordering};
 
+use super::sync::{AtomicU32, Ordering, Plain, fence};
 use crate::error::{During, violation};
 use crate::limits::shm::{CELLS, LEND_BYTES, SLOT_BYTES};
 use crate::limits::{gpu, to_usize};
@@ -18,6 +20,7 @@ use crate::memory::Mapping;
 use crate::{Result, Tag};
 
 const BODY_BYTES: u64 = 32;
+const FLAGS: usize = 128;
 const FIRST_CELL: usize = 256;
 const STRIDE: usize = 64 + to_usize(SLOT_BYTES);
 const SEGMENT_BYTES: usize = FIRST_CELL + CELLS as usize * STRIDE;
@@ -36,31 +39,42 @@ pub(super) enum Content {
     Gpu { region: u64, offset: u64 },
 }
 
+/// The receiver's reply to a question about GPU memory.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) enum Answer {
+    Yes = 1,
+    /// The receiver's call is on the host.
+    No = 2,
+    /// Its GPU cannot read the sender's.
+    Cannot = 3,
+}
+
+#[derive(Clone, Copy)]
+pub(super) enum End {
+    Receiver,
+    Sender,
+}
+
 #[repr(C)]
 struct Cell {
     turn: AtomicU32,
-    word: u32,
-    tag: Tag,
-    body: [u64; 2],
+    word: Plain<u32>,
+    tag: Plain<Tag>,
+    body: Plain<[u64; 2]>,
 }
 
 /// Rarely written, so both ends keep this line in their caches.
 #[repr(C)]
-pub(super) struct Flags {
-    pub(super) receiver_sleeps: AtomicU32,
-    pub(super) sender_sleeps: AtomicU32,
+struct Flags {
+    /// For each [`End`].
+    sleeps: [AtomicU32; 2],
     /// The sender has failed, and has taken back all that it lent.
-    pub(super) revoked: AtomicU32,
+    revoked: AtomicU32,
     /// The receiver has found that it may read the sender's memory.
-    pub(super) can_pull: AtomicU32,
-    /// To the last question about GPU memory: [`YES`], [`NO`], [`CANNOT`], or 0 for none yet.
-    pub(super) answer: AtomicU32,
+    can_pull: AtomicU32,
+    /// The [`Answer`] to the last question, or 0 for none yet.
+    answer: AtomicU32,
 }
-
-pub(super) const YES: u32 = 1;
-/// The receiver's call is on the host.
-pub(super) const NO: u32 = 2;
-pub(super) const CANNOT: u32 = 3;
 
 pub(super) struct Ring(Mapping);
 
@@ -68,7 +82,7 @@ impl Ring {
     pub(super) fn create(first_turn: u32) -> Result<(Ring, OwnedFd)> {
         let (mapping, file) = Mapping::shared(SEGMENT_BYTES).during("create shared memory")?;
         let ring = Ring(mapping);
-        ring.consumed().store(first_turn, Ordering::Relaxed);
+        ring.count().store(first_turn, Ordering::Relaxed);
         Ok((ring, file))
     }
 
@@ -80,29 +94,38 @@ impl Ring {
         Ok(Ring(mapping))
     }
 
-    /// The turn of the first cell that the receiver has not finished with.
-    pub(super) fn consumed(&self) -> &AtomicU32 {
-        // SAFETY: aligned and inside the mapping, and both ends use it as an atomic.
-        unsafe { &*self.0.start().cast() }
-    }
-
-    pub(super) fn flags(&self) -> &Flags {
-        // SAFETY: as in `consumed`.
-        unsafe { &*self.0.start().add(128).cast() }
-    }
-
-    #[cfg(fuzzing)]
+    /// Where the segment, whose first word is the count of consumed cells, is in this process.
     pub(super) fn start(&self) -> *mut u8 {
         self.0.start()
     }
 
-    fn cell(&self, turn: u32) -> *mut Cell {
-        self.0.start().wrapping_add(FIRST_CELL + (turn % CELLS) as usize * STRIDE).cast()
+    #[inline]
+    fn count(&self) -> &AtomicU32 {
+        // SAFETY: aligned and inside the mapping, and both ends use it as an atomic.
+        unsafe { &*self.start().cast() }
+    }
+
+    #[inline]
+    fn flags(&self) -> &Flags {
+        // SAFETY: as in `count`.
+        unsafe { &*self.start().add(FLAGS).cast() }
+    }
+
+    #[inline]
+    fn cell_start(&self, turn: u32) -> *mut u8 {
+        self.start().wrapping_add(FIRST_CELL + (turn % CELLS) as usize * STRIDE)
+    }
+
+    #[inline]
+    fn cell(&self, turn: u32) -> &Cell {
+        // SAFETY: aligned and inside the mapping, and every field may change behind a reference.
+        unsafe { &*self.cell_start(turn).cast() }
     }
 
     /// Where a cell keeps a copied payload of this length.
+    #[inline]
     pub(super) fn payload(&self, turn: u32, bytes: u64) -> *mut u8 {
-        self.cell(turn).cast::<u8>().wrapping_add(if bytes <= BODY_BYTES { 32 } else { 64 })
+        self.cell_start(turn).wrapping_add(if bytes <= BODY_BYTES { 32 } else { 64 })
     }
 
     /// Hands a cell, which the receiver must have consumed on the last lap, to the receiver.
@@ -116,34 +139,32 @@ impl Ring {
             Content::Foreign { addr } => (2, Some([addr, 0])),
             Content::Gpu { region, offset } => (3, Some([region, offset])),
         };
-        // SAFETY: the cell is inside the mapping, and the receiver reads it only after the release
-        // store of its turn.
+        // SAFETY: the receiver reads the cell only after the release store of its turn.
         unsafe {
-            (*cell).word = kind << KIND_SHIFT | bytes;
-            (*cell).tag = *tag;
+            cell.word.for_writing().write(kind << KIND_SHIFT | bytes);
+            cell.tag.for_writing().write(*tag);
             if let Some(body) = body {
-                (*cell).body = body;
+                cell.body.for_writing().write(body);
             }
-            (*cell).turn.store(turn, Ordering::Release);
         }
+        cell.turn.store(turn, Ordering::Release);
     }
 
     /// Reads the cell of this turn, if it has come, and checks that it belongs to the call.
     #[inline]
     pub(super) fn peek(&self, turn: u32, tag: &Tag) -> Result<Option<(u64, Content)>> {
         let cell = self.cell(turn);
-        // SAFETY: the cell is inside the mapping, and once its turn is visible the sender leaves it
-        // alone until it is consumed. The length is read once, so it cannot change after its check.
-        let (word, theirs, body) = unsafe {
-            if (*cell).turn.load(Ordering::Acquire) != turn {
-                return Ok(None);
-            }
-            ((&raw const (*cell).word).read_volatile(), (*cell).tag, &raw const (*cell).body)
-        };
+        if cell.turn.load(Ordering::Acquire) != turn {
+            return Ok(None);
+        }
+        // SAFETY: once its turn is visible, the sender leaves the cell alone until it is consumed.
+        // The length is read once, so it cannot change after its check.
+        let (word, theirs) =
+            unsafe { (cell.word.for_reading().read_volatile(), cell.tag.for_reading().read()) };
         tag.expect(theirs)?;
         let bytes = u64::from(word & ((1 << KIND_SHIFT) - 1));
         // SAFETY: as above.
-        let body = || unsafe { body.read_volatile() };
+        let body = || unsafe { cell.body.for_reading().read_volatile() };
         let content = match word >> KIND_SHIFT {
             0 if bytes <= SLOT_BYTES => Content::Copied,
             1 if bytes <= LEND_BYTES => Content::Shared { region: body()[0], offset: body()[1] },
@@ -152,5 +173,86 @@ impl Ring {
             _ => return Err(violation("a cell is too long")),
         };
         Ok(Some((bytes, content)))
+    }
+
+    /// Gives the cells before this turn, and all that they lend, back to the sender.
+    #[inline]
+    pub(super) fn consume_until(&self, turn: u32) {
+        self.count().store(turn, Ordering::Release);
+    }
+
+    /// The turn of the first cell that the receiver has not finished with.
+    #[inline]
+    pub(super) fn consumed(&self) -> u32 {
+        self.count().load(Ordering::Acquire)
+    }
+
+    /// Takes back all that was lent. The sender may then write to that memory.
+    pub(super) fn revoke(&self) {
+        self.flags().revoked.store(1, Ordering::Relaxed);
+        fence(Ordering::SeqCst);
+    }
+
+    /// Whether what has been read under a lease may be from after the lease ended.
+    #[inline]
+    pub(super) fn is_revoked(&self) -> bool {
+        fence(Ordering::Acquire);
+        self.flags().revoked.load(Ordering::Relaxed) != 0
+    }
+
+    /// Says whether an end wants to be woken when the ring moves.
+    #[inline]
+    pub(super) fn set_sleeping(&self, end: End, sleeps: bool) {
+        self.flags().sleeps[end as usize].store(sleeps.into(), Ordering::Relaxed);
+    }
+
+    /// Whether an end must be woken. It is, once for each time that it has asked.
+    #[inline]
+    pub(super) fn take_sleeper(&self, end: End) -> bool {
+        let flag = &self.flags().sleeps[end as usize];
+        flag.load(Ordering::Relaxed) != 0 && flag.swap(0, Ordering::Relaxed) != 0
+    }
+
+    /// Comes after [`Ring::set_sleeping`] and before the last look at the rings. With
+    /// [`Ring::before_waking`], it means that one of two ends sees what the other did.
+    #[inline]
+    pub(super) fn before_sleeping() {
+        fence(Ordering::SeqCst);
+    }
+
+    /// Comes after rings have moved and before [`Ring::take_sleeper`].
+    #[inline]
+    pub(super) fn before_waking() {
+        fence(Ordering::SeqCst);
+    }
+
+    /// Tells the sender that it may lend addresses in its process. Nothing depends on when it hears.
+    pub(super) fn allow_pulls(&self) {
+        self.flags().can_pull.store(1, Ordering::Relaxed);
+    }
+
+    #[inline]
+    pub(super) fn can_pull(&self) -> bool {
+        self.flags().can_pull.load(Ordering::Relaxed) != 0
+    }
+
+    /// Publishes the question whether to lend a region of GPU memory.
+    pub(super) fn ask(&self, turn: u32, tag: &Tag, region: u64) {
+        self.flags().answer.store(0, Ordering::Relaxed);
+        self.publish(turn, tag, 0, Content::Gpu { region, offset: 0 });
+    }
+
+    /// An answer vouches for no other memory, and the question's cell orders it after the last one.
+    pub(super) fn reply(&self, answer: Answer) {
+        self.flags().answer.store(answer as u32, Ordering::Relaxed);
+    }
+
+    pub(super) fn answer(&self) -> Option<Answer> {
+        match self.flags().answer.load(Ordering::Relaxed) {
+            0 => None,
+            1 => Some(Answer::Yes),
+            3 => Some(Answer::Cannot),
+            _ => Some(Answer::No),
+        }
     }
 }
