@@ -1,6 +1,6 @@
 //! The vocabulary in which phases write their steps.
 
-use super::group::Group;
+use super::group::{Group, rounds};
 use super::step::{Loc, Place, Step};
 
 pub(super) const INPUT: Loc = Loc { place: Place::Input, offset: 0 };
@@ -105,5 +105,13 @@ impl<'a> Program<'a> {
 
     pub(super) fn wait(&mut self, from: u32, claim: Option<u64>) {
         self.steps.push(Step::Await { peer: self.group.rank(from), claim });
+    }
+
+    /// Carries every member's digest to every other, with a signal in each circulant round.
+    pub(super) fn barrier(&mut self) {
+        for (skip, _) in rounds(self.group.size) {
+            self.signal(self.group.ahead(skip), None);
+            self.wait(self.group.behind(skip), None);
+        }
     }
 }

@@ -60,6 +60,10 @@ impl Collective {
         matches!(self, Self::AllReduce | Self::ReduceScatter | Self::Reduce | Self::ReduceScatterV)
     }
 
+    pub(super) fn is_rooted(self) -> bool {
+        matches!(self, Self::Broadcast | Self::Reduce | Self::Gather | Self::Scatter)
+    }
+
     /// Whether `Shape::elems` counts one shard, rather than the whole vector.
     pub(super) fn counts_a_shard(self) -> bool {
         use Collective::{AllGather, AllToAll, Gather, ReduceScatter, Scatter};

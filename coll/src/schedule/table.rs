@@ -9,9 +9,9 @@ use std::sync::{Arc, OnceLock};
 
 use ringspan_proto::Digest;
 
-use super::algorithm::Algorithm::{self, *};
-use super::cost;
-use super::hierarchy::{self, REDUCE_SCATTER_COPIES};
+use super::algorithms::Algorithm;
+use super::cost::Case;
+use super::network::Network;
 use super::offer::Offer;
 use super::plan::Schedule;
 use super::shape::Collective::{self, *};
@@ -19,10 +19,6 @@ use super::shape::{Layout, Shape};
 use super::step::SCRATCH_BYTES;
 use super::topology::Topology;
 
-/// One-shot and two-shot connect every pair, which is worth it only for this many ranks.
-pub(super) const MAX_DIRECT_RANKS: u32 = 32;
-/// No element of a reduction takes more in scratch.
-const MAX_ELEM_BYTES: u64 = 16;
 /// The model is asked about sizes up to 2 to this power, and the last range has no end.
 const TOP_POWER: u32 = 40;
 /// A range ends at a size of this many significant bits, if that loses no more than the factor.
@@ -40,32 +36,6 @@ struct Range {
 fn probes(and_next: bool) -> impl Iterator<Item = u64> {
     let quarters = (0..TOP_POWER - 2).flat_map(|power| (5..=8).map(move |it: u64| it << power));
     (2..=4).chain(quarters).flat_map(move |it| it..=it + u64::from(and_next && it >= 16))
-}
-
-/// The host algorithms that are written for a collective. Of two that tie, the earlier wins.
-pub(super) fn algorithms(collective: Collective) -> &'static [Algorithm] {
-    match collective {
-        AllReduce => &[
-            RecursiveDoubling,
-            Ring,
-            Circulant,
-            HalvingDoubling,
-            DoubleTree,
-            OneShot,
-            TwoShot,
-            Hierarchical,
-            HierarchicalSliced,
-        ],
-        ReduceScatter | ReduceScatterV => {
-            &[Ring, Circulant, OneShot, RecursiveDoubling, HalvingDoubling, Hierarchical]
-        }
-        AllGather | AllGatherV => &[Ring, Circulant, OneShot, Hierarchical],
-        Broadcast => &[Knomial, Ring, ScatterAllGather, OneShot, Hierarchical],
-        Barrier => &[Dissemination, Hierarchical],
-        Reduce => &[Ring, RecursiveDoubling, HalvingDoubling],
-        Gather | Scatter => &[OneShot, Knomial],
-        AllToAll | AllToAllV | SendRecv => &[Pairwise],
-    }
 }
 
 /// A pure function from the facts that all ranks agree on to an algorithm.
@@ -133,14 +103,9 @@ impl Table {
         let serves = |it: &&Offer| it.menu.has(shape.collective) && it.menu.computes(digest);
         let offer = self.offer.as_ref().filter(serves);
         let kind = Kind { offered: offer.is_some(), ..Kind::on_hosts(&shape) };
-        match (self.look_up(kind, &shape), offer) {
-            (Aggregation, Some(offer)) => {
-                Schedule::aggregated(self.topology.size(), rank, shape, offer.framing)
-            }
-            (algorithm, _) => {
-                Schedule::new(algorithm, &self.topology, SCRATCH_BYTES, rank, shape, layout)
-            }
-        }
+        let algorithm = self.look_up(kind, &shape);
+        let framing = offer.filter(|_| algorithm == Algorithm::Aggregation).map(|it| it.framing);
+        Schedule::new(algorithm, framing, &self.topology, SCRATCH_BYTES, rank, shape, layout)
     }
 
     /// The model's time for an allreduce on the hosts.
@@ -164,7 +129,7 @@ impl Table {
     }
 
     fn ranges(&self, kind: Kind) -> Vec<Range> {
-        let is_close = cost::is_close(&self.topology);
+        let is_close = Network::models(&self.topology);
         let (mut row, mut reached, mut algorithm) = (Vec::new(), 1, self.best(kind, 1));
         for probe in probes(is_close) {
             let at_probe = self.best(kind, probe);
@@ -182,11 +147,13 @@ impl Table {
         row
     }
 
-    fn cost(&self, Kind { collective, wide, .. }: Kind, algorithm: Algorithm, bytes: u64) -> f64 {
-        match self.offer.as_ref().filter(|_| algorithm == Aggregation) {
-            Some(offer) => offer.estimate(collective, bytes, self.topology.size(), wide),
-            None => cost::estimate(&self.topology, algorithm, collective, bytes, wide),
-        }
+    fn case(&self, kind: Kind, algorithm: Algorithm, bytes: u64) -> Case<'_> {
+        let offer = self.offer.as_ref().filter(|_| kind.offered);
+        Case::new(algorithm.method(), &self.topology, kind.collective, bytes, kind.wide, offer)
+    }
+
+    fn cost(&self, kind: Kind, algorithm: Algorithm, bytes: u64) -> f64 {
+        self.case(kind, algorithm, bytes).estimate()
     }
 
     /// Where to end the range of `algorithm`, which is taken at `from` and is not the best at `to`,
@@ -208,39 +175,27 @@ impl Table {
 
     fn best(&self, kind: Kind, bytes: u64) -> Algorithm {
         let serving = || self.serving(kind, bytes);
+        if let Some(forced) = self.forced.filter(|&forced| serving().any(|it| it == forced)) {
+            return forced;
+        }
         let cost = |algorithm| self.cost(kind, algorithm, bytes);
         // Rounding must not decide between algorithms that take the same steps.
         let cheaper = |best: (Algorithm, f64), next: (Algorithm, f64)| {
             if next.1 < best.1 * (1.0 - 1e-9) { next } else { best }
         };
-        serving()
-            .find(|&algorithm| Some(algorithm) == self.forced)
-            .or_else(|| Some(serving().map(|next| (next, cost(next))).reduce(cheaper)?.0))
-            .expect("every collective has an algorithm without conditions")
+        let best = serving().map(|next| (next, cost(next))).reduce(cheaper);
+        best.expect("every collective has an algorithm without conditions").0
     }
 
     fn serving(&self, kind: Kind, bytes: u64) -> impl Iterator<Item = Algorithm> {
-        let Kind { collective, wide, offered } = kind;
-        let topology = &*self.topology;
-        let (size, reduces) = (topology.size(), collective.reduces());
-        let layered = topology.nodes() > 1 && topology.largest_node > 1;
         // Two contributions have only one sum.
-        let any_order = !(self.reproducible && reduces) || size <= 2;
-        algorithms(collective).iter().copied().chain([Aggregation]).filter(move |it| match it {
-            Aggregation => offered,
-            RecursiveDoubling | HalvingDoubling | Knomial | Pairwise | Dissemination => true,
-            OneShot | TwoShot => topology.nodes() == 1 && size <= MAX_DIRECT_RANKS,
-            Ring | DoubleTree | ScatterAllGather => any_order,
-            Circulant if reduces => {
-                any_order && u64::from(size.div_ceil(2)) <= SCRATCH_BYTES / MAX_ELEM_BYTES
-            }
-            Circulant => true,
-            Hierarchical if matches!(collective, ReduceScatter | ReduceScatterV) => {
-                let copies = REDUCE_SCATTER_COPIES << u32::from(wide);
-                any_order && layered && bytes <= SCRATCH_BYTES / copies
-            }
-            Hierarchical => any_order && layered,
-            HierarchicalSliced => any_order && layered && hierarchy::lanes(topology) > 1,
+        let any_order =
+            !(self.reproducible && kind.collective.reduces()) || self.topology.size() <= 2;
+        Algorithm::ALL.iter().copied().filter(move |&algorithm| {
+            let method = algorithm.method();
+            method.collectives().contains(&kind.collective)
+                && (any_order || method.is_reproducible())
+                && method.serves(&self.case(kind, algorithm, bytes))
         })
     }
 }

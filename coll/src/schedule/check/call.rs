@@ -22,6 +22,12 @@ pub(super) const FABRIC: LinkCost = LinkCost {
     is_driven_by_cpu: false,
 };
 
+/// The host algorithms that are written for a collective.
+pub(super) fn algorithms(collective: Collective) -> Vec<Algorithm> {
+    let on_hosts = Algorithm::ALL.iter().copied().filter(|it| *it != Algorithm::Aggregation);
+    on_hosts.filter(|it| it.method().collectives().contains(&collective)).collect()
+}
+
 pub(super) fn topology(node_of: impl IntoIterator<Item = u32>) -> Arc<Topology> {
     Arc::new(Topology::new(&Vec::from_iter(node_of), SHARED_MEMORY, FABRIC))
 }
@@ -108,7 +114,8 @@ impl Call {
 
     pub(super) fn schedule(&self, algorithm: Algorithm, rank: u32) -> Schedule {
         let shape = Shape { in_place: self.in_place[rank as usize], ..self.shape };
-        Schedule::new(algorithm, &self.topology, self.scratch_bytes, rank, shape, self.layout(rank))
+        let (topology, layout) = (&self.topology, self.layout(rank));
+        Schedule::new(algorithm, None, topology, self.scratch_bytes, rank, shape, layout)
     }
 
     pub(super) fn steps(&self, algorithm: Algorithm, rank: u32) -> Vec<Step> {

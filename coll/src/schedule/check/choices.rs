@@ -2,11 +2,10 @@
 
 use std::sync::Arc;
 
-use super::call::{Call, FABRIC, cluster, shape};
+use super::call::{Call, FABRIC, algorithms, cluster, shape};
 use super::machine::lane;
 use crate::schedule::Algorithm::{self, *};
 use crate::schedule::Collective::{self, *};
-use crate::schedule::table::algorithms;
 use crate::schedule::{Layout, LinkCost, Shape, Step, Table, Topology};
 
 /// A call on a whole vector of about `bytes`.
@@ -29,7 +28,7 @@ fn every_algorithm_of_every_collective_wins_somewhere() {
         }
     }
     for collective in Collective::ALL {
-        for &algorithm in algorithms(collective) {
+        for algorithm in algorithms(collective) {
             let wins = tables.iter().any(|(size, table)| {
                 (0..40).any(|log| table.choose(&sized(collective, 1 << log, *size)) == algorithm)
             });

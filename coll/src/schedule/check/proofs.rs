@@ -4,11 +4,11 @@ use std::sync::Arc;
 
 use fastrand::Rng;
 
-use super::call::{Call, cluster, shape, topology};
+use super::call::{Call, algorithms, cluster, shape, topology};
 use super::machine::{Fault, Machine, Rules, STRICT, Verdict, check};
 use crate::schedule::Algorithm::{self, *};
 use crate::schedule::Collective::{self, *};
-use crate::schedule::table::{MAX_DIRECT_RANKS, algorithms};
+use crate::schedule::algorithms::MAX_DIRECT_RANKS;
 use crate::schedule::{Layout, SCRATCH_BYTES, Shape, Step, Table, Topology};
 
 const MAX_RANKS: u32 = 130;
@@ -80,8 +80,8 @@ fn random_call(
 }
 
 fn prove(collective: Collective) {
-    for (size, &algorithm) in
-        (1..=MAX_RANKS).flat_map(|size| algorithms(collective).iter().map(move |it| (size, it)))
+    for (size, algorithm) in (1..=MAX_RANKS)
+        .flat_map(|size| algorithms(collective).into_iter().map(move |it| (size, it)))
     {
         // Small groups have the most special cases, and large ones are dear. The table never offers
         // those one-shot or two-shot, and the uneven forms share the phases of the even ones.
@@ -103,8 +103,7 @@ fn prove(collective: Collective) {
                 _ => cluster(size, size),
             };
             let call = random_call(rng, &topology, collective, algorithm, passes);
-            let fixed_order =
-                matches!(algorithm, RecursiveDoubling | HalvingDoubling | OneShot | TwoShot);
+            let fixed_order = algorithm.method().is_reproducible();
             let verdict = check(&call, &call.programs(algorithm), Rules { fixed_order, ..STRICT });
             assert_eq!(verdict, Ok(()), "seed {seed:#x}: {algorithm} for {call:?}");
         }

@@ -2,11 +2,10 @@
 
 use fastrand::Rng;
 
-use super::call::{Call, cluster, shape, topology};
+use super::call::{Call, algorithms, cluster, shape, topology};
 use super::machine::{STRICT, agree, check, lane};
 use crate::schedule::Algorithm::{self, *};
 use crate::schedule::Collective::{self, *};
-use crate::schedule::table::algorithms;
 use crate::schedule::{Place, SCRATCH_BYTES, Shape, Step, Table};
 
 #[test]
@@ -36,7 +35,7 @@ fn offsets_past_2_to_the_40() {
             }
             _ => {}
         }
-        for &algorithm in algorithms(collective) {
+        for algorithm in algorithms(collective) {
             call.scratch_bytes = if algorithm == Hierarchical { 1 << 48 } else { 1 << 42 };
             let verdict = check(&call, &call.programs(algorithm), STRICT);
             assert_eq!(verdict, Ok(()), "{algorithm} for {collective:?}");

@@ -1,25 +1,111 @@
-//! One-shot and two-shot: every member talks straight to every other.
+//! One-shot: every member talks straight to every other.
 //!
-//! **Steps.** In a one-shot reduction each member sends every peer the block that the peer owns,
-//! which for allreduce is the whole vector, and sums what it receives. Two-shot allreduce is a
-//! one-shot reduce-scatter and then a one-shot allgather. The root of a broadcast, gather or
+//! **Steps.** In a reduction each member sends every peer the block that the peer owns, which for
+//! allreduce is the whole vector, and sums what it receives. The root of a broadcast, gather or
 //! scatter serves each peer in turn.
 //!
-//! **Cost.** One latency for each shot, but p - 1 messages and connections, so these serve only a
-//! few ranks that share memory. A reduction keeps about log2 p blocks in scratch.
+//! **Cost.** One latency, but p - 1 messages and connections, so this serves only a few ranks that
+//! share memory. A reduction keeps about log2 p blocks in scratch.
 //!
-//! **Order.** The fixed tree of `doubling`. Each member walks it from its own leaf outwards, so
-//! that two members reach each other's leaves at the same point of their walks.
+//! **Order.** The fixed tree. Each member walks it from its own leaf outwards, so that two members
+//! reach each other's leaves at the same point of their walks.
 
-use super::cut::{Cut, Span};
-use super::doubling::Seating;
-use super::group::depth;
-use super::program::{INPUT, OUTPUT, Program, SCRATCH};
-use super::step::Loc;
+use super::fixed_tree::Seating;
+use crate::schedule::cost::{Case, Net};
+use crate::schedule::cut::{Cut, Span, fit};
+use crate::schedule::group::depth;
+use crate::schedule::method::{Method, slot_elems};
+use crate::schedule::plan::{Pass, Plan};
+use crate::schedule::program::{INPUT, OUTPUT, Program, SCRATCH};
+use crate::schedule::shape::Collective::{self, *};
+use crate::schedule::step::Loc;
+use crate::schedule::topology::Topology;
 
-/// How many blocks a reduction over `members` keeps in scratch.
-pub(super) fn slots(members: u32) -> u64 {
-    u64::from(depth(members)) + 1
+/// To connect every pair is worth it only for this many ranks.
+pub(in crate::schedule) const MAX_DIRECT_RANKS: u32 = 32;
+/// A gathered vector of this size does not stay in a typical cache.
+const CACHE_BYTES: f64 = (4 << 20) as f64;
+/// How much less time its bytes then take if none is forwarded, and so all can bypass the cache.
+const STREAMED: f64 = 0.8;
+
+pub(super) struct OneShot;
+
+impl Method for OneShot {
+    fn collectives(&self) -> &'static [Collective] {
+        &[
+            AllReduce,
+            ReduceScatter,
+            ReduceScatterV,
+            AllGather,
+            AllGatherV,
+            Broadcast,
+            Gather,
+            Scatter,
+        ]
+    }
+
+    fn serves(&self, case: &Case) -> bool {
+        case.topology.nodes() == 1 && case.topology.size() <= MAX_DIRECT_RANKS
+    }
+
+    fn is_reproducible(&self) -> bool {
+        true
+    }
+
+    fn piece_elems(&self, topology: &Topology, scratch_elems: u64) -> u64 {
+        let blocks = u64::from(depth(topology.size())) + 1;
+        fit(slot_elems(topology, scratch_elems).min(scratch_elems / blocks))
+    }
+
+    fn passes(&self, plan: &Plan) -> u64 {
+        match plan.shape.collective {
+            AllReduce => plan.window_passes(1),
+            Broadcast | Gather | Scatter => 1,
+            _ => plan.shard_passes(),
+        }
+    }
+
+    fn steps(&self, plan: &Plan, pass: Pass, p: &mut Program) {
+        let Plan { shape, piece_elems, .. } = *plan;
+        match shape.collective {
+            AllReduce => {
+                let window = plan.window(pass);
+                reduce(
+                    p,
+                    &|_| window,
+                    INPUT,
+                    OUTPUT.plus(window.start),
+                    shape.in_place,
+                    piece_elems,
+                );
+            }
+            Broadcast => hand_out(p, shape.root, plan.elems, |_| OUTPUT),
+            Gather => gather(p, shape.root, shape.elems),
+            Scatter => scatter(p, shape.root, shape.elems),
+            AllGather | AllGatherV => {
+                all_gather(p, plan.pieces(pass), plan.own_input(pass), OUTPUT)
+            }
+            _ => {
+                let (cut, into) = (plan.pieces(pass), plan.own_output(pass));
+                reduce(p, &|rank| cut.block(rank), INPUT, into, false, piece_elems);
+            }
+        }
+    }
+
+    fn cost(&self, case: &Case) -> f64 {
+        let (net, whole) = (Net::flat(case), case.whole());
+        let sharded =
+            |reduced| case.in_passes(net.size, |bytes| net.direct(bytes / net.ranks(), reduced));
+        match case.collective {
+            AllReduce => case.in_passes(1, |bytes| net.direct(bytes, true)),
+            Broadcast => net.barrier().max(net.direct(whole, false)),
+            Gather | Scatter => net.barrier().max(net.direct(whole / net.ranks(), false)),
+            AllGather | AllGatherV if whole >= CACHE_BYTES && net.size > 2 => {
+                STREAMED * sharded(false)
+            }
+            _ => sharded(case.collective.reduces()),
+        }
+    }
 }
 
 /// Reduces `block(m)` of `source` on each member `m`, and leaves this member's in `into`.
@@ -111,7 +197,7 @@ pub(super) fn all_gather(p: &mut Program, cut: Cut, own: Option<Loc>, all: Loc) 
     }
 }
 
-pub(super) fn gather(p: &mut Program, root: u32, shard_elems: u64) {
+fn gather(p: &mut Program, root: u32, shard_elems: u64) {
     if p.group.me != root {
         return p.send(root, shard_elems, INPUT);
     }
@@ -123,16 +209,12 @@ pub(super) fn gather(p: &mut Program, root: u32, shard_elems: u64) {
     p.copy(shard_elems, INPUT, shard(root));
 }
 
-pub(super) fn scatter(p: &mut Program, root: u32, shard_elems: u64) {
+fn scatter(p: &mut Program, root: u32, shard_elems: u64) {
     let shard = |member: u32| INPUT.plus(u64::from(member) * shard_elems);
     hand_out(p, root, shard_elems, shard);
     if p.group.me == root {
         p.copy(shard_elems, shard(root), OUTPUT);
     }
-}
-
-pub(super) fn broadcast(p: &mut Program, root: u32, elems: u64) {
-    hand_out(p, root, elems, |_| OUTPUT);
 }
 
 fn hand_out(p: &mut Program, root: u32, elems: u64, source: impl Fn(u32) -> Loc) {

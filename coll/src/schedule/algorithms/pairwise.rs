@@ -11,14 +11,16 @@
 //!
 //! **Cost.** For p ranks, p - 1 messages, which overlap. The uneven form takes up to 2(p - 1)
 //! latencies for its signals, and log2 p for the barrier.
-//!
-//! **Order.** Nothing is reduced.
 
 use std::ops::Range;
 
-use super::circulant;
-use super::cut::Shards;
-use super::program::{INPUT, OUTPUT, Program};
+use crate::schedule::cost::{Case, Net};
+use crate::schedule::cut::Shards;
+use crate::schedule::method::Method;
+use crate::schedule::plan::{Pass, Plan};
+use crate::schedule::program::{INPUT, OUTPUT, Program};
+use crate::schedule::shape::Collective::{self, *};
+use crate::schedule::shape::Layout;
 
 /// Keeps the steps of one pass few, however many ranks there are.
 const ROUNDS_PER_PASS: u32 = 64;
@@ -26,8 +28,43 @@ const ROUNDS_PER_PASS: u32 = 64;
 /// The longest message between two ranks that goes without a claim ahead of it.
 const UNCLAIMED_ELEMS: u64 = 4096;
 
+pub(super) struct Pairwise;
+
+impl Method for Pairwise {
+    fn collectives(&self) -> &'static [Collective] {
+        &[AllToAll, AllToAllV, SendRecv]
+    }
+
+    fn is_self_contained(&self, collective: Collective) -> bool {
+        collective != AllToAll
+    }
+
+    fn passes(&self, plan: &Plan) -> u64 {
+        match plan.shape.collective {
+            AllToAll => sweep_passes(plan.size()),
+            AllToAllV if plan.size() > 1 => 2 * sweep_passes(plan.size()),
+            _ => 1,
+        }
+    }
+
+    fn steps(&self, plan: &Plan, pass: Pass, p: &mut Program) {
+        match plan.layout {
+            Layout::Peers { send, recv } => send_recv(p, send, recv),
+            Layout::Pairs { send, recv } => {
+                all_to_all_v(p, Shards::Uneven(send), Shards::Uneven(recv), pass.index);
+            }
+            _ => all_to_all(p, plan.shards(), plan.shards(), false, pass.index),
+        }
+    }
+
+    fn cost(&self, case: &Case) -> f64 {
+        let net = Net::flat(case);
+        net.direct(case.whole() / net.ranks(), false)
+    }
+}
+
 /// How many passes one sweep over all peers takes.
-pub(super) fn sweep_passes(size: u32) -> u64 {
+fn sweep_passes(size: u32) -> u64 {
     size.div_ceil(ROUNDS_PER_PASS).into()
 }
 
@@ -38,7 +75,7 @@ fn distances(size: u32, pass: u64) -> Range<u32> {
 }
 
 /// One pass of the sweep that moves the data.
-pub(super) fn all_to_all(p: &mut Program, send: Shards, recv: Shards, claim: bool, pass: u64) {
+fn all_to_all(p: &mut Program, send: Shards, recv: Shards, claim: bool, pass: u64) {
     let group = p.group;
     for distance in distances(group.size, pass) {
         let (to, from) = (group.ahead(distance), group.behind(distance));
@@ -57,7 +94,7 @@ pub(super) fn all_to_all(p: &mut Program, send: Shards, recv: Shards, claim: boo
 }
 
 /// One pass of the uneven form, which takes two sweeps.
-pub(super) fn all_to_all_v(p: &mut Program, send: Shards, recv: Shards, pass: u64) {
+fn all_to_all_v(p: &mut Program, send: Shards, recv: Shards, pass: u64) {
     let group = p.group;
     let sweep = sweep_passes(group.size);
     if pass < sweep {
@@ -73,13 +110,13 @@ pub(super) fn all_to_all_v(p: &mut Program, send: Shards, recv: Shards, pass: u6
         }
     }
     if pass + 1 == 2 * sweep {
-        circulant::barrier(p);
+        p.barrier();
     }
 }
 
 /// Sends, receives or both. A claim stands in for an empty message, and lets the ends of a long one
 /// compare lengths before either commits memory to it.
-pub(super) fn send_recv(p: &mut Program, send: Option<(u32, u64)>, recv: Option<(u32, u64)>) {
+fn send_recv(p: &mut Program, send: Option<(u32, u64)>, recv: Option<(u32, u64)>) {
     if let Some((_, elems)) = send.filter(|&(to, _)| to == p.group.me) {
         return p.copy(elems, INPUT, OUTPUT);
     }

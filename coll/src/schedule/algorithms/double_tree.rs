@@ -9,8 +9,46 @@
 //!
 //! **Order.** A member adds its left subtree to its own contribution, and then its right one.
 
-use super::cut::{Span, part};
-use super::program::{INPUT, OUTPUT, Program, Slots};
+use crate::schedule::cost::{CHUNK_BYTES, Case, Net};
+use crate::schedule::cut::{Span, part};
+use crate::schedule::method::Method;
+use crate::schedule::network::{self, Network};
+use crate::schedule::plan::{Pass, Plan};
+use crate::schedule::program::{INPUT, OUTPUT, Program, Slots};
+use crate::schedule::shape::Collective;
+
+/// The loss of a tree, once a half is long enough to wait for room in scratch.
+const LONG_TREE: (f64, f64) = (4_194_304.0, 0.1);
+
+pub(super) struct DoubleTree;
+
+impl Method for DoubleTree {
+    fn collectives(&self) -> &'static [Collective] {
+        &[Collective::AllReduce]
+    }
+
+    fn passes(&self, plan: &Plan) -> u64 {
+        2 * plan.window_passes(2)
+    }
+
+    fn steps(&self, plan: &Plan, pass: Pass, p: &mut Program) {
+        let (p, pieces) = (&mut p.among(plan.by_node()), pass.count / 2);
+        match pass.index.checked_sub(pieces) {
+            None => up(p, part(plan.elems, pieces, pass.index), plan.slots(pass, 1)),
+            Some(index) => down(p, part(plan.elems, pieces, index)),
+        }
+    }
+
+    fn cost(&self, case: &Case) -> f64 {
+        let net = Net::flat(case);
+        phase_cost(net, case.whole(), true) + phase_cost(net, case.whole(), false)
+    }
+
+    fn close_cost(&self, case: &Case, net: Network) -> Option<f64> {
+        let up = close_phase_cost(net, case.whole() * net.widening / 2.0);
+        Some(up + close_phase_cost(net, case.whole() / 2.0))
+    }
+}
 
 /// One member's neighbours in one tree.
 struct Node {
@@ -48,7 +86,7 @@ fn half(piece: Span, tree: u32) -> Span {
 }
 
 /// Sums each half of `piece` into the output of its tree's root.
-pub(super) fn up(p: &mut Program, piece: Span, slots: Slots) {
+fn up(p: &mut Program, piece: Span, slots: Slots) {
     for tree in 0..2 {
         let (node, Span { start, elems }) = (Node::new(p, tree), half(piece, tree));
         let mut sum = INPUT.plus(start);
@@ -67,7 +105,7 @@ pub(super) fn up(p: &mut Program, piece: Span, slots: Slots) {
 }
 
 /// Copies each half of `piece` from its tree's root to every output.
-pub(super) fn down(p: &mut Program, piece: Span) {
+fn down(p: &mut Program, piece: Span) {
     for tree in 0..2 {
         let (node, Span { start, elems }) = (Node::new(p, tree), half(piece, tree));
         if let Some(parent) = node.parent {
@@ -77,4 +115,20 @@ pub(super) fn down(p: &mut Program, piece: Span) {
             p.send(child, elems, OUTPUT.plus(start));
         }
     }
+}
+
+fn phase_cost(net: Net, bytes: f64, reduced: bool) -> f64 {
+    let half = net.on_wire(bytes, reduced) / 2.0;
+    let level = net.hop(half, reduced) + net.busy(half.min(CHUNK_BYTES), reduced);
+    net.depth() * level + 2.0 * net.busy((half - CHUNK_BYTES).max(0.0), reduced)
+}
+
+/// One way through both trees, each of which carries `half`.
+fn close_phase_cost(net: Network, half: f64) -> f64 {
+    let levels = f64::from(net.size.ilog2());
+    // The levels at which a second child shares the link.
+    let forks = levels - if net.size.is_power_of_two() { 1.0 } else { 0.5 };
+    let rest = (half - network::CHUNK_BYTES).max(0.0) + LONG_TREE.1 * (half - LONG_TREE.0).max(0.0);
+    let first = levels * net.hop(half) + forks * net.wire(half.min(network::CHUNK_BYTES));
+    first + 2.0 * rest / net.link.bytes_per_ns + net.edge(half)
 }

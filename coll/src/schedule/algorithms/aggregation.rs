@@ -11,23 +11,67 @@
 
 use ringspan_proto::tree;
 
-use super::group::{Branch, Group};
-use super::hierarchy::barrier_through_leader;
-use super::program::{INPUT, OUTPUT, Program, SCRATCH};
-use super::shape::Collective::*;
-use super::step::{Loc, Step};
-use super::stream::Stream;
-use super::topology::Topology;
+use super::hierarchical::barrier_through_leader;
+use crate::schedule::cost::Case;
+use crate::schedule::group::{Branch, Group};
+use crate::schedule::method::Method;
+use crate::schedule::plan::{Pass, Plan};
+use crate::schedule::program::{INPUT, OUTPUT, Program, SCRATCH};
+use crate::schedule::shape::Collective::{self, *};
+use crate::schedule::step::{Loc, Step};
+use crate::schedule::stream::Stream;
+use crate::schedule::topology::Topology;
 
 /// The most steps of a reduce-scatter or an allgather that are planned at once.
 const SHARDS_PER_PART: u32 = 32;
 
+pub(super) struct Aggregation;
+
+impl Method for Aggregation {
+    fn collectives(&self) -> &'static [Collective] {
+        &Stream::COLLECTIVES
+    }
+
+    fn serves(&self, case: &Case) -> bool {
+        case.offer.is_some()
+    }
+
+    /// In that mode, a back end offers only the reductions whose order does not matter.
+    fn is_reproducible(&self) -> bool {
+        true
+    }
+
+    fn is_self_contained(&self, _: Collective) -> bool {
+        true
+    }
+
+    fn passes(&self, plan: &Plan) -> u64 {
+        parts(&stream(plan))
+    }
+
+    fn steps(&self, plan: &Plan, pass: Pass, p: &mut Program) {
+        let Plan { topology, rank, scratch_elems, .. } = *plan;
+        Aggregated { stream: &stream(plan), topology, rank, scratch_elems }.part(pass.index, p);
+    }
+
+    fn cost(&self, case: &Case) -> f64 {
+        let Case { collective, bytes, wide, .. } = *case;
+        let size = case.topology.size();
+        case.offer.map_or(f64::INFINITY, |offer| offer.estimate(collective, bytes, size, wide))
+    }
+}
+
+fn stream(plan: &Plan) -> Stream {
+    let framing = plan.framing.expect("it serves only a call that a tree has offered to");
+    Stream::new(plan.shape, plan.size(), framing)
+}
+
 /// One rank's part in a stream, produced a few pieces at a time.
-pub(super) struct Aggregated<'a> {
-    pub(super) stream: &'a Stream,
-    pub(super) topology: &'a Topology,
-    pub(super) rank: u32,
-    pub(super) scratch_elems: u64,
+struct Aggregated<'a> {
+    stream: &'a Stream,
+    topology: &'a Topology,
+    rank: u32,
+    scratch_elems: u64,
 }
 
 /// The halves of a piece's way. They are taken together unless the back end needs whole passes.
@@ -43,14 +87,14 @@ fn parts_per_pass(stream: &Stream) -> (u64, u64) {
     (parts, parts << u32::from(stream.framing.is_batched))
 }
 
-pub(super) fn parts(stream: &Stream) -> u64 {
+fn parts(stream: &Stream) -> u64 {
     (stream.passes() * parts_per_pass(stream).1).max(1)
 }
 
 impl Aggregated<'_> {
-    pub(super) fn part(&self, index: u64, steps: &mut Vec<Step>) {
+    fn part(&self, index: u64, p: &mut Program) {
         let stream = self.stream;
-        let p = &mut Program::new(Group::node(self.topology, self.rank), steps);
+        let p = &mut p.among(Group::node(self.topology, self.rank));
         if index == 0 && stream.is_opened() {
             self.barrier(p);
         }

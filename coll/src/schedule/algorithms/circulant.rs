@@ -1,0 +1,258 @@
+//! Reduce-scatter and allgather on a circulant graph.
+//!
+//! **Steps.** Each member counts the blocks from its own. In reduce-scatter it still answers for
+//! `reach` of them, sends those from `skip` on to the member `skip` ahead, and adds what comes from
+//! `skip` behind to its first ones. Allgather runs the same rounds backwards. Allreduce is one
+//! and then the other.
+//!
+//! **Cost.** For any number p of members and n bytes, ⌈log2 p⌉ rounds and n(p - 1)/p bytes. Blocks
+//! that are apart in the user's buffer travel as separate messages. Reduce-scatter keeps ⌈p/2⌉
+//! blocks in scratch.
+//!
+//! **Order.** A binomial tree rooted at the owner of the block.
+//!
+//! With a cut in which one member owns everything, these are a binomial reduce and broadcast.
+
+use crate::schedule::cost::{COPY_BYTES_PER_NS, Case, Net};
+use crate::schedule::cut::{Cut, Span, fit};
+use crate::schedule::group::rounds;
+use crate::schedule::method::Method;
+use crate::schedule::network::{CHUNK_BYTES, Network, TURN_BYTES};
+use crate::schedule::plan::{Pass, Plan};
+use crate::schedule::program::{INPUT, OUTPUT, Program, SCRATCH};
+use crate::schedule::shape::Collective::{self, *};
+use crate::schedule::step::{Loc, SCRATCH_BYTES};
+use crate::schedule::topology::Topology;
+
+/// No element of a reduction takes more in scratch.
+const MAX_ELEM_BYTES: u64 = 16;
+
+/// The share of a message, after its first chunk, that is lost where circulant rounds that overlap
+/// meet at a port. A ring has one peer each way, and loses nothing.
+const LOSS: f64 = 0.15;
+/// The same where a rank always has something else to send meanwhile.
+const LOSS_WHEN_BUSY: f64 = 0.05;
+/// The turns that an allgather's round of several chunks waits, while blocks are shorter than one.
+pub(super) const STALLED_TURNS: f64 = 1.4;
+/// The time of a circulant allreduce's later passes against its first, with blocks that take
+/// whole turns, and with others.
+const LATER_PASSES: (f64, f64) = (0.9, 1.3);
+/// The elements of an allreduce, whose width the table does not know, are taken to be `f32`.
+const ELEM_BYTES: u64 = 4;
+
+pub(super) struct Circulant;
+
+impl Method for Circulant {
+    fn collectives(&self) -> &'static [Collective] {
+        &[AllReduce, ReduceScatter, ReduceScatterV, AllGather, AllGatherV]
+    }
+
+    fn serves(&self, case: &Case) -> bool {
+        let blocks = u64::from(case.topology.size().div_ceil(2));
+        !case.collective.reduces() || blocks <= SCRATCH_BYTES / MAX_ELEM_BYTES
+    }
+
+    fn piece_elems(&self, topology: &Topology, scratch_elems: u64) -> u64 {
+        fit(scratch_elems / u64::from(topology.size().div_ceil(2)))
+    }
+
+    fn passes(&self, plan: &Plan) -> u64 {
+        match plan.shape.collective {
+            AllReduce => plan.window_passes(plan.size()),
+            AllGather | AllGatherV => 1,
+            _ if plan.elems <= plan.scratch_elems => 1,
+            // One long shard among short ones is better judged by the total. Rounding makes each
+            // piece longer by at most an element or a sixteenth.
+            _ if plan.scratch_elems >= 4 * u64::from(plan.size()) => {
+                plan.shard_passes().min(plan.elems.div_ceil(plan.scratch_elems / 2))
+            }
+            _ => plan.shard_passes(),
+        }
+    }
+
+    fn steps(&self, plan: &Plan, pass: Pass, p: &mut Program) {
+        match plan.shape.collective {
+            AllReduce => {
+                // Every pass but the last fills the scratch. Where that makes a block a power of
+                // two, a round forwards whole chunks of the one before it.
+                let full = plan.piece_elems.saturating_mul(plan.size().into());
+                let start = pass.index * full;
+                let elems = full.min(plan.elems - start);
+                all_reduce(p, elems, INPUT.plus(start), OUTPUT.plus(start), SCRATCH);
+            }
+            AllGather | AllGatherV => {
+                all_gather(p, plan.pieces(pass), plan.own_input(pass), OUTPUT)
+            }
+            _ => reduce_scatter(p, plan.pieces(pass), INPUT, plan.own_output(pass), SCRATCH),
+        }
+    }
+
+    fn cost(&self, case: &Case) -> f64 {
+        let net = Net::flat(case);
+        match case.collective {
+            AllReduce => case.in_passes(net.size, |bytes| {
+                phase_cost(net, bytes, true) + phase_cost(net, bytes, false)
+            }),
+            AllGather | AllGatherV => phase_cost(net, case.whole(), false),
+            _ => {
+                // The pieces of several passes lie apart, and each is a message in the first round.
+                let starts = net.ranks() / 2.0 * net.link.message_ns;
+                let apart = if case.passes(net.size) > 1.0 { starts } else { 0.0 };
+                case.in_passes(net.size, |bytes| phase_cost(net, bytes, true) + apart)
+            }
+        }
+    }
+
+    fn close_cost(&self, case: &Case, net: Network) -> Option<f64> {
+        let (ranks, whole) = (f64::from(net.size), case.whole());
+        let passes = net.passes(case, net.size);
+        Some(match case.collective {
+            // It is the ring under another name.
+            _ if net.size == 2 => f64::INFINITY,
+            AllReduce => {
+                // A pass starts while the last one ends, so a short one adds only its share.
+                let later = (whole / passes.window_bytes as f64 - 1.0).max(0.0);
+                let is_whole = case.piece_bytes() as f64 % TURN_BYTES == 0.0;
+                let pace = if is_whole { LATER_PASSES.0 } else { LATER_PASSES.1 };
+                let bytes = case.bytes.min(passes.window_bytes);
+                let first = close_phase_cost(net, bytes as f64 * net.widening, LOSS)
+                    + close_all_gather_cost(net, bytes as f64, LOSS)
+                    + 2.0 * net.edge(ragged_half(net, bytes, ELEM_BYTES));
+                first * (1.0 + later * pace)
+            }
+            AllGather | AllGatherV => {
+                let block = whole / ranks;
+                // With a chunk to send in every round from the start, the link never waits.
+                let rounds = match block > CHUNK_BYTES {
+                    true => net.wire((whole - block) * (1.0 + LOSS_WHEN_BUSY)),
+                    false => close_all_gather_cost(net, whole, 0.0),
+                };
+                rounds + net.edge(block) + net.edge(half(net, whole))
+            }
+            _ => {
+                let half = half(net, passes.plain);
+                // The pieces of several passes lie apart, and each is a message in the first round.
+                let (starts, loss) = match passes.count > 1.0 {
+                    true => (ranks / 2.0 * net.link.message_ns, LOSS_WHEN_BUSY),
+                    false => (0.0, LOSS),
+                };
+                let apart = (starts - net.wire(half)).max(0.0);
+                let edges = net.edge(half) + net.edge(passes.partial / ranks);
+                passes.count * (close_phase_cost(net, passes.partial, loss) + edges + apart)
+            }
+        })
+    }
+}
+
+/// Reduces `source` into `into` on every member. Partial results are packed from `sums` on.
+pub(super) fn all_reduce(p: &mut Program, elems: u64, source: Loc, into: Loc, sums: Loc) {
+    let cut = Cut::slices(elems, p.group.size, p.group.size);
+    reduce_scatter(p, cut, source, into.plus(cut.block(p.group.me).start), sums);
+    all_gather(p, cut, None, into);
+}
+
+/// Reduces each block of `source`, and leaves this member's own in `into`, with its runs packed.
+/// Partial results are packed from `sums` on.
+pub(super) fn reduce_scatter(p: &mut Program, cut: Cut, source: Loc, into: Loc, sums: Loc) {
+    let group = p.group;
+    let mut rounds = rounds(group.size).rev();
+    let Some((skip, reach)) = rounds.next() else {
+        return pack(p, cut.runs(group.me, 1), source, into);
+    };
+
+    // The first round reads the source, where blocks need not be next to each other.
+    let mut next = if skip == 1 { into } else { sums };
+    let (to, from) = (group.ahead(skip), group.behind(skip));
+    for (out, back) in paired(cut.runs(to, reach - skip), cut.runs(group.me, reach - skip)) {
+        p.send_operand(to, out.elems, source.plus(out.start), true);
+        p.recv_operand(from, back.elems, source.in_scratch(), Some(source.plus(back.start)), next);
+        next = next.plus(back.elems);
+    }
+    // In an odd group, one block was neither sent nor added to.
+    pack(p, cut.runs(group.ahead(skip - 1), reach % 2), source, next);
+
+    for (skip, reach) in rounds {
+        let (to, from) = (group.ahead(skip), group.behind(skip));
+        p.send_operand(to, cut.elems(to, reach - skip), sums.plus(cut.elems(group.me, skip)), true);
+        let result = if skip == 1 { into } else { sums };
+        p.recv_operand(from, cut.elems(group.me, reach - skip), true, Some(sums), result);
+    }
+}
+
+/// Fills `all` with every block. This member's own is in `own`, or else already in its place.
+pub(super) fn all_gather(p: &mut Program, cut: Cut, own: Option<Loc>, all: Loc) {
+    spread(p, cut, own, all, None);
+}
+
+/// An allgather that leaves out the messages to member zero, which has everything already.
+pub(super) fn all_gather_from_root(p: &mut Program, cut: Cut, all: Loc) {
+    spread(p, cut, None, all, Some(0));
+}
+
+fn spread(p: &mut Program, cut: Cut, mut own: Option<Loc>, all: Loc, complete: Option<u32>) {
+    let group = p.group;
+    for (skip, reach) in rounds(group.size) {
+        let (to, from) = (group.behind(skip), group.ahead(skip));
+        let needed_by = |member| if complete == Some(member) { 0 } else { reach - skip };
+        let runs = paired(cut.runs(group.me, needed_by(to)), cut.runs(from, needed_by(group.me)));
+        for (out, back) in runs {
+            p.send(to, out.elems, own.unwrap_or(all.plus(out.start)));
+            if let Some(own) = own.take() {
+                p.copy(out.elems, own, all.plus(out.start));
+            }
+            p.recv(from, back.elems, all.plus(back.start));
+        }
+        own = None;
+    }
+}
+
+fn pack(p: &mut Program, runs: impl Iterator<Item = Span>, source: Loc, mut into: Loc) {
+    for run in runs {
+        p.copy(run.elems, source.plus(run.start), into);
+        into = into.plus(run.elems);
+    }
+}
+
+/// Zips the runs to send with those to receive, and pads the shorter list with empty ones.
+fn paired(
+    mut out: impl Iterator<Item = Span>,
+    mut back: impl Iterator<Item = Span>,
+) -> impl Iterator<Item = (Span, Span)> {
+    const EMPTY: Span = Span { start: 0, elems: 0 };
+    std::iter::from_fn(move || match (out.next(), back.next()) {
+        (None, None) => None,
+        (out, back) => Some((out.unwrap_or(EMPTY), back.unwrap_or(EMPTY))),
+    })
+}
+
+pub(super) fn phase_cost(net: Net, bytes: f64, reduced: bool) -> f64 {
+    let wrapped = if net.size > 3 { net.link.message_ns } else { 0.0 };
+    let odd_block = if reduced { f64::from(net.size % 2) * bytes / net.ranks() } else { 0.0 };
+    net.log_phase(bytes, reduced) + wrapped + odd_block / COPY_BYTES_PER_NS
+}
+
+fn close_phase_cost(net: Network, bytes: f64, loss: f64) -> f64 {
+    let wrapped = if net.size > 3 { net.link.message_ns } else { 0.0 };
+    net.log_phase(bytes, loss) + wrapped - net.spared_rounds() * net.hop(0.0)
+}
+
+/// A round's first chunk can leave before the round before it has ended, and holds that up.
+pub(super) fn close_all_gather_cost(net: Network, bytes: f64, loss: f64) -> f64 {
+    let stalled = match bytes / f64::from(net.size) > CHUNK_BYTES {
+        true => 0,
+        false => net.messages(bytes).filter(|&message| message > CHUNK_BYTES).count(),
+    };
+    let stalls = stalled as f64 * STALLED_TURNS * TURN_BYTES / net.link.bytes_per_ns;
+    close_phase_cost(net, bytes, loss) + stalls
+}
+
+/// The longest message of a circulant phase with equal blocks.
+fn half(net: Network, bytes: f64) -> f64 {
+    bytes / f64::from(net.size) * f64::from(net.size / 2)
+}
+
+/// The same where the schedule cuts the vector, into blocks that may differ.
+pub(super) fn ragged_half(net: Network, bytes: u64, elem_bytes: u64) -> f64 {
+    let cut = Cut::slices(bytes.div_ceil(elem_bytes), net.size, net.size);
+    (cut.elems(0, net.size / 2) * elem_bytes) as f64
+}

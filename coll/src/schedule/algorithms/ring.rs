@@ -1,0 +1,164 @@
+//! The ring.
+//!
+//! **Steps.** In reduce-scatter, a block starts at the member after its owner and goes once round
+//! the ring, gaining a contribution at each hop. In allgather it starts at its owner. Allreduce is
+//! one and then the other, on a piece small enough to stay in cache. Broadcast and reduce use the
+//! ring as a chain that starts or ends at the root.
+//!
+//! **Cost.** For p members and n bytes, p - 1 hops and n(p - 1)/p bytes in each phase, to one
+//! neighbour. Chunks are forwarded as they arrive, which hides the latency of a hop.
+//!
+//! **Order.** Left to right round the ring, ending with the owner of the block.
+
+use crate::schedule::cost::{CHUNK_BYTES, Case, Net};
+use crate::schedule::cut::{Cut, Span};
+use crate::schedule::method::Method;
+use crate::schedule::network::{self, Network};
+use crate::schedule::plan::{Pass, Plan};
+use crate::schedule::program::{INPUT, OUTPUT, Program, Slots};
+use crate::schedule::shape::Collective::{self, *};
+use crate::schedule::step::Loc;
+
+pub(super) struct Ring;
+
+impl Method for Ring {
+    fn collectives(&self) -> &'static [Collective] {
+        &[AllReduce, ReduceScatter, ReduceScatterV, AllGather, AllGatherV, Broadcast, Reduce]
+    }
+
+    fn passes(&self, plan: &Plan) -> u64 {
+        match plan.shape.collective {
+            AllReduce => plan.window_passes(plan.size()),
+            Reduce => plan.window_passes(1),
+            Broadcast => 1,
+            _ => plan.shard_passes(),
+        }
+    }
+
+    fn steps(&self, plan: &Plan, pass: Pass, p: &mut Program) {
+        let p = &mut p.among(plan.by_node());
+        let chain = || plan.by_node().rooted_at(plan.topology.position(plan.shape.root));
+        let pieces = || plan.pieces(pass).by_node(plan.topology);
+        let slots = plan.slots(pass, plan.size() - 2);
+        match plan.shape.collective {
+            AllReduce => {
+                let Span { start, elems } = plan.window(pass);
+                let (cut, into) =
+                    (Cut::slices(elems, plan.size(), plan.size()), OUTPUT.plus(start));
+                let own = into.plus(cut.block(p.group.me).start);
+                reduce_scatter(p, cut, INPUT.plus(start), own, slots);
+                all_gather(p, cut, None, into);
+            }
+            Broadcast => broadcast(&mut p.among(chain()), plan.elems, OUTPUT),
+            Reduce => {
+                let (Span { start, elems }, slot) =
+                    (plan.window(pass), plan.slots(pass, 1).turn(0));
+                reduce(&mut p.among(chain()), elems, INPUT.plus(start), OUTPUT.plus(start), slot);
+            }
+            AllGather | AllGatherV => all_gather(p, pieces(), plan.own_input(pass), OUTPUT),
+            _ => reduce_scatter(p, pieces(), INPUT, plan.own_output(pass), slots),
+        }
+    }
+
+    fn cost(&self, case: &Case) -> f64 {
+        let (net, reduced) = (Net::ring(case), case.collective.reduces());
+        match case.collective {
+            Broadcast | Reduce => {
+                Net::flat(case).barrier().max(chain_cost(net, case.whole(), reduced))
+            }
+            AllReduce => case.in_passes(net.size, |bytes| {
+                phase_cost(net, bytes, true) + phase_cost(net, bytes, false)
+            }),
+            _ => case.in_passes(net.size, |bytes| phase_cost(net, bytes, reduced)),
+        }
+    }
+
+    fn close_cost(&self, case: &Case, net: Network) -> Option<f64> {
+        Some(match case.collective {
+            Broadcast => net.barrier().max(close_chain_cost(net, case.whole())),
+            Reduce => net.barrier().max(close_chain_cost(net, case.whole() * net.widening)),
+            _ => {
+                let (passes, ranks) = (net.passes(case, net.size), f64::from(net.size));
+                let back = match case.collective {
+                    AllReduce => net.round(passes.plain / ranks, 0.0),
+                    _ => 0.0,
+                };
+                let block = passes.partial / ranks;
+                passes.count * (ranks - 1.0) * (net.round(block, 0.0) + back)
+                    + 2.0 * net.edge(block)
+            }
+        })
+    }
+}
+
+/// Reduces each block of `source`, and leaves this member's own in `into`.
+fn reduce_scatter(p: &mut Program, cut: Cut, source: Loc, into: Loc, slots: Slots) {
+    let group = p.group;
+    let mut block = cut.block(group.behind(1));
+    let mut from = source.plus(block.start);
+    for hop in 1..group.size {
+        p.send_operand(group.ahead(1), block.elems, from, true);
+        block = cut.block(group.behind(hop + 1));
+        from = if hop + 1 == group.size { into } else { slots.turn(hop) };
+        p.recv_operand(group.behind(1), block.elems, hop > 1, Some(source.plus(block.start)), from);
+    }
+}
+
+/// Fills `all` with every block. This member's own is in `own`, or else already in its place.
+fn all_gather(p: &mut Program, cut: Cut, mut own: Option<Loc>, all: Loc) {
+    let group = p.group;
+    let mut block = cut.block(group.me);
+    for hop in 1..group.size {
+        let place = all.plus(block.start);
+        p.send(group.ahead(1), block.elems, own.unwrap_or(place));
+        if let Some(own) = own.take() {
+            p.copy(block.elems, own, place);
+        }
+        block = cut.block(group.behind(hop));
+        p.recv(group.behind(1), block.elems, all.plus(block.start));
+    }
+}
+
+/// Passes `data` from member zero to the last.
+fn broadcast(p: &mut Program, elems: u64, data: Loc) {
+    let me = p.group.me;
+    if me > 0 {
+        p.recv(me - 1, elems, data);
+    }
+    if me + 1 < p.group.size {
+        p.send(me + 1, elems, data);
+    }
+}
+
+/// Reduces `source` from member one round to member zero, which writes `into`.
+fn reduce(p: &mut Program, elems: u64, source: Loc, into: Loc, slot: Loc) {
+    let group = p.group;
+    let sum = match group.me {
+        0 => into,
+        1 => source,
+        _ => slot,
+    };
+    if group.me != 1 {
+        p.recv_operand(group.behind(1), elems, group.behind(1) != 1, Some(source), sum);
+    }
+    if group.me != 0 {
+        p.send_operand(group.ahead(1), elems, sum, true);
+    }
+}
+
+/// A reduce-scatter or allgather round the ring.
+fn phase_cost(net: Net, bytes: f64, reduced: bool) -> f64 {
+    let block = net.on_wire(bytes, reduced) / net.ranks();
+    (net.ranks() - 1.0) * net.streamed(block, reduced).max(net.hop(block, reduced))
+}
+
+fn chain_cost(net: Net, bytes: f64, reduced: bool) -> f64 {
+    let bytes = net.on_wire(bytes, reduced);
+    let rest = net.streamed((bytes - CHUNK_BYTES).max(0.0), reduced);
+    (net.ranks() - 1.0) * net.hop(bytes, reduced) + rest
+}
+
+fn close_chain_cost(net: Network, bytes: f64) -> f64 {
+    let rest = (bytes - network::CHUNK_BYTES).max(0.0) / net.link.bytes_per_ns;
+    f64::from(net.size - 1) * net.hop(bytes) + rest + 2.0 * net.edge(bytes)
+}
