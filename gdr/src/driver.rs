@@ -1,10 +1,11 @@
 //! The driver's entry points.
 //!
-//! `cudarc` finds the library and supplies the types. Its wrappers panic on a missing symbol, and
-//! return an enum that a newer driver's status may not fit. So we look the symbols up once and take
-//! statuses as integers, while the compiler checks each signature against `cudarc`'s.
+//! `cudarc` supplies the types. Its wrappers panic on a missing symbol, and return an enum that a
+//! newer driver's status may not fit. So we look the symbols up once and take statuses as integers,
+//! while the compiler checks each signature against `cudarc`'s.
 
 use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
+use std::ptr::NonNull;
 use std::sync::OnceLock;
 
 use cudarc::driver::sys::{self, *};
@@ -22,12 +23,12 @@ macro_rules! entry_points {
         $(const _: unsafe fn($($argument),*) -> CUresult = sys::$name;)*
 
         impl Driver {
-            fn resolve() -> Result<Driver> {
+            fn resolve(library: Library) -> Result<Driver> {
                 // SAFETY: each type is that of the function, with an integer for the status.
                 unsafe {
                     Ok(Driver {
-                        $($name: symbol(stringify!($name))?,)*
-                        error_name: symbol("cuGetErrorName")?,
+                        $($name: library.function(concat!(stringify!($name), "\0"))?,)*
+                        error_name: library.function("cuGetErrorName\0")?,
                     })
                 }
             }
@@ -45,6 +46,7 @@ entry_points! {
     cuDevicePrimaryCtxRetain(*mut CUcontext, CUdevice);
     cuCtxPushCurrent_v2(CUcontext);
     cuCtxPopCurrent_v2(*mut CUcontext);
+    cuThreadExchangeStreamCaptureMode(*mut CUstreamCaptureMode);
     cuCtxEnablePeerAccess(CUcontext, c_uint);
     cuModuleLoadData(*mut CUmodule, *const c_void);
     cuModuleGetFunction(*mut CUfunction, CUmodule, *const c_char);
@@ -59,7 +61,8 @@ entry_points! {
     cuIpcGetMemHandle(*mut CUipcMemHandle, CUdeviceptr);
     cuIpcOpenMemHandle_v2(*mut CUdeviceptr, CUipcMemHandle, c_uint);
     cuIpcCloseMemHandle(CUdeviceptr);
-    cuStreamCreate(*mut CUstream, c_uint);
+    cuStreamCreateWithPriority(*mut CUstream, c_uint, c_int);
+    cuStreamIsCapturing(CUstream, *mut CUstreamCaptureStatus);
     cuStreamDestroy_v2(CUstream);
     cuStreamWaitEvent(CUstream, CUevent, c_uint);
     cuEventCreate(*mut CUevent, c_uint);
@@ -84,15 +87,42 @@ pub(crate) use call;
 
 const OLDEST_VERSION: c_int = 12_000;
 
-/// # Safety
-///
-/// The library must be present, and `F` the type of the function.
-unsafe fn symbol<F: Copy>(name: &str) -> Result<F> {
-    // SAFETY: the caller vouches for both, and `cudarc` never unloads the library.
-    let found = unsafe { sys::culib().get::<F>(name.as_bytes()) };
-    found.map(|function| *function).map_err(|_| {
-        Error::Unavailable(format!("libcuda lacks {name}; install a driver for CUDA 12.0 or later"))
-    })
+/// The driver's library, which is never unloaded.
+#[derive(Clone, Copy)]
+struct Library(NonNull<c_void>);
+
+impl Library {
+    /// By the name that frameworks use. A plain `libcuda.so` may be the toolkit's stub.
+    fn open(flags: c_int) -> Option<Library> {
+        // SAFETY: loading the driver runs only its own initialisers.
+        NonNull::new(unsafe { libc::dlopen(c"libcuda.so.1".as_ptr(), libc::RTLD_LAZY | flags) })
+            .map(Library)
+    }
+
+    /// # Safety
+    ///
+    /// `name` must end in a zero, and `F` be the function's pointer type.
+    unsafe fn function<F>(self, name: &str) -> Result<F> {
+        // SAFETY: the library is open, and the caller vouches for the name.
+        let address = unsafe { libc::dlsym(self.0.as_ptr(), name.as_ptr().cast()) };
+        if address.is_null() {
+            let name = name.trim_end_matches('\0');
+            return Err(Error::Unavailable(format!(
+                "libcuda lacks {name}; install a driver for CUDA 12.0 or later"
+            )));
+        }
+        // SAFETY: the caller vouches for the type.
+        Ok(unsafe { std::mem::transmute_copy(&address) })
+    }
+}
+
+/// The device of this thread's context. This neither loads nor starts the driver.
+pub(crate) fn current_device() -> Option<CUdevice> {
+    type GetDevice = unsafe extern "C" fn(*mut CUdevice) -> u32;
+    let (library, mut device) = (Library::open(libc::RTLD_NOLOAD)?, 0);
+    // SAFETY: the function has this type, and fails if there is no context.
+    let status = unsafe { library.function::<GetDevice>("cuCtxGetDevice\0").ok()?(&mut device) };
+    (status == 0).then_some(device)
 }
 
 impl Driver {
@@ -103,15 +133,14 @@ impl Driver {
     }
 
     fn load() -> Result<Driver> {
-        // SAFETY: loading the driver runs only its own initialisers.
-        if !unsafe { sys::is_culib_present() } {
+        let Some(library) = Library::open(0) else {
             return Err(Error::Unavailable(
                 "libcuda.so.1 cannot be loaded; install NVIDIA's driver, or add its folder to \
                  LD_LIBRARY_PATH"
                     .into(),
             ));
-        }
-        let driver = Driver::resolve()?;
+        };
+        let driver = Driver::resolve(library)?;
         let mut version = 0;
         // SAFETY: the only pointer is to a local.
         unsafe { call!(driver, cuInit(0)).and(call!(driver, cuDriverGetVersion(&mut version))) }

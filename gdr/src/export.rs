@@ -68,7 +68,8 @@ impl Device {
     ///
     /// # Errors
     ///
-    /// [`crate::Error::Invalid`] unless the range lies in one allocation of this device.
+    /// [`crate::Error::Invalid`] unless the range lies in one allocation of this device, and
+    /// others if the device has failed or stays busy past the deadline.
     pub fn export(&self, address: u64, bytes: u64, routes: Routes) -> Result<Export> {
         let allocation = self.holder("export", address, bytes)?;
         let can = self.capabilities();

@@ -25,7 +25,8 @@ const HEADER_BYTES: usize = 40;
 
 /// A peer's memory, at an address that this device's kernels and copies can use.
 ///
-/// The owner must not free the memory until all its mappings have been dropped.
+/// The owner must not free the memory until all its mappings have been dropped. A drop does not wait
+/// for the work that uses the mapping.
 #[derive(Debug)]
 pub struct Mapping {
     /// Who must close it. Memory of this process is not opened, but used where it is.
@@ -123,6 +124,13 @@ impl Device {
         })
     }
 
+    /// Undoes one successful open. It may wait for the whole device.
+    fn unmap(&self, base: u64) -> Result<()> {
+        let _current = self.enter()?;
+        // SAFETY: the driver validates the address.
+        unsafe { call!(self.driver(), cuIpcCloseMemHandle(base)) }
+    }
+
     fn classify(&self, error: Error) -> Error {
         let out_of_reach = [
             CUDA_ERROR_PEER_ACCESS_UNSUPPORTED,
@@ -154,11 +162,9 @@ impl Mapping {
 
     /// Unmaps the memory however long that takes, whereas a drop gives up at the deadline.
     pub fn close(mut self) {
-        if let Some(device) = self.opened_on.take()
-            && let Ok(_current) = device.enter()
-        {
-            // SAFETY: this undoes one successful open. If it fails, the context is lost.
-            unsafe { (device.driver().cuIpcCloseMemHandle)(self.base) };
+        if let Some(device) = self.opened_on.take() {
+            // If this fails, the context is lost, and its mappings with it.
+            let _ = device.unmap(self.base);
         }
     }
 }
@@ -167,9 +173,6 @@ impl Drop for Mapping {
     fn drop(&mut self) {
         let (Some(device), base) = (&self.opened_on, self.base) else { return };
         // If this fails, the mapping stays until the process exits.
-        let _ = device.blocking("closing a peer's memory", move |device| {
-            // SAFETY: this undoes one successful open.
-            unsafe { call!(device.driver(), cuIpcCloseMemHandle(base)) }
-        });
+        let _ = device.blocking("closing a peer's memory", move |device| device.unmap(base));
     }
 }

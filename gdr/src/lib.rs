@@ -26,6 +26,7 @@
 //! | A [`Queue`] | A NIC, a peer, the host or another stream | [`Queue::poll`] returns `true` |
 //! | A NIC | A [`Queue`] or any stream | The completion, then [`Device::flush`], then the work |
 
+mod context;
 mod device;
 mod driver;
 mod error;
@@ -41,7 +42,7 @@ pub use device::{Capabilities, Device};
 pub use error::{Error, Result};
 pub use export::{Export, Routes, Scope};
 pub use ipc::{IPC_HANDLE_BYTES, Mapping};
-pub use memory::{DeviceMemory, GPU_PAGE_BYTES, PinnedMemory};
+pub use memory::{DeviceMemory, PinnedMemory};
 pub use pointer::{Allocation, Origin};
 pub use queue::{Queue, Ticket};
 pub use reduction::{Dtype, Form, Op, Reduction};

@@ -8,7 +8,7 @@ use crate::driver::call;
 use crate::{Device, Error, Queue, Result};
 
 /// The unit in which a GPU's memory is pinned for a NIC.
-pub const GPU_PAGE_BYTES: u64 = 64 << 10;
+const GPU_PAGE_BYTES: u64 = 64 << 10;
 
 /// The driver packs smaller allocations into blocks of this size, and IPC shares whole blocks.
 const BLOCK_BYTES: u64 = 2 << 20;
@@ -40,7 +40,7 @@ pub(crate) fn size(bytes: u64) -> Result<usize> {
 }
 
 impl Device {
-    /// Allocates zeroed device memory that starts on a GPU page and may be exported.
+    /// Allocates zeroed device memory that starts on a GPU page, of 64 KiB, and may be exported.
     ///
     /// # Errors
     ///
@@ -55,7 +55,6 @@ impl Device {
             unsafe { call!(device.driver(), cuMemAlloc_v2(&mut base, padded))? };
             Ok(DeviceMemory { device, base, bytes })
         })?;
-        self.set_sync_memops(memory.base)?;
         // The padding is zeroed too, since peers and NICs can see it.
         let mut queue = Queue::new(self, 1)?;
         // SAFETY: the range is the allocation, and freeing it waits for work on the device.

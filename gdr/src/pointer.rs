@@ -1,8 +1,8 @@
 //! What the driver knows of an address.
 
-use std::ffi::{c_uint, c_void};
+use std::ffi::c_uint;
 
-use cudarc::driver::sys::{CUmemorytype, CUpointer_attribute::*};
+use cudarc::driver::sys::{CUmemorytype, CUpointer_attribute, CUpointer_attribute::*};
 
 use crate::driver::{Driver, call};
 use crate::{Device, Error, Result};
@@ -27,7 +27,7 @@ pub enum Origin {
 pub struct Allocation {
     /// The ordinal of its device.
     pub device: u32,
-    /// Its first address.
+    /// Its first address. For [`Origin::Other`] the range is the reserved one, and may have holes.
     pub base: u64,
     /// Its size.
     pub bytes: u64,
@@ -45,7 +45,7 @@ impl Allocation {
     }
 
     /// Why neither a NIC nor a peer may have this memory, or `None` if they may.
-    pub fn why_not_exportable(&self) -> Option<&'static str> {
+    pub(crate) fn why_not_exportable(&self) -> Option<&'static str> {
         match self.origin {
             Origin::Ordinary => None,
             Origin::Pool => Some("the memory is from a stream-ordered pool"),
@@ -62,19 +62,13 @@ impl Device {
     ///
     /// If there is no usable driver, or it has failed.
     pub fn holding(address: u64) -> Result<Option<u32>> {
-        let (mut memory_type, mut device, mut managed) = (0u32, 0u32, 0u64);
-        let mut names = [
+        let names = [
             CU_POINTER_ATTRIBUTE_MEMORY_TYPE,
             CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL,
             CU_POINTER_ATTRIBUTE_IS_MANAGED,
         ];
-        let mut values: [*mut c_void; 3] =
-            [(&raw mut memory_type).cast(), (&raw mut device).cast(), (&raw mut managed).cast()];
-        let (driver, names, values) = (Driver::get()?, names.as_mut_ptr(), values.as_mut_ptr());
-        // SAFETY: each value is a local of at least its attribute's size.
-        unsafe { call!(driver, cuPointerGetAttributes(3, names, values, address))? };
-        Ok((managed != 0 || memory_type == CUmemorytype::CU_MEMORYTYPE_DEVICE as u32)
-            .then_some(device))
+        let [memory_type, device, managed] = attributes(Driver::get()?, address, names)?;
+        Ok(u32::try_from(device).ok().filter(|_| managed != 0 || memory_type == ON_A_DEVICE))
     }
 
     /// The allocation that holds `address`, on any device. `None` for host or unmapped memory.
@@ -83,34 +77,30 @@ impl Device {
     ///
     /// If the driver has failed.
     pub fn locate(&self, address: u64) -> Result<Option<Allocation>> {
-        // The width of a flag is not documented, so each gets a zeroed word.
-        let [mut managed, mut legacy, mut pool, mut base, mut bytes, mut buffer_id] = [0u64; 6];
-        let (mut memory_type, mut device) = (0u32, 0u32);
-        const COUNT: c_uint = 8;
-        let query: [(_, *mut c_void); COUNT as usize] = [
-            (CU_POINTER_ATTRIBUTE_MEMORY_TYPE, (&raw mut memory_type).cast()),
-            (CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL, (&raw mut device).cast()),
-            (CU_POINTER_ATTRIBUTE_IS_MANAGED, (&raw mut managed).cast()),
-            (CU_POINTER_ATTRIBUTE_IS_LEGACY_CUDA_IPC_CAPABLE, (&raw mut legacy).cast()),
-            (CU_POINTER_ATTRIBUTE_MEMPOOL_HANDLE, (&raw mut pool).cast()),
-            (CU_POINTER_ATTRIBUTE_RANGE_START_ADDR, (&raw mut base).cast()),
-            (CU_POINTER_ATTRIBUTE_RANGE_SIZE, (&raw mut bytes).cast()),
-            (CU_POINTER_ATTRIBUTE_BUFFER_ID, (&raw mut buffer_id).cast()),
+        let names = [
+            CU_POINTER_ATTRIBUTE_MEMORY_TYPE,
+            CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL,
+            CU_POINTER_ATTRIBUTE_IS_MANAGED,
+            CU_POINTER_ATTRIBUTE_IS_LEGACY_CUDA_IPC_CAPABLE,
+            CU_POINTER_ATTRIBUTE_MEMPOOL_HANDLE,
+            CU_POINTER_ATTRIBUTE_MAPPED,
+            CU_POINTER_ATTRIBUTE_RANGE_START_ADDR,
+            CU_POINTER_ATTRIBUTE_RANGE_SIZE,
+            CU_POINTER_ATTRIBUTE_BUFFER_ID,
         ];
-        let (mut names, mut values) = (query.map(|pair| pair.0), query.map(|pair| pair.1));
-        let (names, values) = (names.as_mut_ptr(), values.as_mut_ptr());
         let _current = self.enter()?;
-        // SAFETY: each value is a local of at least its attribute's size. An address that the
-        // driver does not know gives zeros.
-        unsafe { call!(self.driver(), cuPointerGetAttributes(COUNT, names, values, address))? };
+        let [memory_type, device, managed, legacy, pool, mapped, base, bytes, buffer_id] =
+            attributes(self.driver(), address, names)?;
         let origin = match () {
             () if managed != 0 => Origin::Managed,
-            () if memory_type != CUmemorytype::CU_MEMORYTYPE_DEVICE as u32 => return Ok(None),
+            () if memory_type != ON_A_DEVICE => return Ok(None),
             () if pool != 0 => Origin::Pool,
             () if legacy != 0 => Origin::Ordinary,
-            () => Origin::Other,
+            () if mapped != 0 => Origin::Other,
+            () => return Ok(None),
         };
-        Ok(Some(Allocation { device, base, bytes, buffer_id, origin }))
+        let device = u32::try_from(device).ok();
+        Ok(device.map(|device| Allocation { device, base, bytes, buffer_id, origin }))
     }
 
     /// The allocation of this device that holds all of a range, which is not empty.
@@ -129,11 +119,33 @@ impl Device {
         Err(Error::Invalid(format!("cannot {what} {bytes} bytes at {address:#x}: {fault}")))
     }
 
-    /// Makes synchronous copies to an allocation end before they return, as a NIC needs.
+    /// Makes synchronous copies to an allocation end before they return, as a NIC needs. It waits
+    /// for those that have returned already.
     pub(crate) fn set_sync_memops(&self, base: u64) -> Result<()> {
-        let (_current, on) = (self.enter()?, 1 as c_uint);
-        let name = CU_POINTER_ATTRIBUTE_SYNC_MEMOPS;
-        // SAFETY: the value is a local of the attribute's type.
-        unsafe { call!(self.driver(), cuPointerSetAttribute((&raw const on).cast(), name, base)) }
+        self.blocking("preparing memory for a NIC", move |device| {
+            let (on, name) = (1 as c_uint, CU_POINTER_ATTRIBUTE_SYNC_MEMOPS);
+            let value = (&raw const on).cast();
+            // SAFETY: the value is a local of the attribute's type.
+            unsafe { call!(device.driver(), cuPointerSetAttribute(value, name, base)) }
+        })
     }
+}
+
+const ON_A_DEVICE: u64 = CUmemorytype::CU_MEMORYTYPE_DEVICE as u64;
+
+/// An address that the driver does not know gives zeros.
+fn attributes<const N: usize>(
+    driver: &Driver,
+    address: u64,
+    mut names: [CUpointer_attribute; N],
+) -> Result<[u64; N]> {
+    // The width of a flag is not documented, so each value gets a zeroed word.
+    const { assert!(cfg!(target_endian = "little")) };
+    let mut values = [0u64; N];
+    let mut places = values.each_mut().map(|value| std::ptr::from_mut(value).cast());
+    let count = c_uint::try_from(N).expect("there are only a few attributes");
+    let (names, places) = (names.as_mut_ptr(), places.as_mut_ptr());
+    // SAFETY: each place is a local of at least its attribute's size.
+    unsafe { call!(driver, cuPointerGetAttributes(count, names, places, address))? };
+    Ok(values)
 }

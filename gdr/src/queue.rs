@@ -1,10 +1,11 @@
 //! A stream of our own, with a ring of events that tells how far it has got.
 
-use std::ffi::c_void;
+use std::ffi::{c_int, c_void};
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 use std::{ptr, thread};
 
+use cudarc::driver::sys::CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE;
 use cudarc::driver::sys::{CUevent, CUevent_flags, CUresult, CUstream, CUstream_flags};
 
 use crate::driver::{Driver, call};
@@ -15,6 +16,8 @@ use crate::{Device, Error, Form, Reduction, Result};
 /// A wait yields for this long, and then sleeps.
 const EAGER: Duration = Duration::from_millis(2);
 const NAP: Duration = Duration::from_micros(100);
+/// The driver clamps this to its highest, so our short kernels do not wait behind a model's.
+const PRIORITY: c_int = -100;
 
 /// Stands for one piece of a queue's work, and all that came before it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -64,7 +67,7 @@ impl Queue {
         let (_current, driver, mut stream) = (device.enter()?, device.driver(), ptr::null_mut());
         let flags = CUstream_flags::CU_STREAM_NON_BLOCKING as u32;
         // SAFETY: the pointer is to a local.
-        unsafe { call!(driver, cuStreamCreate(&mut stream, flags))? };
+        unsafe { call!(driver, cuStreamCreateWithPriority(&mut stream, flags, PRIORITY))? };
         let (id, events) = (NEXT_ID.fetch_add(1, Ordering::Relaxed), Vec::with_capacity(depth));
         let mut queue =
             Queue { device: device.clone(), id, stream, events, issued: 0, finished: 0 };
@@ -82,16 +85,17 @@ impl Queue {
     ///
     /// # Errors
     ///
-    /// If the device has failed, or the queue stays full past the deadline.
+    /// [`Error::Invalid`] if the stream is capturing a graph, and otherwise as for [`Queue::copy`].
     ///
     /// # Safety
     ///
     /// `stream` must be null, for the default stream, or a live `CUstream` or `cudaStream_t` of
-    /// this device's primary context that is not capturing a graph.
+    /// this device's primary context.
     pub unsafe fn after(&mut self, stream: *mut c_void) -> Result<Ticket> {
         // SAFETY: the caller vouches for the stream. A wait keeps what its event had captured, so
         // the ticket can then record the same event again.
         self.submit(|driver, ours, event| unsafe {
+            refuse_capture(driver, stream.cast())?;
             call!(driver, cuEventRecord(event, stream.cast()))?;
             call!(driver, cuStreamWaitEvent(ours, event, 0))
         })
@@ -101,7 +105,7 @@ impl Queue {
     ///
     /// # Errors
     ///
-    /// As for [`Queue::after`].
+    /// If the device has failed, or the queue stays full past the deadline.
     ///
     /// # Safety
     ///
@@ -124,7 +128,7 @@ impl Queue {
     ///
     /// # Errors
     ///
-    /// As for [`Queue::after`].
+    /// As for [`Queue::copy`].
     ///
     /// # Safety
     ///
@@ -238,6 +242,28 @@ impl Queue {
         self.issued += 1;
         Ok(Ticket { queue: self.id, number })
     }
+}
+
+/// Waiting for a stream that is capturing would draw ours into its graph, where nothing runs.
+///
+/// # Safety
+///
+/// As for [`Queue::after`], with the context current.
+unsafe fn refuse_capture(driver: &Driver, stream: CUstream) -> Result<()> {
+    let mut state = CU_STREAM_CAPTURE_STATUS_NONE as u32;
+    // SAFETY: the caller vouches for the stream, and the pointer is to a local of the enum's size.
+    let status = unsafe { (driver.cuStreamIsCapturing)(stream, (&raw mut state).cast()) };
+    // The default stream gives this if it would wait for one that is capturing.
+    if status != CUresult::CUDA_ERROR_STREAM_CAPTURE_IMPLICIT as u32 {
+        driver.check("cuStreamIsCapturing", status)?;
+        if state == CU_STREAM_CAPTURE_STATUS_NONE as u32 {
+            return Ok(());
+        }
+    }
+    Err(Error::Invalid(format!(
+        "the stream {stream:?} is capturing a CUDA graph, which cannot hold a call that blocks; \
+         make the call outside the capture"
+    )))
 }
 
 impl Drop for Queue {

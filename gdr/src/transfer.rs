@@ -13,7 +13,7 @@ impl Device {
     ///
     /// # Errors
     ///
-    /// If the range is not this device's, or the device has failed or stays busy past the deadline.
+    /// As for [`Queue::after`] and [`Queue::wait`].
     ///
     /// # Safety
     ///

@@ -20,6 +20,7 @@ static void *translate(uint64_t address, size_t bytes, bool writes) {
         if (!values.fault) values.fault = misuse(status, "a kernel's access");
         return nowhere;
     }
+    check_flushed(this_device, a);
     values.vector_accesses += bytes == 16;
     if (a->kind == PINNED) *(writes ? &values.to_host_bytes : &values.from_host_bytes) += bytes;
     return a->data + (address - a->base);
@@ -59,7 +60,7 @@ static uint16_t narrow_f16(float value) {
 _Static_assert(sizeof(Job) == sizeof(struct argument), "a launch copies the whole argument");
 
 void *kernel_named(const char *name) {
-    void *self = dlopen("libcuda.so", RTLD_NOW | RTLD_NOLOAD);
+    void *self = dlopen("libcuda.so.1", RTLD_NOW | RTLD_NOLOAD);
     return self ? dlsym(self, name) : NULL;
 }
 

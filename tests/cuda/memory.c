@@ -27,6 +27,25 @@ struct allocation *find(uint64_t address, uint64_t bytes) {
     return NULL;
 }
 
+// Memory from cuMemMap is followed by as much again that is only reserved.
+static uint64_t reserved(uint64_t bytes, enum kind kind) { return bytes << (kind == VIRTUAL); }
+
+static const struct allocation *find_reserved(uint64_t address) {
+    for (struct allocation *a = allocations; a; a = a->next)
+        if (address - a->base < reserved(a->bytes, a->kind)) return a;
+    return NULL;
+}
+
+void check_flushed(int device, const struct allocation *a) {
+    if (a->shared->owner_only && a->shared->device != device && !values.fault)
+        values.fault = misuse(ILLEGAL_ADDRESS, "a peer's read after a flush for the owner only");
+}
+
+void show_to_peers(void) {
+    for (struct allocation *a = allocations; a; a = a->next)
+        if (a->kind == ORDINARY && a->device == current_device()) a->shared->owner_only = false;
+}
+
 // The lowest free address, so that a freed one is reused at once. It is never on a page boundary.
 static uint64_t place(uint64_t bytes) {
     static uint64_t arena;
@@ -39,7 +58,7 @@ static uint64_t place(uint64_t bytes) {
     for (struct allocation *a = allocations; a; a = a->next) {
         if (a->kind == PINNED) continue;
         if (base + bytes <= a->base) break;
-        base = ((a->base + a->bytes) | 4095) + 1 + ALIGNMENT;
+        base = ((a->base + reserved(a->bytes, a->kind)) | 4095) + 1 + ALIGNMENT;
     }
     return base + bytes <= arena + ARENA_BYTES ? base : 0;
 }
@@ -47,7 +66,7 @@ static uint64_t place(uint64_t bytes) {
 // Maps a file, which it takes over, as an allocation of the current device.
 static struct allocation *add(int fd, uint64_t bytes, enum kind kind) {
     char *file = mmap(NULL, HEADER_BYTES + bytes, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
-    uint64_t base = kind == PINNED ? (uintptr_t)file + HEADER_BYTES : place(bytes);
+    uint64_t base = kind == PINNED ? (uintptr_t)file + HEADER_BYTES : place(reserved(bytes, kind));
     struct allocation *a = file != MAP_FAILED && base ? malloc(sizeof *a) : NULL;
     if (!a) {
         if (file != MAP_FAILED) munmap(file, HEADER_BYTES + bytes);
@@ -75,14 +94,14 @@ static void discard(struct allocation *a) {
 
 // Allocates any kind of memory, as another framework might. It is not zeroed.
 int standin_alloc(uint64_t *address, size_t bytes, enum kind kind) {
-    ENTER();
+    ENTER_OUTSIDE_CAPTURE();
     if (!bytes) return misuse(INVALID_VALUE, "an empty allocation");
     int fd = bytes < ARENA_BYTES ? memfd_create("standin-cuda", MFD_CLOEXEC) : -1;
     if (fd < 0) return OUT_OF_MEMORY;
     if (ftruncate(fd, (off_t)(HEADER_BYTES + bytes))) return close(fd), OUT_OF_MEMORY;
     struct allocation *a = add(fd, bytes, kind);
     if (!a) return OUT_OF_MEMORY;
-    *a->shared = (struct shared){(uint64_t)getpid() << 32 | a->id, bytes, a->device, 0};
+    *a->shared = (struct shared){(uint64_t)getpid() << 32 | a->id, bytes, a->device, 0, false};
     memset(a->data, 0xa5, bytes);
     *address = a->base;
     return 0;
@@ -97,7 +116,7 @@ int cuMemHostAlloc(uint64_t *address, size_t bytes, unsigned flags) {
 }
 
 static int release(uint64_t address, bool pinned) {
-    ENTER();
+    ENTER_OUTSIDE_CAPTURE();
     synchronize_device();
     struct allocation *a = find(address, 1);
     if (!a || a->base != address || a->kind == IMPORTED || (a->kind == PINNED) != pinned)
@@ -116,7 +135,7 @@ int cuPointerGetAttributes(unsigned count, const int *names, void **out, uint64_
     bool needs_context = false;
     for (unsigned i = 0; i < count; i++) needs_context |= names[i] != 2 && names[i] != 8 && names[i] != 9;
     if (needs_context && check_context()) return check_context();
-    const struct allocation *a = find(address, 1);
+    const struct allocation *a = find_reserved(address);
     for (unsigned i = 0; i < count; i++) {
         uint32_t *narrow = out[i];
         uint64_t *wide = out[i];
@@ -128,7 +147,8 @@ int cuPointerGetAttributes(unsigned count, const int *names, void **out, uint64_
         case 9: *narrow = a ? (uint32_t)a->device : (uint32_t)-2; break;
         case 10: *narrow = a && a->kind == ORDINARY; break;
         case 11: *wide = a ? a->base : 0; break;
-        case 12: *wide = a ? a->bytes : 0; break;
+        case 12: *wide = a ? reserved(a->bytes, a->kind) : 0; break;
+        case 13: *narrow = find(address, 1) != NULL; break;
         case 17: *wide = a && a->kind == POOL ? (uintptr_t)&allocations : 0; break;
         default: return misuse(INVALID_VALUE, "a pointer attribute that is not modelled");
         }
@@ -138,6 +158,7 @@ int cuPointerGetAttributes(unsigned count, const int *names, void **out, uint64_
 
 int cuPointerSetAttribute(const unsigned *value, int name, uint64_t address) {
     ENTER();
+    wait_unless_running();
     struct allocation *a = find(address, 1);
     if (!a || name != 6) return misuse(INVALID_VALUE, "to set a pointer attribute");
     if (a->kind == VIRTUAL) return NOT_SUPPORTED;
@@ -183,11 +204,12 @@ int cuIpcOpenMemHandle_v2(uint64_t *address, struct handle handle, unsigned flag
     return 0;
 }
 
+// It does not wait for the work that uses the mapping.
 // After a fault this fails like every call, but a dead context holds nothing open.
 int cuIpcCloseMemHandle(uint64_t address) {
     LOCK();
     if (!values.fault && check_context()) return INVALID_CONTEXT;
-    synchronize_device();
+    wait_unless_running();
     struct allocation *a = find(address, 1);
     if (!a || a->base != address || a->kind != IMPORTED)
         return misuse(INVALID_VALUE, "to close what was not opened");

@@ -95,6 +95,7 @@ int cuFlushGPUDirectRDMAWrites(int target, int scope) {
     if (!values.flush) return NOT_SUPPORTED;
     values.flushes++;
     if (values.drop_flushes) return 0;
+    if (scope == 200) show_to_peers();
     for (struct landed **link = &landed, *w; (w = *link);) {
         struct allocation *a = find(w->address, w->bytes);
         if (a && a->id == w->id) {
@@ -103,6 +104,7 @@ int cuFlushGPUDirectRDMAWrites(int target, int scope) {
                 continue;
             }
             memcpy(a->data + (w->address - a->base), w->data, w->bytes);
+            if (scope == 100) a->shared->owner_only = true;
         }
         *link = w->next;
         free(w);

@@ -12,7 +12,7 @@
     X(INVALID_DEVICE, 101) X(INVALID_CONTEXT, 201) X(PEER_ACCESS_UNSUPPORTED, 217)                 \
     X(INVALID_HANDLE, 400) X(NOT_FOUND, 500) X(NOT_READY, 600) X(ILLEGAL_ADDRESS, 700)             \
     X(PEER_ACCESS_ALREADY_ENABLED, 704) X(MISALIGNED_ADDRESS, 716) X(NOT_PERMITTED, 800)           \
-    X(NOT_SUPPORTED, 801)
+    X(NOT_SUPPORTED, 801) X(STREAM_CAPTURE_UNSUPPORTED, 900) X(STREAM_CAPTURE_INVALIDATED, 901)
 #define X(name, code) name = code,
 enum { STATUSES(X) };
 #undef X
@@ -37,6 +37,7 @@ struct shared {
     uint64_t id, bytes;
     int device;
     _Atomic int openers;
+    _Atomic bool owner_only;  // A NIC's writes have been flushed, but not for other devices.
 };
 
 struct allocation {
@@ -60,6 +61,12 @@ PRIVATE int check_context(void);
     LOCK();                                                                                        \
     for (int status = check_context(); status;) return status
 
+// Opens a call that spoils any thread's capture of a graph, unless this thread has opted out.
+PRIVATE int check_capture(void);
+#define ENTER_OUTSIDE_CAPTURE()                                                                    \
+    ENTER();                                                                                       \
+    for (int status = check_capture(); status;) return status
+
 PRIVATE int current_device(void);
 PRIVATE bool can_access(int device, const struct allocation *allocation);
 PRIVATE int misuse(int status, const char *what);
@@ -67,6 +74,14 @@ PRIVATE uint64_t random_below(uint64_t bound);
 
 // The allocation that holds all of a range.
 PRIVATE struct allocation *find(uint64_t address, uint64_t bytes);
+
+// Faults a device that reads what has been flushed for another one only.
+PRIVATE void check_flushed(int device, const struct allocation *allocation);
+// Ends that for all memory of the current device.
+PRIVATE void show_to_peers(void);
+
+// Blocks while `paused`, as a call that may wait for the device, but need not, does.
+PRIVATE void wait_unless_running(void);
 
 // Runs all streams to their ends, as a call that frees memory does. It blocks while `paused`.
 PRIVATE void synchronize_device(void);

@@ -28,9 +28,15 @@ struct stream {
     uint64_t queued, done;
     int device;
     bool destroyed;
+    enum { LIVE, CAPTURING, SPOILED } capture;
 };
 
 static struct stream *busy, defaults[MAX_DEVICES];
+
+// One capture at a time is modelled, in the global mode, and it holds no work.
+enum { GLOBAL, THREAD_LOCAL, RELAXED };
+static struct stream *capturing;
+static _Thread_local int capture_mode = GLOBAL;
 
 static bool has_happened(const struct event *event) {
     return !event->stream || event->stream->done >= event->position;
@@ -46,6 +52,7 @@ static void run(const struct work *work, int device) {
     } else if (work->type == FILL) {
         memset(to->data + (work->to - to->base), (int)work->from, work->count);
     } else {
+        check_flushed(device, from);
         const char *source = from->data + (work->from - from->base);
         memcpy(to->data + (work->to - to->base), source, work->count);
         if (to->kind == PINNED) values.to_host_bytes += (int64_t)work->count;
@@ -68,23 +75,69 @@ static void step(void) {
     free(work);
 }
 
-void synchronize_device(void) {
-    values.device_syncs++;
-    while (busy) {
-        if (!values.paused) {
-            step();
-            continue;
-        }
+void wait_unless_running(void) {
+    while (values.paused) {
         unlock(NULL);
         usleep(1000);
         lock();
     }
 }
 
-// The stream behind a handle, if the current context may use it.
+void synchronize_device(void) {
+    values.device_syncs++;
+    while (busy) {
+        wait_unless_running();
+        step();
+    }
+}
+
+// The stream behind a handle, if the current context may use it. The handles 0, CU_STREAM_LEGACY and
+// CU_STREAM_PER_THREAD are all the default stream, as the last two wait for each other.
 static struct stream *usable(struct stream *stream) {
-    if (!stream) (stream = &defaults[current_device()])->device = current_device();
+    if ((uintptr_t)stream <= 2) (stream = &defaults[current_device()])->device = current_device();
     return !stream->destroyed && stream->device == current_device() ? stream : NULL;
+}
+
+static int spoil_capture(const char *what) {
+    capturing->capture = SPOILED;
+    return misuse(STREAM_CAPTURE_UNSUPPORTED, what);
+}
+
+int check_capture(void) {
+    return capturing && capture_mode == GLOBAL ? spoil_capture("an unsafe call in a capture") : 0;
+}
+
+int cuThreadExchangeStreamCaptureMode(int *mode) {
+    LOCK();
+    if (*mode < GLOBAL || *mode > RELAXED) return misuse(INVALID_VALUE, "a capture mode");
+    int before = capture_mode;
+    capture_mode = *mode;
+    *mode = before;
+    return 0;
+}
+
+int cuStreamBeginCapture_v2(struct stream *stream, int mode) {
+    ENTER();
+    if (capturing || mode != GLOBAL || usable(stream) != stream)
+        return misuse(INVALID_VALUE, "a capture that is not modelled");
+    (capturing = stream)->capture = CAPTURING;
+    return 0;
+}
+
+int cuStreamEndCapture(struct stream *stream, void **graph) {
+    ENTER();
+    if (!capturing || stream != capturing) return misuse(INVALID_VALUE, "to end no capture");
+    int status = stream->capture == SPOILED ? STREAM_CAPTURE_INVALIDATED : 0;
+    stream->capture = LIVE;
+    *graph = capturing = NULL;
+    return status;
+}
+
+int cuStreamIsCapturing(struct stream *stream, int *state) {
+    ENTER();
+    if (!(stream = usable(stream))) return misuse(INVALID_HANDLE, "a dead or foreign stream");
+    *state = (int)stream->capture;
+    return 0;
 }
 
 static int enqueue(struct stream *stream, struct work work) {
@@ -114,6 +167,11 @@ int cuStreamCreate(struct stream **stream, unsigned flags) {
     return 0;
 }
 
+int cuStreamCreateWithPriority(struct stream **stream, unsigned flags, int priority) {
+    (void)priority;
+    return cuStreamCreate(stream, flags);
+}
+
 int cuStreamDestroy_v2(struct stream *stream) {
     ENTER();
     if (!stream || !usable(stream)) return misuse(INVALID_HANDLE, "a dead or foreign stream");
@@ -139,13 +197,14 @@ int cuEventRecord(struct event *event, struct stream *stream) {
     ENTER();
     if (!(stream = usable(stream)) || stream->device != event->device)
         return misuse(INVALID_HANDLE, "an event and a stream of different contexts");
+    if (stream == capturing) return spoil_capture("an event in a graph, which never happens");
     event->stream = stream;
     event->position = stream->queued;
     return 0;
 }
 
 int cuEventQuery(struct event *event) {
-    ENTER();
+    ENTER_OUTSIDE_CAPTURE();
     for (uint64_t steps = values.paused ? 0 : random_below(3); steps; steps--) step();
     return values.fault ? (int)values.fault : has_happened(event) ? 0 : NOT_READY;
 }
@@ -161,6 +220,8 @@ int cuMemcpyAsync(uint64_t to, uint64_t from, size_t bytes, struct stream *strea
     ENTER();
     if (!find(to, bytes) || !find(from, bytes) || to - from < bytes || from - to < bytes)
         return misuse(INVALID_VALUE, "a copy of pageable, unmapped or overlapping memory");
+    if (find(to, bytes)->kind == PINNED && find(from, bytes)->kind == PINNED)
+        return misuse(NOT_PERMITTED, "a copy within the host, which blocks");
     return enqueue(stream, (struct work){.type = COPY, .to = to, .from = from, .count = bytes});
 }
 

@@ -73,7 +73,8 @@ fn check(rig: &mut Rig, base: u64, model: &Model, into: Form, sources: &[(Vec<u1
     }
     let (reduction, with) = (reduction(model).unwrap(), at.get(1).copied());
     // SAFETY: each operand fits its room, and the read below waits for the kernel.
-    unsafe { rig.queue.reduce(&reduction, target, at[0], with, elems as u64).unwrap() };
+    let ticket = unsafe { rig.queue.reduce(&reduction, target, at[0], with, elems as u64) };
+    rig.queue.wait(ticket.unwrap()).unwrap();
     let got = rig.read(fenced, bytes + 2 * FENCE.len());
 
     let (before, rest) = got.split_at(FENCE.len());
@@ -155,7 +156,8 @@ pub(crate) fn documented_results_hold(rig: &mut Rig) {
                 let from = (input.address() + 16 * rank, Plain);
                 rig.queue.reduce(&reduction, sum, from, (rank > 0).then_some(sum), 1).unwrap();
             }
-            rig.queue.reduce(&reduction, first, sum, None, 1).unwrap();
+            let ticket = rig.queue.reduce(&reduction, first, sum, None, 1).unwrap();
+            rig.queue.wait(ticket).unwrap();
         }
         let want = pack(&[encode(dtype, want)], width(dtype));
         assert_eq!(rig.read(first.0, want.len()), want, "{dtype:?} {op:?} of {values:?}");

@@ -4,10 +4,11 @@ use std::os::fd::AsRawFd;
 use std::{io, ptr, slice};
 
 use ringspan_gdr::Form::Plain;
-use ringspan_gdr::{Device, Dtype, Error, Export, GPU_PAGE_BYTES, Op, Origin, Reduction, Routes};
+use ringspan_gdr::{Device, Dtype, Error, Export, Op, Origin, Reduction, Routes};
 
 use super::{Peer, Rig, TIMEOUT};
 
+const GPU_PAGE_BYTES: u64 = 64 << 10;
 pub(crate) const ALL_ROUTES: Routes = Routes { dma_buf: true, peer_memory: true };
 
 pub(crate) fn memory_is_zeroed_aligned_and_out_of_the_hosts_reach(rig: &mut Rig) {

@@ -10,11 +10,11 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::process::{Child, Command};
 use std::time::{Duration, Instant};
-use std::{env, io, ptr, slice, thread};
+use std::{env, io, ptr, thread};
 
 use cudarc::driver::sys;
 use fastrand::Rng;
-use ringspan_gdr::{Device, DeviceMemory, PinnedMemory, Queue};
+use ringspan_gdr::{Device, DeviceMemory, Queue};
 
 pub(crate) const TIMEOUT: Duration = Duration::from_secs(60);
 
@@ -34,6 +34,7 @@ macro_rules! shared_cases {
             ordering::work_runs_after_the_callers_stream,
             ordering::more_work_than_the_depth_runs_in_order,
             ordering::the_callers_context_is_restored,
+            ordering::a_capture_is_refused_and_left_intact,
         }
     };
     ($attributes:tt $($module:ident::$name:ident,)+) => {
@@ -59,15 +60,13 @@ pub(crate) struct Rig {
     pub(crate) device: Device,
     pub(crate) queue: Queue,
     pub(crate) rng: Rng,
-    staging: PinnedMemory,
 }
 
 impl Rig {
     pub(crate) fn new() -> Rig {
         println!("RINGSPAN_TEST_SEED={}", seed());
         let device = Device::open(0, TIMEOUT).unwrap_or_else(|error| panic!("{error}"));
-        let (queue, staging) = (device.queue().unwrap(), device.alloc_pinned(1 << 20).unwrap());
-        Rig { device, queue, rng: Rng::with_seed(seed()), staging }
+        Rig { queue: device.queue().unwrap(), device, rng: Rng::with_seed(seed()) }
     }
 
     pub(crate) fn random(&mut self, bytes: usize) -> Vec<u8> {
@@ -80,24 +79,16 @@ impl Rig {
         memory
     }
 
-    pub(crate) fn write(&mut self, at: u64, bytes: &[u8]) {
-        assert!(bytes.len() as u64 <= self.staging.bytes());
-        // SAFETY: the staging memory is large enough and idle, and tests pass live device memory.
-        let ticket = unsafe {
-            self.staging.as_ptr().copy_from(bytes.as_ptr(), bytes.len());
-            self.queue.copy(at, self.staging.address(), bytes.len() as u64)
-        };
-        self.queue.wait(ticket.unwrap()).unwrap();
+    pub(crate) fn write(&self, at: u64, bytes: &[u8]) {
+        // SAFETY: tests pass live device memory, on which the queue has finished.
+        unsafe { self.device.write(at, bytes, ptr::null_mut()).unwrap() };
     }
 
-    pub(crate) fn read(&mut self, at: u64, bytes: usize) -> Vec<u8> {
-        assert!(bytes as u64 <= self.staging.bytes());
-        // SAFETY: as for `write`, and the slice is formed once the copy is done.
-        unsafe {
-            let ticket = self.queue.copy(self.staging.address(), at, bytes as u64).unwrap();
-            self.queue.wait(ticket).unwrap();
-            slice::from_raw_parts(self.staging.as_ptr(), bytes).to_vec()
-        }
+    pub(crate) fn read(&self, at: u64, length: usize) -> Vec<u8> {
+        let mut bytes = vec![0; length];
+        // SAFETY: as for `write`.
+        unsafe { self.device.read(at, &mut bytes, ptr::null_mut()).unwrap() };
+        bytes
     }
 }
 

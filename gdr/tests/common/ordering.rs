@@ -4,7 +4,7 @@ use std::ptr;
 
 use cudarc::driver::sys;
 use ringspan_gdr::Form::Plain;
-use ringspan_gdr::{Dtype, Op, Queue, Reduction};
+use ringspan_gdr::{Dtype, Error, Op, Queue, Reduction};
 
 use super::{Rig, as_framework};
 
@@ -14,8 +14,11 @@ pub(crate) fn stale_reads(rig: &mut Rig, ordered: bool) -> usize {
     let (memory, mut own) = (rig.device.alloc(BYTES as u64).unwrap(), ptr::null_mut());
     // SAFETY: the pointer is to a local.
     as_framework(0, || unsafe { sys::cuStreamCreate(&mut own, 1).result().unwrap() });
+    let seen = rig.device.alloc(1).unwrap();
+    // The default stream, and then `CU_STREAM_LEGACY` and `CU_STREAM_PER_THREAD`.
+    let [null, legacy, per_thread] = [0, 1, 2].map(ptr::without_provenance_mut);
     let stale = (1..=16).filter(|&round| {
-        let stream = if round % 2 == 0 { own } else { ptr::null_mut() };
+        let stream = [own, null, legacy, per_thread][usize::from(round % 4)];
         for value in [0; 20].into_iter().chain([round]) {
             // SAFETY: the stream is live, and freeing the memory waits for it.
             let fill = || unsafe { sys::cuMemsetD8Async(memory.address(), value, BYTES, stream) };
@@ -25,7 +28,11 @@ pub(crate) fn stale_reads(rig: &mut Rig, ordered: bool) -> usize {
             // SAFETY: the stream is live, and of the primary context.
             unsafe { rig.queue.after(stream.cast()).unwrap() };
         }
-        rig.read(memory.address() + BYTES as u64 - 1, 1) != [round]
+        // SAFETY: both bytes outlive the wait.
+        let ticket =
+            unsafe { rig.queue.copy(seen.address(), memory.address() + BYTES as u64 - 1, 1) };
+        rig.queue.wait(ticket.unwrap()).unwrap();
+        rig.read(seen.address(), 1) != [round]
     });
     let stale = stale.count();
     // SAFETY: the stream is not used again.
@@ -51,7 +58,7 @@ pub(crate) fn more_work_than_the_depth_runs_in_order(rig: &mut Rig) {
     rig.queue.wait(tickets[tickets.len() - 1]).unwrap();
     assert!(tickets.iter().all(|&ticket| rig.queue.poll(ticket).unwrap()));
     // Another queue sees the result, with nothing but the ticket between them.
-    assert_eq!(Rig::new().read(memory.address(), 8), want.map(u32::to_le_bytes).as_flattened());
+    assert_eq!(rig.read(memory.address(), 8), want.map(u32::to_le_bytes).as_flattened());
 }
 
 pub(crate) fn the_callers_context_is_restored(rig: &mut Rig) {
@@ -72,4 +79,26 @@ pub(crate) fn the_callers_context_is_restored(rig: &mut Rig) {
     assert!(exercise().is_null());
     let last = i32::try_from(ringspan_gdr::Device::count().unwrap()).unwrap() - 1;
     assert!(!as_framework(last, exercise).is_null());
+}
+
+pub(crate) fn a_capture_is_refused_and_left_intact(rig: &mut Rig) {
+    use sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_GLOBAL as GLOBAL;
+    let (mut stream, mut graph, mut mode) = (ptr::null_mut(), ptr::null_mut(), GLOBAL);
+    // SAFETY: the pointer is to a local.
+    as_framework(0, || unsafe {
+        sys::cuStreamCreate(&mut stream, 1).result().unwrap();
+        sys::cuStreamBeginCapture_v2(stream, GLOBAL).result().unwrap();
+    });
+    // SAFETY: the stream is live, and of the primary context.
+    let refusal = unsafe { rig.queue.after(stream.cast()) }.unwrap_err();
+    assert!(matches!(&refusal, Error::Invalid(why) if why.contains("capturing")), "{refusal}");
+    let memory = rig.holding(b"beside");
+    assert_eq!(rig.read(memory.address(), 6), b"beside");
+    // SAFETY: the pointers are to locals, and the stream is not used again. The empty graph leaks.
+    as_framework(0, || unsafe {
+        sys::cuStreamEndCapture(stream, &mut graph).result().unwrap();
+        sys::cuStreamDestroy_v2(stream).result().unwrap();
+        sys::cuThreadExchangeStreamCaptureMode(&mut mode).result().unwrap();
+    });
+    assert_eq!(mode, GLOBAL, "the thread's mode is restored");
 }

@@ -20,7 +20,7 @@ impl Drop for Turn {
     }
 }
 
-/// Once a library with the soname `libcuda.so` is loaded, a search for that name finds it.
+/// Once a library is loaded, a search for its soname finds it.
 pub(crate) fn load(path: &str) {
     let path = CString::new(path).unwrap();
     // SAFETY: the library is one that the tests have built.

@@ -5,10 +5,10 @@ use std::os::fd::AsRawFd;
 
 use cudarc::driver::sys;
 use ringspan_gdr::Form::Plain;
-use ringspan_gdr::{Dtype, Error, Export, Op, Origin, Reduction, Routes, Scope};
+use ringspan_gdr::{Device, Dtype, Error, Export, Op, Origin, Reduction, Routes, Scope};
 
 use crate::common::memory::ALL_ROUTES;
-use crate::common::{Rig, as_framework};
+use crate::common::{Rig, TIMEOUT, as_framework};
 use crate::driver::{Kind, expect_misuse, foreign, get, nic_read, nic_write, set, set_up};
 
 #[test]
@@ -59,6 +59,26 @@ fn only_a_device_that_needs_a_flush_gets_one() {
 }
 
 #[test]
+fn another_device_needs_the_wider_flush() {
+    let _turn = set_up();
+    let (owner, peer) = (Rig::new().device, Device::open(1, TIMEOUT).unwrap());
+    let memory = owner.alloc(8).unwrap();
+    owner.export(memory.address(), 8, ALL_ROUTES).unwrap();
+    let mapping = peer.map(&owner.share(memory.address(), 8).unwrap()).unwrap();
+    let read_after = |scope| {
+        let mut bytes = [0; 8];
+        assert!(nic_write(-1, memory.address(), b"ringspan"));
+        owner.flush(scope).unwrap();
+        // SAFETY: the mapping has eight bytes, and the default stream is always live.
+        unsafe { peer.read(mapping.address(), &mut bytes, std::ptr::null_mut()) }.map(|()| bytes)
+    };
+    assert_eq!(&read_after(Scope::AllDevices).unwrap(), b"ringspan");
+    assert!(read_after(Scope::Owner).is_err());
+    expect_misuse();
+    set(c"fault", 0);
+}
+
+#[test]
 fn each_missing_capability_falls_back_with_its_reason() {
     let cases: [(&CStr, _, _, _, _); 5] = [
         (c"dma_buf", 0, true, "PeerMemory", "open kernel modules"),
@@ -92,6 +112,9 @@ fn only_ordinary_memory_of_another_allocator_is_given_out() {
         assert_eq!(device.locate(at + 5).unwrap().unwrap().origin, origin);
         assert!(matches!(device.export(at, 64, ALL_ROUTES), Ok(Export::Unavailable { .. })));
         assert!(matches!(device.share(at, 64), Err(Error::Invalid(_))));
+        if origin == Origin::Other {
+            assert_eq!(device.locate(at + (1 << 18)).unwrap(), None, "it is only reserved");
+        }
 
         let (mut fd, page) = (-1, at.next_multiple_of(1 << 16));
         let kind = sys::CUmemRangeHandleType::CU_MEM_RANGE_HANDLE_TYPE_DMA_BUF_FD;

@@ -7,6 +7,7 @@ use std::{env, ptr, thread};
 use ringspan_gdr::Form::Plain;
 use ringspan_gdr::{Device, Dtype, Error, Op, Queue, Reduction};
 
+use crate::common::memory::ALL_ROUTES;
 use crate::common::{Peer, Rig, TIMEOUT};
 use crate::driver::{expect_misuse, get, load, set, set_up};
 
@@ -14,7 +15,7 @@ use crate::driver::{expect_misuse, get, load, set, set_up};
 fn an_unusable_driver_is_an_error() {
     let folder = env!("CARGO_TARGET_TMPDIR");
     if let Some(_parent) = Peer::parent() {
-        if let Ok(library) = env::var("LIBRARY") {
+        for library in env::var("LIBRARY").unwrap_or_default().split_whitespace() {
             load(&format!("{folder}/{library}"));
         }
         let error = Device::open(0, TIMEOUT).unwrap_err();
@@ -22,13 +23,17 @@ fn an_unusable_driver_is_an_error() {
         return assert!(error.to_string().contains(&env::var("WANT").unwrap()), "{error}");
     }
     let _turn = set_up();
-    let flags = ["-shared", "-Wl,-soname,libcuda.so", "-xc", "/dev/null", "-o", "cuda/empty.so"];
-    assert!(Command::new("cc").args(flags).current_dir(folder).status().unwrap().success());
-    let standin = ("LIBRARY", "cuda/libcuda.so");
+    for end in ["so", "so.1"] {
+        let (soname, file) = (format!("-Wl,-soname,libcuda.{end}"), format!("cuda/empty.{end}"));
+        let flags = ["-shared", &soname, "-xc", "/dev/null", "-o", &file];
+        assert!(Command::new("cc").args(flags).current_dir(folder).status().unwrap().success());
+    }
+    // The toolkit's stub, which has the shorter name, must not hide the driver.
+    let standin = ("LIBRARY", "cuda/empty.so cuda/libcuda.so.1");
     let cases: [&[_]; 4] = [
         // The machine's own driver: none, or one that is shown no GPU.
         &[("CUDA_VISIBLE_DEVICES", ""), ("WANT", "CUDA is not available")],
-        &[("LIBRARY", "cuda/empty.so"), ("WANT", "lacks cuInit")],
+        &[("LIBRARY", "cuda/empty.so.1"), ("WANT", "lacks cuInit")],
         &[standin, ("STANDIN_CUDA_devices", "0"), ("WANT", "CUDA_ERROR_NO_DEVICE")],
         &[standin, ("STANDIN_CUDA_version", "11080"), ("WANT", "CUDA 11.8")],
     ];
@@ -51,6 +56,8 @@ fn nothing_waits_for_a_stuck_device_past_the_deadline() {
     // A full queue waits for its oldest ticket.
     assert!(matches!(submit(), Err(Error::Timeout { .. })));
     assert!(!queue.poll(tickets[0]).unwrap());
+    let export = device.export(memory.address(), 64, ALL_ROUTES);
+    assert!(matches!(export, Err(Error::Timeout { .. })), "{export:?}");
     let allocations = get(c"allocations");
     drop((memory, pinned, queue));
     assert_eq!(get(c"allocations"), allocations);
