@@ -7,7 +7,10 @@
 //! 2. What a NIC has written is flushed before it is read, or counts as received.
 //! 3. A result counts only once its work has finished, so NICs, peers and every stream then see it.
 
+mod buffer;
 mod memory;
+mod reduction;
+mod routes;
 mod slice;
 mod staging;
 mod worker;
@@ -16,17 +19,17 @@ mod workspace;
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
+pub use buffer::DeviceBuffer;
 use ringspan_gdr::{Device, Origin, Queue, Reduction, Ticket};
 use ringspan_proto::Mesh;
-pub use slice::{DeviceBuffer, DeviceSlice, DeviceSliceMut};
+pub use slice::{DeviceSlice, DeviceSliceMut};
 
 use self::staging::Staging;
 use self::worker::Pending;
 use self::workspace::Workspace;
 use crate::call::{Call, Seat, Span};
-use crate::element::Dtype;
 use crate::engine::{Memories, Refusal};
-use crate::{Config, Error, Op, Result};
+use crate::{Config, Error, Result};
 
 /// How long a failing call waits for its own work, which takes milliseconds on a GPU that runs.
 const QUIESCE_TIME: Duration = Duration::from_secs(10);
@@ -71,14 +74,17 @@ fn pointer(address: u64) -> *mut u8 {
 
 impl From<ringspan_gdr::Error> for Refusal {
     fn from(error: ringspan_gdr::Error) -> Refusal {
-        Refusal::Fault(failed(error))
+        match error {
+            ringspan_gdr::Error::Invalid(reason) => Refusal::Argument(reason),
+            error => Refusal::Fault(failed(error)),
+        }
     }
 }
 
 /// The PCI address of the GPU that a rank's NICs should be near: the one named, or this thread's.
 pub(crate) fn pci_address(config: &Config) -> Result<Option<String>> {
     let Some(gpu) = config.gpu else {
-        let current = Device::current().and_then(|it| Device::open(it, config.timeout).ok());
+        let current = Device::current().and_then(|it| open(it as usize, config.timeout).ok());
         return Ok(current.map(|device| device.pci_address().to_owned()));
     };
     let device = open(gpu, config.timeout)
@@ -120,15 +126,10 @@ impl Gpu {
         };
         let resolve = |span: Span| {
             let allocation = if span.bytes > 0 { gpu.locate(span)? } else { 0 };
-            Ok::<_, Refusal>(mesh.resolve_gpu(
-                span.start,
-                span.bytes,
-                allocation,
-                gpu.workspace.is_direct(),
-            ))
+            Ok::<_, Refusal>(mesh.resolve_gpu(span.start, span.bytes, allocation, gpu.is_direct()))
         };
         let resolved = (resolve(call.input)?, resolve(call.output)?);
-        gpu.reduction = call.reduction.and_then(|_| reduction(call, seat));
+        gpu.reduction = call.reduction.and_then(|_| reduction::of(call, seat));
         let [input, output] = call.streams;
         let mut gate = None;
         for stream in [input, output.filter(|_| output != input)].into_iter().flatten() {
@@ -184,6 +185,11 @@ impl Gpu {
         Ok(found.buffer_id)
     }
 
+    /// Whether NICs reach the GPU's memory.
+    fn is_direct(&self) -> bool {
+        self.workspace.routes.scope().is_some()
+    }
+
     pub(crate) fn scratch(&self) -> *mut u8 {
         pointer(self.workspace.scratch())
     }
@@ -195,12 +201,7 @@ impl Gpu {
 
     /// The GPU, and how each kind of link reaches it.
     pub(crate) fn describe(&self, mesh: &Mesh) -> String {
-        let neighbours = match self.workspace.why_unshared.or(mesh.why_unmapped()) {
-            _ if !mesh.shares_memory() => String::new(),
-            Some(why) => format!("; neighbours through the host ({why})"),
-            None => "; neighbours through CUDA IPC".to_owned(),
-        };
-        format!("{:?}{neighbours}{}", self.device, self.workspace.route)
+        format!("{:?}{}", self.device, self.workspace.routes.describe(mesh))
     }
 
     /// Lets the work of a call end, if it has failed, before the caller gets its buffers back.
@@ -223,33 +224,4 @@ impl Gpu {
 
 fn not_on_a_gpu(span: Span) -> Refusal {
     Refusal::Argument(format!("the {} bytes at {:?} are not GPU memory", span.bytes, span.start))
-}
-
-fn reduction(call: &Call, seat: Seat) -> Option<Reduction> {
-    use ringspan_gdr as gdr;
-    let dtype = match Dtype::ALL.get(usize::from(call.digest.dtype))? {
-        Dtype::I8 => gdr::Dtype::I8,
-        Dtype::U8 => gdr::Dtype::U8,
-        Dtype::I16 => gdr::Dtype::I16,
-        Dtype::U16 => gdr::Dtype::U16,
-        Dtype::I32 => gdr::Dtype::I32,
-        Dtype::U32 => gdr::Dtype::U32,
-        Dtype::I64 => gdr::Dtype::I64,
-        Dtype::U64 => gdr::Dtype::U64,
-        Dtype::F16 => gdr::Dtype::F16,
-        Dtype::Bf16 => gdr::Dtype::Bf16,
-        Dtype::F32 => gdr::Dtype::F32,
-        Dtype::F64 => gdr::Dtype::F64,
-    };
-    let op = match Op::ALL.get(usize::from(call.digest.op))? {
-        Op::Sum => gdr::Op::Sum,
-        Op::Prod => gdr::Op::Prod,
-        Op::Min => gdr::Op::Min,
-        Op::Max => gdr::Op::Max,
-        Op::Avg => gdr::Op::Avg,
-        Op::BitAnd => gdr::Op::BitAnd,
-        Op::BitOr => gdr::Op::BitOr,
-        Op::BitXor => gdr::Op::BitXor,
-    };
-    Reduction::new(dtype, op, seat.size, seat.reproducible)
 }

@@ -4,18 +4,13 @@ use std::ffi::c_void;
 use std::fmt;
 use std::marker::PhantomData;
 use std::ops::{Bound, RangeBounds};
-use std::time::Duration;
 
 use bytemuck::Pod;
 use ringspan_gdr::Device;
-use ringspan_proto::memory::Listed;
 
-use super::{address, memory, open, pointer};
+use super::{DRIVER_TIME, pointer};
 use crate::memory::sealed::{self, View};
-use crate::{Communicator, Error, Input, Output, Region, Result};
-
-/// How long a copy to or from the host may wait for the GPU.
-const COPY_TIME: Duration = Duration::from_secs(600);
+use crate::{Error, Input, Output, Result};
 
 /// Elements on a GPU that a call reads, after the work that is on their stream by then.
 ///
@@ -35,26 +30,15 @@ pub struct DeviceSlice<'a, T> {
 /// Elements on a GPU that a call may write. Every stream sees the result once the call returns.
 pub struct DeviceSliceMut<'a, T>(DeviceSlice<'a, T>, PhantomData<&'a mut [T]>);
 
-/// An array on a GPU that NICs and neighbouring ranks use in place, from
-/// [`Communicator::alloc_device`]. Calls on it follow the default stream; for another, give
-/// [`DeviceBuffer::address`] to [`DeviceSliceMut::from_raw`], which is just as zero-copy.
-///
-/// Dropping it waits for the GPU to be idle, as `cudaFree` does.
-pub struct DeviceBuffer<T> {
-    region: Listed,
-    len: usize,
-    elements: PhantomData<T>,
-}
-
 impl<'a, T: Pod> DeviceSlice<'a, T> {
     /// The `len` elements at a device address, such as another framework's. A call checks that they
-    /// lie in a GPU's memory.
+    /// lie in a GPU's memory, and that the stream is not capturing a graph.
     ///
     /// # Safety
     ///
     /// While this lives, the elements must stay allocated, and `stream` must be null, for the default
-    /// stream, or a live `CUstream` or `cudaStream_t` of their GPU's primary context that is not
-    /// capturing a graph. During a call, only work that was on that stream before it may write them.
+    /// stream, or a live `CUstream` or `cudaStream_t`. Both must belong to their GPU's primary context.
+    /// During a call, only work that was on that stream before it may write the elements.
     pub unsafe fn from_raw(address: u64, len: usize, stream: *mut c_void) -> Self {
         DeviceSlice { address, len, stream: stream.expose_provenance(), elements: PhantomData }
     }
@@ -109,12 +93,12 @@ impl<'a, T: Pod> DeviceSlice<'a, T> {
             return Ok(None);
         }
         match Device::holding(self.address).map_err(Error::system)? {
-            Some(ordinal) => Device::open(ordinal, COPY_TIME).map(Some).map_err(Error::system),
+            Some(ordinal) => Device::open(ordinal, DRIVER_TIME).map(Some).map_err(Error::system),
             None => refuse(format!("{:#x} is not in GPU memory", self.address)),
         }
     }
 
-    fn view(&self) -> View {
+    pub(super) fn view(&self) -> View {
         View { start: pointer(self.address), len: self.len, stream: self.stream }
     }
 }
@@ -155,74 +139,9 @@ impl<'a, T: Pod> DeviceSliceMut<'a, T> {
     }
 }
 
-impl<T: Pod> DeviceBuffer<T> {
-    /// The device address of the first element, for the caller's own kernels.
-    pub fn address(&self) -> u64 {
-        address(self.region.start())
-    }
-
-    /// All elements, to read.
-    pub fn as_slice(&self) -> DeviceSlice<'_, T> {
-        DeviceSlice { address: self.address(), len: self.len, stream: 0, elements: PhantomData }
-    }
-
-    /// All elements, to write.
-    pub fn as_mut_slice(&mut self) -> DeviceSliceMut<'_, T> {
-        DeviceSliceMut(self.as_slice(), PhantomData)
-    }
-}
-
-/// With the `cuda` feature. `docs/gpu.md` says which bytes take which way.
-impl Communicator {
-    /// Allocates `len` zeroed elements on the GPU with this number. No peer is involved.
-    ///
-    /// # Errors
-    ///
-    /// If there is no CUDA driver or no such GPU, or it has not that much memory.
-    pub fn alloc_device<T: Pod>(&self, gpu: usize, len: usize) -> Result<DeviceBuffer<T>> {
-        self.driver.check_process()?;
-        let Ok(layout) = std::alloc::Layout::array::<T>(len) else {
-            let reason =
-                format!("{len} elements of {} bytes are more than can be had", size_of::<T>());
-            return Err(Error::Argument { call: "alloc_device", reason });
-        };
-        let device = open(gpu, self.config.timeout)?;
-        let (region, _) = memory::alloc(&device, layout.size() as u64).map_err(Error::system)?;
-        Ok(DeviceBuffer { region, len, elements: PhantomData })
-    }
-
-    /// Registers the caller's own GPU memory, so that NICs and neighbours use it in place. Memory
-    /// that is not from `cudaMalloc` or `cuMemAlloc` is still copied through slots, with a warning.
-    ///
-    /// # Errors
-    ///
-    /// If the range is not in one allocation of a GPU.
-    ///
-    /// # Safety
-    ///
-    /// The `bytes` at `address` must stay allocated until the region has been dropped. That waits
-    /// for neighbours to unmap them, for up to the timeout. If one has stopped answering by then, a
-    /// warning is logged, and CUDA forbids freeing them until that process has ended.
-    pub unsafe fn register_device(&self, address: u64, bytes: usize) -> Result<Region> {
-        self.driver.check_process()?;
-        let refusal = |reason| Error::Argument { call: "register_device", reason };
-        let gpu = Device::holding(address).map_err(Error::system)?;
-        let gpu = gpu.ok_or_else(|| refusal(format!("{address:#x} is not in GPU memory")))?;
-        let device = open(gpu as usize, self.config.timeout)?;
-        // SAFETY: the caller's promise is passed on.
-        match unsafe { memory::list(&device, address, bytes as u64, None) } {
-            Ok((region, _)) => Ok(Region(region)),
-            Err(ringspan_gdr::Error::Invalid(reason)) => Err(refusal(reason)),
-            Err(error) => Err(Error::system(error)),
-        }
-    }
-}
-
 impl<T: Pod> Input<T> for DeviceSlice<'_, T> {}
 impl<T: Pod> Input<T> for DeviceSliceMut<'_, T> {}
-impl<T: Pod> Input<T> for DeviceBuffer<T> {}
 impl<T: Pod> Output<T> for DeviceSliceMut<'_, T> {}
-impl<T: Pod> Output<T> for DeviceBuffer<T> {}
 
 impl<T: Pod> sealed::Input<T> for DeviceSlice<'_, T> {
     fn view(&self) -> View {
@@ -236,21 +155,9 @@ impl<T: Pod> sealed::Input<T> for DeviceSliceMut<'_, T> {
     }
 }
 
-impl<T: Pod> sealed::Input<T> for DeviceBuffer<T> {
-    fn view(&self) -> View {
-        self.as_slice().view()
-    }
-}
-
 impl<T: Pod> sealed::Output<T> for DeviceSliceMut<'_, T> {
     fn view_mut(&mut self) -> View {
         self.0.view()
-    }
-}
-
-impl<T: Pod> sealed::Output<T> for DeviceBuffer<T> {
-    fn view_mut(&mut self) -> View {
-        self.as_slice().view()
     }
 }
 
@@ -263,11 +170,5 @@ impl<T> fmt::Debug for DeviceSlice<'_, T> {
 impl<T> fmt::Debug for DeviceSliceMut<'_, T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.0.fmt(f)
-    }
-}
-
-impl<T> fmt::Debug for DeviceBuffer<T> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "DeviceBuffer({} elements at {:?})", self.len, self.region.start())
     }
 }

@@ -134,7 +134,7 @@ impl Gpu {
                 true => (own, Way::InPlace),
                 false => (&self.workspace.memory, Way::Through(Side::Gpu)),
             };
-            let answer = match (send.channel.route(), self.workspace.why_unshared) {
+            let answer = match (send.channel.route(), self.workspace.routes.why_unshared) {
                 (Route::Shm, Some(_)) => Some(false),
                 _ => mesh.takes_gpu(send.channel, &Transfer { memory, ..send.transfer })?,
             };

@@ -30,7 +30,7 @@ enum Source {
 impl Gpu {
     /// Makes visible what the NICs had written when the sweep began.
     fn flush(&mut self) -> Result<()> {
-        match self.workspace.scope {
+        match self.workspace.routes.scope() {
             Some(scope) if !std::mem::replace(&mut self.is_flushed, true) => {
                 self.device.flush(scope).map_err(failed)
             }
@@ -109,7 +109,7 @@ impl Worker for Gpu {
         let source = if let Some(held) = mesh.hold(channel, transfer) {
             if channel.route() == Route::Verbs {
                 self.flush()?;
-                stats.through_host_bytes += if self.workspace.is_direct() { 0 } else { work.bytes };
+                stats.through_host_bytes += if self.is_direct() { 0 } else { work.bytes };
             }
             Source::Held(held)
         } else {

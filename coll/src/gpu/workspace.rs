@@ -1,4 +1,4 @@
-//! The memory that a communicator keeps for calls on a GPU, and how its NICs reach that.
+//! The memory that a communicator keeps for calls on a GPU.
 //!
 //! ```text
 //! GPU           scratch, outbound slots, landing slots (if a NIC can reach them)
@@ -6,12 +6,13 @@
 //! pinned host   landing slots (if a NIC cannot reach the GPU's)
 //! ```
 
-use ringspan_gdr::{Device, PinnedMemory, Result, Scope};
+use ringspan_gdr::{Device, PinnedMemory, Result};
 use ringspan_proto::Mesh;
 use ringspan_proto::limits::gpu::{HOST_CHUNK_BYTES, LANDING_BYTES, SLOT_BYTES};
 use ringspan_proto::limits::to_usize;
 use ringspan_proto::memory::{Listed, Memory, Region};
 
+use super::routes::{Routes, flush_scope};
 use super::{address, memory, pointer};
 use crate::schedule::SCRATCH_BYTES;
 
@@ -27,12 +28,7 @@ pub(super) struct Workspace {
     _host_landing: Option<Pinned>,
     /// Free slots for chunks that arrive in pageable memory.
     pub(super) inbound: Vec<u64>,
-    /// Who must see a NIC's writes, if NICs reach the GPU's memory.
-    pub(super) scope: Option<Scope>,
-    /// Why no neighbour is read in place, if that is known beforehand.
-    pub(super) why_unshared: Option<&'static str>,
-    /// The way between nodes, as the end of a description.
-    pub(super) route: String,
+    pub(super) routes: Routes,
 }
 
 /// Host memory that both the GPU and the NICs reach. The fields are in the order of their release.
@@ -55,32 +51,16 @@ impl Pinned {
 
 impl Workspace {
     pub(super) fn new(device: &Device, direct: bool, mesh: &mut Mesh) -> Result<Workspace> {
-        // A neighbour's GPU may read what a NIC has written here.
-        let scope = if mesh.shares_memory() { Scope::AllDevices } else { Scope::Owner };
-        let (can, has_nic) = (device.capabilities(), mesh.nics().next().is_some());
-        let obstacle = match () {
-            () if !direct => Some("RINGSPAN_GPU_DIRECT is 0"),
-            () if !can.flush && can.ordered_for < Some(scope) => {
-                Some("the GPU cannot flush a NIC's writes")
-            }
-            () => None,
-        };
-        let tries = has_nic && obstacle.is_none();
+        let scope = flush_scope(device, direct, mesh);
+        let tries = matches!(scope, Some(Ok(_)));
         let bytes = SCRATCH_BYTES + OUTBOUND_BYTES + if tries { LANDING_BYTES } else { 0 };
         let (region, allocation) = memory::alloc(device, bytes)?;
         let memory = mesh.resolve_gpu(region.start(), bytes, allocation, tries);
         let host_bytes = OUTBOUND_BYTES + INBOUND_SLOTS * HOST_CHUNK_BYTES;
         let host = Pinned::new(device, host_bytes, OUTBOUND_BYTES, mesh)?;
-        let route = match obstacle
-            .map(|why| Err(why.to_owned()))
-            .filter(|_| has_nic)
-            .or_else(|| mesh.gpu_route(&region))
-        {
-            None => String::new(),
-            Some(Ok(route)) => format!("; NICs through {route}"),
-            Some(Err(why)) => format!("; NICs through the host ({why})"),
-        };
-        let host_landing = (has_nic && !memory.is_pinned())
+        let routes = Routes::new(scope, direct, (&region, &memory), mesh);
+        let host_landing = routes
+            .nics_need_the_host()
             .then(|| Pinned::new(device, LANDING_BYTES, LANDING_BYTES, mesh))
             .transpose()?;
         let (landing, start) = match &host_landing {
@@ -92,28 +72,15 @@ impl Workspace {
         if direct {
             mesh.set_mapper(memory::mapper(device.clone()));
         }
-        let why_unshared = match () {
-            () if !direct => obstacle,
-            () if mesh.shares_memory() && !memory.is_shared() => {
-                Some("the driver has no IPC handles")
-            }
-            () => None,
-        };
         let first_inbound = host.pages.address() + OUTBOUND_BYTES;
         Ok(Workspace {
             inbound: (0..INBOUND_SLOTS).map(|nth| first_inbound + nth * HOST_CHUNK_BYTES).collect(),
-            scope: memory.is_pinned().then_some(scope),
             memory,
             region,
             host,
             _host_landing: host_landing,
-            why_unshared,
-            route,
+            routes,
         })
-    }
-
-    pub(super) fn is_direct(&self) -> bool {
-        self.scope.is_some()
     }
 
     pub(super) fn scratch(&self) -> u64 {

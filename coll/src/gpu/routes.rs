@@ -1,0 +1,84 @@
+//! Decides whether NICs and neighbours reach a GPU's memory or go through the host, and says why.
+
+use ringspan_gdr::{Device, Scope};
+use ringspan_proto::Mesh;
+use ringspan_proto::memory::{Memory, Region};
+
+const SWITCHED_OFF: &str = "RINGSPAN_GPU_DIRECT is 0";
+
+/// What a trial on the workspace has shown.
+pub(super) struct Routes {
+    /// `None` without a NIC.
+    nics: Option<Result<Direct, String>>,
+    /// Why no neighbour is read in place, if that is known beforehand.
+    pub(super) why_unshared: Option<&'static str>,
+}
+
+struct Direct {
+    way: String,
+    scope: Scope,
+}
+
+/// Who must see a NIC's writes, or why no NIC is to be tried. `None` without a NIC.
+pub(super) fn flush_scope(
+    device: &Device,
+    direct: bool,
+    mesh: &Mesh,
+) -> Option<Result<Scope, &'static str>> {
+    mesh.nics().next()?;
+    // A neighbour's GPU may read what a NIC has written here.
+    let scope = if mesh.shares_memory() { Scope::AllDevices } else { Scope::Owner };
+    let can = device.capabilities();
+    Some(if !direct {
+        Err(SWITCHED_OFF)
+    } else if !can.flush && can.ordered_for < Some(scope) {
+        Err("the GPU cannot flush a NIC's writes")
+    } else {
+        Ok(scope)
+    })
+}
+
+impl Routes {
+    /// `memory` is what the links have made of `region`, and `scope` is from [`flush_scope`].
+    pub(super) fn new(
+        scope: Option<Result<Scope, &'static str>>,
+        direct: bool,
+        (region, memory): (&Region, &Memory),
+        mesh: &Mesh,
+    ) -> Routes {
+        let nics = scope.map(|scope| {
+            let scope = scope?;
+            let way = mesh.gpu_route(region).transpose()?.filter(|_| memory.is_pinned());
+            Ok(Direct { way: way.ok_or("not every NIC can register GPU memory")?, scope })
+        });
+        let why_unshared = if !direct {
+            Some(SWITCHED_OFF)
+        } else {
+            (mesh.shares_memory() && !memory.is_shared()).then_some("the driver has no IPC handles")
+        };
+        Routes { nics, why_unshared }
+    }
+
+    /// Who must see a NIC's writes, if NICs reach the GPU's memory.
+    pub(super) fn scope(&self) -> Option<Scope> {
+        Some(self.nics.as_ref()?.as_ref().ok()?.scope)
+    }
+
+    pub(super) fn nics_need_the_host(&self) -> bool {
+        matches!(self.nics, Some(Err(_)))
+    }
+
+    /// A clause for each kind of link, each after a semicolon.
+    pub(super) fn describe(&self, mesh: &Mesh) -> String {
+        let neighbours = match self.why_unshared.or(mesh.why_unmapped()) {
+            _ if !mesh.shares_memory() => String::new(),
+            Some(why) => format!("; neighbours through the host ({why})"),
+            None => "; neighbours through CUDA IPC".to_owned(),
+        };
+        match &self.nics {
+            None => neighbours,
+            Some(Ok(Direct { way, .. })) => format!("{neighbours}; NICs through {way}"),
+            Some(Err(why)) => format!("{neighbours}; NICs through the host ({why})"),
+        }
+    }
+}
