@@ -64,7 +64,8 @@ macro_rules! numbers {
         /// The run-time name of a [`Number`].
         #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
         #[repr(u8)]
-        pub(crate) enum Dtype {
+        #[allow(missing_docs, reason = "the names are those of the types")]
+        pub enum Dtype {
             $($variant),*
         }
 
@@ -74,10 +75,16 @@ macro_rules! numbers {
 
             /// The size of one element.
             #[inline]
-            pub(crate) const fn bytes(self) -> u64 {
+            pub const fn size_of(self) -> usize {
                 match self {
-                    $(Dtype::$variant => size_of::<$type>() as u64),*
+                    $(Dtype::$variant => size_of::<$type>()),*
                 }
+            }
+
+            /// The same, for lengths and offsets.
+            #[inline]
+            pub(crate) const fn bytes(self) -> u64 {
+                self.size_of() as u64
             }
 
             /// The type as Rust spells it.

@@ -61,6 +61,9 @@ pub use abort::AbortHandle;
 pub use aggregator::Aggregator;
 pub use communicator::{Communicator, Summary};
 pub use config::{Aggregation, Config, Transport};
+/// For `ringspan-raw`, which documents it.
+#[doc(hidden)]
+pub use element::Dtype;
 pub use element::{Number, Op};
 pub use engine::Stats;
 pub use error::{CallId, Error, Member, Result};

@@ -241,9 +241,12 @@ pub unsafe extern "C" fn ringspanCommAbort(comm: ringspanComm_t) -> ringspanResu
     guard(|| unsafe { ringspanComm::get("ringspanCommAbort", comm) }.map(|it| it.abort.abort()))
 }
 
-/// Waits for what this rank has sent to arrive, and frees the communicator.
+/// Waits for what this rank has sent to arrive, and frees the communicator. NULL is ignored.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ringspanCommDestroy(comm: ringspanComm_t) -> ringspanResult_t {
+    if comm.is_null() {
+        return ringspanResult_t::ringspanSuccess;
+    }
     guard(|| {
         // SAFETY: the header's contract. The handle is from `wrap`, and no call is using it.
         unsafe {

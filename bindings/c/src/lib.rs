@@ -12,6 +12,7 @@ mod memory;
 mod startup;
 mod status;
 mod types;
+mod version;
 
 pub use collectives::*;
 pub use communicator::*;
@@ -20,3 +21,4 @@ pub use memory::*;
 pub use startup::*;
 pub use status::*;
 pub use types::*;
+pub use version::*;

@@ -33,12 +33,12 @@ pub unsafe extern "C" fn ringspanMemAlloc(
     })
 }
 
-/// Frees memory from `ringspanMemAlloc`, which no call may be using.
+/// Frees memory from `ringspanMemAlloc`, which no call may be using. NULL is ignored.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ringspanMemFree(ptr: *mut c_void) -> ringspanResult_t {
     guard(|| {
         let buffer = BUFFERS.lock().remove(&ptr.addr());
-        buffer.map(drop).ok_or_else(|| {
+        (buffer.is_some() || ptr.is_null()).then_some(()).ok_or_else(|| {
             invalid(
                 "ringspanMemFree",
                 format_args!("{ptr:?} is not from ringspanMemAlloc, or is freed"),
@@ -94,7 +94,7 @@ unsafe fn register(
     })
 }
 
-/// Ends a registration, whose memory no call may be using. `comm` is ignored.
+/// Ends a registration, whose memory no call may be using. `comm` is ignored, as is a NULL handle.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ringspanCommDeregister(
     comm: ringspanComm_t,
@@ -103,7 +103,7 @@ pub unsafe extern "C" fn ringspanCommDeregister(
     _ = comm;
     guard(|| {
         let region = REGIONS.lock().remove(&handle.addr());
-        region.map(drop).ok_or_else(|| {
+        (region.is_some() || handle.is_null()).then_some(()).ok_or_else(|| {
             invalid("ringspanCommDeregister", format_args!("{handle:?} is no live registration"))
         })
     })

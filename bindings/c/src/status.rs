@@ -61,7 +61,7 @@ fn failed(error: Error) -> ringspanResult_t {
         Error::Library(Lost { .. } | Excluded { .. } | NoMajority { .. }) => ringspanRemoteError,
         Error::Library(Timeout { .. } | Missing { .. }) => ringspanTimeout,
         Error::Library(Aborted { .. }) => ringspanAborted,
-        Error::Library(_) | Error::System(_) => ringspanSystemError,
+        _ => ringspanSystemError,
     }
 }
 
@@ -125,18 +125,6 @@ pub extern "C" fn ringspanGetErrorString(result: MaybeUninit<ringspanResult_t>) 
     let result = unsafe { number(result) };
     let found = words.into_iter().find(|(code, _)| *code as c_int == result);
     found.map_or(c"unknown result code", |(_, words)| words).as_ptr()
-}
-
-/// Gives the library's version, as 10000 * major + 100 * minor + patch.
-#[unsafe(no_mangle)]
-pub unsafe extern "C" fn ringspanGetVersion(version: *mut c_int) -> ringspanResult_t {
-    guard(|| {
-        let parts = env!("CARGO_PKG_VERSION").split(['.', '-']).take(3);
-        let code = parts.fold(0, |code, part| 100 * code + part.parse().unwrap_or(0));
-        // SAFETY: the header's contract.
-        unsafe { place("ringspanGetVersion", "version", version) }?.write(code);
-        Ok(())
-    })
 }
 
 #[cfg(test)]

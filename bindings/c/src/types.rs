@@ -54,7 +54,7 @@ pub enum ringspanRedOp_t {
 
 /// `RINGSPAN_HOST` if a call's buffers are host memory. Anything else says that they are GPU memory,
 /// and is the `cudaStream_t` or `CUstream` whose earlier work the call follows; NULL is the default
-/// stream.
+/// stream. A stream that is capturing a graph is refused.
 pub type ringspanStream_t = *mut c_void;
 
 /// # Safety

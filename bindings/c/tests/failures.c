@@ -35,13 +35,14 @@ static void null_pointers(void) {
     REFUSES(ringspanCommShrink(comm, NULL), null);
     REFUSES(ringspanCommOldRanks(comm, NULL), null);
     REFUSES(ringspanCommAbort(NULL), null);
-    REFUSES(ringspanCommDestroy(NULL), null);
+    OK(ringspanCommDestroy(NULL));
     REFUSES(ringspanMemAlloc(NULL, &pointer, 1), null);
     REFUSES(ringspanMemAlloc(comm, NULL, 1), null);
-    REFUSES(ringspanMemFree(NULL), "not from ringspanMemAlloc");
+    OK(ringspanMemFree(NULL));
     REFUSES(ringspanCommRegister(comm, NULL, 1, &pointer), "not a range of memory");
     REFUSES(ringspanCommRegister(comm, data, 1, NULL), null);
-    REFUSES(ringspanCommDeregister(comm, NULL), "no live registration");
+    OK(ringspanCommDeregister(comm, NULL));
+    REFUSES(ringspanCommDeregister(comm, comm), "no live registration");
     REFUSES(ringspanBarrier(NULL), null);
     REFUSES(ringspanAllReduce(data, data, 1, F32, SUM, NULL, HOST), null);
     REFUSES(ringspanAllReduce(NULL, data, 1, F32, SUM, comm, HOST), null);
@@ -195,7 +196,7 @@ int main(void) {
     int version;
     join();
     OK(ringspanGetVersion(&version));
-    CHECK(size == 3 && version >= 100);
+    CHECK(size == 3 && version == RINGSPAN_VERSION_CODE);
     null_pointers();
     bad_values();
     overlaps();

@@ -71,7 +71,7 @@ impl Arguments<'_, '_> {
         }
         let scale = |count: i64| {
             let units = usize::try_from(count).ok();
-            let units = units.and_then(|count| count.checked_mul(element.bytes / dtype.bytes()));
+            let units = units.and_then(|count| count.checked_mul(element.bytes / dtype.size_of()));
             units.ok_or_else(|| unusable(format!("one of the counts is {count}")))
         };
         let [first, second] =
@@ -90,7 +90,7 @@ impl Operands {
         let array = |view: &Option<View>| {
             view.as_ref().map_or(Array::NONE, |&View { start, bytes, place, .. }| Array {
                 start,
-                len: bytes / self.dtype.bytes(),
+                len: bytes / self.dtype.size_of(),
                 place,
             })
         };

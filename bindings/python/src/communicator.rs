@@ -344,20 +344,25 @@ impl Communicator {
         py.detach(move || comm.alloc(nbytes)).map(Buffer::new).map_err(convert)
     }
 
-    /// Lets NICs use an array in host memory in place, for as long as the region is kept.
+    /// Lets NICs use an array in place, for as long as the region is kept. If it is on a GPU, so do
+    /// neighbouring ranks.
     fn register(&self, array: Array<'_, '_>) -> PyResult<Region> {
         let py = array.py();
         let view = View::of("array", array).map_err(|error| match reason(py, &error) {
             Some(reason) => raise("ArgumentError", format_args!("register: {reason}")),
             None => error,
         })?;
-        if view.place != Place::Host {
-            return Err(raise("ArgumentError", "register: GPU memory needs no registration"));
-        }
         let (comm, lent) = (&mut *self.open()?, &view);
         // SAFETY: the region is stored with the view, which keeps the memory, and so has each call.
-        let region = py.detach(move || unsafe { comm.register(lent.start, lent.bytes) });
-        Ok(Region(Mutex::new(Some((region.map_err(convert)?, view)))))
+        let region = py.detach(move || unsafe {
+            match lent.place {
+                Place::Gpu { .. } if lent.bytes > 0 => {
+                    comm.register_device(lent.start.addr() as u64, lent.bytes)
+                }
+                _ => comm.register(lent.start, lent.bytes),
+            }
+        });
+        Ok(Region::new(region.map_err(convert)?, view))
     }
 
     /// Sets the seconds that a call may go without progress. `math.inf` waits for live peers for ever.
@@ -383,14 +388,21 @@ impl Communicator {
         dict.set_item("devices", summary.devices)?;
         dict.set_item("aggregation", summary.aggregation)?;
         dict.set_item("kernel", summary.kernel)?;
+        dict.set_item("gpu", summary.gpu)?;
         dict.set_item("hosts", summary.hosts)?;
         Ok(dict)
     }
 
-    /// How many bytes all calls so far have sent, and how many of those were first copied.
+    /// How many bytes all calls so far have sent, how many of those were first copied, and how many
+    /// of GPU arrays they have sent or received by way of the host.
     fn stats<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyDict>> {
         let stats = self.open()?.stats();
-        [("sent_bytes", stats.sent_bytes), ("staged_bytes", stats.staged_bytes)].into_py_dict(py)
+        [
+            ("sent_bytes", stats.sent_bytes),
+            ("staged_bytes", stats.staged_bytes),
+            ("through_host_bytes", stats.through_host_bytes),
+        ]
+        .into_py_dict(py)
     }
 
     /// Stands in for a call whose arguments Python code has found wrong.

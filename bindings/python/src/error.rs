@@ -41,6 +41,7 @@ pub(crate) fn convert(error: impl Into<ringspan_raw::Error>) -> PyErr {
         Error::Link { rank, peer, .. } => {
             ("LinkError", std::iter::once(rank.rank).chain(*peer).collect())
         }
+        Error::Gpu { rank, .. } => ("GpuError", vec![rank.rank]),
         Error::Aggregation { .. } => ("LinkError", vec![]),
         Error::Aborted { rank, .. } => ("AbortedError", vec![rank.rank]),
         _ => ("Error", vec![]),

@@ -50,26 +50,37 @@ impl Buffer {
 
 /// Keeps an array alive and registered, from `Communicator.register`.
 #[pyclass(frozen, module = "ringspan")]
-pub(crate) struct Region(
-    /// In this order, so that the memory outlives its registration.
-    pub(crate) Mutex<Option<(ringspan::Region, View)>>,
-);
+pub(crate) struct Region(Mutex<Option<(ringspan::Region, View)>>);
+
+impl Region {
+    pub(crate) fn new(region: ringspan::Region, view: View) -> Region {
+        Region(Mutex::new(Some((region, view))))
+    }
+}
+
+impl Drop for Region {
+    fn drop(&mut self) {
+        Python::try_attach(|py| self.close(py));
+    }
+}
 
 #[pymethods]
 impl Region {
     /// Ends the registration, and lets go of the array.
-    fn close(&self) {
+    fn close(&self, py: Python<'_>) {
         // Releasing the array may run Python code, which must not find the lock held.
-        let registration = self.0.lock().take();
-        drop(registration);
+        let Some((region, view)) = self.0.lock().take() else { return };
+        // On a GPU this waits for neighbours. The memory must outlive it.
+        py.detach(move || drop(region));
+        drop(view);
     }
 
     fn __enter__(this: Py<Self>) -> Py<Self> {
         this
     }
 
-    #[pyo3(signature = (*_exception))]
-    fn __exit__(&self, _exception: &Bound<'_, PyTuple>) {
-        self.close();
+    #[pyo3(signature = (*exception))]
+    fn __exit__(&self, exception: &Bound<'_, PyTuple>) {
+        self.close(exception.py());
     }
 }

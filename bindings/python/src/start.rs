@@ -8,12 +8,8 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use pyo3::prelude::*;
 use ringspan::{Aggregation, Config};
-use ringspan_proto::control::Interfaces;
 
 use crate::error::{convert, raise};
-
-/// Admits every interface, as no name has a slash, and unlike an empty list has the best one chosen.
-const ANY_INTERFACE: &str = "^/";
 
 /// A free port for a new group's rank 0, which tells the other ranks its `addr`.
 ///
@@ -32,11 +28,9 @@ impl Listener {
     #[new]
     #[pyo3(signature = (near = None))]
     fn new(py: Python<'_>, near: Option<&str>) -> PyResult<Listener> {
-        let Config { ifname, ports, .. } = Config::from_env_as(0, 1, "").map_err(convert)?;
-        let names =
-            setting("RINGSPAN_IFNAME", if ifname.is_empty() { ANY_INTERFACE } else { &ifname })?;
-        let like = py.detach(|| near.and_then(route)).unwrap_or(Ipv4Addr::UNSPECIFIED.into());
-        let socket = Interfaces { names, ports }.listen(like).map_err(|it| raise("Error", it))?;
+        let settings = Config::from_env_as(0, 1, "").map_err(convert)?;
+        let preferred = py.detach(|| near.and_then(route));
+        let socket = ringspan_raw::listen(&settings, preferred).map_err(convert)?;
         let addr = socket.local_addr()?.to_string();
         Ok(Listener { socket: Mutex::new(Some(socket)), addr })
     }

@@ -134,7 +134,9 @@ class Results(unittest.TestCase):
         whole = np.empty(2 * n, "f4")
         with comm.register(whole):
             comm.all_gather(data, whole)
-        self.assertEqual(comm.stats(), {"sent_bytes": 4 * n, "staged_bytes": 0})
+        self.assertEqual(
+            comm.stats(), {"sent_bytes": 4 * n, "staged_bytes": 0, "through_host_bytes": 0}
+        )
         comm.close()
         same(whole[n:], data)
 

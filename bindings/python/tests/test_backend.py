@@ -467,3 +467,29 @@ class Failures(unittest.TestCase):
             self.assertRaisesRegex(ringspan.StartupError, "rank 1 never came", message.wait)
             self.assertRaisesRegex(ringspan.DeadlineError, "in 500ms: rank 1", work.wait)
         dist.barrier()
+
+
+class CudaStreams(unittest.TestCase):
+    """With mocks in place of `torch.cuda` and of the tensors."""
+
+    def test_a_lanes_jobs_share_a_stream_that_follows_the_callers(self):
+        # Not at the top, where it would register the backend that PyTorch must find by itself.
+        from ringspan.torch._lane import Lane
+
+        lane, device = Lane(lambda _: "comm", [0]), torch.device("cuda", 1)
+        with mock.patch("torch.cuda") as cuda:
+            stream, ready = cuda.Stream.return_value, cuda.current_stream().record_event()
+            for _ in range(2):
+                lane.after_current_stream(stream.job, device)("comm")
+        lane.close()
+        cuda.Stream.assert_called_once_with(device, priority=-1)
+        steps = [mock.call.wait_event(ready), mock.call.job("comm"), mock.call.synchronize()]
+        self.assertEqual(stream.mock_calls, 2 * steps)
+
+    def test_a_future_knows_the_gpus_of_its_result(self):
+        from ringspan.torch._work import Work
+
+        device = torch.device("cuda", 1)
+        with mock.patch("torch.futures.Future") as future:
+            Work([mock.Mock(is_cuda=True, device=device)] * 2 + [torch.ones(1)]).get_future()
+        future.assert_called_once_with(devices=[device])

@@ -143,6 +143,32 @@ class Gpu(unittest.TestCase):
         same(shard.get() if rank else host, 2 + 4j)
 
     @on_ranks(2)
+    def test_a_registered_array_is_used_in_place(self, comm):
+        data = InterfaceArray(Driver(self.folder), np.ones(1 << 16, "f4"))
+        with comm.register(data):
+            comm.all_reduce(data)
+        same(data.get(), 2)
+        self.assertIn("neighbours through CUDA IPC", comm.summary()["gpu"])
+        self.assertEqual(comm.stats()["through_host_bytes"], 0)
+        self.assertLess(comm.stats()["staged_bytes"], comm.stats()["sent_bytes"])
+
+    @on_ranks(2)
+    def test_a_capturing_stream_is_refused_and_a_fault_names_its_rank(self, comm):
+        driver = Driver(self.folder)
+        data = InterfaceArray(driver, np.ones(4, "f4"))
+        driver.call("cuStreamBeginCapture_v2", data.stream, 0)
+        with self.assertRaisesRegex(ringspan.ArgumentError, "capturing a CUDA graph"):
+            comm.all_reduce(data)
+        driver.call("cuStreamEndCapture", data.stream, byref(c_void_p()))
+        comm.all_reduce(data)
+        same(data.get(), 2)
+        comm.barrier()
+        driver.library.standin_set(b"fault", c_int64(700 * comm.rank))
+        with self.assertRaises(ringspan.GpuError) as caught:
+            comm.all_reduce(data)
+        self.assertEqual(caught.exception.ranks, (1,))
+
+    @on_ranks(2)
     def test_unusable_arrays(self, comm):
         driver, values = Driver(self.folder), np.ones(4, "f4")
         cases = [

@@ -1,38 +1,7 @@
-//! Elements whose type is known only at run time, and where they are.
+//! Elements whose type is known only at run time: where they are, and whether a slice could hold them.
 
 use std::ffi::c_void;
 use std::fmt;
-
-/// The type of an array's elements.
-#[allow(missing_docs)]
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum Dtype {
-    I8,
-    U8,
-    I16,
-    U16,
-    I32,
-    U32,
-    I64,
-    U64,
-    F16,
-    Bf16,
-    F32,
-    F64,
-}
-
-impl Dtype {
-    /// The size of one element.
-    #[inline]
-    pub const fn bytes(self) -> usize {
-        match self {
-            Dtype::I8 | Dtype::U8 => 1,
-            Dtype::I16 | Dtype::U16 | Dtype::F16 | Dtype::Bf16 => 2,
-            Dtype::I32 | Dtype::U32 | Dtype::F32 => 4,
-            Dtype::I64 | Dtype::U64 | Dtype::F64 => 8,
-        }
-    }
-}
 
 /// The kind of memory that holds an array.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

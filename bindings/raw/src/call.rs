@@ -13,6 +13,7 @@ use crate::{Array, Dtype, Error, Result, refuse};
 /// array once.
 #[allow(missing_docs)]
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Call<'a> {
     /// In place, the arrays are the same.
     AllReduce(Op),
@@ -193,7 +194,7 @@ impl Call<'_> {
         input: Array,
         output: Array,
     ) -> std::result::Result<Mode, String> {
-        let (rank, elem_bytes) = (comm.rank(), dtype.bytes());
+        let (rank, elem_bytes) = (comm.rank(), dtype.size_of());
         let align = if self.op().is_some() { elem_bytes } else { 1 };
         let from = input.check("input", elem_bytes, align)?;
         let to = output.check("output", elem_bytes, align)?;

@@ -33,7 +33,7 @@ pub(crate) unsafe fn dispatch(
         }};
     }
     if call.op().is_none() {
-        return match dtype.bytes() {
+        return match dtype.size_of() {
             1 => run!(transfer, [u8; 1]),
             2 => run!(transfer, [u8; 2]),
             4 => run!(transfer, [u8; 4]),

@@ -19,10 +19,14 @@ mod array;
 mod call;
 mod dispatch;
 mod error;
+mod log;
 mod stage;
 mod unique_id;
 
-pub use array::{Array, Dtype, Place};
+pub use array::{Array, Place};
 pub use call::Call;
 pub use error::{Error, Result, refuse};
-pub use unique_id::UniqueId;
+pub use log::forward_log;
+#[doc(inline)]
+pub use ringspan::Dtype;
+pub use unique_id::{UniqueId, listen};

@@ -21,7 +21,7 @@ impl Stage {
         array: Array,
         is_zeroed: bool,
     ) -> Result<Stage, String> {
-        let bytes = array.len * dtype.bytes();
+        let bytes = array.len * dtype.size_of();
         #[cfg(feature = "cuda")]
         if array.is_on_gpu() {
             let gpu =
@@ -60,7 +60,7 @@ pub(crate) unsafe fn copy(
     }
     if from.len > 0 {
         // SAFETY: the caller's promise.
-        unsafe { std::ptr::copy_nonoverlapping(from.start, to.start, from.len * dtype.bytes()) };
+        unsafe { std::ptr::copy_nonoverlapping(from.start, to.start, from.len * dtype.size_of()) };
     }
     Ok(())
 }

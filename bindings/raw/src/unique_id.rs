@@ -4,7 +4,7 @@
 
 use std::fmt;
 use std::io::Read;
-use std::net::{Ipv4Addr, SocketAddr, TcpListener};
+use std::net::{IpAddr, Ipv4Addr, SocketAddr, TcpListener};
 use std::str::FromStr;
 
 use ringspan::{Aggregation, Communicator, Config};
@@ -16,6 +16,20 @@ const VERSION: &str = "ringspan-1";
 /// Admits every interface, as no name has a slash, and unlike an empty list has the best one chosen.
 const ANY_INTERFACE: &str = "^/";
 
+/// Listens for a new group on the interfaces and ports that the settings allow, at the address
+/// `preferred` if that is among them. Loopback and container bridges are last resorts.
+///
+/// # Errors
+///
+/// If no such interface is up, or no port is free.
+pub fn listen(settings: &Config, preferred: Option<IpAddr>) -> Result<TcpListener> {
+    let names = if settings.ifname.is_empty() { ANY_INTERFACE } else { &settings.ifname };
+    let names = names.parse().map_err(Error::System)?;
+    let interfaces = Interfaces { names, ports: settings.ports.clone() };
+    let listener = interfaces.listen(preferred.unwrap_or(Ipv4Addr::UNSPECIFIED.into()));
+    listener.map_err(|error| Error::System(error.to_string()))
+}
+
 /// Where a new group's rank 0 listens, and the secret that admits its members. As text it is ASCII,
 /// and shorter than 128 bytes.
 #[derive(Clone, PartialEq, Eq)]
@@ -25,18 +39,14 @@ pub struct UniqueId {
 }
 
 impl UniqueId {
-    /// Listens for a new group, as its rank 0, on the interfaces and ports that the settings allow.
-    /// Loopback and container bridges are last resorts.
+    /// Makes the id of a new group, and listens as its rank 0.
     ///
     /// # Errors
     ///
-    /// If no such interface is up, or no port is free.
+    /// As for [`listen`].
     pub fn listen(settings: &Config) -> Result<(UniqueId, TcpListener)> {
         let failed = |error: &dyn fmt::Display| Error::System(format!("making an id: {error}"));
-        let names = if settings.ifname.is_empty() { ANY_INTERFACE } else { &settings.ifname };
-        let names = names.parse().map_err(|reason: String| failed(&reason))?;
-        let interfaces = Interfaces { names, ports: settings.ports.clone() };
-        let listener = interfaces.listen(Ipv4Addr::UNSPECIFIED.into()).map_err(|it| failed(&it))?;
+        let listener = listen(settings, None)?;
         let addr = listener.local_addr().map_err(|it| failed(&it))?;
         let mut secret = [0; 16];
         std::fs::File::open("/dev/urandom")

@@ -50,5 +50,9 @@ class LinkError(Error):
     """A NIC, a connection or an aggregation tree has failed."""
 
 
+class GpuError(Error):
+    """A rank's GPU or its driver has failed."""
+
+
 class AbortedError(Error):
     """A rank has called `abort` or `shrink`, or was interrupted in a call."""

@@ -33,11 +33,13 @@ class _Summary(TypedDict):
     devices: list[str]
     aggregation: str
     kernel: str
+    gpu: str | None
     hosts: list[tuple[str, int]]
 
 class _Stats(TypedDict):
     sent_bytes: int
     staged_bytes: int
+    through_host_bytes: int
 
 @final
 class Listener:
@@ -54,7 +56,7 @@ class Buffer:
 class Region:
     def close(self) -> None: ...
     def __enter__(self) -> Self: ...
-    def __exit__(self, *_exception: object) -> None: ...
+    def __exit__(self, *exception: object) -> None: ...
 
 @final
 class Communicator:

@@ -16,7 +16,7 @@ from .._native import Communicator, timeout_from_env
 from . import _jobs
 from ._lane import Job, Lane
 from ._meeting import Meeting
-from ._tensors import Unusable, after_current_stream, only, refuse
+from ._tensors import Unusable, only, refuse
 from ._work import Work
 
 Tensors = Sequence[Tensor]
@@ -101,9 +101,10 @@ class ProcessGroup(dist.ProcessGroup):
                 comm._refuse(name, str(reason))
 
         run: Job = checked
+        lane = lane or self._lane
         if tensors and tensors[0].is_cuda:
-            run = after_current_stream(checked, tensors[0].device)
-        return (lane or self._lane).submit(run, work, getattr(opts, "asyncOp", True))
+            run = lane.after_current_stream(checked, tensors[0].device)
+        return lane.submit(run, work, getattr(opts, "asyncOp", True))
 
     def allreduce(self, tensors: Tensors | Tensor, opts: Any = None, op: Any = None) -> Work:
         tensors = [tensors] if isinstance(tensors, Tensor) else list(tensors)

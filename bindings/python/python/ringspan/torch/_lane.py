@@ -8,6 +8,8 @@ import threading
 from collections import deque
 from collections.abc import Callable, Sequence
 
+import torch
+
 from .._errors import Error
 from .._native import Communicator
 from ._work import Work
@@ -40,6 +42,7 @@ class Lane:
         self._queue: queue.SimpleQueue[tuple[Job, Work] | None] = queue.SimpleQueue()
         # A work stays here until its callbacks have returned.
         self._pending: deque[Work] = deque()
+        self._streams: dict[torch.device, torch.cuda.Stream] = {}
         self._thread = threading.Thread(target=self._serve, name="ringspan", daemon=True)
         self._thread.start()
         atexit.register(self.abandon)
@@ -61,6 +64,23 @@ class Lane:
         else:
             work.finish(self._run(job))
         return work
+
+    def after_current_stream(self, job: Job, device: torch.device) -> Job:
+        """A job that follows the work queued on a GPU so far, and runs beside what comes later."""
+        ready = torch.cuda.current_stream(device).record_event()
+
+        def run(comm: Communicator) -> None:
+            # One for all jobs, since PyTorch caches freed memory for each stream apart. With the
+            # higher priority, a job's copies do not wait behind the model's kernels.
+            if device not in self._streams:
+                self._streams[device] = torch.cuda.Stream(device, priority=-1)
+            stream = self._streams[device]
+            with torch.cuda.device(device), torch.cuda.stream(stream):
+                stream.wait_event(ready)
+                job(comm)
+                stream.synchronize()
+
+        return run
 
     def is_reentered(self) -> bool:
         """Whether a job is under way further up this thread's stack, as in a signal handler."""

@@ -7,9 +7,6 @@ import torch
 from torch import Tensor
 from torch.utils.dlpack import to_dlpack
 
-from .._native import Communicator
-from ._lane import Job
-
 
 class Unusable(Exception):
     """Why a job will not make its next call."""
@@ -98,18 +95,3 @@ def export(tensor: Tensor) -> Any:
     if tensor.is_cpu:
         return to_dlpack(tensor)
     return to_dlpack(tensor), torch.cuda.current_stream(tensor.device).cuda_stream
-
-
-def after_current_stream(job: Job, device: torch.device) -> Job:
-    """A job that follows the work queued on a GPU so far, and runs beside what is queued later."""
-    ready = torch.cuda.current_stream(device).record_event()
-
-    def run(comm: Communicator) -> None:
-        # It comes from a pool. With the higher priority, our kernels do not wait behind the model's.
-        stream = torch.cuda.Stream(device, priority=-1)
-        with torch.cuda.device(device), torch.cuda.stream(stream):
-            stream.wait_event(ready)
-            job(comm)
-            stream.synchronize()
-
-    return run

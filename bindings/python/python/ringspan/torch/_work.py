@@ -59,7 +59,9 @@ class Work(dist.Work):
             if self._future is None:
                 # C++ code, such as DDP's, takes what `set_exception` stores for a result. It sees an
                 # error only in a future whose callback has raised one.
-                trigger: Future[None] = torch.futures.Future()
+                # Given its GPUs, a future orders its waiters' streams after its callbacks' kernels.
+                gpus = {tensor.device for tensor in self._outputs if tensor.is_cuda}
+                trigger: Future[None] = torch.futures.Future(devices=list(gpus))
                 self._future = trigger.then(lambda _: self.result())
                 self._trigger.append(trigger)
                 if self._is_over:
