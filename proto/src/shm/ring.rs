@@ -187,7 +187,8 @@ impl Ring {
         self.count().load(Ordering::Acquire)
     }
 
-    /// Takes back all that was lent. The sender may then write to that memory.
+    /// Takes back all that was lent. The sender may then write to that memory, perhaps with
+    /// non-temporal stores, which on x86 a mere release fence would not hold back.
     pub(super) fn revoke(&self) {
         self.flags().revoked.store(1, Ordering::Relaxed);
         fence(Ordering::SeqCst);
@@ -254,5 +255,95 @@ impl Ring {
             3 => Some(Answer::Cannot),
             _ => Some(Answer::No),
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::{Duration, Instant};
+
+    use super::*;
+    use crate::limits::FIRST_COUNT;
+    use crate::{Digest, Error};
+
+    /// The sender's and the receiver's mapping of one ring.
+    fn ends() -> (Ring, Ring) {
+        let (sender, file) = Ring::create(FIRST_COUNT).unwrap();
+        (sender, Ring::attach(file).unwrap())
+    }
+
+    fn tag(seq: u32) -> Tag {
+        Tag { seq: seq.into(), digest: Digest { root: !seq, ..Digest::default() } }
+    }
+
+    fn wait_for<T>(mut attempt: impl FnMut() -> Option<T>) -> T {
+        let deadline = Instant::now() + Duration::from_secs(60);
+        loop {
+            if let Some(found) = attempt() {
+                return found;
+            }
+            assert!(Instant::now() < deadline, "the other end has stopped");
+            std::thread::yield_now();
+        }
+    }
+
+    #[test]
+    fn a_segment_has_the_documented_layout() {
+        let (sender, receiver) = ends();
+        sender.set_sleeping(End::Sender, true);
+        sender.revoke();
+        receiver.reply(Answer::Cannot);
+        sender.publish(CELLS + 1, &tag(7), 9, Content::Shared { region: 5, offset: 6 });
+        // SAFETY: the segment is aligned and this long, and nothing writes to it any more.
+        let words: &[u32] =
+            unsafe { std::slice::from_raw_parts(receiver.start().cast(), SEGMENT_BYTES / 4) };
+        assert_eq!((words[0], &words[32..37]), (FIRST_COUNT, &[0, 1, 1, 0, 3][..]));
+        assert_eq!(
+            words[(256 + 64 + (32 << 10)) / 4..][..12],
+            [17, 1 << 30 | 9, 7, 0, 0, 0, !7, 0, 5, 0, 6, 0]
+        );
+    }
+
+    #[test]
+    fn a_cell_of_another_call_or_of_too_many_bytes_is_refused() {
+        let (sender, receiver) = ends();
+        for (content, most) in [
+            (Content::Copied, SLOT_BYTES),
+            (Content::Shared { region: 1, offset: 0 }, LEND_BYTES),
+            (Content::Foreign { addr: 1 }, LEND_BYTES),
+            (Content::Gpu { region: 1, offset: 0 }, gpu::LEND_BYTES),
+        ] {
+            sender.publish(1, &tag(1), most, content);
+            assert!(matches!(receiver.peek(1, &tag(1)), Ok(Some((bytes, _))) if bytes == most));
+            assert!(matches!(receiver.peek(1, &tag(2)), Err(Error::Mismatch(it)) if it == tag(1)));
+            sender.publish(1, &tag(1), most + 1, content);
+            assert!(matches!(receiver.peek(1, &tag(1)), Err(Error::Link(_))));
+        }
+    }
+
+    #[test]
+    fn cells_cross_between_threads_whole_and_in_order() {
+        const LENGTHS: [u64; 5] = [1, BODY_BYTES, BODY_BYTES + 1, 1000, SLOT_BYTES];
+        let (sender, receiver) = ends();
+        let cells = || (0..1000).map(|nth| FIRST_COUNT.wrapping_add(nth)).zip(LENGTHS.repeat(200));
+        let data = |turn: u32, bytes| vec![turn.to_le_bytes()[0]; to_usize(bytes)];
+        let sending = std::thread::spawn(move || {
+            for (turn, bytes) in cells() {
+                wait_for(|| (turn.wrapping_sub(sender.consumed()) < CELLS).then_some(()));
+                let data = data(turn, bytes);
+                // SAFETY: the cell is free, and has room for any of the lengths.
+                unsafe { sender.payload(turn, bytes).copy_from(data.as_ptr(), data.len()) };
+                sender.publish(turn, &tag(turn), bytes, Content::Copied);
+            }
+        });
+        for (turn, bytes) in cells() {
+            assert_eq!(wait_for(|| receiver.peek(turn, &tag(turn)).unwrap()).0, bytes);
+            let payload = receiver.payload(turn, bytes);
+            // SAFETY: the sender leaves the cell alone until it is consumed.
+            let arrived = unsafe { std::slice::from_raw_parts(payload, to_usize(bytes)) };
+            assert!(arrived == data(turn, bytes), "turn {turn}");
+            receiver.consume_until(turn.wrapping_add(1));
+        }
+        sending.join().unwrap();
     }
 }
