@@ -87,7 +87,7 @@ pub(crate) fn run(args: &PlotArgs) -> Result<u8> {
     }
     let picture = svg::draw(args.title.as_ref().unwrap_or(&common), &curves);
     let output = &args.output;
-    if output == "-" {
+    if output.as_os_str() == "-" {
         print(picture.as_bytes()).context("cannot write the plot")?;
     } else {
         fs::write(output, picture).with_context(|| format!("cannot write {output:?}"))?;
@@ -123,7 +123,7 @@ fn names(args: &PlotArgs) -> Vec<String> {
     };
     args.files
         .iter()
-        .map(|path| if path == "-" { "stdin".to_owned() } else { name(path) })
+        .map(|path| if path.as_os_str() == "-" { "stdin".to_owned() } else { name(path) })
         .collect()
 }
 
@@ -134,7 +134,7 @@ fn is_wanted(args: &PlotArgs, row: &Row) -> bool {
 
 fn read(path: &Path, in_place: bool) -> Result<Vec<Run>> {
     let source: Box<dyn Read> =
-        if path == "-" { Box::new(io::stdin()) } else { Box::new(File::open(path)?) };
+        if path.as_os_str() == "-" { Box::new(io::stdin()) } else { Box::new(File::open(path)?) };
     let mut bytes = Vec::new();
     source.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes)?;
     ensure!(bytes.len() as u64 <= MAX_FILE_BYTES, "it is over {} MiB", MAX_FILE_BYTES >> 20);
