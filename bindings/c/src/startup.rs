@@ -88,7 +88,8 @@ unsafe fn join(
             return Err(invalid(call, format_args!("a group of {size} has no rank {rank}")));
         };
         let text = id.internal.iter().take_while(|byte| **byte != 0);
-        let id: UniqueId = text.map(|byte| char::from(*byte as u8)).collect::<String>().parse()?;
+        let id: UniqueId =
+            text.map(|byte| char::from(byte.to_ne_bytes()[0])).collect::<String>().parse()?;
         let mut config = Config::from_env_as(rank, size, "")?;
         if is_subgroup {
             // An aggregation node serves one group at a time, and a switch may have no tree to spare.
