@@ -1,7 +1,8 @@
 //! How Ringspan's ranks find each other and move bytes.
 //!
 //! This crate is the layer between `ringspan`, which is what programs should use, and
-//! `ringspan-verbs`. It knows nothing of algorithms.
+//! `ringspan-verbs`. It knows nothing of algorithms. Its items are public so that `ringspan` can use
+//! them, and any release may change them.
 //!
 //! - [`control`] is the rendezvous and the control plane, over TCP.
 //! - A [`Mesh`] holds a rank's links (verbs, shared memory and TCP) and presents each peer as an

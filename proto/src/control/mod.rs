@@ -8,6 +8,7 @@
 //! set up queue pairs with or ask after. Failures are flooded over all of them.
 
 mod connection;
+mod driver;
 mod election;
 mod failure;
 mod inquiry;
@@ -31,9 +32,8 @@ use serde::{Deserialize, Serialize};
 pub use failure::{Abort, Cause, Departure, Failure, Stall};
 pub(crate) use message::frame;
 pub use net::{Address, Interfaces};
-pub(crate) use net::{prepare_control, prepare_listener, prepare_stream};
+pub(crate) use net::{accept, prepare_control, prepare_listener, prepare_stream};
 pub use plane::Control;
-pub(crate) use service::accept;
 pub use service::{Doorbell, Notice, Service};
 pub(crate) use session::{Key, Received, Refusal, Session, key};
 
@@ -59,7 +59,7 @@ pub struct Identity {
 }
 
 /// Follows a rank's calls, so that the control plane can answer for a rank that is busy elsewhere.
-/// It has one writer, and costs a call three plain stores.
+/// It has one writer, and costs a call three stores.
 #[derive(Clone, Default)]
 pub struct Activity(Arc<Counters>);
 
@@ -73,7 +73,10 @@ impl Activity {
     /// Notes the start or the end of a call.
     #[inline]
     pub fn toggle(&self) {
-        self.0.starts_and_ends.store(self.count().wrapping_add(1), Ordering::Relaxed);
+        let count = self.0.starts_and_ends.load(Ordering::Relaxed);
+        // Whoever sees that a call has ended must see its number too, or would take the rank for
+        // one that has not made the call.
+        self.0.starts_and_ends.store(count.wrapping_add(1), Ordering::Release);
     }
 
     /// A copy that no longer follows this one.
@@ -82,10 +85,10 @@ impl Activity {
         Activity(Arc::new(Counters { starts_and_ends, last_call }))
     }
 
-    /// Odd during a call.
+    /// Odd during a call. A later [`Activity::last_call`] is at least as recent.
     #[inline]
     pub fn count(&self) -> u64 {
-        self.0.starts_and_ends.load(Ordering::Relaxed)
+        self.0.starts_and_ends.load(Ordering::Acquire)
     }
 
     /// Notes that the collective of this number has been completed.

@@ -4,15 +4,17 @@ use std::fmt;
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, ToSocketAddrs};
 use std::ops::RangeInclusive;
-use std::os::fd::AsRawFd;
+use std::os::fd::{AsFd, AsRawFd};
 use std::str::FromStr;
 use std::time::Duration;
 
 use nix::net::if_::InterfaceFlags;
+use nix::poll::{PollFd, PollFlags, poll};
 use socket2::{Domain, SockRef, Socket, TcpKeepalive, Type};
 
 use crate::error::During;
-use crate::{Error, NameFilter, Result};
+use crate::fork::Private;
+use crate::{Error, NameFilter, Result, Stream};
 
 /// A host that has not answered for this long is lost. The kernel of a host whose rank is merely
 /// stopped does answer.
@@ -207,6 +209,20 @@ pub(crate) fn prepare_listener(listener: TcpListener) -> io::Result<TcpListener>
     SockRef::from(&listener).listen(i32::MAX)?;
     listener.set_nonblocking(true)?;
     Ok(listener)
+}
+
+/// Takes a connection from a listener that does not block.
+pub(crate) fn accept(listener: &TcpListener) -> io::Result<Stream> {
+    Private::open(|| {
+        // With no descriptor to give, the kernel says so even if nobody is waiting.
+        let mut waiting = [PollFd::new(listener.as_fd(), PollFlags::POLLIN)];
+        let (stream, _) = listener.accept().map_err(|error| match poll(&mut waiting, 0u8) {
+            Ok(0) => io::ErrorKind::WouldBlock.into(),
+            _ => error,
+        })?;
+        stream.set_nonblocking(true)?;
+        Ok(mio::net::TcpStream::from_std(stream))
+    })
 }
 
 pub(crate) fn prepare_control(socket: &SockRef<'_>) -> io::Result<()> {

@@ -1,39 +1,24 @@
-//! Runs a [`Control`] on real sockets, on a thread that sleeps until there is something to do.
+//! A rank's handle on the thread that runs its [`Control`].
 
-use std::collections::BTreeMap;
-use std::io::{self, Read, Write};
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener};
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
+use std::io;
+use std::net::TcpListener;
+use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, mpsc};
 use std::thread::JoinHandle;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use mio::net::TcpStream;
-use mio::unix::SourceFd;
-use mio::{Interest, Token};
-use nix::poll::{PollFd, PollFlags, poll};
 use nix::sys::eventfd::{EfdFlags, EventFd};
-use socket2::SockRef;
 
-use super::connection::is_shortage;
-use super::net::{prepare_control, prepare_listener, prepare_stream};
+use super::driver::{Driver, OTHER};
 use super::{
-    Action, Activity, Address, Cause, Command, ConnectionId, Control, Departure, Event, Failure,
-    Identity, Interfaces,
+    Activity, Address, Cause, Command, Control, Departure, Event, Failure, Identity, Interfaces,
 };
 use crate::error::During;
-use crate::fork::Private;
-use crate::{JobId, Lane, Result, Stream};
+use crate::{Lane, Result, Stream};
 
-/// Commands and listeners share a token, since looking at them costs little.
-const OTHER: Token = Token(usize::MAX);
-/// How soon to accept again after running out of descriptors.
-const ACCEPT_RETRY: Duration = Duration::from_millis(50);
 /// What rank 0 needs to tell the others of a failure: two listeners and a few connections.
 const SPARE_DESCRIPTORS: usize = 8;
-/// How long the last words may take to leave.
-const LEAVE_TIME: Duration = Duration::from_secs(2);
 
 /// What the thread tells its rank.
 #[derive(Debug)]
@@ -67,7 +52,8 @@ struct Bell {
 impl Doorbell {
     /// What the caller has written before is visible after [`Service::take_notices`].
     pub fn ring(&self) {
-        self.0.rung.store(true, Ordering::Release);
+        // Several threads ring. A plain store would hide an earlier one's release from the rank.
+        self.0.rung.swap(true, Ordering::Release);
         let _ = self.0.fd.write(1);
     }
 }
@@ -98,34 +84,12 @@ impl Service {
         spares.collect::<io::Result<Vec<_>>>().during(action)?;
         let ((commands, inbox), (outbox, notices)) = (mpsc::channel(), mpsc::channel());
         let is_root = identity.rank == 0;
-        let mut driver = Driver {
-            control: Control::new(identity, entropy),
-            poll,
-            root,
-            interfaces,
-            dials: 0,
-            meeting: None,
-            listener: None,
-            sockets: BTreeMap::new(),
-            inbox,
-            outbox,
-            bell: bell.clone(),
-            started: false,
-            streams: Vec::new(),
-        };
+        let control = Control::new(identity, entropy);
+        let activity = control.activity();
+        let mut driver = Driver::new(control, poll, root, interfaces, inbox, outbox, bell.clone());
         if is_root {
-            let meeting = Private::adopt(match listener {
-                Some(listener) => prepare_listener(listener).during("use the given listener")?,
-                None => driver.root.listen()?,
-            });
-            let ip = meeting.local_addr().during(action)?.ip();
-            let loopback: IpAddr =
-                if ip.is_ipv4() { Ipv4Addr::LOCALHOST.into() } else { Ipv6Addr::LOCALHOST.into() };
-            driver.listen(ip, loopback)?;
-            driver.watch(&meeting).during(action)?;
-            driver.meeting = Some(meeting);
+            driver.hold_meeting(listener)?;
         }
-        let activity = driver.control.activity();
         let thread = std::thread::Builder::new().name("ringspan-control".into());
         let thread = Some(thread.spawn(move || driver.run()).during(action)?);
         Ok(Service { commands, waker, notices, bell, activity, thread })
@@ -204,245 +168,4 @@ impl Drop for Service {
             let _ = thread.join();
         }
     }
-}
-
-struct Driver {
-    control: Control,
-    poll: mio::Poll,
-    root: Address,
-    interfaces: Interfaces,
-    /// Attempts to reach rank 0, which take its addresses in turn.
-    dials: usize,
-    /// Rank 0's listener at the rendezvous address.
-    meeting: Option<Private<TcpListener>>,
-    listener: Option<Private<TcpListener>>,
-    sockets: BTreeMap<ConnectionId, Socket>,
-    inbox: mpsc::Receiver<Command>,
-    outbox: mpsc::Sender<Notice>,
-    bell: Doorbell,
-    started: bool,
-    /// Connections to hand over after the events, one of which may start their group.
-    streams: Vec<(Option<JobId>, Notice)>,
-}
-
-struct Socket {
-    stream: Stream,
-    unsent: Vec<u8>,
-    /// Dialled to the rendezvous address, and not yet read from.
-    to_root: bool,
-}
-
-impl Driver {
-    fn run(mut self) {
-        let origin = Instant::now();
-        let mut events = mio::Events::with_capacity(64);
-        let (mut leave_by, mut other) = (None, true);
-        loop {
-            let now = origin.elapsed();
-            self.control.handle_time(now);
-            for event in &events {
-                other |= event.token() == OTHER;
-                self.serve(event.token().0);
-            }
-            while let Ok(command) = self.inbox.try_recv() {
-                if matches!(command, Command::Leave(_)) {
-                    leave_by = Some(now + LEAVE_TIME);
-                }
-                self.control.handle_command(command);
-            }
-            let accepting = other && self.control.accepts();
-            if accepting {
-                other =
-                    self.accept().map_err(|error| self.control.handle_accept_error(error)).is_err();
-            }
-            self.act();
-            self.deliver();
-            let sent = || self.sockets.values().all(|socket| socket.unsent.is_empty());
-            if leave_by.is_some_and(|by| now >= by || sent()) {
-                return;
-            }
-            let retry = (accepting && other).then(|| now + ACCEPT_RETRY);
-            let until = [self.control.poll_timeout(), leave_by, retry].into_iter().flatten().min();
-            match self.poll.poll(&mut events, until.map(|at| at.saturating_sub(origin.elapsed()))) {
-                Err(error) if error.kind() != io::ErrorKind::Interrupted => {
-                    return tracing::error!("the control thread cannot wait: {error}");
-                }
-                _ => {}
-            }
-        }
-    }
-
-    fn watch(&self, listener: &TcpListener) -> io::Result<()> {
-        self.poll.registry().register(
-            &mut SourceFd(&listener.as_raw_fd()),
-            OTHER,
-            Interest::READABLE,
-        )
-    }
-
-    fn listen(&mut self, default: IpAddr, root: IpAddr) -> Result<()> {
-        let listener = Private::open(|| self.interfaces.listen(default))?;
-        self.watch(&listener).during("listen for peers")?;
-        self.control.set_addresses(listener.local_addr().during("listen for peers")?, root);
-        self.listener = Some(listener);
-        Ok(())
-    }
-
-    fn accept(&mut self) -> io::Result<()> {
-        for rendezvous in [true, false] {
-            while let Some(listener) = if rendezvous { &self.meeting } else { &self.listener } {
-                let stream = match accept(listener) {
-                    Err(error) if error.kind() == io::ErrorKind::WouldBlock => break,
-                    accepted => accepted?,
-                };
-                let id = self.control.handle_accept();
-                let outcome = self.adopt(id, stream, false).and_then(|()| self.read(id));
-                self.settle(id, outcome);
-                self.act();
-            }
-        }
-        Ok(())
-    }
-
-    fn adopt(&mut self, id: ConnectionId, mut stream: Stream, to_root: bool) -> io::Result<()> {
-        prepare_control(&SockRef::from(&*stream))?;
-        let interest = Interest::READABLE | Interest::WRITABLE;
-        self.poll.registry().register(&mut *stream, Token(id), interest)?;
-        self.sockets.insert(id, Socket { stream, unsent: Vec::new(), to_root });
-        Ok(())
-    }
-
-    fn dial(&mut self, id: ConnectionId, to: Option<SocketAddr>) -> io::Result<()> {
-        let addr = match to {
-            Some(addr) => addr,
-            None => {
-                let all = self.root.resolve()?;
-                self.dials += 1;
-                all[(self.dials - 1) % all.len()]
-            }
-        };
-        self.adopt(id, Private::open(|| TcpStream::connect(addr))?, to.is_none())
-    }
-
-    /// Ends a connection on which something failed.
-    fn settle(&mut self, id: ConnectionId, outcome: io::Result<()>) {
-        if let Err(mut error) = outcome {
-            if self.sockets.remove(&id).is_some_and(|socket| socket.to_root) && !is_shortage(&error)
-            {
-                error = io::Error::new(error.kind(), format!("{}: {error}", self.root));
-            }
-            let ended = error.kind() == io::ErrorKind::UnexpectedEof;
-            self.control.handle_close(id, (!ended).then_some(error));
-        }
-    }
-
-    /// Reads first, so that a peer's last words are heard even if it can no longer be written to.
-    fn serve(&mut self, id: ConnectionId) {
-        let outcome = self.read(id).and_then(|()| self.write(id));
-        self.settle(id, outcome);
-    }
-
-    fn read(&mut self, id: ConnectionId) -> io::Result<()> {
-        let mut buffer = [0; 8192];
-        while let (Some(socket), limit @ 1..) =
-            (self.sockets.get_mut(&id), self.control.read_limit(id))
-        {
-            let room = limit.min(buffer.len());
-            let bytes = match socket.stream.read(&mut buffer[..room]) {
-                Ok(0) => return Err(io::ErrorKind::UnexpectedEof.into()),
-                Err(error) if error.kind() == io::ErrorKind::WouldBlock => break,
-                read => read?,
-            };
-            if socket.to_root {
-                let (own, root) = (socket.stream.local_addr()?, socket.stream.peer_addr()?);
-                // Dialling a free port of this host often enough can connect a socket to itself.
-                if own == root {
-                    SockRef::from(&*socket.stream).set_linger(Some(Duration::ZERO))?;
-                    return Err(io::ErrorKind::ConnectionRefused.into());
-                }
-                socket.to_root = false;
-                self.listener = None;
-                if let Err(error) = self.listen(self.root.widen(own.ip()), root.ip()) {
-                    let failure = Failure::at_startup(Cause::Startup(error.to_string()));
-                    self.control.handle_command(Command::Fail(failure));
-                }
-            }
-            self.control.handle_bytes(id, &buffer[..bytes]);
-        }
-        Ok(())
-    }
-
-    fn write(&mut self, id: ConnectionId) -> io::Result<()> {
-        let Some(Socket { stream, unsent, .. }) = self.sockets.get_mut(&id) else { return Ok(()) };
-        while !unsent.is_empty() {
-            match stream.write(unsent) {
-                Err(error) if error.kind() == io::ErrorKind::WouldBlock => break,
-                written => drop(unsent.drain(..written?)),
-            }
-        }
-        Ok(())
-    }
-
-    fn act(&mut self) {
-        while let Some(action) = self.control.poll_action() {
-            match action {
-                Action::Dial(id, to) => {
-                    let outcome = self.dial(id, to);
-                    self.settle(id, outcome);
-                }
-                Action::Write(id, bytes) => {
-                    if let Some(socket) = self.sockets.get_mut(&id) {
-                        socket.unsent.extend(bytes);
-                    }
-                    if let Err(error) = self.write(id) {
-                        let _ = self.read(id);
-                        self.settle(id, Err(error));
-                    }
-                }
-                Action::Close(id) => drop(self.sockets.remove(&id)),
-                Action::HandOver(id, peer, lane) => {
-                    let Some(Socket { mut stream, .. }) = self.sockets.remove(&id) else {
-                        continue;
-                    };
-                    // Should either fail, the link will find the socket broken and say so.
-                    let _ = self.poll.registry().deregister(&mut *stream);
-                    let _ = prepare_stream(&SockRef::from(&*stream));
-                    self.streams.push((self.control.job, Notice::Stream(peer, lane, stream)));
-                }
-                Action::EndRendezvous => self.meeting = None,
-            }
-        }
-    }
-
-    fn deliver(&mut self) {
-        while let Some(event) = self.control.poll_event() {
-            if matches!(event, Event::Shrunk(_)) {
-                self.streams.retain(|(job, _)| *job == self.control.job);
-            }
-            self.started = true;
-            self.notify(Notice::Event(event));
-        }
-        if self.started {
-            std::mem::take(&mut self.streams).into_iter().for_each(|(_, it)| self.notify(it));
-        }
-    }
-
-    fn notify(&self, notice: Notice) {
-        let _ = self.outbox.send(notice);
-        self.bell.ring();
-    }
-}
-
-/// Takes a connection from a listener that does not block.
-pub(crate) fn accept(listener: &TcpListener) -> io::Result<Stream> {
-    Private::open(|| {
-        // With no descriptor to give, the kernel says so even if nobody is waiting.
-        let mut waiting = [PollFd::new(listener.as_fd(), PollFlags::POLLIN)];
-        let (stream, _) = listener.accept().map_err(|error| match poll(&mut waiting, 0u8) {
-            Ok(0) => io::ErrorKind::WouldBlock.into(),
-            _ => error,
-        })?;
-        stream.set_nonblocking(true)?;
-        Ok(TcpStream::from_std(stream))
-    })
 }
