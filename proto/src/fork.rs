@@ -1,8 +1,8 @@
 //! Keeps a rank's sockets out of its forked children.
 //!
 //! Peers learn of a rank's death from the closing of its sockets, which a child that inherited them
-//! would prevent. So a child closes them as it starts. The objects that own them must then never be
-//! used or dropped there, which [`Generation`] lets their owner see to.
+//! would prevent. So a child closes them as it starts. There they may be dropped but never used,
+//! which [`Generation`] lets their owner see to.
 
 use std::cell::RefCell;
 use std::collections::BTreeSet;
@@ -51,7 +51,7 @@ fn watch_forks() {
 }
 
 /// Tells the process that made something from its forked children, more cheaply than a process id.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Debug)]
 pub struct Generation(u32);
 
 impl Generation {
@@ -70,16 +70,16 @@ impl Generation {
 
 /// A socket that forked children do not keep.
 #[derive(Debug)]
-pub struct Private<T: AsRawFd>(ManuallyDrop<T>);
+pub struct Private<T: AsRawFd>(ManuallyDrop<T>, Generation);
 
 impl<T: AsRawFd> Private<T> {
     /// No fork can come between the making of the socket and its listing, so `open` must not block.
     pub(crate) fn open<E>(open: impl FnOnce() -> Result<T, E>) -> Result<Private<T>, E> {
-        watch_forks();
+        let generation = Generation::current();
         let mut sockets = sockets();
         let socket = open()?;
         sockets.insert(socket.as_raw_fd());
-        Ok(Private(ManuallyDrop::new(socket)))
+        Ok(Private(ManuallyDrop::new(socket), generation))
     }
 
     /// Takes over a socket that is open already.
@@ -105,6 +105,10 @@ impl<T: AsRawFd> DerefMut for Private<T> {
 
 impl<T: AsRawFd> Drop for Private<T> {
     fn drop(&mut self) {
+        // The child has closed it already, and its number may be another file's by now.
+        if self.1.is_inherited() {
+            return;
+        }
         let mut sockets = sockets();
         sockets.remove(&self.0.as_raw_fd());
         // SAFETY: the field is not used again.
@@ -114,3 +118,20 @@ impl<T: AsRawFd> Drop for Private<T> {
 
 /// A TCP connection that has passed the handshake.
 pub type Stream = Private<mio::net::TcpStream>;
+
+#[cfg(test)]
+mod tests {
+    use std::fs::File;
+
+    use super::*;
+
+    #[test]
+    fn an_inherited_socket_is_not_closed_a_second_time() {
+        let file = File::open("/dev/null").unwrap();
+        let fd = file.as_raw_fd();
+        let parents = Generation(Generation::current().0.wrapping_sub(1));
+        drop(Private(ManuallyDrop::new(file), parents));
+        let open = std::fs::read_link(format!("/proc/self/fd/{fd}")).ok();
+        assert_eq!(open, Some("/dev/null".into()));
+    }
+}
