@@ -39,6 +39,14 @@ fn the_table_is_labelled_and_keeps_the_kinds_of_memory_apart() {
 }
 
 #[test]
+fn json_to_stdout_takes_the_place_of_the_table() {
+    let mut job = Job::start(&["sim", "allreduce", "--ranks", "2", "--sizes", "8", "--json", "-"]);
+    let json = serde_json::from_str(&job.finish().expect(0, "").stdout).unwrap();
+    assert_eq!(times(&json).len(), 2);
+    assert!(!job.path("-").exists());
+}
+
+#[test]
 fn the_flags_set_the_time() {
     let time = |flags: &str| times(&sim(&format!("allreduce --memory buffer {flags}")).1)[0];
     let small = time("--ranks 8 --sizes 8 --hop-us 5 --message-ns 500");

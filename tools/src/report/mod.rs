@@ -6,7 +6,8 @@ mod stop;
 mod table;
 
 use std::fs::File;
-use std::io::BufWriter;
+use std::io::{self, BufWriter, ErrorKind};
+use std::os::fd::AsFd;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -146,15 +147,22 @@ struct Record {
 
 impl Report {
     /// Creates the JSON file now, so that a bad path is known before any time is spent on the `rows`.
+    /// `-` is stdout, where the JSON then takes the table's place.
     pub(crate) fn create(json: Option<&Path>, rows: usize) -> Result<Self> {
+        let shows_table = json != Some(Path::new("-"));
         let create = |path: &Path| {
-            let file = File::create(path).with_context(|| format!("cannot create {path:?}"))?;
+            let file = match shows_table {
+                true => File::create(path),
+                false => io::stdout().as_fd().try_clone_to_owned().map(File::from),
+            };
+            let file = file.with_context(|| format!("cannot create {path:?}"))?;
             anyhow::Ok((path.to_owned(), file))
         };
         let json = json.map(create).transpose()?;
         let has_json = json.is_some();
         let record = Mutex::new(Some(Record { header: Header::default(), rows: Vec::new(), json }));
-        let shared = Arc::new(Shared { record, screen: Mutex::new(Screen::new(rows)) });
+        let shared =
+            Arc::new(Shared { record, screen: Mutex::new(Screen::new(rows, shows_table)) });
         let (ticked, stopped) = (Arc::clone(&shared), Arc::clone(&shared));
         let tick = move || ticked.screen.try_lock().into_iter().for_each(|mut it| it.draw());
         stop::watch(screen::has_terminal().then_some(tick), move |it| stopped.stop(it, rows))
@@ -208,8 +216,10 @@ impl Shared {
         let mut record = self.record.lock();
         let Record { header, rows, json } = record.take()?;
         let written = json.map_or(Ok(()), |(path, file)| {
-            json::write(BufWriter::new(file), &header, &rows, error(&rows))
-                .with_context(|| format!("cannot write {path:?}"))
+            match json::write(BufWriter::new(file), &header, &rows, error(&rows)) {
+                Err(error) if error.kind() == ErrorKind::BrokenPipe => Ok(()),
+                written => written.with_context(|| format!("cannot write {path:?}")),
+            }
         });
         Some(written.map(|()| rows))
     }

@@ -10,7 +10,7 @@ const BAR_CELLS: usize = 24;
 const ERASE: &str = "\r\x1b[K";
 
 pub(super) struct Screen {
-    /// Not after `| head` has had enough.
+    /// Not after `| head` has had enough, nor if the JSON takes its place.
     pub(super) is_read: bool,
     pub(super) rows_done: usize,
     rows: usize,
@@ -24,9 +24,9 @@ pub(super) fn has_terminal() -> bool {
 }
 
 impl Screen {
-    pub(super) fn new(rows: usize) -> Self {
+    pub(super) fn new(rows: usize, is_read: bool) -> Self {
         let began = Some(Instant::now());
-        Self { is_read: true, rows_done: 0, rows, began, shows_progress: false }
+        Self { is_read, rows_done: 0, rows, began, shows_progress: false }
     }
 
     pub(super) fn print(&mut self, text: &str) -> Result<()> {

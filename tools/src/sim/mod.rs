@@ -56,7 +56,7 @@ pub(crate) struct SimArgs {
     #[arg(long)]
     show_algorithms: bool,
 
-    /// Also write the results to this file
+    /// Also write the results to this file; - prints them in place of the table
     #[arg(short = 'J', long, value_name = "FILE")]
     json: Option<PathBuf>,
 
