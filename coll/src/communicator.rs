@@ -1,19 +1,15 @@
-//! Making a communicator, and all of it but the collectives.
+//! Making a communicator, and steering how its calls wait and end.
 
 use std::fmt;
 use std::net::TcpListener;
 use std::time::Duration;
 
-use bytemuck::Pod;
 use ringspan_proto::{Card, Route};
 
 use crate::driver::Driver;
 use crate::rank::Rank;
 use crate::schedule::Collective;
-use crate::{
-    AbortHandle, Algorithm, Buffer, CallRecord, Config, Error, Lineage, Region, Result, Stats,
-    Transport, kernel, offload, setup,
-};
+use crate::{AbortHandle, Config, Error, Lineage, Result, Transport, offload, setup};
 
 /// One rank's membership of a group.
 ///
@@ -29,31 +25,12 @@ pub struct Communicator {
     pub(crate) lineage: Option<Lineage>,
 }
 
-/// What a communicator runs on.
-#[derive(Clone, Debug)]
-#[non_exhaustive]
-pub struct Summary {
-    /// The links that lead to this rank's peers, such as `shm,verbs`.
-    pub transport: String,
-    /// The RDMA ports in use.
-    pub devices: Vec<String>,
-    /// What an aggregation tree serves and why it does not serve more, or `none` and why. Which sizes
-    /// go through it is in [`Communicator::algorithms`].
-    pub aggregation: String,
-    /// The instruction set of the reduction kernels.
-    pub kernel: &'static str,
-    /// The GPU, and the way in which NICs and neighbours reach it and why, once a call has used one.
-    pub gpu: Option<String>,
-    /// The host and process id of each rank.
-    pub hosts: Vec<(String, u32)>,
-}
-
 impl Communicator {
     /// Joins the group that [`Config::from_env`] describes.
     ///
     /// # Errors
     ///
-    /// As for [`Communicator::new`].
+    /// As for [`Config::from_env`] and [`Communicator::new`].
     pub fn from_env() -> Result<Communicator> {
         Communicator::new(Config::from_env()?)
     }
@@ -62,8 +39,11 @@ impl Communicator {
     ///
     /// # Errors
     ///
-    /// If a setting cannot be used, the ranks' settings conflict, the allowed links cannot connect
-    /// them, or some rank does not come in time.
+    /// - [`Error::Setting`] if a field cannot be used.
+    /// - [`Error::Startup`] if the ranks' settings conflict, the allowed links cannot connect them,
+    ///   or rank 0 cannot be reached.
+    /// - [`Error::Missing`] or [`Error::Lost`] if some rank does not come in time, or dies meanwhile.
+    /// - [`Error::System`] if the host refuses a port, a descriptor or memory.
     pub fn new(config: Config) -> Result<Communicator> {
         Communicator::connect(config, None)
     }
@@ -73,7 +53,7 @@ impl Communicator {
     ///
     /// # Errors
     ///
-    /// Also if this is not rank 0.
+    /// As for [`Communicator::new`], and [`Error::Argument`] if this is not rank 0.
     pub fn with_listener(config: Config, listener: TcpListener) -> Result<Communicator> {
         if config.rank != 0 {
             let reason =
@@ -144,6 +124,9 @@ impl Communicator {
     /// Stands in for a call whose arguments a front end has found wrong, and gives its error. As
     /// with any [`Error::Argument`], a collective takes its number, and peers that have entered it
     /// are told the reason. `call` is the name of the method, without `_in_place`.
+    ///
+    /// This is for the bindings, and is no part of the stable interface.
+    #[doc(hidden)]
     pub fn refuse(&mut self, call: &str, reason: String) -> Error {
         let name = if matches!(call, "send" | "recv") { Collective::SendRecv.name() } else { call };
         let collective = Collective::ALL.into_iter().find(|it| it.name() == name);
@@ -153,83 +136,6 @@ impl Communicator {
     /// A handle with which another thread can end this communicator's calls.
     pub fn abort_handle(&self) -> AbortHandle {
         self.driver.abort.clone()
-    }
-
-    /// The number of the last collective that this rank has completed, or 0. Collectives count from
-    /// 1, refused ones included; `split` makes two, and send and receive none.
-    pub fn last_call(&self) -> u64 {
-        self.driver.rank.watch.activity.last_call()
-    }
-
-    /// This rank's last 32 calls, oldest first, for a bug report.
-    pub fn recent_calls(&self) -> Vec<CallRecord> {
-        self.driver.rank.history.records()
-    }
-
-    /// Allocates `len` zeroed elements that calls use without copying. No peer is involved.
-    ///
-    /// If the memory cannot be pinned, as under a low locked-memory limit, it is copied like any
-    /// slice, and one warning is logged.
-    ///
-    /// # Errors
-    ///
-    /// If the host has not that much memory.
-    pub fn alloc<T: Pod>(&self, len: usize) -> Result<Buffer<T>> {
-        self.driver.check_process()?;
-        Buffer::new(len, self.config.transport.shm, &self.driver.rank.mesh)
-    }
-
-    /// Registers the caller's own memory, so that NICs use it in place, as they do a [`Buffer`]. It
-    /// may be read-only, if it is used only as input.
-    ///
-    /// # Errors
-    ///
-    /// If the range is null or wraps.
-    ///
-    /// # Safety
-    ///
-    /// The `bytes` at `start` must stay mapped to the same pages until the region has been dropped
-    /// and every call on them has returned. A NIC would go on using the old pages.
-    pub unsafe fn register<T>(&self, start: *const T, bytes: usize) -> Result<Region> {
-        self.driver.check_process()?;
-        // SAFETY: the caller's promise is passed on.
-        unsafe { Region::new(start.cast_mut().cast(), bytes, &self.driver.rank.mesh) }
-    }
-
-    /// What this communicator runs on.
-    pub fn summary(&self) -> Summary {
-        let rank = &self.driver.rank;
-        Summary {
-            transport: if self.size() == 1 { "none".to_owned() } else { self.links.list() },
-            devices: rank.mesh.nics().map(ToString::to_string).collect(),
-            aggregation: self.aggregation.clone(),
-            kernel: kernel::name(),
-            gpu: rank.engine.gpu.describe(&rank.mesh),
-            hosts: rank.roster.cards.iter().map(|card| (card.host.clone(), card.pid)).collect(),
-        }
-    }
-
-    /// The algorithm for each collective and range of sizes in this group, as a table for people.
-    pub fn algorithms(&self) -> String {
-        self.driver.rank.engine.table.to_string()
-    }
-
-    /// The algorithm of the last call.
-    pub fn last_algorithm(&self) -> Option<Algorithm> {
-        self.driver.rank.engine.algorithm()
-    }
-
-    /// What all calls so far have copied, and what they have not had to.
-    pub fn stats(&self) -> Stats {
-        self.driver.rank.engine.stats
-    }
-
-    /// For each rank, how long calls so far have waited for it, beyond their first microseconds.
-    ///
-    /// A wait for several peers counts for each. A rank also waits for peers that are themselves
-    /// waiting, so the straggler is the one that others wait for and that waits least itself.
-    pub fn waits(&self) -> Vec<Duration> {
-        self.driver.waits.iter().map(|[nanos, _]| Duration::from_nanos(*nanos)).collect()
     }
 }
 

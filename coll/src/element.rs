@@ -33,8 +33,8 @@ pub enum Op {
 
 impl Op {
     /// Every operator, in the order of its discriminant.
-    pub const ALL: [Op; 8] =
-        [Op::Sum, Op::Prod, Op::Min, Op::Max, Op::Avg, Op::BitAnd, Op::BitOr, Op::BitXor];
+    pub const ALL: &[Op] =
+        &[Op::Sum, Op::Prod, Op::Min, Op::Max, Op::Avg, Op::BitAnd, Op::BitOr, Op::BitXor];
 }
 
 impl Dtype {
@@ -131,7 +131,7 @@ mod tests {
 
     #[test]
     fn operators_are_listed_by_discriminant_and_print_their_names() {
-        assert_eq!(Op::ALL.map(|op| op as u8), [0, 1, 2, 3, 4, 5, 6, 7]);
+        assert_eq!(Vec::from_iter(Op::ALL.iter().map(|op| *op as u8)), [0, 1, 2, 3, 4, 5, 6, 7]);
         assert_eq!(format!("{} {}", Op::Sum, Op::BitXor), "Sum BitXor");
     }
 }

@@ -12,14 +12,14 @@ pub type Result<T> = std::result::Result<T, Error>;
 /// other error from a call poisons it: later calls return the same error, and
 /// [`crate::Communicator::shrink`] makes a new one of the survivors. The call's input is then
 /// unchanged, unless it ran in place, its output is undefined, and no transfer uses either.
-#[derive(Clone, Debug, PartialEq, thiserror::Error)]
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {
     /// A setting cannot be used.
     #[error("{name} is {value:?}: {reason}")]
     #[non_exhaustive]
     Setting {
-        /// The variable or field.
+        /// The variable, or the field or type that has none.
         name: &'static str,
         /// Its value.
         value: String,

@@ -16,6 +16,11 @@
 //! means that every rank made the same call and that this rank holds the right bytes. Any slice
 //! will do as an argument; a [`Buffer`] or a registered [`Region`] spares the copies. With the
 //! `cuda` feature, so will a GPU's memory.
+//!
+//! | Feature | Adds |
+//! |---|---|
+//! | `cuda` | `DeviceBuffer`, `DeviceSlice` and `DeviceSliceMut`. The driver is loaded when it is first needed. |
+//! | `sim` | The module `sim`, which runs whole jobs on a simulated fabric. |
 
 #![deny(unsafe_code)]
 
@@ -23,7 +28,6 @@ mod abort;
 mod aggregator;
 mod call;
 mod collectives;
-#[allow(unsafe_code)]
 mod communicator;
 mod config;
 #[allow(unsafe_code)]
@@ -42,6 +46,8 @@ mod kernel;
 mod launcher;
 #[allow(unsafe_code)]
 mod memory;
+mod nics;
+mod observe;
 mod offload;
 #[allow(unsafe_code)]
 mod rank;
@@ -59,7 +65,7 @@ mod wiring;
 
 pub use abort::AbortHandle;
 pub use aggregator::Aggregator;
-pub use communicator::{Communicator, Summary};
+pub use communicator::Communicator;
 pub use config::{Aggregation, Config, Transport};
 /// For `ringspan-raw`, which documents it.
 #[doc(hidden)]
@@ -72,6 +78,7 @@ pub use gpu::{DeviceBuffer, DeviceSlice, DeviceSliceMut};
 pub use half::{bf16, f16};
 pub use history::{CallRecord, Outcome};
 pub use memory::{Buffer, Input, Output, Region};
+pub use observe::Summary;
 pub use regroup::Lineage;
 pub use schedule::Algorithm;
 

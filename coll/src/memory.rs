@@ -8,12 +8,12 @@ use bytemuck::Pod;
 use ringspan_proto::Mesh;
 use ringspan_proto::memory::{self, Listed};
 
-use crate::{Error, Result};
+use crate::{Communicator, Error, Result};
 
-/// Elements that a call reads: anything that is `AsRef<[T]>`, or GPU memory.
+/// Elements that a call reads: anything that is `AsRef<[T]>`, or GPU memory. The trait is sealed.
 pub trait Input<T>: sealed::Input<T> {}
 
-/// Elements that a call writes: anything that is `AsMut<[T]>`, or GPU memory.
+/// Elements that a call writes: anything that is `AsMut<[T]>`, or GPU memory. The trait is sealed.
 pub trait Output<T>: sealed::Output<T> {}
 
 impl<T: Pod, A: AsRef<[T]> + ?Sized> Input<T> for A {}
@@ -63,7 +63,47 @@ pub(crate) mod sealed {
     }
 }
 
-/// An array that NICs and neighbouring ranks use in place, from [`crate::Communicator::alloc`].
+impl Communicator {
+    /// Allocates `len` zeroed elements that calls use without copying. No peer is involved.
+    ///
+    /// If the memory cannot be pinned, as under a low locked-memory limit, it is copied like any
+    /// slice, and one warning is logged.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::System`] if the host has not that much memory, and [`Error::Argument`] if no host
+    /// has, or `T` is aligned to over 4096 bytes. Neither harms the communicator.
+    pub fn alloc<T: Pod>(&self, len: usize) -> Result<Buffer<T>> {
+        self.driver.check_process()?;
+        Buffer::new(len, self.config.transport.shm, &self.driver.rank.mesh)
+    }
+
+    /// Registers the caller's own memory, so that NICs use it in place, as they do a [`Buffer`]. It
+    /// may be read-only, if it is used only as input.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Argument`] if the range is null or wraps. Memory that cannot be pinned is no error,
+    /// and is copied like any slice.
+    ///
+    /// # Safety
+    ///
+    /// The `bytes` at `start` must stay mapped to the same pages until the region has been dropped
+    /// and every call on them has returned. A NIC would go on using the old pages.
+    pub unsafe fn register<T>(&self, start: *const T, bytes: usize) -> Result<Region> {
+        self.driver.check_process()?;
+        if (start.is_null() && bytes > 0) || start.addr().checked_add(bytes).is_none() {
+            let reason = format!("{bytes} bytes at {start:?} are not a range of memory");
+            return Err(Error::Argument { call: "register", reason });
+        }
+        // SAFETY: the range does not wrap, and the caller keeps it mapped.
+        let region = unsafe { memory::Region::borrow(start.cast_mut().cast(), bytes) };
+        self.driver.rank.mesh.pin(&region);
+        Ok(Region(region))
+    }
+}
+
+/// An array that NICs and neighbouring ranks use in place, from [`Communicator::alloc`].
 ///
 /// Any part of it is zero-copy, in any communicator of this process. While it lives, the other
 /// members of those jobs are technically able to reach it. A forked child shares its pages.
@@ -126,25 +166,9 @@ impl<T: fmt::Debug> fmt::Debug for Buffer<T> {
     }
 }
 
-/// Keeps the caller's own memory registered, from [`crate::Communicator::register`].
+/// Keeps the caller's own memory registered, from [`Communicator::register`].
 #[must_use = "the memory is registered only until this is dropped"]
 pub struct Region(pub(crate) Listed);
-
-impl Region {
-    /// # Safety
-    ///
-    /// As for [`crate::Communicator::register`].
-    pub(crate) unsafe fn new(start: *mut u8, bytes: usize, mesh: &Mesh) -> Result<Region> {
-        if (start.is_null() && bytes > 0) || start.addr().checked_add(bytes).is_none() {
-            let reason = format!("{bytes} bytes at {start:?} are not a range of memory");
-            return Err(Error::Argument { call: "register", reason });
-        }
-        // SAFETY: the range does not wrap, and the caller keeps it mapped.
-        let region = unsafe { memory::Region::borrow(start, bytes) };
-        mesh.pin(&region);
-        Ok(Region(region))
-    }
-}
 
 impl fmt::Debug for Region {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {

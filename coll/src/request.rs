@@ -1,5 +1,6 @@
 //! A call's arguments with their types erased, as yet unchecked.
 
+use std::fmt;
 use std::marker::PhantomData;
 
 use bytemuck::Pod;
@@ -11,6 +12,7 @@ use crate::{Input, Number, Op, Output};
 
 /// One rank's call. Each constructor takes the arguments of the [`crate::Communicator`] method of
 /// the same name, and borrows them until the request has run.
+#[must_use = "a request does nothing until it is run"]
 pub struct Request<'a> {
     pub(crate) collective: Collective,
     /// `None` for a type that is not a number, which is counted in bytes.
@@ -44,6 +46,12 @@ pub(crate) struct Signature {
     kind: (Collective, Option<Dtype>, Option<Op>),
 }
 
+impl fmt::Debug for Request<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Request({})", self.collective.name())
+    }
+}
+
 impl Request<'_> {
     #[inline]
     pub(crate) fn signature(&self) -> Option<Signature> {
@@ -59,7 +67,6 @@ impl Request<'_> {
     }
 }
 
-#[allow(missing_docs)]
 impl<'a> Request<'a> {
     #[inline]
     fn new<T: Pod>(collective: Collective, input: Option<View>, output: View) -> Self {
@@ -100,6 +107,7 @@ impl<'a> Request<'a> {
         Request { extra, ..self }
     }
 
+    /// As [`Communicator::all_reduce`](crate::Communicator::all_reduce).
     pub fn all_reduce<T: Number>(
         input: &'a (impl Input<T> + ?Sized),
         output: &'a mut (impl Output<T> + ?Sized),
@@ -108,10 +116,12 @@ impl<'a> Request<'a> {
         Request::apart(Collective::AllReduce, input, output).reducing(op)
     }
 
+    /// As [`Communicator::all_reduce_in_place`](crate::Communicator::all_reduce_in_place).
     pub fn all_reduce_in_place<T: Number>(data: &'a mut (impl Output<T> + ?Sized), op: Op) -> Self {
         Request::in_place(Collective::AllReduce, data).reducing(op)
     }
 
+    /// As [`Communicator::reduce_scatter`](crate::Communicator::reduce_scatter).
     pub fn reduce_scatter<T: Number>(
         input: &'a (impl Input<T> + ?Sized),
         shard: &'a mut (impl Output<T> + ?Sized),
@@ -120,6 +130,7 @@ impl<'a> Request<'a> {
         Request::apart(Collective::ReduceScatter, input, shard).reducing(op)
     }
 
+    /// As [`Communicator::reduce_scatter_in_place`](crate::Communicator::reduce_scatter_in_place).
     pub fn reduce_scatter_in_place<T: Number>(
         data: &'a mut (impl Output<T> + ?Sized),
         op: Op,
@@ -127,6 +138,7 @@ impl<'a> Request<'a> {
         Request::in_place(Collective::ReduceScatter, data).reducing(op)
     }
 
+    /// As [`Communicator::reduce_scatter_v`](crate::Communicator::reduce_scatter_v).
     pub fn reduce_scatter_v<T: Number>(
         input: &'a (impl Input<T> + ?Sized),
         shard: &'a mut (impl Output<T> + ?Sized),
@@ -137,6 +149,7 @@ impl<'a> Request<'a> {
         request.reducing(op).with(Extra::Counts(counts))
     }
 
+    /// As [`Communicator::all_gather`](crate::Communicator::all_gather).
     pub fn all_gather<T: Pod>(
         shard: &'a (impl Input<T> + ?Sized),
         output: &'a mut (impl Output<T> + ?Sized),
@@ -144,10 +157,12 @@ impl<'a> Request<'a> {
         Request::apart(Collective::AllGather, shard, output)
     }
 
+    /// As [`Communicator::all_gather_in_place`](crate::Communicator::all_gather_in_place).
     pub fn all_gather_in_place<T: Pod>(data: &'a mut (impl Output<T> + ?Sized)) -> Self {
         Request::in_place(Collective::AllGather, data)
     }
 
+    /// As [`Communicator::all_gather_v`](crate::Communicator::all_gather_v).
     pub fn all_gather_v<T: Pod>(
         shard: &'a (impl Input<T> + ?Sized),
         output: &'a mut (impl Output<T> + ?Sized),
@@ -156,14 +171,17 @@ impl<'a> Request<'a> {
         Request::apart(Collective::AllGatherV, shard, output).with(Extra::Counts(counts))
     }
 
+    /// As [`Communicator::broadcast`](crate::Communicator::broadcast).
     pub fn broadcast<T: Pod>(data: &'a mut (impl Output<T> + ?Sized), root: usize) -> Self {
         Request::in_place(Collective::Broadcast, data).with(Extra::Root(root))
     }
 
+    /// As [`Communicator::barrier`](crate::Communicator::barrier).
     pub fn barrier() -> Self {
         Request::new::<u8>(Collective::Barrier, None, View::EMPTY)
     }
 
+    /// As [`Communicator::reduce`](crate::Communicator::reduce).
     pub fn reduce<T: Number>(
         input: &'a (impl Input<T> + ?Sized),
         output: &'a mut (impl Output<T> + ?Sized),
@@ -173,6 +191,7 @@ impl<'a> Request<'a> {
         Request::apart(Collective::Reduce, input, output).reducing(op).with(Extra::Root(root))
     }
 
+    /// As [`Communicator::gather`](crate::Communicator::gather).
     pub fn gather<T: Pod>(
         shard: &'a (impl Input<T> + ?Sized),
         output: &'a mut (impl Output<T> + ?Sized),
@@ -181,6 +200,7 @@ impl<'a> Request<'a> {
         Request::apart(Collective::Gather, shard, output).with(Extra::Root(root))
     }
 
+    /// As [`Communicator::scatter`](crate::Communicator::scatter).
     pub fn scatter<T: Pod>(
         input: &'a (impl Input<T> + ?Sized),
         shard: &'a mut (impl Output<T> + ?Sized),
@@ -189,6 +209,7 @@ impl<'a> Request<'a> {
         Request::apart(Collective::Scatter, input, shard).with(Extra::Root(root))
     }
 
+    /// As [`Communicator::all_to_all`](crate::Communicator::all_to_all).
     pub fn all_to_all<T: Pod>(
         input: &'a (impl Input<T> + ?Sized),
         output: &'a mut (impl Output<T> + ?Sized),
@@ -196,6 +217,7 @@ impl<'a> Request<'a> {
         Request::apart(Collective::AllToAll, input, output)
     }
 
+    /// As [`Communicator::all_to_all_v`](crate::Communicator::all_to_all_v).
     pub fn all_to_all_v<T: Pod>(
         input: &'a (impl Input<T> + ?Sized),
         send_counts: &'a [usize],
@@ -206,16 +228,19 @@ impl<'a> Request<'a> {
         Request::apart(Collective::AllToAllV, input, output).with(counts)
     }
 
+    /// As [`Communicator::send`](crate::Communicator::send).
     pub fn send<T: Pod>(data: &'a (impl Input<T> + ?Sized), to: usize) -> Self {
         let request = Request::new::<T>(Collective::SendRecv, Some(data.view()), View::EMPTY);
         request.with(Extra::Peers { to: Some(to), from: None })
     }
 
+    /// As [`Communicator::recv`](crate::Communicator::recv).
     pub fn recv<T: Pod>(data: &'a mut (impl Output<T> + ?Sized), from: usize) -> Self {
         let request = Request::apart(Collective::SendRecv, &[], data);
         request.with(Extra::Peers { to: None, from: Some(from) })
     }
 
+    /// As [`Communicator::send_recv`](crate::Communicator::send_recv).
     pub fn send_recv<T: Pod>(
         input: &'a (impl Input<T> + ?Sized),
         to: usize,

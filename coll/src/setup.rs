@@ -5,102 +5,32 @@ use std::net::{Ipv4Addr, TcpListener};
 use std::sync::Arc;
 use std::time::Instant;
 
-use ringspan_proto::control::{
-    Activity, Cause, Command, Failure, Identity, Interfaces, Service, Volunteer,
-};
+use ringspan_proto::control::{Activity, Cause, Command, Failure, Identity, Interfaces, Service};
 use ringspan_proto::limits::WIRE_VERSION;
-use ringspan_proto::{Card, Links, Mailbox, Mesh, Nic, Roster};
+use ringspan_proto::{Card, Links, Mailbox, Mesh, Roster};
 
 use crate::call::Seat;
 use crate::config::{nccl, setting};
 use crate::driver::Driver;
 use crate::engine::{Cpu, Engine, Executor};
+use crate::nics::Nics;
 use crate::rank::Rank;
 use crate::schedule::{Table, Topology};
 use crate::watch::Watch;
 use crate::wiring::Wiring;
 use crate::{Config, Error, Lineage, Result, launcher, report};
 
-/// A rank's NICs, or why it has none.
-pub(crate) struct Nics(std::result::Result<Vec<Nic>, String>);
-
-impl Nics {
-    pub(crate) fn open(config: &Config) -> Result<Nics> {
-        let (filter, options) = (config.device_filter()?, config.port_options());
-        // A card has a size limit, and a reason with many devices in it can be long.
-        let reason = |error: ringspan_proto::Error| error.to_string().chars().take(200).collect();
-        if !config.transport.verbs {
-            return Ok(Nics(Err(String::new())));
-        }
-        #[cfg(feature = "sim")]
-        if !config.simulated_devices.is_empty() {
-            return Ok(Nics(Nic::adopt(&config.simulated_devices, &options).map_err(reason)));
-        }
-        if config.fork_safe
-            && let Err(error) = ringspan_verbs::enable_fork_safety()
-            && error.errno().is_some()
-        {
-            tracing::warn!("a fork may corrupt transfers that are under way: {error}");
-        }
-        #[cfg(feature = "cuda")]
-        let gpu = crate::gpu::pci_address(config)?;
-        #[cfg(not(feature = "cuda"))]
-        let gpu: Option<String> = None;
-        match Nic::open(&filter, &options, gpu.as_deref()) {
-            // A site's list need not suit each of its nodes, and NCCL goes on without RDMA too.
-            Err(error @ ringspan_proto::Error::Unmatched(_))
-                if config.borrowed.has(nccl::DEVICE, &config.device) =>
-            {
-                let error = setting(nccl::DEVICE.1, &config.device, error).to_string();
-                Ok(Nics(Err(reason(ringspan_proto::Error::Unavailable(error)))))
-            }
-            Err(error @ ringspan_proto::Error::Unmatched(_)) => {
-                Err(setting("RINGSPAN_DEVICE", &config.device, error))
-            }
-            nics => Ok(Nics(nics.map_err(reason))),
-        }
-    }
-
-    /// What the rank's card says of them.
-    fn gbps(&self) -> std::result::Result<u32, String> {
-        self.0.as_ref().map(|nics| nics.iter().map(Nic::gbps).sum()).map_err(String::clone)
-    }
-
-    pub(crate) fn required(self) -> std::result::Result<Vec<Nic>, String> {
-        self.0
-    }
-
-    /// What a rank with these NICs brings to a group that shrinks. One that could not be connected
-    /// any more must stay out, so that the others can go on.
-    pub(crate) fn volunteer<E>(&self, rank: &Rank<E>, config: &Config) -> Result<Volunteer> {
-        let mut roster = Roster::clone(&rank.roster);
-        let old = std::mem::replace(&mut roster.cards[config.rank].rdma_gbps, self.gbps());
-        Wiring::choose(&roster, config.transport).map_err(|reason| Error::Startup { reason })?;
-        let rdma_gbps = Some(self.gbps()).filter(|new| *new != old);
-        Ok(Volunteer {
-            last_call: rank.watch.activity.last_call(),
-            rdma_gbps,
-            timeout: config.timeout,
-        })
-    }
-}
-
 /// Joins a group, and notes in `config` the address that a launcher has led to.
 pub(crate) fn connect(config: &mut Config, listener: Option<TcpListener>) -> Result<Driver> {
     let (seat, began) = (config.seat()?, Instant::now());
     tracing::debug!("starting with {config:?}, and from NCCL's settings {:?}", config.borrowed);
     let (interfaces, nics) = (config.interfaces()?, Nics::open(config)?);
-    match &nics.0 {
-        Ok(nics) => nics.iter().for_each(|nic| tracing::debug!("rank {} has {nic}", seat.rank)),
-        Err(why) if why.is_empty() => {}
-        Err(why) => tracing::debug!("rank {} has no RDMA: {why}", seat.rank),
-    }
+    nics.log(seat.rank);
     let mailbox = config.transport.shm.then(Mailbox::open).transpose().unwrap_or_else(|error| {
         tracing::warn!("rank {} cannot use shared memory: {error}", seat.rank);
         None
     });
-    let is_on_infiniband = nics.0.iter().flatten().next().is_some_and(Nic::is_infiniband);
-    let may_offload = is_on_infiniband || config.sharp_shim.is_some();
+    let may_offload = nics.is_infiniband() || config.sharp_shim.is_some();
     let card =
         Card { may_offload, ..Card::new(mailbox.as_ref().map(Mailbox::identity), nics.gbps()) };
     if seat.size == 1 {
@@ -151,7 +81,7 @@ pub(crate) fn shrink(old: &mut Driver, config: &Config) -> Result<(Driver, Confi
             Lineage { old_ranks: vec![0], last_call: old.rank.watch.activity.last_call() };
         return Ok((connect(&mut config.clone(), None)?, config.clone(), lineage));
     };
-    let nics = Nics::open(config).unwrap_or_else(|error| Nics(Err(error.to_string())));
+    let nics = Nics::open(config).unwrap_or_else(|error| Nics::none(&error));
     let survivors = old.elect(&service, nics.volunteer(&old.rank, config)?)?;
     let lineage = Lineage::from(&survivors);
     let (rank, size) = (survivors.rank as usize, lineage.old_ranks.len());

@@ -389,7 +389,8 @@ impl Communicator {
         dict.set_item("aggregation", summary.aggregation)?;
         dict.set_item("kernel", summary.kernel)?;
         dict.set_item("gpu", summary.gpu)?;
-        dict.set_item("hosts", summary.hosts)?;
+        let hosts = summary.members.iter().map(|member| (&*member.host, member.pid));
+        dict.set_item("hosts", Vec::from_iter(hosts))?;
         Ok(dict)
     }
 

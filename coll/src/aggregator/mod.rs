@@ -16,7 +16,7 @@ use ringspan_proto::tree::{Culprit, Hub};
 
 use crate::config::{env, setting};
 use crate::engine::Cpu;
-use crate::setup::Nics;
+use crate::nics::Nics;
 use crate::{Config, Error, Result};
 
 /// How long to keep yielding after the last work. Waking a sleeper costs tens of microseconds.

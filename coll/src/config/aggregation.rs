@@ -6,6 +6,9 @@ use std::str::FromStr;
 use ringspan_proto::control::Address;
 use ringspan_proto::limits::tree::MAX_TREES;
 
+use super::setting;
+use crate::Error;
+
 /// Where collectives may run besides the hosts. A tree serves a call if it can and is faster.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
@@ -45,9 +48,9 @@ impl Aggregation {
 }
 
 impl FromStr for Aggregation {
-    type Err = String;
+    type Err = Error;
 
-    fn from_str(text: &str) -> Result<Aggregation, String> {
+    fn from_str(text: &str) -> Result<Aggregation, Error> {
         let aggregation = match text.trim().to_ascii_lowercase().as_str() {
             "" | "auto" => Aggregation::Auto,
             "off" | "none" | "0" => Aggregation::Off,
@@ -57,7 +60,8 @@ impl FromStr for Aggregation {
                 Aggregation::Nodes(nodes.map(str::to_owned).collect())
             }
         };
-        aggregation.nodes().map(|_| aggregation)
+        aggregation.nodes().map_err(|why| setting("the aggregation", text, why))?;
+        Ok(aggregation)
     }
 }
 

@@ -1,6 +1,7 @@
 //! Reads the environment into a configuration. The case of keywords does not matter.
 
 use std::ops::RangeInclusive;
+use std::str::FromStr;
 use std::time::Duration;
 
 use ringspan_proto::NameFilter;
@@ -8,8 +9,8 @@ use ringspan_proto::NameFilter;
 use super::nccl::{self, Borrowed};
 use super::variables::Parsed;
 use super::{Config, Variables, number};
-use crate::Result;
 use crate::launcher::{self, Ancestor};
+use crate::{Error, Result};
 
 /// The environment of this process, and after it what NCCL's files hold.
 fn own_variables() -> Variables {
@@ -49,18 +50,18 @@ fn settings(env: &Variables, (rank, size): (usize, usize)) -> Result<Config> {
     let text = |name| env.text(name).map(Option::unwrap_or_default);
     let defaults = Config::new(rank, size, text("RINGSPAN_ADDR")?);
     let algorithm =
-        |text: &str| (!text.eq_ignore_ascii_case("auto")).then(|| text.parse()).transpose();
+        |text: &str| (!text.eq_ignore_ascii_case("auto")).then(|| keyword(text)).transpose();
     let mut site = Borrowed::default();
     let config = Config {
         secret: text("RINGSPAN_SECRET")?,
         timeout: env.get("RINGSPAN_TIMEOUT", seconds)?.unwrap_or(defaults.timeout),
-        transport: env.get("RINGSPAN_TRANSPORT", str::parse)?.unwrap_or_default(),
+        transport: env.get("RINGSPAN_TRANSPORT", keyword)?.unwrap_or_default(),
         device: site.get(env, nccl::DEVICE, names)?.unwrap_or_default(),
         ifname: site.get(env, nccl::IFNAME, names)?.unwrap_or_default(),
         ports: env.get("RINGSPAN_PORTS", ports)?,
         reproducible: env.get("RINGSPAN_REPRODUCIBLE", switch)?.unwrap_or_default(),
         algorithm: env.get("RINGSPAN_ALGORITHM", algorithm)?.flatten(),
-        aggregation: env.get("RINGSPAN_AGGREGATION", str::parse)?.unwrap_or_default(),
+        aggregation: env.get("RINGSPAN_AGGREGATION", keyword)?.unwrap_or_default(),
         sharp_shim: env.get("RINGSPAN_SHARP_SHIM", |path| Ok(path.into()))?,
         queue_pairs: env.get("RINGSPAN_QUEUE_PAIRS", number)?.unwrap_or(defaults.queue_pairs),
         gid_index: site.get(env, nccl::GID_INDEX, number)?,
@@ -76,6 +77,14 @@ fn settings(env: &Variables, (rank, size): (usize, usize)) -> Result<Config> {
     config.seat()?;
     config.interfaces()?;
     Ok(config)
+}
+
+/// A setting that has a type of its own, whose error gets the variable's name.
+fn keyword<T: FromStr<Err = Error>>(text: &str) -> Parsed<T> {
+    text.parse().map_err(|error| match error {
+        Error::Setting { reason, .. } => reason,
+        other => other.to_string(),
+    })
 }
 
 fn names(text: &str) -> Parsed<String> {
@@ -112,7 +121,7 @@ fn ports(text: &str) -> Parsed<RangeInclusive<u16>> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::{Error, Transport};
+    use crate::Transport;
 
     fn config(pairs: &[(&str, &str)]) -> Result<Config> {
         read(pairs.iter().map(|(key, value)| (format!("RINGSPAN_{key}").into(), value.into())))
@@ -228,5 +237,11 @@ mod tests {
     #[test]
     fn the_secret_stays_out_of_logs() {
         assert!(!format!("{:?}", config(&[("SECRET", "hunter2")])).contains("hunter2"));
+        let not_utf8 = std::os::unix::ffi::OsStringExt::from_vec(b"hunter2\xff".to_vec());
+        let message = read([("RINGSPAN_SECRET".into(), not_utf8)]).unwrap_err().to_string();
+        assert!(
+            message.starts_with("RINGSPAN_SECRET") && !message.contains("hunter2"),
+            "{message}"
+        );
     }
 }

@@ -139,7 +139,7 @@ impl Config {
     ///
     /// # Errors
     ///
-    /// As for [`Config::from_env`].
+    /// As for [`Config::from_env`]. The three arguments are checked when the group is joined.
     pub fn from_env_as(rank: usize, size: usize, addr: impl ToString) -> Result<Config> {
         Ok(Config { rank, size, addr: addr.to_string(), ..env::read_outside_a_group()? })
     }
@@ -251,6 +251,9 @@ impl fmt::Debug for Config {
             .field("sharp_shim", &self.sharp_shim)
             .field("queue_pairs", &self.queue_pairs)
             .field("port", &self.port_options())
+            .field("gpu", &self.gpu)
+            .field("gpu_direct", &self.gpu_direct)
+            .field("fork_safe", &self.fork_safe)
             .finish_non_exhaustive()
     }
 }

@@ -3,11 +3,20 @@
 use std::fmt;
 use std::str::FromStr;
 
+use super::setting;
+use crate::Error;
+
 /// The links that a job may use: `auto`, or a list such as `shm,verbs`.
 ///
 /// Of those allowed, neighbours on a node use shared memory, and other pairs use verbs if every rank
 /// has a NIC and otherwise TCP. The start-up fails if the allowed links cannot connect the job.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+///
+/// ```
+/// let mut config = ringspan::Config::from_env()?;
+/// config.transport = "shm,verbs".parse()?;
+/// # Ok::<(), ringspan::Error>(())
+/// ```
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Transport {
     pub(crate) shm: bool,
     pub(crate) verbs: bool,
@@ -38,9 +47,9 @@ impl Default for Transport {
 }
 
 impl FromStr for Transport {
-    type Err = String;
+    type Err = Error;
 
-    fn from_str(text: &str) -> Result<Transport, String> {
+    fn from_str(text: &str) -> Result<Transport, Error> {
         let mut transport = Transport::NONE;
         for name in text.split([',', ' ']).map(str::trim).filter(|name| !name.is_empty()) {
             match name.to_ascii_lowercase().as_str() {
@@ -49,9 +58,9 @@ impl FromStr for Transport {
                 "verbs" => transport.verbs = true,
                 "tcp" => transport.tcp = true,
                 _ => {
-                    return Err(format!(
-                        "`{name}` is not a link; use auto, or any of shm,verbs,tcp"
-                    ));
+                    let reason =
+                        format!("`{name}` is not a link; use auto, or any of shm,verbs,tcp");
+                    return Err(setting("the transport", text, reason));
                 }
             }
         }

@@ -38,8 +38,10 @@ impl Variables {
                 None => Ok(None),
             };
         };
+        // Errors end up in logs.
+        let shown = if name == "RINGSPAN_SECRET" { OsStr::new("...") } else { value };
         let text =
-            value.to_str().ok_or_else(|| setting(name, value.display(), "it is not UTF-8"))?;
+            value.to_str().ok_or_else(|| setting(name, shown.display(), "it is not UTF-8"))?;
         let trimmed = Some(text.trim()).filter(|text| !text.is_empty());
         trimmed.map(parse).transpose().map_err(|reason| setting(name, text, reason))
     }

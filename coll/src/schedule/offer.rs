@@ -40,7 +40,8 @@ impl Menu {
         let collectives = Stream::COLLECTIVES.into_iter().filter(|it| has(*it));
         let ops = Dtype::ALL.map(|dtype| {
             let ops = Op::ALL
-                .into_iter()
+                .iter()
+                .copied()
                 .filter(|op| Reduction::new(dtype, *op, 1, false).is_some() && reduces(dtype, *op));
             ops.fold(0, |set, op| set | 1 << op as u8)
         });

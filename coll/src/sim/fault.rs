@@ -5,9 +5,9 @@ use std::time::Duration;
 use ringspan_proto::control::{Command, Departure};
 
 use super::Cluster;
-use crate::Error;
 use crate::memory::sealed::View;
 use crate::request::Request;
+use crate::{Error, Result};
 
 /// Something that happens to a host, which is named by the rank that it had at the start.
 #[derive(Clone, Debug)]
@@ -27,9 +27,25 @@ pub enum Fault {
 
 impl Cluster {
     /// Makes a fault happen after this much more time, whatever the ranks are doing then.
-    pub fn inject(&mut self, after: Duration, fault: Fault) {
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Argument`] if it names a host or a NIC that the job has never had.
+    pub fn inject(&mut self, after: Duration, fault: Fault) -> Result<()> {
+        let (hosts, nics) = (self.options.ranks, self.options.nics);
+        let exists = match &fault {
+            Fault::Kill(host) | Fault::Stop(host, _) | Fault::Pause(host, _) => *host < hosts,
+            Fault::PortDown(host, nic) => *host < hosts && *nic < nics,
+            Fault::Isolate(group) => group.iter().all(|host| *host < hosts),
+        };
+        if !exists {
+            let reason =
+                format!("{fault:?} is out of range for {hosts} hosts with {nics} NICs each");
+            return Err(Error::Argument { call: "inject", reason });
+        }
         let at = self.now().saturating_add(after);
         self.faults.insert(self.faults.partition_point(|(other, _)| *other <= at), (at, fault));
+        Ok(())
     }
 
     pub(super) fn apply(&mut self, fault: Fault) {

@@ -22,6 +22,7 @@ mod switches;
 mod unbacked;
 
 use std::collections::{BTreeSet, VecDeque};
+use std::fmt;
 use std::time::Duration;
 
 use bytemuck::Pod;
@@ -76,6 +77,12 @@ struct Host {
     stopped_until: Duration,
     /// Why its process has ended.
     ended: Option<Error>,
+}
+
+impl fmt::Debug for Cluster {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Cluster({} ranks at {:?})", self.size(), self.now())
+    }
 }
 
 /// Ends the calls that are under way if a run unwinds, since their buffers are about to go.
@@ -157,7 +164,7 @@ impl Cluster {
 
     /// Lets time pass with no call under way.
     pub fn idle(&mut self, time: Duration) {
-        let until = self.now() + time;
+        let until = self.now().saturating_add(time);
         while !self.advance_towards(until) {}
     }
 
@@ -254,7 +261,7 @@ impl Cluster {
     }
 
     fn rank(&self, rank: usize) -> Option<&Rank<Modelled>> {
-        self.hosts[self.members[rank]].rank.as_ref()
+        self.hosts[*self.members.get(rank)?].rank.as_ref()
     }
 
     /// How many ranks the job has now.
@@ -286,9 +293,11 @@ impl Cluster {
     ///
     /// # Errors
     ///
-    /// If the host has not that much memory.
+    /// As there, and [`Error::Argument`] if no such rank has started.
     pub fn alloc<T: Pod>(&self, rank: usize, len: usize) -> Result<Buffer<T>> {
-        let rank = self.rank(rank).ok_or_else(|| Error::system("this rank never started"))?;
+        let missing =
+            || Error::Argument { call: "alloc", reason: format!("no rank {rank} has started") };
+        let rank = self.rank(rank).ok_or_else(missing)?;
         Buffer::new(len, false, &rank.mesh)
     }
 
@@ -297,9 +306,9 @@ impl Cluster {
         &self.fabric
     }
 
-    /// A rank's NICs.
+    /// A rank's NICs, or none if there is no such rank.
     pub fn devices(&self, rank: usize) -> &[Device] {
-        &self.hosts[self.members[rank]].devices
+        self.members.get(rank).map_or(&[], |host| &self.hosts[*host].devices)
     }
 
     /// As [`crate::Communicator::stats`], on one rank.
@@ -326,9 +335,7 @@ impl Cluster {
     /// How many other ranks a rank has a queue pair or a control connection with.
     pub fn peer_count(&self, rank: usize) -> usize {
         let linked = self.rank(rank).into_iter().flat_map(|rank| rank.mesh.peers());
-        linked
-            .chain(self.network.control(self.members[rank]).peers())
-            .collect::<BTreeSet<_>>()
-            .len()
+        let control = self.members.get(rank).map(|host| self.network.control(*host).peers());
+        linked.chain(control.into_iter().flatten()).collect::<BTreeSet<_>>().len()
     }
 }

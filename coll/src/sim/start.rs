@@ -14,8 +14,9 @@ use ringspan_verbs::sim::{Drive, Fabric, FabricOptions};
 use super::{Cluster, Host, Modelled, Options};
 use crate::call::Seat;
 use crate::config::setting;
+use crate::nics::Nics;
 use crate::schedule::Topology;
-use crate::setup::{Assembly, Nics};
+use crate::setup::Assembly;
 use crate::watch::Watch;
 use crate::wiring::Wiring;
 use crate::{Config, Error, Lineage, Result, Transport, report};
@@ -50,7 +51,7 @@ impl Cluster {
             elapsed: Duration::ZERO,
             late_writes: Vec::new(),
         };
-        options.faults.iter().for_each(|(at, fault)| cluster.inject(*at, fault.clone()));
+        options.faults.iter().try_for_each(|(at, fault)| cluster.inject(*at, fault.clone()))?;
         let rosters = cluster.await_events(cluster.members.clone(), |event| match event {
             Event::Started(roster) => Some(Ok(roster)),
             Event::Failed(failure) => Some(Err(report::explain(failure, None))),

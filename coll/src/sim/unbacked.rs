@@ -1,5 +1,6 @@
 //! Arrays for calls that move no payload.
 
+use std::fmt;
 use std::ops::{Deref, DerefMut};
 
 use ringspan_proto::memory::{Listed, Region};
@@ -45,6 +46,12 @@ impl Unbacked {
         // SAFETY: `drop` ends the region before it unmaps the range, and a call borrows `memory`.
         memory.region = Some(unsafe { Region::borrow(memory.start, bytes) });
         Ok(memory)
+    }
+}
+
+impl fmt::Debug for Unbacked {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Unbacked({} bytes)", self.bytes)
     }
 }
 

@@ -45,7 +45,7 @@ fn a_killed_rank_is_named(rig: Rig) {
             }
             let error = reduce_until_error(&mut comm, data.as_mut());
             let Error::Lost { rank, .. } = &error else { panic!("{error}") };
-            assert_eq!((rank.rank, rank.pid), (victim, comm.summary().hosts[victim].1));
+            assert_eq!((rank.rank, rank.pid), (victim, comm.summary().members[victim].pid));
 
             // No transfer may outlive the call that failed.
             data.as_mut().fill(7);

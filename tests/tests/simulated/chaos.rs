@@ -61,13 +61,13 @@ impl Life {
                 self.links_hit = true;
             }
             1 => {
-                job.inject(after, Fault::PortDown(hosts[rank], nic));
+                job.inject(after, Fault::PortDown(hosts[rank], nic)).unwrap();
                 // With a second NIC it goes on, unless that has gone too.
                 self.doomed.insert(hosts[rank]);
             }
             _ => {
                 let fault = host_fault(&mut job.random, &hosts, &mut self.doomed);
-                job.inject(after, fault);
+                job.inject(after, fault).unwrap();
             }
         }
     }

@@ -94,7 +94,7 @@ fn a_kill_at_any_moment_ends_every_call_and_names_the_rank() {
             span = job.elapsed();
         }
         let victim = random.usize(..ranks);
-        job.inject(span.mul_f64(random.f64()), Fault::Kill(victim));
+        job.inject(span.mul_f64(random.f64()), Fault::Kill(victim)).unwrap();
 
         // A rank may have all that it needs from the victim. The barrier is then the one to fail.
         let mut results = call.run::<u32>(&mut job);
@@ -112,4 +112,14 @@ fn a_kill_at_any_moment_ends_every_call_and_names_the_rank() {
         }
     }
     assert!(interrupted > 60, "only {interrupted} kills came during the call");
+}
+
+#[test]
+fn a_rank_or_a_nic_that_does_not_exist_is_no_panic() {
+    let mut job = Job::start(&seeded(2, 0));
+    for fault in [Fault::Kill(2), Fault::PortDown(0, 1), Fault::Isolate(vec![0, 2])] {
+        assert!(matches!(job.inject(Duration::ZERO, fault), Err(Error::Argument { .. })));
+    }
+    assert!(matches!(job.alloc::<u8>(2, 1), Err(Error::Argument { .. })));
+    assert_eq!((job.devices(2).len(), job.peer_count(2), job.stats(2).calls), (0, 0, 0));
 }

@@ -13,7 +13,7 @@ const AT_ONCE: Duration = Duration::ZERO;
 /// Lets the faults fail a call, shrinks, and proves that whoever has gone on can work.
 fn shrink_after(job: &mut Job, faults: impl IntoIterator<Item = Fault>) -> Vec<Result<Vec<usize>>> {
     Call::new(job, Kind::AllReduce, 50_000).check::<u32>(job);
-    faults.into_iter().for_each(|fault| job.inject(AT_ONCE, fault));
+    faults.into_iter().for_each(|fault| job.inject(AT_ONCE, fault).unwrap());
     job.idle(Duration::from_micros(1));
     assert!(Call::new(job, Kind::AllReduce, 50_000).run::<u32>(job).iter().all(Result::is_err));
     let results = job.shrink();
@@ -66,8 +66,8 @@ fn a_rank_that_wakes_too_late_is_told_though_its_neighbours_have_died() {
         options.timeout = Duration::from_secs(30);
         let mut job = Job::start(&options);
         Call::new(&mut job, Kind::Barrier, 0).check::<u32>(&mut job);
-        job.inject(AT_ONCE, Fault::Stop(0, Duration::from_secs(100)));
-        (1..10).for_each(|rank| job.inject(AT_ONCE, Fault::Kill(rank)));
+        job.inject(AT_ONCE, Fault::Stop(0, Duration::from_secs(100))).unwrap();
+        (1..10).for_each(|rank| job.inject(AT_ONCE, Fault::Kill(rank)).unwrap());
         job.idle(Duration::from_micros(1));
         let results = job.shrink();
         assert!(matches!(results[0], Err(Error::Excluded { .. })), "{:?}", results[0]);
@@ -82,7 +82,7 @@ fn a_host_that_was_paused_does_not_take_its_reset_connections_for_exits() {
     assert_eq!(results, vec![Ok(vec![0, 1, 2]); 3], "it is back before the others shrink");
 
     Call::new(&mut job, Kind::Barrier, 0).check::<u32>(&mut job);
-    job.inject(AT_ONCE, Fault::Pause(0, Duration::from_secs(100)));
+    job.inject(AT_ONCE, Fault::Pause(0, Duration::from_secs(100))).unwrap();
     job.idle(Duration::from_micros(1));
     let results = job.shrink();
     assert!(matches!(results[0], Err(Error::Excluded { .. })), "{:?}", results[0]);
@@ -98,7 +98,7 @@ fn a_dead_port_is_named_and_the_other_carries_on() {
         let call = Call::new(&mut job, Kind::AllReduce, 2_000_000);
         call.check::<u32>(&mut job);
         let (port, middle) = (format!("{}:1", job.devices(2)[nic].name()), job.elapsed() / 20);
-        job.inject(middle, Fault::PortDown(2, nic));
+        job.inject(middle, Fault::PortDown(2, nic)).unwrap();
         for result in call.run::<u32>(&mut job) {
             let Err(Error::Link { rank, reason, .. }) = &result else { panic!("{result:?}") };
             assert!(

@@ -57,7 +57,7 @@ pub(crate) struct BenchArgs {
     #[arg(short = 'T', long, value_name = "SECONDS", value_parser = parse_timeout)]
     timeout: Option<Duration>,
 
-    /// Also write the results to this file
+    /// Also write the results to this file; - prints them in place of the table
     #[arg(short = 'J', long, alias = "output_file", value_name = "FILE")]
     json: Option<PathBuf>,
 
@@ -203,7 +203,7 @@ fn describe(args: &BenchArgs, comm: &Communicator, reproducible: bool) -> Header
         model: None,
         aggregation: summary.aggregation,
         devices: summary.devices.into_iter().chain(summary.gpu).collect(),
-        hosts: summary.hosts,
+        hosts: summary.members.into_iter().map(|it| (it.host.into(), it.pid)).collect(),
         notes: if args.show_algorithms { comm.algorithms() } else { String::new() },
     }
 }

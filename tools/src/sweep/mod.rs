@@ -113,7 +113,7 @@ impl SweepArgs {
             let needs = if op == Op::Avg { "a float" } else { "an integer" };
             return Err(UsageError(format!("-o {} needs {needs} type, not {dtype}", op_name(op))));
         }
-        let ops = op.among(Op::ALL);
+        let ops = op.among(Op::ALL.iter().copied());
         let dtypes = self.dtype.among(Dtype::value_variants().iter().copied());
         let pairs = dtypes.into_iter().flat_map(|dtype| ops.iter().map(move |&op| (dtype, op)));
         Ok(pairs.filter(|&(dtype, op)| dtype.supports(op)).collect())
@@ -161,8 +161,9 @@ fn parse_dtype(text: &str) -> Result<Choice<Dtype>, String> {
 }
 
 fn parse_op(text: &str) -> Result<Choice<Op>, String> {
-    let op = Op::ALL.into_iter().find(|&op| op_name(op).eq_ignore_ascii_case(text));
-    Choice::parse(text, op, &Op::ALL.map(op_name).join(", "))
+    let ops = || Op::ALL.iter().copied();
+    let op = ops().find(|&op| op_name(op).eq_ignore_ascii_case(text));
+    Choice::parse(text, op, &Vec::from_iter(ops().map(op_name)).join(", "))
 }
 
 fn parse_root(text: &str) -> Result<Choice<usize>, String> {

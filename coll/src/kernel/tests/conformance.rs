@@ -12,7 +12,9 @@ const GUARD: u8 = 0xa5;
 
 fn cases(rng: &mut Rng) -> Vec<Case> {
     let mut cases = Vec::new();
-    for (dtype, op) in Dtype::ALL.into_iter().flat_map(|dtype| Op::ALL.map(|op| (dtype, op))) {
+    for (dtype, op) in
+        Dtype::ALL.into_iter().flat_map(|dtype| Op::ALL.iter().map(move |&op| (dtype, op)))
+    {
         cases.extend([false, true].map(|reproducible| Case { dtype, op, ranks: 3, reproducible }));
         if op == Op::Avg {
             let counts = [1, 2, rng.u32(4..1000), 1 << 20, u32::MAX];

@@ -29,6 +29,8 @@ use std::str::FromStr;
 #[cfg(test)]
 pub(super) use self::one_shot::MAX_DIRECT_RANKS;
 use super::method::Method;
+use crate::Error;
+use crate::config::setting;
 
 /// Makes each row a variant of `Algorithm`, which users know by the name of its file.
 macro_rules! algorithms {
@@ -101,10 +103,10 @@ impl fmt::Display for Algorithm {
 }
 
 impl FromStr for Algorithm {
-    type Err = String;
+    type Err = Error;
 
     /// Reads a name as `Display` writes it, whatever its case, spaces, hyphens and underscores.
-    fn from_str(text: &str) -> Result<Self, String> {
+    fn from_str(text: &str) -> Result<Self, Error> {
         fn letters(text: &str) -> impl Iterator<Item = char> {
             let separates = |c: &char| c.is_whitespace() || matches!(c, '-' | '_');
             text.chars().filter(move |c| !separates(c)).map(|c| c.to_ascii_lowercase())
@@ -112,7 +114,7 @@ impl FromStr for Algorithm {
         let found = Self::ALL.iter().find(|known| letters(known.name()).eq(letters(text)));
         found.copied().ok_or_else(|| {
             let names: Vec<_> = Self::ALL.iter().map(|known| known.name()).collect();
-            format!("unknown algorithm {text:?}; choose one of {}", names.join(", "))
+            setting("the algorithm", text, format!("choose one of {}", names.join(", ")))
         })
     }
 }
@@ -133,7 +135,7 @@ mod tests {
     #[test]
     fn an_unknown_name_lists_the_known_ones() {
         for text in ["", "rin", "rings"] {
-            let error = text.parse::<Algorithm>().unwrap_err();
+            let error = text.parse::<Algorithm>().unwrap_err().to_string();
             assert!(Algorithm::ALL.iter().all(|known| error.contains(known.name())), "{error}");
         }
     }

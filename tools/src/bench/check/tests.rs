@@ -9,7 +9,9 @@ use crate::sweep::{Case, Collective, Dtype};
 
 /// Every type with every operator that it has.
 fn reductions(ranks: usize, count: u64) -> impl Iterator<Item = Case> {
-    let pairs = Dtype::value_variants().iter().flat_map(|&dtype| Op::ALL.map(|op| (dtype, op)));
+    let pairs = Dtype::value_variants()
+        .iter()
+        .flat_map(|&dtype| Op::ALL.iter().map(move |&op| (dtype, op)));
     let collective = Collective::AllReduce;
     pairs.filter(|(dtype, op)| dtype.supports(*op)).map(move |(dtype, op)| Case {
         collective,
