@@ -11,6 +11,8 @@ mod array;
 mod checker;
 mod disagreements;
 mod gpu;
+#[cfg(doctest)]
+mod manual;
 mod rig;
 mod value;
 

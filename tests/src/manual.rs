@@ -1,0 +1,16 @@
+//! Makes the Rust samples of the manual doctests.
+
+#[doc = include_str!("../../README.md")]
+mod readme {}
+
+#[doc = include_str!("../../docs/api.md")]
+mod api {}
+
+#[doc = include_str!("../../docs/failures.md")]
+mod failures {}
+
+#[doc = include_str!("../../docs/launching.md")]
+mod launching {}
+
+#[doc = include_str!("../../docs/observing.md")]
+mod observing {}
