@@ -104,7 +104,7 @@ impl Peer {
 /// `None` once the rank has refused something.
 fn run(input: Input) -> Option<()> {
     let fabric = Fabric::new(FabricOptions { drive: Drive::Stepped, ..Default::default() });
-    let pin_limit_bytes = input.small_pool.then_some(400 << 10);
+    let pin_limit_bytes = input.small_pool.then_some(1 << 20);
     let options = DeviceOptions { max_message_bytes: 48 << 10, ..Default::default() };
     let own = fabric.add_device(DeviceOptions { pin_limit_bytes, ..options.clone() });
     let nics = Nic::adopt(&[own], &PortOptions::default()).unwrap();

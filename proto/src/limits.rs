@@ -86,9 +86,6 @@ pub(crate) mod verbs {
     pub(crate) const CHUNK_BYTES: u64 = 128 << 10;
     /// The pool's slots do not shrink below this to fit the locked-memory limit.
     pub(crate) const MIN_SLOT_BYTES: u64 = 4096;
-    /// The locked memory without which a rank cannot use a NIC: the smallest pool, twice.
-    pub(crate) const LEAST_PINNED_BYTES: usize =
-        2 * (INBOUND_SLOTS + OUTBOUND_SLOTS) as usize * super::to_usize(MIN_SLOT_BYTES);
     /// Pooled slots for arriving chunks.
     pub(crate) const INBOUND_SLOTS: u8 = 16;
     /// Pooled slots for chunks that leave from unregistered memory.

@@ -62,8 +62,6 @@ bitflags::bitflags! {
         const INLINE = ffi::IBV_SEND_INLINE;
         /// Start only once earlier reads have finished.
         const FENCE = ffi::IBV_SEND_FENCE;
-        /// Mark the peer's completion as solicited.
-        const SOLICITED = ffi::IBV_SEND_SOLICITED;
     }
 }
 

@@ -5,6 +5,7 @@
 
 mod gpu;
 mod mapping;
+mod pin;
 mod region;
 mod table;
 

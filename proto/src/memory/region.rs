@@ -7,19 +7,16 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use nix::sys::resource::{Resource, getrlimit};
 use parking_lot::{Mutex, RwLock};
-use ringspan_verbs::{Access, MemoryRegion};
 
+use super::pin::Pin;
 use super::table::Table;
-use super::{Export, GpuMemory, Keys, Mapping, Owner};
+use super::{GpuMemory, Keys, Mapping, Owner};
 use crate::error::During;
 use crate::limits::shm::SHARE_BYTES;
 use crate::verbs::Domain;
 use crate::{Error, Result};
 
 static LIVE: RwLock<Table<Arc<Region>>> = RwLock::new(Table::new());
-
-/// Locked memory that pinning a region must leave free, for connections that are yet to be made.
-const HEADROOM_BYTES: usize = 1 << 20;
 
 /// Memory that stays mapped, and so can stay registered.
 pub struct Region {
@@ -32,13 +29,6 @@ pub struct Region {
     file: Option<OwnedFd>,
     gpu: Option<Owner>,
     creator: u32,
-}
-
-struct Pin {
-    registration: MemoryRegion,
-    writable: bool,
-    /// How the NIC reaches GPU memory.
-    route: String,
 }
 
 // SAFETY: the pointer is only handed out; a region never reads or writes through it.
@@ -155,30 +145,32 @@ impl Region {
         self.file.as_ref().map(AsFd::as_fd)
     }
 
-    /// The region's keys in a domain.
-    pub(crate) fn keys(&self, domain: &Arc<Domain>) -> Option<Keys> {
-        self.with_pin(domain, |pin| {
-            let Pin { registration, writable, .. } = pin.ok()?;
-            Some(Keys { lkey: registration.lkey(), rkey: writable.then(|| registration.rkey()) })
-        })
+    /// The region's keys in a domain. Pinning it must leave `headroom_bytes` of locked memory free.
+    pub(crate) fn keys(&self, domain: &Arc<Domain>, headroom_bytes: usize) -> Option<Keys> {
+        self.with_pin(domain, headroom_bytes, |pin| pin.ok().map(Pin::keys))
     }
 
+    /// How a domain reaches a region of GPU memory, or why it cannot.
     pub(crate) fn route(&self, domain: &Arc<Domain>) -> std::result::Result<String, String> {
-        self.with_pin(domain, |pin| pin.map(|pin| pin.route.clone()).map_err(Error::to_string))
+        self.with_pin(domain, 0, |pin| pin.map(Pin::route).map_err(Error::to_string))
     }
 
     /// The first request for a domain registers the region, or warns that it cannot.
     fn with_pin<T>(
         &self,
         domain: &Arc<Domain>,
+        headroom_bytes: usize,
         read: impl FnOnce(std::result::Result<&Pin, &Error>) -> T,
     ) -> T {
         let mut pins = self.pins.lock();
         let at =
             pins.iter().position(|(tried, _)| Arc::ptr_eq(tried, domain)).unwrap_or_else(|| {
-                let pin = match &self.gpu {
-                    Some(gpu) => self.pin_gpu(domain, &*gpu.memory),
-                    None => self.pin(domain),
+                // SAFETY: the memory stays in place while we live, and `drop` deregisters it first.
+                let pin = unsafe {
+                    match &self.gpu {
+                        Some(gpu) => Pin::on_gpu(domain, self.start, self.bytes, &*gpu.memory),
+                        None => Pin::on_host(domain, self.start, self.bytes, headroom_bytes),
+                    }
                 };
                 if let Err(error) = &pin {
                     tracing::warn!("{} bytes will be copied through slots: {error}", self.bytes);
@@ -187,44 +179,6 @@ impl Region {
                 pins.len() - 1
             });
         read(pins[at].1.as_ref())
-    }
-
-    fn pin(&self, domain: &Domain) -> Result<Pin> {
-        // SAFETY: the memory stays mapped while we live, and `drop` deregisters it first.
-        let register = |access| unsafe { domain.pd.register(self.start, self.bytes, access) };
-        let _headroom = domain.pd.alloc(HEADROOM_BYTES, Access::LOCAL_WRITE)?;
-        let (registration, writable) = match register(Domain::DATA_ACCESS) {
-            // A read-only mapping can still be a source.
-            Err(error) if error.errno() == Some(libc::EFAULT) => {
-                (register(Access::empty())?, false)
-            }
-            registration => (registration?, true),
-        };
-        Ok(Pin { registration, writable, route: String::new() })
-    }
-
-    /// Each route is tried, which is surer than asking for it.
-    fn pin_gpu(&self, domain: &Domain, memory: &dyn GpuMemory) -> Result<Pin> {
-        let (pd, addr, access) = (&domain.pd, self.start.addr() as u64, Domain::DATA_ACCESS);
-        let pin = |registration, route| Ok(Pin { registration, writable: true, route });
-        let why = match memory.export().map_err(Error::Unavailable)? {
-            Export::Address(why) => why,
-            Export::DmaBuf(fd, offset) => {
-                // SAFETY: the memory stays allocated while we live, and `drop` deregisters it first.
-                match unsafe { pd.register_dma_buf(fd.as_fd(), offset, addr, self.bytes, access) } {
-                    Ok(registration) => return pin(registration, "dma-buf".to_owned()),
-                    Err(error) => error.to_string(),
-                }
-            }
-        };
-        // SAFETY: as above.
-        match unsafe { pd.register(self.start, self.bytes, access) } {
-            Ok(registration) => pin(registration, format!("nvidia-peermem ({why})")),
-            Err(error) if error.errno() == Some(libc::EFAULT) => Err(Error::Unavailable(format!(
-                "{why}; and nvidia-peermem is not loaded, or the GPU's BAR1 is full"
-            ))),
-            Err(error) => Err(Error::Unavailable(format!("{why}; and {error}"))),
-        }
     }
 }
 
@@ -242,7 +196,7 @@ impl Drop for Region {
             return std::mem::forget((pins, self.gpu.take()));
         }
         for pin in pins.into_iter().filter_map(|(_, pin)| pin.ok()) {
-            if let Err(error) = pin.registration.deregister() {
+            if let Err(error) = pin.deregister() {
                 tracing::warn!("leaking {} bytes that a NIC may still write: {error}", self.bytes);
                 std::mem::forget((self.owned.take(), self.gpu.take()));
             }

@@ -5,6 +5,7 @@
 //! the bytes need no reduction, and otherwise a pooled slot. The sender writes from registered
 //! memory, or copies through a slot of its own. Neither end knows what the other chose.
 
+mod budget;
 mod connection;
 mod nic;
 mod path;
@@ -35,6 +36,8 @@ pub(crate) struct VerbsLink {
     pub(crate) pool: Pool,
     rails: Vec<Rail>,
     paths: usize,
+    /// The locked memory that pinning a region leaves for connections.
+    headroom_bytes: usize,
     by_peer: BTreeMap<(u32, Lane), usize>,
     /// To be sent through the control plane.
     pub(crate) notes: VecDeque<(u32, Lane, Note)>,
@@ -86,10 +89,13 @@ impl VerbsLink {
     /// `nics` must not be empty.
     pub(crate) fn new(mut nics: Vec<Nic>, pairs_per_nic: usize) -> Result<VerbsLink> {
         nics.truncate(MAX_NICS);
+        let paths = nics.len().saturating_mul(pairs_per_nic).clamp(1, MAX_PATHS);
+        let headroom_bytes = budget::headroom_bytes(nics.len(), paths);
         Ok(VerbsLink {
             ends: Vec::new(),
-            pool: Pool::new(&nics)?,
-            paths: nics.len().saturating_mul(pairs_per_nic).clamp(1, MAX_PATHS),
+            pool: Pool::new(&nics, headroom_bytes)?,
+            paths,
+            headroom_bytes,
             rails: nics.into_iter().map(Rail::new).collect::<Result<_>>()?,
             by_peer: BTreeMap::new(),
             notes: VecDeque::new(),
@@ -105,7 +111,7 @@ impl VerbsLink {
     pub(crate) fn keys(&self, region: &Region) -> Option<[Keys; MAX_NICS]> {
         let mut all = [Keys::default(); MAX_NICS];
         for (keys, nic) in all.iter_mut().zip(self.nics()) {
-            *keys = region.keys(&nic.domain)?;
+            *keys = region.keys(&nic.domain, self.headroom_bytes)?;
         }
         Some(all)
     }

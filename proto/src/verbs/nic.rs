@@ -5,10 +5,12 @@ use std::path::Path;
 use std::sync::{Arc, Weak};
 
 use parking_lot::Mutex;
-use ringspan_verbs::{Access, Device, LinkLayer, Locality, Port, PortOptions, ProtectionDomain};
+use ringspan_verbs::{
+    Access, Device, LinkLayer, Locality, MemoryRegion, Port, PortOptions, ProtectionDomain,
+};
 
+use super::budget;
 use crate::limits::MAX_NICS;
-use crate::limits::verbs::LEAST_PINNED_BYTES;
 use crate::{Error, Generation, NameFilter, Result};
 
 /// A device and its one protection domain. Communicators share it, so that memory is registered
@@ -41,6 +43,12 @@ impl Domain {
         open.push(Arc::downgrade(&domain));
         Ok(domain)
     }
+
+    /// Takes this much locked memory until the result is dropped. Only trying tells whether there
+    /// is that much, since the limit does not bind a privileged process.
+    pub(crate) fn hold(&self, bytes: usize) -> Result<MemoryRegion> {
+        Ok(self.pd.alloc(bytes, Access::LOCAL_WRITE)?)
+    }
 }
 
 /// An active port of an RDMA device.
@@ -58,7 +66,8 @@ impl Nic {
     /// If none does; the message says what was wrong with each.
     pub fn adopt(devices: &[Device], options: &PortOptions) -> Result<Vec<Nic>> {
         let adopt = |device: &Device| {
-            Nic { port: device.port(options)?, domain: Domain::new(device.clone())? }.usable()
+            let nic = Nic { port: device.port(options)?, domain: Domain::new(device.clone())? };
+            nic.usable(devices.len().min(MAX_NICS))
         };
         let mut reasons = Vec::new();
         let mut note = |error: Error| reasons.push(error.to_string());
@@ -114,13 +123,14 @@ impl Nic {
                 pci_depth: pci_path.map_or(usize::MAX, |path| path.components().count()),
             }
         };
-        choose(nics, merit, filter.is_any()).into_iter().map(Nic::usable).collect()
+        let chosen = choose(nics, merit, filter.is_any());
+        chosen.iter().map(|nic| nic.clone().usable(chosen.len())).collect()
     }
 
-    /// A port is of no use if the smallest slot pool and one connection cannot be pinned. Finding
-    /// that out before the rendezvous lets the job agree on another link.
-    fn usable(self) -> Result<Nic> {
-        self.domain.pd.alloc(LEAST_PINNED_BYTES, Access::LOCAL_WRITE)?;
+    /// One of a rank's `nics` is of no use if the smallest slot pool and a few connections cannot be
+    /// pinned. Finding that out before the rendezvous lets the job agree on another link.
+    fn usable(self, nics: usize) -> Result<Nic> {
+        self.domain.hold(budget::least_bytes(nics))?;
         Ok(self)
     }
 

@@ -2,7 +2,7 @@
 
 use std::mem::ManuallyDrop;
 
-use ringspan_verbs::{Access, MemoryRegion};
+use ringspan_verbs::MemoryRegion;
 
 use super::{Domain, Nic};
 use crate::error::During;
@@ -33,33 +33,34 @@ struct Landing {
 }
 
 impl Pool {
-    /// Makes the largest pool that leaves as much locked memory free again.
-    pub(super) fn new(nics: &[Nic]) -> Result<Pool> {
+    /// Makes the largest pool that leaves as much locked memory free again, and at least
+    /// `headroom_bytes`. If none does, it makes the smallest.
+    pub(super) fn new(nics: &[Nic], headroom_bytes: usize) -> Result<Pool> {
         let mut slot_bytes = CHUNK_BYTES;
-        loop {
-            match Pool::with_slots(nics, slot_bytes) {
-                Err(Error::Verbs(error))
-                    if error.errno() == Some(libc::ENOMEM) && slot_bytes > MIN_SLOT_BYTES =>
-                {
-                    slot_bytes /= 2;
-                }
+        while slot_bytes > MIN_SLOT_BYTES {
+            let headroom = nics[0].domain.hold(headroom_bytes.max(Pool::bytes(slot_bytes)));
+            match headroom.and_then(|_held| Pool::with_slots(nics, slot_bytes)) {
+                Err(Error::Verbs(error)) if error.errno() == Some(libc::ENOMEM) => slot_bytes /= 2,
                 pool => return pool,
             }
         }
+        Pool::with_slots(nics, MIN_SLOT_BYTES)
+    }
+
+    pub(super) fn bytes(slot_bytes: u64) -> usize {
+        usize::from(FIRST_LANDING) * to_usize(slot_bytes)
     }
 
     fn with_slots(nics: &[Nic], slot_bytes: u64) -> Result<Pool> {
-        let slots = INBOUND_SLOTS + OUTBOUND_SLOTS;
-        let bytes = usize::from(slots) * to_usize(slot_bytes);
+        let bytes = Pool::bytes(slot_bytes);
         let mut pool = Pool {
             registrations: Vec::new(),
             memory: ManuallyDrop::new(Mapping::private(bytes).during("allocate slots")?),
             slot_bytes,
             inbound: (0..INBOUND_SLOTS).collect(),
-            outbound: (INBOUND_SLOTS..slots).collect(),
+            outbound: (INBOUND_SLOTS..FIRST_LANDING).collect(),
             landing: None,
         };
-        let _headroom = nics[0].domain.pd.alloc(bytes, Access::LOCAL_WRITE)?;
         for nic in nics {
             let start = pool.memory.start();
             // SAFETY: `drop` deregisters the memory before it unmaps it.

@@ -7,7 +7,7 @@ use crate::Result;
 use crate::limits::verbs::{INLINE_BYTES, PAIRS_PER_CQ, RECV_DEPTH, SEND_DEPTH};
 
 /// An error flushes every request, signalled or not, and an overrun would kill the queue.
-const COMPLETIONS_PER_PAIR: u32 = SEND_DEPTH + RECV_DEPTH;
+pub(super) const COMPLETIONS_PER_PAIR: u32 = SEND_DEPTH + RECV_DEPTH;
 
 pub(super) struct Rail {
     pub(super) nic: Nic,

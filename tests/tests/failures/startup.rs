@@ -245,15 +245,21 @@ fn strangers_do_not_disturb_the_start() {
 }
 
 #[test]
-fn a_nic_that_cannot_pin_its_slots_gives_way_to_tcp() {
+fn a_nic_that_cannot_pin_its_slots_and_queues_gives_way_to_tcp() {
     let (meeting, fabric) = (Meeting::new(), Fabric::new(FabricOptions::default()));
-    let config = |rank, transport: &str| {
-        let mut config = meeting.config(rank, 2);
-        let pin_limit_bytes = (rank == 1).then_some(64 << 10);
-        let device = fabric.add_device(DeviceOptions { pin_limit_bytes, ..Default::default() });
-        (config.transport, config.simulated_devices) = (transport.parse().unwrap(), vec![device]);
-        config
+    let pair = |transport: &str, limit_kib: u64| {
+        run([0, 1].map(|rank| {
+            let mut config = meeting.config(rank, 2);
+            let pin_limit_bytes = (rank == 1).then_some(limit_kib << 10);
+            let device = fabric.add_device(DeviceOptions { pin_limit_bytes, ..Default::default() });
+            (config.transport, config.simulated_devices) =
+                (transport.parse().unwrap(), vec![device]);
+            config
+        }))
     };
-    assert_eq!(run([0, 1].map(|rank| config(rank, "verbs,tcp"))), [Ok(()), Ok(())]);
-    assert_all_refused(run([0, 1].map(|rank| config(rank, "verbs"))), &["rank 1", "ulimit -l"]);
+    for limit_kib in [64, 256, 448, 768, 1024, 1536] {
+        assert_eq!(pair("verbs,tcp", limit_kib), [Ok(()), Ok(())], "{limit_kib} KiB");
+    }
+    assert_eq!(pair("verbs", 1536), [Ok(()), Ok(())]);
+    assert_all_refused(pair("verbs", 256), &["rank 1", "ulimit -l"]);
 }

@@ -14,7 +14,8 @@ fn varied(seed: u64) -> Options {
     options.queue_pairs = [1, 1, 2, 3][random.usize(..4)];
     options.reproducible = random.u8(..4) == 0;
     options.device.max_message_bytes = [1 << 30, 1 << 30, 50_000, 8192][random.usize(..4)];
-    options.device.pin_limit_bytes = (random.u8(..4) == 0).then_some(2 << 20);
+    // The connections of more ranks do not fit in this limit.
+    options.device.pin_limit_bytes = (random.u8(..2) == 0 && options.ranks <= 5).then_some(2 << 20);
     if random.bool() {
         options.device.link_layer = LinkLayer::Ethernet;
     }
@@ -122,9 +123,18 @@ fn a_tiny_pin_limit_shrinks_the_pool_and_stages_buffers() {
         assert!(buffers.iter().all(|buffer| **buffer == expected));
         (job.stats(0).staged_bytes, job.fabric().stats(&job.devices(0)[0]).largest_request_bytes)
     };
-    let ((staged, chunk_bytes), (limited, slot_bytes)) = (gather(None), gather(Some(512 << 10)));
+    let ((staged, chunk_bytes), (limited, slot_bytes)) = (gather(None), gather(Some(1 << 20)));
     assert_eq!((staged, limited), (0, 2 * SHARD as u64));
     assert!(slot_bytes <= 8192 && chunk_bytes > 8192, "{slot_bytes} and {chunk_bytes}");
+}
+
+#[test]
+fn buffers_leave_locked_memory_for_wide_connections() {
+    let mut options = seeded(4, 7);
+    (options.queue_pairs, options.device.pin_limit_bytes) = (8, Some(8 << 20));
+    let mut job = Job::start(&options);
+    let _hoard = Vec::from_iter((0..64).map(|_| job.alloc::<u8>(0, 128 << 10).unwrap()));
+    Call::new(&mut job, Kind::AllToAll, 6000).check::<u32>(&mut job);
 }
 
 #[test]

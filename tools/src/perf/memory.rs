@@ -1,11 +1,11 @@
 //! The registered memory of one end, on the host or a GPU, and the check of what lands in it.
 
 use std::ops::Range;
-use std::os::fd::AsFd;
 use std::ptr::null_mut;
 
 use anyhow::{Context, Result, bail};
-use ringspan_gdr::{DeviceMemory, Export, Routes, Scope};
+use ringspan_gdr::{DeviceMemory, Routes, Scope};
+use ringspan_proto::memory::Export;
 use ringspan_verbs::{Access, MemoryRegion, ProtectionDomain};
 
 /// A prime, so that bytes which land a power of two away from their place are wrong.
@@ -58,17 +58,17 @@ impl Memory {
         let (bytes, routes) = (2 * half, Routes::detect(pd.takes_dma_buf()));
         let memory = device.alloc(bytes as u64)?;
         let addr = memory.address();
-        let (region, route) = match device.export(addr, bytes as u64, routes)? {
-            Export::DmaBuf { fd, offset } => {
-                // SAFETY: `Memory` frees the allocation after the region, and sends none of it inline.
-                (unsafe { pd.register_dma_buf(fd.as_fd(), offset, addr, bytes, OPEN) }?, "dma-buf")
-            }
-            Export::PeerMemory { .. } if !only_dma_buf => {
-                let start = std::ptr::without_provenance_mut(usize::try_from(addr)?);
-                // SAFETY: as above.
-                (unsafe { pd.register(start, bytes, OPEN) }?, "nvidia-peermem")
-            }
-            Export::PeerMemory { reason } | Export::Unavailable { reason } => bail!(reason),
+        let export = match device.export(addr, bytes as u64, routes)? {
+            ringspan_gdr::Export::DmaBuf { fd, offset } => Export::DmaBuf(fd, offset),
+            ringspan_gdr::Export::PeerMemory { reason } => Export::Address(reason),
+            ringspan_gdr::Export::Unavailable { reason } => bail!(reason),
+        };
+        let start = std::ptr::without_provenance_mut(usize::try_from(addr)?);
+        // SAFETY: `Memory` frees the allocation after the region, and sends none of it inline.
+        let (region, route) = match unsafe { export.register(pd, start, bytes, OPEN) }? {
+            (region, None) => (region, "dma-buf"),
+            (_, Some(why)) if only_dma_buf => bail!(why),
+            (region, Some(_)) => (region, "nvidia-peermem"),
         };
         let gpu = Some(Gpu { device: device.clone(), route, _memory: memory });
         Ok(Memory { region, gpu, half })

@@ -27,6 +27,7 @@ mod gpu;
 mod nic;
 mod objects;
 mod options;
+mod pinning;
 mod place;
 mod post;
 mod wire;

@@ -8,14 +8,13 @@ use std::os::fd::{AsRawFd, FromRawFd, RawFd};
 use super::connect::Path;
 use super::gpu::Window;
 use super::nic::{FIRST_QP_NUMBER, MAX_SGE, MAX_WR};
+use super::pinning::{cq_bytes, qp_bytes, region_bytes, send_queue_blocks, srq_bytes};
 use super::place::{self, HeldBytes};
 use super::post::SendQueue;
 use super::world::World;
 use super::{Call, Drive};
 use crate::backend::{Handle, Keys, Kind, QpParents, Sys};
 use crate::{Access, Sge, ffi};
-
-pub(super) const PAGE_BYTES: u64 = 4096;
 
 /// Objects by handle. A handle is never used again, so dead keys stay dead.
 pub(super) struct Table<T>(Vec<Option<Box<T>>>);
@@ -119,6 +118,7 @@ pub(super) struct Qp {
     pub(super) number: u32,
     pub(super) parents: QpParents,
     pub(super) cap: ffi::ibv_qp_cap,
+    pinned_bytes: u64,
     pub(super) state: ffi::ibv_qp_state,
     pub(super) path: Path,
     pub(super) sends: SendQueue,
@@ -134,17 +134,6 @@ impl Qp {
     }
 }
 
-/// mlx5 limits a send queue by its 64-byte blocks, and leaves room for 192 bytes of headers in each
-/// request.
-fn send_queue_blocks(cap: &ffi::ibv_qp_cap) -> u64 {
-    let data_bytes = (16 * cap.max_send_sge).max(4 + cap.max_inline_data);
-    u64::from(cap.max_send_wr) * u64::from(192 + data_bytes).div_ceil(64)
-}
-
-fn pinned_bytes(range: &Range<u64>) -> u64 {
-    (range.end.div_ceil(PAGE_BYTES) - range.start / PAGE_BYTES).saturating_mul(PAGE_BYTES)
-}
-
 impl World {
     pub(super) fn alloc_pd(&mut self, nic: usize) -> Sys<Handle> {
         self.nics[nic].admit(Call::AllocPd)?;
@@ -158,16 +147,6 @@ impl World {
         if region.access.contains(Access::REMOTE_WRITE) && !writable {
             return Err(libc::EINVAL);
         }
-        let pinned = device
-            .stats
-            .pinned_bytes
-            .checked_add(pinned_bytes(&region.range))
-            .ok_or(libc::ENOMEM)?;
-        match device.options.pin_limit_bytes {
-            Some(0) => return Err(libc::EPERM),
-            Some(limit) if pinned > limit => return Err(libc::ENOMEM),
-            _ => {}
-        }
         if self.options.move_payloads
             && region.gpu.is_none()
             && !place::can_pin(&region.range, writable)
@@ -175,8 +154,8 @@ impl World {
             return Err(libc::EFAULT);
         }
         let local = u32::try_from(self.regions.next_handle() * 2).map_err(|_| libc::ENOMEM)?;
+        device.pin(region_bytes(&region.range))?;
         let stats = &mut device.stats;
-        stats.pinned_bytes = pinned;
         stats.registrations += 1;
         stats.registered_bytes =
             stats.registered_bytes.saturating_add(region.range.end - region.range.start);
@@ -209,6 +188,7 @@ impl World {
     ) -> Sys<Handle> {
         self.nics[nic].admit(Call::CreateCq)?;
         let depth = usize::try_from(depth).map_err(|_| libc::EINVAL)?;
+        self.nics[nic].pin(cq_bytes(depth))?;
         if let Some(channel) = channel {
             self.channels[channel].users += 1;
         }
@@ -234,6 +214,7 @@ impl World {
         if attr.max_wr == 0 || attr.max_wr > MAX_WR.into() || attr.max_sge > MAX_SGE.into() {
             return Err(libc::EINVAL);
         }
+        self.nics[nic].pin(srq_bytes(attr.max_wr, attr.max_sge))?;
         self.pds[pd] += 1;
         Ok(self.create_recv_queue(pd, attr.max_wr, attr.max_sge))
     }
@@ -260,6 +241,8 @@ impl World {
         self.nics[nic].admit(Call::CreateQp)?;
         let number = u32::try_from(self.nics[nic].qps.len() + FIRST_QP_NUMBER as usize);
         let number = number.ok().filter(|number| number >> 24 == 0).ok_or(libc::ENOMEM)?;
+        let pinned_bytes = qp_bytes(cap);
+        self.nics[nic].pin(pinned_bytes)?;
         // Depths stay exact, since extra room would only hide an overflow.
         if self.one_in(2) {
             cap.max_inline_data = self.rng.u32(cap.max_inline_data..=max_inline);
@@ -277,6 +260,7 @@ impl World {
             number,
             parents,
             cap: *cap,
+            pinned_bytes,
             state: ffi::IBV_QPS_RESET,
             path: Path::default(),
             sends: SendQueue::default(),
@@ -305,9 +289,14 @@ impl World {
         match kind {
             Kind::Pd => drop(self.pds.remove(handle)),
             Kind::Channel => drop(self.channels.remove(handle)),
-            Kind::Srq => self.pds[self.recv_queues.remove(handle).pd] -= 1,
+            Kind::Srq => {
+                let srq = self.recv_queues.remove(handle);
+                self.pds[srq.pd] -= 1;
+                self.nics[nic].unpin(srq_bytes(srq.depth, srq.max_sge));
+            }
             Kind::Cq => {
                 let cq = self.cqs.remove(handle);
+                self.nics[nic].unpin(cq_bytes(cq.depth));
                 self.armed_cqs -= usize::from(cq.armed);
                 if let Some(channel) = cq.channel {
                     self.channels[channel].users -= 1;
@@ -323,7 +312,7 @@ impl World {
         let region = self.regions.remove(handle);
         self.pds[region.pd] -= 1;
         self.gpu_regions.retain(|it| *it != handle);
-        self.nics[nic].stats.pinned_bytes -= pinned_bytes(&region.range);
+        self.nics[nic].unpin(region_bytes(&region.range));
         if self.options.move_payloads && !place::is_mapped(&region.range) {
             self.violation(nic, format_args!("memory was unmapped before it was deregistered"));
         }
@@ -335,6 +324,7 @@ impl World {
         self.wake(qp.recv_queue);
         self.pds[qp.parents.pd] -= 1;
         self.nics[qp.nic].stats.queue_pairs -= 1;
+        self.nics[qp.nic].unpin(qp.pinned_bytes);
 
         // Like mlx5, discard its unpolled completions, and give their shared slots back.
         let queue = &mut self.recv_queues[qp.recv_queue];

@@ -86,7 +86,8 @@ pub struct DeviceOptions {
     pub max_message_bytes: u32,
     /// The most inline data that a queue pair can be granted. By default 512.
     pub max_inline_bytes: u32,
-    /// Stands in for the locked-memory limit. Each registration is charged its whole 4 KiB pages.
+    /// Stands in for the locked-memory limit. Each registration is charged its whole 4 KiB pages,
+    /// and each queue what it takes on mlx5.
     pub pin_limit_bytes: Option<u64>,
     /// Whether an InfiniBand port needs a global route header even within its subnet.
     pub needs_grh: bool,
@@ -119,7 +120,7 @@ pub struct DeviceStats {
     pub registrations: u64,
     /// Bytes ever registered.
     pub registered_bytes: u64,
-    /// Bytes pinned now, in whole pages.
+    /// Bytes pinned now for regions and queues, in whole pages.
     pub pinned_bytes: u64,
     /// Queue pairs that exist now.
     pub queue_pairs: u64,

@@ -261,6 +261,26 @@ fn pinning_is_limited_and_a_failed_release_leaks() {
 }
 
 #[test]
+fn queues_are_pinned_as_on_mlx5() {
+    let fabric = Fabric::new(stepped(0));
+    let device =
+        fabric.add_device(DeviceOptions { pin_limit_bytes: Some(300 << 10), ..Default::default() });
+    let (pd, port) = (device.alloc_pd().unwrap(), device.port(&PortOptions::default()).unwrap());
+    let pinned_kib = || fabric.stats(&device).pinned_bytes >> 10;
+    assert_eq!(device.create_cq(4096, None).unwrap_err().errno(), Some(libc::ENOMEM));
+    let cq = device.create_cq(3072, None).unwrap();
+    assert_eq!(pinned_kib(), 256);
+    let options = QpOptions { send_depth: 64, inline_bytes: 220, ..QpOptions::new(&cq) };
+    let qp = pd.create_qp(&port, &options).unwrap();
+    assert_eq!(pinned_kib(), 256 + 36);
+    assert!(pd.create_qp(&port, &options).unwrap_err().to_string().contains("ulimit -l"));
+    let srq = pd.create_srq(128, 1).unwrap();
+    assert_eq!(pinned_kib(), 256 + 36 + 8);
+    drop((qp, srq, cq));
+    assert_eq!(pinned_kib(), 0);
+}
+
+#[test]
 fn long_requests_need_no_memory_without_payloads() {
     let (fabric, a, b) = pair(FabricOptions { move_payloads: false, ..stepped(0) });
     // Nothing is mapped this low.
