@@ -77,7 +77,13 @@ impl Hub {
 
     /// Serves the sockets. A job that a child has left gives way to a new one, unless `in_call`.
     pub fn poll(&mut self, in_call: bool, open_links: OpenLinks<'_>) {
-        self.poll_job();
+        // The job comes first, so that one that has just ended does not turn the next away.
+        if let Some(Err(breach)) = self.job.as_mut().map(Job::poll) {
+            self.end(&breach);
+        }
+        if self.job.take_if(|job| job.departures().all(|has_left| has_left)).is_some() {
+            tracing::info!("the job has ended");
+        }
         let now = Instant::now();
         for (deadline, line) in std::mem::take(&mut self.strangers) {
             self.hear(deadline, line, in_call, open_links);
@@ -93,17 +99,6 @@ impl Hub {
                 self.strangers.remove(oldest);
             }
         };
-        // A child that has just come is owed its welcome.
-        self.poll_job();
-    }
-
-    fn poll_job(&mut self) {
-        if let Some(Err(breach)) = self.job.as_mut().map(|job| job.poll(&self.name)) {
-            self.end(&breach);
-        }
-        if self.job.take_if(|job| job.departures().all(|has_left| has_left)).is_some() {
-            tracing::info!("the job has ended");
-        }
     }
 
     fn hear(
@@ -119,7 +114,9 @@ impl Hub {
                 self.greet(line, hello, in_call, open_links);
             }
             Ok(Some(Heard::Intro(Intro::Data(ticket)))) => {
-                self.job.iter_mut().zip([line]).for_each(|(job, line)| job.adopt(ticket, line));
+                if let Some(job) = &mut self.job {
+                    job.adopt(ticket, line);
+                }
             }
             Ok(None) if Instant::now() < deadline => self.strangers.push_back((deadline, line)),
             Err(error) if line.is_greeted() => tracing::warn!("refusing a connection: {error}"),
@@ -133,31 +130,36 @@ impl Hub {
         if self.job.as_ref().is_some_and(|job| job.hello.job != hello.job && is_spent(job)) {
             self.end(&Breach::new(&self.name, "has taken another job, since a rank had left"));
         }
-        let refusal = match &self.job {
-            Some(Job { hello: first, .. }) if first.job != hello.job => {
-                let Hello { size, name, .. } = first;
-                let reason =
-                    format!("is busy with another job, of {size} ranks, among them {name}");
-                Some(Breach { is_passing: true, ..Breach::new(&self.name, reason) })
-            }
-            Some(Job { hello: first, .. })
-                if (first.size, first.tree) != (hello.size, hello.tree) =>
-            {
-                Some(Breach::new(&self.name, "is in two of the job's trees, which must be apart"))
-            }
-            Some(_) => None,
-            None => self.begin(&hello, open_links).map(|job| self.job = Some(job)).err(),
-        };
-        match (refusal, &mut self.job) {
-            (Some(breach), _) => line.send(&Message::Broken(breach)),
-            (None, Some(job)) => {
-                if let Err((mut line, reason)) = job.admit(hello, line, self.tcp) {
-                    let breach = Breach::new(&self.name, reason);
-                    line.send(&Message::Broken(breach.clone()));
+        let tcp = self.tcp;
+        match self.job_for(&hello, open_links) {
+            Err(refusal) => line.send(&Message::Broken(refusal)),
+            Ok(job) => {
+                if let Err(breach) = job.admit(hello, line, tcp) {
                     self.end(&breach);
                 }
             }
-            (None, None) => {}
+        }
+    }
+
+    /// The job of a child that has said this, which is begun if the node is free.
+    fn job_for(
+        &mut self,
+        hello: &Hello,
+        open_links: OpenLinks<'_>,
+    ) -> std::result::Result<&mut Job, Breach> {
+        let job = match self.job.take() {
+            Some(job) => job,
+            None => self.begin(hello, open_links)?,
+        };
+        let job = self.job.insert(job);
+        let Hello { size, tree, name, .. } = &job.hello;
+        if job.hello.job != hello.job {
+            let reason = format!("is busy with another job, of {size} ranks, among them {name}");
+            Err(Breach { is_passing: true, ..Breach::new(&self.name, reason) })
+        } else if (*size, *tree) != (hello.size, hello.tree) {
+            Err(Breach::new(&self.name, "is in two of the job's trees, which must be apart"))
+        } else {
+            Ok(job)
         }
     }
 
@@ -172,7 +174,7 @@ impl Hub {
         let dial = |parent| Uplink::dial(parent, &self.secret, hello, peer(0));
         let uplink = self.parent.as_ref().map(dial).transpose()?;
         tracing::info!("taking a job of {} ranks, from {}", first.size, first.name);
-        Job::new(first.clone(), links, uplink)
+        Job::new(&self.name, first.clone(), links, uplink)
             .map_err(|error| Breach::new(&self.name, format!("cannot take the job: {error}")))
     }
 
@@ -185,8 +187,7 @@ impl Hub {
     pub fn fail(&mut self, culprit: Culprit, reason: impl std::fmt::Display) {
         // News of the true cause may have come meanwhile.
         let Some(job) = &mut self.job else { return };
-        let breach =
-            job.poll(&self.name).err().unwrap_or_else(|| job.blame(&self.name, culprit, reason));
+        let breach = job.poll().err().unwrap_or_else(|| job.blame(culprit, reason));
         self.end(&breach);
     }
 

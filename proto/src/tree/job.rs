@@ -48,6 +48,8 @@ pub struct Child {
 }
 
 pub(super) struct Job {
+    /// This node's name.
+    node: String,
     /// That of the first child.
     pub(super) hello: Hello,
     pub(super) mesh: Mesh,
@@ -87,9 +89,15 @@ impl Member {
 }
 
 impl Job {
-    pub(super) fn new(hello: Hello, links: Links, uplink: Option<Uplink>) -> crate::Result<Job> {
+    pub(super) fn new(
+        node: &str,
+        hello: Hello,
+        links: Links,
+        uplink: Option<Uplink>,
+    ) -> crate::Result<Job> {
         let roster = Arc::new(Roster { job: hello.job, cards: Vec::new() });
         Ok(Job {
+            node: node.to_owned(),
             mesh: Mesh::new(0, roster, links)?,
             present: vec![false; hello.size as usize],
             hello,
@@ -127,7 +135,8 @@ impl Job {
         Some(Layout { size: self.hello.size, tree: self.hello.tree, parent, children })
     }
 
-    pub(super) fn blame(&self, node: &str, culprit: Culprit, reason: impl Display) -> Breach {
+    pub(super) fn blame(&self, culprit: Culprit, reason: impl Display) -> Breach {
+        let node = &self.node;
         match (culprit, &self.uplink) {
             (Culprit::Child(child), _) if child < self.members.len() => {
                 self.members[child].lost(node, reason)
@@ -158,27 +167,15 @@ impl Job {
         }
     }
 
-    pub(super) fn admit(
-        &mut self,
-        hello: Hello,
-        line: Line,
-        tcp: bool,
-    ) -> Result<(), (Box<Line>, String)> {
-        match self.link(&hello, tcp) {
-            Ok((channel, ticket)) => {
-                let (line, ranks) = (Some(line), Vec::new());
-                self.members.push(Member {
-                    hello,
-                    line,
-                    is_welcome: false,
-                    ticket,
-                    channel,
-                    ranks,
-                });
-                Ok(())
-            }
-            Err(reason) => Err((Box::new(line), reason)),
-        }
+    /// Takes a child in, or tells it why the job cannot go on.
+    pub(super) fn admit(&mut self, hello: Hello, mut line: Line, tcp: bool) -> Result<(), Breach> {
+        let linked = self.link(&hello, tcp).map_err(|reason| Breach::new(&self.node, reason));
+        let (channel, ticket) =
+            linked.inspect_err(|breach| line.send(&Message::Broken(breach.clone())))?;
+        let (line, ranks) = (Some(line), Vec::new());
+        self.members.push(Member { hello, line, is_welcome: false, ticket, channel, ranks });
+        self.welcome();
+        Ok(())
     }
 
     fn link(&mut self, hello: &Hello, tcp: bool) -> Result<(Channel, Option<u64>), String> {
@@ -207,45 +204,30 @@ impl Job {
 
     /// Children wait until the nodes above have taken the job too, so that they can simply dial again
     /// if one is busy.
-    fn welcome(&mut self, node: &str) {
+    fn welcome(&mut self) {
+        if !self.uplink.as_ref().is_none_or(Uplink::is_linked) {
+            return;
+        }
         for (index, member) in (1..).zip(&mut self.members).filter(|(_, it)| !it.is_welcome) {
             member.is_welcome = true;
-            let welcome = Message::Welcome { name: node.to_owned(), ticket: member.ticket };
-            let notes = self.mesh.take_notes(peer(index)).into_iter().map(Message::Note);
-            for message in [welcome].into_iter().chain(notes) {
-                member.line.iter_mut().for_each(|line| line.send(&message));
+            if let Some(line) = &mut member.line {
+                line.send(&Message::Welcome { name: self.node.clone(), ticket: member.ticket });
+                line.send_notes(&mut self.mesh, peer(index));
             }
         }
     }
 
-    pub(super) fn poll(&mut self, node: &str) -> Result<(), Breach> {
+    /// Hears the children and the parent, and takes the tree as far as that allows.
+    pub(super) fn poll(&mut self) -> Result<(), Breach> {
         for (index, child) in (1..).zip(0..self.members.len()) {
-            while let Some(line) = &mut self.members[child].line {
-                match line.poll() {
-                    Ok(Some(Heard::Message(message))) => {
-                        self.handle(child, peer(index), message, node)?
-                    }
-                    Ok(_) => break,
-                    Err(error) => {
-                        self.members[child].line = None;
-                        self.first_departure.get_or_insert_with(Instant::now);
-                        if self.gather_until.is_some() {
-                            return Err(self.members[child].lost(node, error));
-                        }
-                    }
-                }
-            }
+            self.hear(child, peer(index))?;
         }
         self.uplink.iter_mut().try_for_each(|uplink| uplink.poll(&mut self.mesh))?;
-        if self.uplink.as_ref().is_none_or(Uplink::is_linked) {
-            self.welcome(node);
-        }
+        self.welcome();
         let (count, size) = (self.count, self.hello.size);
         match (self.gather_until, &self.uplink) {
             (None, _) => Ok(()),
-            (_, uplink) if uplink.as_ref().map_or(count == size, Uplink::is_ready) => {
-                self.start(node)
-            }
+            (_, uplink) if uplink.as_ref().map_or(count == size, Uplink::is_ready) => self.start(),
             (Some(until), Some(uplink)) if !uplink.is_linked() && Instant::now() > until => {
                 Err(Breach::new(
                     uplink.name(),
@@ -253,7 +235,7 @@ impl Job {
                 ))
             }
             (Some(until), None) if Instant::now() > until => Err(Breach::new(
-                node,
+                &self.node,
                 format!(
                     "is a root, but only {count} of the {size} ranks have come; all nodes but one need a --parent"
                 ),
@@ -262,9 +244,9 @@ impl Job {
         }
     }
 
-    fn start(&mut self, node: &str) -> Result<(), Breach> {
+    fn start(&mut self) -> Result<(), Breach> {
         if let Some(idle) = self.members.iter().find(|member| member.ranks.is_empty()) {
-            return Err(idle.lost(node, "it speaks for no rank"));
+            return Err(idle.lost(&self.node, "it speaks for no rank"));
         }
         self.gather_until = None;
         for line in self.members.iter_mut().filter_map(|member| member.line.as_mut()) {
@@ -273,22 +255,31 @@ impl Job {
         Ok(())
     }
 
-    fn handle(
-        &mut self,
-        child: usize,
-        peer: u32,
-        message: Message,
-        node: &str,
-    ) -> Result<(), Breach> {
-        let member = &mut self.members[child];
+    fn hear(&mut self, child: usize, peer: u32) -> Result<(), Breach> {
+        while let Some(line) = &mut self.members[child].line {
+            match line.poll() {
+                Ok(Some(Heard::Message(message))) => self.handle(child, peer, message)?,
+                Ok(_) => break,
+                Err(error) => {
+                    self.members[child].line = None;
+                    self.first_departure.get_or_insert_with(Instant::now);
+                    if self.gather_until.is_some() {
+                        return Err(self.members[child].lost(&self.node, error));
+                    }
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn handle(&mut self, child: usize, peer: u32, message: Message) -> Result<(), Breach> {
+        let (node, member) = (&self.node, &mut self.members[child]);
         match message {
             Message::Broken(breach) => return Err(breach),
             Message::Note(note) => {
                 let linked = self.mesh.handle_note(peer, Lane::Collective, note);
                 linked.map_err(|error| member.lost(node, error))?;
-                for note in self.mesh.take_notes(peer) {
-                    member.line.iter_mut().for_each(|line| line.send(&Message::Note(note.clone())));
-                }
+                member.line.iter_mut().for_each(|line| line.send_notes(&mut self.mesh, peer));
             }
             Message::Ranks(ranks) if self.gather_until.is_some() => {
                 for rank in &ranks {

@@ -7,11 +7,11 @@ use std::os::fd::{AsFd, BorrowedFd};
 use socket2::SockRef;
 
 use super::message::{Intro, Message};
-use crate::Stream;
 use crate::control::{Key, Received, Refusal, Session, frame, prepare_control, prepare_stream};
 use crate::fork::Private;
 use crate::limits::WIRE_VERSION;
 use crate::limits::control::FRAME_BYTES;
+use crate::{Mesh, Stream};
 
 pub(super) struct Line {
     stream: Stream,
@@ -52,6 +52,13 @@ impl Line {
     pub(super) fn send(&mut self, message: &Message) {
         self.session.output.extend(frame(message));
         self.flush();
+    }
+
+    /// Sends the steps that the mesh has taken in making its verbs connection to `peer`.
+    pub(super) fn send_notes(&mut self, mesh: &mut Mesh, peer: u32) {
+        for note in mesh.take_notes(peer) {
+            self.send(&Message::Note(note));
+        }
     }
 
     fn flush(&mut self) {

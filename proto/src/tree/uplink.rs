@@ -136,7 +136,7 @@ impl Uplink {
             }
             _ => return Err(Breach::new(&self.name, "has broken the protocol")),
         };
-        mesh.take_notes(self.peer).into_iter().for_each(|it| self.line.send(&Message::Note(it)));
+        self.line.send_notes(mesh, self.peer);
         let cannot_link = |error| format!("cannot be linked to {}: {error}", self.hello.name);
         linked.map_err(|error| Breach::new(&self.name, cannot_link(error)))
     }
