@@ -6,11 +6,13 @@
 //! memory, or copies through a slot of its own. Neither end knows what the other chose.
 
 mod budget;
+mod choice;
 mod connection;
 mod nic;
 mod path;
 mod pool;
 mod rail;
+mod setup;
 mod wire;
 
 use std::collections::{BTreeMap, VecDeque};
@@ -19,13 +21,13 @@ use std::os::fd::BorrowedFd;
 use connection::Connection;
 pub(crate) use nic::Domain;
 pub use nic::Nic;
-use path::{Path, RequestId};
+use path::RequestId;
 use pool::Pool;
 use rail::Rail;
-use ringspan_verbs::{Access, Completion, MemoryRegion, PreparedQueuePair, QpAddress, Remote};
+use ringspan_verbs::Completion;
+use setup::State;
 pub use wire::Note;
 
-use crate::error::violation;
 use crate::limits::{EAGER_BYTES, MAX_NICS, MAX_PATHS};
 use crate::memory::{Keys, Region};
 use crate::{Arrival, Error, Lane, Mover, Result, Sent, Tag, Transfer};
@@ -52,19 +54,6 @@ struct End {
     /// A failure is reported only to a caller that needs something more from this peer. One that
     /// has finished and left makes our last credit fail, which harms nobody.
     fault: Option<Error>,
-}
-
-enum State {
-    Unopened,
-    /// The peer got there first.
-    Invited(Offer),
-    Offered(Vec<PreparedQueuePair>, MemoryRegion),
-    Connected(Connection),
-}
-
-struct Offer {
-    paths: Vec<QpAddress>,
-    inbox: Remote,
 }
 
 impl End {
@@ -114,77 +103,6 @@ impl VerbsLink {
             *keys = region.keys(&nic.domain, self.headroom_bytes)?;
         }
         Some(all)
-    }
-
-    fn find(&mut self, peer: u32, lane: Lane) -> usize {
-        *self.by_peer.entry((peer, lane)).or_insert_with(|| {
-            self.ends.push(End { peer, lane, state: State::Unopened, fault: None });
-            self.ends.len() - 1
-        })
-    }
-
-    /// Makes this end's queue pairs and offers them. Called once for each peer and lane.
-    pub(crate) fn open(&mut self, peer: u32, lane: Lane) -> Result<usize> {
-        let index = self.find(peer, lane);
-        let access = Access::LOCAL_WRITE | Access::REMOTE_WRITE;
-        let boxes = self.rails[0].nic.domain.pd.alloc(2 * wire::BOX_BYTES, access)?;
-        let rails = self.rails.len();
-        let pairs = (0..self.paths).map(|path| self.rails[path % rails].create_qp());
-        let pairs = pairs.collect::<Result<Vec<_>>>()?;
-        let paths = pairs.iter().map(|pair| pair.address().to_bytes().to_vec()).collect();
-        let offer = Note::Offer { paths, addr: boxes.addr(), rkey: boxes.rkey() };
-        self.notes.push_back((peer, lane, offer));
-        match std::mem::replace(&mut self.ends[index].state, State::Unopened) {
-            State::Invited(offer) => self.connect(index, pairs, boxes, &offer)?,
-            _ => self.ends[index].state = State::Offered(pairs, boxes),
-        }
-        Ok(index)
-    }
-
-    pub(crate) fn handle_note(&mut self, peer: u32, lane: Lane, note: Note) -> Result<()> {
-        let index = self.find(peer, lane);
-        let state = &mut self.ends[index].state;
-        match (note, &mut *state) {
-            (Note::Ready, State::Connected(connection)) => connection.ready = true,
-            (Note::Offer { paths, addr, rkey }, State::Unopened | State::Offered(..))
-                if (1..=MAX_PATHS).contains(&paths.len()) =>
-            {
-                let paths = paths.iter().map(|path| QpAddress::from_bytes(path));
-                let paths = paths.collect::<std::result::Result<_, _>>()?;
-                let offer = Offer { paths, inbox: Remote { addr, rkey } };
-                match std::mem::replace(state, State::Unopened) {
-                    State::Offered(pairs, boxes) => self.connect(index, pairs, boxes, &offer)?,
-                    _ => *state = State::Invited(offer),
-                }
-            }
-            _ => return Err(violation("an unexpected step in setting up a connection")),
-        }
-        Ok(())
-    }
-
-    /// Connects as many queue pairs as both ends have.
-    fn connect(
-        &mut self,
-        index: usize,
-        pairs: Vec<PreparedQueuePair>,
-        boxes: MemoryRegion,
-        offer: &Offer,
-    ) -> Result<()> {
-        let mut paths = Vec::new();
-        for (path, (pair, remote)) in pairs.into_iter().zip(&offer.paths).enumerate() {
-            let nic = path % self.rails.len();
-            let max_bytes = self.rails[nic].nic.port.max_message_bytes();
-            paths.push(Path::new(
-                pair.connect(remote)?,
-                RequestId::new(index, path),
-                nic,
-                max_bytes,
-            )?);
-        }
-        let end = &mut self.ends[index];
-        end.state = State::Connected(Connection::new(paths, boxes, offer.inbox));
-        self.notes.push_back((end.peer, end.lane, Note::Ready));
-        Ok(())
     }
 
     /// Takes in completions, and says whether there were any.
