@@ -15,6 +15,9 @@
 /* Changes with any signature, code or bit in this file. */
 #define ABI_VERSION 1
 
+/* SHARP's default for the length from which it takes a streaming tree. */
+enum { STREAMING_BYTES = 16384 };
+
 enum { HAS_STREAMING = 1, HAS_REDUCE_SCATTER = 2, HAS_ALL_GATHER = 4 };
 
 /* The discriminants of `Dtype` and `Op` in src/element.rs. */
@@ -152,7 +155,9 @@ int ringspan_sharp_caps_query(struct sharp_coll_context *context, uint32_t *feat
         *features |= HAS_REDUCE_SCATTER;
 #endif
 #ifdef HAVE_ALL_GATHER
-        *features |= HAS_ALL_GATHER;
+        /* It moves 8-bit integers, which older switches lack. */
+        if (caps.support_mask.dtypes >> SHARP_DTYPE_INT8 & 1)
+            *features |= HAS_ALL_GATHER;
 #endif
     }
 #endif
@@ -234,7 +239,12 @@ int ringspan_sharp_reduce_scatter(struct sharp_coll_comm *comm, void *region, vo
 #ifdef HAVE_REDUCE_SCATTER
     struct sharp_coll_reduce_spec spec;
     int status = describe_reduction(&spec, region, input, output, dtype, op, shard_elems, leaders);
-    return status < 0 ? status : sharp_coll_do_reduce_scatter_nb(comm, &spec, request);
+    if (status < 0)
+        return status;
+    /* Only a streaming tree scatters, and SHARP would choose the other kind for a short result. */
+    if (spec.rbuf_desc.buffer.length <= STREAMING_BYTES)
+        spec.aggr_mode = SHARP_AGGREGATION_STREAMING;
+    return sharp_coll_do_reduce_scatter_nb(comm, &spec, request);
 #else
     (void)comm, (void)region, (void)input, (void)output, (void)dtype, (void)op;
     (void)shard_elems, (void)leaders, (void)request;
@@ -242,7 +252,8 @@ int ringspan_sharp_reduce_scatter(struct sharp_coll_comm *comm, void *region, vo
 #endif
 }
 
-/* The size is one leader's share here too, as the header has it. */
+/* The size is one leader's share here too, as the header has it. No field asks for a streaming tree,
+ * so the caller makes the result longer than STREAMING_BYTES. */
 int ringspan_sharp_all_gather(struct sharp_coll_comm *comm, void *region, void *input, void *output,
                               uint64_t shard_bytes, int leaders, void **request)
 {

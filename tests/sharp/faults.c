@@ -14,6 +14,7 @@ static const char *const KINDS[] = {
     [NONE] = "none",   [NO_STREAMING] = "no-streaming", [STUCK_STREAMING] = "stuck-streaming",
     [QUOTA] = "quota", [FAIL] = "fail",                 [WHOLE_LENGTH] = "whole-length",
     [HANG] = "hang",   [BLOCK] = "block",               [LATE] = "late",
+    [NO_SMALL_TYPES] = "no-small-types", [WRONG_SIGN] = "wrong-sign",
 };
 
 static const char *const CALLS[] = {

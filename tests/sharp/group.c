@@ -38,11 +38,18 @@ int sharp_coll_init(struct sharp_coll_init_spec *spec, struct sharp_coll_context
     return SHARP_COLL_SUCCESS;
 }
 
+uint64_t offered_dtypes(const struct sharp_coll_context *context)
+{
+    uint64_t small =
+        1ULL << SHARP_DTYPE_BFLOAT16 | 1ULL << SHARP_DTYPE_INT8 | 1ULL << SHARP_DTYPE_UINT8;
+    return 0xfffULL << SHARP_DTYPE_BFLOAT16 & ~(context->fault.kind == NO_SMALL_TYPES ? small : 0);
+}
+
 int sharp_coll_caps_query(struct sharp_coll_context *context, struct sharp_coll_caps *caps)
 {
     caps->resources.osts_per_group = MAX_REQUESTS;
     caps->support_mask.feature_mask = context->streaming ? SHARP_FEATURE_SAT : 0;
-    caps->support_mask.dtypes = 0xfffULL << SHARP_DTYPE_BFLOAT16;
+    caps->support_mask.dtypes = offered_dtypes(context);
     caps->support_mask.reduce_ops = 0x3fULL << SHARP_OP_BAND;
     return enter(context, "caps_query");
 }
@@ -179,7 +186,7 @@ const char *sharp_coll_strerror(int status)
     case SHARP_COLL_ENOMEM:
         return "out of memory";
     case SHARP_COLL_ENOT_SUPP:
-        return "no such type or operator";
+        return "no such type, operator or length";
     case SHARP_COLL_EOOB:
         return "an out-of-band callback failed";
     case SHARP_COLL_EQUOTA:

@@ -42,7 +42,13 @@ static int post(struct sharp_coll_comm *comm, struct call call, char *input, cha
     bool needs_streaming = call.kind == REDUCE_SCATTER || call.kind == ALL_GATHER;
     if (needs_streaming && !context->streaming)
         block();
-    bool streams = needs_streaming || (context->streaming && call.input_bytes >= STREAMING_BYTES);
+    bool streams =
+        context->streaming && (call.forces_streaming || call.output_bytes >= STREAMING_BYTES);
+    bool has_type = call.kind == BARRIER || (offered_dtypes(context) >> call.dtype & 1);
+    if (!has_type || (needs_streaming && !streams))
+        return SHARP_COLL_ENOT_SUPP;
+    if (call.dtype == SHARP_DTYPE_UNSIGNED_SHORT && suffers(context, WRONG_SIGN))
+        call.dtype = SHARP_DTYPE_SHORT;
 
     struct cell *cell = &comm->cells[context->spec.world_rank][comm->posted % CELLS];
     cell->call = call;
@@ -69,7 +75,8 @@ int sharp_coll_do_barrier_nb(struct sharp_coll_comm *comm, void **request)
 static int post_reduction(struct sharp_coll_comm *comm, int kind,
                           const struct sharp_coll_reduce_spec *spec, size_t shards, void **request)
 {
-    if (spec->unused || spec->aggr_mode != SHARP_AGGREGATION_NONE)
+    bool forces_streaming = spec->aggr_mode == SHARP_AGGREGATION_STREAMING;
+    if (spec->unused || (spec->aggr_mode != SHARP_AGGREGATION_NONE && !forces_streaming))
         return INVALID;
     if (!can_reduce(spec->dtype, spec->op))
         return SHARP_COLL_ENOT_SUPP;
@@ -80,7 +87,7 @@ static int post_reduction(struct sharp_coll_comm *comm, int kind,
         return status;
     if (suffers(comm->context, WHOLE_LENGTH))
         bytes = spec->length / shards * width;
-    struct call call = {kind, spec->dtype, spec->op, bytes * shards, bytes};
+    struct call call = {kind, spec->dtype, spec->op, bytes * shards, bytes, forces_streaming};
     return post(comm, call, spec->sbuf_desc.buffer.ptr, spec->rbuf_desc.buffer.ptr, request);
 }
 
@@ -110,7 +117,8 @@ int sharp_coll_do_allgather_nb(struct sharp_coll_comm *comm, struct sharp_coll_g
         return status;
     if (spec->unused)
         return INVALID;
-    struct call call = {.kind = ALL_GATHER, .input_bytes = bytes, .output_bytes = all_bytes};
+    struct call call = {
+        .kind = ALL_GATHER, .dtype = spec->dtype, .input_bytes = bytes, .output_bytes = all_bytes};
     return post(comm, call, spec->sbuf_desc.buffer.ptr, spec->rbuf_desc.buffer.ptr, request);
 }
 

@@ -16,7 +16,7 @@
 enum {
     MAX_REQUESTS = 4,
     MAX_BYTES = 1 << 20,
-    /* Where an allreduce moves to a streaming tree, if there is one. */
+    /* A result of this length or more takes a streaming tree, if there is one. */
     STREAMING_BYTES = 16384,
     /* A rank that posts number n has finished n - MAX_REQUESTS. So all have posted that one, and
      * have finished with the cells of n - CELLS. */
@@ -26,7 +26,8 @@ enum {
 enum { INJECTED = -201, INVALID = -202, UNREGISTERED = -203, TOO_LONG = -204, TOO_MANY = -205 };
 
 enum fault_kind {
-    NONE, NO_STREAMING, STUCK_STREAMING, QUOTA, FAIL, WHOLE_LENGTH, HANG, BLOCK, LATE
+    NONE, NO_STREAMING, STUCK_STREAMING, NO_SMALL_TYPES, WRONG_SIGN, QUOTA, FAIL, WHOLE_LENGTH,
+    HANG, BLOCK, LATE
 };
 
 struct fault {
@@ -41,6 +42,7 @@ struct call {
     enum sharp_datatype dtype;
     enum sharp_reduce_op op;
     size_t input_bytes, output_bytes;
+    bool forces_streaming;
 };
 
 struct cell {
@@ -90,6 +92,9 @@ void keep_writing(char *output, size_t bytes);
 _Noreturn void block(void);
 /* For a mistake that the caller would not hear of through a status. */
 _Noreturn void die(const char *why);
+
+/* group.c */
+uint64_t offered_dtypes(const struct sharp_coll_context *);
 
 /* reduce.c */
 size_t dtype_bytes(enum sharp_datatype);

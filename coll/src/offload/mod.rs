@@ -5,7 +5,8 @@
 //! one is how it starts. All ranks then take the same steps:
 //!
 //! 1. The back end says what it serves, and the ranks vote.
-//! 2. A call with a known answer proves each collective, under a deadline, and they vote again.
+//! 2. A call with a known answer proves each collective, and each reduction that another maker
+//!    computes, under a deadline. They vote again.
 //! 3. They time an allreduce through the tree and on the hosts, which tells the table when to use it.
 
 mod nodes;
@@ -16,7 +17,7 @@ mod trial;
 use std::time::Duration;
 
 use crate::element::{Dtype, Op};
-use crate::schedule::{Framing, Menu, Offer, Stream};
+use crate::schedule::{Collective, Framing, Menu, Offer, Stream};
 use crate::{Aggregation, Communicator, Error, Result};
 
 /// The start-up's own calls are numbered from here, so that the user's first can be number 1 and
@@ -35,6 +36,8 @@ struct Backend {
     framing: Framing,
     /// Why it does not serve more.
     limits: Vec<String>,
+    /// Otherwise each of its types and operators must be proved.
+    has_our_kernels: bool,
 }
 
 /// Starts the back end that the settings ask for, on a group that has made no call yet.
@@ -113,7 +116,7 @@ fn start(comm: &mut Communicator) -> Agreed<String> {
         Aggregation::Nodes(_) => nodes::start(comm, patience)?,
         _ => sharp::start(comm, patience)?,
     };
-    let Backend { name, menu, framing, mut limits } = match started {
+    let Backend { name, menu, framing, mut limits, has_our_kernels } = match started {
         Ok(backend) => backend,
         Err(reason) => return Ok(Err(reason)),
     };
@@ -128,11 +131,13 @@ fn start(comm: &mut Communicator) -> Agreed<String> {
     }
     // Until it has been timed, a tree counts as free.
     let mut offer = Offer { menu, framing, latency_ns: 0.0, ns_per_byte: 0.0, stages: 0.0 };
-    let proven = trial::prove(comm, &offer, patience / 3)?;
+    let proven = trial::prove(comm, &offer, !has_our_kernels, patience / 3)?;
     offer.menu = intersect(comm, proven)?;
     let failed = Stream::COLLECTIVES.into_iter().filter(|it| menu.has(*it) && !offer.menu.has(*it));
     limits.extend(failed.map(|it| format!("{} gave a wrong answer", it.name())));
-    if !offer.menu.has(crate::schedule::Collective::AllReduce) {
+    let wrong = Menu::new(|_| false, |it, op| menu.reduces(it, op) && !offer.menu.reduces(it, op));
+    limits.extend(reductions(&wrong).into_iter().map(|it| format!("{it} gave a wrong answer")));
+    if !offer.menu.has(Collective::AllReduce) || !offer.menu.reduces(Dtype::I32, Op::Sum) {
         return Ok(Err(format!("{name} cannot be trusted: {}", limits.join("; "))));
     }
     if comm.config.algorithm != Some(crate::Algorithm::Aggregation) {
@@ -165,6 +170,12 @@ fn agree<T>(comm: &mut Communicator, own: std::result::Result<T, String>) -> Agr
 
 fn describe(name: &str, menu: &Menu, limits: &[String]) -> String {
     let served = Stream::COLLECTIVES.into_iter().filter(|it| menu.has(*it)).map(|it| it.name());
+    let served = format!("{name} serves {}", Vec::from_iter(served).join(" "));
+    [&[served], &reductions(menu)[..], limits].concat().join("; ")
+}
+
+/// Such as `Sum Min of i8 u8`, with one entry for each set of operators.
+fn reductions(menu: &Menu) -> Vec<String> {
     let mut groups: Vec<(u8, Vec<&str>)> = Vec::new();
     for (dtype, ops) in Dtype::ALL.into_iter().zip(menu.ops).filter(|(_, ops)| *ops != 0) {
         match groups.iter_mut().find(|(theirs, _)| *theirs == ops) {
@@ -176,6 +187,5 @@ fn describe(name: &str, menu: &Menu, limits: &[String]) -> String {
         let ops = Op::ALL.iter().filter(|op| ops >> **op as u8 & 1 == 1).map(Op::to_string);
         format!("{} of {}", Vec::from_iter(ops).join(" "), dtypes.join(" "))
     });
-    let served = format!("{name} serves {}", Vec::from_iter(served).join(" "));
-    Vec::from_iter([served].into_iter().chain(reductions).chain(limits.iter().cloned())).join("; ")
+    reductions.collect()
 }

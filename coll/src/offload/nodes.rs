@@ -48,6 +48,7 @@ pub(super) fn start(comm: &mut Communicator, patience: Duration) -> Agreed<Backe
         menu: Menu::new(|_| true, |_, _| true),
         framing,
         limits: Vec::new(),
+        has_our_kernels: true,
     };
     agree(comm, filled.map(|()| backend).map_err(|breach| breach.to_string()))
 }

@@ -49,6 +49,27 @@ fn the_reported_hang_gives_the_right_answer() {
     }
 }
 
+#[test]
+fn what_a_switch_lacks_or_gets_wrong_stays_on_the_hosts() {
+    run(2, (Aggregation::Auto, "no-small-types"), |comm| {
+        let mut comm = comm.unwrap();
+        let said = comm.summary().aggregation;
+        assert!(said.starts_with("SHARP serves barrier all_reduce reduce_scatter;"), "{said}");
+        Checker::new(&mut comm).everything::<u8>(100);
+    });
+    run(2, (Aggregation::Auto, "wrong-sign"), |comm| {
+        let mut comm = comm.unwrap();
+        let said = comm.summary().aggregation;
+        assert!(said.contains("; Min Max of u16 gave a wrong answer"), "{said}");
+        for (op, expected, is_served) in [(Op::Max, 40_000, false), (Op::Sum, 40_001, true)] {
+            let mut data = [[1u16, 40_000][comm.rank()]];
+            comm.all_reduce_in_place(&mut data, op).unwrap();
+            assert_eq!(data, [expected]);
+            assert_eq!(comm.last_algorithm() == Some(Algorithm::Aggregation), is_served);
+        }
+    });
+}
+
 const AT_THE_START: [&str; 9] = [
     "quota",
     "quota=init",
@@ -98,7 +119,7 @@ fn a_missing_shim_is_no_error_unless_sharp_is_named() {
 #[test]
 fn a_later_fault_fails_all_ranks_alike_and_they_go_on_without_sharp() {
     for fault in ["hang", "late", "fail,rank=1", "quota,rank=0", "block,rank=2", "block=progress"] {
-        let errors = run(3, (Aggregation::Auto, &format!("{fault},after=100")), |comm| {
+        let errors = run(3, (Aggregation::Auto, &format!("{fault},after=200")), |comm| {
             let (mut comm, mut data) = (comm.unwrap(), vec![0u32; 5000]);
             comm.set_timeout(TIMEOUT / 2);
             let call = |_| {

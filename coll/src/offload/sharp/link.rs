@@ -11,10 +11,14 @@ use ringspan_proto::limits::to_usize;
 use ringspan_proto::{Error, Mover, Result, Switch, Tag, Transfer};
 
 use super::session::Session;
-use super::shared::{Fault, HEADER_BYTES, Operation, SLOTS, Work};
+use super::shared::{Fault, HEADER_BYTES, Operation, SLOTS, Work, slot_of};
 use crate::call::Seat;
 use crate::element::{Dtype, Op};
 use crate::schedule::{Collective, Framing, Piece, Stream, Topology};
+
+/// Only a streaming tree gathers, and SHARP takes one only for a result that is longer than this. So
+/// a short one is padded.
+const STREAMING_BYTES: u64 = 16 << 10;
 
 pub(super) struct Link {
     session: Session,
@@ -91,22 +95,28 @@ impl Link {
         index != Some(0) && self.piece(index).is_some_and(|piece| piece.elems == 0)
     }
 
+    /// How many elements each node has in a pass whose pieces have `elems`.
+    fn node_elems(&self, call: &Call, elems: u64) -> u64 {
+        let elems = elems * u64::from(self.topology.largest_node);
+        let least_gathered = STREAMING_BYTES / u64::from(self.topology.nodes()) + 1;
+        match call.stream.shape.collective {
+            Collective::AllGather => elems.max(least_gathered.next_multiple_of(64)),
+            _ => elems,
+        }
+    }
+
     /// Where a piece lies in an area that holds every node's shards, or only this node's.
     fn offset(&self, piece: &Piece, of_every_node: bool) -> usize {
         let (Some(rank), Some(call)) = (piece.source.or(piece.sink), &self.call) else { return 0 };
         let (node, member) = self.topology.locate(rank);
         let first =
-            if of_every_node { u64::from(node) * u64::from(self.topology.largest_node) } else { 0 };
-        to_usize((first + u64::from(member)) * piece.elems * call.stream.shape.elem_bytes)
-    }
-
-    fn slot_of(count: u64) -> usize {
-        to_usize(count) % SLOTS
+            if of_every_node { u64::from(node) * self.node_elems(call, piece.elems) } else { 0 };
+        to_usize((first + u64::from(member) * piece.elems) * call.stream.shape.elem_bytes)
     }
 
     fn post(&mut self, call_starts: bool, elems: u64) {
-        let Some(Call { tag, stream, arithmetic }) = &self.call else { return };
-        let per_node = elems * u64::from(self.topology.largest_node);
+        let Some(call @ Call { tag, stream, arithmetic }) = &self.call else { return };
+        let per_node = self.node_elems(call, elems);
         let work = match (stream.shape.collective, *arithmetic) {
             _ if elems == 0 => Work::Barrier,
             (Collective::AllReduce, Some((dtype, op))) => Work::AllReduce { dtype, op, elems },
@@ -119,7 +129,7 @@ impl Link {
             // SAFETY: the slot is ours until the post below, and has room for a header.
             unsafe {
                 self.session
-                    .slot(Link::slot_of(self.posted))
+                    .slot(slot_of(self.posted))
                     .header_input
                     .cast::<[u8; HEADER_BYTES]>()
                     .write(header)
@@ -163,7 +173,7 @@ impl Switch for Link {
         } else if self.posted - self.taken == SLOTS as u64 {
             return Ok(None);
         }
-        let input = self.session.slot(Link::slot_of(self.posted)).input;
+        let input = self.session.slot(slot_of(self.posted)).input;
         let (start, bytes) = (to_usize(offset), to_usize(ready - offset));
         let to = input.wrapping_add(self.offset(&piece, piece.sink.is_some()) + start);
         // SAFETY: the caller vouches for the source. The slot is ours until it is posted, and the
@@ -181,7 +191,7 @@ impl Switch for Link {
     fn peek(&mut self) -> Result<Option<*const u8>> {
         let is_complete = self.completed()? > self.taken;
         let Some(piece) = self.piece(self.down) else { return Ok(None) };
-        let output = self.session.slot(Link::slot_of(self.taken)).output.cast_const();
+        let output = self.session.slot(slot_of(self.taken)).output.cast_const();
         let has_come = if self.is_closing(self.down) { self.up.is_none() } else { is_complete };
         Ok(has_come.then(|| output.wrapping_add(self.offset(&piece, piece.source.is_some()))))
     }

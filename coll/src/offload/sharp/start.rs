@@ -64,14 +64,14 @@ pub(in crate::offload) fn start(comm: &mut Communicator, patience: Duration) -> 
         is_batched: true,
         steps_at_once: usize::MAX,
     };
-    let mut streaming = [u8::from(capabilities.as_ref().is_none_or(|it| it.streaming))];
-    comm.all_reduce_in_place(&mut streaming, Op::Min)?;
+    let features = capabilities.map_or([true; 2], |it| [it.streaming, it.all_gather]);
+    let mut features = features.map(u8::from);
+    comm.all_reduce_in_place(&mut features, Op::Min)?;
+    let [streams, gathers] = features.map(|on_all| on_all == 1);
     let limits = [
         (true, "SHARP has no Prod, Avg or broadcast, and its Min and Max of floats may lose a NaN"),
-        (
-            streaming == [0],
-            "reduce_scatter and all_gather need streaming trees, which this fabric lacks",
-        ),
+        (!streams, "reduce_scatter and all_gather need streaming trees, which this fabric lacks"),
+        (streams && !gathers, "all_gather needs newer switches or a newer SHARP"),
         (shard_piece_bytes == 0, "the job is too large for reduce_scatter and all_gather"),
     ];
     let limits = limits.into_iter().filter(|(applies, _)| *applies).map(|(_, why)| why.to_owned());
@@ -82,7 +82,8 @@ pub(in crate::offload) fn start(comm: &mut Communicator, patience: Duration) -> 
         rank.mesh.set_switch(Some(Box::new(link)));
         rank.trees = vec!["SHARP".to_owned()];
     }
-    Ok(Ok(Backend { name: "SHARP".to_owned(), menu, framing, limits: limits.collect() }))
+    let (name, limits) = ("SHARP".to_owned(), limits.collect());
+    Ok(Ok(Backend { name, menu, framing, limits, has_our_kernels: false }))
 }
 
 /// A rank that is no leader has no `capabilities`, and objects to nothing.

@@ -164,9 +164,9 @@ fn cases(me: u64) -> Vec<(Work, Vec<u8>, Vec<u8>)> {
         }
     }
     cases.extend(vec![all_reduce(Dtype::F32, Op::Sum, SLOT_BYTES as u64 / 4); SLOTS + 1]);
-    let all = (0..leaders).flat_map(|leader| (0..1001).map(move |i| value(leader, i)));
-    let work = Work::AllGather { bytes_per_leader: 1001 };
-    cases.push((work, mine(Dtype::U8, 1001), encode(Dtype::U8, all)));
+    let all = (0..leaders).flat_map(|leader| (0..6001).map(move |i| value(leader, i)));
+    let work = Work::AllGather { bytes_per_leader: 6001 };
+    cases.push((work, mine(Dtype::U8, 6001), encode(Dtype::U8, all)));
     cases
 }
 

@@ -47,6 +47,7 @@ enum sharp_reduce_op {
 };
 
 enum {
+    SHARP_AGGREGATION_STREAMING = 50,
     SHARP_AGGREGATION_NONE = 51,
     SHARP_DATA_BUFFER = 52,
     SHARP_MEM_TYPE_HOST = 53,
