@@ -10,9 +10,9 @@
 #[inline]
 pub(crate) unsafe fn copy(to: *mut u8, from: *const u8, bytes: usize) {
     #[cfg(target_arch = "x86_64")]
-    if bytes >= x86::SHORTEST_BYTES && *x86::PREFERS_VECTORS {
-        // SAFETY: the CPU has AVX2, and the caller vouches for the ranges.
-        return unsafe { super::streaming::copy(x86::copy_lines, to, from, bytes) };
+    if bytes >= x86::SHORTEST_BYTES {
+        // SAFETY: the caller's promise is passed on.
+        return unsafe { x86::copy(to, from, bytes) };
     }
     // SAFETY: the caller vouches for the ranges.
     unsafe { std::ptr::copy_nonoverlapping(from, to, bytes) }
@@ -25,7 +25,7 @@ mod x86 {
 
     pub(super) const SHORTEST_BYTES: usize = 2048;
 
-    pub(super) static PREFERS_VECTORS: LazyLock<bool> = LazyLock::new(|| {
+    static PREFERS_VECTORS: LazyLock<bool> = LazyLock::new(|| {
         // SAFETY: every x86-64 CPU has this leaf. Later compilers know that.
         #[allow(unused_unsafe)]
         let vendor = unsafe { __cpuid(0) }.ebx.to_le_bytes();
@@ -34,9 +34,23 @@ mod x86 {
 
     /// # Safety
     ///
+    /// As for [`super::copy`].
+    #[inline(never)]
+    pub(super) unsafe fn copy(to: *mut u8, from: *const u8, bytes: usize) {
+        // SAFETY: the loop runs only on a CPU with AVX2, and the caller vouches for the ranges.
+        unsafe {
+            match *PREFERS_VECTORS {
+                true => crate::kernel::streaming::copy(copy_lines, to, from, bytes),
+                false => std::ptr::copy_nonoverlapping(from, to, bytes),
+            }
+        }
+    }
+
+    /// # Safety
+    ///
     /// The CPU must have AVX2, the ranges must be valid, and `to` must be aligned to a line.
     #[target_feature(enable = "avx2")]
-    pub(super) unsafe fn copy_lines(to: *mut u8, from: *const u8, lines: usize) {
+    unsafe fn copy_lines(to: *mut u8, from: *const u8, lines: usize) {
         let (to, from) = (to.cast::<__m256i>(), from.cast::<__m256i>());
         for at in (0..lines).map(|line| 2 * line) {
             crate::kernel::streaming::prefetch_within(from.cast(), at / 2, lines);

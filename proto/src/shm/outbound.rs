@@ -7,7 +7,7 @@ use super::mailbox::{LEASE, RING, SHARE};
 use super::ring::{Answer, Content, Ring};
 use super::stores::Stores;
 use crate::error::During;
-use crate::limits::shm::{CELLS, LEND_BYTES, PULL_BYTES, SHARES, SLOT_BYTES};
+use crate::limits::shm::{CELLS, COPY_BYTES, LEND_BYTES, PULL_BYTES, SHARES, SLOT_BYTES};
 use crate::limits::{EAGER_BYTES, FIRST_COUNT, gpu, to_usize};
 use crate::link::{Loans, cut, reached};
 use crate::{Mover, Result, Sent, Transfer};
@@ -109,8 +109,11 @@ impl Outbound {
         if !self.introduce(&mut post)? {
             return Ok(None);
         }
-        let large = transfer.bytes > EAGER_BYTES;
-        let region = transfer.memory.region.as_deref().filter(|_| large);
+        let region = transfer.memory.region.as_deref().filter(|_| {
+            transfer.bytes > COPY_BYTES
+                || transfer.bytes > EAGER_BYTES
+                    && (transfer.memory.on_gpu || !self.stores.prefers_copy())
+        });
         let shared = region.and_then(|region| Some((region, region.file()?)));
         // Pinning ordinary pages makes a cross-process copy slower than two copies through slots,
         // so it is kept for registered memory. A receiver that computes on the bytes would only
@@ -183,6 +186,9 @@ impl Outbound {
         self.ring.publish(self.turn, transfer.tag, transfer.bytes, Content::Copied);
         self.turn = self.turn.wrapping_add(1);
         self.loans.push(transfer.bytes, None);
+        if !self.stores.streams(to_usize(transfer.bytes)) {
+            self.ring.prepare_slot(self.turn, transfer.bytes);
+        }
         true
     }
 

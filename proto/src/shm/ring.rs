@@ -10,6 +10,7 @@
 //!
 //! Every atomic access and fence of the link is in this file, where `tests/loom` checks it.
 
+use std::arch::asm;
 use std::os::fd::OwnedFd;
 
 use super::sync::{AtomicU32, Ordering, Plain, fence};
@@ -25,6 +26,9 @@ const FIRST_CELL: usize = 256;
 const STRIDE: usize = 64 + to_usize(SLOT_BYTES);
 const SEGMENT_BYTES: usize = FIRST_CELL + CELLS as usize * STRIDE;
 const KIND_SHIFT: u32 = 30;
+pub(super) const LINE_BYTES: usize = 64;
+/// Beyond this, the CPU's own prefetcher has caught up with a copy.
+const PREPARED_BYTES: usize = 512;
 
 /// What a cell carries.
 #[derive(Clone, Copy)]
@@ -148,6 +152,18 @@ impl Ring {
             }
         }
         cell.turn.store(turn, Ordering::Release);
+        // The receiver has had the next cell's line since the last lap. Taking it back now spares the
+        // next message one of its two trips between the cores.
+        prefetch_for_writing(self.cell_start(turn.wrapping_add(1)));
+    }
+
+    /// Takes back the first lines of a cell's slot, for a payload that is likely to be this long.
+    #[inline]
+    pub(super) fn prepare_slot(&self, turn: u32, bytes: u64) {
+        if bytes > BODY_BYTES {
+            let lines = (0..to_usize(bytes).min(PREPARED_BYTES)).step_by(LINE_BYTES);
+            lines.for_each(|at| prefetch_for_writing(self.payload(turn, bytes).wrapping_add(at)));
+        }
     }
 
     /// Reads the cell of this turn, if it has come, and checks that it belongs to the call.
@@ -255,6 +271,17 @@ impl Ring {
             3 => Some(Answer::Cannot),
             _ => Some(Answer::No),
         }
+    }
+}
+
+#[inline(always)]
+fn prefetch_for_writing(line: *const u8) {
+    // SAFETY: a prefetch changes nothing and never faults. CPUs that lack this one ignore it.
+    unsafe {
+        #[cfg(target_arch = "x86_64")]
+        asm!("prefetchw [{}]", in(reg) line, options(nostack, preserves_flags, readonly));
+        #[cfg(target_arch = "aarch64")]
+        asm!("prfm pstl1keep, [{}]", in(reg) line, options(nostack, preserves_flags, readonly));
     }
 }
 

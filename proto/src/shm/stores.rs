@@ -5,9 +5,11 @@
 //! about three times as fast. Threads move, and a virtual machine's topology says little, so a
 //! connection times a chunk each way now and then.
 
+use std::mem::MaybeUninit;
 use std::sync::atomic::{Ordering, fence};
 use std::time::Instant;
 
+use super::ring::LINE_BYTES;
 use crate::Mover;
 
 /// A smaller payload is always copied in the ordinary way.
@@ -48,11 +50,32 @@ impl Stores {
             self.until_trial -= 1;
             copy(self.is_streaming());
         } else {
+            // A source that must come from memory would hide the difference.
+            for offset in (0..bytes).step_by(LINE_BYTES) {
+                // SAFETY: the caller vouches for the source.
+                unsafe { source.add(offset).cast::<MaybeUninit<u8>>().read_volatile() };
+            }
+            fence(Ordering::SeqCst);
             let start = Instant::now();
             copy(self.cached.is_some());
             fence(Ordering::SeqCst);
             self.record(start.elapsed().as_secs_f32() * 1e9 / bytes as f32);
         }
+    }
+
+    /// Whether a chunk that could be lent should be copied. Between distant cores that is faster for a
+    /// short one, and between others it is done only for the trials.
+    #[inline]
+    pub(super) fn prefers_copy(&mut self) -> bool {
+        let is_lent = !self.is_streaming() && self.until_trial > 0;
+        self.until_trial -= u32::from(is_lent);
+        !is_lent
+    }
+
+    /// Whether a payload of this length is written past the cache.
+    #[inline]
+    pub(super) fn streams(&self, bytes: usize) -> bool {
+        bytes >= SMALLEST_BYTES && self.is_streaming()
     }
 
     fn is_streaming(&self) -> bool {
@@ -81,5 +104,14 @@ mod tests {
             stores.is_streaming()
         });
         assert_eq!(verdicts, [false, false, false, true, true, true, true, true, false]);
+    }
+
+    #[test]
+    fn near_cores_lend_until_the_next_trial_and_distant_ones_copy() {
+        let mut stores = Stores::default();
+        [1.0, 1.0].into_iter().for_each(|cost| stores.record(cost));
+        assert_eq!((0..).find(|_| stores.prefers_copy()), Some(LONG_GAP));
+        [3.0, 1.0, 3.0, 1.0].into_iter().for_each(|cost| stores.record(cost));
+        assert!((0..2 * LONG_GAP).all(|_| stores.prefers_copy()));
     }
 }
