@@ -15,7 +15,7 @@ use crate::engine::{Cpu, Progress};
 use crate::rank::{DRAIN_TIME, Rank};
 use crate::request::Request;
 use crate::schedule::Collective;
-use crate::{AbortHandle, Error, Result, report};
+use crate::{AbortHandle, Error, Result, kernel, report};
 
 /// Idle sweeps before the first yield: a few microseconds, which is longer than a peer that is
 /// running takes to answer.
@@ -72,10 +72,8 @@ impl Driver {
         let Rank { roster, seat, .. } = &rank;
         let host = &roster.cards[seat.rank as usize].host;
         let neighbours = roster.cards.iter().filter(|card| card.host == *host).count();
-        // SAFETY: `sysconf` has no preconditions.
-        let cores = unsafe { libc::sysconf(libc::_SC_NPROCESSORS_ONLN) };
         // With more ranks on this host than it has cores, spinning would keep one from running.
-        let crowded = usize::try_from(cores).is_ok_and(|cores| neighbours > cores);
+        let crowded = neighbours > kernel::host_cpus();
         Driver {
             waits: vec![[0; 2]; roster.cards.len()],
             rank: ManuallyDrop::new(rank),

@@ -88,6 +88,29 @@ fn count_copies(mut comm: Communicator) {
 }
 
 #[test]
+fn a_slice_that_many_neighbours_read_is_copied_once() {
+    Rig::Shm.job(4).run(|mut comm| {
+        let own = vec![u32::try_from(comm.rank()).unwrap(); SHARD_ELEMS];
+        let whole = Vec::from_iter((0..4).flat_map(|rank| std::iter::repeat_n(rank, SHARD_ELEMS)));
+        let mut gathered = vec![u32::MAX; whole.len()];
+        let seen = traffic(&mut comm, |comm| comm.all_gather(&own, &mut gathered).unwrap());
+        let (others, local) = (3 * SHARD_BYTES, 2 * SHARD_BYTES);
+        assert_eq!(seen, Traffic { sent: others, copied: others, local, ..Traffic::default() });
+        assert_same(&gathered, &whole, "all_gather");
+
+        // These fit one pass, so the second is a repeat. The third is planned anew, on the same range.
+        let len = SHARD_ELEMS / 16;
+        for (value, output) in [(1, 0), (2, 0), (3, 1)] {
+            gathered[..len].fill(value);
+            let (shard, rest) = gathered.split_at_mut(len);
+            let output = &mut rest[output..][..4 * len];
+            comm.all_gather(shard, output).unwrap();
+            assert_same(output, &vec![value; 4 * len], "all_gather of new values");
+        }
+    });
+}
+
+#[test]
 fn counters_find_a_straggler() {
     Rig::Shm.job(3).run(|mut comm| {
         comm.barrier().unwrap();

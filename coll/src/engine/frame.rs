@@ -27,14 +27,19 @@ pub(crate) struct Memories {
 }
 
 impl Memories {
+    #[inline]
+    pub(super) fn of(&self, place: Place) -> &Memory {
+        match place {
+            Place::Input => &self.input,
+            Place::Output => &self.output,
+            Place::Scratch => &self.scratch,
+        }
+    }
+
     /// The message of a task that sends from or receives into `operand`.
     #[inline]
     pub(super) fn transfer<'a>(&'a self, task: &'a Task, operand: Option<Operand>) -> Transfer<'a> {
-        let memory = match operand.map(|operand| operand.place) {
-            Some(Place::Input) => &self.input,
-            Some(Place::Output) => &self.output,
-            _ => &self.scratch,
-        };
+        let memory = self.of(operand.map_or(Place::Scratch, |operand| operand.place));
         let start = operand.map_or(std::ptr::dangling_mut(), |operand| operand.start);
         Transfer { tag: &task.tag, bytes: task.bytes(), start, memory, consumed: task.computes }
     }

@@ -9,6 +9,7 @@ mod executor;
 mod frame;
 mod gpu;
 mod short;
+mod stage;
 mod sweep;
 mod task;
 mod trace;
@@ -26,6 +27,7 @@ pub(crate) use gpu::{OnGpu, Refusal};
 use ringspan_proto::limits::to_usize;
 use ringspan_proto::memory::{Listed, Region};
 use ringspan_proto::{Channel, Mesh, Tag};
+use stage::Stage;
 use sweep::Sweep;
 use task::Kind;
 use window::Window;
@@ -72,6 +74,8 @@ pub(crate) struct Engine<E> {
     pub(crate) executor: E,
     pub(crate) stats: Stats,
     scratch: Listed,
+    /// Present on a node with enough ranks to use it.
+    stage: Option<Stage>,
     memories: Memories,
     pub(crate) gpu: OnGpu,
     call: Call,
@@ -103,9 +107,13 @@ impl<E: Executor> Engine<E> {
         executor: E,
         mesh: &Mesh,
     ) -> ringspan_proto::Result<Self> {
-        let scratch = Region::alloc(to_usize(SCRATCH_BYTES), mesh.shares_memory())?;
+        let node_ranks = topology.ranks_of(topology.locate(rank).0).len();
+        let bytes = SCRATCH_BYTES + Stage::bytes(node_ranks);
+        let scratch = Region::alloc(to_usize(bytes), mesh.shares_memory())?;
+        let stage = (bytes > SCRATCH_BYTES)
+            .then(|| Stage::new(scratch.start().wrapping_add(to_usize(SCRATCH_BYTES))));
         let mut memories = Memories::default();
-        mesh.resolve(&mut memories.scratch, scratch.start(), SCRATCH_BYTES);
+        mesh.resolve(&mut memories.scratch, scratch.start(), bytes);
         Ok(Engine {
             rank,
             topology,
@@ -113,6 +121,7 @@ impl<E: Executor> Engine<E> {
             executor,
             stats: Stats::default(),
             scratch,
+            stage,
             memories,
             gpu: OnGpu::default(),
             call: Call::none(),
@@ -125,7 +134,7 @@ impl<E: Executor> Engine<E> {
             resident: None,
             is_short: false,
             is_fresh: false,
-            streaming_bytes: kernel::cache_bytes() / 2,
+            streaming_bytes: kernel::cache_share(node_ranks),
         })
     }
 
@@ -161,6 +170,7 @@ impl<E: Executor> Engine<E> {
         (self.call, self.tags, self.resident, self.is_fresh) = (call, tags, None, true);
         (self.is_short, self.stats.calls) = (false, self.stats.calls + 1);
         self.steps.clear();
+        self.stage.iter_mut().for_each(Stage::forget);
         (self.admitted, self.next_pass) = (0, 0);
         if !self.call.is_on_gpu() {
             self.resolve(mesh);
@@ -214,10 +224,15 @@ impl<E: Executor> Engine<E> {
         let scratch = Span { start, bytes: SCRATCH_BYTES };
         let streaming = call.input.bytes + call.output.bytes >= self.streaming_bytes;
         let frame = Frame { call, tags: &self.tags, scratch, streaming };
+        let mut stage = self.stage.as_mut().filter(|_| !call.is_on_gpu());
         while !self.window.is_full() {
-            if let Some(&step) = self.steps.get(self.admitted) {
-                self.admitted += 1;
-                if let Some(task) = frame.bind(step, mesh)? {
+            if let steps @ [step, ..] = &self.steps[self.admitted..] {
+                let mut task = frame.bind(*step, mesh)?;
+                let both = stage.as_mut().zip(task.as_mut());
+                let fill = both.and_then(|(stage, task)| stage.divert(task, steps, &self.memories));
+                // After a copy to the stage, the step is bound again and finds that there.
+                self.admitted += usize::from(fill.is_none());
+                if let Some(task) = fill.or(task) {
                     self.window.admit(task);
                 }
             } else if self.next_pass < schedule.passes() {

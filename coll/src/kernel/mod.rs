@@ -20,7 +20,7 @@ mod table;
 #[cfg(test)]
 mod tests;
 
-pub(crate) use cache::cache_bytes;
+pub(crate) use cache::{cache_share, host_cpus};
 pub(crate) use copy::copy;
 
 use crate::element::{Dtype, Op};
@@ -118,7 +118,7 @@ impl Reduction {
 /// # Safety
 ///
 /// The two ranges, of any alignment, must be valid for `bytes` and disjoint.
-#[inline]
+#[inline(never)]
 pub(crate) unsafe fn copy_streaming(to: *mut u8, from: *const u8, bytes: usize) {
     // SAFETY: the caller vouches for the ranges, and the fence follows at once.
     unsafe { streaming::copy(Table::best().stream_lines, to, from, bytes) };

@@ -30,6 +30,11 @@ pub struct Memory {
 }
 
 impl Memory {
+    /// Whether it lies in no region, so that every link copies it.
+    pub fn is_plain(&self) -> bool {
+        self.region.is_none()
+    }
+
     /// Whether the NICs can use the buffer in place.
     pub fn is_pinned(&self) -> bool {
         self.keys.is_some()
