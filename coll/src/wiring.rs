@@ -8,8 +8,8 @@ use crate::schedule::{LinkCost, Topology};
 
 // The costs must be the same on every rank, so they are typical ones and not measured here.
 const SHM_COST: LinkCost = LinkCost {
-    latency_ns: 150.0,
-    message_ns: 50.0,
+    latency_ns: 400.0,
+    message_ns: 130.0,
     bytes_per_ns: 10.0,
     eager_bytes: u64::MAX,
     is_driven_by_cpu: true,

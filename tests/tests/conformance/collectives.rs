@@ -93,10 +93,12 @@ fn forced_algorithms(rig: Rig) {
     use Algorithm::*;
     for &algorithm in Algorithm::ALL {
         let jobs = match (algorithm, rig) {
-            (OneShot | TwoShot, Rig::Shm) | (Hierarchical, Rig::Namespaces) => rig.jobs(&[2, 5]),
+            (OneShot | TwoShot | RingDirect, Rig::Shm) | (Hierarchical, Rig::Namespaces) => {
+                rig.jobs(&[2, 5])
+            }
             (HierarchicalSliced, Rig::Namespaces) => vec![Job::placed(&[0, 1, 2, 1, 0, 2, 1])],
             // These serve only one node, or only several nodes with several ranks.
-            (OneShot | TwoShot | Hierarchical | HierarchicalSliced, _) => continue,
+            (OneShot | TwoShot | RingDirect | Hierarchical | HierarchicalSliced, _) => continue,
             // This needs a tree, and has a suite of its own.
             (Aggregation, _) => continue,
             // These take other steps unless the size is a power of two.

@@ -57,10 +57,11 @@ fn every_collective_is_right_under_many_seeds() {
 
 #[test]
 fn every_forced_algorithm_is_right_under_many_seeds() {
-    use Algorithm::{Hierarchical, HierarchicalSliced, OneShot, TwoShot};
+    use Algorithm::{Hierarchical, HierarchicalSliced, OneShot, RingDirect, TwoShot};
     // These need ranks that share a node.
-    let between_nodes =
-        |it: &&Algorithm| !matches!(it, OneShot | TwoShot | Hierarchical | HierarchicalSliced);
+    let between_nodes = |it: &&Algorithm| {
+        !matches!(it, OneShot | TwoShot | RingDirect | Hierarchical | HierarchicalSliced)
+    };
     for (&algorithm, first) in
         Algorithm::ALL.iter().filter(between_nodes).zip((1000..).step_by(100))
     {

@@ -20,6 +20,7 @@ mod one_shot;
 mod pairwise;
 mod recursive_doubling;
 mod ring;
+mod ring_direct;
 mod scatter_all_gather;
 mod two_shot;
 
@@ -84,6 +85,9 @@ algorithms! {
     one_shot::OneShot,
     /// An allreduce made of a one-shot reduce-scatter and a one-shot allgather.
     two_shot::TwoShot,
+    /// An allreduce made of the ring's reduce-scatter and a one-shot allgather. For large vectors on
+    /// one node.
+    ring_direct::RingDirect,
     /// Exchanges with one peer after another. For all-to-all, send and receive.
     pairwise::Pairwise,
     /// A barrier in a logarithmic number of rounds.

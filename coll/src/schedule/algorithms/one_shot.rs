@@ -23,10 +23,10 @@ use crate::schedule::topology::Topology;
 
 /// To connect every pair is worth it only for this many ranks.
 pub(in crate::schedule) const MAX_DIRECT_RANKS: u32 = 32;
-/// A gathered vector of this size does not stay in a typical cache.
-const CACHE_BYTES: f64 = (4 << 20) as f64;
-/// How much less time its bytes then take if none is forwarded, and so all can bypass the cache.
-const STREAMED: f64 = 0.8;
+/// From this size on, all peers read a block of an allgather from one copy.
+const SHARED_BYTES: f64 = 32768.0;
+/// The part of its time that it then takes. As nothing is forwarded, all can bypass the cache too.
+const SHARED: f64 = 0.6;
 
 pub(super) struct OneShot;
 
@@ -94,18 +94,20 @@ impl Method for OneShot {
 
     fn cost(&self, case: &Case) -> f64 {
         let (net, whole) = (Net::flat(case), case.whole());
-        let sharded =
-            |reduced| case.in_passes(net.size, |bytes| net.direct(bytes / net.ranks(), reduced));
         match case.collective {
             AllReduce => case.in_passes(1, |bytes| net.direct(bytes, true)),
             Broadcast => net.barrier().max(net.direct(whole, false)),
             Gather | Scatter => net.barrier().max(net.direct(whole / net.ranks(), false)),
-            AllGather | AllGatherV if whole >= CACHE_BYTES && net.size > 2 => {
-                STREAMED * sharded(false)
-            }
-            _ => sharded(case.collective.reduces()),
+            AllGather | AllGatherV => case.in_passes(net.size, |bytes| gather_cost(net, bytes)),
+            _ => case.in_passes(net.size, |bytes| net.direct(bytes / net.ranks(), true)),
         }
     }
+}
+
+/// The time of an allgather of a whole vector of `bytes`.
+pub(super) fn gather_cost(net: Net, bytes: f64) -> f64 {
+    let block = bytes / net.ranks();
+    net.direct(block, false) * if block >= SHARED_BYTES && net.size > 2 { SHARED } else { 1.0 }
 }
 
 /// Reduces `block(m)` of `source` on each member `m`, and leaves this member's in `into`.

@@ -92,7 +92,7 @@ impl Method for Ring {
 }
 
 /// Reduces each block of `source`, and leaves this member's own in `into`.
-fn reduce_scatter(p: &mut Program, cut: Cut, source: Loc, into: Loc, slots: Slots) {
+pub(super) fn reduce_scatter(p: &mut Program, cut: Cut, source: Loc, into: Loc, slots: Slots) {
     let group = p.group;
     let mut block = cut.block(group.behind(1));
     let mut from = source.plus(block.start);
@@ -147,7 +147,7 @@ fn reduce(p: &mut Program, elems: u64, source: Loc, into: Loc, slot: Loc) {
 }
 
 /// A reduce-scatter or allgather round the ring.
-fn phase_cost(net: Net, bytes: f64, reduced: bool) -> f64 {
+pub(super) fn phase_cost(net: Net, bytes: f64, reduced: bool) -> f64 {
     let block = net.on_wire(bytes, reduced) / net.ranks();
     (net.ranks() - 1.0) * net.streamed(block, reduced).max(net.hop(block, reduced))
 }

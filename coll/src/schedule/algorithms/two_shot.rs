@@ -50,7 +50,7 @@ impl Method for TwoShot {
     fn cost(&self, case: &Case) -> f64 {
         let net = Net::flat(case);
         case.in_passes(net.size, |bytes| {
-            net.direct(bytes / net.ranks(), true) + net.direct(bytes / net.ranks(), false)
+            net.direct(bytes / net.ranks(), true) + one_shot::gather_cost(net, bytes)
         })
     }
 }

@@ -84,14 +84,14 @@ fn prove(collective: Collective) {
         .flat_map(|size| algorithms(collective).into_iter().map(move |it| (size, it)))
     {
         // Small groups have the most special cases, and large ones are dear. The table never offers
-        // those one-shot or two-shot, and the uneven forms share the phases of the even ones.
-        let is_optional = matches!(algorithm, OneShot | TwoShot)
+        // those the direct algorithms, and the uneven forms share the phases of the even ones.
+        let is_optional = matches!(algorithm, OneShot | TwoShot | RingDirect)
             || matches!(collective, AllGatherV | ReduceScatterV);
         let (rounds, pass_counts): (_, &[u64]) = match algorithm {
             _ if size <= 9 => (40, &[0, 1, 2, 3, 7]),
             _ if size <= MAX_DIRECT_RANKS => (3, &[0, 1, 2]),
             _ if is_optional && size % 13 != 0 => continue,
-            Ring | OneShot | TwoShot | Pairwise => (1, &[2]),
+            Ring | OneShot | TwoShot | RingDirect | Pairwise => (1, &[2]),
             _ => (3, &[0, 1, 2]),
         };
         for (round, &passes) in (0..rounds).zip(pass_counts.iter().cycle()) {
