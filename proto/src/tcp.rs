@@ -18,6 +18,7 @@ use crate::{Arrival, Error, Lane, Result, Sent, Stream, Tag, Transfer};
 const HEADER_BYTES: usize = size_of::<Header>();
 /// The most that one system call moves, so that sending and receiving take turns.
 const CHUNK_BYTES: u64 = 256 << 10;
+const INBOX_BYTES: usize = HEADER_BYTES + to_usize(CHUNK_BYTES);
 const _: () = assert!(CHUNK_BYTES <= crate::limits::gpu::HOST_CHUNK_BYTES);
 
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -41,6 +42,7 @@ pub(crate) struct Connection {
     /// The incoming message's header has been checked.
     in_message: bool,
     /// `inbox[head..tail]` is what has been read of the incoming message and not yet released.
+    /// It is as long as the longest read asked for, so its memory does not depend on what arrives.
     inbox: Vec<u8>,
     head: usize,
     tail: usize,
@@ -63,7 +65,7 @@ impl TcpLink {
         let connection = &mut self.connections[index];
         if connection.stream.is_none() {
             connection.stream = Some(stream);
-            connection.inbox = vec![0; HEADER_BYTES + to_usize(CHUNK_BYTES)];
+            connection.inbox = Vec::with_capacity(INBOX_BYTES);
         }
     }
 
@@ -91,6 +93,7 @@ impl TcpLink {
         for (_, index) in self.by_peer.iter().filter(|((peer, _), _)| !is_gone(*peer)) {
             let Connection { stream, inbox, .. } = &mut self.connections[*index];
             let Some(stream) = stream else { continue };
+            inbox.resize(INBOX_BYTES, 0);
             let ended = match stream.read(inbox) {
                 Ok(bytes) => bytes == 0,
                 Err(error) => error.kind() != ErrorKind::WouldBlock,
@@ -212,6 +215,9 @@ impl Connection {
 
     /// Reads into `inbox`, up to index `end`.
     fn fill(&mut self, end: usize) -> Result<()> {
+        if self.stream.is_some() && self.inbox.len() < end {
+            self.inbox.resize(end, 0);
+        }
         if let Some(room) = self.inbox.get_mut(self.tail..end) {
             let (to, bytes) = (room.as_mut_ptr(), room.len());
             // SAFETY: the range is part of `inbox`.
