@@ -15,6 +15,7 @@ use crate::engine::{Cpu, Progress};
 use crate::rank::{DRAIN_TIME, Rank};
 use crate::request::Request;
 use crate::schedule::Collective;
+use crate::waits::Waits;
 use crate::{AbortHandle, Error, Result, kernel, report};
 
 /// Idle sweeps before the first yield: a few microseconds, which is longer than a peer that is
@@ -42,18 +43,11 @@ pub(crate) struct Driver {
     pub(crate) abort: AbortHandle,
     /// The longest sleep between two calls of the hook, whose own work rings no bell of ours.
     pub(crate) idle_hook: Option<(Duration, Box<dyn FnMut() + Send>)>,
-    /// For each rank, the nanoseconds spent waiting for it, and the time up to which they are counted.
-    pub(crate) waits: Vec<[u64; 2]>,
+    pub(crate) waits: Waits,
     origin: Instant,
     spins: u32,
     generation: Generation,
     is_retired: bool,
-}
-
-/// When a call last began to wait, and how much of that is in `waits`.
-struct Idle {
-    since: Duration,
-    counted: Duration,
 }
 
 /// Takes a call's buffers back if a panic, as in a log subscriber, unwinds through it.
@@ -75,7 +69,7 @@ impl Driver {
         // With more ranks on this host than it has cores, spinning would keep one from running.
         let crowded = neighbours > kernel::host_cpus();
         Driver {
-            waits: vec![[0; 2]; roster.cards.len()],
+            waits: Waits::new(roster.cards.len()),
             rank: ManuallyDrop::new(rank),
             abort: AbortHandle::new(service.as_ref().map(Service::doorbell)),
             service,
@@ -137,7 +131,7 @@ impl Driver {
 
     #[inline]
     fn complete(&mut self) -> Result<()> {
-        let (mut idle_sweeps, mut idle_since, mut sleep_until) = (0, None::<Idle>, None);
+        let (mut idle_sweeps, mut idle_since, mut sleep_until) = (0, None, None);
         loop {
             match self.rank.advance() {
                 Progress::Done => return Ok(()),
@@ -149,9 +143,12 @@ impl Driver {
                 }
                 Progress::Idle => {
                     let now = self.origin.elapsed();
-                    let idle = idle_since.get_or_insert(Idle { since: now, counted: now });
-                    sleep_until = self.wait(now, idle.since, sleep_until)?;
-                    self.count_wait(&mut idle.counted);
+                    let since = *idle_since.get_or_insert_with(|| {
+                        self.waits.begin(now);
+                        now
+                    });
+                    sleep_until = self.wait(now, since, sleep_until)?;
+                    self.count_wait();
                     continue;
                 }
             }
@@ -194,17 +191,10 @@ impl Driver {
         Ok(Some(until))
     }
 
-    /// Charges the time since `counted` to each peer that the call cannot go on without.
+    /// Charges the wait to each peer that the call cannot go on without.
     #[inline(never)]
-    fn count_wait(&mut self, counted: &mut Duration) {
-        let now = self.origin.elapsed();
-        let [from, to] = [std::mem::replace(counted, now), now]
-            .map(|time| u64::try_from(time.as_nanos()).unwrap_or(u64::MAX));
-        for (peer, _) in self.rank.engine.awaited() {
-            if let Some([total, until]) = self.waits.get_mut(peer as usize) {
-                *total += to - from.max(std::mem::replace(until, to));
-            }
-        }
+    fn count_wait(&mut self) {
+        self.waits.charge(self.origin.elapsed(), self.rank.engine.awaited().map(|(peer, _)| peer));
     }
 
     fn poll_uplinks(&mut self) {

@@ -60,6 +60,7 @@ mod setup;
 #[cfg(feature = "sim")]
 #[allow(unsafe_code)]
 pub mod sim;
+mod waits;
 mod watch;
 mod wiring;
 

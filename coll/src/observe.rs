@@ -75,6 +75,6 @@ impl Communicator {
     /// A wait for several peers counts for each. A rank also waits for peers that are themselves
     /// waiting, so the straggler is the one that others wait for and that waits least itself.
     pub fn waits(&self) -> Vec<Duration> {
-        self.driver.waits.iter().map(|[nanos, _]| Duration::from_nanos(*nanos)).collect()
+        self.driver.waits.totals()
     }
 }
