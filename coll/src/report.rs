@@ -33,7 +33,9 @@ fn explain_in(call: CallId, cause: Cause, roster: Option<&Roster>) -> Error {
             count: count as usize,
         },
         Cause::Disagreement(mut sides) => {
-            sides.sort_by_key(|(rank, _)| std::cmp::Reverse(*rank));
+            if sides[0].0 < sides[1].0 {
+                sides.reverse();
+            }
             let (what, describe) = difference(&sides[0].1.digest, &sides[1].1.digest);
             let call = call_id(sides[0].1);
             let sides = sides.map(|(rank, tag)| (member(rank), describe(&tag.digest)));

@@ -7,10 +7,12 @@
 use std::ffi::{CStr, c_char, c_int, c_void};
 use std::path::Path;
 use std::ptr::null_mut;
-use std::sync::{OnceLock, mpsc};
+use std::sync::OnceLock;
 use std::time::Duration;
 
 use libloading::os::unix::{Library, RTLD_GLOBAL, RTLD_LAZY};
+
+use parking_lot::{Condvar, Mutex};
 
 use super::ancestors;
 
@@ -57,11 +59,19 @@ extern "C" fn finalize_at_exit() {
 /// Asks once for each process. The library's calls have no deadline, so they get a thread.
 pub(super) fn host_of_rank_0(timeout: Duration) -> Result<String, String> {
     static HOST: OnceLock<Result<String, String>> = OnceLock::new();
+    static ANSWER: Mutex<Option<Result<String, String>>> = Mutex::new(None);
+    static ANSWERED: Condvar = Condvar::new();
     let first_time = || {
-        let (sender, outcome) = mpsc::channel();
         let thread = std::thread::Builder::new().name("ringspan-pmix".into());
-        thread.spawn(move || sender.send(ask())).map_err(|error| error.to_string())?;
-        outcome.recv_timeout(timeout).map_err(|_| format!("PMIx is silent for {timeout:?}"))?
+        let answer = || {
+            let answer = ask();
+            *ANSWER.lock() = Some(answer);
+            ANSWERED.notify_one();
+        };
+        thread.spawn(answer).map_err(|error| error.to_string())?;
+        let mut answer = ANSWER.lock();
+        ANSWERED.wait_while_for(&mut answer, |answer| answer.is_none(), timeout);
+        answer.take().unwrap_or_else(|| Err(format!("PMIx is silent for {timeout:?}")))
     };
     HOST.get_or_init(first_time).clone()
 }

@@ -103,10 +103,11 @@ impl Address {
     pub fn listen(&self) -> Result<TcpListener> {
         let action = format_args!("listen at {self} as rank 0");
         let mut outcome = Err(io::ErrorKind::NotFound.into());
-        let (mut found, own) =
-            (self.resolve().during(action)?, own_addresses().unwrap_or_default());
-        found.sort_by_key(|addr| own.iter().any(|(name, ip)| *ip == addr.ip() && is_bridge(name)));
-        for mut addr in found {
+        let (found, own) = (self.resolve().during(action)?, own_addresses().unwrap_or_default());
+        let (bridged, direct): (Vec<_>, Vec<_>) = found
+            .into_iter()
+            .partition(|addr| own.iter().any(|(name, ip)| *ip == addr.ip() && is_bridge(name)));
+        for mut addr in direct.into_iter().chain(bridged) {
             addr.set_ip(self.widen(addr.ip()));
             outcome = listen(addr);
             if outcome.as_ref().err().is_none_or(|error| error.kind() == io::ErrorKind::AddrInUse) {
@@ -156,7 +157,9 @@ impl Interfaces {
             (ip.is_loopback(), *ip != like, is_bridge(name), ip.is_ipv4() != like.is_ipv4())
         };
         admitted.min_by_key(rank).map(|(_, ip)| *ip).ok_or_else(|| {
-            let names: std::collections::BTreeSet<_> = own.iter().map(|(name, _)| name).collect();
+            let mut names = Vec::from_iter(own.iter().map(|(name, _)| name.clone()));
+            names.sort();
+            names.dedup();
             Error::Unavailable(format!(
                 "RINGSPAN_IFNAME is `{}`, but the interfaces that are up are {names:?}",
                 self.names

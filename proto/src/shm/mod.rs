@@ -41,7 +41,7 @@ pub(crate) struct ShmLink {
     roster: Arc<Roster>,
     rank: u32,
     connections: Vec<Connection>,
-    by_peer: BTreeMap<(u32, u16), usize>,
+    by_peer: BTreeMap<(u32, Lane), usize>,
     /// Connections whose rings have moved since the last `flush`.
     moved: Vec<usize>,
     /// A letter found its mailbox full. Nothing will announce that there is room.
@@ -55,7 +55,7 @@ pub(crate) struct ShmLink {
 
 struct Connection {
     mailbox: u64,
-    lane: u16,
+    lane: Lane,
     outbound: Option<Outbound>,
     inbound: Option<Inbound>,
     moved: bool,
@@ -81,15 +81,11 @@ impl ShmLink {
     }
 
     pub(crate) fn open(&mut self, peer: u32, lane: Lane) -> Result<usize> {
-        self.find(peer, lane as u16)
-    }
-
-    fn find(&mut self, peer: u32, lane: u16) -> Result<usize> {
         let place = |rank: u32| self.roster.cards.get(rank as usize).and_then(|card| card.node);
         let own_node = place(self.rank).map(|(node, _)| node);
-        let is_known = peer != self.rank && lane <= Lane::Pair as u16;
-        let Some((_, mailbox)) = place(peer).filter(|it| is_known && Some(it.0) == own_node) else {
-            return Err(violation("a letter from no neighbour, or for an unknown lane"));
+        let is_neighbour = |(node, _): &(_, u64)| peer != self.rank && Some(*node) == own_node;
+        let Some((_, mailbox)) = place(peer).filter(is_neighbour) else {
+            return Err(violation("a letter from no neighbour"));
         };
         Ok(*self.by_peer.entry((peer, lane)).or_insert_with(|| {
             let (outbound, inbound, moved, starved) = Default::default();
@@ -109,7 +105,8 @@ impl ShmLink {
             None => outbound.insert(Outbound::new()?),
         };
         let post = move |kind, arguments, file: BorrowedFd<'_>| {
-            let letter = Letter { job: roster.job, from: *rank, lane: *lane, kind, arguments };
+            let letter =
+                Letter { job: roster.job, from: *rank, lane: *lane as u16, kind, arguments };
             let posted = own.post(*mailbox, &letter, file)?;
             *congested |= !posted;
             Ok(posted)
@@ -292,7 +289,9 @@ impl ShmLink {
     fn collect(&mut self) -> Result<()> {
         while let Some(Delivery { letter, file, pid }) = self.mailbox.collect(&self.roster.job)? {
             let file = file.ok_or(nix::Error::EMFILE).during("accept a neighbour's memory")?;
-            let index = self.find(letter.from, letter.lane)?;
+            let lane = [Lane::Collective, Lane::Pair].get(usize::from(letter.lane));
+            let lane = lane.ok_or_else(|| violation("a letter for an unknown lane"))?;
+            let index = self.open(letter.from, *lane)?;
             let connection = &mut self.connections[index];
             let [first, second] = letter.arguments;
             match (letter.kind, &mut connection.inbound) {

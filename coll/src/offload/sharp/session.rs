@@ -55,8 +55,9 @@ pub(crate) struct Session {
     events: Receiver<Start>,
     /// Taken by the drop, which releases a callback that waits for an answer.
     answers: Option<Sender<Vec<u8>>>,
-    /// Disconnects when the thread ends.
-    alive: Receiver<()>,
+    /// Disconnects when the thread ends. It carries nothing, and has the type of another channel
+    /// because each type costs a program 20 KiB.
+    alive: Receiver<Vec<u8>>,
 }
 
 impl Session {
