@@ -9,6 +9,9 @@ mod api {}
 #[doc = include_str!("../../docs/failures.md")]
 mod failures {}
 
+#[doc = include_str!("../../docs/gpu.md")]
+mod gpu {}
+
 #[doc = include_str!("../../docs/launching.md")]
 mod launching {}
 
