@@ -121,6 +121,9 @@ impl Device {
 
     /// Makes synchronous copies to an allocation end before they return, as a NIC needs. It waits
     /// for those that have returned already.
+    ///
+    /// After a timeout the memory may be freed first. The late call then fails, or at worst slows
+    /// copies to the next allocation at that address.
     pub(crate) fn set_sync_memops(&self, base: u64) -> Result<()> {
         self.blocking("preparing memory for a NIC", move |device| {
             let (on, name) = (1 as c_uint, CU_POINTER_ATTRIBUTE_SYNC_MEMOPS);

@@ -1,5 +1,6 @@
 //! Missing drivers, stuck devices and faults.
 
+use std::mem::ManuallyDrop;
 use std::process::Command;
 use std::time::{Duration, Instant};
 use std::{env, ptr, thread};
@@ -49,6 +50,8 @@ fn nothing_waits_for_a_stuck_device_past_the_deadline() {
     let device = Device::open(0, Duration::from_secs(1)).unwrap();
     let (mut queue, memory) = (device.queue().unwrap(), device.alloc(64).unwrap());
     let pinned = device.alloc_pinned(64).unwrap();
+    // It is never freed, since nothing says when the export that times out has finished with it.
+    let exported = ManuallyDrop::new(device.alloc(64).unwrap());
     set(c"paused", 1);
     // SAFETY: the default stream is always live.
     let mut submit = || unsafe { queue.after(ptr::null_mut()) };
@@ -56,7 +59,7 @@ fn nothing_waits_for_a_stuck_device_past_the_deadline() {
     // A full queue waits for its oldest ticket.
     assert!(matches!(submit(), Err(Error::Timeout { .. })));
     assert!(!queue.poll(tickets[0]).unwrap());
-    let export = device.export(memory.address(), 64, ALL_ROUTES);
+    let export = device.export(exported.address(), 64, ALL_ROUTES);
     assert!(matches!(export, Err(Error::Timeout { .. })), "{export:?}");
     let allocations = get(c"allocations");
     drop((memory, pinned, queue));
