@@ -251,3 +251,80 @@ fn outcome(returned: isize) -> Result<Option<usize>> {
         result => result.map(Some).during("use the TCP connection"),
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::io::Write;
+    use std::os::fd::OwnedFd;
+    use std::os::unix::net::UnixStream;
+
+    use super::*;
+    use crate::memory::Memory;
+
+    /// A link and the other end of its socket. That is a local one, which delivers at once.
+    fn ends() -> (TcpLink, UnixStream) {
+        let (ours, theirs) = UnixStream::pair().unwrap();
+        ours.set_nonblocking(true).unwrap();
+        let (mut link, ours) = (TcpLink::default(), OwnedFd::from(ours));
+        link.adopt(1, Lane::Pair, Stream::adopt(mio::net::TcpStream::from_std(ours.into())));
+        (link, theirs)
+    }
+
+    fn with_transfer<T>(data: &mut [u8], act: impl FnOnce(&Transfer<'_>) -> T) -> T {
+        let (tag, memory, bytes) = (&Tag::default(), &Memory::default(), data.len() as u64);
+        act(&Transfer { tag, bytes, start: data.as_mut_ptr(), memory, consumed: true })
+    }
+
+    fn header(bytes: u64) -> [u8; HEADER_BYTES] {
+        bytemuck::cast(Header { tag: Tag::default(), bytes })
+    }
+
+    #[test]
+    fn a_message_may_come_in_pieces_of_any_length() {
+        let message = Vec::from_iter(0..=u8::MAX);
+        for piece in [1, 31, 33, 100] {
+            let ((mut link, mut peer), mut seen) = (ends(), Vec::new());
+            let connection = link.connection(0);
+            for bytes in [&header(256)[..], &message].concat().chunks(piece) {
+                peer.write_all(bytes).unwrap();
+                // SAFETY: a consumed transfer is not written.
+                let arrival = with_transfer(&mut [0; 256], |it| unsafe {
+                    connection.recv(it, seen.len() as u64, it.bytes).unwrap()
+                });
+                let Some(Arrival { bytes, data }) = arrival else { continue };
+                // SAFETY: the link holds the chunk until it is released.
+                seen.extend_from_slice(unsafe {
+                    std::slice::from_raw_parts(data.unwrap(), to_usize(bytes))
+                });
+                connection.release();
+            }
+            assert_eq!(seen, message, "pieces of {piece}");
+        }
+    }
+
+    #[test]
+    fn a_message_of_another_length_is_refused() {
+        for bytes in [7, 9] {
+            let (mut link, mut peer) = ends();
+            peer.write_all(&header(bytes)).unwrap();
+            // SAFETY: a consumed transfer is not written.
+            let got = with_transfer(&mut [0; 8], |it| unsafe { link.connection(0).recv(it, 0, 8) });
+            assert!(got.unwrap_err().to_string().contains("the wrong length"));
+        }
+    }
+
+    #[test]
+    fn a_sender_whose_socket_is_full_sleeps_until_there_is_room() {
+        let (mut link, _peer) = ends();
+        with_transfer(&mut vec![0; 64 << 20], |it| {
+            let mut offset = 0;
+            // SAFETY: the whole message is readable.
+            while let Some(sent) = unsafe { link.connection(0).send(it, offset, it.bytes) }.unwrap()
+            {
+                offset += sent.bytes;
+                assert!(offset < it.bytes, "the socket took everything");
+            }
+        });
+        assert_eq!(Vec::from_iter(link.interests().map(|it| it.events())), [PollFlags::POLLOUT]);
+    }
+}

@@ -111,6 +111,18 @@ fn a_slice_that_many_neighbours_read_is_copied_once() {
 }
 
 #[test]
+fn a_repeated_call_copies_no_more_than_the_first() {
+    Rig::SimulatedInfiniBand.job(2).run(|mut comm| {
+        let mut whole = comm.alloc::<u8>(2 << 16).unwrap();
+        for nth in 0..3 {
+            let seen = traffic(&mut comm, |comm| comm.all_gather_in_place(&mut whole).unwrap());
+            let expected = Traffic { sent: 1 << 16, placed: 1 << 16, ..Traffic::default() };
+            assert_eq!(seen, expected, "call {nth}");
+        }
+    });
+}
+
+#[test]
 fn counters_find_a_straggler() {
     Rig::Shm.job(3).run(|mut comm| {
         comm.barrier().unwrap();

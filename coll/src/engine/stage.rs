@@ -83,3 +83,60 @@ fn readers(steps: &[Step]) -> usize {
     };
     steps.iter().filter(|step| source(step) == source(&steps[0])).count()
 }
+
+#[cfg(test)]
+mod tests {
+    use std::sync::Arc;
+
+    use ringspan_proto::{Card, Lane, Links, Mailbox, Mesh, Roster};
+
+    use super::*;
+    use crate::schedule::Loc;
+
+    const START: u64 = 1 << 20;
+    const BYTES: u64 = 2 * SHORTEST_BYTES;
+
+    /// The stage looks only at addresses, so these need no memory.
+    fn output(start: u64) -> Option<Operand> {
+        let start = std::ptr::without_provenance_mut(to_usize(start));
+        Some(Operand { place: Place::Output, start, shift: 0 })
+    }
+
+    /// Shows the stage the first of several sends of a range, and says whether it copies that.
+    fn copies(stage: &mut Stage, elems: u64) -> bool {
+        let mailbox = Mailbox::open().unwrap();
+        let cards = vec![Card::new(Some(mailbox.identity()), Ok(1)); 2];
+        let links = Links { mailbox: Some(mailbox), nics: Vec::new(), pairs_per_nic: 1 };
+        let mut mesh = Mesh::new(0, Arc::new(Roster { job: [0; 16], cards }), links).unwrap();
+        let kind = Kind::Send(mesh.channel(1, Lane::Collective).unwrap());
+        let mut send = Task { kind, elems, from: output(START), ..Task::IDLE };
+        let from = Loc { place: Place::Output, offset: 0 };
+        let steps = [Step::Send { peer: 1, elems, from, reduced: false }; READERS];
+        let fill = stage.divert(&mut send, &steps, &Memories::default());
+        assert_eq!(send.from.unwrap().place, Place::Scratch);
+        fill.is_some()
+    }
+
+    #[test]
+    fn a_range_is_copied_again_if_any_byte_of_it_was_written() {
+        let end = START + BYTES;
+        for (start, overlaps) in
+            [(START - 8, false), (START - 7, true), (end - 1, true), (end, false)]
+        {
+            let stage = &mut Stage::new(std::ptr::null_mut());
+            assert!(copies(stage, BYTES));
+            let mut write = Task { elems: 8, into: output(start), ..Task::IDLE };
+            assert!(stage.divert(&mut write, &[], &Memories::default()).is_none());
+            assert_eq!(copies(stage, BYTES), overlaps, "8 bytes at {start}");
+        }
+    }
+
+    #[test]
+    fn a_copy_does_not_stand_for_a_longer_range() {
+        let stage = &mut Stage::new(std::ptr::null_mut());
+        assert_eq!(
+            [BYTES, BYTES, BYTES + 1].map(|elems| copies(stage, elems)),
+            [true, false, true]
+        );
+    }
+}

@@ -129,3 +129,24 @@ impl Task {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// A task of 100 bytes that has only the `nth` of `from`, `with` and `into`.
+    fn touching(nth: usize) -> Task {
+        let operand = Operand { place: Place::Scratch, start: std::ptr::dangling_mut(), shift: 0 };
+        let [from, with, into] = [0, 1, 2].map(|at| (at == nth).then_some(operand));
+        Task { elems: 100, from, with, into, ..Task::IDLE }
+    }
+
+    #[test]
+    fn a_task_stays_behind_an_earlier_one_unless_both_only_read() {
+        for (ours, theirs) in (0..3).flat_map(|ours| (0..3).map(move |theirs| (ours, theirs))) {
+            let (task, earlier) = (touching(ours), Task { done: 40, ..touching(theirs) });
+            let clear = if task.into.or(earlier.into).is_some() { 40 } else { 100 };
+            assert_eq!(task.clearance(&earlier), clear, "operands {ours} and {theirs}");
+        }
+    }
+}

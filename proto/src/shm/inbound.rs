@@ -166,3 +166,23 @@ fn cannot_pull(error: std::io::Error) -> Error {
     };
     Error::Link(format!("cannot read the peer's memory: {error}{fix}"))
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_lease_must_end_inside_its_region() {
+        let (ring, file) = Ring::create(FIRST_COUNT).unwrap();
+        let pid = nix::unistd::getpid().as_raw();
+        let mut inbound = Inbound::new(file, pid, ring.start().addr() as u64).unwrap();
+        let mapping = Mapping::shared(1 << 16).unwrap().0;
+        let end = mapping.len() as u64;
+        inbound.add_share(1, 0, Share::Host(mapping)).unwrap();
+        let locate = |offset| inbound.locate(64, Content::Shared { region: 1, offset });
+        assert!(locate(end - 64).unwrap().is_some());
+        for offset in [end - 63, end, u64::MAX] {
+            assert!(locate(offset).is_err(), "64 bytes at {offset}");
+        }
+    }
+}

@@ -4,6 +4,7 @@ mod collectives;
 mod groups;
 mod memory;
 mod numerics;
+mod repeats;
 mod reproducible;
 
 /// More than the scratch and every pool of slots hold, or just a few chunks in an emulator.

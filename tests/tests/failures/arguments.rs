@@ -23,6 +23,7 @@ const MISTAKES: &[(Mistake, &[&str])] = &[
     (|it| it.all_gather_v(&[0u8; 7], &mut [0u8; 12], &[4; 3]), &["7", "4"]),
     (|it| it.broadcast(&mut [0u8], 3), &["root is 3", "0 to 2"]),
     (|it| it.reduce(&[0u8], &mut [0u8], Op::Sum, 1 << 32), &["4294967296"]),
+    (|it| it.reduce(&[0u8; 17], &mut [0u8; 19], Op::Sum, it.rank()), &["reduce", "17", "19"]),
     (|it| it.gather(&[0u8], &mut [0u8; 3], 77), &["77"]),
     (|it| it.scatter(&[0u8; 3], &mut [0u8], 77), &["77"]),
     (|it| it.all_to_all(&[0u8; 17], &mut [0u8; 17]), &["17", "3"]),
@@ -31,6 +32,7 @@ const MISTAKES: &[(Mistake, &[&str])] = &[
     (|it| it.send(&[0u8], 77), &["77"]),
     (|it| it.recv(&mut [0u8], 77), &["77"]),
     (|it| it.send(&[0u8], it.rank()), &["own peer"]),
+    (|it| it.send_recv(&[0u8; 2], it.rank(), &mut [0u8; 3], it.rank()), &["itself 2", "3"]),
     (|it| it.alloc::<u64>(usize::MAX).map(drop), &["18446744073709551615"]),
 ];
 

@@ -44,3 +44,18 @@ fn a_receiver_sees_a_disagreement(rig: Rig) {
         }
     });
 }
+
+/// Types that are not numbers have no name in a digest, so only their sizes can tell them apart.
+#[test]
+fn records_of_different_sizes_disagree() {
+    Rig::SimulatedInfiniBand.job(2).run(|mut comm| {
+        let outcome = match comm.rank() {
+            0 => comm.broadcast(&mut [[0u8; 3]; 2], 0),
+            _ => comm.broadcast(&mut [[0u8; 5]; 2], 0),
+        };
+        let Err(error @ Error::Disagreement { what: "length", .. }) = &outcome else {
+            panic!("{outcome:?}");
+        };
+        assert_mentions(error, &["6 bytes", "10 bytes"]);
+    });
+}

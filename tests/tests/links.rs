@@ -1,0 +1,265 @@
+//! Two ends of a link, stepped by hand through orders of events that a job meets only by chance.
+
+use std::os::fd::AsFd;
+use std::os::unix::net::UnixStream;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use ringspan::sim::{DeviceOptions, Drive, Fabric, FabricOptions};
+use ringspan_proto::control::Command;
+use ringspan_proto::memory::{Listed, Memory, Region};
+use ringspan_proto::{
+    Arrival, Card, Channel, Error, Lane, Links, Mailbox, Mesh, Mover, Nic, Result, Roster, Sent,
+    Tag, Transfer,
+};
+use ringspan_verbs::PortOptions;
+
+/// Long enough to be lent, read across processes or granted, and short enough for one chunk.
+const LONG: usize = 128 << 10;
+
+struct Copier;
+
+impl Mover for Copier {
+    unsafe fn copy(&mut self, to: *mut u8, from: *const u8, bytes: usize, _: bool) {
+        // SAFETY: the caller's promise is passed on.
+        unsafe { to.copy_from_nonoverlapping(from, bytes) }
+    }
+}
+
+/// One end's memory for a message. It is never freed, so no transfer outlives it.
+struct Message {
+    tag: Tag,
+    start: *mut u8,
+    bytes: usize,
+    region: Option<&'static Listed>,
+}
+
+impl Message {
+    fn plain(bytes: usize, value: u8) -> Message {
+        let start = vec![value; bytes].leak().as_mut_ptr();
+        Message { tag: Tag::default(), start, bytes, region: None }
+    }
+
+    fn registered(value: u8) -> Message {
+        let plain = Message::plain(LONG, value);
+        // SAFETY: the memory is never freed.
+        let region = unsafe { Region::borrow(plain.start, LONG) };
+        Message { region: Some(Box::leak(region.into())), ..plain }
+    }
+
+    fn shared(value: u8) -> Message {
+        let region: &Listed = Box::leak(Region::alloc(LONG, true).unwrap().into());
+        // SAFETY: the region is this long, and new.
+        unsafe { region.start().write_bytes(value, LONG) };
+        Message { tag: Tag::default(), start: region.start(), bytes: LONG, region: Some(region) }
+    }
+
+    fn is_all(&self, value: u8) -> bool {
+        // SAFETY: links write only while the test steps them.
+        unsafe { std::slice::from_raw_parts(self.start, self.bytes) }.iter().all(|it| *it == value)
+    }
+}
+
+struct End {
+    mesh: Mesh,
+    channel: Channel,
+}
+
+impl End {
+    fn pair(nodes: [Option<(u64, u64)>; 2], links: [Links; 2]) -> [End; 2] {
+        let cards = nodes.map(|node| Card::new(node, Ok(1))).into();
+        let (roster, mut ranks) = (Arc::new(Roster { job: [7; 16], cards }), 0..);
+        links.map(|links| {
+            let rank = ranks.next().unwrap();
+            let mut mesh = Mesh::new(rank, Arc::clone(&roster), links).unwrap();
+            End { channel: mesh.channel(1 - rank, Lane::Collective).unwrap(), mesh }
+        })
+    }
+
+    fn with<T>(&mut self, message: &Message, act: impl FnOnce(&mut Mesh, &Transfer) -> T) -> T {
+        let (Message { tag, start, .. }, bytes) = (message, message.bytes as u64);
+        let mut memory = Memory::default();
+        if message.region.is_some() {
+            self.mesh.resolve(&mut memory, *start, bytes);
+        }
+        let transfer = Transfer { tag, bytes, start: *start, memory: &memory, consumed: false };
+        let outcome = act(&mut self.mesh, &transfer);
+        self.mesh.flush();
+        outcome
+    }
+
+    fn send(&mut self, message: &Message, offset: u64) -> Result<Option<Sent>> {
+        let channel = self.channel;
+        // SAFETY: the message stays readable and unchanged.
+        self.with(message, |mesh, it| unsafe {
+            mesh.send(channel, it, offset, it.bytes, &mut Copier)
+        })
+    }
+
+    fn grant(&mut self, message: &Message) {
+        let channel = self.channel;
+        // SAFETY: the message stays writable.
+        let granted =
+            self.with(message, |mesh, it| unsafe { mesh.grant(channel, it, 0, it.bytes) });
+        assert_eq!(granted.unwrap(), message.bytes as u64);
+    }
+
+    /// Takes a message of one chunk, which must have come, and does not release it.
+    fn read(&mut self, message: &Message) {
+        let channel = self.channel;
+        // SAFETY: the message stays writable.
+        let arrival = self.with(message, |mesh, it| unsafe { mesh.recv(channel, it, 0, it.bytes) });
+        let Arrival { bytes, data } = arrival.unwrap().unwrap();
+        assert_eq!(bytes, message.bytes as u64);
+        if let Some(data) = data {
+            // SAFETY: the link holds the chunk, which is as long as the message.
+            unsafe { message.start.copy_from(data, message.bytes) };
+        }
+    }
+
+    fn release(&mut self, message: &Message) -> Result<()> {
+        let channel = self.channel;
+        self.with(message, |mesh, it| mesh.release(channel, it))
+    }
+
+    fn expect(&mut self, bytes: usize, value: u8) {
+        let message = Message::plain(bytes, !value);
+        self.read(&message);
+        self.release(&message).unwrap();
+        assert!(message.is_all(value), "message {value} has other bytes");
+    }
+}
+
+/// Neighbours, of which the first has sent the second its ring.
+fn neighbours() -> [End; 2] {
+    let mailboxes = [(); 2].map(|()| Mailbox::open().unwrap());
+    let nodes = mailboxes.each_ref().map(|it| Some(it.identity()));
+    let links = mailboxes.map(|it| Links { mailbox: Some(it), nics: vec![], pairs_per_nic: 1 });
+    let [mut sender, mut receiver] = End::pair(nodes, links);
+    sender.send(&Message::plain(1, 0), 0).unwrap().unwrap();
+    receiver.expect(1, 0);
+    [sender, receiver]
+}
+
+/// Two connected ranks on a fabric that moves only in `settle`.
+fn on_nics(device: &DeviceOptions) -> (Fabric, [End; 2]) {
+    let fabric = Fabric::new(FabricOptions { drive: Drive::Stepped, ..FabricOptions::default() });
+    let links = [(); 2].map(|()| {
+        let nics = Nic::adopt(&[fabric.add_device(device.clone())], &PortOptions::default());
+        Links { mailbox: None, nics: nics.unwrap(), pairs_per_nic: 1 }
+    });
+    let mut ends = End::pair([None; 2], links);
+    for from in [0u8, 1, 0] {
+        let at = usize::from(from);
+        while let Some(Command::Note { lane, note, .. }) = ends[at].mesh.poll_command() {
+            ends[1 - at].mesh.handle_note(from.into(), lane, note).unwrap();
+        }
+    }
+    (fabric, ends)
+}
+
+fn settle(fabric: &Fabric, mut ends: [&mut End; 2]) {
+    while let Some(time) = fabric.next_event() {
+        fabric.advance(time);
+        for end in &mut ends {
+            while end.mesh.progress().unwrap() {}
+        }
+    }
+}
+
+#[test]
+fn what_is_read_under_a_revoked_loan_is_refused() {
+    for lent in [Message::shared(1), Message::registered(1)] {
+        let ([mut sender, mut receiver], place) = (neighbours(), Message::plain(LONG, 0));
+        sender.send(&lent, 0).unwrap().unwrap();
+        receiver.read(&place);
+        sender.mesh.abort();
+        let error = receiver.release(&place).unwrap_err();
+        assert!(error.to_string().contains("while its memory was being read"), "{error}");
+    }
+}
+
+#[test]
+fn a_full_ring_takes_nothing_more_at_any_turn() {
+    let [mut sender, mut receiver] = neighbours();
+    let mut send = |value: &u8| sender.send(&Message::plain(1, *value), 0).unwrap().is_some();
+    let cells = (0..=u8::MAX).find(|value| !send(value)).unwrap();
+    // The turns wrap within the first hundred.
+    for value in cells..=u8::MAX {
+        receiver.expect(1, value - cells);
+        assert_eq!([send(&value), send(&value)], [true, false], "message {value}");
+    }
+}
+
+#[test]
+fn a_buffer_on_loan_is_not_unmapped_to_make_room() {
+    let [mut sender, mut receiver] = neighbours();
+    let first = Message::shared(0);
+    // More than a neighbour keeps mapped.
+    for value in 1..40 {
+        sender.send(&first, 0).unwrap().unwrap();
+        sender.send(&Message::shared(value), 0).unwrap().unwrap();
+        // This reads the news of both buffers before either message.
+        receiver.mesh.arm().unwrap();
+        receiver.expect(LONG, 0);
+        receiver.expect(LONG, value);
+    }
+}
+
+#[test]
+fn a_returned_loan_wakes_its_owner() {
+    const DEADLINE: Duration = Duration::from_secs(20);
+    let [mut sender, mut receiver] = neighbours();
+    let sent = sender.send(&Message::shared(1), 0).unwrap().unwrap();
+    sender.mesh.arm().unwrap();
+    assert_ne!(sender.mesh.released(sender.channel).unwrap(), sent.position);
+    receiver.expect(LONG, 1);
+    let (silent, start) = (UnixStream::pair().unwrap(), Instant::now());
+    sender.mesh.sleep(silent.0.as_fd(), DEADLINE).unwrap();
+    assert!(start.elapsed() < DEADLINE, "nothing woke the sender");
+    assert_eq!(sender.mesh.released(sender.channel).unwrap(), sent.position);
+}
+
+#[test]
+fn a_grant_for_another_call_is_not_filled() {
+    let (fabric, [mut sender, mut receiver]) = on_nics(&DeviceOptions::default());
+    let place = Message { tag: Tag { seq: 1, ..Tag::default() }, ..Message::registered(0) };
+    receiver.grant(&place);
+    settle(&fabric, [&mut sender, &mut receiver]);
+    let outcome = sender.send(&Message::registered(1), 0);
+    assert!(matches!(outcome, Err(Error::Mismatch(tag)) if tag == place.tag), "{outcome:?}");
+}
+
+#[test]
+fn a_staged_chunk_is_released_only_once_it_has_arrived() {
+    let (fabric, [mut sender, mut receiver]) = on_nics(&DeviceOptions::default());
+    let place = Message::registered(0);
+    receiver.grant(&place);
+    settle(&fabric, [&mut sender, &mut receiver]);
+    let sent = sender.send(&Message::plain(LONG, 1), 0).unwrap().unwrap();
+    assert_ne!(sender.mesh.released(sender.channel).unwrap(), sent.position);
+    settle(&fabric, [&mut sender, &mut receiver]);
+    assert_eq!(sender.mesh.released(sender.channel).unwrap(), sent.position);
+    assert!(place.is_all(1));
+}
+
+#[test]
+fn credits_that_find_the_send_queue_full_are_returned_later() {
+    let device = DeviceOptions { max_message_bytes: 8 << 10, ..DeviceOptions::default() };
+    let (fabric, [mut talker, mut busy]) = on_nics(&device);
+    let short = Message::plain(1, 1);
+    let slots = (0..100).find(|_| talker.send(&short, 0).unwrap().is_none()).unwrap();
+    let long = Message::registered(2);
+    (0..8).for_each(|_| talker.grant(&Message::registered(0)));
+    settle(&fabric, [&mut talker, &mut busy]);
+
+    let mut written = 0;
+    while let Some(sent) = busy.send(&long, written % LONG as u64).unwrap() {
+        written += sent.bytes;
+    }
+    assert!(0 < written && written < 8 * LONG as u64, "the queue is not full");
+    (0..slots).for_each(|_| busy.expect(1, 1));
+    assert!(talker.send(&short, 0).unwrap().is_none());
+    settle(&fabric, [&mut talker, &mut busy]);
+    assert!(talker.send(&short, 0).unwrap().is_some(), "the credits never came");
+}
