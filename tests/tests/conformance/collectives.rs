@@ -243,3 +243,20 @@ fn uneven_all_to_all_in_large_groups(rig: Rig) {
         });
     }
 }
+
+/// Nothing comes back but credits, so the sender must look for those by itself.
+#[test]
+fn a_rank_may_send_more_short_messages_than_it_has_credits() {
+    Rig::SimulatedInfiniBand.job(2).run(|mut comm| {
+        for value in 0..100u8 {
+            let mut data = [value];
+            if comm.rank() == 0 {
+                comm.send(&data, 1).unwrap();
+            } else {
+                data[0] = !value;
+                comm.recv(&mut data, 0).unwrap();
+                assert_eq!(data, [value]);
+            }
+        }
+    });
+}
