@@ -144,13 +144,17 @@ impl Connection {
             libc::sendmsg(stream.as_raw_fd(), &message, libc::MSG_NOSIGNAL)
         })?;
         self.awaits_room = written.is_none_or(|written| written < header.len() + bytes);
-        let Some(written) = written else { return Ok(None) };
-        self.header_sent += written.min(header.len());
-        let Some(bytes) = written.checked_sub(header.len()) else { return Ok(None) };
-        if offset + bytes as u64 == transfer.bytes {
-            self.header_sent = 0;
-        }
-        Ok(Some(Sent { bytes: bytes as u64, position: 0 }))
+        let payload = written.and_then(|written| self.count(written, transfer.bytes - offset));
+        Ok(payload.map(|bytes| Sent { bytes, position: 0 }))
+    }
+
+    /// Takes note of a write to a message with `rest` bytes to go, and says how many of those it took.
+    /// That is `None` if it ended inside the header.
+    fn count(&mut self, written: usize, rest: u64) -> Option<u64> {
+        let payload = (self.header_sent + written).checked_sub(HEADER_BYTES).map(|it| it as u64);
+        self.header_sent =
+            if payload == Some(rest) { 0 } else { HEADER_BYTES.min(self.header_sent + written) };
+        payload
     }
 
     /// Never reads past the end of the message, so `inbox` holds one message at a time.
@@ -300,6 +304,17 @@ mod tests {
             }
             assert_eq!(seen, message, "pieces of {piece}");
         }
+    }
+
+    #[test]
+    fn a_header_may_leave_in_pieces() {
+        let mut connection = Connection::default();
+        let writes = [(10, 8), (21, 8), (4, 8), (5, 5), (31, 0), (1, 0), (40, 8)];
+        let seen =
+            writes.map(|(bytes, rest)| (connection.count(bytes, rest), connection.header_sent));
+        let (first, second) = (&seen[..4], &seen[4..]);
+        assert_eq!(first, [(None, 10), (None, 31), (Some(3), 32), (Some(5), 0)]);
+        assert_eq!(second, [(None, 31), (Some(0), 0), (Some(8), 0)]);
     }
 
     #[test]
