@@ -28,7 +28,8 @@ fn variable(names: &[String], bytes: &[u8]) -> Option<(OsString, OsString)> {
 /// What is printed, as for the comparison between ranks, must read back as the same.
 fn assert_round_trip<T>(text: &str)
 where
-    T: std::str::FromStr<Err = ringspan::Error> + std::fmt::Display + std::fmt::Debug + PartialEq,
+    T: std::str::FromStr + std::fmt::Display + std::fmt::Debug + PartialEq,
+    T::Err: std::fmt::Debug + PartialEq,
 {
     let value: T = text.parse().unwrap();
     assert_eq!(value.to_string().parse(), Ok(value));
