@@ -43,11 +43,18 @@ class Contenders:
         has_floor = options.ranks == 2 and self.cpus is not None
         return [*options.memory, *options.peers, *([FLOOR] if has_floor else [])]
 
-    def time(self, name: str, op: str) -> Times:
-        """Runs `name` once, over all the sizes of `op`."""
-        options, sizes = self.options, self.options.sizes_of(op)
-        arguments = [op, *map(str, sizes)]
-        env = {"BENCH_CPUS": ",".join(map(str, self.cpus))} if self.cpus else {}
+    def core_latency(self) -> float:
+        """The nanoseconds in which the ranks' CPUs swap a cache line just now."""
+        command = [str(self.programs.floor), "shm", "allreduce", "8"]
+        output = run(command, self.options.timeout, self._binding())
+        return 1000 * parse_times(output, "allreduce")[8]
+
+    def _binding(self) -> dict[str, str]:
+        return {"BENCH_CPUS": ",".join(map(str, self.cpus))} if self.cpus else {}
+
+    def time(self, name: str, op: str, sizes: list[int]) -> Times:
+        """Runs `name` once."""
+        options, arguments, env = self.options, [op, *map(str, sizes)], self._binding()
         if name == FLOOR and self.device:
             return perftest.floor(self.device, op, sizes, options.timeout)
         if name == FLOOR:

@@ -5,11 +5,13 @@ import os
 import sys
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
+from functools import partial
 
 from .build import Programs
-from .contenders import Contenders
+from .contenders import Contenders, Times
 from .host import BENCH, REPOSITORY, Device, Failure, claim_cpus, note, run
 from .options import Options
+from .steady import undisturbed, while_apart
 
 # The guest has one stream for stdout and stderr, so the line that holds the samples is marked.
 MARK = "samples: "
@@ -45,6 +47,19 @@ class Measurements:
         return Measurements(**fields | {"samples": [Sample(**each) for each in fields["samples"]]})
 
 
+def take_turn(contenders: Contenders, name: str, op: str) -> Times:
+    """Times one contender at all the sizes of `op`."""
+    options = contenders.options
+    if options.core_latency is None:
+        return undisturbed(partial(contenders.time, name, op, options.sizes_of(op)))
+    # The CPUs are less likely to move during a short run.
+    times: Times = {}
+    for size in options.sizes_of(op):
+        once = partial(undisturbed, partial(contenders.time, name, op, [size]))
+        times |= while_apart(once, contenders.core_latency, options.core_latency, options.timeout)
+    return times
+
+
 def measure(options: Options, programs: Programs, device: Device | None) -> Measurements:
     """Runs the rounds. A peer that fails is recorded and left out; our own failure ends them."""
     contenders = Contenders(options, programs, claim_cpus(options.ranks), device)
@@ -58,7 +73,7 @@ def measure(options: Options, programs: Programs, device: Device | None) -> Meas
             first = number % len(names)
             for name in names[first:] + names[:first]:
                 try:
-                    times = contenders.time(name, op)
+                    times = take_turn(contenders, name, op)
                 except Failure as failure:
                     if name in options.memory:
                         raise

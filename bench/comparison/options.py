@@ -43,6 +43,7 @@ class Options:
     peers: list[str]
     rounds: int
     timeout: int
+    core_latency: tuple[int, int] | None
     json: Path | None
     plot: Path | None
     in_guest: bool
@@ -65,6 +66,14 @@ def parse_sizes(text: str) -> list[int]:
         if sizes[-1] > MAX_BYTES:
             raise argparse.ArgumentTypeError(f"{word} is too large: sizes must be under 8G")
     return sizes
+
+
+def parse_range(text: str) -> tuple[int, int]:
+    """Parses a range such as `50-150`."""
+    match = re.fullmatch("([0-9]{1,12})-([0-9]{1,12})", text)
+    if not match or int(match[1]) >= int(match[2]):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a range such as 50-150")
+    return int(match[1]), int(match[2])
 
 
 def names_among(known: Sequence[str]) -> Callable[[str], list[str]]:
@@ -118,11 +127,20 @@ def parse_options(argv: Sequence[str]) -> Options:
         metavar="SECONDS",
         help="for one run of one library; default: 600",
     )
+    add(
+        "--core-latency",
+        type=parse_range,
+        metavar="NS-NS",
+        help="for 2 ranks on CPUs that move: keep only runs made while they swap a cache line in"
+        " this time",
+    )
     add("--json", type=Path, metavar="FILE", help="also write the figures, with every sample")
     add("--plot", type=Path, metavar="FILE", help="also draw the ratios, as SVG")
     add("--in-guest", action="store_true", help=argparse.SUPPRESS)
     args = parser.parse_args(argv)
 
+    if args.core_latency and args.ranks != 2:
+        parser.error("--core-latency is for 2 ranks")
     args.peers = args.peers or list(PEERS[args.transport])
     for peer in args.peers:
         if peer not in PEERS[args.transport]:

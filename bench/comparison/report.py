@@ -93,6 +93,8 @@ def table(options: Options, measured: Measurements, cpu: str) -> str:
         f"# {cpu}, ranks {binding}; peers {', '.join(options.peers)}",
         f"# Microseconds, median of {options.rounds} rounds; ratio = best peer's time / ours",
     ]
+    if options.core_latency:
+        lines.append("# Only while the CPUs were {} to {} ns apart".format(*options.core_latency))
     if measured.soft_roce:
         lines.append("# Soft-RoCE: a software device, whose times say nothing about a NIC")
     lines += [f"# INCOMPLETE: {failure}" for failure in measured.failures]
@@ -126,6 +128,7 @@ def document(
             "memory": options.memory,
             "ranks": options.ranks,
             "rounds": options.rounds,
+            "core_latency": options.core_latency,
             "peers": packages,
             "cpu": cpu,
             "bound_to": measured.cpus,

@@ -16,6 +16,7 @@ from .measure import Measurements, Sample, measure
 from .options import parse_options
 from .plot import svg
 from .report import Summary, cells_of, summaries_of, table
+from .steady import ATTEMPTS, undisturbed, while_apart
 
 
 def samples(op: str, size: int, **times: list[float]) -> list[Sample]:
@@ -35,6 +36,8 @@ class OptionsTest(unittest.TestCase):
             ("--ranks=1", "from 2 to"),
             ("--ops=allreduce,scan", "'scan' is not one of"),
             ("--transport=verbs --peers=mpich", "use ucc"),
+            ("--core-latency=150-50", "not a range"),
+            ("--core-latency=50-150 --ranks=4", "for 2 ranks"),
         ]:
             with contextlib.redirect_stderr(io.StringIO()) as stderr, self.assertRaises(SystemExit):
                 parse_options(argv.split())
@@ -71,11 +74,26 @@ class ReportTest(unittest.TestCase):
         self.assertIn("# INCOMPLETE: ucc", text)
 
 
+class SteadyTest(unittest.TestCase):
+    def test_a_run_that_the_host_disturbs_is_made_again_but_not_for_ever(self) -> None:
+        for stolen, expected in [([0, 99, 99, 99], 2), (range(0, 999, 99), ATTEMPTS)]:
+            runs = mock.Mock(side_effect=[{8: nth} for nth in range(1, 9)])
+            with mock.patch("comparison.steady.stolen_seconds", side_effect=stolen):
+                self.assertEqual(undisturbed(runs), {8: expected})
+
+    def test_only_a_run_that_starts_and_ends_at_the_wanted_latency_counts(self) -> None:
+        runs = mock.Mock(side_effect=[{8: 1}, {8: 2}])
+        probe = mock.Mock(side_effect=[300, 70, 300, 70, 80])
+        self.assertEqual(while_apart(runs, probe, (50, 150), 60), {8: 2})
+        with self.assertRaisesRegex(Failure, "now 300 ns apart"):
+            while_apart(runs, lambda: 300, (50, 150), 0.02)
+
+
 class MeasureTest(unittest.TestCase):
     def test_contenders_take_turns_and_a_failed_peer_is_recorded(self) -> None:
         order = []
 
-        def time(_: Contenders, name: str, op: str) -> Times:
+        def time(_: Contenders, name: str, op: str, sizes: list[int]) -> Times:
             order.append(name)
             if name == "mpich":
                 raise Failure("crashed")
@@ -87,6 +105,7 @@ class MeasureTest(unittest.TestCase):
         with (
             mock.patch.object(Contenders, "time", time),
             mock.patch("comparison.measure.claim_cpus", return_value=None),
+            mock.patch("comparison.steady.stolen_seconds", return_value=0),
             contextlib.redirect_stderr(io.StringIO()),
         ):
             measured = measure(options, Programs(Path(), Path()), None)
