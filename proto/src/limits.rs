@@ -60,8 +60,8 @@ pub(crate) mod shm {
     pub(crate) const CELLS: u32 = 16;
     /// Payload of a cell.
     pub(crate) const SLOT_BYTES: u64 = 32 << 10;
-    /// Up to this size a copy through a slot can be faster than a loan, which must be returned.
-    pub(crate) const COPY_BYTES: u64 = 16 << 10;
+    /// Up to this size a copy through a slot is faster than a loan, which must be returned.
+    pub(crate) const COPY_BYTES: u64 = SLOT_BYTES;
     /// The most that one cell lends.
     pub(crate) const LEND_BYTES: u64 = 512 << 10;
     /// From this size a cross-process copy is worth its system call.

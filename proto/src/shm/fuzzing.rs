@@ -75,7 +75,7 @@ impl Neighbour {
     pub fn publish(&mut self, word: u32, tag: &Tag, body: [u64; 2]) {
         let head = [self.turn, word];
         let parts = [bytemuck::bytes_of(&head), bytemuck::bytes_of(tag), bytemuck::bytes_of(&body)];
-        let (cell, bytes) = (self.ring.0.payload(self.turn, 0).wrapping_sub(32), parts.concat());
+        let (cell, bytes) = (self.ring.0.body(self.turn).wrapping_sub(32), parts.concat());
         // SAFETY: these are the 64 bytes of a cell, and nothing else runs meanwhile.
         unsafe { cell.copy_from(bytes.as_ptr(), bytes.len()) };
         self.turn = self.turn.wrapping_add(1);

@@ -6,7 +6,7 @@
 use std::sync::Arc;
 
 use super::ShmLink;
-use super::ring::Answer;
+use super::ring::{Answer, Content};
 use crate::error::violation;
 use crate::limits::to_usize;
 use crate::link::check_chunk;
@@ -16,7 +16,7 @@ use crate::{Arrival, Error, Result, Transfer};
 impl ShmLink {
     /// As [`crate::Mesh::takes_gpu`].
     pub(crate) fn ask(&mut self, index: usize, transfer: &Transfer<'_>) -> Result<Option<bool>> {
-        let (outbound, post) = self.outbound(index)?;
+        let (outbound, _, post) = self.outbound(index)?;
         let answer = outbound.ask(transfer, post)?;
         self.mark_moved(index);
         Ok(answer)
@@ -72,7 +72,7 @@ impl ShmLink {
             None => Answer::Cannot,
         };
         inbound.ring.reply(answer);
-        (inbound.leased, connection.starved) = (false, true);
+        (inbound.content, connection.starved) = (Content::Inline, true);
         self.release(index)
     }
 

@@ -4,7 +4,9 @@ use std::collections::VecDeque;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
+use super::outbound::Outbound;
 use super::ring::{Content, Ring};
+use super::slots;
 use crate::error::violation;
 use crate::limits::shm::SHARES;
 use crate::limits::{FIRST_COUNT, to_usize};
@@ -14,8 +16,8 @@ use crate::{Error, Result};
 pub(super) struct Inbound {
     pub(super) ring: Ring,
     pub(super) turn: u32,
-    /// The cell of this turn is a lease.
-    pub(super) leased: bool,
+    /// What the cell of this turn carries, once it has come.
+    pub(super) content: Content,
     pid: i32,
     shares: Vec<(u64, Share)>,
     /// The GPU memory that the cell of this turn lends.
@@ -35,7 +37,15 @@ impl Inbound {
     pub(super) fn new(file: OwnedFd, pid: i32, addr: u64) -> Result<Inbound> {
         let ring = Ring::attach(file)?;
         let (shares, import, held) = (Vec::with_capacity(SHARES), None, VecDeque::new());
-        let inbound = Inbound { ring, turn: FIRST_COUNT, leased: false, pid, shares, import, held };
+        let inbound = Inbound {
+            ring,
+            turn: FIRST_COUNT,
+            content: Content::Inline,
+            pid,
+            shares,
+            import,
+            held,
+        };
         let mut word = 0u32;
         // SAFETY: the destination is the four bytes of `word`.
         match unsafe { inbound.pull((&raw mut word).cast(), addr, 4) } {
@@ -63,9 +73,12 @@ impl Inbound {
 
     /// Where the current cell's bytes are in this process, if they are anywhere.
     #[inline]
-    pub(super) fn locate(&self, bytes: u64, content: Content) -> Result<Option<*const u8>> {
-        match content {
-            Content::Copied => Ok(Some(self.ring.payload(self.turn, bytes))),
+    pub(super) fn locate(&self, bytes: u64, ours: Option<&Outbound>) -> Result<Option<*const u8>> {
+        match self.content {
+            Content::Inline => Ok(Some(self.ring.body(self.turn))),
+            Content::Copied(slot) => {
+                Ok(Some(slots::locate(slot, &self.ring, ours.map(|end| &end.ring))))
+            }
             Content::Foreign { .. } | Content::Gpu { .. } => Ok(None),
             Content::Shared { region, offset } => {
                 let Some((_, Share::Host(mapping))) =
@@ -107,9 +120,14 @@ impl Inbound {
 
     /// Gives the current cell back.
     #[inline]
-    pub(super) fn release(&mut self) -> Result<()> {
-        if self.leased {
-            self.check_lease()?;
+    pub(super) fn release(&mut self, ours: Option<&mut Outbound>) -> Result<()> {
+        match self.content {
+            Content::Inline => {}
+            Content::Copied(slot) => {
+                let given = ours.map_or(slot, |end| end.trade(slot.for_peer()).for_peer());
+                self.ring.give_slot(self.turn, given);
+            }
+            _ => self.check_lease()?,
         }
         self.turn = self.turn.wrapping_add(1);
         if self.held.is_empty() {
@@ -179,7 +197,10 @@ mod tests {
         let mapping = Mapping::shared(1 << 16).unwrap().0;
         let end = mapping.len() as u64;
         inbound.add_share(1, 0, Share::Host(mapping)).unwrap();
-        let locate = |offset| inbound.locate(64, Content::Shared { region: 1, offset });
+        let mut locate = |offset| {
+            inbound.content = Content::Shared { region: 1, offset };
+            inbound.locate(64, None)
+        };
         assert!(locate(end - 64).unwrap().is_some());
         for offset in [end - 63, end, u64::MAX] {
             assert!(locate(offset).is_err(), "64 bytes at {offset}");

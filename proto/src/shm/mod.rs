@@ -15,6 +15,7 @@ mod inbound;
 mod mailbox;
 mod outbound;
 mod ring;
+mod slots;
 mod stores;
 mod sync;
 
@@ -95,11 +96,12 @@ impl ShmLink {
         }))
     }
 
-    /// The sending end of a connection, made on first use, and the way to its peer's mailbox.
+    /// The sending end of a connection, made on first use, its peer's ring, and the way to its peer's
+    /// mailbox.
     #[inline]
-    fn outbound(&mut self, index: usize) -> Result<(&mut Outbound, impl Post)> {
+    fn outbound(&mut self, index: usize) -> Result<(&mut Outbound, Option<&Ring>, impl Post)> {
         let ShmLink { connections, mailbox: own, roster, rank, congested, .. } = self;
-        let Connection { mailbox, lane, outbound, .. } = &mut connections[index];
+        let Connection { mailbox, lane, outbound, inbound, .. } = &mut connections[index];
         let outbound = match outbound {
             Some(outbound) => outbound,
             None => outbound.insert(Outbound::new()?),
@@ -111,7 +113,7 @@ impl ShmLink {
             *congested |= !posted;
             Ok(posted)
         };
-        Ok((outbound, post))
+        Ok((outbound, inbound.as_ref().map(|end| &end.ring), post))
     }
 
     /// # Safety
@@ -126,9 +128,9 @@ impl ShmLink {
         ready: u64,
         mover: &mut impl Mover,
     ) -> Result<Option<Sent>> {
-        let (outbound, post) = self.outbound(index)?;
+        let (outbound, theirs, post) = self.outbound(index)?;
         // SAFETY: the caller's promise is passed on.
-        let sent = unsafe { outbound.send(transfer, offset, ready, mover, post)? };
+        let sent = unsafe { outbound.send(transfer, offset, ready, mover, theirs, post)? };
         if sent.is_some() {
             self.mark_moved(index);
         }
@@ -145,10 +147,10 @@ impl ShmLink {
         transfer: &Transfer<'_>,
         mover: &mut impl Mover,
     ) -> Result<bool> {
-        let (outbound, mut post) = self.outbound(index)?;
+        let (outbound, theirs, mut post) = self.outbound(index)?;
         // SAFETY: the caller's promise is passed on.
-        let is_sent =
-            outbound.introduce(&mut post)? && unsafe { outbound.send_eager(transfer, mover) };
+        let is_sent = outbound.introduce(&mut post)?
+            && unsafe { outbound.send_eager(transfer, mover, theirs) };
         drop(post);
         if is_sent {
             self.mark_moved(index);
@@ -163,9 +165,8 @@ impl ShmLink {
         transfer: &Transfer<'_>,
     ) -> Result<Option<*const u8>> {
         match self.peek(index, transfer)? {
-            Some((inbound, bytes, Content::Copied)) if bytes == transfer.bytes => {
-                inbound.leased = false;
-                Ok(Some(inbound.ring.payload(inbound.turn, bytes)))
+            Some((bytes, content)) if bytes == transfer.bytes && !content.is_lease() => {
+                self.locate(index, bytes)
             }
             Some(_) => Err(violation("a short message is not whole in its cell")),
             None => Ok(None),
@@ -174,11 +175,7 @@ impl ShmLink {
 
     /// The next cell of a connection, if it has come.
     #[inline(always)]
-    fn peek(
-        &mut self,
-        index: usize,
-        transfer: &Transfer<'_>,
-    ) -> Result<Option<(&mut Inbound, u64, Content)>> {
+    fn peek(&mut self, index: usize, transfer: &Transfer<'_>) -> Result<Option<(u64, Content)>> {
         if self.connections[index].inbound.is_none() {
             self.collect()?;
         }
@@ -186,7 +183,17 @@ impl ShmLink {
         let Some(inbound) = &mut connection.inbound else { return Ok(None) };
         let cell = inbound.ring.peek(inbound.turn, transfer.tag)?;
         connection.starved = cell.is_none();
-        Ok(cell.map(|(bytes, content)| (inbound, bytes, content)))
+        if let Some((_, content)) = cell {
+            inbound.content = content;
+        }
+        Ok(cell)
+    }
+
+    /// Where the bytes of the cell that has come are in this process, if they are anywhere.
+    #[inline(always)]
+    fn locate(&self, index: usize, bytes: u64) -> Result<Option<*const u8>> {
+        let Connection { inbound, outbound, .. } = &self.connections[index];
+        inbound.as_ref().expect("a cell was read from it").locate(bytes, outbound.as_ref())
     }
 
     #[inline]
@@ -205,7 +212,7 @@ impl ShmLink {
         offset: u64,
         writable: u64,
     ) -> Result<Option<Arrival>> {
-        let Some((inbound, bytes, content)) = self.peek(index, transfer)? else { return Ok(None) };
+        let Some((bytes, content)) = self.peek(index, transfer)? else { return Ok(None) };
         if let Content::Gpu { region, offset: at } = content {
             return self.recv_gpu(index, transfer, (offset, writable), (region, at, bytes));
         }
@@ -213,8 +220,7 @@ impl ShmLink {
         if offset + bytes > writable {
             return Ok(None);
         }
-        inbound.leased = !matches!(content, Content::Copied);
-        let data = match inbound.locate(bytes, content)? {
+        let data = match self.locate(index, bytes)? {
             // SAFETY: the caller's promise is passed on, and the chunk ends by `writable`.
             None => unsafe { self.fetch(index, transfer, offset, bytes, content)? },
             data => data,
@@ -241,7 +247,7 @@ impl ShmLink {
         }
         let inbound = self.connections[index].inbound.as_ref().expect("a cell was read from it");
         let Content::Foreign { addr } = content else {
-            let data = inbound.locate(bytes, content)?;
+            let data = self.locate(index, bytes)?;
             return data.map(Some).ok_or_else(|| violation("a lease names an unknown region"));
         };
         let to = if !transfer.is_placed() {
@@ -258,7 +264,8 @@ impl ShmLink {
     #[inline]
     pub(crate) fn release(&mut self, index: usize) -> Result<()> {
         self.mark_moved(index);
-        self.connections[index].inbound.as_mut().map_or(Ok(()), Inbound::release)
+        let Connection { inbound, outbound, .. } = &mut self.connections[index];
+        inbound.as_mut().map_or(Ok(()), |inbound| inbound.release(outbound.as_mut()))
     }
 
     #[inline]

@@ -4,7 +4,8 @@ use std::collections::VecDeque;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
 use super::mailbox::{LEASE, RING, SHARE};
-use super::ring::{Answer, Content, Ring};
+use super::ring::{Answer, BODY_BYTES, Content, Ring, Slot, prepare_slot};
+use super::slots::{Slots, locate};
 use super::stores::Stores;
 use crate::error::During;
 use crate::limits::shm::{CELLS, COPY_BYTES, LEND_BYTES, PULL_BYTES, SHARES, SLOT_BYTES};
@@ -23,6 +24,13 @@ pub(super) struct Outbound {
     loans: Loans<u32>,
     /// Regions that the peer has mapped, the most recently used last.
     shares: VecDeque<u64>,
+    slots: Slots,
+    /// A bit for each cell that names a slot, until the slot given for it has been collected.
+    slotted: u32,
+    /// The peer has been seen to consume a cell, so it has the ring mapped.
+    is_mapped: bool,
+    /// The last slot that was filled had been read here.
+    was_warm: bool,
     stores: Stores,
     /// A question about GPU memory is in the ring, or its answer has not been read.
     is_asking: bool,
@@ -45,6 +53,10 @@ impl Outbound {
             consumed: FIRST_COUNT,
             loans: Loans::new(CELLS as usize),
             shares: VecDeque::with_capacity(SHARES),
+            slots: Slots::new(),
+            slotted: 0,
+            is_mapped: false,
+            was_warm: false,
             stores: Stores::default(),
             is_asking: false,
             is_unreachable: false,
@@ -104,15 +116,14 @@ impl Outbound {
         offset: u64,
         ready: u64,
         mover: &mut impl Mover,
+        theirs: Option<&Ring>,
         mut post: impl Post,
     ) -> Result<Option<Sent>> {
         if !self.introduce(&mut post)? {
             return Ok(None);
         }
         let region = transfer.memory.region.as_deref().filter(|_| {
-            transfer.bytes > COPY_BYTES
-                || transfer.bytes > EAGER_BYTES
-                    && (transfer.memory.on_gpu || !self.stores.prefers_copy())
+            transfer.bytes > if transfer.memory.on_gpu { EAGER_BYTES } else { COPY_BYTES }
         });
         let shared = region.and_then(|region| Some((region, region.file()?)));
         // Pinning ordinary pages makes a cross-process copy slower than two copies through slots,
@@ -149,14 +160,12 @@ impl Outbound {
             } else if pulled {
                 Content::Foreign { addr: source.expose_provenance() as u64 }
             } else {
-                let slot = self.ring.payload(self.turn, bytes);
-                // SAFETY: the caller vouches for the source, and the cell is free and has room.
-                unsafe { self.stores.fill(slot, source, to_usize(bytes), mover) };
-                Content::Copied
+                // SAFETY: the caller vouches for the source, and the cell is free.
+                unsafe { self.copy(source, bytes, mover, theirs) }
             };
             self.ring.publish(self.turn, transfer.tag, bytes, content);
             self.turn = self.turn.wrapping_add(1);
-            self.loans.push(bytes, (!matches!(content, Content::Copied)).then_some(self.turn));
+            self.loans.push(bytes, content.is_lease().then_some(self.turn));
             at += bytes;
             // Stop now and then, so that the caller also attends to what is arriving.
             if at == transfer.bytes || self.turn.wrapping_sub(first) == CELLS / 4 {
@@ -176,28 +185,93 @@ impl Outbound {
         &mut self,
         transfer: &Transfer<'_>,
         mover: &mut impl Mover,
+        theirs: Option<&Ring>,
     ) -> bool {
         if !self.has_room() {
             return false;
         }
-        let slot = self.ring.payload(self.turn, transfer.bytes);
-        // SAFETY: the caller vouches for the source, and the cell is free and has room.
-        unsafe { self.stores.fill(slot, transfer.start, to_usize(transfer.bytes), mover) };
-        self.ring.publish(self.turn, transfer.tag, transfer.bytes, Content::Copied);
+        // SAFETY: the caller vouches for the source, and the cell is free.
+        let content = unsafe { self.copy(transfer.start, transfer.bytes, mover, theirs) };
+        self.ring.publish(self.turn, transfer.tag, transfer.bytes, content);
         self.turn = self.turn.wrapping_add(1);
         self.loans.push(transfer.bytes, None);
-        if !self.stores.streams(to_usize(transfer.bytes)) {
-            self.ring.prepare_slot(self.turn, transfer.bytes);
+        // If slots do not come from the peer, the next one is in its cache.
+        if transfer.bytes > BODY_BYTES
+            && !self.was_warm
+            && !self.stores.streams(to_usize(transfer.bytes))
+        {
+            self.prepare_slot(transfer.bytes, theirs);
         }
         true
     }
 
+    /// Copies a payload for the cell of this turn, which must be free.
+    ///
+    /// # Safety
+    ///
+    /// As for [`Mover::copy`], with at most a slot's bytes.
+    #[inline(always)]
+    unsafe fn copy(
+        &mut self,
+        source: *const u8,
+        bytes: u64,
+        mover: &mut impl Mover,
+        theirs: Option<&Ring>,
+    ) -> Content {
+        if bytes <= BODY_BYTES {
+            // SAFETY: the caller vouches for the source, and the body has room.
+            unsafe { mover.copy(self.ring.body(self.turn), source, to_usize(bytes), false) };
+            return Content::Inline;
+        }
+        let (slot, is_warm) = self.slots.take().expect("there is a slot for each free cell");
+        let to = locate(slot, &self.ring, theirs);
+        (self.slotted, self.was_warm) = (self.slotted | 1 << (self.turn % CELLS), is_warm);
+        // SAFETY: the caller vouches for the source, and this end owns the slot.
+        unsafe {
+            match is_warm {
+                true => mover.copy(to, source, to_usize(bytes), false),
+                false => self.stores.fill(to, source, to_usize(bytes), mover),
+            }
+        }
+        Content::Copied(slot)
+    }
+
+    /// Keeps a slot that has been read, if the peer could use one of ours, and returns the one to give.
+    #[inline]
+    pub(super) fn trade(&mut self, read: Slot) -> Slot {
+        if self.is_mapped { self.slots.trade(read) } else { read }
+    }
+
+    #[inline]
+    fn prepare_slot(&self, bytes: u64, theirs: Option<&Ring>) {
+        if let Some(slot) = self.slots.next() {
+            prepare_slot(locate(slot, &self.ring, theirs), bytes);
+        }
+    }
+
     #[inline]
     fn has_room(&mut self) -> bool {
-        if self.turn.wrapping_sub(self.consumed) >= CELLS {
-            self.consumed = self.ring.consumed();
+        if self.is_full() || self.slots.are_scarce() {
+            self.read_receipts();
         }
-        self.turn.wrapping_sub(self.consumed) < CELLS
+        !self.is_full()
+    }
+
+    #[inline]
+    fn is_full(&self) -> bool {
+        self.turn.wrapping_sub(self.consumed) == CELLS
+    }
+
+    fn read_receipts(&mut self) {
+        let unread = self.turn.wrapping_sub(self.consumed);
+        for _ in 0..self.ring.consumed().wrapping_sub(self.consumed).min(unread) {
+            let cell = 1 << (self.consumed % CELLS);
+            if self.slotted & cell != 0 {
+                self.slots.regain(self.ring.given_slot(self.consumed));
+            }
+            self.slotted &= !cell;
+            (self.consumed, self.is_mapped) = (self.consumed.wrapping_add(1), true);
+        }
     }
 
     /// Sees to it that the peer has a region mapped. `post` is given the id of one to unmap.
@@ -220,13 +294,13 @@ impl Outbound {
     #[inline]
     pub(super) fn released(&mut self) -> u64 {
         if !self.loans.is_empty() {
-            self.consumed = self.ring.consumed();
+            self.read_receipts();
         }
         self.loans.settle(|until| reached(self.consumed, until))
     }
 
     /// Whether the sender can be waiting for the receiver to consume a cell.
     pub(super) fn may_wait(&self) -> bool {
-        self.is_asking || !self.loans.is_empty() || self.turn.wrapping_sub(self.consumed) >= CELLS
+        self.is_asking || !self.loans.is_empty() || self.is_full()
     }
 }

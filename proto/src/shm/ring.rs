@@ -1,12 +1,14 @@
 //! One direction of a shared-memory connection: a ring of cells in a segment that the sender makes.
 //!
 //! ```text
-//! segment   0: cells consumed (u32)    128: flags (5 x u32)    256: the cells
-//! cell      0: turn (u32)   4: kind << 30 | bytes   8: tag   32: 32 bytes of body   64: slot
+//! segment   0: cells consumed (u32)   4: slots given back (16 x u8)   128: flags (5 x u32)
+//!           256: 16 x (a cell, a slot)
+//! cell      0: turn (u32)   4: kind << 30 | bytes   8: tag   32: 32 bytes of body
 //! ```
 //!
 //! The sender fills a cell and then stores its turn, so flag, header and a tiny payload cross
-//! between cores as one cache line. A body holds such a payload, or says where lent memory is.
+//! between cores as one cache line. A body holds such a payload, or says where a longer one is: in a
+//! slot of either end's segment, or in lent memory.
 //!
 //! Every atomic access and fence of the link is in this file, where `tests/loom` checks it.
 
@@ -20,7 +22,7 @@ use crate::limits::{gpu, to_usize};
 use crate::memory::Mapping;
 use crate::{Result, Tag};
 
-const BODY_BYTES: u64 = 32;
+pub(super) const BODY_BYTES: u64 = 32;
 const FLAGS: usize = 128;
 const FIRST_CELL: usize = 256;
 const STRIDE: usize = 64 + to_usize(SLOT_BYTES);
@@ -30,17 +32,48 @@ pub(super) const LINE_BYTES: usize = 64;
 /// Beyond this, the CPU's own prefetcher has caught up with a copy.
 const PREPARED_BYTES: usize = 512;
 
+/// A slot as one end numbers it: those of its own segment first, and then its peer's.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) struct Slot(u8);
+
+impl Slot {
+    #[inline]
+    pub(super) fn new(number: u32) -> Slot {
+        Slot((number % (2 * CELLS)).to_le_bytes()[0])
+    }
+
+    #[inline]
+    pub(super) fn is_own(self) -> bool {
+        u32::from(self.0) < CELLS
+    }
+
+    /// The same slot as the other end numbers it.
+    #[inline]
+    pub(super) fn for_peer(self) -> Slot {
+        Slot::new(u32::from(self.0) ^ CELLS)
+    }
+}
+
 /// What a cell carries.
 #[derive(Clone, Copy)]
 pub(super) enum Content {
-    /// The bytes themselves, at [`Ring::payload`].
-    Copied,
+    /// The bytes themselves, at [`Ring::body`].
+    Inline,
+    /// A copy of the bytes, in a slot that the sender numbers so.
+    Copied(Slot),
     /// A lease on part of a region that the receiver has mapped.
     Shared { region: u64, offset: u64 },
     /// A lease on an address in the sender's process.
     Foreign { addr: u64 },
     /// A lease on part of a region of GPU memory, or with no bytes the question whether to use it.
     Gpu { region: u64, offset: u64 },
+}
+
+impl Content {
+    #[inline]
+    pub(super) fn is_lease(self) -> bool {
+        !matches!(self, Content::Inline | Content::Copied(_))
+    }
 }
 
 /// The receiver's reply to a question about GPU memory.
@@ -67,6 +100,15 @@ struct Cell {
     body: Plain<[u64; 2]>,
 }
 
+/// What the receiver gives back, in one line.
+#[repr(C)]
+struct Receipts {
+    /// The turn of the first cell that it has not finished with.
+    consumed: AtomicU32,
+    /// For each cell that named a slot, the one that the sender gets for it.
+    slots: [Plain<u8>; CELLS as usize],
+}
+
 /// Rarely written, so both ends keep this line in their caches.
 #[repr(C)]
 struct Flags {
@@ -86,7 +128,7 @@ impl Ring {
     pub(super) fn create(first_turn: u32) -> Result<(Ring, OwnedFd)> {
         let (mapping, file) = Mapping::shared(SEGMENT_BYTES).during("create shared memory")?;
         let ring = Ring(mapping);
-        ring.count().store(first_turn, Ordering::Relaxed);
+        ring.receipts().consumed.store(first_turn, Ordering::Relaxed);
         Ok((ring, file))
     }
 
@@ -104,14 +146,14 @@ impl Ring {
     }
 
     #[inline]
-    fn count(&self) -> &AtomicU32 {
-        // SAFETY: aligned and inside the mapping, and both ends use it as an atomic.
+    fn receipts(&self) -> &Receipts {
+        // SAFETY: aligned and inside the mapping, and every field may change behind a reference.
         unsafe { &*self.start().cast() }
     }
 
     #[inline]
     fn flags(&self) -> &Flags {
-        // SAFETY: as in `count`.
+        // SAFETY: as in `receipts`.
         unsafe { &*self.start().add(FLAGS).cast() }
     }
 
@@ -122,14 +164,20 @@ impl Ring {
 
     #[inline]
     fn cell(&self, turn: u32) -> &Cell {
-        // SAFETY: aligned and inside the mapping, and every field may change behind a reference.
+        // SAFETY: as in `receipts`.
         unsafe { &*self.cell_start(turn).cast() }
     }
 
-    /// Where a cell keeps a copied payload of this length.
+    /// Where a cell keeps a payload of up to [`BODY_BYTES`].
     #[inline]
-    pub(super) fn payload(&self, turn: u32, bytes: u64) -> *mut u8 {
-        self.cell_start(turn).wrapping_add(if bytes <= BODY_BYTES { 32 } else { 64 })
+    pub(super) fn body(&self, turn: u32) -> *mut u8 {
+        self.cell_start(turn).wrapping_add(32)
+    }
+
+    /// Where a slot of this segment is, whichever end has numbered it.
+    #[inline]
+    pub(super) fn slot(&self, slot: Slot) -> *mut u8 {
+        self.cell_start(slot.0.into()).wrapping_add(LINE_BYTES)
     }
 
     /// Hands a cell, which the receiver must have consumed on the last lap, to the receiver.
@@ -138,7 +186,8 @@ impl Ring {
         let cell = self.cell(turn);
         let bytes = u32::try_from(bytes).expect("a cell's length is bounded by its slot or lease");
         let (kind, body) = match content {
-            Content::Copied => (0, None),
+            Content::Inline => (0, None),
+            Content::Copied(slot) => (0, Some([slot.0.into(), 0])),
             Content::Shared { region, offset } => (1, Some([region, offset])),
             Content::Foreign { addr } => (2, Some([addr, 0])),
             Content::Gpu { region, offset } => (3, Some([region, offset])),
@@ -157,15 +206,6 @@ impl Ring {
         prefetch_for_writing(self.cell_start(turn.wrapping_add(1)));
     }
 
-    /// Takes back the first lines of a cell's slot, for a payload that is likely to be this long.
-    #[inline]
-    pub(super) fn prepare_slot(&self, turn: u32, bytes: u64) {
-        if bytes > BODY_BYTES {
-            let lines = (0..to_usize(bytes).min(PREPARED_BYTES)).step_by(LINE_BYTES);
-            lines.for_each(|at| prefetch_for_writing(self.payload(turn, bytes).wrapping_add(at)));
-        }
-    }
-
     /// Reads the cell of this turn, if it has come, and checks that it belongs to the call.
     #[inline]
     pub(super) fn peek(&self, turn: u32, tag: &Tag) -> Result<Option<(u64, Content)>> {
@@ -182,7 +222,10 @@ impl Ring {
         // SAFETY: as above.
         let body = || unsafe { cell.body.for_reading().read_volatile() };
         let content = match word >> KIND_SHIFT {
-            0 if bytes <= SLOT_BYTES => Content::Copied,
+            0 if bytes <= BODY_BYTES => Content::Inline,
+            0 if bytes <= SLOT_BYTES => {
+                Content::Copied(Slot::new(body()[0].to_le_bytes()[0].into()))
+            }
             1 if bytes <= LEND_BYTES => Content::Shared { region: body()[0], offset: body()[1] },
             2 if bytes <= LEND_BYTES => Content::Foreign { addr: body()[0] },
             3 if bytes <= gpu::LEND_BYTES => Content::Gpu { region: body()[0], offset: body()[1] },
@@ -191,16 +234,31 @@ impl Ring {
         Ok(Some((bytes, content)))
     }
 
+    /// Says which slot, as the sender numbers it, goes back with a cell that is not yet consumed.
+    #[inline]
+    pub(super) fn give_slot(&self, turn: u32, slot: Slot) {
+        // SAFETY: the sender reads this after the cell is consumed, and before it fills it again.
+        unsafe { self.receipts().slots[(turn % CELLS) as usize].for_writing().write(slot.0) }
+    }
+
+    /// The slot that has come back with a consumed cell.
+    #[inline]
+    pub(super) fn given_slot(&self, turn: u32) -> Slot {
+        let number = self.receipts().slots[(turn % CELLS) as usize].for_reading();
+        // SAFETY: as in `give_slot`.
+        Slot::new(unsafe { number.read_volatile() }.into())
+    }
+
     /// Gives the cells before this turn, and all that they lend, back to the sender.
     #[inline]
     pub(super) fn consume_until(&self, turn: u32) {
-        self.count().store(turn, Ordering::Release);
+        self.receipts().consumed.store(turn, Ordering::Release);
     }
 
     /// The turn of the first cell that the receiver has not finished with.
     #[inline]
     pub(super) fn consumed(&self) -> u32 {
-        self.count().load(Ordering::Acquire)
+        self.receipts().consumed.load(Ordering::Acquire)
     }
 
     /// Takes back all that was lent. The sender may then write to that memory, perhaps with
@@ -274,6 +332,13 @@ impl Ring {
     }
 }
 
+/// Takes back the first lines of a slot, for a payload that is likely to be this long.
+#[inline]
+pub(super) fn prepare_slot(slot: *const u8, bytes: u64) {
+    let lines = (0..to_usize(bytes).min(PREPARED_BYTES)).step_by(LINE_BYTES);
+    lines.for_each(|at| prefetch_for_writing(slot.wrapping_add(at)));
+}
+
 #[inline(always)]
 fn prefetch_for_writing(line: *const u8) {
     // SAFETY: a prefetch changes nothing and never faults. CPUs that lack this one ignore it.
@@ -320,11 +385,19 @@ mod tests {
         sender.set_sleeping(End::Sender, true);
         sender.revoke();
         receiver.reply(Answer::Cannot);
+        receiver.give_slot(CELLS + 1, Slot::new(2).for_peer());
         sender.publish(CELLS + 1, &tag(7), 9, Content::Shared { region: 5, offset: 6 });
         // SAFETY: the segment is aligned and this long, and nothing writes to it any more.
         let words: &[u32] =
             unsafe { std::slice::from_raw_parts(receiver.start().cast(), SEGMENT_BYTES / 4) };
-        assert_eq!((words[0], &words[32..37]), (FIRST_COUNT, &[0, 1, 1, 0, 3][..]));
+        assert_eq!(
+            (&words[..2], &words[32..37]),
+            (&[FIRST_COUNT, 18 << 8][..], &[0, 1, 1, 0, 3][..])
+        );
+        assert_eq!(
+            sender.slot(Slot::new(1)),
+            sender.start().wrapping_add(256 + 2 * 64 + (32 << 10))
+        );
         assert_eq!(
             words[(256 + 64 + (32 << 10)) / 4..][..12],
             [17, 1 << 30 | 9, 7, 0, 0, 0, !7, 0, 5, 0, 6, 0]
@@ -335,7 +408,7 @@ mod tests {
     fn a_cell_of_another_call_or_of_too_many_bytes_is_refused() {
         let (sender, receiver) = ends();
         for (content, most) in [
-            (Content::Copied, SLOT_BYTES),
+            (Content::Copied(Slot::new(0)), SLOT_BYTES),
             (Content::Shared { region: 1, offset: 0 }, LEND_BYTES),
             (Content::Foreign { addr: 1 }, LEND_BYTES),
             (Content::Gpu { region: 1, offset: 0 }, gpu::LEND_BYTES),
@@ -357,15 +430,23 @@ mod tests {
         let sending = std::thread::spawn(move || {
             for (turn, bytes) in cells() {
                 wait_for(|| (turn.wrapping_sub(sender.consumed()) < CELLS).then_some(()));
-                let data = data(turn, bytes);
+                let (data, slot) = (data(turn, bytes), Slot::new(turn % CELLS));
+                let (payload, content) = match bytes {
+                    0..=BODY_BYTES => (sender.body(turn), Content::Inline),
+                    _ => (sender.slot(slot), Content::Copied(slot)),
+                };
                 // SAFETY: the cell is free, and has room for any of the lengths.
-                unsafe { sender.payload(turn, bytes).copy_from(data.as_ptr(), data.len()) };
-                sender.publish(turn, &tag(turn), bytes, Content::Copied);
+                unsafe { payload.copy_from(data.as_ptr(), data.len()) };
+                sender.publish(turn, &tag(turn), bytes, content);
             }
         });
         for (turn, bytes) in cells() {
-            assert_eq!(wait_for(|| receiver.peek(turn, &tag(turn)).unwrap()).0, bytes);
-            let payload = receiver.payload(turn, bytes);
+            let (length, content) = wait_for(|| receiver.peek(turn, &tag(turn)).unwrap());
+            assert_eq!(length, bytes);
+            let payload = match content {
+                Content::Copied(slot) => receiver.slot(slot),
+                _ => receiver.body(turn),
+            };
             // SAFETY: the sender leaves the cell alone until it is consumed.
             let arrived = unsafe { std::slice::from_raw_parts(payload, to_usize(bytes)) };
             assert!(arrived == data(turn, bytes), "turn {turn}");

@@ -1,4 +1,4 @@
-//! Chooses how slots are filled.
+//! Chooses how to fill a slot that the peer has read last.
 //!
 //! Between cores that share a cache, ordinary stores are fastest. Between cores that do not, each
 //! line of the slot must first be fetched back from the reader's cache, and non-temporal stores are
@@ -63,15 +63,6 @@ impl Stores {
         }
     }
 
-    /// Whether a chunk that could be lent should be copied. Between distant cores that is faster for a
-    /// short one, and between others it is done only for the trials.
-    #[inline]
-    pub(super) fn prefers_copy(&mut self) -> bool {
-        let is_lent = !self.is_streaming() && self.until_trial > 0;
-        self.until_trial -= u32::from(is_lent);
-        !is_lent
-    }
-
     /// Whether a payload of this length is written past the cache.
     #[inline]
     pub(super) fn streams(&self, bytes: usize) -> bool {
@@ -104,14 +95,5 @@ mod tests {
             stores.is_streaming()
         });
         assert_eq!(verdicts, [false, false, false, true, true, true, true, true, false]);
-    }
-
-    #[test]
-    fn near_cores_lend_until_the_next_trial_and_distant_ones_copy() {
-        let mut stores = Stores::default();
-        [1.0, 1.0].into_iter().for_each(|cost| stores.record(cost));
-        assert_eq!((0..).find(|_| stores.prefers_copy()), Some(LONG_GAP));
-        [3.0, 1.0, 3.0, 1.0].into_iter().for_each(|cost| stores.record(cost));
-        assert!((0..2 * LONG_GAP).all(|_| stores.prefers_copy()));
     }
 }

@@ -6,7 +6,7 @@ use std::rc::Rc;
 use loom::sync::atomic::{AtomicU32, Ordering};
 
 use crate::limits::shm::{CELLS, SLOT_BYTES};
-use crate::ring::{Answer, Content, End, Ring};
+use crate::ring::{Answer, Content, End, Ring, Slot};
 use crate::sync::Plain;
 use crate::{Tag, sync};
 
@@ -39,20 +39,30 @@ fn race<A: 'static, B>(
     (one.join().unwrap(), other)
 }
 
-fn payload(ring: &Ring, nth: u32, bytes: u64) -> &Plain<u64> {
-    // SAFETY: a payload is aligned and inside the segment.
-    unsafe { &*ring.payload(turn(nth), bytes).cast() }
+fn write(payload: *mut u8, value: u32) {
+    // SAFETY: a payload is aligned and inside the segment, and loom fails the model before a write
+    // that races.
+    unsafe { (*payload.cast::<Plain<u32>>()).for_writing().write(value) }
 }
 
-/// Payloads in the body and in the slot take turns.
+fn read(payload: *const u8) -> u32 {
+    // SAFETY: as in `write`.
+    unsafe { (*payload.cast::<Plain<u32>>()).for_reading().read() }
+}
+
+/// Payloads in the body and in a slot take turns.
 fn length(nth: u32) -> u64 {
     if nth.is_multiple_of(2) { 8 } else { SLOT_BYTES }
 }
 
 fn send(ring: &Ring, nth: u32) {
-    // SAFETY: loom fails the model before a write that races.
-    unsafe { payload(ring, nth, length(nth)).for_writing().write(nth.into()) };
-    ring.publish(turn(nth), &tag(nth), length(nth), Content::Copied);
+    let slot = Slot::new(nth % CELLS);
+    let (payload, content) = match length(nth) {
+        SLOT_BYTES => (ring.slot(slot), Content::Copied(slot)),
+        _ => (ring.body(turn(nth)), Content::Inline),
+    };
+    write(payload, nth);
+    ring.publish(turn(nth), &tag(nth), length(nth), content);
 }
 
 fn has_room(ring: &Ring, nth: u32) -> bool {
@@ -61,9 +71,11 @@ fn has_room(ring: &Ring, nth: u32) -> bool {
 
 fn receive(ring: &Ring, nth: u32) -> bool {
     let Some((bytes, content)) = ring.peek(turn(nth), &tag(nth)).unwrap() else { return false };
-    assert!(matches!(content, Content::Copied) && bytes == length(nth));
-    // SAFETY: as in `send`.
-    assert_eq!(unsafe { payload(ring, nth, bytes).for_reading().read() }, nth.into());
+    let payload = match content {
+        Content::Copied(slot) => ring.slot(slot),
+        _ => ring.body(turn(nth)),
+    };
+    assert_eq!((read(payload), bytes), (nth, length(nth)));
     ring.consume_until(turn(nth + 1));
     true
 }
@@ -95,6 +107,29 @@ pub fn cells_are_reused_after_they_are_read() {
         },
         |ring| receive(ring, 0) && receive(ring, 1) && receive(ring, CELLS),
     );
+}
+
+/// The receiver keeps the slot that it has read and writes to it, and the sender fills the one that it
+/// gets instead, which the receiver has used before.
+pub fn a_traded_slot_has_one_owner() {
+    let (sent, given) = (Slot::new(0), Slot::new(1));
+    let sender = move |ring: &Ring| {
+        write(ring.slot(sent), 1);
+        ring.publish(FIRST, &tag(0), SLOT_BYTES, Content::Copied(sent));
+        if ring.consumed() == turn(1) {
+            assert_eq!(ring.given_slot(FIRST), given);
+            write(ring.slot(given), 2);
+        }
+    };
+    race(&ring(), sender, |ring| {
+        write(ring.slot(given), 3);
+        if let Some((_, Content::Copied(slot))) = ring.peek(FIRST, &tag(0)).unwrap() {
+            assert_eq!(read(ring.slot(slot)), 1);
+            ring.give_slot(FIRST, given);
+            ring.consume_until(turn(1));
+            write(ring.slot(slot), 4);
+        }
+    });
 }
 
 const LEASE: Content = Content::Shared { region: 3, offset: 5 };

@@ -21,6 +21,7 @@ macro_rules! models {
 models!(
     cells_arrive_whole,
     cells_are_reused_after_they_are_read,
+    a_traded_slot_has_one_owner,
     a_loan_ends_after_the_last_read,
     a_revoked_lease_is_not_trusted,
     a_receiver_is_woken,
