@@ -60,6 +60,9 @@ pub(crate) mod shm {
     pub(crate) const CELLS: u32 = 16;
     /// Payload of a cell.
     pub(crate) const SLOT_BYTES: u64 = 32 << 10;
+    /// How many slots a long message has on their way at once. A sender that ran further ahead would
+    /// use up those that are in its cache, and leave itself none to trade.
+    pub(crate) const WINDOW: u32 = 4;
     /// Up to this size a copy through a slot is faster than a loan, which must be returned.
     pub(crate) const COPY_BYTES: u64 = SLOT_BYTES;
     /// The most that one cell lends.

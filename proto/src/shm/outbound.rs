@@ -8,7 +8,7 @@ use super::ring::{Answer, BODY_BYTES, Content, Ring, Slot, prepare_slot};
 use super::slots::{Slots, locate};
 use super::stores::Stores;
 use crate::error::During;
-use crate::limits::shm::{CELLS, COPY_BYTES, LEND_BYTES, PULL_BYTES, SHARES, SLOT_BYTES};
+use crate::limits::shm::{CELLS, COPY_BYTES, LEND_BYTES, PULL_BYTES, SHARES, SLOT_BYTES, WINDOW};
 use crate::limits::{EAGER_BYTES, FIRST_COUNT, gpu, to_usize};
 use crate::link::{Loans, cut, reached};
 use crate::{Mover, Result, Sent, Transfer};
@@ -27,6 +27,8 @@ pub(super) struct Outbound {
     slots: Slots,
     /// A bit for each cell that names a slot, until the slot given for it has been collected.
     slotted: u32,
+    /// A long message waits for one of its [`WINDOW`] slots.
+    is_ahead: bool,
     /// The peer has been seen to consume a cell, so it has the ring mapped.
     is_mapped: bool,
     /// The last slot that was filled had been read here.
@@ -55,6 +57,7 @@ impl Outbound {
             shares: VecDeque::with_capacity(SHARES),
             slots: Slots::new(),
             slotted: 0,
+            is_ahead: false,
             is_mapped: false,
             was_warm: false,
             stores: Stores::default(),
@@ -159,16 +162,18 @@ impl Outbound {
                 Content::Shared { region: region.id(), offset }
             } else if pulled {
                 Content::Foreign { addr: source.expose_provenance() as u64 }
-            } else {
+            } else if self.has_window() {
                 // SAFETY: the caller vouches for the source, and the cell is free.
                 unsafe { self.copy(source, bytes, mover, theirs) }
+            } else {
+                break;
             };
             self.ring.publish(self.turn, transfer.tag, bytes, content);
             self.turn = self.turn.wrapping_add(1);
             self.loans.push(bytes, content.is_lease().then_some(self.turn));
             at += bytes;
             // Stop now and then, so that the caller also attends to what is arriving.
-            if at == transfer.bytes || self.turn.wrapping_sub(first) == CELLS / 4 {
+            if at == transfer.bytes || self.turn.wrapping_sub(first) == WINDOW {
                 break;
             }
         }
@@ -258,6 +263,15 @@ impl Outbound {
     }
 
     #[inline]
+    fn has_window(&mut self) -> bool {
+        if self.slotted.count_ones() >= WINDOW {
+            self.read_receipts();
+        }
+        self.is_ahead = self.slotted.count_ones() >= WINDOW;
+        !self.is_ahead
+    }
+
+    #[inline]
     fn is_full(&self) -> bool {
         self.turn.wrapping_sub(self.consumed) == CELLS
     }
@@ -301,6 +315,6 @@ impl Outbound {
 
     /// Whether the sender can be waiting for the receiver to consume a cell.
     pub(super) fn may_wait(&self) -> bool {
-        self.is_asking || !self.loans.is_empty() || self.is_full()
+        self.is_asking || self.is_ahead || !self.loans.is_empty() || self.is_full()
     }
 }

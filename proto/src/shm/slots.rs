@@ -9,10 +9,7 @@
 use std::collections::VecDeque;
 
 use super::ring::{Ring, Slot};
-use crate::limits::shm::CELLS;
-
-/// A trade needs a free slot to give, and a sweep reads this many chunks in a row.
-const RESERVE: usize = 4;
+use crate::limits::shm::{CELLS, WINDOW};
 
 pub(super) struct Slots {
     /// The next one to be filled comes last.
@@ -28,10 +25,11 @@ impl Slots {
         Slots { free, warm: 0 }
     }
 
-    /// Whether it is time to look for slots that have come back.
+    /// Whether it is time to look for slots that have come back. A trade needs a free one to give,
+    /// and the peer sends a window of them in a row.
     #[inline]
     pub(super) fn are_scarce(&self) -> bool {
-        self.free.len() <= RESERVE
+        self.free.len() <= WINDOW as usize
     }
 
     /// The slot to fill, and whether it is in this core's cache.
