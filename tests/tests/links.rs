@@ -1,5 +1,6 @@
 //! Two ends of a link, stepped by hand through orders of events that a job meets only by chance.
 
+use std::collections::VecDeque;
 use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
@@ -16,6 +17,7 @@ use ringspan_verbs::PortOptions;
 
 /// Long enough to be lent, read across processes or granted, and short enough for one chunk.
 const LONG: usize = 128 << 10;
+const SLOT: usize = 32 << 10;
 
 struct Copier;
 
@@ -122,6 +124,13 @@ impl End {
         self.with(message, |mesh, it| mesh.release(channel, it))
     }
 
+    fn assert_woken(&mut self) {
+        const DEADLINE: Duration = Duration::from_secs(20);
+        let (silent, start) = (UnixStream::pair().unwrap(), Instant::now());
+        self.mesh.sleep(silent.0.as_fd(), DEADLINE).unwrap();
+        assert!(start.elapsed() < DEADLINE, "nothing woke this end");
+    }
+
     fn expect(&mut self, bytes: usize, value: u8) {
         let message = Message::plain(bytes, !value);
         self.read(&message);
@@ -208,16 +217,43 @@ fn a_buffer_on_loan_is_not_unmapped_to_make_room() {
 
 #[test]
 fn a_returned_loan_wakes_its_owner() {
-    const DEADLINE: Duration = Duration::from_secs(20);
     let [mut sender, mut receiver] = neighbours();
     let sent = sender.send(&Message::shared(1), 0).unwrap().unwrap();
     sender.mesh.arm().unwrap();
     assert_ne!(sender.mesh.released(sender.channel).unwrap(), sent.position);
     receiver.expect(LONG, 1);
-    let (silent, start) = (UnixStream::pair().unwrap(), Instant::now());
-    sender.mesh.sleep(silent.0.as_fd(), DEADLINE).unwrap();
-    assert!(start.elapsed() < DEADLINE, "nothing woke the sender");
+    sender.assert_woken();
     assert_eq!(sender.mesh.released(sender.channel).unwrap(), sent.position);
+}
+
+#[test]
+fn a_sender_that_is_a_window_ahead_is_woken_by_a_returned_slot() {
+    let ([mut sender, mut receiver], long) = (neighbours(), Message::plain(8 * SLOT, 1));
+    let window = sender.send(&long, 0).unwrap().unwrap().bytes;
+    assert_eq!(window, 4 * SLOT as u64);
+    assert!(sender.send(&long, window).unwrap().is_none());
+    sender.mesh.arm().unwrap();
+    receiver.expect(SLOT, 1);
+    sender.assert_woken();
+    assert_eq!(sender.send(&long, window).unwrap().unwrap().bytes, SLOT as u64);
+}
+
+#[test]
+fn traded_slots_keep_both_directions_apart() {
+    for seed in 0..20 {
+        println!("seed {seed}");
+        let (mut ends, mut random) = (neighbours(), fastrand::Rng::with_seed(seed));
+        let mut on_their_way = [VecDeque::new(), VecDeque::new()];
+        for value in 0..=u8::MAX {
+            let (at, bytes) = (random.usize(..2), random.usize(1..100));
+            if random.bool() {
+                let sent = ends[at].send(&Message::plain(bytes, value), 0).unwrap();
+                on_their_way[1 - at].extend(sent.map(|_| (bytes, value)));
+            } else if let Some((bytes, value)) = on_their_way[at].pop_front() {
+                ends[at].expect(bytes, value);
+            }
+        }
+    }
 }
 
 #[test]
