@@ -23,6 +23,9 @@ use crate::{AbortHandle, Error, Result, kernel, report};
 const SPINS: u32 = 200;
 /// How long to keep yielding. Waking a sleeper costs tens of microseconds.
 const YIELD_TIME: Duration = Duration::from_millis(1);
+/// The same after a sleep that ended within this time. On a busy host, a virtual CPU can take
+/// milliseconds to wake, so that its peers would fall asleep in their turn, in every call.
+const LONG_YIELD_TIME: Duration = Duration::from_millis(10);
 /// Bounds the damage of a wake-up that a peer had no room to send.
 const LONGEST_SLEEP: Duration = Duration::from_millis(100);
 /// A GPU wakes nobody, so a call that waits for one looks this often.
@@ -46,6 +49,7 @@ pub(crate) struct Driver {
     pub(crate) waits: Waits,
     origin: Instant,
     spins: u32,
+    yield_time: Duration,
     generation: Generation,
     is_retired: bool,
 }
@@ -77,6 +81,7 @@ impl Driver {
             idle_hook: None,
             origin: Instant::now(),
             spins: if crowded { 0 } else { SPINS },
+            yield_time: YIELD_TIME,
             generation: Generation::current(),
             is_retired: false,
         }
@@ -174,6 +179,8 @@ impl Driver {
             }
             let most = if self.rank.engine.gpu.is_working() { GPU_POLL } else { Duration::MAX };
             self.sleep(until.saturating_sub(now).min(most));
+            let was_short = self.origin.elapsed() - idle_since < LONG_YIELD_TIME;
+            self.yield_time = if was_short { LONG_YIELD_TIME } else { YIELD_TIME };
             return Ok(None);
         }
         let mut until = self.rank.handle_idle(now)?;
@@ -181,7 +188,7 @@ impl Driver {
             hook();
             until = until.min(now.saturating_add(*period));
         }
-        if until <= now || now - idle_since < YIELD_TIME {
+        if until <= now || now - idle_since < self.yield_time {
             std::thread::yield_now();
             return Ok(None);
         }
