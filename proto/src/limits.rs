@@ -63,8 +63,8 @@ pub(crate) mod shm {
     /// How many slots a long message has on their way at once. A sender that ran further ahead would
     /// use up those that are in its cache, and leave itself none to trade.
     pub(crate) const WINDOW: u32 = 4;
-    /// Up to this size a copy through a slot is faster than a loan, which must be returned.
-    pub(crate) const COPY_BYTES: u64 = SLOT_BYTES;
+    /// Up to this size a copy through a slot is as fast as a loan, which must be returned.
+    pub(crate) const COPY_BYTES: u64 = 8 << 10;
     /// The most that one cell lends.
     pub(crate) const LEND_BYTES: u64 = 512 << 10;
     /// From this size a cross-process copy is worth its system call.
