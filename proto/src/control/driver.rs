@@ -269,7 +269,7 @@ impl Driver {
                     let Some(Socket { mut stream, .. }) = self.sockets.remove(&id) else {
                         continue;
                     };
-                    // Should either fail, the link will find the socket broken and say so.
+                    // If either fails because the socket is broken, the link will say so.
                     let _ = self.poll.registry().deregister(&mut *stream);
                     let _ = prepare_stream(&SockRef::from(&*stream));
                     self.streams.push((self.control.job, Notice::Stream(peer, lane, stream)));

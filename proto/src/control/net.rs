@@ -236,8 +236,21 @@ pub(crate) fn prepare_control(socket: &SockRef<'_>) -> io::Result<()> {
 }
 
 /// A late receiver may keep a data connection full for as long as it likes.
+///
+/// One that stays on this host has no network to congest. There, a default that paces its sender,
+/// such as BBR, only adds timers and stalls, so it gets Reno, which every user may choose.
 pub(crate) fn prepare_stream(socket: &SockRef<'_>) -> io::Result<()> {
-    socket.set_tcp_user_timeout(None)
+    socket.set_tcp_user_timeout(None)?;
+    match (socket.local_addr()?.as_socket(), socket.peer_addr()?.as_socket()) {
+        (Some(own), Some(peer)) if stays_on_host(own.ip(), peer.ip()) => {
+            socket.set_tcp_congestion(b"reno")
+        }
+        _ => Ok(()),
+    }
+}
+
+fn stays_on_host(own: IpAddr, peer: IpAddr) -> bool {
+    own == peer || peer.to_canonical().is_loopback()
 }
 
 #[cfg(test)]
@@ -254,6 +267,20 @@ mod tests {
         {
             assert!(typed.parse::<Address>().unwrap_err().contains("host:port"), "{typed}");
         }
+    }
+
+    #[test]
+    fn only_a_data_connection_within_the_host_changes_its_congestion_control() {
+        let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).unwrap();
+        let stream = std::net::TcpStream::connect(listener.local_addr().unwrap()).unwrap();
+        let socket = SockRef::from(&stream);
+        prepare_stream(&socket).unwrap();
+        assert!(socket.tcp_congestion().unwrap().starts_with(b"reno"));
+
+        let stays =
+            |own: &str, peer: &str| stays_on_host(own.parse().unwrap(), peer.parse().unwrap());
+        assert!(stays("10.0.0.1", "10.0.0.1") && stays("::ffff:127.0.0.1", "::ffff:127.0.1.1"));
+        assert!(!stays("10.0.0.1", "10.0.0.2") && !stays("fd00::1", "fd00::2"));
     }
 
     #[test]
