@@ -65,6 +65,9 @@ pub(crate) mod shm {
     pub(crate) const WINDOW: u32 = 4;
     /// Up to this size a copy through a slot is as fast as a loan, which must be returned.
     pub(crate) const COPY_BYTES: u64 = 8 << 10;
+    /// The same for an operand, which the sender often reduces too and would lose to the reader's
+    /// cache. It is off the round sizes: a pair in which only one lends cannot trade slots evenly.
+    pub(crate) const OPERAND_BYTES: u64 = 35 << 10;
     /// The most that one cell lends.
     pub(crate) const LEND_BYTES: u64 = 512 << 10;
     /// From this size a cross-process copy is worth its system call.

@@ -111,11 +111,12 @@ fn a_slice_that_many_neighbours_read_is_copied_once() {
 }
 
 #[test]
-fn a_neighbour_is_lent_a_buffer_but_for_short_results() {
+fn a_neighbour_is_lent_a_buffer_but_for_short_results_on_amd() {
     Rig::Shm.job(2).run(|mut comm| {
         // SAFETY: `sysconf` has no preconditions.
         let has_own_core = unsafe { libc::sysconf(libc::_SC_NPROCESSORS_ONLN) } >= 2;
-        for (half, is_short) in [(128 << 10, true), (129 << 10, false)] {
+        let is_amd = std::fs::read_to_string("/proc/cpuinfo").unwrap().contains("AuthenticAMD");
+        for (half, is_short) in [(64 << 10, is_amd), (1 << 20, false)] {
             let values = Vec::from_iter(0..half / 2);
             let input = Array::new(&comm, Kind::Buffer, 1, &values, true);
             let mut sums = Array::new(&comm, Kind::Buffer, 2, &values, false);

@@ -1,9 +1,9 @@
 //! Keeps a call from waiting for lines that a neighbour has read in place, and still holds.
 //!
 //! On AMD CPUs, an ordinary store to such a line is up to six times as slow as a non-temporal one,
-//! and no prefetch hides that. So a short range that the call writes is not lent at all. A long one
-//! is, and a step that writes it times its first bytes each way: who holds the lines depends on the
-//! last call, and on where the threads run.
+//! and no prefetch hides that. So a call that fits a core's cache does not lend what it writes. A
+//! larger one does, and a step that writes it times its first bytes each way: who holds the lines
+//! depends on the last call, and on where the threads run.
 
 use std::sync::atomic::{Ordering, fence};
 use std::time::{Duration, Instant};
@@ -20,8 +20,6 @@ use crate::call::Span;
 use crate::kernel::Access;
 use crate::schedule::Step;
 
-/// Up to this size, a link's slots take a whole message without a wait.
-const COPIED_BYTES: u64 = 128 << 10;
 /// What a trial writes each way. Its stores are the same in every call, whatever the last verdict.
 const SAMPLE_BYTES: u64 = 8 << 10;
 /// A shorter step would be little but its trial.
@@ -35,20 +33,19 @@ const STREAMED_STEPS: u32 = 3;
 const PATIENCE: u32 = 13;
 
 /// How a task of a rank that has neighbours shares its memory with them. `steps` is the rest of its
-/// pass, from its own step on. Ranks that take turns on a core share its cache, and need no copies.
+/// pass, from its own step on. `copied` is memory that only many readers make worth lending.
 pub(super) fn sharing(
     task: &Task,
     steps: &[Step],
-    (output, memories): (Span, &Memories),
-    is_crowded: bool,
+    memories: &Memories,
+    copied: Option<Span>,
 ) -> Sharing {
     let operand = task.into.or(task.from).filter(|it| !memories.of(it.place).is_plain());
     let Some(operand) = operand else { return Sharing::Private };
-    let is_output = operand.start.addr().wrapping_sub(output.start.addr()) < to_usize(output.bytes);
+    let holds = |it: Span| operand.start.addr().wrapping_sub(it.start.addr()) < to_usize(it.bytes);
     match task.kind {
         Kind::Send(channel) if channel.route() == Route::Shm => {
-            let is_short = task.bytes() <= COPIED_BYTES;
-            match is_short && is_output && !is_crowded && !has_many_readers(steps) {
+            match copied.is_some_and(holds) && !has_many_readers(steps) {
                 true => Sharing::Copied,
                 false => Sharing::Lent,
             }

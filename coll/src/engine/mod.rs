@@ -96,8 +96,6 @@ pub(crate) struct Engine<E> {
     /// The call has had no sweep yet.
     is_fresh: bool,
     thresholds: kernel::Thresholds,
-    /// The node has more ranks than its host has CPUs.
-    is_crowded: bool,
 }
 
 // SAFETY: the pointers in the call and in the window are used only while that call borrows their
@@ -140,7 +138,6 @@ impl<E: Executor> Engine<E> {
             is_short: false,
             is_fresh: false,
             thresholds: kernel::Thresholds::new(node_ranks),
-            is_crowded: node_ranks > kernel::host_cpus(),
         })
     }
 
@@ -228,7 +225,9 @@ impl<E: Executor> Engine<E> {
         let (Some(schedule), call) = (&self.schedule, &self.call) else { return Ok(()) };
         let start = if call.is_on_gpu() { self.gpu.scratch() } else { self.scratch.start() };
         let scratch = Span { start, bytes: SCRATCH_BYTES };
-        let access = self.thresholds.access(call.input.bytes + call.output.bytes);
+        let bytes = call.input.bytes + call.output.bytes;
+        let (access, copies) =
+            (self.thresholds.access(bytes), self.thresholds.copies_results(bytes));
         let frame = Frame { call, tags: &self.tags, scratch, access };
         let mut stage = self.stage.as_mut().filter(|_| !call.is_on_gpu());
         while !self.window.is_full() {
@@ -240,8 +239,8 @@ impl<E: Executor> Engine<E> {
                 self.admitted += usize::from(fill.is_none());
                 if let Some(mut task) = fill.or(task) {
                     if mesh.shares_memory() && !call.is_on_gpu() {
-                        let (memory, is_crowded) = ((call.output, &self.memories), self.is_crowded);
-                        task.sharing = contention::sharing(&task, steps, memory, is_crowded);
+                        let copied = copies.then_some(call.output);
+                        task.sharing = contention::sharing(&task, steps, &self.memories, copied);
                     }
                     self.window.admit(task);
                 }

@@ -1,5 +1,7 @@
 //! The CPU's caches, and how to treat memory that does not fit them.
 
+#[cfg(target_arch = "x86_64")]
+use std::arch::x86_64::__cpuid;
 use std::fs;
 use std::sync::LazyLock;
 
@@ -23,21 +25,60 @@ pub(crate) struct Thresholds {
     streamed: u64,
     /// What is used from `streamed` on.
     streaming: Access,
+    /// Up to this size, a call finds what it lent last time still in the reader's own cache, on a CPU
+    /// where that slows its stores.
+    lingers: u64,
+}
+
+/// The kinds of CPU that need treatment of their own.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Make {
+    /// An ordinary store to a line that another core has read is slow, and so can `rep movsb` be.
+    Amd,
+    /// One core of a Skylake, Cascade Lake or Cooper Lake server can have few non-temporal stores under
+    /// way. Ordinary ones are faster while memory has bandwidth to spare, and slower when it has none.
+    /// Half of each is about as fast as the better kind, in both cases.
+    Skylake,
+    Other,
+}
+
+impl Make {
+    pub(super) fn of_host() -> Make {
+        #[cfg(target_arch = "x86_64")]
+        // SAFETY: every x86-64 CPU has these leaves. Later compilers know that.
+        #[allow(unused_unsafe)]
+        let [vendor, signature] = unsafe { [__cpuid(0).ebx, __cpuid(1).eax] };
+        #[cfg(not(target_arch = "x86_64"))]
+        let [vendor, signature] = [0u32; 2];
+        match (&vendor.to_le_bytes(), signature & !0xf) {
+            (b"Auth", _) => Make::Amd,
+            // Family 6 and model 85, with any stepping.
+            (_, 0x0005_0650) => Make::Skylake,
+            _ => Make::Other,
+        }
+    }
 }
 
 impl Thresholds {
     /// For each of this many ranks on the host.
     pub(crate) fn new(ranks: usize) -> Thresholds {
-        Thresholds::of(*CACHES, ranks as u64, host_cpus() as u64, streams_slowly())
+        Thresholds::of(*CACHES, ranks as u64, host_cpus() as u64, Make::of_host())
     }
 
-    fn of([last, own]: [Cache; 2], ranks: u64, host_cpus: u64, streams_slowly: bool) -> Thresholds {
+    fn of([last, own]: [Cache; 2], ranks: u64, host_cpus: u64, make: Make) -> Thresholds {
         let ranks_per_core = ranks.div_ceil(host_cpus.max(1)).max(1);
         Thresholds {
             prefetched: own.bytes.saturating_mul(OWN_CACHES) / ranks_per_core,
             streamed: last.share(ranks, host_cpus).min(LARGEST_SHARE),
-            streaming: if streams_slowly { Access::Split } else { Access::Streamed },
+            streaming: if make == Make::Skylake { Access::Split } else { Access::Streamed },
+            // Ranks that take turns on a core share its cache.
+            lingers: if make == Make::Amd && ranks_per_core == 1 { own.bytes } else { 0 },
         }
+    }
+
+    /// Whether a call on this much memory should copy what it writes, and not lend it.
+    pub(crate) fn copies_results(&self, bytes: u64) -> bool {
+        bytes <= self.lingers
     }
 
     #[inline]
@@ -58,22 +99,6 @@ const OWN_CACHES: u64 = 3;
 /// A cache that offers a rank more than this is spread over a whole socket. One core fills it no
 /// faster than memory, and a virtual machine is told all of its size but shares it with others.
 const LARGEST_SHARE: u64 = 16 << 20;
-
-/// One core of a Skylake, Cascade Lake or Cooper Lake server can have few non-temporal stores under
-/// way. Ordinary ones are faster while memory has bandwidth to spare, and slower when it has none.
-/// Half of each is about as fast as the better kind, in both cases.
-fn streams_slowly() -> bool {
-    #[cfg(target_arch = "x86_64")]
-    {
-        // SAFETY: every x86-64 CPU has this leaf. Later compilers know that.
-        #[allow(unused_unsafe)]
-        let signature = unsafe { std::arch::x86_64::__cpuid(1) }.eax;
-        // Family 6 and model 85, with any stepping.
-        signature & !0xf == 0x0005_0650
-    }
-    #[cfg(not(target_arch = "x86_64"))]
-    false
-}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 struct Cache {
@@ -154,19 +179,27 @@ mod tests {
     #[cfg(target_arch = "x86_64")]
     fn larger_calls_and_crowded_cores_reach_farther() {
         use Access::{Cached, Prefetched, Split, Streamed};
-        let accesses = |ranks, cpus, slowly| {
-            let thresholds = Thresholds::of(TYPICAL, ranks, cpus, slowly);
+        let accesses = |ranks, cpus, make| {
+            let thresholds = Thresholds::of(TYPICAL, ranks, cpus, make);
             [1 << 20, 3 << 20, 1 << 30].map(|bytes| thresholds.access(bytes))
         };
-        assert_eq!(accesses(2, 16, false), [Cached, Prefetched, Streamed]);
-        assert_eq!(accesses(2, 16, true), [Cached, Prefetched, Split]);
-        assert_eq!(accesses(16, 16, false), [Cached, Streamed, Streamed]);
-        assert_eq!(accesses(8, 2, false), [Prefetched, Prefetched, Streamed]);
+        assert_eq!(accesses(2, 16, Make::Other), [Cached, Prefetched, Streamed]);
+        assert_eq!(accesses(2, 16, Make::Skylake), [Cached, Prefetched, Split]);
+        assert_eq!(accesses(16, 16, Make::Other), [Cached, Streamed, Streamed]);
+        assert_eq!(accesses(8, 2, Make::Other), [Prefetched, Prefetched, Streamed]);
+    }
+
+    #[test]
+    fn only_amd_cores_with_one_rank_copy_results_that_fit_their_cache() {
+        let copies =
+            |ranks, make, bytes| Thresholds::of(TYPICAL, ranks, 16, make).copies_results(bytes);
+        assert!(copies(16, Make::Amd, 1 << 20) && !copies(16, Make::Amd, (1 << 20) + 1));
+        assert!(!copies(17, Make::Amd, 4096) && !copies(2, Make::Other, 4096));
     }
 
     #[test]
     fn a_small_guest_does_not_count_on_a_whole_sockets_cache() {
         let caches = [Cache { bytes: 105 << 20, cpus: 2 }, Cache { bytes: 2 << 20, cpus: 1 }];
-        assert_eq!(Thresholds::of(caches, 2, 2, false).access(24 << 20), Access::Streamed);
+        assert_eq!(Thresholds::of(caches, 2, 2, Make::Other).access(24 << 20), Access::Streamed);
     }
 }

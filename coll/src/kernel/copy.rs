@@ -20,17 +20,15 @@ pub(super) unsafe fn copy(to: *mut u8, from: *const u8, bytes: usize) {
 
 #[cfg(target_arch = "x86_64")]
 mod x86 {
-    use std::arch::x86_64::{__cpuid, __m256i, _mm256_loadu_si256, _mm256_store_si256};
+    use std::arch::x86_64::{__m256i, _mm256_loadu_si256, _mm256_store_si256};
     use std::sync::LazyLock;
+
+    use crate::kernel::cache::Make;
 
     pub(super) const SHORTEST_BYTES: usize = 2048;
 
-    static PREFERS_VECTORS: LazyLock<bool> = LazyLock::new(|| {
-        // SAFETY: every x86-64 CPU has this leaf. Later compilers know that.
-        #[allow(unused_unsafe)]
-        let vendor = unsafe { __cpuid(0) }.ebx.to_le_bytes();
-        vendor == *b"Auth" && is_x86_feature_detected!("avx2")
-    });
+    static PREFERS_VECTORS: LazyLock<bool> =
+        LazyLock::new(|| Make::of_host() == Make::Amd && is_x86_feature_detected!("avx2"));
 
     /// # Safety
     ///

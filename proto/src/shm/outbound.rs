@@ -8,7 +8,9 @@ use super::ring::{Answer, BODY_BYTES, Content, Ring, Slot, prepare_slot};
 use super::slots::{Slots, locate};
 use super::stores::Stores;
 use crate::error::During;
-use crate::limits::shm::{CELLS, COPY_BYTES, LEND_BYTES, PULL_BYTES, SHARES, SLOT_BYTES, WINDOW};
+use crate::limits::shm::{
+    CELLS, COPY_BYTES, LEND_BYTES, OPERAND_BYTES, PULL_BYTES, SHARES, SLOT_BYTES, WINDOW,
+};
 use crate::limits::{EAGER_BYTES, FIRST_COUNT, gpu, to_usize};
 use crate::link::{Loans, cut, reached};
 use crate::{Mover, Result, Sent, Transfer};
@@ -128,8 +130,7 @@ impl Outbound {
         let longest_copy = match (transfer.memory.on_gpu, transfer.consumed) {
             (true, _) => EAGER_BYTES,
             (false, false) => COPY_BYTES,
-            // The sender often reduces a short operand too, and would lose its lines to the reader.
-            (false, true) => SLOT_BYTES,
+            (false, true) => OPERAND_BYTES,
         };
         let region = transfer.memory.region.as_deref().filter(|_| transfer.bytes > longest_copy);
         let shared = region.and_then(|region| Some((region, region.file()?)));
