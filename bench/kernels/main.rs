@@ -28,7 +28,7 @@ fn sum<T: Number + PartialEq>(group: &mut Group<'_>, bytes: usize, [one, two, th
     let (dtype, len) = (Dtype::of::<T>().expect("a number"), bytes / size_of::<T>());
     let reduction = Reduction::new(dtype, Op::Sum, 2, false).expect("numbers have sums");
     let (a, b, mut into) = (vec![one; len], vec![two; len], vec![one; len]);
-    let access = kernel::Thresholds::new(1).access(3 * bytes as u64);
+    let access = kernel::Thresholds::new(1, 1).access(3 * bytes as u64);
     let mut apply = || {
         let (from, with) = ((a.as_ptr().cast(), Plain), (b.as_ptr().cast(), Plain));
         // SAFETY: the three arrays are apart, and have `len` elements.

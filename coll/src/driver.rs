@@ -9,14 +9,14 @@ use ringspan_proto::control::{
     Abort, Cause, Command, Departure, Event, Notice, Service, Survivors, Volunteer,
 };
 use ringspan_proto::tree::Uplink;
-use ringspan_proto::{Generation, Mailbox};
+use ringspan_proto::{Card, Generation, Mailbox};
 
 use crate::engine::{Cpu, Progress};
 use crate::rank::{DRAIN_TIME, Rank};
 use crate::request::Request;
 use crate::schedule::Collective;
 use crate::waits::Waits;
-use crate::{AbortHandle, Error, Result, kernel, report};
+use crate::{AbortHandle, Error, Result, report};
 
 /// Idle sweeps before the first yield: a few microseconds, which is longer than a peer that is
 /// running takes to answer.
@@ -68,10 +68,10 @@ impl Drop for Unwind<'_> {
 impl Driver {
     pub(crate) fn new(rank: Rank<Cpu>, service: Option<Service>) -> Driver {
         let Rank { roster, seat, .. } = &rank;
-        let host = &roster.cards[seat.rank as usize].host;
+        let Card { host, cpus, .. } = &roster.cards[seat.rank as usize];
         let neighbours = roster.cards.iter().filter(|card| card.host == *host).count();
         // With more ranks on this host than it has cores, spinning would keep one from running.
-        let crowded = neighbours > kernel::host_cpus();
+        let crowded = neighbours > *cpus as usize;
         Driver {
             waits: Waits::new(roster.cards.len()),
             rank: ManuallyDrop::new(rank),

@@ -14,6 +14,8 @@ const SHM_COST: LinkCost = LinkCost {
     eager_bytes: u64::MAX,
     is_driven_by_cpu: true,
 };
+/// Where ranks outnumber cores, a message waits for its receiver's turn and finds its cache cold.
+const CROWDED_SHM_COST: LinkCost = LinkCost { latency_ns: 2000.0, message_ns: 400.0, ..SHM_COST };
 const TCP_COST: LinkCost = LinkCost {
     latency_ns: 20_000.0,
     message_ns: 4000.0,
@@ -37,6 +39,8 @@ fn verbs_cost(gbps: u32) -> LinkCost {
 pub(crate) struct Wiring {
     /// For each rank, the lowest one with which it shares memory.
     node_of: Vec<u32>,
+    /// Some node has more ranks than its host has CPUs.
+    is_crowded: bool,
     /// The rate of the slowest rank's NICs, if nodes are joined by verbs.
     verbs_gbps: Option<u32>,
     /// Why TCP is used though verbs was allowed.
@@ -51,8 +55,11 @@ impl Wiring {
             card.node.map_or(rank, |(node, _)| *leaders.entry(node).or_insert(rank))
         };
         let node_of: Vec<u32> = (0..).zip(&roster.cards).map(leader).collect();
+        let mut ranks_on = vec![0; node_of.len()];
+        node_of.iter().for_each(|leader| ranks_on[*leader as usize] += 1);
+        let is_crowded = ranks_on.iter().zip(&roster.cards).any(|(ranks, card)| *ranks > card.cpus);
         let Some(stranger) = node_of.iter().position(|leader| *leader != 0) else {
-            return Ok(Wiring { node_of, verbs_gbps: None, fallback: None });
+            return Ok(Wiring { node_of, is_crowded, verbs_gbps: None, fallback: None });
         };
         let who = |rank: usize| format!("rank {rank} ({})", roster.cards[rank].host);
         let slowest =
@@ -61,10 +68,13 @@ impl Wiring {
                 card.rdma_gbps.as_ref().map(|gbps| slowest.min(*gbps)).map_err(lacking)
             });
         match slowest {
-            Ok(gbps) => Ok(Wiring { node_of, verbs_gbps: Some(gbps), fallback: None }),
-            Err(why) if transport.tcp => {
-                Ok(Wiring { node_of, verbs_gbps: None, fallback: transport.verbs.then_some(why) })
-            }
+            Ok(gbps) => Ok(Wiring { node_of, is_crowded, verbs_gbps: Some(gbps), fallback: None }),
+            Err(why) if transport.tcp => Ok(Wiring {
+                node_of,
+                is_crowded,
+                verbs_gbps: None,
+                fallback: transport.verbs.then_some(why),
+            }),
             Err(why) if transport.verbs => {
                 Err(format!("the transport is `{transport}`, but {why}"))
             }
@@ -78,7 +88,8 @@ impl Wiring {
     }
 
     pub(crate) fn topology(&self) -> Topology {
-        Topology::new(&self.node_of, SHM_COST, self.verbs_gbps.map_or(TCP_COST, verbs_cost))
+        let local = if self.is_crowded { CROWDED_SHM_COST } else { SHM_COST };
+        Topology::new(&self.node_of, local, self.verbs_gbps.map_or(TCP_COST, verbs_cost))
     }
 
     /// Of what a rank has opened, the links that it is to use.
@@ -96,5 +107,33 @@ impl Wiring {
             nics: if self.verbs_gbps.is_some() { nics } else { Vec::new() },
             pairs_per_nic,
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::schedule::Table;
+
+    /// A job in which each `(ranks, cpus)` is a node.
+    fn wiring(nodes: &[(usize, u32)]) -> Wiring {
+        let cards = (0..).zip(nodes).flat_map(|(node, &(ranks, cpus))| {
+            vec![Card { cpus, ..Card::new(Some((node, 0)), Ok(100)) }; ranks]
+        });
+        Wiring::choose(&Roster { job: [0; 16], cards: cards.collect() }, Transport::VERBS).unwrap()
+    }
+
+    #[test]
+    fn one_node_with_more_ranks_than_cpus_crowds_the_job() {
+        assert!(!wiring(&[(4, 4), (2, 2)]).is_crowded);
+        assert!(wiring(&[(4, 4), (3, 2)]).is_crowded);
+    }
+
+    #[test]
+    fn crowded_ranks_take_one_step_up_to_a_larger_size() {
+        let table =
+            |cpus| Table::new(wiring(&[(8, cpus)]).topology().into(), false, None).to_string();
+        assert!(table(8).contains("reduce_scatter\n  up to 16 KiB    one_shot"), "{}", table(8));
+        assert!(table(2).contains("reduce_scatter\n  up to 112 KiB   one_shot"), "{}", table(2));
     }
 }

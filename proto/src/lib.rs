@@ -41,7 +41,7 @@ pub use filter::NameFilter;
 pub use fork::{Generation, Stream};
 pub use link::{Arrival, Mover, Sent, Switch, Transfer};
 pub use mesh::{Channel, Held, Links, Mesh, Route};
-pub use roster::{Card, JobId, Roster};
+pub use roster::{Card, JobId, Roster, host_cpus};
 pub use shm::Mailbox;
 #[cfg(fuzzing)]
 pub use shm::fuzzing;

@@ -18,6 +18,8 @@ pub struct Card {
     pub pid: u32,
     /// Ranks with the same node can share memory. The second number names the rank's mailbox.
     pub node: Option<(u64, u64)>,
+    /// How many CPUs its host has.
+    pub cpus: u32,
     /// The combined rate of its NICs in Gb/s, or why it has none.
     pub rdma_gbps: Result<u32, String>,
     /// Whether its fabric may have switches that aggregate.
@@ -32,10 +34,17 @@ impl Card {
             host: nix::unistd::gethostname().unwrap_or_default().to_string_lossy().into_owned(),
             pid: std::process::id(),
             node,
+            cpus: host_cpus(),
             rdma_gbps,
             may_offload: false,
         }
     }
+}
+
+/// The CPUs of this host, whichever of them this process may use.
+pub fn host_cpus() -> u32 {
+    // SAFETY: `sysconf` has no preconditions.
+    u32::try_from(unsafe { libc::sysconf(libc::_SC_NPROCESSORS_ONLN) }).unwrap_or(1)
 }
 
 /// The members of a job.

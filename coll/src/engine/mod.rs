@@ -28,7 +28,7 @@ pub(crate) use frame::Tags;
 pub(crate) use gpu::{OnGpu, Refusal};
 use ringspan_proto::limits::to_usize;
 use ringspan_proto::memory::{Listed, Region};
-use ringspan_proto::{Channel, Mesh, Tag};
+use ringspan_proto::{Channel, Mesh, Tag, host_cpus};
 use stage::Stage;
 use sweep::Sweep;
 use task::Kind;
@@ -137,7 +137,7 @@ impl<E: Executor> Engine<E> {
             resident: None,
             is_short: false,
             is_fresh: false,
-            thresholds: kernel::Thresholds::new(node_ranks),
+            thresholds: kernel::Thresholds::new(node_ranks, host_cpus()),
         })
     }
 

@@ -25,7 +25,7 @@ pub(crate) struct Thresholds {
     streamed: u64,
     /// What is used from `streamed` on.
     streaming: Access,
-    /// Up to this size, a call finds what it lent last time still in the reader's own cache, on a CPU
+    /// Up to this size, a call finds much of what it lent last time still in the reader's own cache, on a CPU
     /// where that slows its stores.
     lingers: u64,
 }
@@ -60,9 +60,9 @@ impl Make {
 }
 
 impl Thresholds {
-    /// For each of this many ranks on the host.
-    pub(crate) fn new(ranks: usize) -> Thresholds {
-        Thresholds::of(*CACHES, ranks as u64, host_cpus() as u64, Make::of_host())
+    /// For each of this many ranks on a host with this many CPUs.
+    pub(crate) fn new(ranks: usize, host_cpus: u32) -> Thresholds {
+        Thresholds::of(*CACHES, ranks as u64, host_cpus.into(), Make::of_host())
     }
 
     fn of([last, own]: [Cache; 2], ranks: u64, host_cpus: u64, make: Make) -> Thresholds {
@@ -72,7 +72,7 @@ impl Thresholds {
             streamed: last.share(ranks, host_cpus).min(LARGEST_SHARE),
             streaming: if make == Make::Skylake { Access::Split } else { Access::Streamed },
             // Ranks that take turns on a core share its cache.
-            lingers: if make == Make::Amd && ranks_per_core == 1 { own.bytes } else { 0 },
+            lingers: if make == Make::Amd && ranks_per_core == 1 { own.bytes / 4 * 5 } else { 0 },
         }
     }
 
@@ -146,12 +146,6 @@ impl Cache {
     }
 }
 
-/// The CPUs of this host, whichever of them this process may use.
-pub(crate) fn host_cpus() -> usize {
-    // SAFETY: `sysconf` has no preconditions.
-    usize::try_from(unsafe { libc::sysconf(libc::_SC_NPROCESSORS_ONLN) }).unwrap_or(1)
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -166,7 +160,7 @@ mod tests {
             assert_eq!(Cache::parse(size, "3"), None, "{size:?}");
         }
         assert_eq!(Cache::parse("8192K", "0"), None);
-        assert_eq!(Thresholds::new(1).access(8 << 10), Access::Cached);
+        assert_eq!(Thresholds::new(1, 2).access(8 << 10), Access::Cached);
     }
 
     #[test]
@@ -193,7 +187,7 @@ mod tests {
     fn only_amd_cores_with_one_rank_copy_results_that_fit_their_cache() {
         let copies =
             |ranks, make, bytes| Thresholds::of(TYPICAL, ranks, 16, make).copies_results(bytes);
-        assert!(copies(16, Make::Amd, 1 << 20) && !copies(16, Make::Amd, (1 << 20) + 1));
+        assert!(copies(16, Make::Amd, 1280 << 10) && !copies(16, Make::Amd, 1281 << 10));
         assert!(!copies(17, Make::Amd, 4096) && !copies(2, Make::Other, 4096));
     }
 

@@ -21,7 +21,7 @@ mod table;
 #[cfg(test)]
 mod tests;
 
-pub(crate) use cache::{Access, Thresholds, host_cpus};
+pub(crate) use cache::{Access, Thresholds};
 
 use crate::element::{Dtype, Op};
 use sweep::Kernel;

@@ -238,6 +238,7 @@ fn start_control(options: &Options, size: u32) -> Network {
         host: format!("node-{rank}"),
         pid: 1,
         node: None,
+        cpus: 1,
         rdma_gbps: Ok(gbps),
         may_offload: false,
     };
