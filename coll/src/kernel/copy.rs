@@ -2,7 +2,8 @@
 //!
 //! For a few KiB and up, the C library uses `rep movsb`. On AMD CPUs that can be ten times as slow
 //! when the destination lies just past the source modulo a page, which is where a large `Vec` lies
-//! relative to a page-aligned slot. So there a vector loop does the work.
+//! relative to a page-aligned slot. So there a vector loop does the work. It asks for nothing ahead,
+//! which would make it a tenth slower on lines from another core complex.
 
 /// # Safety
 ///
@@ -51,7 +52,6 @@ mod x86 {
     unsafe fn copy_lines(to: *mut u8, from: *const u8, lines: usize) {
         let (to, from) = (to.cast::<__m256i>(), from.cast::<__m256i>());
         for at in (0..lines).map(|line| 2 * line) {
-            crate::kernel::streaming::prefetch_within(from.cast(), at / 2, lines);
             // SAFETY: one of the caller's lines. The empty assembly does nothing, but keeps the
             // compiler from turning the loop back into a library call.
             unsafe {
