@@ -34,6 +34,7 @@ pub(crate) struct Thresholds {
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Make {
     /// An ordinary store to a line that another core has read is slow, and so can `rep movsb` be.
+    /// Asking ahead for lines of the last cache loses up to a third.
     Amd,
     /// One core of a Skylake, Cascade Lake or Cooper Lake server can have few non-temporal stores under
     /// way. Ordinary ones are faster while memory has bandwidth to spare, and slower when it has none.
@@ -68,7 +69,10 @@ impl Thresholds {
     fn of([last, own]: [Cache; 2], ranks: u64, host_cpus: u64, make: Make) -> Thresholds {
         let ranks_per_core = ranks.div_ceil(host_cpus.max(1)).max(1);
         Thresholds {
-            prefetched: own.bytes.saturating_mul(OWN_CACHES) / ranks_per_core,
+            prefetched: match make {
+                Make::Amd => u64::MAX,
+                _ => own.bytes.saturating_mul(OWN_CACHES) / ranks_per_core,
+            },
             streamed: last.share(ranks, host_cpus).min(LARGEST_SHARE),
             streaming: if make == Make::Skylake { Access::Split } else { Access::Streamed },
             // Ranks that take turns on a core share its cache.
@@ -179,6 +183,7 @@ mod tests {
         };
         assert_eq!(accesses(2, 16, Make::Other), [Cached, Prefetched, Streamed]);
         assert_eq!(accesses(2, 16, Make::Skylake), [Cached, Prefetched, Split]);
+        assert_eq!(accesses(2, 16, Make::Amd), [Cached, Cached, Streamed]);
         assert_eq!(accesses(16, 16, Make::Other), [Cached, Streamed, Streamed]);
         assert_eq!(accesses(8, 2, Make::Other), [Prefetched, Prefetched, Streamed]);
     }
