@@ -2,6 +2,7 @@
 
 use std::net::{Ipv4Addr, SocketAddr};
 
+use nix::unistd::{SysconfVar, gethostname, sysconf};
 use serde::{Deserialize, Serialize};
 
 /// A random name for one communicator, which keeps out connections meant for another.
@@ -31,7 +32,7 @@ impl Card {
     pub fn new(node: Option<(u64, u64)>, rdma_gbps: Result<u32, String>) -> Card {
         Card {
             addr: (Ipv4Addr::UNSPECIFIED, 0).into(),
-            host: nix::unistd::gethostname().unwrap_or_default().to_string_lossy().into_owned(),
+            host: gethostname().unwrap_or_default().to_string_lossy().into_owned(),
             pid: std::process::id(),
             node,
             cpus: host_cpus(),
@@ -43,8 +44,8 @@ impl Card {
 
 /// The CPUs of this host, whichever of them this process may use.
 pub fn host_cpus() -> u32 {
-    // SAFETY: `sysconf` has no preconditions.
-    u32::try_from(unsafe { libc::sysconf(libc::_SC_NPROCESSORS_ONLN) }).unwrap_or(1)
+    let online = sysconf(SysconfVar::_NPROCESSORS_ONLN).ok().flatten();
+    online.and_then(|cpus| cpus.try_into().ok()).unwrap_or(1)
 }
 
 /// The members of a job.

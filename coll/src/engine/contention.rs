@@ -32,20 +32,20 @@ const STREAMED_STEPS: u32 = 3;
 /// to each step of a repeated call in turn.
 const PATIENCE: u32 = 13;
 
-/// How a task of a rank that has neighbours shares its memory with them. `steps` is the rest of its
-/// pass, from its own step on. `copied` is memory that only many readers make worth lending.
+/// How a task of a rank that has neighbours shares its memory with them. It comes of `step`, which is
+/// in `pass`. `copied` is memory that only many readers make worth lending.
 pub(super) fn sharing(
     task: &Task,
-    steps: &[Step],
+    (step, pass): (&Step, &[Step]),
     memories: &Memories,
     copied: Option<Span>,
 ) -> Sharing {
-    let operand = task.into.or(task.from).filter(|it| !memories.of(it.place).is_plain());
+    let operand = task.into.or(task.from).filter(|it| memories.of(it.place).is_mappable());
     let Some(operand) = operand else { return Sharing::Private };
     let holds = |it: Span| operand.start.addr().wrapping_sub(it.start.addr()) < to_usize(it.bytes);
     match task.kind {
         Kind::Send(channel) if channel.route() == Route::Shm => {
-            match copied.is_some_and(holds) && !has_many_readers(steps) {
+            match copied.is_some_and(holds) && !has_many_readers(step, pass) {
                 true => Sharing::Copied,
                 false => Sharing::Lent,
             }
@@ -100,7 +100,7 @@ impl Trials {
     ) -> Result<Work<'a>> {
         if task.sharing == Sharing::Contested && chunk.access < Access::Split {
             let record = &mut self.0[usize::from(task.computes)];
-            if offset == 0 && chunk.bytes > 2 * SAMPLE_BYTES && record.begin() {
+            if offset == 0 && record.begin() && chunk.bytes > 2 * SAMPLE_BYTES {
                 // SAFETY: the caller's promise is passed on.
                 chunk = unsafe { try_stores(record, worker, task, chunk)? };
             }
@@ -142,11 +142,16 @@ unsafe fn try_stores<'a>(
 
 #[cfg(test)]
 mod tests {
+    use std::sync::Arc;
+
+    use ringspan_proto::memory::Region;
+    use ringspan_proto::{Card, Lane, Links, Mailbox, Mesh, Roster};
+
     use super::super::task::Operand;
     use super::super::{Executor, Typed};
     use super::*;
     use crate::kernel::Reduction;
-    use crate::schedule::Place;
+    use crate::schedule::{Loc, Place};
 
     const FAST: Duration = Duration::from_micros(1);
     const SLOW: Duration = Duration::from_micros(4);
@@ -171,6 +176,45 @@ mod tests {
         ) {
             unreachable!("the task only copies");
         }
+    }
+
+    /// How each of this many sends of one range is shared, if the call's results are to be copied.
+    fn sends(readers: usize, has_file: bool) -> Vec<Sharing> {
+        let mailbox = Mailbox::open().unwrap();
+        let cards = vec![Card::new(Some(mailbox.identity()), Ok(1)); 2];
+        let links = Links { mailbox: Some(mailbox), nics: Vec::new(), pairs_per_nic: 1 };
+        let mut mesh = Mesh::new(0, Arc::new(Roster { job: [0; 16], cards }), links).unwrap();
+        let region = Region::alloc(to_usize(TRIED_BYTES), has_file).unwrap();
+        let (start, elems, mut memories) = (region.start(), TRIED_BYTES, Memories::default());
+        mesh.resolve(&mut memories.output, start, elems);
+        let kind = Kind::Send(mesh.channel(1, Lane::Collective).unwrap());
+        let from = Some(Operand { place: Place::Output, start, shift: 0 });
+        let task = Task { kind, elems, from, ..Task::IDLE };
+        let from = Loc { place: Place::Output, offset: 0 };
+        let pass = vec![Step::Send { peer: 1, elems, from, reduced: false }; readers];
+        let copied = Some(Span { start, bytes: elems });
+        pass.iter().map(|step| sharing(&task, (step, &pass), &memories, copied)).collect()
+    }
+
+    #[test]
+    fn a_short_result_is_lent_to_all_its_readers_or_to_none() {
+        assert_eq!(sends(2, true), [Sharing::Copied; 2]);
+        assert_eq!(sends(3, true), [Sharing::Lent; 3]);
+        assert_eq!(sends(3, false), [Sharing::Private; 3]);
+    }
+
+    #[test]
+    fn a_win_expires_in_steps_whose_chunks_are_too_short_for_a_trial() {
+        let start = std::ptr::without_provenance_mut(1 << 30);
+        let into = Some(Operand { place: Place::Output, start, shift: 0 });
+        let task = Task { elems: TRIED_BYTES, into, sharing: Sharing::Contested, ..Task::IDLE };
+        let mut trials = Trials([Record(0); 2]);
+        let accesses = [(); 3].map(|()| {
+            let chunk = work(&task, 0, None, start, (0, SAMPLE_BYTES)).unwrap();
+            // SAFETY: the log touches no memory.
+            unsafe { trials.steer(&mut Log::default(), &task, chunk, 0) }.unwrap().access
+        });
+        assert_eq!(accesses, [Access::Streamed, Access::Streamed, Access::Cached]);
     }
 
     #[test]

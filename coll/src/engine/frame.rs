@@ -57,7 +57,8 @@ pub(super) struct Frame<'a> {
 }
 
 impl Frame<'_> {
-    /// Only the output is written past the cache, since scratch memory is read again soon.
+    /// Only the output is written past the cache, since scratch memory is read again soon. A trial
+    /// in `contention` may overrule this.
     fn access(&self, into: Place) -> Access {
         if into == Place::Output { self.access } else { self.access.min(Access::Prefetched) }
     }

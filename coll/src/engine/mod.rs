@@ -239,8 +239,9 @@ impl<E: Executor> Engine<E> {
                 self.admitted += usize::from(fill.is_none());
                 if let Some(mut task) = fill.or(task) {
                     if mesh.shares_memory() && !call.is_on_gpu() {
-                        let copied = copies.then_some(call.output);
-                        task.sharing = contention::sharing(&task, steps, &self.memories, copied);
+                        let (origin, copied) =
+                            ((step, &*self.steps), copies.then_some(call.output));
+                        task.sharing = contention::sharing(&task, origin, &self.memories, copied);
                     }
                     self.window.admit(task);
                 }

@@ -62,7 +62,7 @@ impl Stage {
         let range = Some((from.start, task.bytes()));
         let is_held = self.held == range;
         if !is_held {
-            if !memories.of(from.place).is_plain() || !has_many_readers(steps) {
+            if !memories.of(from.place).is_plain() || !has_many_readers(&steps[0], steps) {
                 return None;
             }
             self.halves.reverse();
@@ -75,13 +75,13 @@ impl Stage {
     }
 }
 
-/// Whether enough steps send what the first one sends for a loan to beat a copy for each.
-pub(super) fn has_many_readers(steps: &[Step]) -> bool {
+/// Whether enough of `steps` send what `send` does for a loan to beat a copy for each.
+pub(super) fn has_many_readers(send: &Step, steps: &[Step]) -> bool {
     let source = |step: &Step| match *step {
         Step::Send { elems, from, .. } => Some((elems, from)),
         _ => None,
     };
-    steps.iter().filter(|step| source(step) == source(&steps[0])).nth(READERS - 1).is_some()
+    steps.iter().filter(|step| source(step) == source(send)).nth(READERS - 1).is_some()
 }
 
 #[cfg(test)]

@@ -238,7 +238,7 @@ pub(crate) fn prepare_control(socket: &SockRef<'_>) -> io::Result<()> {
 /// A late receiver may keep a data connection full for as long as it likes.
 ///
 /// One that stays on this host has no network to congest. There, a default that paces its sender,
-/// such as BBR, only adds timers and stalls, so it gets Reno, which every user may choose.
+/// such as BBR, only adds timers and stalls, so it gets Reno, which by default every user may choose.
 pub(crate) fn prepare_stream(socket: &SockRef<'_>) -> io::Result<()> {
     socket.set_tcp_user_timeout(None)?;
     match (socket.local_addr()?.as_socket(), socket.peer_addr()?.as_socket()) {

@@ -35,6 +35,11 @@ impl Memory {
         self.region.is_none()
     }
 
+    /// Whether neighbours can map it, and so read it in place.
+    pub fn is_mappable(&self) -> bool {
+        self.region.as_ref().is_some_and(|region| region.file().is_some())
+    }
+
     /// Whether the NICs can use the buffer in place.
     pub fn is_pinned(&self) -> bool {
         self.keys.is_some()
