@@ -82,6 +82,17 @@ pub trait Mover {
     ///
     /// As for [`std::ptr::copy_nonoverlapping`].
     unsafe fn copy(&mut self, to: *mut u8, from: *const u8, bytes: usize, streaming: bool);
+
+    /// The same, to a slot that is in this core's cache. The link does not time this.
+    ///
+    /// # Safety
+    ///
+    /// As for [`Mover::copy`].
+    #[inline]
+    unsafe fn copy_to_warm(&mut self, to: *mut u8, from: *const u8, bytes: usize) {
+        // SAFETY: the caller's promise is passed on.
+        unsafe { self.copy(to, from, bytes, false) }
+    }
 }
 
 /// A link to a tree that something other than a [`crate::Mesh`] serves, such as a switch's library.

@@ -2,7 +2,7 @@
 
 use ringspan_proto::Mover;
 
-use crate::kernel::{self, Access, Form, Reduction};
+use crate::kernel::{self, Access, Form, Move, Reduction};
 
 /// How many bytes of payload this rank has copied, and how many it was spared.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -38,6 +38,18 @@ pub(crate) trait Executor {
 
     /// # Safety
     ///
+    /// As for [`kernel::copy_pair`].
+    unsafe fn copy_pair(&mut self, cached: Move, streamed: Move) {
+        for (Move { to, from, bytes }, access) in
+            [(cached, Access::Cached), (streamed, Access::Streamed)]
+        {
+            // SAFETY: the caller's promise is passed on.
+            unsafe { self.copy(to, from, bytes, access) }
+        }
+    }
+
+    /// # Safety
+    ///
     /// As for [`Reduction::apply`].
     unsafe fn reduce(
         &mut self,
@@ -63,6 +75,11 @@ impl Executor for Cpu {
     unsafe fn copy(&mut self, to: *mut u8, from: *const u8, bytes: usize, access: Access) {
         // SAFETY: the caller's promise is passed on.
         unsafe { kernel::copy(to, from, bytes, access) }
+    }
+
+    unsafe fn copy_pair(&mut self, cached: Move, streamed: Move) {
+        // SAFETY: the caller's promise is passed on.
+        unsafe { kernel::copy_pair(cached, streamed) }
     }
 
     #[inline(always)]

@@ -9,6 +9,7 @@ mod contention;
 mod executor;
 mod frame;
 mod gpu;
+mod pairing;
 mod short;
 mod stage;
 mod sweep;

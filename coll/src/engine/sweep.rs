@@ -1,6 +1,6 @@
 //! One look at each step in the window, oldest first, giving each what it can do without waiting.
 
-use ringspan_proto::{Channel, Mesh, Route};
+use ringspan_proto::{Channel, Mesh, Route, Sent};
 
 use super::contention::Trials;
 use super::frame::Memories;
@@ -8,7 +8,7 @@ use super::task::{Kind, Task};
 use super::trace::{self, Began};
 use super::window::Window;
 use super::worker::{Outgoing, Work, Worker};
-use super::{Fault, Stats};
+use super::{Fault, Stats, pairing};
 use crate::kernel::{Access, Reduction};
 
 /// The most chunks that a step takes in one sweep, so that they are sent on while still in cache.
@@ -89,25 +89,21 @@ impl<W: Worker> Sweep<'_, W> {
         channel: Channel,
         traced: bool,
     ) -> ringspan_proto::Result<bool> {
+        let mut moved = std::mem::take(&mut self.window.tasks[slot].was_paired);
         let task = &self.window.tasks[slot];
-        let (bytes, mut moved) = (task.bytes(), false);
-        if task.issued < bytes || bytes == 0 {
-            let is_issued = |ahead: &Task| ahead.elems > 0 && ahead.issued == ahead.bytes();
-            if self.window.ahead_of(task).is_none_or(is_issued)
-                && let Some(ready) = self.window.limit(task, task.issued)
-            {
-                let transfer = self.memories.transfer(task, task.from);
-                let send = Outgoing { slot, age, channel, transfer, issued: task.issued, ready };
-                let began = Began::now(traced);
-                // SAFETY: the source lies in its buffer, earlier steps have finished writing it up
-                // to `ready`, and later ones leave it alone until `done` has passed it.
-                if let Some(sent) = unsafe { self.worker.send(&send, self.mesh, self.stats)? } {
-                    let task = &mut self.window.tasks[slot];
-                    (task.issued, task.position, moved) =
-                        (task.issued + sent.bytes, sent.position, true);
-                    began.end("send", Some(task.peer), sent.bytes);
-                    self.stats.sent_bytes += sent.bytes;
-                }
+        let bytes = task.bytes();
+        if !moved
+            && (task.issued < bytes || bytes == 0)
+            && let Some(ready) = self.window.ready_to_send(task)
+        {
+            let transfer = self.memories.transfer(task, task.from);
+            let send = Outgoing { slot, age, channel, transfer, issued: task.issued, ready };
+            let began = Began::now(traced);
+            // SAFETY: the source lies in its buffer, earlier steps have finished writing it up to
+            // `ready`, and later ones leave it alone until `done` has passed it.
+            if let Some(sent) = unsafe { self.worker.send(&send, self.mesh, self.stats)? } {
+                self.note_sent(slot, sent, began);
+                moved = true;
             }
         }
         let task = &self.window.tasks[slot];
@@ -149,8 +145,10 @@ impl<W: Worker> Sweep<'_, W> {
             return Ok(moved);
         };
         let (mut taken, mut has_any) = (task.taken, false);
-        let transfer = self.memories.transfer(task, task.into);
         for _ in 0..CHUNKS_PER_SWEEP {
+            let task = &self.window.tasks[slot];
+            let (transfer, peer) = (self.memories.transfer(task, task.into), task.peer);
+            let name = if task.computes { "reduce" } else { "receive" };
             let began = Began::now(traced);
             // SAFETY: as for the grant above.
             let arrival = unsafe { self.mesh.recv(channel, &transfer, taken, writable)? };
@@ -166,18 +164,20 @@ impl<W: Worker> Sweep<'_, W> {
                 // `writable`, up to which earlier steps are finished with the task's memory.
                 Some(work) => unsafe {
                     let work = self.trials.steer(self.worker, task, work, taken)?;
-                    self.worker.receive(work, (channel, &transfer), self.mesh, self.stats)?;
+                    if !W::QUEUES && pairing::suits(&work, channel) {
+                        self.pair(peer, work, traced)?;
+                        let task = &self.window.tasks[slot];
+                        self.mesh.release(channel, &self.memories.transfer(task, task.into))?;
+                    } else {
+                        self.worker.receive(work, (channel, &transfer), self.mesh, self.stats)?;
+                    }
                 },
                 None => {
                     self.mesh.release(channel, &transfer)?;
                     self.worker.handle_placed(slot, arrival.bytes)?;
                 }
             }
-            began.end(
-                if task.computes { "reduce" } else { "receive" },
-                Some(task.peer),
-                arrival.bytes,
-            );
+            began.end(name, Some(peer), arrival.bytes);
             (taken, has_any) = (taken + arrival.bytes, true);
             if taken == writable || self.worker.is_busy() {
                 break;
@@ -214,6 +214,14 @@ impl<W: Worker> Sweep<'_, W> {
         self.stats.local_bytes += bytes;
         self.note_taken(slot, taken + bytes);
         Ok(())
+    }
+
+    #[inline(always)]
+    pub(super) fn note_sent(&mut self, slot: usize, sent: Sent, began: Began) {
+        let task = &mut self.window.tasks[slot];
+        (task.issued, task.position) = (task.issued + sent.bytes, sent.position);
+        began.end("send", Some(task.peer), sent.bytes);
+        self.stats.sent_bytes += sent.bytes;
     }
 
     #[inline]

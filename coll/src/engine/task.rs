@@ -64,6 +64,8 @@ pub(super) struct Task {
     pub(super) computes: bool,
     pub(super) access: Access,
     pub(super) sharing: Sharing,
+    /// A send has gone on beside a receive since the last sweep, and is left to do so again.
+    pub(super) was_paired: bool,
     /// The form of the elements on the wire, or at the source of a local task, and their size as a
     /// shift. Progress is counted in those bytes.
     pub(super) form: Form,
@@ -94,6 +96,7 @@ impl Task {
         computes: false,
         access: Access::Cached,
         sharing: Sharing::Private,
+        was_paired: false,
         form: Form::Plain,
         shift: 0,
         after: 0,

@@ -109,6 +109,13 @@ impl Window {
         self.tasks.get((task.behind & self.live).trailing_zeros() as usize)
     }
 
+    /// How many bytes of a send may have been issued by now, or `None` if no more than have been.
+    #[inline(always)]
+    pub(super) fn ready_to_send(&self, task: &Task) -> Option<u64> {
+        let is_issued = |ahead: &Task| ahead.elems > 0 && ahead.issued == ahead.bytes();
+        self.ahead_of(task).is_none_or(is_issued).then(|| self.limit(task, task.issued))?
+    }
+
     /// How many of a task's bytes earlier tasks let it process, or `None` if they stop it at
     /// `reached`.
     #[inline(always)]

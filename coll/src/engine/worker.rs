@@ -3,6 +3,7 @@
 use ringspan_proto::limits::to_usize;
 use ringspan_proto::{Channel, Mesh, Result, Sent, Transfer};
 
+use super::pairing::Pairer;
 use super::{Executor, Stager, Stats, Typed};
 use crate::kernel::{Access, Reduction};
 
@@ -55,6 +56,18 @@ pub(crate) trait Worker {
         stats: &mut Stats,
     ) -> Result<Option<Sent>>;
 
+    /// Sends, and does `work`, which is a streamed copy, whether or not the link takes anything.
+    unsafe fn send_beside(
+        &mut self,
+        send: &Outgoing<'_>,
+        work: Work<'_>,
+        mesh: &mut Mesh,
+        stats: &mut Stats,
+    ) -> Result<Option<Sent>> {
+        // SAFETY: the caller's promise is passed on.
+        unsafe { self.run(work).and_then(|()| self.send(send, mesh, stats)) }
+    }
+
     /// The link is finished with the first `done` bytes of a slot's send, which may be all.
     fn handle_released(&mut self, _slot: usize, _done: u64, _is_all: bool) {}
 
@@ -96,6 +109,25 @@ impl<E: Executor> Worker for E {
         let Outgoing { channel, transfer, issued, ready, .. } = send;
         // SAFETY: the caller's promise is passed on.
         unsafe { mesh.send(*channel, transfer, *issued, *ready, &mut Stager(self, stats)) }
+    }
+
+    unsafe fn send_beside(
+        &mut self,
+        send: &Outgoing<'_>,
+        work: Work<'_>,
+        mesh: &mut Mesh,
+        stats: &mut Stats,
+    ) -> Result<Option<Sent>> {
+        let Outgoing { channel, transfer, issued, ready, .. } = send;
+        let mut mover = Pairer { stager: Stager(self, stats), streamed: Some((&work).into()) };
+        // SAFETY: the caller's promise is passed on.
+        unsafe {
+            let sent = mesh.send(*channel, transfer, *issued, *ready, &mut mover)?;
+            if mover.streamed.is_some() {
+                self.run(work)?;
+            }
+            Ok(sent)
+        }
     }
 
     #[inline]

@@ -14,6 +14,7 @@ mod format;
 mod isa;
 mod mean;
 mod operator;
+mod pair;
 mod prefetching;
 mod streaming;
 mod sweep;
@@ -22,6 +23,7 @@ mod table;
 mod tests;
 
 pub(crate) use cache::{Access, Thresholds};
+pub(crate) use pair::{Move, copy_pair};
 
 use crate::element::{Dtype, Op};
 use sweep::Kernel;

@@ -42,7 +42,7 @@ pub(super) fn fence() {
     std::sync::atomic::fence(std::sync::atomic::Ordering::Release);
 }
 
-fn bytes_to_next_line(at: *mut u8) -> usize {
+pub(super) fn bytes_to_next_line(at: *mut u8) -> usize {
     at.addr().wrapping_neg() % LINE_BYTES
 }
 

@@ -239,7 +239,7 @@ impl Outbound {
         // SAFETY: the caller vouches for the source, and this end owns the slot.
         unsafe {
             match is_warm {
-                true => mover.copy(to, source, to_usize(bytes), false),
+                true => mover.copy_to_warm(to, source, to_usize(bytes)),
                 false => self.stores.fill(to, source, to_usize(bytes), mover),
             }
         }

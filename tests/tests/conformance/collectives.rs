@@ -74,6 +74,23 @@ fn large_calls(rig: Rig) {
     }
 }
 
+/// A rank then writes its results past any cache, and fills slots in the same loop.
+#[test]
+fn slices_beyond_the_cache_on_shared_memory() {
+    for size in [2, 3] {
+        Rig::Shm.job(size).run(|mut comm| {
+            let mut checker = Checker::new(&mut comm);
+            (checker.kinds, checker.in_place) = (&[Kind::Heap], Some(false));
+            let shard = (12 << 20) / size / 24 + 1;
+            for call in [Move::AllGather, Move::AllToAll] {
+                checker.moves::<[u8; 24]>(call, shard);
+            }
+            checker.in_place = Some(true);
+            checker.reduces::<u64>(Reduce::All, Op::Sum, (1 << 20) + 3);
+        });
+    }
+}
+
 fn odd_element_types(rig: Rig) {
     for job in rig.jobs(&[3]) {
         job.run(|mut comm| {
