@@ -55,11 +55,11 @@ pub mod gpu {
 }
 
 /// Limits of the shared-memory link.
-pub(crate) mod shm {
+pub mod shm {
     /// Cells in each direction of a connection.
     pub(crate) const CELLS: u32 = 16;
     /// Payload of a cell.
-    pub(crate) const SLOT_BYTES: u64 = 32 << 10;
+    pub const SLOT_BYTES: u64 = 32 << 10;
     /// How many slots a long message has on their way at once. A sender that ran further ahead would
     /// use up those that are in its cache, and leave itself none to trade.
     pub(crate) const WINDOW: u32 = 4;

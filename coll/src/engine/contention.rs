@@ -40,16 +40,18 @@ pub(super) fn sharing(
     memories: &Memories,
     copied: Option<Span>,
 ) -> Sharing {
-    let operand = task.into.or(task.from).filter(|it| memories.of(it.place).is_mappable());
-    let Some(operand) = operand else { return Sharing::Private };
+    let Some(operand) = task.into.or(task.from) else { return Sharing::Private };
+    let memory = memories.of(operand.place);
+    let to_neighbour = matches!(task.kind, Kind::Send(channel) if channel.route() == Route::Shm);
     let holds = |it: Span| operand.start.addr().wrapping_sub(it.start.addr()) < to_usize(it.bytes);
+    // A cross-process copy leaves lines with the neighbour too, so this goes for registered memory.
+    let is_result = !memory.is_plain() && copied.is_some_and(holds);
+    if to_neighbour && is_result && !has_many_readers(step, pass) {
+        return Sharing::Copied;
+    }
     match task.kind {
-        Kind::Send(channel) if channel.route() == Route::Shm => {
-            match copied.is_some_and(holds) && !has_many_readers(step, pass) {
-                true => Sharing::Copied,
-                false => Sharing::Lent,
-            }
-        }
+        _ if !memory.is_mappable() => Sharing::Private,
+        Kind::Send(_) if to_neighbour => Sharing::Lent,
         Kind::Recv(_) | Kind::Local if task.bytes() >= TRIED_BYTES => Sharing::Contested,
         _ => Sharing::Private,
     }
@@ -199,6 +201,7 @@ mod tests {
     #[test]
     fn a_short_result_is_lent_to_all_its_readers_or_to_none() {
         assert_eq!(sends(2, true), [Sharing::Copied; 2]);
+        assert_eq!(sends(2, false), [Sharing::Copied; 2]);
         assert_eq!(sends(3, true), [Sharing::Lent; 3]);
         assert_eq!(sends(3, false), [Sharing::Private; 3]);
     }

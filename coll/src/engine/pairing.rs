@@ -3,7 +3,7 @@
 //! In a call beyond the cache, the first copy only writes to memory and the second only reads from
 //! it. A core can do both at once in little more than the time of one.
 
-use ringspan_proto::limits::to_usize;
+use ringspan_proto::limits::{shm, to_usize};
 use ringspan_proto::{Channel, Mover, Result, Route};
 
 use super::sweep::Sweep;
@@ -13,14 +13,18 @@ use super::worker::{Outgoing, Work, Worker};
 use super::{Executor, Stager};
 use crate::kernel::{Access, Move};
 
-/// Whether the work on a chunk from `channel` is of the kind that gains by it.
+/// Whether the work on a chunk from `channel` is of the kind that gains by it. A chunk longer than a
+/// slot is a loan, which is read from memory too.
 #[inline]
 pub(super) fn suits(work: &Work<'_>, channel: Channel) -> bool {
-    work.access == Access::Streamed && work.reduction.is_none() && channel.route() == Route::Shm
+    work.access == Access::Streamed
+        && work.reduction.is_none()
+        && channel.route() == Route::Shm
+        && work.bytes <= shm::SLOT_BYTES
 }
 
 impl<W: Worker> Sweep<'_, W> {
-    /// Does work that [`suits`], and meanwhile sends `peer` as many bytes, if any are ready.
+    /// Does work that [`suits`], and meanwhile sends `peer` up to as many bytes, if they are ready.
     ///
     /// # Safety
     ///

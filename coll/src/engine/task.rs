@@ -64,7 +64,7 @@ pub(super) struct Task {
     pub(super) computes: bool,
     pub(super) access: Access,
     pub(super) sharing: Sharing,
-    /// A send has gone on beside a receive since the last sweep, and is left to do so again.
+    /// A send has gone on beside a receive since it was last looked at, and is left to do so again.
     pub(super) was_paired: bool,
     /// The form of the elements on the wire, or at the source of a local task, and their size as a
     /// shift. Progress is counted in those bytes.

@@ -57,6 +57,7 @@ pub(crate) trait Worker {
     ) -> Result<Option<Sent>>;
 
     /// Sends, and does `work`, which is a streamed copy, whether or not the link takes anything.
+    /// The two may be done in any order, so the work must not write what is sent.
     unsafe fn send_beside(
         &mut self,
         send: &Outgoing<'_>,

@@ -22,7 +22,8 @@ pub(crate) struct Move {
 ///
 /// # Safety
 ///
-/// The ranges, of any alignment, must be valid. Neither destination may overlap another range.
+/// The ranges, of any alignment, must be valid, and the two of each copy disjoint. If the copies
+/// overlap each other, that spoils their results and nothing else.
 pub(crate) unsafe fn copy_pair(cached: Move, streamed: Move) {
     let stream_lines = Table::best().stream_lines;
     let head = bytes_to_next_line(streamed.to).min(streamed.bytes);

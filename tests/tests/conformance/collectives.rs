@@ -74,19 +74,21 @@ fn large_calls(rig: Rig) {
     }
 }
 
-/// A rank then writes its results past any cache, and fills slots in the same loop.
+/// A rank then writes its results past any cache, and on most CPUs fills slots in the same loop.
 #[test]
 fn slices_beyond_the_cache_on_shared_memory() {
-    for size in [2, 3] {
-        Rig::Shm.job(size).run(|mut comm| {
+    for (size, others) in [(2, Kind::Heap), (2, Kind::Buffer), (3, Kind::Heap)] {
+        Rig::Shm.job(size).run(move |mut comm| {
+            let kinds = [if comm.rank() == 0 { Kind::Heap } else { others }];
             let mut checker = Checker::new(&mut comm);
-            (checker.kinds, checker.in_place) = (&[Kind::Heap], Some(false));
+            (checker.kinds, checker.in_place) = (&kinds, Some(false));
             let shard = (12 << 20) / size / 24 + 1;
-            for call in [Move::AllGather, Move::AllToAll] {
+            for call in [Move::AllGather, Move::AllToAll, Move::AllToAllV] {
                 checker.moves::<[u8; 24]>(call, shard);
             }
+            checker.reduces::<f64>(Reduce::All, Op::Avg, (1 << 20) + 3);
             checker.in_place = Some(true);
-            checker.reduces::<u64>(Reduce::All, Op::Sum, (1 << 20) + 3);
+            checker.moves::<[u8; 24]>(Move::AllGather, 2 * shard);
         });
     }
 }
