@@ -21,6 +21,11 @@ pub(super) trait Format {
 
     /// Rounds to nearest even, and makes NaN canonical.
     unsafe fn store<I: Isa, const N: usize>(at: *mut u8, lanes: [Self::Lane; N], ranks: u32);
+
+    /// Whether `store` names its vectors, so that the compiler need not find them.
+    fn stores_vectors<I: Isa>() -> bool {
+        false
+    }
 }
 
 /// `array::map`, but always inlined, so that it is compiled for the caller's instruction set.
@@ -165,10 +170,18 @@ impl Format for Bf16Unzipped {
             // SAFETY: the contract is the same.
             return unsafe { Bf16::store::<I, N>(at, lanes, ranks) };
         }
+        // SAFETY: the caller vouches for `I` and `at`.
+        if unsafe { I::store_bf16_zipped(at, &lanes) } {
+            return;
+        }
         for i in 0..N / 2 {
             let (low, high) = (round_to_bf16(lanes[i]), round_to_bf16(lanes[N / 2 + i]));
             // SAFETY: two of the `N` elements that the caller vouches for.
             unsafe { at.cast::<u32>().add(i).write_unaligned((low >> 16) | (high & 0xffff_0000)) };
         }
+    }
+
+    fn stores_vectors<I: Isa>() -> bool {
+        I::ZIPS_BF16
     }
 }

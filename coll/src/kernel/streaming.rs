@@ -106,8 +106,9 @@ impl<O: Operator<F::Lane>, F: Format, const N: usize> Body for Fused<O, F, N> {
     unsafe fn run<I: Isa>(into: *mut u8, a: *const u8, b: *const u8, elems: usize, ranks: u32) {
         const { assert!(N * F::BYTES == LINE_BYTES) };
         let mut line = MaybeUninit::<Lines<LINE_BYTES>>::uninit();
+        let line = line.as_mut_ptr().cast::<u8>();
         // Kept in memory, because the compiler builds its vectors backwards from ordinary stores.
-        let line = black_box(line.as_mut_ptr().cast::<u8>());
+        let line = if F::stores_vectors::<I>() { line } else { black_box(line) };
         for at in (0..elems / N).map(|index| index * LINE_BYTES) {
             // SAFETY: one whole line of each operand, which the caller vouches for.
             unsafe {

@@ -1,4 +1,4 @@
-//! What differs between instruction sets: the target features, `f16` conversion and streaming.
+//! What differs between instruction sets: the target features, 16-bit floats and streaming.
 
 #[cfg(target_arch = "aarch64")]
 mod neon;
@@ -17,6 +17,8 @@ use super::sweep::Body;
 /// An instruction set. Its unsafe methods may be called only if [`Isa::is_supported`].
 pub(super) trait Isa: Sized {
     const NAME: &str;
+    /// Whether it has a [`Isa::store_bf16_zipped`] of its own.
+    const ZIPS_BF16: bool = false;
 
     fn is_supported() -> bool;
 
@@ -37,4 +39,11 @@ pub(super) trait Isa: Sized {
 
     /// Rounds to nearest even. The only NaN that it is given is the canonical one, which stays so.
     unsafe fn narrow_f16<const N: usize>(floats: [f32; N]) -> [u16; N];
+
+    /// Rounds the two halves of `floats` to `bf16`, and stores them interleaved in the `N` elements
+    /// at `at`. A set that has no faster way than the common one for them does nothing, and says so.
+    #[inline(always)]
+    unsafe fn store_bf16_zipped<const N: usize>(_at: *mut u8, _floats: &[f32; N]) -> bool {
+        false
+    }
 }

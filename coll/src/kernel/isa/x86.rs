@@ -10,6 +10,7 @@ pub(in crate::kernel) struct Avx2;
 
 impl Isa for Avx2 {
     const NAME: &str = "avx2";
+    const ZIPS_BF16: bool = true;
 
     fn is_supported() -> bool {
         is_x86_feature_detected!("avx2") && is_x86_feature_detected!("f16c")
@@ -75,6 +76,42 @@ impl Isa for Avx2 {
             }
         }
         halves
+    }
+
+    /// Interleaves first, so that each instruction rounds sixteen values and not eight. Without that,
+    /// and the branch for NaN, a narrow core cannot keep up with memory.
+    #[inline(always)]
+    unsafe fn store_bf16_zipped<const N: usize>(at: *mut u8, floats: &[f32; N]) -> bool {
+        if !N.is_multiple_of(16) {
+            return false;
+        }
+        // SAFETY: the CPU has AVX2, and each access is to eight floats or sixteen of the caller's
+        // elements.
+        unsafe {
+            let pair = |i: usize| {
+                let even = floats.as_ptr().add(8 * i);
+                (_mm256_loadu_ps(even), _mm256_loadu_ps(even.add(N / 2)))
+            };
+            let mut nans = _mm256_setzero_ps();
+            for (even, odd) in (0..N / 16).map(pair) {
+                nans = _mm256_or_ps(nans, _mm256_cmp_ps::<_CMP_UNORD_Q>(even, odd));
+            }
+            if _mm256_movemask_ps(nans) != 0 {
+                return false;
+            }
+            for i in 0..N / 16 {
+                let (even, odd) = pair(i);
+                let (even, odd) = (_mm256_castps_si256(even), _mm256_castps_si256(odd));
+                let kept = _mm256_blend_epi16::<0xaa>(_mm256_srli_epi32::<16>(even), odd);
+                let lost = _mm256_blend_epi16::<0xaa>(even, _mm256_slli_epi32::<16>(odd));
+                // The top bit is set if more than a half is lost, or a half of an odd value.
+                let is_even = _mm256_andnot_si256(kept, _mm256_set1_epi16(1));
+                let excess = _mm256_subs_epu16(lost, is_even);
+                let minus_carry = _mm256_cmpgt_epi16(_mm256_setzero_si256(), excess);
+                _mm256_storeu_si256(at.add(32 * i).cast(), _mm256_sub_epi16(kept, minus_carry));
+            }
+        }
+        true
     }
 }
 

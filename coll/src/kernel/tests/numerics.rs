@@ -111,6 +111,25 @@ fn every_half_widens_exactly_and_narrows_to_nearest_even() {
     }
 }
 
+/// These have a rounding of their own, which a block with a NaN in it does not use.
+#[test]
+fn plain_bf16_sums_and_products_round_to_nearest_even() {
+    let (dtype, all) = (Dtype::Bf16, Vec::from_iter(0..1 << 16));
+    // Ties, near ties, underflow, overflow and new NaNs all come of these.
+    for other in [0x0001, 0x3f80, 0x3f81, 0xbfc0, 0x3fff, 0x7b00, 0xff80] {
+        for op in [Op::Sum, Op::Prod] {
+            let (case, others) = (case(dtype, op, 2), vec![other; all.len()]);
+            let reference = |&it| case.apply(Plain, (it, Plain), Some((other, Plain)));
+            let expected = Vec::from_iter(all.iter().map(reference));
+            for table in supported_tables() {
+                let got = apply(table, case, Plain, (&all, Plain), Some((&others, Plain)));
+                let wrong = got.iter().zip(&expected).position(|(got, expected)| got != expected);
+                assert_eq!(wrong, None, "{} {op:?} with {other:#x}", table.name);
+            }
+        }
+    }
+}
+
 #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
 mod foreign_environment {
     use std::arch::asm;
