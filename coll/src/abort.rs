@@ -3,19 +3,42 @@
 use std::fmt;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
 
 use ringspan_proto::control::Doorbell;
 
-/// Ends a communicator's calls from any thread, from [`crate::Communicator::abort_handle`].
-#[derive(Clone)]
+/// How often a wait that no bell ends looks whether it has been aborted.
+pub(crate) const ABORT_POLL: Duration = Duration::from_millis(20);
+
+/// Ends a wait from any thread. [`crate::Communicator::abort_handle`] gives the one for a
+/// communicator's calls, and one from [`AbortHandle::new`] ends a start-up:
+///
+/// ```
+/// use ringspan::{AbortHandle, Communicator, Config, Error};
+///
+/// let listener = std::net::TcpListener::bind("127.0.0.1:0")?;
+/// let (mut config, handle) = (Config::new(0, 2, ""), AbortHandle::new());
+/// config.abort = Some(handle.clone());
+/// std::thread::spawn(move || handle.abort());
+/// // Rank 1 never comes.
+/// let outcome = Communicator::with_listener(config, listener);
+/// assert!(matches!(outcome, Err(Error::Aborted { .. })));
+/// # Ok::<(), std::io::Error>(())
+/// ```
+#[derive(Clone, Default)]
 pub struct AbortHandle {
     requested: Arc<AtomicBool>,
-    /// A group of one never waits.
+    /// Wakes the calls of a group that has peers.
     bell: Option<Doorbell>,
 }
 
 impl AbortHandle {
-    pub(crate) fn new(bell: Option<Doorbell>) -> AbortHandle {
+    /// A handle to put in [`Config::abort`](crate::Config::abort).
+    pub fn new() -> AbortHandle {
+        AbortHandle::default()
+    }
+
+    pub(crate) fn ringing(bell: Option<Doorbell>) -> AbortHandle {
         AbortHandle { requested: Arc::default(), bell }
     }
 

@@ -104,7 +104,8 @@ impl Call {
             collective: collective as u8,
             dtype: dtype.map_or(u8::MAX, |dtype| dtype as u8),
             op: op.map_or(u8::MAX, |op| op as u8),
-            reserved: 0,
+            // Either half of a `send_recv` pairs with a plain `send` or `recv`.
+            purpose: if collective == Collective::SendRecv { 0 } else { request.purpose as u8 },
         };
         let shape = Shape {
             collective,

@@ -19,7 +19,7 @@ impl Communicator {
         output: &mut (impl Output<T> + ?Sized),
         op: Op,
     ) -> Result<()> {
-        self.driver.run(&Request::all_reduce(input, output, op))
+        self.run(&Request::all_reduce(input, output, op))
     }
 
     /// As [`Communicator::all_reduce`], with the result replacing the input.
@@ -32,7 +32,7 @@ impl Communicator {
         data: &mut (impl Output<T> + ?Sized),
         op: Op,
     ) -> Result<()> {
-        self.driver.run(&Request::all_reduce_in_place(data, op))
+        self.run(&Request::all_reduce_in_place(data, op))
     }
 
     /// Reduces all ranks' inputs, and gives rank `r` the `r`-th of `size` equal shards of the
@@ -47,7 +47,7 @@ impl Communicator {
         shard: &mut (impl Output<T> + ?Sized),
         op: Op,
     ) -> Result<()> {
-        self.driver.run(&Request::reduce_scatter(input, shard, op))
+        self.run(&Request::reduce_scatter(input, shard, op))
     }
 
     /// As [`Communicator::reduce_scatter`], with the result replacing this rank's shard of `data`.
@@ -61,7 +61,7 @@ impl Communicator {
         data: &mut (impl Output<T> + ?Sized),
         op: Op,
     ) -> Result<()> {
-        self.driver.run(&Request::reduce_scatter_in_place(data, op))
+        self.run(&Request::reduce_scatter_in_place(data, op))
     }
 
     /// As [`Communicator::reduce_scatter`], with `counts[r]` elements in the shard of rank `r`. All
@@ -77,7 +77,7 @@ impl Communicator {
         counts: &[usize],
         op: Op,
     ) -> Result<()> {
-        self.driver.run(&Request::reduce_scatter_v(input, shard, counts, op))
+        self.run(&Request::reduce_scatter_v(input, shard, counts, op))
     }
 
     /// Gives every rank all ranks' shards, in rank order.
@@ -90,7 +90,7 @@ impl Communicator {
         shard: &(impl Input<T> + ?Sized),
         output: &mut (impl Output<T> + ?Sized),
     ) -> Result<()> {
-        self.driver.run(&Request::all_gather(shard, output))
+        self.run(&Request::all_gather(shard, output))
     }
 
     /// As [`Communicator::all_gather`], with this rank's shard in its place in `data` already.
@@ -102,7 +102,7 @@ impl Communicator {
         &mut self,
         data: &mut (impl Output<T> + ?Sized),
     ) -> Result<()> {
-        self.driver.run(&Request::all_gather_in_place(data))
+        self.run(&Request::all_gather_in_place(data))
     }
 
     /// As [`Communicator::all_gather`], with `counts[r]` elements in the shard of rank `r`. All
@@ -117,7 +117,7 @@ impl Communicator {
         output: &mut (impl Output<T> + ?Sized),
         counts: &[usize],
     ) -> Result<()> {
-        self.driver.run(&Request::all_gather_v(shard, output, counts))
+        self.run(&Request::all_gather_v(shard, output, counts))
     }
 
     /// Copies the root's `data` to every other rank's.
@@ -130,7 +130,7 @@ impl Communicator {
         data: &mut (impl Output<T> + ?Sized),
         root: usize,
     ) -> Result<()> {
-        self.driver.run(&Request::broadcast(data, root))
+        self.run(&Request::broadcast(data, root))
     }
 
     /// Reduces all ranks' inputs into the root's output. Other ranks' outputs are ignored, and may
@@ -146,7 +146,7 @@ impl Communicator {
         op: Op,
         root: usize,
     ) -> Result<()> {
-        self.driver.run(&Request::reduce(input, output, op, root))
+        self.run(&Request::reduce(input, output, op, root))
     }
 
     /// Gives the root all ranks' shards, in rank order. Other ranks' outputs are ignored, and may
@@ -161,7 +161,7 @@ impl Communicator {
         output: &mut (impl Output<T> + ?Sized),
         root: usize,
     ) -> Result<()> {
-        self.driver.run(&Request::gather(shard, output, root))
+        self.run(&Request::gather(shard, output, root))
     }
 
     /// Gives rank `r` the `r`-th of `size` equal shards of the root's input. Other ranks' inputs
@@ -176,7 +176,7 @@ impl Communicator {
         shard: &mut (impl Output<T> + ?Sized),
         root: usize,
     ) -> Result<()> {
-        self.driver.run(&Request::scatter(input, shard, root))
+        self.run(&Request::scatter(input, shard, root))
     }
 
     /// Sends the `r`-th of `size` equal shards of the input to rank `r`, and puts what rank `r`
@@ -190,7 +190,7 @@ impl Communicator {
         input: &(impl Input<T> + ?Sized),
         output: &mut (impl Output<T> + ?Sized),
     ) -> Result<()> {
-        self.driver.run(&Request::all_to_all(input, output))
+        self.run(&Request::all_to_all(input, output))
     }
 
     /// As [`Communicator::all_to_all`], with `send_counts[r]` elements for rank `r` and
@@ -206,21 +206,21 @@ impl Communicator {
         output: &mut (impl Output<T> + ?Sized),
         recv_counts: &[usize],
     ) -> Result<()> {
-        self.driver.run(&Request::all_to_all_v(input, send_counts, output, recv_counts))
+        self.run(&Request::all_to_all_v(input, send_counts, output, recv_counts))
     }
 
     /// Sends to one rank, which must receive the same type and length. Messages between two ranks
     /// keep their order, and are independent of collectives.
     ///
-    /// This may wait until the peer receives, so ranks that exchange data should use
-    /// [`Communicator::send_recv`]. It may also return before that, so only the receiver is sure to
-    /// see a disagreement.
+    /// Up to eight messages of at most 4 KiB can be sent to a peer that has received none of them.
+    /// Any other may wait until the peer receives, so ranks that exchange data should use
+    /// [`Communicator::send_recv`]. Only the receiver is sure to see a disagreement.
     ///
     /// # Errors
     ///
     /// If the peer is out of range or is this rank.
     pub fn send<T: Pod>(&mut self, data: &(impl Input<T> + ?Sized), to: usize) -> Result<()> {
-        self.driver.run(&Request::send(data, to))
+        self.run(&Request::send(data, to))
     }
 
     /// Receives the next message of one rank.
@@ -233,7 +233,7 @@ impl Communicator {
         data: &mut (impl Output<T> + ?Sized),
         from: usize,
     ) -> Result<()> {
-        self.driver.run(&Request::recv(data, from))
+        self.run(&Request::recv(data, from))
     }
 
     /// Sends to one rank while receiving from another, or the same. Either half pairs with a plain
@@ -249,7 +249,7 @@ impl Communicator {
         output: &mut (impl Output<T> + ?Sized),
         from: usize,
     ) -> Result<()> {
-        self.driver.run(&Request::send_recv(input, to, output, from))
+        self.run(&Request::send_recv(input, to, output, from))
     }
 
     /// Returns once every rank has made the call, which also shows that no earlier call failed on
@@ -259,6 +259,6 @@ impl Communicator {
     ///
     /// Only for a cause elsewhere in the job.
     pub fn barrier(&mut self) -> Result<()> {
-        self.driver.run(&Request::barrier())
+        self.run(&Request::barrier())
     }
 }

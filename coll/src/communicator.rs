@@ -6,17 +6,20 @@ use std::time::Duration;
 
 use ringspan_proto::{Card, Route};
 
-use crate::driver::Driver;
+use crate::driver::{Driver, SharedDriver};
 use crate::rank::Rank;
+use crate::request::{Purpose, Request};
 use crate::schedule::Collective;
 use crate::{AbortHandle, Config, Error, Lineage, Result, Transport, offload, setup};
 
 /// One rank's membership of a group.
 ///
 /// All ranks must make the same collective calls in the same order. A call blocks until this rank's
-/// part is done. Dropping a communicator first waits for what it has sent to arrive.
+/// part is done. Dropping a communicator, or exiting the process, first waits for what it has sent to
+/// arrive.
 pub struct Communicator {
-    pub(crate) driver: Driver,
+    pub(crate) driver: SharedDriver,
+    abort: AbortHandle,
     pub(crate) config: Config,
     pub(crate) local_rank: usize,
     pub(crate) links: Transport,
@@ -43,6 +46,7 @@ impl Communicator {
     /// - [`Error::Startup`] if the ranks' settings conflict, the allowed links cannot connect them,
     ///   or rank 0 cannot be reached.
     /// - [`Error::Missing`] or [`Error::Lost`] if some rank does not come in time, or dies meanwhile.
+    /// - [`Error::Aborted`] if [`Config::abort`] has been used.
     /// - [`Error::System`] if the host refuses a port, a descriptor or memory.
     pub fn new(config: Config) -> Result<Communicator> {
         Communicator::connect(config, None)
@@ -63,16 +67,24 @@ impl Communicator {
         Communicator::connect(config, Some(listener))
     }
 
-    pub(crate) fn connect(mut config: Config, listener: Option<TcpListener>) -> Result<Self> {
-        let driver = setup::connect(&mut config, listener)?;
-        let comm = offload::attach(Communicator::assemble(driver, config, None))?;
+    fn connect(mut config: Config, listener: Option<TcpListener>) -> Result<Self> {
+        let driver = setup::connect(&config, listener)?;
+        let abort = config.abort.take();
+        Communicator::assemble(driver, config, None).offload(abort)
+    }
+
+    /// Starts the aggregation that the settings ask for, which `abort` can interrupt.
+    pub(crate) fn offload(self, abort: Option<AbortHandle>) -> Result<Self> {
+        self.driver.lock().startup_abort = abort;
+        let comm = offload::attach(self)?;
+        comm.driver.lock().startup_abort = None;
         let (links, aggregation) = (comm.links.list(), &comm.aggregation);
         tracing::debug!("{comm:?} is ready, with links [{links}] and aggregation {aggregation}");
         Ok(comm)
     }
 
     pub(crate) fn assemble(driver: Driver, config: Config, lineage: Option<Lineage>) -> Self {
-        let Rank { mesh, roster, seat, .. } = &*driver.rank;
+        let Rank { mesh, roster, seat, .. } = &driver.rank;
         let own = &roster.cards[config.rank];
         let same_host = |card: &&Card| match (card.node, own.node) {
             (Some((theirs, _)), Some((ours, _))) => theirs == ours,
@@ -88,7 +100,13 @@ impl Communicator {
             } = true;
         }
         let aggregation = "none: a group that has shrunk runs on the hosts".to_owned();
-        Communicator { driver, config, local_rank, links, aggregation, lineage }
+        let (abort, driver) = (driver.abort.clone(), SharedDriver::new(driver));
+        Communicator { driver, abort, config, local_rank, links, aggregation, lineage }
+    }
+
+    #[inline]
+    pub(crate) fn run(&mut self, request: &Request<'_>) -> Result<()> {
+        self.driver.enter()?.run(request)
     }
 
     /// This rank's number, from 0.
@@ -109,7 +127,8 @@ impl Communicator {
     /// Sets how long a call may go without progress. [`Duration::MAX`] waits for live peers for ever.
     pub fn set_timeout(&mut self, timeout: Duration) {
         self.config.timeout = timeout.max(Duration::from_nanos(1));
-        self.driver.rank.watch.timeout = timeout;
+        let watch = &mut self.driver.lock().rank.watch;
+        (watch.timeout, watch.is_timeout_overridden) = (timeout, true);
     }
 
     /// Sets what a call runs, on its own thread, while it waits for peers: after a few microseconds,
@@ -118,7 +137,7 @@ impl Communicator {
     ///
     /// The hook must not block. Groups made by `split` or `shrink` start without one.
     pub fn set_idle_hook(&mut self, period: Duration, hook: impl FnMut() + Send + 'static) {
-        self.driver.idle_hook = Some((period, Box::new(hook)));
+        self.driver.lock().idle_hook = Some((period, Box::new(hook)));
     }
 
     /// Stands in for a call whose arguments a front end has found wrong, and gives its error. As
@@ -128,14 +147,21 @@ impl Communicator {
     /// This is for the bindings, and is no part of the stable interface.
     #[doc(hidden)]
     pub fn refuse(&mut self, call: &str, reason: String) -> Error {
-        let name = if matches!(call, "send" | "recv") { Collective::SendRecv.name() } else { call };
-        let collective = Collective::ALL.into_iter().find(|it| it.name() == name);
-        self.driver.refuse(collective.unwrap_or(Collective::Barrier), reason)
+        let named = Collective::ALL.into_iter().find(|it| it.name() == call);
+        let (collective, purpose) = match call {
+            "send" => (Collective::SendRecv, Purpose::Send),
+            "recv" => (Collective::SendRecv, Purpose::Recv),
+            "split" => (Collective::AllGather, Purpose::Split),
+            _ => (named.unwrap_or(Collective::Barrier), Purpose::Itself),
+        };
+        self.driver
+            .enter()
+            .map_or_else(|error| error, |mut it| it.refuse(collective, purpose, reason))
     }
 
     /// A handle with which another thread can end this communicator's calls.
     pub fn abort_handle(&self) -> AbortHandle {
-        self.driver.abort.clone()
+        self.abort.clone()
     }
 }
 

@@ -3,6 +3,8 @@
 use std::fmt;
 use std::time::Duration;
 
+use ringspan_proto::Card;
+
 /// The result type of this crate.
 pub type Result<T> = std::result::Result<T, Error>;
 
@@ -110,7 +112,7 @@ pub enum Error {
     /// A link or a device failed.
     #[error(
         "{call}: the link of {rank}{} failed: {reason}",
-        peer.map(|peer| format!(" to rank {peer}")).unwrap_or_default()
+        to_peer(*peer, *peer_job_rank)
     )]
     #[non_exhaustive]
     Link {
@@ -120,6 +122,8 @@ pub enum Error {
         rank: Member,
         /// The other end, if it concerns one connection.
         peer: Option<usize>,
+        /// That end's rank in the whole job.
+        peer_job_rank: Option<u32>,
         /// The device's or system's account, and the likely fix.
         reason: String,
     },
@@ -163,15 +167,25 @@ pub enum Error {
     /// Too few ranks have called `shrink`. The rest may be going on without them.
     #[error(
         "shrink: only {present} of the {running} ranks that may still run have come, and that is \
-         no majority; the network may be split"
+         no majority; the network may be split, or the others have died unseen"
     )]
     #[non_exhaustive]
     NoMajority {
         /// How many have come.
         present: usize,
-        /// How many are not known to have exited.
+        /// How many have not been seen to end.
         running: usize,
     },
+}
+
+fn to_peer(peer: Option<usize>, job_rank: Option<u32>) -> String {
+    match (peer, job_rank) {
+        (Some(peer), Some(job_rank)) if peer != job_rank as usize => {
+            format!(" to rank {peer} (rank {job_rank} of the job)")
+        }
+        (Some(peer), _) => format!(" to rank {peer}"),
+        (None, _) => String::new(),
+    }
 }
 
 fn never_came(ranks: &[usize], count: usize) -> String {
@@ -195,15 +209,32 @@ impl Error {
 pub struct Member {
     /// The rank.
     pub rank: usize,
+    /// Its rank in the whole job, which differs in a group that `split` or `shrink` has made.
+    pub job_rank: usize,
     /// Its host's name.
     pub host: Box<str>,
     /// Its process id there.
     pub pid: u32,
 }
 
+impl Member {
+    pub(crate) fn new(rank: usize, card: &Card) -> Member {
+        Member {
+            rank,
+            job_rank: card.job_rank as usize,
+            host: card.host.as_str().into(),
+            pid: card.pid,
+        }
+    }
+}
+
 impl fmt::Display for Member {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "rank {} ({}, pid {})", self.rank, self.host, self.pid)
+        write!(f, "rank {} (", self.rank)?;
+        if self.job_rank != self.rank {
+            write!(f, "rank {} of the job, ", self.job_rank)?;
+        }
+        write!(f, "{}, pid {})", self.host, self.pid)
     }
 }
 

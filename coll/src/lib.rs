@@ -44,6 +44,7 @@ mod gpu;
 mod history;
 mod kernel;
 mod launcher;
+mod meeting;
 #[allow(unsafe_code)]
 mod memory;
 mod nics;
@@ -56,10 +57,12 @@ mod report;
 #[cfg_attr(not(feature = "sim"), allow(unreachable_pub))]
 mod request;
 mod schedule;
+mod secret;
 mod setup;
 #[cfg(feature = "sim")]
 #[allow(unsafe_code)]
 pub mod sim;
+mod split;
 mod waits;
 mod watch;
 mod wiring;

@@ -74,8 +74,7 @@ impl Communicator {
     /// [`Error::System`] if the host has not that much memory, and [`Error::Argument`] if no host
     /// has, or `T` is aligned to over 4096 bytes. Neither harms the communicator.
     pub fn alloc<T: Pod>(&self, len: usize) -> Result<Buffer<T>> {
-        self.driver.check_process()?;
-        Buffer::new(len, self.config.transport.shm, &self.driver.rank.mesh)
+        Buffer::new(len, self.config.transport.shm, &self.driver.enter()?.rank.mesh)
     }
 
     /// Registers the caller's own memory, so that NICs use it in place, as they do a [`Buffer`]. It
@@ -98,7 +97,7 @@ impl Communicator {
         }
         // SAFETY: the range does not wrap, and the caller keeps it mapped.
         let region = unsafe { memory::Region::borrow(start.cast_mut().cast(), bytes) };
-        self.driver.rank.mesh.pin(&region);
+        self.driver.lock().rank.mesh.pin(&region);
         Ok(Region(region))
     }
 }

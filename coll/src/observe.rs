@@ -2,8 +2,6 @@
 
 use std::time::Duration;
 
-use ringspan_proto::Card;
-
 use crate::{Algorithm, CallRecord, Communicator, Member, Stats, kernel};
 
 /// What a communicator runs on.
@@ -29,22 +27,18 @@ impl Communicator {
     /// The number of the last collective that this rank has completed, or 0. Collectives count from
     /// 1, refused ones included; `split` makes two, and send and receive none.
     pub fn last_call(&self) -> u64 {
-        self.driver.rank.watch.activity.last_call()
+        self.driver.lock().rank.watch.activity.last_call()
     }
 
     /// This rank's last 32 calls, oldest first, for a bug report.
     pub fn recent_calls(&self) -> Vec<CallRecord> {
-        self.driver.rank.history.records()
+        self.driver.lock().rank.history.records()
     }
 
     /// What this communicator runs on.
     pub fn summary(&self) -> Summary {
-        let rank = &self.driver.rank;
-        let member = |(rank, card): (usize, &Card)| Member {
-            rank,
-            host: card.host.as_str().into(),
-            pid: card.pid,
-        };
+        let rank = &self.driver.lock().rank;
+        let member = |(rank, card)| Member::new(rank, card);
         Summary {
             transport: if self.size() == 1 { "none".to_owned() } else { self.links.list() },
             devices: rank.mesh.nics().map(ToString::to_string).collect(),
@@ -57,17 +51,17 @@ impl Communicator {
 
     /// The algorithm for each collective and range of sizes in this group, as a table for people.
     pub fn algorithms(&self) -> String {
-        self.driver.rank.engine.table.to_string()
+        self.driver.lock().rank.engine.table.to_string()
     }
 
     /// The algorithm of the last call.
     pub fn last_algorithm(&self) -> Option<Algorithm> {
-        self.driver.rank.engine.algorithm()
+        self.driver.lock().rank.engine.algorithm()
     }
 
     /// What all calls so far have copied, and what they have not had to.
     pub fn stats(&self) -> Stats {
-        self.driver.rank.engine.stats
+        self.driver.lock().rank.engine.stats
     }
 
     /// For each rank, how long calls so far have waited for it, beyond their first microseconds.
@@ -75,6 +69,6 @@ impl Communicator {
     /// A wait for several peers counts for each. A rank also waits for peers that are themselves
     /// waiting, so the straggler is the one that others wait for and that waits least itself.
     pub fn waits(&self) -> Vec<Duration> {
-        self.driver.waits.totals()
+        self.driver.lock().waits.totals()
     }
 }

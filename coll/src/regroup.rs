@@ -1,10 +1,16 @@
 //! Makes new groups out of a communicator's ranks: by choice, or of those that are left.
 
-use std::net::SocketAddr;
+use std::sync::Arc;
 
-use ringspan_proto::control::Survivors;
+use ringspan_proto::Mailbox;
+use ringspan_proto::control::{Command, Survivors};
 
-use crate::{Aggregation, Communicator, Config, Error, Result, setup};
+use crate::driver::Driver;
+use crate::meeting::Membership;
+use crate::nics::Nics;
+use crate::request::{Purpose, Request};
+use crate::split::{Subgroup, Wish};
+use crate::{Aggregation, Communicator, Config, Error, Result, report, setup};
 
 /// Where a communicator from [`Communicator::shrink`] came from. It is the same on all its ranks.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -28,52 +34,41 @@ impl Communicator {
     /// Makes a group of the ranks that pass the same `color`, ordered by `key` and then by their
     /// rank here. A rank that passes `None` joins none. All ranks must call this.
     ///
-    /// The new communicator has the same settings, and is independent of this one: the two may be
-    /// used at once from two threads. It uses SHARP if it can, but no aggregation node.
+    /// The new communicator has the same settings, and shares only the control thread with this one:
+    /// the two may be used at once from two threads, and fail apart. It uses SHARP if it can, but no aggregation node.
     ///
     /// # Errors
     ///
-    /// As for a collective, or for [`Communicator::new`].
+    /// As for a collective. If one rank's host refuses what the new group needs, this communicator
+    /// fails on all ranks.
     pub fn split(&mut self, color: Option<usize>, key: usize) -> Result<Option<Communicator>> {
-        let mut wishes = vec![[0; 3]; self.size()];
-        self.all_gather(&[[usize::from(color.is_some()), color.unwrap_or(0), key]], &mut wishes)?;
-        let is_member = |rank: &usize| color.is_some_and(|color| wishes[*rank][..2] == [1, color]);
-        let mut members: Vec<usize> = (0..self.size()).filter(is_member).collect();
-        members.sort_by_key(|rank| wishes[*rank][2]);
+        let mut parent = self.driver.enter()?;
+        let links = color.map(|_| open_links(&parent, &self.config)).transpose();
+        let links = links.unwrap_or_else(|error| fail(&mut parent, &error));
+        let wish =
+            color.zip(links.as_ref()).map_or_else(Wish::default, |(color, (mailbox, nics))| {
+                Wish::new(color, key, mailbox.as_ref().map(|it| it.identity().1), nics.gbps().ok())
+            });
+        let (seq, mut wishes) = (parent.rank.next_collective(), vec![Wish::default(); self.size()]);
+        parent.run(&Request::all_gather(&[wish], &mut wishes).serving(Purpose::Split))?;
 
-        // The members meet as any group does, at a port of the first of them.
-        let address_of =
-            |comm: &Communicator, rank: usize| comm.driver.rank.roster.cards[rank].addr;
-        let listener = (members.first() == Some(&self.rank())).then(|| {
-            let ip = address_of(self, self.rank()).ip();
-            let listener = self.config.interfaces()?.listen(ip).map_err(Error::system)?;
-            Ok((listener.local_addr().map_err(Error::system)?.port(), listener))
+        let subgroup = Subgroup::of(parent.rank.seat.rank, &parent.rank.roster, seq, &wishes);
+        let child = subgroup.as_ref().zip(links).map(|(subgroup, (mailbox, nics))| {
+            start_subgroup(&mut parent, &self.config, subgroup, mailbox, nics)
         });
-        let port = if let Some(Ok((port, _))) = &listener { *port } else { 0 };
-        let mut ports = vec![0; self.size()];
-        self.all_gather(&[port], &mut ports)?;
-        let listener = listener.transpose()?.map(|(_, listener)| listener);
-        let Some(rank) = members.iter().position(|rank| *rank == self.rank()) else {
-            return Ok(None);
-        };
-        let addr = match (address_of(self, members[0]).ip(), ports[members[0]]) {
-            (_, 0) => {
-                let reason = format!("rank {} cannot listen for its new group", members[0]);
-                return Err(Error::Startup { reason });
+        let child = child.transpose().unwrap_or_else(|error| fail(&mut parent, &error));
+        if let Err(error) = parent.run(&Request::barrier().serving(Purpose::Split)) {
+            let service = child.as_ref().and_then(|(driver, _)| driver.service.as_ref());
+            if let Some((service, subgroup)) = service.zip(subgroup) {
+                service
+                    .command(Command::Fail(subgroup.failure(parent.rank.watch.verdict(), &error)));
             }
-            (ip, port) if ip.is_unspecified() => {
-                let host = self.config.addr.rsplit_once(':').map_or("localhost", |(host, _)| host);
-                format!("{host}:{port}")
-            }
-            (ip, port) => SocketAddr::new(ip, port).to_string(),
+            return Err(error);
+        }
+        let offload = |(driver, config)| {
+            Communicator::assemble(driver, config, None).offload(Some(parent.abort.clone()))
         };
-        // An aggregation node serves one group at a time, and a switch may have no tree to spare.
-        let aggregation = match self.config.aggregation {
-            Aggregation::Auto | Aggregation::Sharp => Aggregation::Auto,
-            _ => Aggregation::Off,
-        };
-        let config = Config { rank, size: members.len(), addr, aggregation, ..self.config.clone() };
-        Communicator::connect(config, listener).map(Some)
+        child.map(offload).transpose()
     }
 
     /// Makes a communicator of the ranks that are left after a failure, in their old order. All of
@@ -91,10 +86,10 @@ impl Communicator {
     /// # Errors
     ///
     /// [`Error::Excluded`] if the others have gone on without this rank, and [`Error::NoMajority`]
-    /// unless more than half of the ranks that are not known to have exited take part. Also if the
+    /// unless more than half of the ranks that no survivor has seen end take part. Also if the
     /// links that still work cannot connect this rank.
     pub fn shrink(&mut self) -> Result<Communicator> {
-        let (driver, config, lineage) = setup::shrink(&mut self.driver, &self.config)?;
+        let (driver, config, lineage) = setup::shrink(&mut *self.driver.enter()?, &self.config)?;
         Ok(Communicator::assemble(driver, config, Some(lineage)))
     }
 
@@ -102,4 +97,44 @@ impl Communicator {
     pub fn lineage(&self) -> Option<&Lineage> {
         self.lineage.as_ref()
     }
+}
+
+/// Fails the parent of a split, so that its next collective ends on every rank.
+fn fail<T>(parent: &mut Driver, error: &Error) -> Option<T> {
+    parent.rank.fail_split(format!("it cannot make its new group: {error}"));
+    None
+}
+
+/// A new group has the kinds of link that its parent has.
+fn open_links(parent: &Driver, config: &Config) -> Result<(Option<Mailbox>, Nics)> {
+    let mailbox = parent.rank.roster.cards[config.rank].node.map(|_| Mailbox::open());
+    Ok((mailbox.transpose().map_err(Error::system)?, Nics::open(config)?))
+}
+
+fn start_subgroup(
+    parent: &mut Driver,
+    config: &Config,
+    subgroup: &Subgroup,
+    mailbox: Option<Mailbox>,
+    nics: Nics,
+) -> Result<(Driver, Config)> {
+    let roster = Arc::clone(&subgroup.roster);
+    // An aggregation node serves one group at a time, and a switch may have no tree to spare.
+    let aggregation = match config.aggregation {
+        Aggregation::Auto | Aggregation::Sharp => Aggregation::Auto,
+        _ => Aggregation::Off,
+    };
+    let (rank, size) = (subgroup.rank as usize, roster.cards.len());
+    let config = Config { rank, size, aggregation, ..config.clone() };
+    let membership = match parent.service.as_ref().filter(|_| size > 1) {
+        Some(service) => {
+            let service = service.open(subgroup.rank, roster).map_err(Error::system)?;
+            Membership::await_start(service, || Ok(()))?.map_err(report::explain_startup)?
+        }
+        None => Membership::alone(roster),
+    };
+    let mut driver = setup::start(&config, membership, mailbox, nics)?;
+    driver.rank.watch.is_timeout_overridden = parent.rank.watch.is_timeout_overridden;
+    driver.await_links(|| parent.has_failed());
+    Ok((driver, config))
 }

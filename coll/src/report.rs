@@ -1,9 +1,10 @@
 //! Puts a failure of the job into words. Its fields come from a peer, so none is trusted as an index.
 
 use ringspan_proto::control::{Abort, Cause, Departure, Failure, Stall};
-use ringspan_proto::{Digest, Roster, Tag};
+use ringspan_proto::{Card, Digest, Roster, Tag};
 
 use crate::element::Dtype;
+use crate::request::Purpose;
 use crate::schedule::Collective;
 use crate::{CallId, Error, Member, Op, offload};
 
@@ -15,19 +16,35 @@ pub(crate) fn explain(failure: Failure, roster: Option<&Roster>) -> Error {
     explain_in(call, failure.cause, roster)
 }
 
+/// The error for a rendezvous that has failed.
+pub(crate) fn explain_startup(cause: Cause) -> Error {
+    explain_in(START_UP, cause, None)
+}
+
+/// The error of a rank that has aborted its own start-up.
+pub(crate) fn aborted_start(rank: usize, card: &Card) -> Error {
+    Error::Aborted { call: START_UP, rank: Member::new(rank, card), reason: "has aborted it" }
+}
+
 /// The error for a `shrink` that has failed.
 pub(crate) fn explain_shrink(cause: Cause, roster: Option<&Roster>) -> Error {
     explain_in(CallId { name: "shrink", number: 0 }, cause, roster)
 }
 
 fn explain_in(call: CallId, cause: Cause, roster: Option<&Roster>) -> Error {
-    let member = |rank: u32| {
-        let card = roster.and_then(|roster| roster.cards.get(rank as usize));
-        let (host, pid) = card.map_or(("unknown host", 0), |card| (&card.host, card.pid));
-        Member { rank: rank as usize, host: host.into(), pid }
+    let card = |rank: u32| roster.and_then(|roster| roster.cards.get(rank as usize));
+    let member = |rank: u32| match card(rank) {
+        Some(card) => Member::new(rank as usize, card),
+        None => Member {
+            rank: rank as usize,
+            job_rank: rank as usize,
+            host: "unknown host".into(),
+            pid: 0,
+        },
     };
     match cause {
-        Cause::Startup(reason) => Error::Startup { reason },
+        Cause::Startup(reason) | Cause::Secret(reason) => Error::Startup { reason },
+        Cause::System(reason) => Error::System { reason },
         Cause::Missing { ranks, count } => Error::Missing {
             ranks: ranks.into_iter().map(|rank| rank as usize).collect(),
             count: count as usize,
@@ -37,7 +54,8 @@ fn explain_in(call: CallId, cause: Cause, roster: Option<&Roster>) -> Error {
                 sides.reverse();
             }
             let (what, describe) = difference(&sides[0].1.digest, &sides[1].1.digest);
-            let call = call_id(sides[0].1);
+            let is_pair = collective(&sides[0].1.digest) == Some(Collective::SendRecv);
+            let call = if is_pair { call } else { call_id(sides[0].1) };
             let sides = sides.map(|(rank, tag)| (member(rank), describe(&tag.digest)));
             Error::Disagreement { call, what, sides: Box::new(sides) }
         }
@@ -45,9 +63,8 @@ fn explain_in(call: CallId, cause: Cause, roster: Option<&Roster>) -> Error {
         Cause::Lost { rank, how } => {
             let reason = match how {
                 Departure::Left(_) => "it dropped its communicator without making the call".into(),
-                Departure::Died => "its process has ended".into(),
-                Departure::Reset => "its process has ended, or has lost sight of this host".into(),
-                Departure::Panicked => "it has panicked".into(),
+                Departure::Died | Departure::Exited(_) => "its process has ended".into(),
+                Departure::Panicked(_) => "it has panicked".into(),
                 Departure::Refused => {
                     "its process has ended, or a firewall refuses its port".into()
                 }
@@ -57,17 +74,30 @@ fn explain_in(call: CallId, cause: Cause, roster: Option<&Roster>) -> Error {
         }
         Cause::Timeout { rank, state, after } => {
             let reason = match state {
-                Stall::Late => "has not made the call; if it is only slow, raise RINGSPAN_TIMEOUT",
+                Stall::Late if after.is_overridden => {
+                    "has not made the call; if it is only slow, give set_timeout a longer time"
+                }
+                Stall::Late => {
+                    "has not made the call; if it is only slow, raise RINGSPAN_TIMEOUT, or the \
+                     timeout that the program starts with"
+                }
                 Stall::Silent => "does not answer; it may be stopped or in a debugger",
                 Stall::Waiting => "is waiting too; do the ranks make their calls in one order?",
                 Stall::Gpu => {
                     "is waiting for its GPU; look for a stuck kernel on the call's stream"
                 }
             };
-            Error::Timeout { call, rank: member(rank), after, reason }
+            Error::Timeout { call, rank: member(rank), after: after.time, reason }
         }
         Cause::Link { rank, peer, reason } => {
-            Error::Link { call, rank: member(rank), peer: peer.map(|peer| peer as usize), reason }
+            let peer_job_rank = peer.and_then(card).map(|card| card.job_rank);
+            Error::Link {
+                call,
+                rank: member(rank),
+                peer: peer.map(|peer| peer as usize),
+                peer_job_rank,
+                reason,
+            }
         }
         Cause::Aborted { rank, how } => {
             let reason = match how {
@@ -90,7 +120,12 @@ pub(crate) fn call_id(tag: Tag) -> CallId {
     if tag.seq >> 32 == offload::FIRST_SEQ >> 32 {
         return START_UP;
     }
-    CallId { name: collective(&tag.digest).map_or("call", Collective::name), number: tag.seq }
+    CallId { name: method(&tag.digest).unwrap_or("call"), number: tag.seq }
+}
+
+/// What the user has called.
+fn method(digest: &Digest) -> Option<&'static str> {
+    Purpose::name(digest.purpose).or(collective(digest).map(Collective::name))
 }
 
 fn collective(digest: &Digest) -> Option<Collective> {
@@ -107,6 +142,7 @@ pub(crate) fn arguments(digest: &Digest) -> String {
     use Collective::*;
     let op = Op::ALL.get(usize::from(digest.op)).map(|op| format!(", {op}")).unwrap_or_default();
     match collective(digest) {
+        _ if digest.purpose == Purpose::Split as u8 => String::new(),
         Some(Barrier | AllToAllV) => String::new(),
         Some(SendRecv) => format!("{}, peer {}", length(digest), digest.root),
         Some(Broadcast | Reduce | Gather | Scatter) => {
@@ -119,8 +155,8 @@ pub(crate) fn arguments(digest: &Digest) -> String {
 /// The first thing in which two digests differ, and how to put it.
 fn difference(a: &Digest, b: &Digest) -> (&'static str, fn(&Digest) -> String) {
     let uneven = [Collective::AllGatherV, Collective::ReduceScatterV].map(Some);
-    if a.collective != b.collective {
-        ("collective", |digest| collective(digest).map_or("another", Collective::name).into())
+    if (a.collective, a.purpose) != (b.collective, b.purpose) {
+        ("collective", |digest| method(digest).unwrap_or("another").into())
     } else if a.dtype != b.dtype {
         ("type", length)
     } else if a.op != b.op {

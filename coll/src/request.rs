@@ -23,6 +23,7 @@ pub struct Request<'a> {
     pub(crate) input: Option<View>,
     pub(crate) output: View,
     pub(crate) extra: Extra<'a>,
+    pub(crate) purpose: Purpose,
     buffers: PhantomData<&'a mut [u8]>,
 }
 
@@ -35,6 +36,22 @@ pub(crate) enum Extra<'a> {
     Peers { to: Option<usize>, from: Option<usize> },
 }
 
+/// The method that a user has called, where the collective does not say.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Purpose {
+    Itself,
+    Split,
+    Send,
+    Recv,
+}
+
+impl Purpose {
+    /// The method behind a digest's code.
+    pub(crate) fn name(code: u8) -> Option<&'static str> {
+        [None, Some("split"), Some("send"), Some("recv")].get(usize::from(code)).copied().flatten()
+    }
+}
+
 /// All the arguments of a request that has no counts or peers.
 #[derive(PartialEq)]
 pub(crate) struct Signature {
@@ -43,12 +60,12 @@ pub(crate) struct Signature {
     output: [usize; 3],
     root: usize,
     elem_bytes: usize,
-    kind: (Collective, Option<Dtype>, Option<Op>),
+    kind: (Collective, Option<Dtype>, Option<Op>, Purpose),
 }
 
 impl fmt::Debug for Request<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Request({})", self.collective.name())
+        write!(f, "Request({})", self.name())
     }
 }
 
@@ -63,7 +80,28 @@ impl Request<'_> {
         };
         let range = |view: View| [view.start.addr(), view.len, view.stream];
         let (input, output) = (input.map(range), range(output));
-        Some(Signature { input, output, root, elem_bytes, kind: (collective, dtype, op) })
+        Some(Signature {
+            input,
+            output,
+            root,
+            elem_bytes,
+            kind: (collective, dtype, op, self.purpose),
+        })
+    }
+
+    /// The method that the user has called.
+    pub(crate) fn name(&self) -> &'static str {
+        Purpose::name(self.purpose as u8).unwrap_or(self.collective.name())
+    }
+
+    /// The pointers through which the input and the output are borrowed.
+    #[inline]
+    pub(crate) fn buffers(&self) -> [*mut u8; 2] {
+        [self.input.unwrap_or(self.output).start, self.output.start]
+    }
+
+    pub(crate) fn serving(self, purpose: Purpose) -> Self {
+        Request { purpose, ..self }
     }
 }
 
@@ -79,6 +117,7 @@ impl<'a> Request<'a> {
             input,
             output,
             extra,
+            purpose: Purpose::Itself,
             buffers: PhantomData,
         }
     }
@@ -231,13 +270,13 @@ impl<'a> Request<'a> {
     /// As [`Communicator::send`](crate::Communicator::send).
     pub fn send<T: Pod>(data: &'a (impl Input<T> + ?Sized), to: usize) -> Self {
         let request = Request::new::<T>(Collective::SendRecv, Some(data.view()), View::EMPTY);
-        request.with(Extra::Peers { to: Some(to), from: None })
+        request.with(Extra::Peers { to: Some(to), from: None }).serving(Purpose::Send)
     }
 
     /// As [`Communicator::recv`](crate::Communicator::recv).
     pub fn recv<T: Pod>(data: &'a mut (impl Output<T> + ?Sized), from: usize) -> Self {
         let request = Request::apart(Collective::SendRecv, &[], data);
-        request.with(Extra::Peers { to: None, from: Some(from) })
+        request.with(Extra::Peers { to: None, from: Some(from) }).serving(Purpose::Recv)
     }
 
     /// As [`Communicator::send_recv`](crate::Communicator::send_recv).

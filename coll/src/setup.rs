@@ -1,103 +1,84 @@
 //! Turns a configuration into a running rank: opens the links, meets the others, and builds on the
 //! facts that all ranks see alike.
 
-use std::net::{Ipv4Addr, TcpListener};
+use std::net::TcpListener;
 use std::sync::Arc;
 use std::time::Instant;
 
-use ringspan_proto::control::{Activity, Cause, Command, Failure, Identity, Interfaces, Service};
-use ringspan_proto::limits::WIRE_VERSION;
+use ringspan_proto::control::{Cause, Failure};
 use ringspan_proto::{Card, Links, Mailbox, Mesh, Roster};
 
 use crate::call::Seat;
-use crate::config::{nccl, setting};
 use crate::driver::Driver;
 use crate::engine::{Cpu, Engine, Executor};
+use crate::meeting::{self, Membership};
 use crate::nics::Nics;
 use crate::rank::Rank;
 use crate::schedule::{Table, Topology};
 use crate::watch::Watch;
 use crate::wiring::Wiring;
-use crate::{Config, Error, Lineage, Result, launcher, report};
+use crate::{AbortHandle, Config, Error, Lineage, Result, report};
 
-/// Joins a group, and notes in `config` the address that a launcher has led to.
-pub(crate) fn connect(config: &mut Config, listener: Option<TcpListener>) -> Result<Driver> {
+/// Joins a job.
+pub(crate) fn connect(config: &Config, listener: Option<TcpListener>) -> Result<Driver> {
     let (seat, began) = (config.seat()?, Instant::now());
     tracing::debug!("starting with {config:?}, and from NCCL's settings {:?}", config.borrowed);
-    let (interfaces, nics) = (config.interfaces()?, Nics::open(config)?);
+    config.interfaces()?;
+    let nics = Nics::open(config)?;
     nics.log(seat.rank);
     let mailbox = config.transport.shm.then(Mailbox::open).transpose().unwrap_or_else(|error| {
         tracing::warn!("rank {} cannot use shared memory: {error}", seat.rank);
         None
     });
-    let may_offload = nics.is_infiniband() || config.sharp_shim.is_some();
-    let card =
-        Card { may_offload, ..Card::new(mailbox.as_ref().map(Mailbox::identity), nics.gbps()) };
-    if seat.size == 1 {
-        let roster = Arc::new(Roster { job: Default::default(), cards: vec![card] });
-        return start(config, None, roster, mailbox, nics);
-    }
-    let identity = Identity {
-        rank: seat.rank,
-        size: seat.size,
-        secret: config.secret.clone().into_bytes(),
-        card,
-        settings: config.agreed_settings(),
-        timeout: config.timeout,
-        version: WIRE_VERSION,
+    let card = Card {
+        job_rank: seat.rank,
+        may_offload: nics.is_infiniband() || config.sharp_shim.is_some(),
+        ..Card::new(mailbox.as_ref().map(Mailbox::identity), nics.gbps())
     };
-    check_borrowed_interfaces(config, &interfaces)?;
-    let (listener, beacon) = match listener {
-        Some(listener) => (Some(listener), None),
-        None => launcher::find_root(config)?.unzip(),
+    let membership = match seat.size {
+        1 => Membership::alone(Arc::new(Roster { job: Default::default(), cards: vec![card] })),
+        _ => meeting::join(config, &card, listener)?,
     };
-    let root = config.root(listener.as_ref())?;
-    tracing::debug!("rank {} of {} meets the others at {root}", seat.rank, seat.size);
-    let service = Service::start(identity, root, listener, interfaces).map_err(Error::system)?;
-    let roster = service.wait_started().map_err(|failure| report::explain(failure, None))?;
-    drop(beacon);
     tracing::debug!("rank {} has met the others after {:.1?}", seat.rank, began.elapsed());
-    start(config, Some(service), roster, mailbox, nics)
-}
-
-/// The control plane would find this out too, but would blame our own variable.
-fn check_borrowed_interfaces(config: &Config, interfaces: &Interfaces) -> Result<()> {
-    let (ours, theirs) = nccl::IFNAME;
-    let named = Interfaces { names: interfaces.names.clone(), ports: None };
-    if config.borrowed.has(nccl::IFNAME, &config.ifname)
-        && let Err(ringspan_proto::Error::Unavailable(_)) = named.listen(Ipv4Addr::LOCALHOST.into())
-    {
-        let reason = format!("no interface that is up matches it; {ours}=auto overrides it");
-        return Err(setting(theirs, &config.ifname, reason));
-    }
-    Ok(())
+    let mut driver = start(config, membership, mailbox, nics)?;
+    driver.await_links(|| config.abort.as_ref().is_some_and(AbortHandle::is_requested));
+    Ok(driver)
 }
 
 /// Leaves a group, and joins that of its survivors.
 pub(crate) fn shrink(old: &mut Driver, config: &Config) -> Result<(Driver, Config, Lineage)> {
     let (service, mailbox) = old.retire()?;
-    let Some(service) = service else {
-        let lineage =
-            Lineage { old_ranks: vec![0], last_call: old.rank.watch.activity.last_call() };
-        return Ok((connect(&mut config.clone(), None)?, config.clone(), lineage));
-    };
     let nics = Nics::open(config).unwrap_or_else(|error| Nics::none(&error));
-    let survivors = old.elect(&service, nics.volunteer(&old.rank, config)?)?;
-    let lineage = Lineage::from(&survivors);
-    let (rank, size) = (survivors.rank as usize, lineage.old_ranks.len());
-    let config = Config { rank, size, ..config.clone() };
-    Ok((start(&config, Some(service), survivors.roster, mailbox, nics)?, config, lineage))
+    let (membership, lineage) = match service {
+        Some(service) => {
+            let survivors = old.elect(&service, nics.volunteer(&old.rank, config)?)?;
+            let started = Membership::await_start(service, || Ok(()))?;
+            (started.map_err(report::explain_startup)?, Lineage::from(&survivors))
+        }
+        None => {
+            let last_call = old.rank.watch.activity.last_call();
+            (
+                Membership::alone(Arc::clone(&old.rank.roster)),
+                Lineage { old_ranks: vec![0], last_call },
+            )
+        }
+    };
+    let rank = lineage.old_ranks.partition_point(|old| *old < config.rank);
+    let config = Config { rank, size: lineage.old_ranks.len(), ..config.clone() };
+    let mut driver = start(&config, membership, mailbox, nics)?;
+    driver.rank.watch.is_timeout_overridden = old.rank.watch.is_timeout_overridden;
+    driver.await_links(|| old.abort.is_requested());
+    Ok((driver, config, lineage))
 }
 
 /// Builds a rank of a group that has met.
-fn start(
+pub(crate) fn start(
     config: &Config,
-    service: Option<Service>,
-    roster: Arc<Roster>,
+    membership: Membership,
     mailbox: Option<Mailbox>,
     nics: Nics,
 ) -> Result<Driver> {
-    let seat = config.seat()?;
+    let (seat, Membership { service, roster, activity }) = (config.seat()?, membership);
     let wiring =
         Wiring::choose(&roster, config.transport).map_err(|reason| Error::Startup { reason })?;
     if let Some(why) = wiring.fallback.as_ref().filter(|_| seat.rank == 0) {
@@ -105,17 +86,19 @@ fn start(
     }
     let links =
         wiring.links(seat.rank, mailbox, nics.required().unwrap_or_default(), config.queue_pairs);
-    let activity = service.as_ref().map_or_else(Activity::default, Service::activity);
     let watch = Watch::new(seat.rank, config.timeout, activity);
     let assembly = Assembly { seat, roster, topology: Arc::new(wiring.topology()), links };
-    let mut rank = assembly.finish(config.algorithm, Cpu, watch, 1).map_err(|error| {
-        let cause = Cause::Link { rank: seat.rank, peer: None, reason: error.to_string() };
-        let failure = Failure::at_startup(cause);
-        service.iter().for_each(|service| service.command(Command::Fail(failure.clone())));
-        Error::system(error)
-    })?;
-    rank.engine.gpu.is_direct = config.gpu_direct;
-    Ok(Driver::new(rank, service))
+    let rank = match assembly.finish(config.algorithm, Cpu, watch, 1) {
+        Ok(rank) => rank,
+        Err(error) => {
+            let cause = Cause::Link { rank: seat.rank, peer: None, reason: error.to_string() };
+            service.iter().for_each(|it| it.fail_and_linger(Failure::at_startup(cause.clone())));
+            return Err(Error::system(error));
+        }
+    };
+    let mut driver = Driver::new(rank, service);
+    driver.rank.engine.gpu.is_direct = config.gpu_direct;
+    Ok(driver)
 }
 
 /// The parts of a rank once its group has met, real or simulated.

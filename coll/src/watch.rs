@@ -9,7 +9,9 @@ use std::collections::{BTreeMap, VecDeque};
 use std::time::Duration;
 
 use ringspan_proto::Error::Mismatch;
-use ringspan_proto::control::{Activity, Cause, Command, Departure, Failure, Stall, Wait};
+use ringspan_proto::control::{
+    Activity, Cause, Command, Departure, Failure, Stall, Suspect, Timeout, Wait,
+};
 use ringspan_proto::{Lane, Tag, precedes};
 
 use crate::engine::Fault;
@@ -26,6 +28,12 @@ const FINISHED_GRACE: Duration = Duration::from_secs(10);
 const EXPLANATION_GRACE: Duration = Duration::from_millis(400);
 /// How long to wait for a control plane that has been told to fail the job.
 const VERDICT_TIME: Duration = Duration::from_secs(3);
+/// After its deadline, how long a call waits for an explanation before it blames a deadlock.
+const DEADLOCK_TIME: Duration = Duration::from_secs(1);
+/// A call that looks again this much later than it meant to was not running meanwhile.
+const PAUSE_TIME: Duration = Duration::from_millis(250);
+/// A longer timeout stands for none.
+const ENDLESS: Duration = Duration::from_secs(1 << 30);
 const REJECTIONS_KEPT: usize = 1024;
 
 /// The call that is being watched.
@@ -46,6 +54,7 @@ impl Watched {
 /// A peer that a call cannot go on without.
 pub(crate) struct Awaited<'a> {
     pub(crate) peer: u32,
+    pub(crate) is_send: bool,
     /// Its link will itself report the peer's end, after delivering all that the peer sent.
     pub(crate) reports_close: bool,
     /// The call waits for this tree, and so for the peer only if the tree does.
@@ -59,38 +68,78 @@ enum Trouble {
     Reported(Option<Duration>, Failure),
 }
 
+/// A time in which a call has made no progress. Time in which its process was stopped is left out.
+#[derive(Clone, Copy)]
+struct Stalled {
+    since: Duration,
+    /// How long after that it next asks why.
+    next_inquiry: Duration,
+    /// How long after that its deadline was seen to have passed.
+    expired_after: Option<Duration>,
+    /// When it means to look again.
+    due: Duration,
+}
+
+/// A peer that makes no more calls.
+struct Departed {
+    how: Departure,
+    /// It is only leaving, and what it has sent may still arrive.
+    is_flushing: bool,
+    /// When a waiting call first noticed.
+    noticed: Option<Duration>,
+}
+
 pub(crate) struct Watch {
     rank: u32,
     pub(crate) timeout: Duration,
+    /// The timeout is from `set_timeout`.
+    pub(crate) is_timeout_overridden: bool,
     pub(crate) activity: Activity,
     pub(crate) commands: VecDeque<Command>,
     /// The call waits for its own GPU.
     pub(crate) is_on_gpu: bool,
-    /// When the call last stopped making progress, and how long after that it next asks why.
-    stall: Option<(Duration, Duration)>,
+    /// The control plane has linked this rank to its neighbours.
+    pub(crate) is_linked: bool,
+    stall: Option<Stalled>,
+    /// The best explanation of a stall that has passed its deadline.
+    suspect: Option<Suspect>,
     trouble: Option<Trouble>,
-    /// How each peer went, and when a waiting call first noticed.
-    pub(crate) gone: BTreeMap<u32, (Departure, Option<Duration>)>,
+    departed: BTreeMap<u32, Departed>,
     rejections: VecDeque<Failure>,
-    /// The job's failure, according to the control plane.
+    /// The group's failure, according to the control plane.
     verdict: Option<Failure>,
 }
 
 impl Watch {
     pub(crate) fn new(rank: u32, timeout: Duration, activity: Activity) -> Watch {
-        let (commands, is_on_gpu, stall, trouble, gone, rejections, verdict) = Default::default();
         Watch {
             rank,
             timeout,
+            is_timeout_overridden: false,
             activity,
-            commands,
-            is_on_gpu,
-            stall,
-            trouble,
-            gone,
-            rejections,
-            verdict,
+            commands: VecDeque::new(),
+            is_on_gpu: false,
+            is_linked: false,
+            stall: None,
+            suspect: None,
+            trouble: None,
+            departed: BTreeMap::new(),
+            rejections: VecDeque::new(),
+            verdict: None,
         }
+    }
+
+    pub(crate) fn verdict(&self) -> Option<&Failure> {
+        self.verdict.as_ref()
+    }
+
+    pub(crate) fn has_failed(&self) -> bool {
+        self.verdict.is_some()
+    }
+
+    /// Whether a peer may make further calls.
+    pub(crate) fn may_receive(&self, peer: u32) -> bool {
+        !self.departed.contains_key(&peer)
     }
 
     #[inline]
@@ -105,7 +154,9 @@ impl Watch {
     }
 
     pub(crate) fn stalled_for(&self, now: Duration) -> Duration {
-        self.stall.map_or(Duration::ZERO, |(since, _)| now.saturating_sub(since))
+        self.stall.map_or(Duration::ZERO, |stall| {
+            now.min(stall.due + PAUSE_TIME).saturating_sub(stall.since)
+        })
     }
 
     /// Whether the call has waited so long that any broken link to a live peer is the likely cause.
@@ -113,10 +164,27 @@ impl Watch {
         self.stalled_for(now) >= EXPLANATION_GRACE
     }
 
+    pub(crate) fn handle_leaving(&mut self, peer: u32, how: Departure) {
+        self.departed.entry(peer).or_insert(Departed { how, is_flushing: true, noticed: None });
+        self.inquire_soon();
+    }
+
     pub(crate) fn handle_departure(&mut self, peer: u32, how: Departure) {
-        self.gone.insert(peer, (how, None));
-        if let Some((_, inquiry)) = &mut self.stall {
-            *inquiry = FIRST_INQUIRY;
+        // What a rank has said of itself is worth more than the end of its connection.
+        let said =
+            self.departed.remove(&peer).filter(|_| !matches!(how, Departure::Unreachable(_)));
+        let how = said.map_or(how, |said| said.how);
+        self.departed.insert(peer, Departed { how, is_flushing: false, noticed: None });
+        self.inquire_soon();
+    }
+
+    fn inquire_soon(&mut self) {
+        self.stall.iter_mut().for_each(|stall| stall.next_inquiry = FIRST_INQUIRY);
+    }
+
+    pub(crate) fn handle_suspect(&mut self, suspect: Suspect) {
+        if self.suspect.as_ref().is_none_or(|best| suspect < *best) {
+            self.suspect = Some(suspect);
         }
     }
 
@@ -202,73 +270,140 @@ impl Watch {
             self.report(rejection);
             return Ok(now);
         }
-        let (since, inquiry) = *self.stall.get_or_insert((now, FIRST_INQUIRY));
-        let waited = now.saturating_sub(since);
-        if waited >= inquiry.min(self.timeout) {
-            let gap = if self.gone.is_empty() { LONGEST_INQUIRY_GAP } else { DEPARTURE_GRACE };
-            self.inquire(now, waited, call, awaited.collect())?;
-            self.stall = Some((since, waited + waited.min(gap)));
-            return Ok(now);
+        let fresh =
+            Stalled { since: now, next_inquiry: FIRST_INQUIRY, expired_after: None, due: now };
+        let mut stall = self.stall.unwrap_or(fresh);
+        if now > stall.due + PAUSE_TIME {
+            stall.since += now - stall.due;
         }
-        Ok(since + inquiry.min(self.timeout))
+        let waited = now.saturating_sub(stall.since);
+        let next_step = match stall.expired_after {
+            None => self.timeout,
+            Some(after) => after.saturating_add(time_to_believe(self.suspect.as_ref())),
+        };
+        stall.due = stall.since.saturating_add(next_step.min(stall.next_inquiry));
+        if now >= stall.due {
+            let peers = self.inquire(now, waited, call, awaited.collect())?;
+            match (peers, stall.expired_after) {
+                (Some(_), None) if waited >= next_step => {
+                    (stall.expired_after, self.suspect) = (Some(waited), None);
+                    self.commands.push_back(Command::Expire);
+                }
+                (Some(peers), Some(_)) if waited >= next_step => {
+                    let cause = self.blame(peers.first().copied().unwrap_or(self.rank));
+                    self.report(call.failure(cause));
+                }
+                _ => {}
+            }
+            let gap = if self.departed.is_empty() { LONGEST_INQUIRY_GAP } else { DEPARTURE_GRACE };
+            (stall.next_inquiry, stall.due) = (waited + waited.min(gap), now);
+        }
+        self.stall = Some(stall);
+        Ok(stall.due)
     }
 
+    /// The failure of a call that is stuck past its deadline, and waits for `peer`.
+    fn blame(&mut self, peer: u32) -> Cause {
+        let after = Timeout { time: self.timeout, is_overridden: self.is_timeout_overridden };
+        let (rank, state) = match self.suspect.take() {
+            None => (peer, Stall::Waiting),
+            Some(Suspect::Silent(rank)) => (rank, Stall::Silent),
+            Some(Suspect::Late(rank)) => (rank, Stall::Late),
+            Some(Suspect::Gpu(rank)) => (rank, Stall::Gpu),
+            Some(Suspect::Undelivered(rank, peer)) => {
+                let reason = "it finished the call, but its last message never arrived".to_owned();
+                return Cause::Link { rank, peer: Some(peer), reason };
+            }
+            Some(Suspect::Tree(node)) => {
+                let reason = format!(
+                    "has not answered in {:?}, though all ranks have made the call; it or another \
+                     part of its tree is stuck",
+                    after.time
+                );
+                return Cause::Tree { node, reason };
+            }
+        };
+        // A group of one has no control plane to ask.
+        let state = if state == Stall::Waiting && self.is_on_gpu { Stall::Gpu } else { state };
+        Cause::Timeout { rank, state, after }
+    }
+
+    /// Reports the call's failure if that is clear by now. Otherwise has the control plane ask after
+    /// the peers that it waits for, and gives them.
     fn inquire(
         &mut self,
         now: Duration,
         waited: Duration,
         call: &Watched,
         mut awaited: Vec<Awaited<'_>>,
-    ) -> Result<(), Failure> {
+    ) -> Result<Option<Vec<u32>>, Failure> {
         if let Some(verdict) = self.verdict.as_ref().filter(|_| waited >= EXPLANATION_GRACE) {
             return Err(verdict.clone());
         }
         if let Some(Trouble::Suspected(peer, _)) = self.trouble {
-            awaited = peer
-                .map(|peer| Awaited { peer, reports_close: false, tree: None })
-                .into_iter()
-                .collect();
+            let broken = |peer| Awaited { peer, is_send: true, reports_close: false, tree: None };
+            awaited = Vec::from_iter(peer.map(broken));
         }
-        let lost = awaited.iter().find_map(|&Awaited { peer, reports_close, tree }| {
-            let (how, noticed) = self.gone.get_mut(&peer)?;
-            let grace = match *how {
-                Departure::Left(Some(next))
-                    if call.lane == Lane::Collective && precedes(call.tag.seq, next) =>
-                {
-                    FINISHED_GRACE
-                }
-                _ if tree.is_some() => EXPLANATION_GRACE,
-                _ => DEPARTURE_GRACE,
-            };
-            let silence = waited.min(now - *noticed.get_or_insert(now));
-            let is_final = !reports_close || matches!(how, Departure::Unreachable(_));
-            (is_final && silence >= grace).then(|| Cause::Lost { rank: peer, how: how.clone() })
+        let lost = awaited.iter().find_map(|awaited| {
+            let departed = self.departed.get_mut(&awaited.peer)?;
+            let grace = departed.grace(call, awaited)?;
+            let silence = waited.min(now - *departed.noticed.get_or_insert(now));
+            (silence >= grace)
+                .then(|| Cause::Lost { rank: awaited.peer, how: departed.how.clone() })
         });
-        match (lost, &self.trouble) {
-            (Some(cause), _) => self.report(call.failure(cause)),
-            (_, Some(Trouble::Suspected(_, cause)))
-                if waited >= EXPLANATION_GRACE.min(self.timeout) =>
-            {
-                self.report(call.failure(cause.clone()));
+        let suspected = match &self.trouble {
+            Some(Trouble::Suspected(_, cause)) if waited >= EXPLANATION_GRACE.min(self.timeout) => {
+                Some(cause.clone())
             }
-            _ => {
-                let Watched { tag, lane, collective_seq } = *call;
-                let peers: Vec<u32> = awaited.iter().map(|awaited| awaited.peer).collect();
-                let rank = peers.first().copied().unwrap_or(self.rank);
-                let activity = self.activity.count();
-                let tree = awaited.iter().find_map(|it| it.tree).map(str::to_owned);
-                let on_gpu = self.is_on_gpu;
-                let wait =
-                    Wait { tag, lane, collective_seq, peers, tree, on_gpu, waited, activity };
-                self.commands.push_back(Command::Inquire(wait));
-                if waited >= self.timeout {
-                    self.commands.push_back(Command::Expire(self.timeout));
-                    let state = if on_gpu { Stall::Gpu } else { Stall::Waiting };
-                    let cause = Cause::Timeout { rank, state, after: self.timeout };
-                    self.trouble = Some(Trouble::Reported(None, call.failure(cause)));
-                }
-            }
+            _ => None,
+        };
+        if let Some(cause) = lost.or(suspected) {
+            self.report(call.failure(cause));
+            return Ok(None);
         }
-        Ok(())
+        let peers = Vec::from_iter(awaited.iter().map(|awaited| awaited.peer));
+        self.commands.push_back(Command::Inquire(Wait {
+            tag: call.tag,
+            lane: call.lane,
+            collective_seq: call.collective_seq,
+            peers: peers.clone(),
+            tree: awaited.iter().find_map(|it| it.tree).map(str::to_owned),
+            on_gpu: self.is_on_gpu,
+            waited,
+            is_endless: self.timeout >= ENDLESS,
+            activity: self.activity.count(),
+        }));
+        Ok(Some(peers))
+    }
+}
+
+impl Departed {
+    /// How long a call may go without progress before it takes this peer for lost. That is `None` if
+    /// the peer's last data is still to come, and something else will say when it has.
+    fn grace(&self, call: &Watched, awaited: &Awaited<'_>) -> Option<Duration> {
+        let has_finished = call.lane == Lane::Collective && self.how.has_finished(call.tag.seq);
+        let may_have_sent = has_finished || call.lane == Lane::Pair && !awaited.is_send;
+        match self.how {
+            Departure::Unreachable(_) | Departure::Refused => {}
+            _ if self.is_flushing && may_have_sent => return None,
+            _ if !self.is_flushing && awaited.reports_close => return None,
+            _ => {}
+        }
+        Some(match awaited.tree {
+            _ if has_finished => FINISHED_GRACE,
+            Some(_) => EXPLANATION_GRACE,
+            None => DEPARTURE_GRACE,
+        })
+    }
+}
+
+/// How long after its deadline a call that is still stuck settles for an explanation. The weaker
+/// ones wait for better, and for the call to get going again if a rank has only just come.
+fn time_to_believe(suspect: Option<&Suspect>) -> Duration {
+    match suspect {
+        Some(Suspect::Silent(_)) => Duration::ZERO,
+        Some(Suspect::Late(_)) => DEADLOCK_TIME / 4,
+        Some(_) => DEADLOCK_TIME * 3 / 4,
+        None => DEADLOCK_TIME,
     }
 }

@@ -105,7 +105,7 @@ libfuzzer_sys::fuzz_target!(|moves: Vec<Move>| {
                 let len = len.map_or_else(|len| len, |len| len.bytes().into());
                 let (collective, dtype, op) = (collective % 8, dtype % 14, op % 10);
                 tag.digest =
-                    Digest { len, root: (root % 4).into(), collective, dtype, op, reserved: 0 };
+                    Digest { len, root: (root % 4).into(), collective, dtype, op, purpose: 0 };
             }
             Move::Send(set, length) => {
                 let chosen = (0..8)

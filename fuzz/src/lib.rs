@@ -9,7 +9,7 @@ use ringspan_proto::{Card, Channel, Digest, Mesh, Mover, Result, Roster, Tag, Tr
 
 /// The call that every message of the rank belongs to.
 pub const TAG: Tag =
-    Tag { seq: 0, digest: Digest { len: 0, root: 0, collective: 0, dtype: 0, op: 0, reserved: 0 } };
+    Tag { seq: 0, digest: Digest { len: 0, root: 0, collective: 0, dtype: 0, op: 0, purpose: 0 } };
 /// The rank under test is rank 0.
 pub const PEER: u32 = 1;
 
@@ -159,7 +159,7 @@ impl Rank {
             Step::Send(shape, more) => self.send(shape, more),
             Step::Receive(shape, more) => self.receive(shape, more),
             Step::Wait => self.mesh.arm().map(|()| self.mesh.disarm()),
-            Step::Drain => Ok(_ = self.mesh.poll_drained(|_| false)),
+            Step::Drain => Ok(_ = self.mesh.poll_undelivered()),
         });
         self.mesh.flush();
         outcome.map_err(|error| error.to_string()).is_ok() && !matches!(step, Step::Drain)
@@ -205,6 +205,6 @@ impl Rank {
 
 impl Drop for Rank {
     fn drop(&mut self) {
-        self.mesh.abort();
+        self.mesh.abort(&[]);
     }
 }

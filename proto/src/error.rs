@@ -46,6 +46,7 @@ impl Error {
 fn hint(error: &std::io::Error) -> &'static str {
     match error.raw_os_error() {
         Some(libc::EMFILE) => "; raise the open-file limit (ulimit -n)",
+        Some(libc::ENOMEM) => "; free some memory, or raise the limit on it (ulimit -v)",
         Some(libc::EADDRINUSE) => "; another program listens there, so choose another port",
         Some(libc::EADDRNOTAVAIL) => "; this host has no such address",
         _ => "",

@@ -29,6 +29,7 @@ pub mod limits;
 mod link;
 pub mod memory;
 mod mesh;
+mod relay;
 mod roster;
 mod shm;
 mod tag;
@@ -41,6 +42,7 @@ pub use filter::NameFilter;
 pub use fork::{Generation, Stream};
 pub use link::{Arrival, Mover, Sent, Switch, Transfer};
 pub use mesh::{Channel, Held, Links, Mesh, Route};
+pub use relay::Relay;
 pub use roster::{Card, JobId, Roster, host_cpus};
 pub use shm::Mailbox;
 #[cfg(fuzzing)]

@@ -2,11 +2,13 @@
 //! format, so changing one means a new [`WIRE_VERSION`].
 
 /// Ranks with different versions refuse each other.
-pub const WIRE_VERSION: u32 = 2;
+pub const WIRE_VERSION: u32 = 3;
 /// The largest group.
 pub const MAX_RANKS: u32 = 1 << 20;
 /// A message up to this size is copied and sent at once, on every link.
 pub const EAGER_BYTES: u64 = 4096;
+/// So many such messages can be sent to a peer that receives none of them, and makes no call.
+pub const UNRECEIVED_SENDS: u8 = 8;
 /// The most NICs that a rank uses.
 pub const MAX_NICS: usize = 8;
 /// The most queue pairs in one connection.
@@ -79,6 +81,7 @@ pub mod shm {
 
     // The share that is forgotten must be older than every cell still in the ring.
     const _: () = assert!(SHARES > CELLS as usize);
+    const _: () = assert!(CELLS >= super::UNRECEIVED_SENDS as u32);
     const _: () = assert!(CELLS.is_power_of_two() && super::FIRST_COUNT < u32::MAX - CELLS);
     const _: () =
         assert!(SLOT_BYTES >= super::EAGER_BYTES && SLOT_BYTES.is_multiple_of(super::CUT_BYTES));
@@ -88,6 +91,9 @@ pub mod shm {
 pub(crate) mod verbs {
     /// Slots for eager messages in each direction of a connection.
     pub(crate) const EAGER_SLOTS: u8 = 8;
+    /// The same for send and receive. A receiver returns credits for half of the slots at a time, so
+    /// only the other half is sure to be free once it has received everything.
+    pub(crate) const PAIR_EAGER_SLOTS: u8 = 2 * super::UNRECEIVED_SENDS;
     /// Grants that a connection may have outstanding.
     pub(crate) const GRANTS: u32 = 32;
     /// What one grant covers.
@@ -112,9 +118,11 @@ pub(crate) mod verbs {
 
     // A receive must be waiting for every eager message, grant, granted chunk and credit that a
     // peer can have in flight, while a batch is still to be replaced.
-    const _: () =
-        assert!(RECV_DEPTH as usize >= EAGER_SLOTS as usize + 2 * GRANTS as usize + 2 + RECV_BATCH);
+    const _: () = assert!(
+        RECV_DEPTH as usize >= PAIR_EAGER_SLOTS as usize + 2 * GRANTS as usize + 2 + RECV_BATCH
+    );
     const _: () = assert!(SIGNAL_EVERY as usize + SEND_BATCH <= SEND_DEPTH as usize);
+    const _: () = assert!(PAIR_EAGER_SLOTS.is_power_of_two() && PAIR_EAGER_SLOTS >= EAGER_SLOTS);
     const _: () = assert!(EAGER_SLOTS.is_power_of_two() && GRANTS.is_power_of_two());
 }
 

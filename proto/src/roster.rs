@@ -4,6 +4,7 @@ use std::net::{Ipv4Addr, SocketAddr};
 
 use nix::unistd::{SysconfVar, gethostname, sysconf};
 use serde::{Deserialize, Serialize};
+use sha2::{Digest, Sha256};
 
 /// A random name for one communicator, which keeps out connections meant for another.
 pub type JobId = [u8; 16];
@@ -11,6 +12,8 @@ pub type JobId = [u8; 16];
 /// One rank's description of itself.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Card {
+    /// Its rank in the whole job, which is the group that the rendezvous has made.
+    pub job_rank: u32,
     /// Where its control plane listens. A wildcard address stands for rank 0's host.
     pub addr: SocketAddr,
     /// Host name, for messages only.
@@ -28,9 +31,10 @@ pub struct Card {
 }
 
 impl Card {
-    /// This process's card. The control plane fills in the address.
+    /// This process's card. The control plane fills in the rank and the address.
     pub fn new(node: Option<(u64, u64)>, rdma_gbps: Result<u32, String>) -> Card {
         Card {
+            job_rank: 0,
             addr: (Ipv4Addr::UNSPECIFIED, 0).into(),
             host: gethostname().unwrap_or_default().to_string_lossy().into_owned(),
             pid: std::process::id(),
@@ -61,5 +65,12 @@ impl Roster {
     /// How many ranks there are.
     pub fn size(&self) -> u32 {
         u32::try_from(self.cards.len()).unwrap_or(u32::MAX)
+    }
+
+    /// The name of the group that the collective `seq` of this one splits off for a colour.
+    pub fn name_subgroup(&self, seq: u64, color: u64) -> JobId {
+        let hash =
+            Sha256::digest([&self.job[..], &seq.to_le_bytes(), &color.to_le_bytes()].concat());
+        bytemuck::pod_read_unaligned(&hash[..size_of::<JobId>()])
     }
 }

@@ -2,7 +2,7 @@
 //!
 //! ```text
 //! 0        8        16     20          21     22   23
-//! | seq    | len    | root | collective | type | op | 0 |      little-endian
+//! | seq    | len    | root | collective | type | op | purpose |      little-endian
 //! ```
 
 use bytemuck::{Pod, Zeroable};
@@ -27,8 +27,8 @@ pub struct Digest {
     pub dtype: u8,
     /// The operator.
     pub op: u8,
-    /// Zero.
-    pub reserved: u8,
+    /// The method that the collective serves, or zero if it is a call of its own.
+    pub purpose: u8,
 }
 
 /// A call's number and digest.
@@ -71,7 +71,7 @@ mod tests {
     #[test]
     fn a_tag_has_the_documented_layout() {
         let digest =
-            Digest { len: 0x1_0000_0002, root: 3, collective: 4, dtype: 5, op: 6, reserved: 0 };
+            Digest { len: 0x1_0000_0002, root: 3, collective: 4, dtype: 5, op: 6, purpose: 0 };
         assert_eq!(
             bytemuck::bytes_of(&Tag { seq: 0x0107, digest }),
             [7, 1, 0, 0, 0, 0, 0, 0, 2, 0, 0, 0, 1, 0, 0, 0, 3, 0, 0, 0, 4, 5, 6, 0]

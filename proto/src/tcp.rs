@@ -4,11 +4,11 @@
 //! 32-byte header (the tag, then the length as a `u64`) and its bytes.
 
 use std::collections::BTreeMap;
-use std::io::{ErrorKind, Read};
+use std::io::ErrorKind;
 use std::os::fd::{AsFd, AsRawFd};
 
 use bytemuck::{Pod, Zeroable};
-use nix::poll::{PollFd, PollFlags};
+use nix::poll::{PollFd, PollFlags, poll};
 
 use crate::error::{During, violation};
 use crate::limits::{EAGER_BYTES, to_usize};
@@ -21,7 +21,9 @@ const HEADER_BYTES: usize = size_of::<Header>();
 const CALL_BYTES: u64 = 1 << 20;
 /// The most that is read for the caller to work on, which should still be in the cache by then.
 const CHUNK_BYTES: u64 = 256 << 10;
-const INBOX_BYTES: usize = HEADER_BYTES + to_usize(CHUNK_BYTES);
+/// An inbox grows only if this much memory would still be left. The small allocations of a call and
+/// of its error cannot fail gracefully.
+const HEADROOM_BYTES: usize = 1 << 20;
 const _: () = assert!(CHUNK_BYTES <= crate::limits::gpu::HOST_CHUNK_BYTES);
 
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -65,11 +67,7 @@ impl TcpLink {
 
     pub(crate) fn adopt(&mut self, peer: u32, lane: Lane, stream: Stream) {
         let index = self.open(peer, lane);
-        let connection = &mut self.connections[index];
-        if connection.stream.is_none() {
-            connection.stream = Some(stream);
-            connection.inbox = Vec::with_capacity(INBOX_BYTES);
-        }
+        self.connections[index].stream.get_or_insert(stream);
     }
 
     pub(crate) fn connection(&mut self, index: usize) -> &mut Connection {
@@ -88,25 +86,19 @@ impl TcpLink {
         }
     }
 
-    /// Whether all that was written has left for its peer. The kernel gives up on a closed socket
-    /// whose receiver is late. Input is thrown away, so that two leaving ranks do not wait for each
-    /// other, and since closing a socket with unread input resets it.
-    pub(crate) fn poll_drained(&mut self, is_gone: impl Fn(u32) -> bool) -> bool {
-        let mut drained = true;
-        for (_, index) in self.by_peer.iter().filter(|((peer, _), _)| !is_gone(*peer)) {
-            let Connection { stream, inbox, .. } = &mut self.connections[*index];
-            let Some(stream) = stream else { continue };
-            inbox.resize(INBOX_BYTES, 0);
-            let ended = match stream.read(inbox) {
-                Ok(bytes) => bytes == 0,
-                Err(error) => error.kind() != ErrorKind::WouldBlock,
-            };
-            let mut unsent: libc::c_int = 0;
+    /// Each peer whose connection works, with the number of bytes that its host has yet to
+    /// acknowledge. Those would be lost if the socket were closed with unread input, which resets it.
+    pub(crate) fn unacknowledged(&self) -> impl Iterator<Item = (u32, u64)> {
+        self.by_peer.iter().filter_map(|((peer, _), index)| {
+            let stream = self.connections[*index].stream.as_ref()?;
+            // Errors and hang-ups are reported whatever is asked for.
+            let is_broken =
+                poll(&mut [PollFd::new(stream.as_fd(), PollFlags::empty())], 0u8) == Ok(1);
+            let mut bytes: libc::c_int = 0;
             // SAFETY: this request writes one `int`.
-            unsafe { libc::ioctl(stream.as_raw_fd(), libc::SIOCOUTQNSD as _, &raw mut unsent) };
-            drained &= ended || unsent == 0;
-        }
-        drained
+            unsafe { libc::ioctl(stream.as_raw_fd(), libc::TIOCOUTQ, &raw mut bytes) };
+            (!is_broken).then_some((*peer, bytes.unsigned_abs().into()))
+        })
     }
 
     /// The sockets on which the last attempt would have blocked.
@@ -223,13 +215,28 @@ impl Connection {
     /// Reads into `inbox`, up to index `end`.
     fn fill(&mut self, end: usize) -> Result<()> {
         if self.stream.is_some() && self.inbox.len() < end {
-            self.inbox.resize(end, 0);
+            self.grow_inbox(end)?;
         }
         if let Some(room) = self.inbox.get_mut(self.tail..end) {
             let (to, bytes) = (room.as_mut_ptr(), room.len());
             // SAFETY: the range is part of `inbox`.
             self.tail += unsafe { self.read(to, bytes)? };
         }
+        Ok(())
+    }
+
+    #[cold]
+    fn grow_inbox(&mut self, bytes: usize) -> Result<()> {
+        if self.inbox.capacity() < bytes {
+            let mut headroom = Vec::<u8>::new();
+            let reserved = (headroom.try_reserve_exact(HEADROOM_BYTES))
+                .and_then(|()| self.inbox.try_reserve_exact(bytes - self.inbox.len()));
+            drop(std::hint::black_box(headroom));
+            reserved
+                .map_err(|_| nix::Error::ENOMEM)
+                .during("allocate a TCP connection's buffer")?;
+        }
+        self.inbox.resize(bytes, 0);
         Ok(())
     }
 

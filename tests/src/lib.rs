@@ -21,7 +21,7 @@ pub use checker::{Checker, Move, Reduce};
 pub use disagreements::DISAGREEMENTS;
 pub use gpu::{Framework, Gpu, gpu_of, set_standin, standin};
 pub use rig::{
-    Job, Rig, Start, Tree, exit_rank, is_emulated, partition, report, seed, signal_self,
+    Job, Rig, Start, Tree, exit_rank, heal, is_emulated, partition, report, seed, signal_self,
 };
 pub use value::{Float, Value, assert_same, mix, pattern};
 

@@ -182,7 +182,7 @@ fn what_is_read_under_a_revoked_loan_is_refused() {
         let ([mut sender, mut receiver], place) = (neighbours(), Message::plain(LONG, 0));
         sender.send(&lent, 0).unwrap().unwrap();
         receiver.read(&place);
-        sender.mesh.abort();
+        sender.mesh.abort(&[]);
         let error = receiver.release(&place).unwrap_err();
         assert!(error.to_string().contains("while its memory was being read"), "{error}");
     }

@@ -1,5 +1,7 @@
 //! The class `Communicator`. The doc comments are its Python docstrings.
 
+use std::net::TcpListener;
+
 use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
 use pyo3::prelude::*;
 use pyo3::types::{IntoPyDict, PyDict, PyTuple};
@@ -53,6 +55,16 @@ impl From<ringspan::Communicator> for Communicator {
 }
 
 impl Communicator {
+    /// Joins a group, and gives its port and its rank up again if a signal handler raises.
+    fn start(py: Python<'_>, mut config: Config, listener: Option<TcpListener>) -> PyResult<Self> {
+        let abort = config.abort.insert(AbortHandle::new()).clone();
+        let comm = signals::beside(py, || match listener {
+            Some(listener) => ringspan::Communicator::with_listener(config, listener),
+            None => ringspan::Communicator::new(config),
+        });
+        comm.inspect_err(|_| abort.abort()).map(Communicator::from)
+    }
+
     /// Never waits: the ranks could not agree on the order of two calls that race.
     fn lock(&self) -> PyResult<MutexGuard<'_, Option<ringspan::Communicator>>> {
         let busy = "this communicator is in another call; give each thread its own, from split";
@@ -106,8 +118,8 @@ fn apart<'a, 'py>(input: Array<'a, 'py>, output: Array<'a, 'py>) -> Arguments<'a
 impl Communicator {
     #[new]
     #[pyo3(signature = (
-        rank, size, addr, *, secret = None, timeout = None, transport = None, reproducible = None,
-        aggregation = None, listener = None
+        rank, size, addr, *, secret = None, job_name = None, timeout = None, transport = None,
+        reproducible = None, aggregation = None, listener = None
     ))]
     #[allow(clippy::too_many_arguments)]
     fn new(
@@ -116,6 +128,7 @@ impl Communicator {
         size: usize,
         addr: &str,
         secret: Option<String>,
+        job_name: Option<String>,
         timeout: Option<f64>,
         transport: Option<&str>,
         reproducible: Option<bool>,
@@ -124,24 +137,20 @@ impl Communicator {
     ) -> PyResult<Communicator> {
         let mut config = Config::from_env_as(rank, size, addr).map_err(convert)?;
         config.secret = secret.unwrap_or(config.secret);
+        config.job_name = job_name.unwrap_or(config.job_name);
         config.timeout = timeout.map_or(Ok(config.timeout), start::timeout)?;
         config.transport = transport.map_or(Ok(config.transport), |it| setting("transport", it))?;
         config.reproducible = reproducible.unwrap_or(config.reproducible);
         config.aggregation =
             aggregation.map_or(Ok(config.aggregation), |it| setting("aggregation", it))?;
         let listener = listener.map(Listener::take).transpose()?;
-        let comm = signals::beside(py, || match listener {
-            Some(listener) => ringspan::Communicator::with_listener(config, listener),
-            None => ringspan::Communicator::new(config),
-        });
-        comm.map(Communicator::from)
+        Communicator::start(py, config, listener)
     }
 
     /// Joins the group that the `RINGSPAN_*` variables and the launcher describe.
     #[staticmethod]
     fn from_env(py: Python<'_>) -> PyResult<Communicator> {
-        let config = Config::from_env().map_err(convert)?;
-        signals::beside(py, || ringspan::Communicator::new(config)).map(Communicator::from)
+        Communicator::start(py, Config::from_env().map_err(convert)?, None)
     }
 
     /// Reduces all ranks' inputs, element by element, into every rank's output or else its input.

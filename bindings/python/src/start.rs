@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 use pyo3::prelude::*;
-use ringspan::{Aggregation, Config};
+use ringspan::Config;
 
 use crate::error::{convert, raise};
 
@@ -73,11 +73,4 @@ pub(crate) fn timeout(seconds: f64) -> PyResult<Duration> {
 #[pyfunction]
 pub(crate) fn timeout_from_env() -> PyResult<f64> {
     Ok(Config::from_env_as(0, 1, "").map_err(convert)?.timeout.as_secs_f64())
-}
-
-/// Whether `RINGSPAN_AGGREGATION` names aggregation nodes.
-#[pyfunction]
-pub(crate) fn env_names_nodes() -> PyResult<bool> {
-    let config = Config::from_env_as(0, 1, "").map_err(convert)?;
-    Ok(matches!(config.aggregation, Aggregation::Nodes(_)))
 }

@@ -55,16 +55,18 @@ impl UniqueId {
         Ok((UniqueId { addr, secret: u128::from_le_bytes(secret) }, listener))
     }
 
-    /// Joins the group. The id replaces the address of the settings, and their secret unless they
-    /// name aggregation nodes, which know only that one. Rank 0 passes the id's listener.
+    /// Joins the group. The id replaces the address and the job name of the settings, and their secret
+    /// unless they name aggregation nodes, which know only that one. Rank 0 passes the id's listener.
     ///
     /// # Errors
     ///
     /// As for [`Communicator::new`].
     pub fn join(&self, mut config: Config, listener: Option<TcpListener>) -> Result<Communicator> {
         config.addr = self.addr.to_string();
-        if !matches!(config.aggregation, Aggregation::Nodes(_)) {
-            config.secret = format!("{:032x}", self.secret);
+        let random = format!("{:032x}", self.secret);
+        match config.aggregation {
+            Aggregation::Nodes(_) => config.job_name = random,
+            _ => (config.secret, config.job_name) = (random, config.addr.clone()),
         }
         Ok(match listener {
             Some(listener) => Communicator::with_listener(config, listener)?,

@@ -17,6 +17,7 @@ use ringspan_proto::tree::{Culprit, Hub};
 use crate::config::{env, setting};
 use crate::engine::Cpu;
 use crate::nics::Nics;
+use crate::secret::Secret;
 use crate::{Config, Error, Result};
 
 /// How long to keep yielding after the last work. Waking a sleeper costs tens of microseconds.
@@ -36,7 +37,8 @@ pub struct Aggregator {
 
 impl Aggregator {
     /// A node that listens for its children, below the node at the `host:port` of `parent` or else at
-    /// the root. Of `config` it uses the secret, the transport and the choice of NICs.
+    /// the root. Of `config` it uses the transport, the choice of NICs and the secret, which is
+    /// by default the user's key.
     ///
     /// # Errors
     ///
@@ -48,7 +50,7 @@ impl Aggregator {
             let reason = format!("a node needs tcp or a working NIC. {why}");
             return Err(setting("RINGSPAN_TRANSPORT", config.transport, reason.trim_end()));
         }
-        let hub = Hub::new(listener, parent, config.secret.as_bytes(), config.transport.tcp);
+        let hub = Hub::new(listener, parent, Secret::of(&config)?.as_bytes(), config.transport.tcp);
         Ok(Aggregator { hub: hub.map_err(Error::system)?, reducer: None, config })
     }
 

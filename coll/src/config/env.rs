@@ -54,6 +54,7 @@ fn settings(env: &Variables, (rank, size): (usize, usize)) -> Result<Config> {
     let mut site = Borrowed::default();
     let config = Config {
         secret: text("RINGSPAN_SECRET")?,
+        job_name: text("RINGSPAN_JOB_NAME")?,
         timeout: env.get("RINGSPAN_TIMEOUT", seconds)?.unwrap_or(defaults.timeout),
         transport: env.get("RINGSPAN_TRANSPORT", keyword)?.unwrap_or_default(),
         device: site.get(env, nccl::DEVICE, names)?.unwrap_or_default(),

@@ -22,7 +22,7 @@ pub(crate) use variables::{Variables, number};
 
 use crate::call::Seat;
 use crate::launcher::{Launched, Lead};
-use crate::{Algorithm, Error, Result};
+use crate::{AbortHandle, Algorithm, Error, Result};
 
 /// The settings of a communicator. Each field names the variable that [`Config::from_env`] reads it
 /// from. `size`, `transport`, `reproducible`, `algorithm` and the kind of `aggregation` must be the
@@ -37,8 +37,15 @@ pub struct Config {
     /// `RINGSPAN_ADDR`: the `host:port` at which rank 0 listens. If it is empty, the launcher that
     /// [`Config::from_env`] has found leads the ranks there. A group of one ignores it.
     pub addr: String,
-    /// `RINGSPAN_SECRET`: what a process must know to join. With none, anyone can.
+    /// `RINGSPAN_SECRET`: what a process must know to join. If it is empty, the launcher carries a
+    /// random one to the ranks, or they use the key in `~/.ringspan-key`, which is made on first use.
     pub secret: String,
+    /// `RINGSPAN_JOB_NAME`: a name that no other job has. It keeps jobs at one address apart, and so
+    /// spares the start-up half a second of waiting for ranks that come twice. It is no secret.
+    pub job_name: String,
+    /// Ends the start-up with [`Error::Aborted`] once it has been used. It does not touch the
+    /// communicator, which has [a handle of its own](crate::Communicator::abort_handle).
+    pub abort: Option<AbortHandle>,
     /// `RINGSPAN_TIMEOUT`, in seconds: how long a call or the start-up may go without progress.
     /// 600 s by default; [`Duration::MAX`] waits for live peers for ever.
     pub timeout: Duration,
@@ -99,6 +106,8 @@ impl Config {
             size,
             addr: addr.to_string(),
             secret: String::new(),
+            job_name: String::new(),
+            abort: None,
             timeout: Duration::from_secs(600),
             transport: Transport::AUTO,
             device: String::new(),
@@ -178,11 +187,21 @@ impl Config {
         Ok(Seat { rank, size, reproducible: self.reproducible })
     }
 
+    /// What the launcher has said, unless the program has since given this rank another place.
+    fn launch(&self) -> Option<&Launched> {
+        self.launched.as_ref().filter(|it| (it.rank, it.size) == (self.rank, self.size))
+    }
+
     /// The launcher and what it offers, if this rank depends on that to find rank 0.
     pub(crate) fn lead(&self) -> Option<(&'static str, &Lead)> {
-        let Launched { by, rank, size, lead } = self.launched.as_ref()?;
-        let applies = self.addr.is_empty() && (*rank, *size) == (self.rank, self.size);
-        Some((*by, lead.as_ref().filter(|_| applies)?))
+        let Launched { by, lead, .. } = self.launch().filter(|_| self.addr.is_empty())?;
+        Some((*by, lead.as_ref()?))
+    }
+
+    /// The user's name for the job, or else the launcher's, or nothing.
+    pub(crate) fn job_name(&self) -> &str {
+        let launchers = self.launch().filter(|_| self.job_name.is_empty());
+        launchers.map_or(&self.job_name, |launched| &launched.name)
     }
 
     pub(crate) fn root(&self, listener: Option<&TcpListener>) -> Result<Address> {
@@ -239,6 +258,7 @@ impl fmt::Debug for Config {
             .field("rank", &self.rank)
             .field("size", &self.size)
             .field("addr", &self.addr)
+            .field("job_name", &self.job_name)
             .field("launcher", &self.launched.as_ref().map(|launched| launched.by))
             .field("timeout", &self.timeout)
             .field("transport", &self.transport)

@@ -43,7 +43,7 @@ pub(super) fn sharing(
     let Some(operand) = task.into.or(task.from) else { return Sharing::Private };
     let memory = memories.of(operand.place);
     let to_neighbour = matches!(task.kind, Kind::Send(channel) if channel.route() == Route::Shm);
-    let holds = |it: Span| operand.start.addr().wrapping_sub(it.start.addr()) < to_usize(it.bytes);
+    let holds = |it: Span| operand.start.wrapping_sub(it.start.addr()) < to_usize(it.bytes);
     // A cross-process copy leaves lines with the neighbour too, so this goes for registered memory.
     let is_result = !memory.is_plain() && copied.is_some_and(holds);
     if to_neighbour && is_result && !has_many_readers(step, pass) {
@@ -190,7 +190,11 @@ mod tests {
         let (start, elems, mut memories) = (region.start(), TRIED_BYTES, Memories::default());
         mesh.resolve(&mut memories.output, start, elems);
         let kind = Kind::Send(mesh.channel(1, Lane::Collective).unwrap());
-        let from = Some(Operand { place: Place::Output, start, shift: 0 });
+        let from = Some(Operand {
+            place: Place::Output,
+            start: <*mut u8>::expose_provenance(start),
+            shift: 0,
+        });
         let task = Task { kind, elems, from, ..Task::IDLE };
         let from = Loc { place: Place::Output, offset: 0 };
         let pass = vec![Step::Send { peer: 1, elems, from, reduced: false }; readers];
@@ -209,7 +213,11 @@ mod tests {
     #[test]
     fn a_win_expires_in_steps_whose_chunks_are_too_short_for_a_trial() {
         let start = std::ptr::without_provenance_mut(1 << 30);
-        let into = Some(Operand { place: Place::Output, start, shift: 0 });
+        let into = Some(Operand {
+            place: Place::Output,
+            start: <*mut u8>::expose_provenance(start),
+            shift: 0,
+        });
         let task = Task { elems: TRIED_BYTES, into, sharing: Sharing::Contested, ..Task::IDLE };
         let mut trials = Trials([Record(0); 2]);
         let accesses = [(); 3].map(|()| {
@@ -244,7 +252,11 @@ mod tests {
     fn the_samples_and_the_rest_cover_a_task_once() {
         let (to, from, sample) = (1 << 30, 1 << 20, to_usize(SAMPLE_BYTES));
         let start = std::ptr::without_provenance_mut(to);
-        let into = Some(Operand { place: Place::Output, start, shift: 0 });
+        let into = Some(Operand {
+            place: Place::Output,
+            start: <*mut u8>::expose_provenance(start),
+            shift: 0,
+        });
         let task = Task { elems: 2 * TRIED_BYTES, into, sharing: Sharing::Contested, ..Task::IDLE };
         // Streaming has just won, so it is used however this trial goes.
         let (mut trials, mut log) = (Trials([Record(0); 2]), Log::default());

@@ -43,7 +43,7 @@ impl Memories {
     pub(super) fn transfer<'a>(&'a self, task: &'a Task, operand: Option<Operand>) -> Transfer<'a> {
         let place = operand.map_or(Place::Scratch, |operand| operand.place);
         let memory = if task.sharing == Sharing::Copied { &self.plain } else { self.of(place) };
-        let start = operand.map_or(std::ptr::dangling_mut(), |operand| operand.start);
+        let start = operand.map_or(std::ptr::dangling_mut(), |operand| operand.at(0));
         Transfer { tag: &task.tag, bytes: task.bytes(), start, memory, consumed: task.computes }
     }
 }
@@ -80,15 +80,20 @@ impl Frame<'_> {
         assert!(end.is_some_and(|end| end <= span.bytes >> shift), "a step leaves its buffer");
         Operand {
             place: loc.place,
-            start: span.start.wrapping_add(to_usize(loc.offset << shift)),
+            start: span.start.wrapping_add(to_usize(loc.offset << shift)).expose_provenance(),
             shift,
         }
     }
 
     /// The task for a step, or `None` if it would copy a range onto itself.
     pub(super) fn bind(&self, step: Step, mesh: &mut Mesh) -> Result<Option<Task>, Box<Fault>> {
+        let is_send = matches!(step, Step::Send { .. } | Step::Signal { .. });
         let mut channel = |peer| {
-            mesh.channel(peer, self.tags.lane).map_err(|error| Fault::new(Some(peer), None, error))
+            let channel = match self.tags.lane {
+                Lane::Collective => mesh.channel(peer, Lane::Collective),
+                Lane::Pair => mesh.pair_channel(peer, is_send),
+            };
+            channel.map_err(|error| Fault::new(Some(peer), None, error))
         };
         let claiming = |mut tag: Tag, claim: Option<u64>| {
             tag.digest.len = claim.map_or(tag.digest.len, |bytes| bytes / self.call.unit_bytes);

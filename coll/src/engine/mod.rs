@@ -52,6 +52,13 @@ pub(crate) enum Progress {
     Done,
 }
 
+/// A step that waits for a peer.
+pub(crate) struct Blocked {
+    pub(crate) peer: u32,
+    pub(crate) channel: Channel,
+    pub(crate) is_send: bool,
+}
+
 /// A link's error, with the peer and the message that it concerns.
 pub(crate) struct Fault {
     pub(crate) peer: Option<u32>,
@@ -192,9 +199,11 @@ impl<E: Executor> Engine<E> {
     ///
     /// # Safety
     ///
-    /// As for `start`, which must have said that it can be repeated.
+    /// As for `start`, which must have said that it can be repeated. `buffers` are the new call's own
+    /// pointers to the same memory.
     #[inline]
-    pub(crate) unsafe fn repeat(&mut self, seq: u64, mesh: &Mesh) {
+    pub(crate) unsafe fn repeat(&mut self, seq: u64, buffers: [*mut u8; 2], mesh: &Mesh) {
+        buffers.into_iter().for_each(|buffer| _ = buffer.expose_provenance());
         // An eager message is copied, whatever memory it is in.
         if !self.is_short {
             self.resolve(mesh);
@@ -209,6 +218,13 @@ impl<E: Executor> Engine<E> {
         let Call { input, output, .. } = &self.call;
         mesh.resolve(&mut self.memories.input, input.start, input.bytes);
         mesh.resolve(&mut self.memories.output, output.start, output.bytes);
+    }
+
+    /// Stops the links, so that nothing but a GPU's own work still uses the call's memory.
+    pub(crate) fn abort(&self, mesh: &mut Mesh) {
+        let Memories { input, output, .. } =
+            if self.call.is_on_gpu() { &self.gpu.memories } else { &self.memories };
+        mesh.abort(&[input, output]);
     }
 
     /// Lets go of the caller's regions.
@@ -316,12 +332,16 @@ impl<E: Executor> Engine<E> {
     }
 
     /// The peers without which no progress is possible: those of steps that nothing here holds back.
-    pub(crate) fn awaited(&self) -> impl Iterator<Item = (u32, Channel)> {
+    pub(crate) fn awaited(&self) -> impl Iterator<Item = Blocked> {
         (0..if self.gpu.is_working() { 0 } else { self.window.len() }).filter_map(|nth| {
             let task = &self.window.tasks[self.window.slot(nth)];
             let is_free = (task.after | task.behind) & self.window.live == 0;
             match task.kind {
-                Kind::Send(channel) | Kind::Recv(channel) if is_free => Some((task.peer, channel)),
+                Kind::Send(channel) | Kind::Recv(channel) if is_free => Some(Blocked {
+                    peer: task.peer,
+                    channel,
+                    is_send: task.kind == Kind::Send(channel),
+                }),
                 _ => None,
             }
         })

@@ -4,8 +4,8 @@
 //! begun, and needs none of the general sweep's counts of bytes. That halves the work of a call in
 //! which the work is all that takes time.
 
+use ringspan_proto::Channel;
 use ringspan_proto::limits::EAGER_BYTES;
-use ringspan_proto::{Channel, Route};
 
 use super::sweep::{Sweep, work};
 use super::task::{Kind, Task};
@@ -13,12 +13,10 @@ use super::window::SLOTS;
 use super::worker::Worker;
 use super::{Executor, Fault, Stager};
 
-/// TCP may cut a message anywhere.
 pub(super) fn is_short(task: &Task) -> bool {
-    let is_whole = |channel: Channel| matches!(channel.route(), Route::Shm | Route::Verbs);
     task.bytes() <= EAGER_BYTES
         && match task.kind {
-            Kind::Send(channel) | Kind::Recv(channel) => is_whole(channel),
+            Kind::Send(channel) | Kind::Recv(channel) => channel.takes_whole_messages(),
             Kind::Local => true,
         }
 }

@@ -50,7 +50,7 @@ impl Stage {
     ) -> Option<Task> {
         if let Some(into) = task.into {
             let is_apart = |(start, bytes): &(*mut u8, u64)| {
-                into.at(task.elems) <= *start || start.wrapping_add(to_usize(*bytes)) <= into.start
+                into.at(task.elems) <= *start || start.wrapping_add(to_usize(*bytes)) <= into.at(0)
             };
             self.held = self.held.filter(is_apart);
             return None;
@@ -59,7 +59,7 @@ impl Stage {
         if channel.route() != Route::Shm || !(SHORTEST_BYTES..=HALF_BYTES).contains(&task.bytes()) {
             return None;
         }
-        let range = Some((from.start, task.bytes()));
+        let range = Some((from.at(0), task.bytes()));
         let is_held = self.held == range;
         if !is_held {
             if !memories.of(from.place).is_plain() || !has_many_readers(&steps[0], steps) {
@@ -68,7 +68,11 @@ impl Stage {
             self.halves.reverse();
             self.held = range;
         }
-        let copy = Some(Operand { place: Place::Scratch, start: self.halves[0], ..from });
+        let copy = Some(Operand {
+            place: Place::Scratch,
+            start: self.halves[0].expose_provenance(),
+            ..from
+        });
         let fill = Task { kind: Kind::Local, into: copy, computes: false, ..*task };
         task.from = copy;
         (!is_held).then_some(fill)
@@ -99,7 +103,7 @@ mod tests {
     /// The stage looks only at addresses, so these need no memory.
     fn output(start: u64) -> Option<Operand> {
         let start = std::ptr::without_provenance_mut(to_usize(start));
-        Some(Operand { place: Place::Output, start, shift: 0 })
+        Some(Operand { place: Place::Output, start: <*mut u8>::expose_provenance(start), shift: 0 })
     }
 
     /// Shows the stage the first of several sends of a range, and says whether it copies that.

@@ -11,14 +11,16 @@ use crate::schedule::Place;
 #[derive(Clone, Copy)]
 pub(super) struct Operand {
     pub(super) place: Place,
-    pub(super) start: *mut u8,
+    /// An address and not a pointer, since a task may be run again for a later call. The pointer of
+    /// the first call is dead by then, so each call exposes the provenance of its own.
+    pub(super) start: usize,
     /// An element has `1 << shift` bytes.
     pub(super) shift: u32,
 }
 
 impl Operand {
     pub(super) fn at(&self, elem: u64) -> *mut u8 {
-        self.start.wrapping_add(to_usize(elem << self.shift))
+        std::ptr::with_exposed_provenance_mut(self.start.wrapping_add(to_usize(elem << self.shift)))
     }
 
     pub(super) fn typed(&self, elem: u64) -> Typed<*mut u8> {
@@ -127,9 +129,9 @@ impl Task {
         let mut clear = self.elems;
         for pair in pairs {
             if let (Some(ours), Some(theirs)) = pair
-                && theirs.at(earlier.elems) > ours.start.max(theirs.at(done))
+                && theirs.at(earlier.elems) > ours.at(0).max(theirs.at(done))
             {
-                let gap = theirs.at(done).addr().saturating_sub(ours.start.addr());
+                let gap = theirs.at(done).addr().saturating_sub(ours.start);
                 clear = clear.min(gap as u64 >> ours.shift);
             }
         }
@@ -152,7 +154,7 @@ mod tests {
 
     /// A task of 100 bytes that has only the `nth` of `from`, `with` and `into`.
     fn touching(nth: usize) -> Task {
-        let operand = Operand { place: Place::Scratch, start: std::ptr::dangling_mut(), shift: 0 };
+        let operand = Operand { place: Place::Scratch, start: 1, shift: 0 };
         let [from, with, into] = [0, 1, 2].map(|at| (at == nth).then_some(operand));
         Task { elems: 100, from, with, into, ..Task::IDLE }
     }

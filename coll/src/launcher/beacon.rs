@@ -4,27 +4,27 @@
 //! turn until something answers to the name. So neither another job nor a stranger is in the way.
 //!
 //! ```text
-//! question   "WHERE IS", hash of the name (u64), rank (u32), nonce (u64)      little-endian
+//! question   "WHERE IS", hash of the name (u64), 12 zeros      little-endian
 //! answer     "FOUND AT", port (u16)
 //! ```
 //!
-//! A rank may go on to its next group while the beacon of the last is still lit. It then asks with
-//! another nonce, and so gets no answer until there is a new beacon.
+//! This is the same in every wire version, so that ranks that differ meet and say so. The beacon goes
+//! out before any rank learns how the start-up has ended, and so never leads to an earlier group.
 
-use std::collections::BTreeMap;
 use std::io::{self, ErrorKind, Read, Write};
 use std::net::{SocketAddr, TcpListener, TcpStream};
 use std::ops::RangeInclusive;
 use std::os::fd::AsFd;
 use std::sync::Arc;
 use std::thread::{self, JoinHandle};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::eventfd::{EfdFlags, EventFd};
 use ringspan_proto::control::Address;
 
-use super::{Job, nonce};
+use super::Job;
+use super::patience::Patience;
 
 const QUESTION: &[u8; 8] = b"WHERE IS";
 const ANSWER: &[u8; 8] = b"FOUND AT";
@@ -33,7 +33,7 @@ const DEFAULT_PORTS: RangeInclusive<u16> = 61_000..=65_535;
 const CANDIDATES: u64 = 8;
 /// How long a port may stay silent at first. It doubles, in case the beacon is only busy.
 const FIRST_PATIENCE: Duration = Duration::from_millis(500);
-const LAST_PATIENCE: Duration = Duration::from_secs(8);
+const LAST_PATIENCE: Duration = Duration::from_secs(2);
 /// The pause between rounds grows up to this, and by a share for each rank that may be asking too.
 const LAST_PAUSE: Duration = Duration::from_millis(100);
 const PAUSE_PER_RANK: Duration = Duration::from_micros(50);
@@ -45,6 +45,14 @@ pub(super) struct Search {
     host: String,
     hash: u64,
     ports: Vec<u16>,
+}
+
+/// What rank 0 finds at the ports.
+#[derive(Debug)]
+pub(super) enum Claim {
+    Free(TcpListener),
+    /// Another rank 0 of this name is starting, and listens at this port.
+    Taken(u16),
 }
 
 impl Search {
@@ -69,95 +77,89 @@ impl Search {
     }
 
     /// Listens at the first of the ports that is free.
-    pub(super) fn claim(&self) -> Result<TcpListener, String> {
+    pub(super) fn claim(&self) -> Result<Claim, String> {
         for &port in &self.ports {
             let address = self.address(port)?;
             match address.listen() {
                 Err(ringspan_proto::Error::System { source, .. })
                     if source.kind() == ErrorKind::AddrInUse => {}
-                outcome => return outcome.map_err(|error| error.to_string()),
+                outcome => return outcome.map(Claim::Free).map_err(|error| error.to_string()),
             }
             let mut holders = address.resolve().unwrap_or_default().into_iter();
-            if holders.any(|addr| self.ask(addr, (0, 0), FIRST_PATIENCE).is_ok()) {
-                return Err(format!(
-                    "another job of the same name is starting at {address}, so the launcher's \
-                     variables, such as MASTER_PORT, must be made to differ"
-                ));
+            if let Some(port) = holders.find_map(|addr| self.ask(addr, FIRST_PATIENCE).ok()) {
+                return Ok(Claim::Taken(port));
             }
         }
         Err(format!("none of the ports {:?} is free; RINGSPAN_PORTS moves them", self.ports))
     }
 
     /// Tells `port` to the ranks that ask at `post`.
-    pub(super) fn light(&self, post: TcpListener, port: u16, size: u32) -> io::Result<Beacon> {
+    pub(super) fn light(&self, post: TcpListener, port: u16) -> io::Result<Beacon> {
         let stop = Arc::new(EventFd::from_flags(EfdFlags::EFD_CLOEXEC)?);
         let (hash, stopped) = (self.hash, Arc::clone(&stop));
-        let mut keeper = Keeper { hash, port, size, nonces: BTreeMap::new() };
+        let keeper = Keeper { hash, port };
         let thread = thread::Builder::new().name("ringspan-beacon".into());
         Ok(Beacon { stop, thread: Some(thread.spawn(move || keeper.serve(&post, &stopped))?) })
     }
 
     /// Asks until the beacon answers, and gives the port that it tells.
-    pub(super) fn find(&self, rank: u32, size: u32, timeout: Duration) -> Result<u16, String> {
+    pub(super) fn find(&self, size: u32, wait: &Patience) -> Result<u16, String> {
         let host = self.address(1)?;
-        self.find_at(|| host.resolve().unwrap_or_default(), rank, size, timeout)
+        self.find_at(|| host.resolve().unwrap_or_default(), size, wait)
     }
 
     /// `resolve` gives the host's addresses, or none if it fails. The last that it gave then stand.
     fn find_at(
         &self,
         mut resolve: impl FnMut() -> Vec<SocketAddr>,
-        rank: u32,
         size: u32,
-        timeout: Duration,
+        wait: &Patience,
     ) -> Result<u16, String> {
-        let (start, asker, mut found) = (Instant::now(), (rank, nonce()), Vec::new());
-        let left = || timeout.saturating_sub(start.elapsed());
+        let mut found = Vec::new();
         let (mut pause, mut patience) = (Duration::from_millis(1), FIRST_PATIENCE);
         let mut outlook = "no port was tried".to_owned();
-        while !left().is_zero() {
+        while wait.left().is_some() {
             let fresh = resolve();
             if !fresh.is_empty() {
                 found = fresh;
             } else if found.is_empty() {
                 outlook = "that name cannot be resolved".to_owned();
-                if start.elapsed() > RESOLVE_TIME {
+                if wait.elapsed() > RESOLVE_TIME {
                     break;
                 }
             }
             let mut met_silence = false;
             for (turn, &port) in self.ports.iter().enumerate() {
-                for addr in found.iter().filter(|_| !left().is_zero()) {
+                for addr in &found {
+                    let Some(left) = wait.left() else { break };
                     let mut addr = *addr;
                     addr.set_port(port);
-                    let error = match self.ask(addr, asker, patience.min(left())) {
+                    let error = match self.ask(addr, patience.min(left)) {
                         Ok(port) => return Ok(port),
                         Err(error) => error,
                     };
                     met_silence |= error.kind() == ErrorKind::TimedOut;
-                    if turn == 0 && !left().is_zero() {
+                    if turn == 0 && wait.left().is_some() {
                         outlook = format!("{addr}: {error}");
                     }
                 }
             }
             patience = LAST_PATIENCE.min(patience * (1 + u32::from(met_silence)));
-            thread::sleep(pause.min(left()));
+            thread::sleep(pause.min(wait.left().unwrap_or_default()));
             pause = (LAST_PAUSE + PAUSE_PER_RANK * size).min(pause * 2);
         }
         Err(format!(
             "no word from rank 0 on {} in {:.0?} ({outlook}); if it is running, open the ports \
              {:?} or set RINGSPAN_PORTS",
             self.host,
-            start.elapsed(),
+            wait.elapsed(),
             self.ports
         ))
     }
 
-    fn ask(&self, at: SocketAddr, (rank, nonce): (u32, u64), most: Duration) -> io::Result<u16> {
+    fn ask(&self, at: SocketAddr, most: Duration) -> io::Result<u16> {
         let mut stream = TcpStream::connect_timeout(&at, most)?;
-        let (hash, rank, nonce) =
-            (self.hash.to_le_bytes(), rank.to_le_bytes(), nonce.to_le_bytes());
-        stream.write_all(&[QUESTION, &hash[..], &rank, &nonce].concat())?;
+        stream.write_all(&[QUESTION, &self.hash.to_le_bytes()[..], &[0; 12]].concat())?;
         match receive::<10>(&mut stream, most)? {
             [ref word @ .., low, high] if word == ANSWER => Ok(u16::from_le_bytes([low, high])),
             _ => Err(not_ours()),
@@ -184,7 +186,7 @@ fn receive<const N: usize>(stream: &mut TcpStream, most: Duration) -> io::Result
 }
 
 /// Answers the job's ranks until it is dropped.
-pub(crate) struct Beacon {
+pub(super) struct Beacon {
     stop: Arc<EventFd>,
     thread: Option<JoinHandle<()>>,
 }
@@ -200,13 +202,10 @@ impl Drop for Beacon {
 struct Keeper {
     hash: u64,
     port: u16,
-    size: u32,
-    /// What each rank first asked with.
-    nonces: BTreeMap<u32, u64>,
 }
 
 impl Keeper {
-    fn serve(&mut self, post: &TcpListener, stop: &EventFd) {
+    fn serve(&self, post: &TcpListener, stop: &EventFd) {
         loop {
             let mut fds = [stop.as_fd(), post.as_fd()].map(|fd| PollFd::new(fd, PollFlags::POLLIN));
             let _ = poll(&mut fds, PollTimeout::NONE);
@@ -221,15 +220,10 @@ impl Keeper {
         }
     }
 
-    fn answer(&mut self, mut stream: TcpStream) -> Option<()> {
+    fn answer(&self, mut stream: TcpStream) -> Option<()> {
         // The kernel hands over a connection only once it has spoken.
         let question = receive::<28>(&mut stream, Duration::from_millis(100)).ok()?;
-        let rest = question.strip_prefix(QUESTION)?.strip_prefix(&self.hash.to_le_bytes())?;
-        let rank = u32::from_le_bytes(*rest.first_chunk()?);
-        let nonce = u64::from_le_bytes(*rest.last_chunk()?);
-        if rank >= self.size || *self.nonces.entry(rank).or_insert(nonce) != nonce {
-            return None;
-        }
+        question.strip_prefix(QUESTION)?.strip_prefix(&self.hash.to_le_bytes())?;
         stream.write_all(&[ANSWER, &self.port.to_le_bytes()[..]].concat()).ok()
     }
 }
@@ -239,7 +233,9 @@ mod tests {
     use super::*;
     use crate::launcher::LOOPBACK;
 
-    const PATIENCE: Duration = Duration::from_secs(60);
+    fn patience() -> Patience {
+        Patience::new(Duration::from_secs(60), &crate::AbortHandle::new())
+    }
 
     /// Listeners that never answer, on ports that the test therefore owns.
     fn strangers<const N: usize>() -> [TcpListener; N] {
@@ -260,21 +256,10 @@ mod tests {
         let [silent, first, second] = strangers();
         let ports = [&silent, &first, &second].map(port);
         let (a, b) = (search("a", &ports), search("b", &ports));
-        let _lit = [a.light(first, 1111, 2).unwrap(), b.light(second, 2222, 2).unwrap()];
-        assert_eq!((a.find(1, 2, PATIENCE), b.find(1, 2, PATIENCE)), (Ok(1111), Ok(2222)));
-        assert!(a.claim().unwrap_err().contains("of the same name"));
+        let _lit = [a.light(first, 1111).unwrap(), b.light(second, 2222).unwrap()];
+        assert_eq!((a.find(2, &patience()), b.find(2, &patience())), (Ok(1111), Ok(2222)));
+        assert!(matches!(a.claim(), Ok(Claim::Taken(1111))));
         assert!(search("c", &ports).claim().unwrap_err().contains("RINGSPAN_PORTS"));
-    }
-
-    #[test]
-    fn a_rank_is_not_sent_to_the_group_that_it_has_joined_already() {
-        let [post] = strangers();
-        let job = search("a", &[port(&post)]);
-        let _lit = job.light(post, 1111, 3).unwrap();
-        assert_eq!(job.find(1, 3, PATIENCE), Ok(1111));
-        let again = job.find(1, 3, Duration::from_millis(100)).unwrap_err();
-        assert!(again.starts_with("no word from rank 0 on 127.0.0.1"), "{again}");
-        assert_eq!(job.find(2, 3, PATIENCE), Ok(1111));
     }
 
     #[test]
@@ -284,11 +269,11 @@ mod tests {
         let (mut post, mut lit) = (Some(post), Vec::new());
         let resolve = || {
             if once.is_none() {
-                lit.extend(post.take().map(|post| job.light(post, 1111, 2).unwrap()));
+                lit.extend(post.take().map(|post| job.light(post, 1111).unwrap()));
             }
             Vec::from_iter(once.take())
         };
-        assert_eq!(job.find_at(resolve, 1, 2, PATIENCE), Ok(1111));
+        assert_eq!(job.find_at(resolve, 2, &patience()), Ok(1111));
         assert_eq!(lit.len(), 1);
     }
 

@@ -1,6 +1,6 @@
 //! Tells from the environment which launcher has started this process. It does no I/O.
 
-use super::{Ancestor, Job, LOOPBACK, Launched, Lead};
+use super::{Ancestor, Channel, Job, LOOPBACK, Launched, Lead};
 use crate::Result;
 use crate::config::{Variables, number, setting};
 
@@ -15,6 +15,8 @@ struct Launcher {
     mark: Option<&'static str>,
     /// The programs that start its ranks on a node, and do not descend from the user's command.
     daemons: &'static [&'static str],
+    /// The variables that name one launch, and are the same for all its ranks.
+    naming: &'static [&'static str],
     /// Is told whether the whole job is on this host.
     lead: fn(&Variables, bool) -> Result<Option<Lead>>,
 }
@@ -26,7 +28,16 @@ impl Launcher {
     /// A launcher that gives a rank alone, and leaves the rest to the user.
     const fn new(name: &'static str, rank: &'static str) -> Launcher {
         let lead = |_: &Variables, _| Ok(None);
-        Launcher { name, rank, size: OUR_SIZE, local_size: None, mark: None, daemons: &[], lead }
+        Launcher {
+            name,
+            rank,
+            size: OUR_SIZE,
+            local_size: None,
+            mark: None,
+            daemons: &[],
+            naming: &[],
+            lead,
+        }
     }
 
     fn variables(&self) -> impl Iterator<Item = &'static str> {
@@ -58,6 +69,7 @@ const LAUNCHERS: [Launcher; 9] = [
         size: "OMPI_COMM_WORLD_SIZE",
         local_size: Some("OMPI_COMM_WORLD_LOCAL_SIZE"),
         daemons: &["orted", "prted"],
+        naming: &["PMIX_NAMESPACE"],
         lead: open_mpi,
         ..Launcher::new("Open MPI", "OMPI_COMM_WORLD_RANK")
     },
@@ -76,6 +88,7 @@ const LAUNCHERS: [Launcher; 9] = [
         size: "SLURM_STEP_NUM_TASKS",
         mark: Some("SLURM_STEP_ID"),
         daemons: &["slurmstepd"],
+        naming: &["SLURM_JOB_ID", "SLURM_STEP_ID"],
         lead: srun,
         ..Launcher::new("srun", "SLURM_PROCID")
     },
@@ -115,7 +128,7 @@ pub(crate) fn detect(
     let local_size = launcher.local_size.map(|name| env.get(name, number)).transpose()?.flatten();
     let is_needed = size > 1 && env.text("RINGSPAN_ADDR")?.is_none();
     let lead = if is_needed { (launcher.lead)(env, local_size == Some(size))? } else { None };
-    Ok(Launched { by, rank, size, lead })
+    Ok(Launched { by, rank, size, name: job_name(env, launcher.naming)?, lead })
 }
 
 /// An outer launcher's variables are handed down through an inner one, so more ancestors have them.
@@ -203,7 +216,7 @@ fn alone(env: &Variables) -> Result<Launched> {
     if env.text("RINGSPAN_ADDR")?.is_some() {
         return Err(setting(OUR_SIZE, "", "RINGSPAN_ADDR needs it, and RINGSPAN_RANK"));
     }
-    Ok(Launched { by: "no launcher", rank: 0, size: 1, lead: None })
+    Ok(Launched { by: "no launcher", rank: 0, size: 1, name: String::new(), lead: None })
 }
 
 /// The values of these variables, as one name.
@@ -212,8 +225,10 @@ fn job_name(env: &Variables, variables: &[&'static str]) -> Result<String> {
     Ok(values.collect::<Result<Vec<_>>>()?.join(" "))
 }
 
-fn known(name: String, host: &str, reserved: Option<u16>) -> Option<Lead> {
-    Some(Lead::Known { job: Job { name, host: host.to_owned() }, reserved })
+/// For a name that the launcher gives to no other job.
+fn known(name: String, host: &str, spare: Option<Channel>) -> Option<Lead> {
+    let job = Job { name, host: host.to_owned() };
+    Some(Lead::Known { job, reserved: None, is_unique: true, spare })
 }
 
 /// The count of restarts is no part of the name, since each node's agent keeps its own.
@@ -228,7 +243,8 @@ fn torchrun(env: &Variables, is_local: bool) -> Result<Option<Lead>> {
     }
     let name = job_name(env, &parts)?;
     let host = if is_local && is_agent { LOOPBACK } else { host.trim_matches(['[', ']']) };
-    Ok(known(name, host, env.get("MASTER_PORT", number)?))
+    let (job, reserved) = (Job { name, host: host.to_owned() }, env.get("MASTER_PORT", number)?);
+    Ok(Some(Lead::Known { job, reserved, is_unique: false, spare: None }))
 }
 
 /// The variable that names the launch which a script's job fills, if it fills one. Only the sizes are
@@ -255,7 +271,7 @@ fn open_mpi(env: &Variables, is_local: bool) -> Result<Option<Lead>> {
     if is_local {
         // Containers that share a network can agree in host name and process id, but not in a port.
         name += &job_name(env, &["PMIX_SERVER_URI2"])?;
-        return Ok(known(name, LOOPBACK, None));
+        return Ok(known(name, LOOPBACK, Some(Channel::Pmix)));
     }
     Ok(Some(Lead::Pmix { name }))
 }
@@ -274,10 +290,12 @@ fn pmi(env: &Variables, is_local: bool) -> Result<Option<Lead>> {
 
 fn srun(env: &Variables, _: bool) -> Result<Option<Lead>> {
     let name = job_name(env, &["SLURM_JOB_ID", "SLURM_STEP_ID"])?;
+    let pmix = env.text("PMIX_RANK")?.map(|_| Channel::Pmix);
+    let spare = pmix.or(env.get("PMI_FD", number)?.map(Channel::Pmi));
     if env.get("SLURM_STEP_NUM_NODES", number)? == Some(1u64) {
-        return Ok(known(name, LOOPBACK, None));
+        return Ok(known(name, LOOPBACK, spare));
     }
-    Ok(env.get("SLURM_STEP_NODELIST", first_node)?.and_then(|host| known(name, &host, None)))
+    Ok(env.get("SLURM_STEP_NODELIST", first_node)?.and_then(|host| known(name, &host, spare)))
 }
 
 /// The first host of a list such as `rack[1-2]n[007-015,020],login`.

@@ -9,30 +9,37 @@ use std::io::{ErrorKind, Read};
 use std::os::fd::{AsFd, AsRawFd, FromRawFd, RawFd};
 use std::os::unix::net::UnixStream;
 use std::sync::OnceLock;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use nix::errno::Errno;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::socket::{MsgFlags, send};
 
-use super::{Job, nonce};
+use super::Job;
+use super::patience::Patience;
+use crate::{AbortHandle, secret};
 
-const KEY: &str = "ringspan-job";
+const JOB_KEY: &str = "ringspan-job";
+const SECRET_KEY: &str = "ringspan-secret";
 const MAX_LINE_BYTES: usize = 4096;
 const FINALIZE_TIME: Duration = Duration::from_secs(5);
 
 /// The connection, and the process that must finalize it, which a forked child must not.
 static OPEN: OnceLock<(UnixStream, u32)> = OnceLock::new();
 
-/// Shares the job's name and rank 0's host, once for each process. Only rank 0 has an `own_host`.
-pub(super) fn job(fd: RawFd, own_host: Option<&String>, timeout: Duration) -> Result<Job, String> {
-    static JOB: OnceLock<Result<Job, String>> = OnceLock::new();
+/// A job, and its secret unless rank 0 is of a release that shares none.
+type Shared = Result<(Job, Option<String>), String>;
+
+/// Shares the job's name, its secret and rank 0's host, once for each process. Only rank 0 has an
+/// `own_host`.
+pub(super) fn job(fd: RawFd, own_host: Option<&String>, patience: &Patience) -> Shared {
+    static JOB: OnceLock<Shared> = OnceLock::new();
     let first_time = || {
         let socket = adopt(fd).ok_or(format!(
             "PMI_FD is {fd}, which is not the launcher's socket, so MPI_Finalize or a program in \
              between may have closed it"
         ))?;
-        let job = exchange(&socket, own_host, timeout)?;
+        let job = exchange(&socket, own_host, patience)?;
         OPEN.get_or_init(|| (socket, std::process::id()));
         finalize_at_exit();
         Ok(job)
@@ -85,24 +92,27 @@ fn finalize(status: i32) {
     // The launcher sees only the low byte.
     let is_due = |pid| pid == std::process::id() && status & 0xff == 0;
     if let Some((socket, _)) = OPEN.get().filter(|(_, pid)| is_due(*pid)) {
-        let _ = request(socket, "finalize", FINALIZE_TIME);
+        let _ = request(socket, "finalize", &Patience::new(FINALIZE_TIME, &AbortHandle::new()));
     }
 }
 
-fn exchange(socket: &UnixStream, host: Option<&String>, timeout: Duration) -> Result<Job, String> {
-    let request = |command: &str| request(socket, command, timeout);
+fn exchange(socket: &UnixStream, host: Option<&String>, patience: &Patience) -> Shared {
+    let request = |command: &str| request(socket, command, patience);
     let value = |line: &str, key| {
         field(line, key).map(str::to_owned).ok_or_else(|| format!("PMI has answered {line:?}"))
     };
     request("init pmi_version=1 pmi_subversion=1")?;
     let space = value(&request("get_my_kvsname")?, "kvsname")?;
     if let Some(host) = host {
-        request(&format!("put kvsname={space} key={KEY} value={:016x}@{host}", nonce()))?;
+        let draw = || secret::draw().map_err(|error| error.to_string());
+        request(&format!("put kvsname={space} key={JOB_KEY} value={:.16}@{host}", draw()?))?;
+        request(&format!("put kvsname={space} key={SECRET_KEY} value={}", draw()?))?;
     }
     request("barrier_in")?;
-    let name = value(&request(&format!("get kvsname={space} key={KEY}"))?, "value")?;
+    let get = |key| value(&request(&format!("get kvsname={space} key={key}"))?, "value");
+    let name = get(JOB_KEY)?;
     let host = name.split_once('@').map_or("", |(_, host)| host).to_owned();
-    Ok(Job { name, host })
+    Ok((Job { name, host }, get(SECRET_KEY).ok()))
 }
 
 fn field<'a>(line: &'a str, key: &str) -> Option<&'a str> {
@@ -110,7 +120,7 @@ fn field<'a>(line: &'a str, key: &str) -> Option<&'a str> {
 }
 
 /// Sends a command, and gives the line that answers it.
-fn request(socket: &UnixStream, command: &str, timeout: Duration) -> Result<String, String> {
+fn request(socket: &UnixStream, command: &str, patience: &Patience) -> Result<String, String> {
     let name = command.split(' ').next().unwrap_or_default();
     let closed = || {
         format!(
@@ -124,13 +134,15 @@ fn request(socket: &UnixStream, command: &str, timeout: Duration) -> Result<Stri
     if send(socket.as_raw_fd(), line.as_bytes(), flags) != Ok(line.len()) {
         return Err(closed());
     }
-    let (start, mut answer) = (Instant::now(), Vec::new());
+    let mut answer = Vec::new();
     while answer.last() != Some(&b'\n') && answer.len() < MAX_LINE_BYTES {
-        let left = timeout.saturating_sub(start.elapsed());
-        if left.is_zero() {
+        let Some(left) = patience.slice() else {
             let why = if name == "barrier_in" { ", so some rank has not come" } else { "" };
-            return Err(format!("PMI has not answered `{name}` in {timeout:?}{why}"));
-        }
+            return Err(format!(
+                "PMI has not answered `{name}` in {:.0?}{why}",
+                patience.elapsed()
+            ));
+        };
         let left = PollTimeout::try_from(left).unwrap_or(PollTimeout::MAX);
         if let Ok(0) | Err(Errno::EINTR) =
             poll(&mut [PollFd::new(socket.as_fd(), PollFlags::POLLIN)], left)
@@ -158,7 +170,7 @@ mod tests {
     use super::*;
 
     /// Runs a rank other than 0 against a server that gives these answers, and then falls silent.
-    fn against(answers: &[&str], timeout: Duration) -> Result<Job, String> {
+    fn against(answers: &[&str], timeout: Duration) -> Shared {
         let (client, server) = UnixStream::pair().unwrap();
         std::thread::scope(|scope| {
             scope.spawn(|| {
@@ -166,7 +178,7 @@ mod tests {
                     writeln!(&server, "{answer}").unwrap();
                 }
             });
-            exchange(&client, None, timeout)
+            exchange(&client, None, &Patience::new(timeout, &AbortHandle::new()))
         })
     }
 
@@ -174,7 +186,10 @@ mod tests {
     fn every_answer_ends_in_a_job_or_a_reason() {
         let start = ["cmd=response_to_init rc=0", "cmd=my_kvsname kvsname=k", "cmd=barrier_out"];
         let ending = |last| against(&[&start[..], &[last]].concat(), Duration::from_secs(60));
-        assert_eq!(ending("cmd=get_result rc=0 value=1f@node-a").unwrap().host, "node-a");
+        let values = ["cmd=get_result rc=0 value=1f@node-a", "cmd=get_result rc=0 value=abc"];
+        let (job, secret) =
+            against(&[&start[..], &values].concat(), Duration::from_secs(60)).unwrap();
+        assert_eq!((&*job.host, secret.as_deref()), ("node-a", Some("abc")));
         assert!(ending("cmd=get_result rc=-1 msg=not_found").unwrap_err().contains("not_found"));
         assert!(ending("HTTP/1.1 400").unwrap_err().contains("`get`"));
         let late = against(&start[..2], Duration::from_secs(2)).unwrap_err();
@@ -200,6 +215,7 @@ mod tests {
         let file = std::fs::File::open("/dev/null").unwrap();
         assert!(adopt(file.as_raw_fd()).is_none() && adopt(RawFd::MAX).is_none());
         let (client, _) = UnixStream::pair().unwrap();
-        assert!(exchange(&client, None, FINALIZE_TIME).unwrap_err().contains("has closed"));
+        let patience = Patience::new(FINALIZE_TIME, &AbortHandle::new());
+        assert!(exchange(&client, None, &patience).unwrap_err().contains("has closed"));
     }
 }

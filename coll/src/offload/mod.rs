@@ -42,11 +42,11 @@ struct Backend {
 
 /// Starts the back end that the settings ask for, on a group that has made no call yet.
 pub(crate) fn attach(mut comm: Communicator) -> Result<Communicator> {
-    let rank = &mut *comm.driver.rank;
-    let may_offload = rank.roster.cards.iter().all(|card| card.may_offload);
+    let may_offload = comm.driver.lock().rank.roster.cards.iter().all(|card| card.may_offload);
+    let nodes = comm.driver.lock().rank.engine.topology().nodes();
     let unused = match comm.config.aggregation {
         Aggregation::Off => Some("RINGSPAN_AGGREGATION is off"),
-        _ if rank.engine.topology().nodes() == 1 => Some("all ranks are on one node"),
+        _ if nodes == 1 => Some("all ranks are on one node"),
         Aggregation::Auto if !may_offload => Some("SHARP needs InfiniBand on every rank"),
         _ => None,
     };
@@ -59,9 +59,9 @@ pub(crate) fn attach(mut comm: Communicator) -> Result<Communicator> {
         comm.aggregation = format!("none: {why}");
         return Ok(comm);
     }
-    rank.renumber(FIRST_SEQ);
+    comm.driver.lock().rank.renumber(FIRST_SEQ);
     // The other ranks wait in a vote while a leader takes a step.
-    rank.watch.timeout = comm.config.timeout.max(2 * STEP_TIME);
+    comm.driver.lock().rank.watch.timeout = comm.config.timeout.max(2 * STEP_TIME);
     let is_optional = comm.config.aggregation == Aggregation::Auto;
     let reason = match start(&mut comm) {
         Ok(Ok(description)) => {
@@ -77,7 +77,8 @@ pub(crate) fn attach(mut comm: Communicator) -> Result<Communicator> {
                     reason: "a rank was lost while SHARP was tried".into(),
                 });
             }
-            comm = Communicator { config: comm.config.clone(), lineage: None, ..again };
+            comm = again;
+            comm.lineage = None;
             format!("{node} {reason}")
         }
         Err(error) => return Err(error),
@@ -95,17 +96,17 @@ pub(crate) fn attach(mut comm: Communicator) -> Result<Communicator> {
         0 => tracing::warn!("not using SHARP: {reason}"),
         _ => {}
     }
-    comm.driver.rank.set_offer(None);
-    comm.driver.rank.mesh.set_switch(None);
+    comm.driver.lock().rank.set_offer(None);
+    comm.driver.lock().rank.mesh.set_switch(None);
     comm.aggregation = format!("none: {reason}");
     Ok(open(comm))
 }
 
 /// Hands a group over to its user, as if it had made no call.
-fn open(mut comm: Communicator) -> Communicator {
-    comm.driver.rank.renumber(1);
-    comm.driver.rank.force(comm.config.algorithm);
-    comm.driver.rank.watch.timeout = comm.config.timeout;
+fn open(comm: Communicator) -> Communicator {
+    comm.driver.lock().rank.renumber(1);
+    comm.driver.lock().rank.force(comm.config.algorithm);
+    comm.driver.lock().rank.watch.timeout = comm.config.timeout;
     comm
 }
 
@@ -141,11 +142,11 @@ fn start(comm: &mut Communicator) -> Agreed<String> {
         return Ok(Err(format!("{name} cannot be trusted: {}", limits.join("; "))));
     }
     if comm.config.algorithm != Some(crate::Algorithm::Aggregation) {
-        comm.driver.rank.watch.timeout = patience;
+        comm.driver.lock().rank.watch.timeout = patience;
         trial::time(comm, &mut offer)?;
     }
     let description = describe(&name, &offer.menu, &limits);
-    comm.driver.rank.set_offer(Some(offer));
+    comm.driver.lock().rank.set_offer(Some(offer));
     Ok(Ok(description))
 }
 

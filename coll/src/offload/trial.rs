@@ -23,9 +23,9 @@ pub(super) fn prove(
 ) -> Result<Menu> {
     // All ranks set out together, so that none is taken for late.
     comm.barrier()?;
-    let timeout = std::mem::replace(&mut comm.driver.rank.watch.timeout, deadline);
-    comm.driver.rank.set_offer(Some(offer.clone()));
-    comm.driver.rank.force(Some(Algorithm::Aggregation));
+    let timeout = std::mem::replace(&mut comm.driver.lock().rank.watch.timeout, deadline);
+    comm.driver.lock().rank.set_offer(Some(offer.clone()));
+    comm.driver.lock().rank.force(Some(Algorithm::Aggregation));
     let mut wrong = Vec::new();
     for collective in Stream::COLLECTIVES.into_iter().filter(|it| offer.menu.has(*it)) {
         wrong.extend((!is_right(comm, offer, collective)?).then_some(collective));
@@ -35,8 +35,8 @@ pub(super) fn prove(
     let tried = Vec::from_iter(pairs.filter(|it| every_reduction && menu.reduces(it.0, it.1)));
     let answers = tried.iter().map(|(dtype, op)| sample(comm, *dtype, *op));
     let answers = answers.collect::<Result<Vec<_>>>()?;
-    comm.driver.rank.set_offer(None);
-    comm.driver.rank.watch.timeout = timeout;
+    comm.driver.lock().rank.set_offer(None);
+    comm.driver.lock().rank.watch.timeout = timeout;
     let mut unlike = Vec::new();
     for ((dtype, op), answer) in tried.into_iter().zip(answers) {
         unlike.extend((sample(comm, dtype, op)? != answer).then_some((dtype, op)));
@@ -53,11 +53,11 @@ fn sample(comm: &mut Communicator, dtype: Dtype, op: Op) -> Result<[u64; SAMPLE_
     fn run<T: Number>(comm: &mut Communicator, words: &mut [u64], op: Op) -> Result<()> {
         comm.all_reduce_in_place(bytemuck::cast_slice_mut::<_, T>(words), op)
     }
-    let rank = &comm.driver.rank;
-    let (node, member) = rank.engine.topology().locate(rank.seat.rank);
+    let rank = comm.config.seat()?.rank;
+    let (node, member) = comm.driver.lock().rank.engine.topology().locate(rank);
     let mut words = [0; SAMPLE_WORDS];
     if !dtype.is_float() {
-        let mut state = u64::from(rank.seat.rank) + 1;
+        let mut state = u64::from(rank) + 1;
         words.fill_with(|| {
             state = (state ^ state >> 29).wrapping_mul(0x9e37_79b9_7f4a_7c15);
             state
@@ -134,12 +134,13 @@ fn is_right(comm: &mut Communicator, offer: &Offer, collective: Collective) -> R
 /// been seen to on a short and on a long allreduce. The model's own rates may be far from the truth.
 pub(super) fn time(comm: &mut Communicator, offer: &mut Offer) -> Result<()> {
     let [tree, hosts] = compare(comm, offer, 8, 5)?;
-    offer.latency_ns = comm.driver.rank.engine.table.host_time(8) * tree / hosts;
+    offer.latency_ns = comm.driver.lock().rank.engine.table.host_time(8) * tree / hosts;
     let mut bytes = 512 << 10;
     loop {
         let [tree, hosts] = compare(comm, offer, bytes, 2)?;
         if tree.max(hosts) >= TIMED.0.as_secs_f64() || bytes >= TIMED.1 {
-            let modelled = comm.driver.rank.engine.table.host_time(bytes as u64) * tree / hosts;
+            let modelled =
+                comm.driver.lock().rank.engine.table.host_time(bytes as u64) * tree / hosts;
             offer.ns_per_byte = (modelled - offer.latency_ns).max(modelled / 2.0) / bytes as f64;
             return Ok(());
         }
@@ -159,8 +160,8 @@ fn compare(
     let mut times = vec![0.0; 2 * rounds];
     for (index, time) in times.iter_mut().enumerate() {
         if index % rounds == 0 {
-            comm.driver.rank.set_offer(Some(offer.clone()).filter(|_| index == 0));
-            comm.driver.rank.force(Some(Algorithm::Aggregation));
+            comm.driver.lock().rank.set_offer(Some(offer.clone()).filter(|_| index == 0));
+            comm.driver.lock().rank.force(Some(Algorithm::Aggregation));
         }
         comm.barrier()?;
         let start = Instant::now();

@@ -4,6 +4,7 @@
 //! over the control plane's events, calls `advance` again, and tells `handle_idle` the time. This
 //! file has the way of a call that succeeds, and `trouble` the rest.
 
+mod flush;
 mod trouble;
 
 use std::collections::BTreeMap;
@@ -14,11 +15,12 @@ use ringspan_proto::control::{Cause, Command, Failure};
 use ringspan_proto::tree::Breach;
 use ringspan_proto::{Digest, Lane, Mesh, Roster, Tag};
 
+use self::flush::Flush;
 pub(crate) use self::trouble::DRAIN_TIME;
 use crate::call::{Call, Seat};
 use crate::engine::{Engine, Executor, Fault, Progress, Refusal, Tags};
 use crate::history::History;
-use crate::request::{Request, Signature};
+use crate::request::{Purpose, Request, Signature};
 use crate::schedule::{Collective, Layout, Offer};
 use crate::watch::{Watch, Watched};
 use crate::{Algorithm, Error, Outcome, Result};
@@ -49,6 +51,7 @@ pub(crate) struct Rank<E> {
     /// The failure that it will end with, and the latest time at which it does.
     ending: Option<Box<(Failure, Duration)>>,
     pub(crate) poison: Option<Error>,
+    flush: Option<Flush>,
 }
 
 impl<E: Executor> Rank<E> {
@@ -82,6 +85,7 @@ impl<E: Executor> Rank<E> {
             repeatable,
             ending,
             poison,
+            flush: None,
         }
     }
 
@@ -116,7 +120,7 @@ impl<E: Executor> Rank<E> {
             self.watched.tag.seq = self.watched.collective_seq;
             self.history.push(self.watched.tag);
             // SAFETY: the caller keeps the buffers, which are the last call's, borrowed.
-            unsafe { self.engine.repeat(self.watched.tag.seq, &self.mesh) };
+            unsafe { self.engine.repeat(self.watched.tag.seq, request.buffers(), &self.mesh) };
         } else {
             // SAFETY: the caller's promise is passed on.
             unsafe { self.plan(request)? };
@@ -135,12 +139,14 @@ impl<E: Executor> Rank<E> {
     #[inline(never)]
     unsafe fn plan(&mut self, request: &Request<'_>) -> Result<()> {
         let call = Call::describe(request, self.seat)
-            .map_err(|reason| self.reject(request.collective, reason))?;
+            .map_err(|reason| self.reject(request.collective, request.purpose, reason))?;
         // SAFETY: whoever made the request's GPU slices vouches for their streams.
         let prepared = match unsafe {
             self.engine.gpu.prepare(&call, self.seat, self.watch.timeout, &mut self.mesh)
         } {
-            Err(Refusal::Argument(reason)) => return Err(self.reject(request.collective, reason)),
+            Err(Refusal::Argument(reason)) => {
+                return Err(self.reject(request.collective, request.purpose, reason));
+            }
             Err(Refusal::Fault(error)) => Err(Fault::new(None, None, error)),
             Ok(()) => Ok(()),
         };
@@ -148,6 +154,7 @@ impl<E: Executor> Rank<E> {
         let receives = tags.lane == Lane::Pair && request.output.len > 0;
         (self.watched.tag, self.watched.lane) =
             (if receives { tags.recv } else { tags.send }, tags.lane);
+        self.watched.tag.digest.purpose = request.purpose as u8;
         let mut recorded = self.watched.tag;
         if let Layout::Peers { send, recv } = call.layout() {
             recorded.digest.root = recv.filter(|_| receives).or(send).or(recv).map_or(0, |it| it.0);
@@ -181,8 +188,14 @@ impl<E: Executor> Rank<E> {
     /// A refused collective still takes its number, so that it cannot pair with the peers' next one.
     /// Peers that did enter it are told why it will not end.
     #[cold]
-    pub(crate) fn reject(&mut self, collective: Collective, reason: String) -> Error {
-        let digest = Digest { collective: collective as u8, ..Digest::default() };
+    pub(crate) fn reject(
+        &mut self,
+        collective: Collective,
+        purpose: Purpose,
+        reason: String,
+    ) -> Error {
+        let digest =
+            Digest { collective: collective as u8, purpose: purpose as u8, ..Digest::default() };
         let seq = if collective == Collective::SendRecv { 0 } else { self.watched.collective_seq };
         self.history.push(Tag { seq, digest });
         self.history.mark_last(Outcome::Refused);
@@ -192,7 +205,7 @@ impl<E: Executor> Rank<E> {
             let failure = Failure { from_seq: seq, call: Some(Tag { seq, digest }), cause };
             self.watch.commands.push_back(Command::Reject(failure));
         }
-        Error::Argument { call: collective.name(), reason }
+        Error::Argument { call: Purpose::name(purpose as u8).unwrap_or(collective.name()), reason }
     }
 
     #[inline]

@@ -5,10 +5,11 @@ use std::time::Duration;
 
 use ringspan_proto::control::{Abort, Cause, Event, Failure};
 use ringspan_proto::tree::{self, Breach};
-use ringspan_proto::{Mailbox, Mesh, Route};
+use ringspan_proto::{Digest, Mailbox, Mesh, Route, Tag};
 
 use super::Rank;
-use crate::engine::{Engine, Executor, Fault};
+use crate::engine::{Blocked, Engine, Executor, Fault};
+use crate::request::Purpose;
 use crate::watch::Awaited;
 use crate::{Error, Outcome, Result, report};
 
@@ -46,6 +47,14 @@ impl<E: Executor> Rank<E> {
         }
     }
 
+    /// Fails the group for what this rank lacks in a split, which ends the next collective.
+    pub(crate) fn fail_split(&mut self, reason: String) {
+        let cause = Cause::Link { rank: self.seat.rank, peer: None, reason };
+        let digest = Digest { purpose: Purpose::Split as u8, ..Digest::default() };
+        let call = Some(Tag { seq: self.next_collective(), digest });
+        self.watch.convict(Failure { call, ..self.watched.failure(cause) });
+    }
+
     /// Takes note of a failure on this host that concerns no one peer.
     pub(crate) fn handle_local_error(&mut self, error: ringspan_proto::Error) {
         self.fault = Some(Fault::new(None, None, error));
@@ -58,13 +67,21 @@ impl<E: Executor> Rank<E> {
                     self.fault = Some(Fault::new(Some(peer), None, error));
                 }
             }
+            Event::Relay(peer, relay) => {
+                if let Err(error) = self.mesh.handle_relay(peer, relay) {
+                    self.fault = Some(Fault::new(Some(peer), None, error));
+                }
+            }
+            Event::Linked => self.watch.is_linked = true,
+            Event::Suspect(suspect) => self.watch.handle_suspect(suspect),
+            Event::Leaving(peer, how) => self.watch.handle_leaving(peer, how),
             Event::Gone(peer, how) => self.watch.handle_departure(peer, how),
             Event::Rejected(failure) => {
                 self.watch.handle_rejection(failure, self.watched.collective_seq)
             }
             Event::Failed(failure) => self.watch.handle_verdict(failure),
             Event::Fault(error) => self.handle_local_error(error),
-            Event::Note { .. } | Event::Started(_) | Event::Shrunk(_) => {}
+            Event::Note { .. } | Event::Started { .. } | Event::Stream(..) | Event::Shrunk(_) => {}
         }
     }
 
@@ -101,7 +118,7 @@ impl<E: Executor> Rank<E> {
                 self.watch.handle_cause(&self.watched, Cause::Link { rank, peer: None, reason });
             }
         }
-        let needs_tree = || self.engine.awaited().any(|(peer, _)| tree::index(peer).is_some());
+        let needs_tree = || self.engine.awaited().any(|it| tree::index(it.peer).is_some());
         if let Some(breach) = self.breach.take_if(|_| needs_tree()) {
             let Breach { node, reason, rank, .. } = *breach;
             match (
@@ -113,18 +130,13 @@ impl<E: Executor> Rank<E> {
             }
         }
         let is_live =
-            |(peer, _): &(u32, _)| *peer < self.seat.size && !self.watch.gone.contains_key(peer);
+            |(peer, _): &(u32, _)| *peer < self.seat.size && self.watch.may_receive(*peer);
         if self.watch.is_stuck(now)
             && let Some((peer, error)) = { self.mesh.broken().find(is_live) }
         {
             let fault = Fault::new(Some(peer), None, error.clone());
             self.watch.handle_fault(&self.watched, &fault);
         }
-    }
-
-    /// Whether all that this rank has sent would survive its end.
-    pub(crate) fn poll_drained(&mut self) -> bool {
-        self.mesh.poll_drained(|peer| peer >= self.seat.size || self.watch.gone.contains_key(&peer))
     }
 
     #[cold]
@@ -139,7 +151,7 @@ impl<E: Executor> Rank<E> {
 
     /// Ends the current call at once, takes its buffers back and poisons the rank.
     pub(crate) fn abandon(&mut self, error: Error) {
-        self.mesh.abort();
+        self.engine.abort(&mut self.mesh);
         self.engine.finish();
         self.watch.activity.toggle();
         self.history.mark_last(Outcome::Failed);
@@ -148,9 +160,8 @@ impl<E: Executor> Rank<E> {
 
     /// Frees the links of a rank that is in no call, for the group that follows it.
     pub(crate) fn retire(&mut self) -> Option<Mailbox> {
-        self.mesh.abort();
+        self.mesh.abort(&[]);
         self.poison.get_or_insert(Error::system("this communicator has been shrunk"));
-        self.watch.activity = self.watch.activity.snapshot();
         self.mesh.close()
     }
 }
@@ -162,11 +173,12 @@ fn awaited<'a, E: Executor>(
     trees: &'a [String],
     rank: u32,
 ) -> impl Iterator<Item = Awaited<'a>> {
-    engine.awaited().map(move |(peer, channel)| match tree::index(peer) {
-        None => Awaited { peer, reports_close: mesh.reports_close(channel), tree: None },
+    engine.awaited().map(move |Blocked { peer, channel, is_send }| match tree::index(peer) {
+        None => Awaited { peer, is_send, reports_close: mesh.reports_close(channel), tree: None },
         // Each leader asks after the next, so that together they ask after all.
         Some(index) => Awaited {
             peer: engine.topology().next_leader(rank),
+            is_send,
             reports_close: channel.route() != Route::Switch,
             tree: trees.get(index as usize).map(String::as_str),
         },

@@ -2,12 +2,16 @@
 
 use std::time::Duration;
 
+use ringspan_proto::control::sim::Outage;
 use ringspan_proto::control::{Command, Departure};
 
 use super::Cluster;
 use crate::memory::sealed::View;
 use crate::request::Request;
 use crate::{Error, Result};
+
+/// How often a process that is exiting looks whether its flush is over.
+const FLUSH_POLL: Duration = Duration::from_millis(20);
 
 /// Something that happens to a host, which is named by the rank that it had at the start.
 #[derive(Clone, Debug)]
@@ -23,6 +27,12 @@ pub enum Fault {
     PortDown(usize, usize),
     /// These hosts lose their NICs, and their other network reaches only each other.
     Isolate(Vec<usize>),
+    /// For this long, the control network has an outage between these hosts and the rest.
+    Partition(Vec<usize>, Outage, Duration),
+    /// Its process exits without dropping its communicator, as soon as it is in no call.
+    Exit(usize),
+    /// Another job of the same size and secret starts at the same address.
+    SecondJob,
 }
 
 impl Cluster {
@@ -34,18 +44,27 @@ impl Cluster {
     pub fn inject(&mut self, after: Duration, fault: Fault) -> Result<()> {
         let (hosts, nics) = (self.options.ranks, self.options.nics);
         let exists = match &fault {
-            Fault::Kill(host) | Fault::Stop(host, _) | Fault::Pause(host, _) => *host < hosts,
+            Fault::Kill(host)
+            | Fault::Exit(host)
+            | Fault::Stop(host, _)
+            | Fault::Pause(host, _) => *host < hosts,
             Fault::PortDown(host, nic) => *host < hosts && *nic < nics,
-            Fault::Isolate(group) => group.iter().all(|host| *host < hosts),
+            Fault::Isolate(group) | Fault::Partition(group, ..) => {
+                group.iter().all(|host| *host < hosts)
+            }
+            Fault::SecondJob => true,
         };
         if !exists {
             let reason =
                 format!("{fault:?} is out of range for {hosts} hosts with {nics} NICs each");
             return Err(Error::Argument { call: "inject", reason });
         }
-        let at = self.now().saturating_add(after);
-        self.faults.insert(self.faults.partition_point(|(other, _)| *other <= at), (at, fault));
+        self.plan(self.now().saturating_add(after), fault);
         Ok(())
+    }
+
+    fn plan(&mut self, at: Duration, fault: Fault) {
+        self.faults.insert(self.faults.partition_point(|(other, _)| *other <= at), (at, fault));
     }
 
     pub(super) fn apply(&mut self, fault: Fault) {
@@ -54,9 +73,9 @@ impl Cluster {
             Fault::Stop(host, time) | Fault::Pause(host, time) => {
                 let until = self.now().saturating_add(time);
                 self.hosts[host].stopped_until = self.hosts[host].stopped_until.max(until);
-                match fault {
-                    Fault::Pause(..) => self.network.pause(host, until),
-                    _ => self.network.stop(host, until),
+                self.network.stop(host, until);
+                if matches!(fault, Fault::Pause(..)) {
+                    self.network.cut(Outage::Drop, &[host], until);
                 }
             }
             Fault::PortDown(host, nic) => {
@@ -65,14 +84,40 @@ impl Cluster {
             Fault::Isolate(hosts) => {
                 let devices = hosts.iter().flat_map(|host| &self.hosts[*host].devices);
                 devices.for_each(|device| self.fabric.kill(device));
-                self.network.isolate(&hosts);
+                self.network.cut(Outage::Drop, &hosts, Duration::MAX);
             }
+            Fault::Partition(hosts, outage, time) => {
+                self.network.cut(outage, &hosts, self.now().saturating_add(time));
+            }
+            Fault::Exit(host) => self.exit(host),
+            Fault::SecondJob => self.start_second_job(),
+        }
+    }
+
+    /// Takes one step of a process's exit. A call that is under way does so when it returns.
+    pub(super) fn exit(&mut self, index: usize) {
+        self.take_events(index);
+        let (now, host) = (self.now(), &mut self.hosts[index]);
+        host.is_exiting = true;
+        if host.call.is_some() || host.ended.is_some() {
+            return;
+        }
+        let resumes = host.stopped_until;
+        let is_flushed = now >= resumes
+            && host
+                .rank
+                .as_mut()
+                .is_none_or(|it| it.poll_flush(now, &Departure::Exited(it.next_collective())));
+        self.send_commands(index);
+        match is_flushed {
+            true => self.end(index, exited()),
+            false => self.plan(resumes.max(now + FLUSH_POLL), Fault::Exit(index)),
         }
     }
 
     /// Ends a process that gives up, after it has said goodbye.
-    pub(super) fn exit(&mut self, host: usize, error: Error) {
-        self.network.command(host, Command::Leave(Departure::Left(None)));
+    pub(super) fn give_up(&mut self, host: usize, error: Error) {
+        self.network.command(host, self.hosts[host].handle, Command::Leave(Departure::Left(None)));
         self.end(host, error);
     }
 
@@ -87,6 +132,10 @@ impl Cluster {
     }
 }
 
+pub(super) fn exited() -> Error {
+    Error::system("this rank has exited")
+}
+
 /// The output of a call that has returned while others go on. It holds a pattern meanwhile, so that
 /// a transfer that still writes it is seen, and one that still reads it spoils a peer's result.
 pub(super) struct Returned {
@@ -97,8 +146,11 @@ pub(super) struct Returned {
 impl Returned {
     const PATTERN: u8 = 0xa5;
 
-    /// A request's output, in bytes.
+    /// A request's output, in bytes. One on a GPU counts as empty, since the host cannot touch it.
     pub(super) fn output_of(request: &Request<'_>) -> View {
+        if request.output.stream().is_some() {
+            return View::EMPTY;
+        }
         View { len: request.output.len * request.elem_bytes, ..request.output }
     }
 

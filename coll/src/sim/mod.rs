@@ -17,6 +17,7 @@
 
 mod fault;
 mod model;
+mod regroup;
 mod start;
 mod switches;
 mod unbacked;
@@ -30,7 +31,9 @@ pub use fault::Fault;
 use fault::Returned;
 use model::Modelled;
 pub use model::{Options, Rates};
+use ringspan_proto::control::Handle;
 use ringspan_proto::control::sim::Network;
+pub use ringspan_proto::control::sim::Outage;
 pub use ringspan_verbs::sim::{
     DeviceOptions, DeviceStats, Drive, Fabric, FabricOptions, GpuAccess, Timing,
 };
@@ -49,7 +52,7 @@ pub struct Cluster {
     options: Options,
     hosts: Vec<Host>,
     switches: Vec<Switch>,
-    /// The host of each rank. They differ once the job has shrunk.
+    /// The host of each rank. They differ once the job has shrunk or split.
     members: Vec<usize>,
     fabric: Fabric,
     network: Network,
@@ -60,13 +63,19 @@ pub struct Cluster {
     /// The hosts that the last step of the clock has concerned.
     woken: Vec<usize>,
     elapsed: Duration,
-    late_writes: Vec<String>,
+    groups_made: u64,
+    /// What the audit has found, and groups that mix two jobs.
+    breaches: Vec<String>,
 }
 
 #[derive(Default)]
 struct Host {
     /// `None` if it never started.
     rank: Option<Rank<Modelled>>,
+    /// Names that rank's group to the control plane.
+    handle: Handle,
+    /// During a split, the same for the group that is not running.
+    other: (Handle, Option<Rank<Modelled>>),
     devices: Vec<Device>,
     /// Its rank and its output, during a call.
     call: Option<(usize, View)>,
@@ -75,8 +84,16 @@ struct Host {
     /// Its core is copying or reducing until then.
     busy_until: Duration,
     stopped_until: Duration,
+    is_exiting: bool,
     /// Why its process has ended.
     ended: Option<Error>,
+}
+
+impl Host {
+    fn swap_groups(&mut self) {
+        std::mem::swap(&mut self.handle, &mut self.other.0);
+        std::mem::swap(&mut self.rank, &mut self.other.1);
+    }
 }
 
 impl fmt::Debug for Cluster {
@@ -126,6 +143,9 @@ impl Cluster {
                     // SAFETY: the output is borrowed for `'a`, and is restored below.
                     let cover = || (rank, unsafe { Returned::cover(output) });
                     returned.extend(guard.0.options.audit.then(cover));
+                    if guard.0.hosts[host].is_exiting {
+                        guard.0.exit(host);
+                    }
                 }
                 guard.0.send_commands(host);
             }
@@ -139,7 +159,7 @@ impl Cluster {
         }
         for (rank, output) in returned {
             let breach = || format!("rank {rank}'s output was written after its call returned");
-            self.late_writes.extend((!output.restore()).then(breach));
+            self.breaches.extend((!output.restore()).then(breach));
         }
         results
     }
@@ -151,9 +171,10 @@ impl Cluster {
         let index = self.members[rank];
         self.take_events(index);
         let host = &mut self.hosts[index];
-        let Some(member) = host.rank.as_mut().filter(|_| host.ended.is_none()) else {
-            return host.ended.clone().map_or(Ok(()), Err);
-        };
+        if let Some(error) = host.ended.clone().or_else(|| host.is_exiting.then(fault::exited)) {
+            return Err(error);
+        }
+        let Some(member) = &mut host.rank else { return Ok(()) };
         // SAFETY: the caller's promise is passed on.
         let started = unsafe { member.start(request) };
         host.call = started.is_ok().then(|| (rank, Returned::output_of(request)));
@@ -206,6 +227,8 @@ impl Cluster {
             }
         });
         self.network.take_notified(&mut woken);
+        let hosts = self.hosts.len();
+        woken.extract_if(.., |process| *process >= hosts).for_each(|it| self.follow_second_job(it));
         woken.iter().for_each(|index| self.wake(*index, now));
         self.woken = woken;
         next.is_none() && !has_news && self.woken.is_empty()
@@ -223,16 +246,15 @@ impl Cluster {
     }
 
     fn take_events(&mut self, index: usize) {
-        while let (Some(rank), Some(event)) =
-            (&mut self.hosts[index].rank, self.network.poll_event(index))
-        {
+        let Host { rank: Some(rank), handle, .. } = &mut self.hosts[index] else { return };
+        while let Some(event) = self.network.poll_event(index, *handle) {
             rank.handle_event(event);
         }
     }
 
     fn send_commands(&mut self, index: usize) {
         while let Some(command) = self.hosts[index].rank.as_mut().and_then(Rank::poll_command) {
-            self.network.command(index, command);
+            self.network.command(index, self.hosts[index].handle, command);
         }
     }
 
@@ -276,7 +298,7 @@ impl Cluster {
 
     /// Breaches of the devices' rules, and what the audit has found.
     pub fn violations(&self) -> Vec<String> {
-        [self.fabric.violations(), self.late_writes.clone()].concat()
+        [self.fabric.violations(), self.breaches.clone()].concat()
     }
 
     /// The virtual time.
@@ -314,6 +336,11 @@ impl Cluster {
     /// As [`crate::Communicator::stats`], on one rank.
     pub fn stats(&self, rank: usize) -> Stats {
         self.rank(rank).map(|rank| rank.engine.stats).unwrap_or_default()
+    }
+
+    /// As [`crate::Communicator::last_call`], on one rank.
+    pub fn last_call(&self, rank: usize) -> u64 {
+        self.rank(rank).map_or(0, |rank| rank.watch.activity.last_call())
     }
 
     /// The algorithm of rank 0's last call.

@@ -1,17 +1,17 @@
-//! Starts the ranks of a simulated job, and starts them again when it shrinks.
+//! Starts the ranks of a simulated job.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
 use std::time::Duration;
 
 use ringspan_proto::control::sim::Network;
-use ringspan_proto::control::{Abort, Command, Control, Event, Identity};
+use ringspan_proto::control::{Activity, Event, Identity};
+use ringspan_proto::limits::MAX_NICS;
 use ringspan_proto::limits::tree::MAX_CHILDREN;
-use ringspan_proto::limits::{MAX_NICS, WIRE_VERSION};
 use ringspan_proto::{Card, Links, Roster};
 use ringspan_verbs::sim::{Drive, Fabric, FabricOptions};
 
-use super::{Cluster, Host, Modelled, Options};
+use super::{Cluster, Fault, Host, Modelled, Options};
 use crate::call::Seat;
 use crate::config::setting;
 use crate::nics::Nics;
@@ -19,10 +19,30 @@ use crate::schedule::Topology;
 use crate::setup::Assembly;
 use crate::watch::Watch;
 use crate::wiring::Wiring;
-use crate::{Config, Error, Lineage, Result, Transport, report};
+use crate::{Config, Error, Result, Transport, report};
 
 /// The longest that a control message takes.
 const CONTROL_DELAY: Duration = Duration::from_micros(100);
+
+/// What the control plane gives a rank of a new group.
+pub(super) struct Started {
+    rank: u32,
+    roster: Arc<Roster>,
+    activity: Activity,
+}
+
+impl Started {
+    /// The outcome of a start, if this event is one.
+    pub(super) fn from(event: Event) -> Option<Result<Started>> {
+        match event {
+            Event::Started { rank, roster, activity } => {
+                Some(Ok(Started { rank, roster, activity }))
+            }
+            Event::Failed(failure) => Some(Err(report::explain(failure, None))),
+            _ => None,
+        }
+    }
+}
 
 impl Cluster {
     /// Builds the fabric and starts the ranks. One that a fault keeps from starting gives its error
@@ -49,71 +69,56 @@ impl Cluster {
             faults: VecDeque::new(),
             woken: Vec::new(),
             elapsed: Duration::ZERO,
-            late_writes: Vec::new(),
+            groups_made: 0,
+            breaches: Vec::new(),
         };
         options.faults.iter().try_for_each(|(at, fault)| cluster.inject(*at, fault.clone()))?;
-        let rosters = cluster.await_events(cluster.members.clone(), |event| match event {
-            Event::Started(roster) => Some(Ok(roster)),
-            Event::Failed(failure) => Some(Err(report::explain(failure, None))),
-            _ => None,
-        });
         let mut topology = None;
-        for (host, roster) in rosters {
-            let (rank, nics) = (u32::try_from(host).unwrap_or(size), cluster.nics(host));
-            match cluster.seat(host, rank, roster, nics?, &mut topology) {
-                Err(error) if !options.faults.is_empty() => cluster.exit(host, error),
+        for (host, started) in cluster.await_events(cluster.members.clone(), Started::from) {
+            cluster.check_one_job(host, &started.roster);
+            match cluster
+                .nics(host)
+                .and_then(|nics| cluster.seat(host, started, nics, &mut topology))
+            {
+                Err(error) if !options.faults.is_empty() => cluster.give_up(host, error),
                 seated => seated?,
             }
         }
+        cluster.await_links(&cluster.members.clone());
         options.fan_in.map(|fan_in| cluster.build_tree(fan_in)).transpose()?;
         Ok(cluster)
     }
 
-    /// Has every rank call `shrink`, and gives each one's outcome. The ranks are then those of the
-    /// group that has gone on, if any has.
-    pub fn shrink(&mut self) -> Vec<Result<Lineage>> {
-        let (start, members) = (self.now(), std::mem::take(&mut self.members));
-        let mut nics = BTreeMap::new();
-        let mut roster = None;
-        for &host in &members {
-            self.take_events(host);
-            let Host { rank: Some(rank), ended: None, .. } = &mut self.hosts[host] else {
-                continue;
-            };
-            roster = Some(Arc::clone(&rank.roster));
-            rank.abort(Abort::Shrink);
-            rank.retire();
-            self.send_commands(host);
-            match self.volunteer(host) {
-                Ok(opened) => drop(nics.insert(host, opened)),
-                Err(error) => self.exit(host, error),
-            }
+    /// Starts another job of the same size at the same address. It has only control planes.
+    pub(super) fn start_second_job(&mut self) {
+        let (first, size) = (self.network.size(), self.options.check().unwrap_or(0));
+        for rank in 0..size {
+            let mut identity = identity(&self.options, rank, size);
+            (identity.card.pid, identity.settles) = (1 + u32::try_from(first).unwrap_or(0), true);
+            self.network.add(identity, None);
         }
-        let mut outcomes = self.await_events(nics.keys().copied().collect(), |event| match event {
-            Event::Shrunk(outcome) => {
-                Some(outcome.map_err(|cause| report::explain_shrink(cause, roster.as_deref())))
-            }
-            _ => None,
-        });
-        self.elapsed = self.now() - start;
-        let mut topology = None;
-        let conclude = |host: &usize| {
-            let (Some(survivors), Some(nics)) = (outcomes.remove(host), nics.remove(host)) else {
-                return Err(self.hosts[*host].ended.clone().unwrap_or_else(hang));
-            };
-            let lineage = Lineage::from(&survivors);
-            self.members = lineage.old_ranks.iter().map(|rank| members[*rank]).collect();
-            if let Err(error) =
-                self.seat(*host, survivors.rank, survivors.roster, nics, &mut topology)
-            {
-                self.exit(*host, error);
-            }
-            Ok(lineage)
-        };
-        members.iter().map(conclude).collect()
     }
 
-    fn config(&self, host: usize) -> Config {
+    /// Takes the events of a process of a second job, which exits if it cannot start.
+    pub(super) fn follow_second_job(&mut self, process: usize) {
+        while let Some(event) = self.network.poll_event(process, Default::default()) {
+            match Started::from(event) {
+                Some(Ok(started)) => self.check_one_job(process, &started.roster),
+                Some(Err(_)) => self.network.kill(process),
+                None => {}
+            }
+        }
+    }
+
+    /// The processes of one job have one id.
+    fn check_one_job(&mut self, process: usize, roster: &Roster) {
+        let has_second_job = self.network.size() > self.hosts.len();
+        if has_second_job && roster.cards.iter().any(|card| card.pid != roster.cards[0].pid) {
+            self.breaches.push(format!("process {process} is in a group of two jobs' ranks"));
+        }
+    }
+
+    pub(super) fn config(&self, host: usize) -> Config {
         let rank = self.hosts[host].rank.as_ref().map_or(0, |rank| rank.seat.rank as usize);
         let mut config = Config::new(rank, self.options.ranks, "");
         (config.transport, config.timeout) = (Transport::VERBS, self.options.timeout);
@@ -121,22 +126,25 @@ impl Cluster {
         config
     }
 
-    fn nics(&self, host: usize) -> Result<Nics> {
+    pub(super) fn nics(&self, host: usize) -> Result<Nics> {
         Nics::open(&self.config(host))
     }
 
-    fn volunteer(&mut self, host: usize) -> Result<Nics> {
-        let nics = self.nics(host)?;
-        if let Some(rank) = &self.hosts[host].rank {
-            let volunteer = nics.volunteer(rank, &self.config(host))?;
-            self.network.command(host, Command::Shrink(volunteer));
+    /// Runs until each of these hosts is linked to its neighbours, or has ended.
+    pub(super) fn await_links(&mut self, hosts: &[usize]) {
+        for &host in hosts {
+            loop {
+                self.take_events(host);
+                let Host { rank: Some(rank), ended: None, .. } = &self.hosts[host] else { break };
+                let Some(next) = self.next_event().filter(|_| !rank.watch.is_linked) else { break };
+                self.advance_towards(next);
+            }
         }
-        Ok(nics)
     }
 
     /// Runs until each of these hosts has ended, or has had an event that `outcome` takes for its
     /// last. One whose outcome is an error exits.
-    fn await_events<T>(
+    pub(super) fn await_events<T>(
         &mut self,
         hosts: Vec<usize>,
         outcome: impl Fn(Event) -> Option<Result<T>>,
@@ -145,13 +153,14 @@ impl Cluster {
         let (mut outcomes, mut woken) = (BTreeMap::new(), hosts);
         loop {
             for host in woken {
-                let events = std::iter::from_fn(|| self.network.poll_event(host));
+                let handle = self.hosts[host].handle;
+                let events = std::iter::from_fn(|| self.network.poll_event(host, handle));
                 if !waiting.contains(&host) {
                     continue;
                 } else if self.hosts[host].ended.is_none() {
                     match events.filter_map(&outcome).next() {
                         Some(Ok(value)) => drop(outcomes.insert(host, value)),
-                        Some(Err(error)) => self.exit(host, error),
+                        Some(Err(error)) => self.give_up(host, error),
                         None => continue,
                     }
                 }
@@ -161,16 +170,15 @@ impl Cluster {
             self.advance_towards(next);
             woken = std::mem::take(&mut self.woken);
         }
-        waiting.into_iter().for_each(|host| self.exit(host, hang()));
+        waiting.into_iter().for_each(|host| self.give_up(host, hang()));
         outcomes
     }
 
     /// Builds a rank. The `topology` of its group is worked out once.
-    fn seat(
+    pub(super) fn seat(
         &mut self,
         host: usize,
-        rank: u32,
-        roster: Arc<Roster>,
+        Started { rank, roster, activity }: Started,
         nics: Nics,
         topology: &mut Option<Arc<Topology>>,
     ) -> Result<()> {
@@ -189,7 +197,7 @@ impl Cluster {
             topology,
             links: Links { mailbox: None, nics, pairs_per_nic: options.queue_pairs },
         };
-        let watch = Watch::new(rank, options.timeout, self.network.control(host).activity());
+        let watch = Watch::new(rank, options.timeout, activity);
         let executor = Modelled::new(options, &self.fabric, &self.hosts[host].devices);
         let rank = assembly.finish(options.algorithm, executor, watch, options.first_call);
         self.hosts[host].rank = Some(rank.map_err(Error::system)?);
@@ -197,7 +205,7 @@ impl Cluster {
     }
 }
 
-fn hang() -> Error {
+pub(super) fn hang() -> Error {
     Error::system("this rank would wait for ever")
 }
 
@@ -229,12 +237,13 @@ impl Options {
     }
 }
 
-fn start_control(options: &Options, size: u32) -> Network {
+fn identity(options: &Options, rank: u32, size: u32) -> Identity {
     // The table learns what a real job's would: the NICs' rate, and no other part of the model.
     #[expect(clippy::cast_possible_truncation, reason = "the rate has been checked")]
     let gbps = (options.fabric.timing.link_gbps * options.nics as f64).round() as u32;
-    let card = |rank| Card {
-        addr: Network::address(rank),
+    let card = Card {
+        job_rank: rank,
+        addr: Network::address(rank as usize),
         host: format!("node-{rank}"),
         pid: 1,
         node: None,
@@ -242,20 +251,17 @@ fn start_control(options: &Options, size: u32) -> Network {
         rdma_gbps: Ok(gbps),
         may_offload: false,
     };
-    let roster = (!options.rendezvous)
-        .then(|| Arc::new(Roster { job: [1; 16], cards: (0..size).map(card).collect() }));
-    let mut random = fastrand::Rng::with_seed(options.fabric.seed);
-    let mut network = Network::new(random.u64(..), CONTROL_DELAY);
+    // A job that another may meet in its start-up has no name, as they would not mix otherwise.
+    let settles = options.faults.iter().any(|(_, fault)| matches!(fault, Fault::SecondJob));
+    Identity { settles, ..Identity::new(rank, size, b"", card, options.timeout) }
+}
+
+fn start_control(options: &Options, size: u32) -> Network {
+    let cards = || (0..size).map(|rank| identity(options, rank, size).card).collect();
+    let roster = (!options.rendezvous).then(|| Arc::new(Roster { job: [1; 16], cards: cards() }));
+    let mut network = Network::new(options.fabric.seed, CONTROL_DELAY);
     for rank in 0..size {
-        let (secret, settings) = Default::default();
-        let (timeout, version) = (options.timeout, WIRE_VERSION);
-        let identity =
-            Identity { rank, size, secret, card: card(rank), settings, timeout, version };
-        let entropy = std::array::from_fn(|_| random.u8(..));
-        network.add(match &roster {
-            Some(roster) => Control::with_roster(identity, entropy, Arc::clone(roster)),
-            None => Control::new(identity, entropy),
-        });
+        network.add(identity(options, rank, size), roster.clone());
     }
     network
 }

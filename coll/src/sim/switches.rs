@@ -28,7 +28,7 @@ impl Switch {
                 Ok(true) => {}
                 Ok(false) => return None,
                 Err(fault) => {
-                    self.mesh.abort();
+                    self.mesh.abort(&[]);
                     self.reducer = None;
                     return Some(fault.reason);
                 }

@@ -2,32 +2,106 @@
 
 use std::collections::BTreeMap;
 use std::io::{self, Read, Write};
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener};
-use std::os::fd::AsRawFd;
-use std::sync::mpsc;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, TcpListener};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
 
 use mio::net::TcpStream;
 use mio::unix::SourceFd;
 use mio::{Interest, Token};
+use nix::sys::eventfd::{EfdFlags, EventFd};
 use socket2::SockRef;
 
-use super::connection::is_shortage;
-use super::net::{accept, prepare_control, prepare_listener, prepare_stream};
-use super::{
-    Action, Address, Cause, Command, ConnectionId, Control, Doorbell, Event, Failure, Interfaces,
-    Notice,
+use super::connections::{Action, ConnectionId, Target, is_shortage};
+use super::failure::{Cause, Failure};
+use super::interface::{Command, Event, Handle, Identity};
+use super::net::{
+    Address, Interfaces, accept, prepare_control, prepare_listener, prepare_stream,
+    report_outages_early,
 };
+use super::plane::Control;
 use crate::error::During;
 use crate::fork::Private;
-use crate::{JobId, Result, Stream};
+use crate::{Error, Lane, Result, Stream};
 
-/// Commands and listeners share a token, since looking at them costs little.
+/// Requests and listeners share a token, since looking at them costs little.
 pub(super) const OTHER: Token = Token(usize::MAX);
 /// How soon to accept again after running out of descriptors.
 const ACCEPT_RETRY: Duration = Duration::from_millis(50);
 /// How long the last words may take to leave.
 const LEAVE_TIME: Duration = Duration::from_secs(2);
+
+/// Where a job meets.
+pub struct Meeting {
+    /// Where rank 0 listens.
+    pub root: Address,
+    /// Where this rank may listen for its peers.
+    pub interfaces: Interfaces,
+    /// Rank 0's listener, if it has one already.
+    pub listener: Option<TcpListener>,
+    /// Set on a rank 0 that knows of another at `root`, with the error that it is to end with.
+    pub conflict: Option<String>,
+    /// What leads ranks to `root`. It is dropped before any of them learns how the start-up ended.
+    pub guide: Option<Box<dyn Send>>,
+}
+
+/// What the thread tells a rank.
+#[derive(Debug)]
+pub enum Notice {
+    /// An event of the control plane.
+    Event(Event),
+    /// A connection for the TCP link, to this peer on this lane.
+    Stream(u32, Lane, Stream),
+}
+
+/// Makes a rank look for notices.
+#[derive(Clone)]
+pub struct Doorbell(Arc<Bell>);
+
+/// A flag for a rank that spins, and a descriptor for one that sleeps.
+struct Bell {
+    rung: AtomicBool,
+    fd: EventFd,
+}
+
+impl Doorbell {
+    pub(super) fn new() -> nix::Result<Doorbell> {
+        let fd = EventFd::from_flags(EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK)?;
+        Ok(Doorbell(Arc::new(Bell { rung: AtomicBool::new(false), fd })))
+    }
+
+    /// What the caller has written before is visible to a rank that has then taken its notices.
+    pub fn ring(&self) {
+        // Several threads ring. A plain store would hide an earlier one's release from the rank.
+        self.0.rung.swap(true, Ordering::Release);
+        let _ = self.0.fd.write(1);
+    }
+
+    #[inline]
+    pub(super) fn has_rung(&self) -> bool {
+        self.0.rung.load(Ordering::Relaxed)
+    }
+
+    pub(super) fn answer(&self) {
+        self.0.rung.swap(false, Ordering::AcqRel);
+    }
+
+    /// A descriptor that becomes readable with the next ring.
+    pub(super) fn arm(&self) -> BorrowedFd<'_> {
+        let _ = self.0.fd.read();
+        self.0.fd.as_fd()
+    }
+}
+
+/// What ranks ask of the thread.
+pub(super) enum Request {
+    /// Send a group's notices here.
+    Subscribe(Handle, mpsc::Sender<Notice>, Doorbell),
+    Command(Handle, Command),
+    Stop,
+}
 
 pub(super) struct Driver {
     control: Control,
@@ -35,98 +109,109 @@ pub(super) struct Driver {
     root: Address,
     interfaces: Interfaces,
     /// Attempts to reach rank 0, which take its addresses in turn.
-    dials: usize,
-    /// Rank 0's listener at the rendezvous address.
-    meeting: Option<Private<TcpListener>>,
+    root_dials: usize,
+    /// Rank 0's listener at the rendezvous address, and what leads ranks there.
+    rendezvous_listener: Option<Private<TcpListener>>,
+    guide: Option<Box<dyn Send>>,
     listener: Option<Private<TcpListener>>,
     sockets: BTreeMap<ConnectionId, Socket>,
-    inbox: mpsc::Receiver<Command>,
-    outbox: mpsc::Sender<Notice>,
-    bell: Doorbell,
-    started: bool,
-    /// Connections to hand over after the events, one of which may start their group.
-    streams: Vec<(Option<JobId>, Notice)>,
+    subscribers: BTreeMap<Handle, (mpsc::Sender<Notice>, Doorbell)>,
 }
 
 struct Socket {
     stream: Stream,
     unsent: Vec<u8>,
+    is_connected: bool,
     /// Dialled to the rendezvous address, and not yet read from.
     to_root: bool,
+    /// Closing it sends a reset.
+    is_abortive: bool,
 }
 
 impl Driver {
-    pub(super) fn new(
-        control: Control,
-        poll: mio::Poll,
-        root: Address,
-        interfaces: Interfaces,
-        inbox: mpsc::Receiver<Command>,
-        outbox: mpsc::Sender<Notice>,
-        bell: Doorbell,
-    ) -> Driver {
-        Driver {
-            control,
+    /// On rank 0, this listens for the others.
+    pub(super) fn new(identity: Identity, meeting: Meeting, poll: mio::Poll) -> Result<Driver> {
+        let action = "start the control plane";
+        let Meeting { root, interfaces, listener, mut conflict, guide } = meeting;
+        let listener = match listener {
+            Some(listener) => Some(prepare_listener(listener).during("use the given listener")?),
+            None if identity.rank != 0 || conflict.is_some() => None,
+            None => match root.listen() {
+                Err(error) if may_be_another_root(&error) => {
+                    conflict = Some(error.to_string());
+                    None
+                }
+                listener => Some(listener?),
+            },
+        };
+        getrandom::u64().during(action)?;
+        let random = || {
+            let mut bytes = [0; 16];
+            getrandom::fill(&mut bytes).expect("it never fails once it has worked");
+            bytes
+        };
+        let mut driver = Driver {
+            control: Control::new(identity, Box::new(random), conflict),
             poll,
             root,
             interfaces,
-            dials: 0,
-            meeting: None,
+            root_dials: 0,
+            rendezvous_listener: None,
+            guide,
             listener: None,
             sockets: BTreeMap::new(),
-            inbox,
-            outbox,
-            bell,
-            started: false,
-            streams: Vec::new(),
+            subscribers: BTreeMap::new(),
+        };
+        if let Some(listener) = listener.map(Private::adopt) {
+            let ip = listener.local_addr().during(action)?.ip();
+            let loopback: IpAddr =
+                if ip.is_ipv4() { Ipv4Addr::LOCALHOST.into() } else { Ipv6Addr::LOCALHOST.into() };
+            driver.listen(ip, loopback)?;
+            driver.watch(&listener).during(action)?;
+            driver.rendezvous_listener = Some(listener);
         }
+        Ok(driver)
     }
 
-    /// On rank 0, listens for those that join: with `listener`, or else at the rendezvous address.
-    pub(super) fn hold_meeting(&mut self, listener: Option<TcpListener>) -> Result<()> {
-        let action = "start the control plane";
-        let meeting = Private::adopt(match listener {
-            Some(listener) => prepare_listener(listener).during("use the given listener")?,
-            None => self.root.listen()?,
-        });
-        let ip = meeting.local_addr().during(action)?.ip();
-        let loopback: IpAddr =
-            if ip.is_ipv4() { Ipv4Addr::LOCALHOST.into() } else { Ipv6Addr::LOCALHOST.into() };
-        self.listen(ip, loopback)?;
-        self.watch(&meeting).during(action)?;
-        self.meeting = Some(meeting);
-        Ok(())
-    }
-
-    pub(super) fn run(mut self) {
+    pub(super) fn run(mut self, requests: &mpsc::Receiver<Request>) {
         let origin = Instant::now();
         let mut events = mio::Events::with_capacity(64);
-        let (mut leave_by, mut other) = (None, true);
+        let (mut leave_by, mut must_accept) = (None, true);
         loop {
             let now = origin.elapsed();
             self.control.handle_time(now);
             for event in &events {
-                other |= event.token() == OTHER;
+                must_accept |= event.token() == OTHER;
                 self.serve(event.token().0);
             }
-            while let Ok(command) = self.inbox.try_recv() {
-                if matches!(command, Command::Leave(_)) {
-                    leave_by = Some(now + LEAVE_TIME);
+            for request in requests.try_iter() {
+                match request {
+                    Request::Subscribe(handle, notices, bell) => {
+                        self.subscribers.insert(handle, (notices, bell));
+                    }
+                    Request::Command(handle, command) => {
+                        if matches!(command, Command::Leave(_)) {
+                            self.subscribers.remove(&handle);
+                        }
+                        self.control.handle_command(handle, command);
+                    }
+                    Request::Stop => leave_by = Some(now + LEAVE_TIME),
                 }
-                self.control.handle_command(command);
             }
-            let accepting = other && self.control.accepts();
+            // What has been decided so far needs its descriptors before any newcomer does.
+            self.act();
+            let accepting = must_accept && self.control.accepts();
             if accepting {
-                other =
+                must_accept =
                     self.accept().map_err(|error| self.control.handle_accept_error(error)).is_err();
             }
             self.act();
             self.deliver();
-            let sent = || self.sockets.values().all(|socket| socket.unsent.is_empty());
+            let sent = || self.sockets.values().all(|it| it.unsent.is_empty() || !it.is_connected);
             if leave_by.is_some_and(|by| now >= by || sent()) {
                 return;
             }
-            let retry = (accepting && other).then(|| now + ACCEPT_RETRY);
+            let retry = (accepting && must_accept).then(|| now + ACCEPT_RETRY);
             let until = [self.control.poll_timeout(), leave_by, retry].into_iter().flatten().min();
             match self.poll.poll(&mut events, until.map(|at| at.saturating_sub(origin.elapsed()))) {
                 Err(error) if error.kind() != io::ErrorKind::Interrupted => {
@@ -154,14 +239,16 @@ impl Driver {
     }
 
     fn accept(&mut self) -> io::Result<()> {
-        for rendezvous in [true, false] {
-            while let Some(listener) = if rendezvous { &self.meeting } else { &self.listener } {
+        for is_rendezvous in [true, false] {
+            while let Some(listener) =
+                if is_rendezvous { &self.rendezvous_listener } else { &self.listener }
+            {
                 let stream = match accept(listener) {
                     Err(error) if error.kind() == io::ErrorKind::WouldBlock => break,
                     accepted => accepted?,
                 };
                 let id = self.control.handle_accept();
-                let outcome = self.adopt(id, stream, false).and_then(|()| self.read(id));
+                let outcome = self.adopt(id, stream, None).and_then(|()| self.read(id));
                 self.settle(id, outcome);
                 self.act();
             }
@@ -169,24 +256,40 @@ impl Driver {
         Ok(())
     }
 
-    fn adopt(&mut self, id: ConnectionId, mut stream: Stream, to_root: bool) -> io::Result<()> {
+    /// `dialled` is `None` for a connection that was accepted.
+    fn adopt(
+        &mut self,
+        id: ConnectionId,
+        mut stream: Stream,
+        dialled: Option<Target>,
+    ) -> io::Result<()> {
         prepare_control(&SockRef::from(&*stream))?;
+        if let Some(Target::Member(_)) = dialled {
+            report_outages_early(&SockRef::from(&*stream))?;
+        }
         let interest = Interest::READABLE | Interest::WRITABLE;
         self.poll.registry().register(&mut *stream, Token(id), interest)?;
-        self.sockets.insert(id, Socket { stream, unsent: Vec::new(), to_root });
+        let socket = Socket {
+            stream,
+            unsent: Vec::new(),
+            is_connected: dialled.is_none(),
+            to_root: dialled == Some(Target::Root),
+            is_abortive: false,
+        };
+        self.sockets.insert(id, socket);
         Ok(())
     }
 
-    fn dial(&mut self, id: ConnectionId, to: Option<SocketAddr>) -> io::Result<()> {
-        let addr = match to {
-            Some(addr) => addr,
-            None => {
+    fn dial(&mut self, id: ConnectionId, target: Target) -> io::Result<()> {
+        let addr = match target {
+            Target::Parent(addr) | Target::Member(addr) => addr,
+            Target::Root => {
                 let all = self.root.resolve()?;
-                self.dials += 1;
-                all[(self.dials - 1) % all.len()]
+                self.root_dials += 1;
+                all[(self.root_dials - 1) % all.len()]
             }
         };
-        self.adopt(id, Private::open(|| TcpStream::connect(addr))?, to.is_none())
+        self.adopt(id, Private::open(|| TcpStream::connect(addr))?, Some(target))
     }
 
     /// Ends a connection on which something failed.
@@ -196,8 +299,8 @@ impl Driver {
             {
                 error = io::Error::new(error.kind(), format!("{}: {error}", self.root));
             }
-            let ended = error.kind() == io::ErrorKind::UnexpectedEof;
-            self.control.handle_close(id, (!ended).then_some(error));
+            let is_in_order = error.kind() == io::ErrorKind::UnexpectedEof;
+            self.control.handle_close(id, (!is_in_order).then_some(error));
         }
     }
 
@@ -229,7 +332,7 @@ impl Driver {
                 self.listener = None;
                 if let Err(error) = self.listen(self.root.widen(own.ip()), root.ip()) {
                     let failure = Failure::at_startup(Cause::Startup(error.to_string()));
-                    self.control.handle_command(Command::Fail(failure));
+                    self.control.handle_command(Handle::FIRST, Command::Fail(failure));
                 }
             }
             self.control.handle_bytes(id, &buffer[..bytes]);
@@ -238,12 +341,20 @@ impl Driver {
     }
 
     fn write(&mut self, id: ConnectionId) -> io::Result<()> {
-        let Some(Socket { stream, unsent, .. }) = self.sockets.get_mut(&id) else { return Ok(()) };
-        while !unsent.is_empty() {
-            match stream.write(unsent) {
+        let Some(socket) = self.sockets.get_mut(&id) else { return Ok(()) };
+        while !socket.unsent.is_empty() {
+            match socket.stream.write(&socket.unsent) {
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => break,
-                written => drop(unsent.drain(..written?)),
+                written => drop(socket.unsent.drain(..written?)),
             }
+            if !std::mem::replace(&mut socket.is_connected, true) {
+                self.control.handle_connected(id);
+            }
+        }
+        // A peer takes a close in order as proof that it has read everything.
+        let is_behind = socket.is_connected && !socket.unsent.is_empty();
+        if std::mem::replace(&mut socket.is_abortive, is_behind) != is_behind {
+            SockRef::from(&*socket.stream).set_linger(is_behind.then_some(Duration::ZERO))?;
         }
         Ok(())
     }
@@ -251,8 +362,8 @@ impl Driver {
     fn act(&mut self) {
         while let Some(action) = self.control.poll_action() {
             match action {
-                Action::Dial(id, to) => {
-                    let outcome = self.dial(id, to);
+                Action::Dial(id, target) => {
+                    let outcome = self.dial(id, target);
                     self.settle(id, outcome);
                 }
                 Action::Write(id, bytes) => {
@@ -265,35 +376,35 @@ impl Driver {
                     }
                 }
                 Action::Close(id) => drop(self.sockets.remove(&id)),
-                Action::HandOver(id, peer, lane) => {
+                Action::EndRendezvous => (self.guide, self.rendezvous_listener) = (None, None),
+            }
+        }
+    }
+
+    fn deliver(&mut self) {
+        while let Some((handle, event)) = self.control.poll_event() {
+            let notice = match event {
+                Event::Stream(peer, lane, id) => {
                     let Some(Socket { mut stream, .. }) = self.sockets.remove(&id) else {
                         continue;
                     };
                     // If either fails because the socket is broken, the link will say so.
                     let _ = self.poll.registry().deregister(&mut *stream);
                     let _ = prepare_stream(&SockRef::from(&*stream));
-                    self.streams.push((self.control.job, Notice::Stream(peer, lane, stream)));
+                    Notice::Stream(peer, lane, stream)
                 }
-                Action::EndRendezvous => self.meeting = None,
+                event => Notice::Event(event),
+            };
+            if let Some((notices, bell)) = self.subscribers.get(&handle) {
+                let _ = notices.send(notice);
+                bell.ring();
             }
         }
     }
+}
 
-    fn deliver(&mut self) {
-        while let Some(event) = self.control.poll_event() {
-            if matches!(event, Event::Shrunk(_)) {
-                self.streams.retain(|(job, _)| *job == self.control.job);
-            }
-            self.started = true;
-            self.notify(Notice::Event(event));
-        }
-        if self.started {
-            std::mem::take(&mut self.streams).into_iter().for_each(|(_, it)| self.notify(it));
-        }
-    }
-
-    fn notify(&self, notice: Notice) {
-        let _ = self.outbox.send(notice);
-        self.bell.ring();
-    }
+/// Whether rank 0 has failed to listen because the port is taken, or the host is another one.
+fn may_be_another_root(error: &Error) -> bool {
+    use io::ErrorKind::{AddrInUse, AddrNotAvailable};
+    matches!(error, Error::System { source, .. } if matches!(source.kind(), AddrInUse | AddrNotAvailable))
 }

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use crate::Tag;
+use crate::{Tag, precedes};
 
 /// A failure of the job.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -29,6 +29,10 @@ impl Failure {
 pub enum Cause {
     /// The group could not be formed, for this reason.
     Startup(String),
+    /// The ranks have no secret in common. This says which were refused.
+    Secret(String),
+    /// The host refused something that this rank needs to start.
+    System(String),
     /// The start-up timed out.
     Missing {
         /// The first few of the ranks that never came.
@@ -59,7 +63,7 @@ pub enum Cause {
         /// What that rank is doing.
         state: Stall,
         /// The deadline.
-        after: Duration,
+        after: Timeout,
     },
     /// A link or device failed.
     Link {
@@ -97,9 +101,33 @@ pub enum Cause {
     NoMajority {
         /// How many have.
         present: u32,
-        /// How many are not known to have exited.
+        /// How many have not been seen to end.
         running: u32,
     },
+}
+
+/// How long a call may go without progress.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Timeout {
+    /// The time.
+    pub time: Duration,
+    /// The program has set it on the communicator, so no setting changes it.
+    pub is_overridden: bool,
+}
+
+/// Why a call may be waiting at its deadline. Earlier variants are better explanations.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum Suspect {
+    /// This rank does not answer.
+    Silent(u32),
+    /// This rank is in no call.
+    Late(u32),
+    /// The first rank has finished the call, but its last message has not reached the second.
+    Undelivered(u32, u32),
+    /// This rank waits for its own GPU.
+    Gpu(u32),
+    /// Some rank waits for this aggregation tree.
+    Tree(String),
 }
 
 /// How a program ends its job.
@@ -118,16 +146,29 @@ pub enum Abort {
 pub enum Departure {
     /// It dropped its communicator, having finished the collectives before this number.
     Left(Option<u64>),
-    /// Its connection ended without a word.
+    /// It has ended its process, having finished the collectives before this number.
+    Exited(u64),
+    /// Its connection was closed without a word.
     Died,
-    /// Nothing listens at its address.
+    /// Its address refuses connections.
     Refused,
     /// Its host does not answer, for this reason.
     Unreachable(String),
-    /// It dropped its communicator as a panic unwound.
-    Panicked,
-    /// Its connection was reset. It has died, or else its host has given up on this one.
-    Reset,
+    /// It dropped its communicator as a panic unwound, having finished the collectives before this
+    /// number.
+    Panicked(u64),
+}
+
+impl Departure {
+    /// Whether the rank has said that it finished the collective of this number.
+    pub fn has_finished(&self, seq: u64) -> bool {
+        match *self {
+            Departure::Left(Some(next)) | Departure::Exited(next) | Departure::Panicked(next) => {
+                precedes(seq, next)
+            }
+            _ => false,
+        }
+    }
 }
 
 /// What a rank that holds up a call is doing.

@@ -1,8 +1,4 @@
-//! The messages of the control plane.
-//!
-//! Each is a frame: its length as a little-endian `u32`, then its value in the `postcard` encoding
-//! (the variant's index and the fields in order, with integers as varints). Reordering or changing
-//! a variant changes the wire format.
+//! The messages of the control plane. Reordering or changing a variant changes the wire format.
 
 use std::net::SocketAddr;
 use std::sync::Arc;
@@ -10,95 +6,153 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::election::{Ballot, Plan, Standing};
-use super::{Cause, Departure, Failure};
-use crate::{Card, JobId, Lane, Note, Roster, Tag};
+use super::failure::{Cause, Departure, Failure, Suspect};
+use super::vote::{Ballot, Plan, Standing, Vote};
+use crate::{Card, JobId, Lane, Note, Relay, Roster, Tag};
 
 /// The dialler's first frame, which says what the connection is for.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(super) enum Intro {
     /// To rank 0, from a rank that wants to join.
-    Join { rank: u32, size: u32, card: Card, settings: Vec<(String, String)> },
-    /// From a rank that has joined.
+    Join(Box<Join>),
+    /// From a process that has joined, with its rank in the job.
     Member { job: JobId, rank: u32, purpose: Purpose },
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(super) struct Join {
+    pub(super) rank: u32,
+    pub(super) size: u32,
+    /// A hash of the job's name, if it has one.
+    pub(super) name: Option<[u8; 32]>,
+    /// The user whose key file holds the secret, if one does.
+    pub(super) key_user: Option<u32>,
+    pub(super) card: Card,
+    pub(super) settings: Vec<(String, String)>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub(super) enum Purpose {
-    /// An edge of the start-up tree, dialled by the child.
+    /// An edge of the rendezvous's tree, dialled by the child.
     Tree,
-    /// Control messages between two ranks that exchange data.
-    Control,
-    /// A connection for the TCP link.
-    Stream(Lane),
-    /// One question of an election, and its answer.
-    Poll,
+    /// The dialler's messages for all its groups. The acceptor writes nothing.
+    Messages,
+    /// A connection for the TCP link of a group, from this rank of it.
+    Stream(JobId, u32, Lane),
+    /// One question of a group's election, and its answer.
+    Poll(JobId),
+}
+
+/// Any frame after the intro.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(super) enum Message {
+    /// On a connection of the rendezvous.
+    Rendezvous(Step),
+    /// The sender's vote in a group. If the connection closes in order, this was its last.
+    Vote(JobId, Vote),
+    /// The sender is no longer in that group, and may be in the one that follows it.
+    Retract(JobId),
+    /// Something for a group, with a number by which a repeat is recognised.
+    Numbered(u64, JobId, Content),
+    /// Follow this ballot unless there is a higher one, and accept its plan if it has one.
+    Poll(Ballot, Option<Arc<Plan>>),
+    /// The answer to a poll.
+    Standing(Box<Standing>),
+    /// The answer of a process that is not in the group, with the plan that ended it if there was one.
+    NotInGroup(Option<Arc<Plan>>),
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub(super) enum Message {
+pub(super) enum Step {
     /// Rank 0's answer to `Join`. With no `parent`, this connection is the tree's edge.
     Admit { job: JobId, parent: Option<(u32, SocketAddr)> },
     /// Up the tree: this rank is in it.
     Attached(u32),
     /// Up the tree: some rank has seen no progress for as long as its timeout.
     Impatient(Duration),
+    /// Down the tree, in answer to `Impatient`: the last rank came only this long ago.
+    Gathering(Duration),
     /// Down the tree: everyone is here.
     Roster(Arc<Roster>),
+    /// Along every edge: the start-up has failed.
+    Failed(Cause),
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(super) enum Content {
+    /// From this rank of the group.
+    From(u32, GroupMessage),
+    /// As [`Message::NotInGroup`], in answer to a message that expects something of its receiver.
+    NotInGroup(Option<Arc<Plan>>),
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(super) enum GroupMessage {
     /// A step in making a verbs connection.
     Note(Lane, Note),
+    /// A short message that has no link to take yet, or a receipt for one.
+    Relay(Relay),
     /// "I am waiting for you", in this collective or else in a send or receive.
     Ask(Option<Tag>),
     /// The answer: whether the rank is in any call, and the last collective that it completed.
     Answer { in_call: bool, last_call: u64 },
-    /// Flooded: this deadline has passed, so whoever waits for an idle rank should name it.
-    Expired(Duration),
+    /// Flooded: a deadline has passed, so whoever can explain a wait should, in this round.
+    Expired(u32),
+    /// Flooded: such an explanation.
+    Suspect(u32, Suspect),
     /// Flooded: one collective cannot succeed, though later ones can if nobody entered it.
     Rejected(Failure),
-    /// Flooded: the job has failed.
+    /// Flooded: the group has failed.
     Failed(Failure),
-    /// The sender is dropping its communicator.
-    Bye(Departure),
-    /// Down the tree, in answer to `Impatient`: the last rank came only this long ago.
-    Gathering(Duration),
+    /// The sender makes no more calls, and waits for what it has sent to arrive.
+    Leaving(Departure),
+    /// The sender has left the group for good, and this was its last vote.
+    Bye(Departure, Vote),
+    /// Flooded once: some member has left or died.
+    Departures,
     /// Flooded: a rank leads the election of the survivors.
     Ballot(Ballot),
-    /// Follow this ballot unless there is a higher one, and accept its plan if it has one.
-    Poll(Ballot, Option<Arc<Plan>>),
-    /// The answer.
-    Standing(Box<Standing>),
     /// Flooded: this ballot has found no majority.
     Conceded(Ballot, Cause),
     /// Flooded: this group goes on.
     Decided(Arc<Plan>),
 }
 
-pub(crate) fn frame(value: &impl Serialize) -> Vec<u8> {
-    let mut bytes = postcard::to_extend(value, vec![0; 4]).expect("a vector takes any message");
-    let length = u32::try_from(bytes.len() - 4).expect("the largest roster is far below 4 GiB");
-    bytes[..4].copy_from_slice(&length.to_le_bytes());
-    bytes
+impl GroupMessage {
+    /// Whether its sender may be waiting for the receiver, and so must be told if that has left.
+    pub(super) fn expects_receiver(&self) -> bool {
+        use GroupMessage::{Ask, Leaving, Note, Relay};
+        matches!(self, Note(..) | Relay(_) | Ask(_) | Leaving(_))
+    }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::control::session::frame;
 
     #[test]
     fn frames_have_fixed_bytes() {
-        assert_eq!(frame(&Message::Attached(300)), [3, 0, 0, 0, 1, 0xac, 2]);
-        assert_eq!(frame(&Message::Note(Lane::Pair, Note::Ready)), [3, 0, 0, 0, 4, 1, 1]);
-        assert_eq!(frame(&Message::Bye(Departure::Left(Some(7)))), [4, 0, 0, 0, 10, 0, 1, 7]);
-        let failure = Failure::at_startup(Cause::Startup("x".into()));
-        assert_eq!(frame(&Message::Failed(failure)), [6, 0, 0, 0, 9, 0, 0, 0, 1, b'x']);
-        let intro = Intro::Member { job: [7; 16], rank: 2, purpose: Purpose::Stream(Lane::Pair) };
-        assert_eq!(frame(&intro), [&[20, 0, 0, 0, 1][..], &[7; 16], &[2, 2, 1]].concat());
+        let step = |step| frame(&Message::Rendezvous(step));
+        assert_eq!(step(Step::Attached(300)), [4, 0, 0, 0, 0, 1, 0xac, 2]);
+        assert_eq!(step(Step::Failed(Cause::Startup("x".into()))), [5, 0, 0, 0, 0, 5, 0, 1, b'x']);
+
+        let note = Content::From(2, GroupMessage::Note(Lane::Pair, Note::Ready));
+        let expected = [&[23, 0, 0, 0, 3, 9][..], &[7; 16], &[0, 2, 0, 1, 1]].concat();
+        assert_eq!(frame(&Message::Numbered(9, [7; 16], note)), expected);
+        let bye = GroupMessage::Bye(Departure::Left(Some(7)), Vote::default());
+        assert_eq!(frame(&bye), [7, 0, 0, 0, 9, 0, 1, 7, 0, 0, 0]);
+
+        let purpose = Purpose::Stream([8; 16], 3, Lane::Pair);
+        let intro = Intro::Member { job: [7; 16], rank: 2, purpose };
+        let expected = [&[37, 0, 0, 0, 1][..], &[7; 16], &[2, 2], &[8; 16], &[3, 1]].concat();
+        assert_eq!(frame(&intro), expected);
     }
 
     #[test]
     fn every_truncation_is_refused() {
         let cards = vec![Card::new(Some((1, 2)), Err("none".into())); 2];
-        let message = Message::Roster(Arc::new(Roster { job: [1; 16], cards }));
+        let message = Message::Rendezvous(Step::Roster(Arc::new(Roster { job: [1; 16], cards })));
         let body = &frame(&message)[4..];
         assert_eq!(postcard::from_bytes::<Message>(body), Ok(message));
         for end in 0..body.len() {

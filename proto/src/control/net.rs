@@ -19,6 +19,13 @@ use crate::{Error, NameFilter, Result, Stream};
 /// A host that has not answered for this long is lost. The kernel of a host whose rank is merely
 /// stopped does answer.
 pub(super) const SILENCE: Duration = Duration::from_secs(20);
+/// The kernel probes a connection to a member when it has been idle for this long.
+const IDLE_TIME: Duration = Duration::from_secs(2);
+/// It reports an outage of that connection no sooner than this.
+pub(super) const EARLIEST_TIMEOUT: Duration = Duration::from_secs(4);
+/// How long it holds on to a connection that cannot be replaced. That is well over [`SILENCE`], since
+/// it waits ever longer between retransmissions: the first after 20 s comes at about 26 s.
+pub(super) const HOLD_TIME: Duration = Duration::from_secs(28);
 /// How long the kernel keeps a connection that has sent nothing from being accepted.
 const DEFER_SECONDS: libc::c_int = 10;
 
@@ -168,6 +175,11 @@ impl Interfaces {
     }
 }
 
+/// Where to dial a rank that listens at `addr`. A wildcard address stands for rank 0's host.
+pub(super) fn reachable(addr: SocketAddr, root_ip: IpAddr) -> SocketAddr {
+    if addr.ip().is_unspecified() { (root_ip, addr.port()).into() } else { addr }
+}
+
 /// The interfaces that are up, each once for every address that is more than link-local.
 pub(crate) fn own_addresses() -> io::Result<Vec<(String, IpAddr)>> {
     let all = nix::ifaddrs::getifaddrs()?;
@@ -228,19 +240,29 @@ pub(crate) fn accept(listener: &TcpListener) -> io::Result<Stream> {
     })
 }
 
+/// Sets up a connection that must outlast an outage.
 pub(crate) fn prepare_control(socket: &SockRef<'_>) -> io::Result<()> {
     socket.set_tcp_nodelay(true)?;
-    let probes = TcpKeepalive::new().with_time(SILENCE / 4).with_interval(SILENCE / 4);
-    socket.set_tcp_keepalive(&probes.with_retries(3))?;
-    socket.set_tcp_user_timeout(Some(SILENCE))
+    let probes = TcpKeepalive::new().with_time(SILENCE / 4).with_interval(Duration::from_secs(1));
+    socket.set_tcp_keepalive(&probes)?;
+    socket.set_tcp_user_timeout(Some(HOLD_TIME))
 }
 
-/// A late receiver may keep a data connection full for as long as it likes.
+/// Makes a prepared connection fail early in an outage, for a dialler that will replace it.
+pub(super) fn report_outages_early(socket: &SockRef<'_>) -> io::Result<()> {
+    socket.set_tcp_keepalive(&TcpKeepalive::new().with_time(IDLE_TIME))?;
+    socket.set_tcp_user_timeout(Some(IDLE_TIME + EARLIEST_TIMEOUT))
+}
+
+/// A late receiver may keep a data connection full for as long as it likes, and the control plane
+/// judges outages. So the probes only keep the connection known to firewalls.
 ///
 /// One that stays on this host has no network to congest. There, a default that paces its sender,
 /// such as BBR, only adds timers and stalls, so it gets Reno, which by default every user may choose.
 pub(crate) fn prepare_stream(socket: &SockRef<'_>) -> io::Result<()> {
     socket.set_tcp_user_timeout(None)?;
+    let probes = TcpKeepalive::new().with_time(SILENCE).with_interval(SILENCE).with_retries(30);
+    socket.set_tcp_keepalive(&probes)?;
     match (socket.local_addr()?.as_socket(), socket.peer_addr()?.as_socket()) {
         (Some(own), Some(peer)) if stays_on_host(own.ip(), peer.ip()) => {
             socket.set_tcp_congestion(b"reno")

@@ -1,103 +1,83 @@
-//! A rank's handle on the thread that runs its [`Control`].
+//! A group's handle on the thread that runs its process's control plane.
 
 use std::io;
-use std::net::TcpListener;
-use std::os::fd::{AsFd, BorrowedFd};
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::os::fd::BorrowedFd;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, mpsc};
 use std::thread::JoinHandle;
 use std::time::Duration;
 
-use nix::sys::eventfd::{EfdFlags, EventFd};
-
-use super::driver::{Driver, OTHER};
-use super::{
-    Activity, Address, Cause, Command, Control, Departure, Event, Failure, Identity, Interfaces,
-};
+use super::driver::{Doorbell, Driver, Meeting, Notice, OTHER, Request};
+use super::failure::{Cause, Departure, Failure};
+use super::interface::{Command, Event, Handle, Identity};
 use crate::error::During;
-use crate::{Lane, Result, Stream};
+use crate::{Result, Roster};
 
 /// What rank 0 needs to tell the others of a failure: two listeners and a few connections.
 const SPARE_DESCRIPTORS: usize = 8;
+const ACTION: &str = "start the control plane";
 
-/// What the thread tells its rank.
-#[derive(Debug)]
-pub enum Notice {
-    /// An event of the control plane.
-    Event(Event),
-    /// A connection for the TCP link, to this peer on this lane.
-    Stream(u32, Lane, Stream),
-}
-
-/// The rank's handle on its control thread. Dropping it says goodbye and ends the thread.
+/// One group's share of a control thread. Dropping it leaves the group, and dropping the last one
+/// ends the thread.
 pub struct Service {
-    commands: mpsc::Sender<Command>,
-    waker: mio::Waker,
+    thread: Arc<Thread>,
+    handle: Handle,
     notices: mpsc::Receiver<Notice>,
     bell: Doorbell,
-    activity: Activity,
-    thread: Option<JoinHandle<()>>,
 }
 
-/// Makes a rank look for notices.
-#[derive(Clone)]
-pub struct Doorbell(Arc<Bell>);
-
-/// A flag for a rank that spins, and a descriptor for one that sleeps.
-struct Bell {
-    rung: AtomicBool,
-    fd: EventFd,
+struct Thread {
+    requests: mpsc::Sender<Request>,
+    waker: mio::Waker,
+    next_handle: AtomicU64,
+    running: Option<JoinHandle<()>>,
 }
 
-impl Doorbell {
-    /// What the caller has written before is visible after [`Service::take_notices`].
-    pub fn ring(&self) {
-        // Several threads ring. A plain store would hide an earlier one's release from the rank.
-        self.0.rung.swap(true, Ordering::Release);
-        let _ = self.0.fd.write(1);
+impl Thread {
+    fn request(&self, request: Request) {
+        // If the thread is gone, the rank's own deadline ends its call.
+        let _ = self.requests.send(request);
+        let _ = self.waker.wake();
     }
 }
 
 impl Service {
-    /// Starts the rendezvous. Rank 0 uses `listener` if there is one, and else listens at `root`.
+    /// Starts the rendezvous, whose outcome is the first notice.
     ///
     /// # Errors
     ///
     /// If rank 0 cannot listen, or the system has no room for a thread or a descriptor.
-    pub fn start(
-        identity: Identity,
-        root: Address,
-        listener: Option<TcpListener>,
-        interfaces: Interfaces,
-    ) -> Result<Service> {
-        let action = "start the control plane";
-        let mut entropy = [0; 32];
-        getrandom::fill(&mut entropy).during(action)?;
-        let poll = mio::Poll::new().during(action)?;
-        let waker = mio::Waker::new(poll.registry(), OTHER).during(action)?;
-        let fd =
-            EventFd::from_flags(EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK).during(action)?;
-        let bell = Doorbell(Arc::new(Bell { rung: AtomicBool::new(false), fd }));
+    pub fn start(identity: Identity, meeting: Meeting) -> Result<Service> {
+        let poll = mio::Poll::new().during(ACTION)?;
+        let waker = mio::Waker::new(poll.registry(), OTHER).during(ACTION)?;
+        let bell = Doorbell::new().during(ACTION)?;
         // Under a limit that all ranks share, all then fail at once, and none waits for another.
-        let spares = SPARE_DESCRIPTORS - usize::from(listener.is_some());
-        let spares = (0..spares).map(|_| bell.0.fd.as_fd().try_clone_to_owned());
-        spares.collect::<io::Result<Vec<_>>>().during(action)?;
-        let ((commands, inbox), (outbox, notices)) = (mpsc::channel(), mpsc::channel());
-        let is_root = identity.rank == 0;
-        let control = Control::new(identity, entropy);
-        let activity = control.activity();
-        let mut driver = Driver::new(control, poll, root, interfaces, inbox, outbox, bell.clone());
-        if is_root {
-            driver.hold_meeting(listener)?;
-        }
-        let thread = std::thread::Builder::new().name("ringspan-control".into());
-        let thread = Some(thread.spawn(move || driver.run()).during(action)?);
-        Ok(Service { commands, waker, notices, bell, activity, thread })
+        let spares = SPARE_DESCRIPTORS - usize::from(meeting.listener.is_some());
+        let spares = (0..spares).map(|_| bell.arm().try_clone_to_owned());
+        spares.collect::<io::Result<Vec<_>>>().during(ACTION)?;
+
+        let driver = Driver::new(identity, meeting, poll)?;
+        let ((requests, inbox), (outbox, notices)) = (mpsc::channel(), mpsc::channel());
+        let _ = requests.send(Request::Subscribe(Handle::FIRST, outbox, bell.clone()));
+        let builder = std::thread::Builder::new().name("ringspan-control".into());
+        let running = Some(builder.spawn(move || driver.run(&inbox)).during(ACTION)?);
+        let next_handle = AtomicU64::new(Handle::FIRST.0 + 1);
+        let thread = Arc::new(Thread { requests, waker, next_handle, running });
+        Ok(Service { thread, handle: Handle::FIRST, notices, bell })
     }
 
-    /// The counter that the rank must keep up to date.
-    pub fn activity(&self) -> Activity {
-        self.activity.clone()
+    /// Becomes `rank` of another group of the same job, on the same thread and connections.
+    ///
+    /// # Errors
+    ///
+    /// If the system has no room for a descriptor.
+    pub fn open(&self, rank: u32, roster: Arc<Roster>) -> Result<Service> {
+        let bell = Doorbell::new().during("make a group")?;
+        let (thread, (outbox, notices)) = (Arc::clone(&self.thread), mpsc::channel());
+        let handle = Handle(thread.next_handle.fetch_add(1, Ordering::Relaxed));
+        thread.request(Request::Subscribe(handle, outbox, bell.clone()));
+        thread.request(Request::Command(handle, Command::Open(rank, roster)));
+        Ok(Service { thread, handle, notices, bell })
     }
 
     /// The bell behind [`Service::has_notices`] and [`Service::arm`].
@@ -107,28 +87,38 @@ impl Service {
 
     /// Passes a command to the thread.
     pub fn command(&self, command: Command) {
-        // If the thread is gone, the rank's own deadline ends its call.
-        let _ = self.commands.send(command);
-        let _ = self.waker.wake();
+        self.thread.request(Request::Command(self.handle, command));
+    }
+
+    /// Fails a group that has only just started, and waits until there are connections to tell the
+    /// others on. The control plane bounds that wait.
+    pub fn fail_and_linger(&self, failure: Failure) {
+        self.command(Command::Fail(failure));
+        let (mut is_linked, mut has_failed) = (false, false);
+        while !(is_linked && has_failed)
+            && let Ok(notice) = self.notices.recv()
+        {
+            is_linked |= matches!(notice, Notice::Event(Event::Linked));
+            has_failed |= matches!(notice, Notice::Event(Event::Failed(_)));
+        }
     }
 
     /// Whether [`Service::take_notices`] has anything. This costs one load.
     #[inline]
     pub fn has_notices(&self) -> bool {
-        self.bell.0.rung.load(Ordering::Relaxed)
+        self.bell.has_rung()
     }
 
     /// The notices that have come. The caller must take them all.
     pub fn take_notices(&self) -> impl Iterator<Item = Notice> {
-        self.bell.0.rung.swap(false, Ordering::AcqRel);
+        self.bell.answer();
         self.notices.try_iter()
     }
 
     /// A descriptor that becomes readable with the next notice. The caller must look at
     /// [`Service::has_notices`] once more before it sleeps.
     pub fn arm(&self) -> BorrowedFd<'_> {
-        let _ = self.bell.0.fd.read();
-        self.bell.0.fd.as_fd()
+        self.bell.arm()
     }
 
     /// Blocks for the next notice, and gives `None` after this long.
@@ -144,28 +134,19 @@ impl Service {
             notice => Ok(notice.ok()),
         }
     }
-
-    /// Blocks for the outcome of the rendezvous, which has its own deadline.
-    ///
-    /// # Errors
-    ///
-    /// If the group could not be formed.
-    pub fn wait_started(&self) -> std::result::Result<Arc<crate::Roster>, Failure> {
-        loop {
-            match self.wait(Duration::MAX).map_err(Failure::at_startup)? {
-                Some(Notice::Event(Event::Started(roster))) => return Ok(roster),
-                Some(Notice::Event(Event::Failed(failure))) => return Err(failure),
-                _ => {}
-            }
-        }
-    }
 }
 
 impl Drop for Service {
     fn drop(&mut self) {
         self.command(Command::Leave(Departure::Left(None)));
-        if let Some(thread) = self.thread.take() {
-            let _ = thread.join();
+    }
+}
+
+impl Drop for Thread {
+    fn drop(&mut self) {
+        self.request(Request::Stop);
+        if let Some(running) = self.running.take() {
+            let _ = running.join();
         }
     }
 }

@@ -10,13 +10,15 @@
 //! A proof is the HMAC-SHA256, under the job's secret, of a byte for the role (1 for the dialler)
 //! and both greetings. The dialler proves first, so a stranger gets nothing to guess against. This
 //! much is the same in every wire version, which lets ranks that differ say so to each other.
+//!
+//! A frame is its length as a little-endian `u32`, then a value in the `postcard` encoding: the
+//! variant's index and the fields in order, with integers as varints.
 
 use hmac::{Hmac, Mac};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use sha2::Sha256;
 
-use super::message::frame;
 use crate::limits::control::INTRO_BYTES;
 
 const MAGIC: &[u8; 8] = b"RINGSPAN";
@@ -29,11 +31,20 @@ pub(crate) fn key(secret: &[u8]) -> Key {
     Key::new_from_slice(secret).expect("HMAC takes a key of any length")
 }
 
+pub(crate) fn frame(value: &impl Serialize) -> Vec<u8> {
+    let mut bytes = postcard::to_extend(value, vec![0; 4]).expect("a vector takes any message");
+    let length = u32::try_from(bytes.len() - 4).expect("the largest roster is far below 4 GiB");
+    bytes[..4].copy_from_slice(&length.to_le_bytes());
+    bytes
+}
+
 pub(crate) enum Received<Intro, Message> {
     /// The dialler must now `introduce` itself.
     Greeting,
     /// The acceptor may now `admit` the dialler.
     Intro(Intro),
+    /// The dialler has failed its proof, and has been told so. This is what it claimed to be.
+    Unproven(Intro),
     /// The acceptor has proved itself.
     Admitted,
     Message(Message),
@@ -43,17 +54,28 @@ pub(crate) enum Received<Intro, Message> {
 pub(crate) enum Refusal {
     #[error("it does not speak Ringspan's protocol")]
     Stranger,
-    #[error("it has another secret (RINGSPAN_SECRET), so it may belong to another job")]
+    #[error(
+        "it has another secret; unless it belongs to another job, give both one RINGSPAN_SECRET"
+    )]
     Secret,
-    #[error("it speaks wire version {0}")]
-    Version(u32),
+    #[error("it speaks wire version {theirs}, and this end version {ours}; run one release on all")]
+    Version {
+        ours: u32,
+        theirs: u32,
+        /// It has also proved that it knows the secret.
+        is_member: bool,
+    },
 }
 
 #[derive(Clone, Copy, PartialEq)]
 enum Stage {
     Greeting,
     Proof,
-    Intro,
+    Intro {
+        is_proven: bool,
+    },
+    /// The acceptor has yet to `admit` the dialler.
+    Introduced,
     Open,
 }
 
@@ -138,24 +160,32 @@ impl Session {
             }
             Stage::Proof => {
                 let Some(proof) = self.take::<PROOF_BYTES>() else { return Ok(None) };
-                if self.proof(key, !self.dialler).verify_slice(&proof).is_err() {
-                    self.output.extend([0; PROOF_BYTES]);
-                    return Err(Refusal::Secret);
+                let is_proven = self.proof(key, !self.dialler).verify_slice(&proof).is_ok();
+                let [ours, theirs] = [self.ours, self.theirs].map(version_in);
+                if ours != theirs {
+                    // A release that has no secret by default hears our version only under none.
+                    self.prove(&if is_proven { key.clone() } else { self::key(b"") });
+                    return Err(Refusal::Version { ours, theirs, is_member: is_proven });
                 }
-                if self.ours[8..12] != self.theirs[8..12] {
-                    self.prove(key);
-                    return Err(Refusal::Version(bytemuck::pod_read_unaligned(
-                        &self.theirs[8..12],
-                    )));
+                match (self.dialler, is_proven) {
+                    (true, false) => return Err(Refusal::Secret),
+                    (true, true) => {
+                        self.stage = Stage::Open;
+                        return Ok(Some(Received::Admitted));
+                    }
+                    (false, false) => self.output.extend([0; PROOF_BYTES]),
+                    (false, true) => {}
                 }
-                if self.dialler {
-                    self.stage = Stage::Open;
-                    return Ok(Some(Received::Admitted));
-                }
-                self.stage = Stage::Intro;
+                self.stage = Stage::Intro { is_proven };
                 self.poll(key, max_bytes)
             }
-            Stage::Intro => Ok(self.take_frame(INTRO_BYTES)?.map(Received::Intro)),
+            Stage::Intro { is_proven } => {
+                let Some(intro) = self.take_frame(INTRO_BYTES)? else { return Ok(None) };
+                self.stage = Stage::Introduced;
+                Ok(Some(if is_proven { Received::Intro(intro) } else { Received::Unproven(intro) }))
+            }
+            Stage::Introduced if self.input.is_empty() => Ok(None),
+            Stage::Introduced => Err(Refusal::Stranger),
             Stage::Open => Ok(self.take_frame(max_bytes)?.map(Received::Message)),
         }
     }
@@ -179,6 +209,10 @@ impl Session {
     }
 }
 
+fn version_in(greeting: [u8; GREETING_BYTES]) -> u32 {
+    bytemuck::pod_read_unaligned(&greeting[MAGIC.len()..][..4])
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -199,13 +233,14 @@ mod tests {
                 }
                 let end = &mut ends[turn];
                 end.handle_bytes(&[byte]);
-                outcomes[turn] = end.poll::<Intro, Message>(&key, 64).map(|received| {
+                outcomes[turn] = end.poll::<Intro, Message>(&key, 64).and_then(|received| {
                     match received {
                         Some(Received::Greeting) => end.introduce(&key, &INTRO),
                         Some(Received::Intro(intro)) if intro == INTRO => end.admit(&key),
+                        Some(Received::Unproven(_)) => return Err(Refusal::Secret),
                         _ => {}
                     }
-                    end.is_open()
+                    Ok(end.is_open())
                 });
             }
         }
@@ -216,7 +251,10 @@ mod tests {
     fn only_the_same_secret_and_version_connect() {
         assert_eq!(shake(["a", "a"], [1, 1]), [Ok(true), Ok(true)]);
         assert_eq!(shake(["a", "b"], [1, 1]), [Err(Refusal::Secret), Err(Refusal::Secret)]);
-        assert_eq!(shake(["a", "a"], [1, 2]), [Err(Refusal::Version(2)), Err(Refusal::Version(1))]);
+        let version = |ours, theirs, is_member| Err(Refusal::Version { ours, theirs, is_member });
+        assert_eq!(shake(["a", "a"], [1, 2]), [version(1, 2, true), version(2, 1, true)]);
+        assert_eq!(shake(["a", "b"], [1, 2]), [version(1, 2, false), version(2, 1, false)]);
+        assert_eq!(shake(["", "b"], [1, 2]), [version(1, 2, true), version(2, 1, false)]);
     }
 
     #[test]

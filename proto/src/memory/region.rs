@@ -150,6 +150,19 @@ impl Region {
         self.with_pin(domain, headroom_bytes, |pin| pin.ok().map(Pin::keys))
     }
 
+    /// Takes the region's keys away from every NIC for good, so that no queue pair can reach it.
+    /// From then on it is copied like any slice.
+    pub(crate) fn revoke(&self) -> Result<()> {
+        let mut outcome = Ok(());
+        for (_, pin) in self.pins.lock().iter_mut() {
+            let revoked = Err(Error::Unavailable("a NIC has failed while it used them".into()));
+            if let Ok(pin) = std::mem::replace(pin, revoked) {
+                outcome = outcome.and(pin.deregister());
+            }
+        }
+        outcome
+    }
+
     /// How a domain reaches a region of GPU memory, or why it cannot.
     pub(crate) fn route(&self, domain: &Arc<Domain>) -> std::result::Result<String, String> {
         self.with_pin(domain, 0, |pin| pin.map(Pin::route).map_err(Error::to_string))

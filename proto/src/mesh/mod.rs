@@ -1,6 +1,7 @@
 //! All links of one rank, behind one interface.
 
 mod gpu;
+mod relayed;
 mod trees;
 mod wait;
 
@@ -13,6 +14,7 @@ pub(crate) use wait::sleep;
 use crate::control::Command;
 use crate::limits::{EAGER_BYTES, to_usize};
 use crate::memory::{Memory, Region};
+use crate::relay::Relays;
 use crate::shm::ShmLink;
 use crate::tcp::TcpLink;
 use crate::verbs::VerbsLink;
@@ -38,9 +40,17 @@ pub enum Route {
 pub struct Channel {
     route: Route,
     index: usize,
+    peer: u32,
+    may_relay: bool,
 }
 
 impl Channel {
+    /// Whether [`Mesh::send_eager`] and [`Mesh::recv_eager`] can be used. TCP may cut a message
+    /// anywhere.
+    pub fn takes_whole_messages(self) -> bool {
+        matches!(self.route, Route::Shm | Route::Verbs) && !self.may_relay
+    }
+
     /// The kind of link that it is on.
     pub fn route(self) -> Route {
         self.route
@@ -73,6 +83,7 @@ pub struct Mesh {
     tcp: TcpLink,
     switch: Option<Box<dyn Switch>>,
     dials: Vec<(u32, Lane)>,
+    relays: Relays,
 }
 
 const OPEN: &str = "a channel is made only on a link that exists";
@@ -93,6 +104,7 @@ impl Mesh {
             tcp: TcpLink::default(),
             switch: None,
             dials: Vec::new(),
+            relays: Relays::default(),
             roster,
         })
     }
@@ -138,7 +150,12 @@ impl Mesh {
             Route::Tcp => self.tcp.open(peer, lane),
             Route::Switch => 0,
         };
-        Ok(*self.channels.entry((peer, lane)).or_insert(Channel { route, index }))
+        Ok(*self.channels.entry((peer, lane)).or_insert(Channel {
+            route,
+            index,
+            peer,
+            may_relay: false,
+        }))
     }
 
     #[inline]
@@ -163,7 +180,9 @@ impl Mesh {
     /// Whether [`Mesh::poll_command`] has anything.
     #[inline]
     pub fn has_commands(&self) -> bool {
-        !self.dials.is_empty() || self.verbs.as_ref().is_some_and(|verbs| !verbs.notes.is_empty())
+        !self.dials.is_empty()
+            || self.relays.has_outgoing()
+            || self.verbs.as_ref().is_some_and(|verbs| !verbs.notes.is_empty())
     }
 
     /// What the control plane must do for connections that are being made.
@@ -171,8 +190,11 @@ impl Mesh {
         if let Some((peer, lane)) = self.dials.pop() {
             return Some(Command::Stream { peer, lane });
         }
-        let (peer, lane, note) = self.verbs.as_mut()?.notes.pop_front()?;
-        Some(Command::Note { peer, lane, note })
+        // A peer that is relayed a message then has all that it needs to connect.
+        if let Some((peer, lane, note)) = self.verbs.as_mut().and_then(|it| it.notes.pop_front()) {
+            return Some(Command::Note { peer, lane, note });
+        }
+        self.relays.poll_outgoing().map(|(peer, relay)| Command::Relay(peer, relay))
     }
 
     /// Takes a step in making a verbs connection.
@@ -194,7 +216,8 @@ impl Mesh {
 
     /// Whether the connection itself will show the end of the peer, after the last of its data.
     pub fn reports_close(&self, channel: Channel) -> bool {
-        channel.route == Route::Tcp && self.tcp.is_connected(channel.index)
+        let is_direct = !channel.may_relay || !self.relays.is_open(channel.peer, false);
+        is_direct && channel.route == Route::Tcp && self.tcp.is_connected(channel.index)
     }
 
     /// Connections that have failed, whether or not a transfer has met their error. A small message
@@ -254,6 +277,27 @@ impl Mesh {
     /// [`Mesh::abort`] has returned. `transfer.memory` must have been resolved for them.
     #[inline]
     pub unsafe fn send(
+        &mut self,
+        channel: Channel,
+        transfer: &Transfer<'_>,
+        offset: u64,
+        ready: u64,
+        mover: &mut impl Mover,
+    ) -> Result<Option<Sent>> {
+        // SAFETY: the caller's promise is passed on.
+        unsafe {
+            match channel.may_relay {
+                true => self.send_or_relay(channel, transfer, offset, ready, mover),
+                false => self.send_on_link(channel, transfer, offset, ready, mover),
+            }
+        }
+    }
+
+    /// # Safety
+    ///
+    /// As for [`Mesh::send`].
+    #[inline(always)]
+    unsafe fn send_on_link(
         &mut self,
         channel: Channel,
         transfer: &Transfer<'_>,
@@ -326,6 +370,7 @@ impl Mesh {
     #[inline]
     pub fn released(&mut self, channel: Channel) -> Result<u64> {
         match channel.route {
+            _ if channel.may_relay && self.relays.is_open(channel.peer, true) => Ok(0),
             Route::Shm => Ok(self.shm().released(channel.index)),
             Route::Verbs => self.verbs().released(channel.index),
             Route::Tcp | Route::Switch => Ok(0),
@@ -375,6 +420,26 @@ impl Mesh {
     ) -> Result<Option<Arrival>> {
         // SAFETY: the caller's promise is passed on.
         unsafe {
+            match channel.may_relay {
+                true => self.recv_or_relayed(channel, transfer, offset, writable),
+                false => self.recv_on_link(channel, transfer, offset, writable),
+            }
+        }
+    }
+
+    /// # Safety
+    ///
+    /// As for [`Mesh::recv`].
+    #[inline(always)]
+    unsafe fn recv_on_link(
+        &mut self,
+        channel: Channel,
+        transfer: &Transfer<'_>,
+        offset: u64,
+        writable: u64,
+    ) -> Result<Option<Arrival>> {
+        // SAFETY: the caller's promise is passed on.
+        unsafe {
             match channel.route {
                 Route::Shm => self.shm().recv(channel.index, transfer, offset, writable),
                 Route::Verbs => self.verbs().recv(channel.index, transfer, offset, writable),
@@ -395,6 +460,7 @@ impl Mesh {
     #[inline(always)]
     pub fn release(&mut self, channel: Channel, transfer: &Transfer<'_>) -> Result<()> {
         match channel.route {
+            _ if channel.may_relay && self.relays.release(channel.peer) => Ok(()),
             Route::Shm => self.shm().release(channel.index),
             Route::Verbs => self.verbs().release(channel.index, transfer),
             Route::Tcp => {
@@ -416,22 +482,22 @@ impl Mesh {
         }
     }
 
-    /// Whether all that was sent would survive the end of this process. Peers that are gone do not
-    /// count, and neither does a link that has failed. Nothing can be received after this.
-    pub fn poll_drained(&mut self, is_gone: impl Fn(u32) -> bool) -> bool {
-        let verbs = self.verbs.as_mut();
-        self.tcp.poll_drained(&is_gone)
-            & verbs.is_none_or(|verbs| verbs.poll_drained(is_gone).unwrap_or(true))
+    /// The peers that would lose some of what was sent to them if this process ended now, each with
+    /// a measure of how much. A link that has failed does not count.
+    pub fn poll_undelivered(&mut self) -> Vec<(u32, u64)> {
+        let on_verbs = self.verbs.iter_mut().flat_map(VerbsLink::poll_unacknowledged);
+        let all = on_verbs.chain(self.tcp.unacknowledged()).chain(self.relays.undelivered());
+        all.filter(|(_, amount)| *amount > 0).collect()
     }
 
     /// Takes back every grant and lease. Afterwards no peer or NIC uses this rank's buffers, and the
-    /// mesh carries nothing more.
-    pub fn abort(&mut self) {
+    /// mesh carries nothing more. `in_use` is the memory of the call that is under way, if one is.
+    pub fn abort(&mut self, in_use: &[&Memory]) {
         if let Some(shm) = &mut self.shm {
             shm.abort();
         }
         if let Some(verbs) = &mut self.verbs {
-            verbs.abort();
+            verbs.abort(in_use);
         }
     }
 

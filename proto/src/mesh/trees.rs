@@ -14,7 +14,8 @@ impl Mesh {
 
     /// Makes a switch the [first tree](crate::tree::peer), or with `None` lets go of it.
     pub fn set_switch(&mut self, switch: Option<Box<dyn Switch>>) {
-        let channel = Channel { route: Route::Switch, index: 0 };
+        let channel =
+            Channel { route: Route::Switch, index: 0, peer: tree::peer(0), may_relay: false };
         self.channels
             .extend(switch.is_some().then_some(((tree::peer(0), Lane::Collective), channel)));
         self.switch = switch;

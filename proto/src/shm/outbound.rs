@@ -167,7 +167,7 @@ impl Outbound {
                 Content::Shared { region: region.id(), offset }
             } else if pulled {
                 Content::Foreign { addr: source.expose_provenance() as u64 }
-            } else if self.has_window() {
+            } else if transfer.bytes <= EAGER_BYTES || self.has_window() {
                 // SAFETY: the caller vouches for the source, and the cell is free.
                 unsafe { self.copy(source, bytes, mover, theirs) }
             } else {

@@ -154,7 +154,7 @@ impl Job {
         for line in self.members.iter_mut().filter_map(|member| member.line.as_mut()) {
             line.send(&Message::Broken(breach.clone()));
         }
-        self.mesh.abort();
+        self.mesh.abort(&[]);
     }
 
     /// Takes the data socket of the child that was given this ticket.

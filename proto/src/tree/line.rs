@@ -81,6 +81,10 @@ impl Line {
         loop {
             match self.session.poll(&self.key, FRAME_BYTES) {
                 Ok(Some(Received::Intro(intro))) => return Ok(Some(Heard::Intro(intro))),
+                Ok(Some(Received::Unproven(_))) => {
+                    self.flush();
+                    return Err(io::Error::new(io::ErrorKind::InvalidData, Refusal::Secret));
+                }
                 Ok(Some(Received::Admitted)) => return Ok(Some(Heard::Admitted)),
                 Ok(Some(Received::Message(message))) => return Ok(Some(Heard::Message(message))),
                 Ok(Some(Received::Greeting)) => {
@@ -89,7 +93,7 @@ impl Line {
                 Ok(None) => {}
                 Err(refusal) => {
                     self.flush();
-                    return Err(explain(&refusal));
+                    return Err(io::Error::new(io::ErrorKind::InvalidData, refusal));
                 }
             }
             // A peer's last words are heard even if it can no longer be written to.
@@ -138,12 +142,4 @@ impl Line {
         let _ = prepare_stream(&SockRef::from(&*self.stream));
         self.stream
     }
-}
-
-fn explain(refusal: &Refusal) -> io::Error {
-    let ours = match refusal {
-        Refusal::Version(_) => format!(", and this end version {WIRE_VERSION}"),
-        _ => String::new(),
-    };
-    io::Error::new(io::ErrorKind::InvalidData, format!("{refusal}{ours}"))
 }

@@ -4,8 +4,10 @@
 
 use super::pool::Pool;
 use super::rail::COMPLETIONS_PER_PAIR;
-use super::wire::BOX_BYTES;
-use crate::limits::verbs::{INLINE_BYTES, MIN_SLOT_BYTES, PAIRS_PER_CQ, RECV_DEPTH, SEND_DEPTH};
+use super::wire::box_bytes;
+use crate::limits::verbs::{
+    EAGER_SLOTS, INLINE_BYTES, MIN_SLOT_BYTES, PAIRS_PER_CQ, RECV_DEPTH, SEND_DEPTH,
+};
 
 /// A rank that has no room for this many connections does not use its NICs.
 const LEAST_CONNECTIONS: usize = 4;
@@ -32,7 +34,7 @@ fn connections_bytes(connections: usize, nics: usize, paths: usize) -> usize {
     let queues_per_nic = (connections * paths.div_ceil(nics)).div_ceil(PAIRS_PER_CQ as usize);
     // The doorbell records of a queue and its queue pairs fit one more page.
     nics * queues_per_nic * pages(CQ_BYTES + 1)
-        + connections * (pages(2 * BOX_BYTES) + paths * pages(PAIR_BYTES))
+        + connections * (pages(2 * box_bytes(EAGER_SLOTS)) + paths * pages(PAIR_BYTES))
 }
 
 /// Rounds up to whole pages, which have 64 KiB on some Arm hosts.

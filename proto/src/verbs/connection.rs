@@ -10,9 +10,9 @@ use ringspan_verbs::{MemoryRegion, Opcode, Remote, Sge};
 
 use super::path::{Path, RequestId, Write};
 use super::pool::Pool;
-use super::wire::{BOX_BYTES, EAGER_HEADER_BYTES, Grant, Notice, eager_offset, grant_offset};
+use super::wire::{EAGER_HEADER_BYTES, Grant, Notice, box_bytes, eager_offset, grant_offset};
 use crate::error::violation;
-use crate::limits::verbs::{CHUNK_BYTES, EAGER_SLOTS, GRANTS, SEND_BATCH, SEND_DEPTH};
+use crate::limits::verbs::{CHUNK_BYTES, GRANTS, PAIR_EAGER_SLOTS, SEND_BATCH, SEND_DEPTH};
 use crate::limits::{EAGER_BYTES, FIRST_COUNT, to_usize};
 use crate::link::{Loans, check_chunk, cut};
 use crate::{Arrival, Mover, Result, Sent, Tag, Transfer};
@@ -22,6 +22,9 @@ pub(super) struct Connection {
     pub(super) paths: Vec<Path>,
     /// The inbox, then the outbox.
     boxes: MemoryRegion,
+    outbox_offset: usize,
+    /// In each direction. It is a power of two.
+    eager_slots: u8,
     peer_inbox: Remote,
     /// The peer's queue pairs are known to be able to receive.
     pub(super) ready: bool,
@@ -48,7 +51,7 @@ struct Incoming {
     eager_consumed: u8,
     /// `eager_consumed` as the peer last heard it.
     eager_reported: u8,
-    eager_bytes: [u32; EAGER_SLOTS as usize],
+    eager_bytes: [u32; PAIR_EAGER_SLOTS as usize],
     grants_sent: u32,
     next_path: usize,
     granted: VecDeque<Granted>,
@@ -68,7 +71,12 @@ fn narrow(bytes: u64) -> u32 {
 }
 
 impl Connection {
-    pub(super) fn new(paths: Vec<Path>, boxes: MemoryRegion, peer_inbox: Remote) -> Connection {
+    pub(super) fn new(
+        paths: Vec<Path>,
+        boxes: MemoryRegion,
+        peer_inbox: Remote,
+        eager_slots: u8,
+    ) -> Connection {
         let outgoing = Outgoing {
             eager_sent: 0,
             eager_freed: 0,
@@ -82,12 +90,28 @@ impl Connection {
             eager_arrived: 0,
             eager_consumed: 0,
             eager_reported: 0,
-            eager_bytes: [0; EAGER_SLOTS as usize],
+            eager_bytes: [0; PAIR_EAGER_SLOTS as usize],
             grants_sent: FIRST_COUNT,
             next_path: 0,
             granted: VecDeque::with_capacity(GRANTS as usize),
         };
-        Connection { paths, boxes, peer_inbox, ready: false, outgoing, incoming }
+        let outbox_offset = box_bytes(eager_slots);
+        Connection {
+            paths,
+            boxes,
+            outbox_offset,
+            eager_slots,
+            peer_inbox,
+            ready: false,
+            outgoing,
+            incoming,
+        }
+    }
+
+    /// The slot of the eager message with this number.
+    #[inline(always)]
+    fn eager_slot(&self, count: u8) -> usize {
+        usize::from(count & self.eager_slots.wrapping_sub(1) & (PAIR_EAGER_SLOTS - 1))
     }
 
     fn inbox(&self, offset: usize) -> *const u8 {
@@ -95,7 +119,7 @@ impl Connection {
     }
 
     fn outbox(&self, offset: usize) -> *mut u8 {
-        self.boxes.as_ptr().wrapping_add(BOX_BYTES + offset)
+        self.boxes.as_ptr().wrapping_add(self.outbox_offset + offset)
     }
 
     /// Writes part of the outbox to the same place in the peer's inbox.
@@ -137,9 +161,11 @@ impl Connection {
         path.handle_receive()?;
         self.ready = true;
         let (notice, consumed) = Notice::decode(imm.ok_or_else(|| violation("no immediate"))?);
+        let slot = self.eager_slot(self.incoming.eager_arrived);
         let (outgoing, incoming) = (&mut self.outgoing, &mut self.incoming);
         match notice {
             Notice::Filled => {
+                let path = &mut self.paths[id.path()];
                 path.filled += 1;
                 return if path.filled <= path.granted {
                     Ok(())
@@ -148,10 +174,11 @@ impl Connection {
                 };
             }
             Notice::Eager(bytes) => {
-                if incoming.eager_arrived.wrapping_sub(incoming.eager_consumed) >= EAGER_SLOTS {
+                if incoming.eager_arrived.wrapping_sub(incoming.eager_consumed) >= self.eager_slots
+                {
                     return Err(violation("an eager message without a credit"));
                 }
-                incoming.eager_bytes[usize::from(incoming.eager_arrived % EAGER_SLOTS)] = bytes;
+                incoming.eager_bytes[slot] = bytes;
                 incoming.eager_arrived = incoming.eager_arrived.wrapping_add(1);
             }
             Notice::Grants(count) => {
@@ -162,7 +189,7 @@ impl Connection {
             }
             Notice::Credit => {}
         }
-        if outgoing.eager_sent.wrapping_sub(consumed) > EAGER_SLOTS {
+        if outgoing.eager_sent.wrapping_sub(consumed) > self.eager_slots {
             return Err(violation("a credit for a slot that was not used"));
         }
         outgoing.eager_freed = consumed;
@@ -174,7 +201,7 @@ impl Connection {
     #[inline]
     fn return_credit(&mut self) -> Result<()> {
         let unreported = self.incoming.eager_consumed.wrapping_sub(self.incoming.eager_reported);
-        if unreported >= EAGER_SLOTS / 2 && self.paths[0].room() > 0 {
+        if unreported >= self.eager_slots / 2 && self.paths[0].room() > 0 {
             self.send_credit()?;
         }
         Ok(())
@@ -196,10 +223,11 @@ impl Connection {
         mover: &mut impl Mover,
     ) -> Result<Option<Sent>> {
         let in_flight = self.outgoing.eager_sent.wrapping_sub(self.outgoing.eager_freed);
-        if ready < transfer.bytes || in_flight >= EAGER_SLOTS || self.paths[0].room() == 0 {
+        if ready < transfer.bytes || in_flight >= self.eager_slots || self.paths[0].room() == 0 {
             return Ok(None);
         }
-        let (offset, bytes) = (eager_offset(self.outgoing.eager_sent), to_usize(transfer.bytes));
+        let (offset, bytes) =
+            (eager_offset(self.eager_slot(self.outgoing.eager_sent)), to_usize(transfer.bytes));
         let slot = self.outbox(offset);
         // SAFETY: the slot is aligned, has room for an eager message, and its credit has returned.
         unsafe {
@@ -372,8 +400,8 @@ impl Connection {
         let incoming = &self.incoming;
         let Some(tag) = self.next_tag() else { return Ok(None) };
         transfer.tag.expect(tag)?;
-        let slot = self.inbox(eager_offset(incoming.eager_consumed));
-        let bytes = incoming.eager_bytes[usize::from(incoming.eager_consumed % EAGER_SLOTS)];
+        let slot = self.inbox(eager_offset(self.eager_slot(incoming.eager_consumed)));
+        let bytes = incoming.eager_bytes[self.eager_slot(incoming.eager_consumed)];
         if u64::from(bytes) != transfer.bytes {
             return Err(violation("a message has the wrong length"));
         }
@@ -384,7 +412,7 @@ impl Connection {
     #[inline]
     pub(super) fn next_tag(&self) -> Option<Tag> {
         let Incoming { eager_arrived, eager_consumed, .. } = self.incoming;
-        let slot = self.inbox(eager_offset(eager_consumed)).cast::<Tag>();
+        let slot = self.inbox(eager_offset(self.eager_slot(eager_consumed))).cast::<Tag>();
         // SAFETY: the slot's write has completed, and the peer has no credit to write it again.
         (eager_arrived != eager_consumed).then(|| unsafe { slot.read() })
     }
@@ -415,9 +443,9 @@ impl Connection {
         slot
     }
 
-    /// Whether the peer has acknowledged everything. An empty write follows unsignalled ones, which
-    /// would otherwise never be reported.
-    pub(super) fn poll_drained(&mut self) -> Result<bool> {
+    /// How many requests the peer has yet to acknowledge. An empty write follows unsignalled ones,
+    /// which would otherwise never be reported.
+    pub(super) fn poll_unacknowledged(&mut self) -> Result<u64> {
         let marker = Write {
             opcode: Opcode::Write(self.peer_inbox),
             source: Sge { addr: 0, bytes: 0, lkey: 0 },
@@ -427,20 +455,33 @@ impl Connection {
             // SAFETY: the write has no source.
             unsafe { path.post_one(&marker, true)? };
         }
-        Ok(self.paths.iter().all(Path::is_drained))
+        Ok(self.paths.iter().map(|path| u64::from(path.in_flight())).sum())
     }
 
-    /// Ends all DMA. If a queue pair cannot be destroyed, the boxes are leaked.
-    pub(super) fn stop(self) -> Result<()> {
-        let mut outcome = Ok(());
+    /// Ends all DMA, as far as the device allows. Unless that is wholly, the boxes are leaked.
+    pub(super) fn stop(self) -> Halt {
+        let mut worst = Halt::Destroyed;
         for Path { mut qp, .. } in self.paths {
-            // Destroying a queue pair ends its transfers whether or not it could be stopped first.
-            let _ = qp.stop();
-            outcome = outcome.and(qp.destroy());
+            let is_stopped = qp.stop().is_ok();
+            if let Err(error) = qp.destroy() {
+                tracing::error!("a queue pair cannot be destroyed: {error}");
+                // With these the kernel says that it has taken the device away.
+                let is_dead = matches!(error.errno(), Some(libc::EIO | libc::ENODEV));
+                worst = worst.max(if is_stopped || is_dead { Halt::Stopped } else { Halt::Live });
+            }
         }
-        if outcome.is_err() {
+        if worst != Halt::Destroyed {
             std::mem::forget(self.boxes);
         }
-        Ok(outcome?)
+        worst
     }
+}
+
+/// What has become of queue pairs that were to be destroyed, from best to worst.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Halt {
+    Destroyed,
+    /// Some still exists, but takes no more packets.
+    Stopped,
+    Live,
 }

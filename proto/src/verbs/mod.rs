@@ -18,7 +18,7 @@ mod wire;
 use std::collections::{BTreeMap, VecDeque};
 use std::os::fd::BorrowedFd;
 
-use connection::Connection;
+use connection::{Connection, Halt};
 pub(crate) use nic::Domain;
 pub use nic::Nic;
 use path::RequestId;
@@ -29,7 +29,7 @@ use setup::State;
 pub use wire::Note;
 
 use crate::limits::{EAGER_BYTES, MAX_NICS, MAX_PATHS};
-use crate::memory::{Keys, Region};
+use crate::memory::{Keys, Memory, Region};
 use crate::{Arrival, Error, Lane, Mover, Result, Sent, Tag, Transfer};
 
 pub(crate) struct VerbsLink {
@@ -257,16 +257,14 @@ impl VerbsLink {
         self.ends.iter().filter_map(|end| Some((end.peer, end.fault.as_ref()?)))
     }
 
-    /// Whether every peer that is still there has acknowledged all that was sent to it.
-    pub(crate) fn poll_drained(&mut self, is_gone: impl Fn(u32) -> bool) -> Result<bool> {
-        while self.progress()? {}
-        let mut drained = true;
-        for end in self.ends.iter_mut().filter(|end| !is_gone(end.peer)) {
-            if let Some(connection) = end.sendable() {
-                drained &= connection.poll_drained()?;
-            }
+    /// Each peer whose connection works, with the number of requests that it has yet to acknowledge.
+    pub(crate) fn poll_unacknowledged(&mut self) -> Vec<(u32, u64)> {
+        let mut progress = Ok(true);
+        while let Ok(true) = progress {
+            progress = self.progress();
         }
-        Ok(drained)
+        let count = |end: &mut End| Some((end.peer, end.sendable()?.poll_unacknowledged().ok()?));
+        self.ends.iter_mut().filter(|_| progress.is_ok()).filter_map(count).collect()
     }
 
     pub(crate) fn arm(&mut self) -> Result<()> {
@@ -277,14 +275,27 @@ impl VerbsLink {
         self.rails.iter().filter_map(|rail| rail.channel.fd())
     }
 
-    /// Destroys every queue pair, so that no grant or loan can be acted on any more.
-    pub(crate) fn abort(&mut self) {
+    /// Destroys every queue pair, so that no grant or loan can be acted on any more. If the device
+    /// refuses, the regions that are `in_use` lose their keys instead.
+    pub(crate) fn abort(&mut self, in_use: &[&Memory]) {
+        let mut worst = Halt::Destroyed;
         for end in &mut self.ends {
             end.fault.get_or_insert_with(|| Error::Link("the link has been stopped".into()));
             if let State::Connected(connection) = std::mem::replace(&mut end.state, State::Unopened)
-                && let Err(error) = connection.stop()
             {
-                tracing::error!("the queue pair to rank {} may still be live: {error}", end.peer);
+                worst = worst.max(connection.stop());
+            }
+        }
+        if worst == Halt::Destroyed {
+            return;
+        }
+        for region in in_use.iter().filter_map(|memory| memory.region.as_deref()) {
+            if let (Err(error), Halt::Live) = (region.revoke(), worst) {
+                // Returning would let a peer write to memory that the program takes for its own.
+                tracing::error!(
+                    "ending the process, as the NIC cannot be kept from its memory: {error}"
+                );
+                std::process::abort();
             }
         }
     }

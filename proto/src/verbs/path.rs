@@ -163,7 +163,8 @@ impl Path {
         self.posted != self.signalled
     }
 
-    pub(super) fn is_drained(&self) -> bool {
-        self.posted == self.completed
+    /// Requests that are not known to have completed.
+    pub(super) fn in_flight(&self) -> u32 {
+        self.posted.wrapping_sub(self.completed)
     }
 }

@@ -5,10 +5,11 @@ use ringspan_verbs::{Access, MemoryRegion, PreparedQueuePair, QpAddress, Remote}
 
 use super::connection::Connection;
 use super::path::{Path, RequestId};
-use super::wire::BOX_BYTES;
+use super::wire::box_bytes;
 use super::{End, Note, VerbsLink};
 use crate::error::violation;
 use crate::limits::MAX_PATHS;
+use crate::limits::verbs::{EAGER_SLOTS, PAIR_EAGER_SLOTS};
 use crate::{Lane, Result};
 
 pub(super) enum State {
@@ -24,6 +25,13 @@ pub(super) struct Offer {
     inbox: Remote,
 }
 
+fn eager_slots(lane: Lane) -> u8 {
+    match lane {
+        Lane::Collective => EAGER_SLOTS,
+        Lane::Pair => PAIR_EAGER_SLOTS,
+    }
+}
+
 impl VerbsLink {
     fn find(&mut self, peer: u32, lane: Lane) -> usize {
         *self.by_peer.entry((peer, lane)).or_insert_with(|| {
@@ -36,7 +44,7 @@ impl VerbsLink {
     pub(crate) fn open(&mut self, peer: u32, lane: Lane) -> Result<usize> {
         let index = self.find(peer, lane);
         let access = Access::LOCAL_WRITE | Access::REMOTE_WRITE;
-        let boxes = self.rails[0].nic.domain.pd.alloc(2 * BOX_BYTES, access)?;
+        let boxes = self.rails[0].nic.domain.pd.alloc(2 * box_bytes(eager_slots(lane)), access)?;
         let rails = self.rails.len();
         let pairs = (0..self.paths).map(|path| self.rails[path % rails].create_qp());
         let pairs = pairs.collect::<Result<Vec<_>>>()?;
@@ -91,7 +99,8 @@ impl VerbsLink {
             )?);
         }
         let end = &mut self.ends[index];
-        end.state = State::Connected(Connection::new(paths, boxes, offer.inbox));
+        end.state =
+            State::Connected(Connection::new(paths, boxes, offer.inbox, eager_slots(end.lane)));
         self.notes.push_back((end.peer, end.lane, Note::Ready));
         Ok(())
     }

@@ -8,7 +8,7 @@ mod trees;
 use std::fmt::Display;
 use std::time::Duration;
 
-pub use namespaces::partition;
+pub use namespaces::{heal, partition};
 pub use processes::{Start, exit_rank, report, signal_self};
 use ringspan::sim::{Device, Fabric};
 use ringspan::{Algorithm, Communicator, Config, Transport};
@@ -203,6 +203,8 @@ impl Job {
             _ => Config::new(0, 1, ""),
         };
         config.timeout = CALL_TIME;
+        // The ranks may change their user, and need not wait for a second job.
+        (config.secret, config.job_name) = ("of the tests".to_owned(), "test".to_owned());
         config.transport = match self.rig {
             Rig::Shm => Transport::SHM,
             Rig::Tcp => Transport::TCP,

@@ -80,7 +80,6 @@ impl Network {
 /// Makes the bridge of the calling rank's job drop, without a word, all that passes between these
 /// nodes and the others.
 pub fn partition(nodes: &[usize]) {
-    let path = std::env::var(SWITCH).expect("only a rank in namespaces can partition its job");
     let ports: Vec<_> = nodes.iter().map(|node| format!("port{node}")).collect();
     let side = format!("{{ {} }}", ports.join(", "));
     let rules = format!(
@@ -89,6 +88,16 @@ pub fn partition(nodes: &[usize]) {
          add rule bridge cut between iifname {side} oifname != {side} drop; \
          add rule bridge cut between iifname != {side} oifname {side} drop"
     );
+    filter_bridge(&rules);
+}
+
+/// Ends a [`partition`].
+pub fn heal() {
+    filter_bridge("delete table bridge cut");
+}
+
+fn filter_bridge(rules: &str) {
+    let path = std::env::var(SWITCH).expect("only a rank in namespaces can partition its job");
     Namespace(File::open(path).unwrap()).run(Command::new("nft").arg(rules), "nftables");
 }
 

@@ -4,8 +4,13 @@ mod arguments;
 mod departures;
 mod disagreements;
 mod forks;
+mod meeting;
+mod messages;
 mod ports;
 mod recovery;
+mod rivals;
+mod sends;
+mod splits;
 mod startup;
 
 use ringspan::{Communicator, Error};

@@ -150,7 +150,7 @@ fn killed_ranks_leave_nothing(rig: Rig) {
         let open: Vec<_> = descriptors().into_iter().map(|(_, target)| target).collect();
         let is_ours = |(inode, _): &(String, _)| open.contains(&format!("socket:[{inode}]"));
         socket_names().into_iter().filter(is_ours).for_each(|(_, name)| report(name));
-        assert_eq!(listeners().len(), 2);
+        assert_eq!(listeners().len(), 1);
         // A peer may be killed before this returns.
         let _ = comm.barrier();
         signal_self(libc::SIGKILL);

@@ -5,15 +5,16 @@ use std::fs::File;
 use std::thread;
 use std::time::Duration;
 
-use ringspan::{Error, Result};
-use ringspan_tests::{Rig, Start, is_emulated, on_processes, report};
+use ringspan::{Error, Op, Result};
+use ringspan_tests::{Job, Rig, Start, is_emulated, on_processes, report};
 
-use crate::process::{Limit, descriptors};
+use crate::process::{Limit, descriptors, status_kib};
 use crate::{duplicate, exercise, try_calls};
 
 on_processes!(
     any_open_file_limit_works_or_gives_the_fix,
     one_rank_without_descriptors_gives_all_the_fix,
+    a_rank_without_descriptors_fails_a_split_on_all,
     thousands_of_open_descriptors_do_no_harm,
     a_huge_timeout_just_waits,
 );
@@ -29,8 +30,17 @@ fn assert_gives_fix(error: &Error, fix: &str) {
 
 /// Runs a job for each value. The first must fail and the last must work.
 fn sweep(rig: Rig, values: &[usize], fix: &str, body: impl Fn(Start<'_>, usize) -> Result<()>) {
+    sweep_jobs(&rig.job(4), values, fix, body);
+}
+
+fn sweep_jobs(
+    job: &Job,
+    values: &[usize],
+    fix: &str,
+    body: impl Fn(Start<'_>, usize) -> Result<()>,
+) {
     let outcomes = values.iter().map(|&value| {
-        let reports = rig.job(4).launch(|start| {
+        let reports = job.launch(|start| {
             eprintln!("the limit is {value}");
             report(body(start, value).inspect_err(|error| assert_gives_fix(error, fix)).is_ok());
         });
@@ -69,6 +79,58 @@ fn one_rank_without_descriptors_gives_all_the_fix(rig: Rig) {
             }
         });
     }
+}
+
+/// With no timeout, a rank that is not told never ends.
+fn a_rank_without_descriptors_fails_a_split_on_all(rig: Rig) {
+    for spare in 0..3 {
+        rig.job(3).run(|mut comm| {
+            comm.set_timeout(Duration::MAX);
+            try_calls(&mut comm).unwrap();
+            let mut hoard = Vec::new();
+            if comm.rank() == 1 {
+                Limit::OpenFiles.set(128);
+                hoard.extend(std::iter::from_fn(|| File::open("/dev/null").ok()));
+                hoard.truncate(hoard.len() - spare);
+            }
+            let mut groups = Vec::new();
+            let error = loop {
+                match comm.split(Some(0), 0) {
+                    Ok(group) => groups.push(group),
+                    Err(error) => break error,
+                }
+            };
+            assert_gives_fix(&error, "ulimit -n");
+            drop(hoard);
+            assert_eq!(comm.shrink().unwrap().size(), 3);
+        });
+    }
+}
+
+#[test]
+fn any_address_space_limit_works_on_tcp_or_gives_the_fix() {
+    let (input, kib) = (vec![1u32; 1 << 20], [256, 512, 1024, 1280, 1536, 2048, 4096, 16_384]);
+    // A thread's own heap is mapped in advance, which would hide the limit.
+    let one_heap = "env MALLOC_ARENA_MAX=1";
+    sweep_jobs(&Rig::Tcp.job(4).under(one_heap), &kib, "ulimit -v", |start, spare_kib| {
+        let (mut comm, mut output) = (start.connect()?, input.clone());
+        comm.barrier()?;
+        Limit::AddressBytes.set((usize::try_from(status_kib("VmSize")).unwrap() + spare_kib) << 10);
+        comm.all_reduce(&input, &mut output, Op::Sum)?;
+        comm.barrier()
+    });
+}
+
+#[test]
+fn a_drop_touches_no_memory_for_each_peer() {
+    const RANKS: usize = 24;
+    Rig::Tcp.job(RANKS).run(|mut comm| {
+        comm.all_to_all(&[0u8; RANKS], &mut [0; RANKS]).unwrap();
+        let before = status_kib("VmHWM");
+        drop(comm);
+        let grown_kib = status_kib("VmHWM") - before;
+        assert!(grown_kib < 64 * RANKS as u64, "{grown_kib} KiB");
+    });
 }
 
 fn thousands_of_open_descriptors_do_no_harm(rig: Rig) {

@@ -3,9 +3,11 @@
 mod leaks;
 mod limits;
 mod namespaces;
+mod outages;
 mod process;
 mod sandbox;
 mod strangers;
+mod users;
 
 use ringspan::{Communicator, Op, Result};
 use ringspan_tests::{Checker, Move, Reduce, is_emulated};

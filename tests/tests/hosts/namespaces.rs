@@ -24,7 +24,7 @@ const BRIDGES: &[&str] = &[
 
 /// Gives this thread, and those that it starts, mounts of their own with a `/dev/shm` of one page.
 /// Then runs a shell command among them.
-fn in_own_mounts(command: &str) {
+pub(crate) fn in_own_mounts(command: &str) {
     // SAFETY: this takes no pointer, and affects only the calling thread.
     assert_eq!(unsafe { libc::unshare(libc::CLONE_NEWNS) }, 0, "a mount namespace needs root");
     let script =
@@ -70,7 +70,7 @@ fn ranks_listen_on_eth0_alone_beside_container_bridges() {
         Job::placed(&NODES).prepare_nodes(BRIDGES).launch(|mut start| {
             let rank = start.config.rank;
             start.config.ifname = ifname.into();
-            assert_eq!(work(start), [eth0(rank); 2]);
+            assert_eq!(work(start), [eth0(rank)]);
         });
     }
 }
@@ -81,7 +81,7 @@ fn a_host_name_resolves_to_docker0_first() {
     Job::placed(&NODES).prepare_nodes(BRIDGES).launch(|mut start| {
         let rank = start.config.rank;
         meet_at_name(&mut start, &["172.17.0.1", "10.77.0.1"][NODES[rank].min(1)..]);
-        assert_eq!(work(start), [eth0(rank); 2]);
+        assert_eq!(work(start), [eth0(rank)]);
     });
 }
 
@@ -95,7 +95,7 @@ fn a_host_name_resolves_to_127_0_1_1() {
             start.config.ifname = ifname.into();
             let found = work(start);
             if NODES[rank] != 0 || !ifname.is_empty() {
-                assert_eq!(found, [eth0(rank); 2]);
+                assert_eq!(found, [eth0(rank)]);
             }
         });
     }

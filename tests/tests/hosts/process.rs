@@ -43,6 +43,7 @@ pub(crate) enum Limit {
     OpenFiles,
     LockedBytes,
     FileBytes,
+    AddressBytes,
 }
 
 impl Limit {
@@ -52,6 +53,7 @@ impl Limit {
             Limit::OpenFiles => libc::RLIMIT_NOFILE,
             Limit::LockedBytes => libc::RLIMIT_MEMLOCK,
             Limit::FileBytes => libc::RLIMIT_FSIZE,
+            Limit::AddressBytes => libc::RLIMIT_AS,
         };
         let mut limit = libc::rlimit { rlim_cur: 0, rlim_max: 0 };
         // SAFETY: both calls get a valid `rlimit`.

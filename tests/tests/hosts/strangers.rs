@@ -53,9 +53,8 @@ fn a_flood_neither_stalls_nor_starves_a_rank(rig: Rig) {
         let _at_rendezvous = floods.then(|| flood(start.config.addr.parse().unwrap()));
         let mut parent = start.connect().unwrap();
 
-        let known = listeners();
         let mut comm = duplicate(&mut parent);
-        let own = listeners().into_iter().find(|addr| !known.contains(addr)).unwrap();
+        let own = listeners()[0];
         let mut ports = [0; 3];
         parent.all_gather(&[own.port()], &mut ports).unwrap();
         let flood_both =

@@ -4,9 +4,9 @@
 use std::time::Duration;
 
 use ringspan::Error;
-use ringspan::sim::Fault;
+use ringspan::sim::{Fault, Request};
 use ringspan_verbs::Status;
-use ringspan_verbs::sim::Placed;
+use ringspan_verbs::sim::{Call as Verb, Placed};
 
 use crate::call::{Call, KINDS, Kind};
 use crate::job::{Job, seeded};
@@ -122,4 +122,50 @@ fn a_rank_or_a_nic_that_does_not_exist_is_no_panic() {
     }
     assert!(matches!(job.alloc::<u8>(2, 1), Err(Error::Argument { .. })));
     assert_eq!((job.devices(2).len(), job.peer_count(2), job.stats(2).calls), (0, 0, 0));
+}
+
+/// A rank is stopped in a call, or before it, until just before or just after the deadline.
+#[test]
+fn a_rank_that_resumes_near_the_deadline_gets_nobody_else_blamed() {
+    const TIMEOUT: Duration = Duration::from_secs(5);
+    for seed in 0..120 {
+        let mut options = seeded(5, seed);
+        options.timeout = TIMEOUT;
+        let mut job = Job::start(&options);
+        let call = Call::new(&mut job, Kind::AllReduce, 200_000);
+        call.check::<u32>(&mut job);
+        // A rank that has waited for a while asks questions, whose answers it may sleep through.
+        job.inject(Duration::ZERO, Fault::Stop(4, Duration::from_millis(seed % 3 * 51))).unwrap();
+        let after = Duration::from_micros(job.random.u64(..60_000) * (seed % 3));
+        let time = TIMEOUT + Duration::from_millis(seed * 10) - Duration::from_millis(100);
+        job.inject(after, Fault::Stop(2, time)).unwrap();
+        for error in call.run::<u32>(&mut job).into_iter().filter_map(Result::err) {
+            assert!(
+                matches!(&error, Error::Timeout { rank, .. } if rank.rank == 2),
+                "seed {seed}: {error}"
+            );
+        }
+    }
+}
+
+#[test]
+fn a_queue_pair_that_cannot_be_destroyed_writes_nothing_after_its_call() {
+    for seed in 0..10 {
+        let mut options = seeded(2, seed);
+        options.audit = true;
+        let mut job = Job::start(&options);
+        let mut arrays = [0, 1].map(|rank| job.alloc::<u8>(rank, 1 << 20).unwrap());
+        let mut broadcast =
+            |job: &mut Job| job.run(arrays.iter_mut().map(|it| Request::broadcast(it, 0)));
+        assert_eq!(broadcast(&mut job), [Ok(()), Ok(())]);
+        for call in [Verb::ModifyQp, Verb::DestroyQp] {
+            job.fabric().fail_call(&job.devices(1)[0], call, 0, libc::EBUSY);
+        }
+        // The root has its grants, and fills them only when rank 1 has given up.
+        job.inject(Duration::from_nanos(100), Fault::Stop(0, Duration::from_secs(700))).unwrap();
+        assert!(broadcast(&mut job)[1].is_err());
+        let late =
+            Vec::from_iter(job.violations().into_iter().filter(|it| it.contains("after its call")));
+        assert_eq!(late, [""; 0], "seed {seed}");
+    }
 }

@@ -28,15 +28,34 @@ fn assert_goes_on(job: &mut Job, results: &[Result<Vec<usize>>], members: &[usiz
 }
 
 #[test]
-fn any_number_of_survivors_of_kills_go_on_at_once() {
-    for (ranks, members) in [(2, vec![1]), (9, vec![7]), (9, vec![3, 8]), (300, (1..300).collect())]
-    {
+fn any_number_of_survivors_of_witnessed_kills_go_on_at_once() {
+    let cases = [
+        (2, vec![1]),
+        (8, vec![7]),
+        (9, vec![3, 8]),
+        (24, (0..8).collect()),
+        (300, (1..300).collect()),
+    ];
+    for (ranks, members) in cases {
         let mut job = Job::start(&seeded(ranks, 1));
         let kills = (0..ranks).filter(|rank| !members.contains(rank)).map(Fault::Kill);
         let results = shrink_after(&mut job, kills);
         assert!(job.elapsed() < Duration::from_secs(1), "{:?}", job.elapsed());
         assert_goes_on(&mut job, &results, &members);
     }
+}
+
+/// The two that are not its neighbours could as well have gone on without it.
+#[test]
+fn deaths_that_nobody_has_witnessed_count_against_a_majority() {
+    let mut job = Job::start(&seeded(9, 1));
+    (1..9).for_each(|rank| job.inject(AT_ONCE, Fault::Kill(rank)).unwrap());
+    job.idle(Duration::from_micros(1));
+    let results = job.shrink();
+    assert!(
+        matches!(results[0], Err(Error::NoMajority { present: 1, running: 3, .. })),
+        "{results:?}"
+    );
 }
 
 #[test]

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use ringspan_proto::Card;
 use ringspan_proto::control::sim::Network;
-use ringspan_proto::control::{Cause, Control, Event, Failure, Identity};
+use ringspan_proto::control::{Cause, Event, Failure, Handle, Identity};
 use ringspan_proto::limits::WIRE_VERSION;
 
 use crate::call::{Call, Kind};
@@ -30,8 +30,7 @@ fn sixty_four_ranks_meet_and_reduce_and_a_seed_replays() {
 const TIMEOUT: Duration = Duration::from_secs(5);
 
 fn identity(rank: u32, size: u32) -> Identity {
-    let (secret, card) = (b"secret".to_vec(), Card::new(None, Ok(1)));
-    Identity { rank, size, secret, card, settings: vec![], timeout: TIMEOUT, version: WIRE_VERSION }
+    Identity::new(rank, size, b"secret", Card::new(None, Ok(1)), TIMEOUT)
 }
 
 /// Starts `present` ranks of `size`, and gives the cause for which each of them gave up.
@@ -40,10 +39,10 @@ fn failed_start(seed: u64, present: u32, size: u32, adjust: impl Fn(&mut Identit
     for rank in 0..present {
         let mut identity = identity(rank, size);
         adjust(&mut identity);
-        network.add(Control::new(identity, [u8::try_from(rank).unwrap(); 32]));
+        network.add(identity, None);
     }
     network.advance(Duration::from_secs(60));
-    let cause = |rank| match network.poll_event(rank as usize) {
+    let cause = |rank| match network.poll_event(rank as usize, Handle::FIRST) {
         Some(Event::Failed(Failure { cause, .. })) => cause,
         event => panic!("seed {seed}: rank {rank} has {event:?}"),
     };
@@ -75,13 +74,11 @@ fn every_rank_learns_which_ones_never_came() {
 fn the_start_up_waits_for_as_long_as_ranks_keep_coming() {
     let mut network = Network::new(1, Duration::from_micros(100));
     for rank in 0..8 {
-        // Every rank's clock starts with the network's, so the later ones need longer.
-        let timeout = if rank < 2 { TIMEOUT } else { network.now() + TIMEOUT };
-        network.add(Control::new(Identity { timeout, ..identity(rank, 8) }, [1; 32]));
+        network.add(identity(rank, 8), None);
         network.advance(network.now() + TIMEOUT * 3 / 4);
     }
     for rank in 0..8 {
-        let event = network.poll_event(rank);
-        assert!(matches!(event, Some(Event::Started(_))), "rank {rank} has {event:?}");
+        let event = network.poll_event(rank, Handle::FIRST);
+        assert!(matches!(event, Some(Event::Started { .. })), "rank {rank} has {event:?}");
     }
 }

@@ -88,6 +88,7 @@ fn die_with(parent: Pid) -> nix::Result<()> {
 struct Meeting {
     address: SocketAddrV4,
     secret: String,
+    name: String,
     /// Bound and never listening. The kernel gives its port to nobody who asks for a free one, yet
     /// rank 0 can listen there, because both sockets have `SO_REUSEADDR`.
     _reservation: OwnedFd,
@@ -102,14 +103,15 @@ impl Meeting {
         socket::setsockopt(&reservation, sockopt::ReuseAddr, &true)?;
         let address = socket::getsockname::<SockaddrIn>(reservation.as_raw_fd())?.into();
 
-        let mut random = [0; 32];
+        let mut random = [0; 40];
         File::open("/dev/urandom")?.read_exact(&mut random)?;
+        let hex = |bytes: &[u8]| bytes.iter().map(|byte| format!("{byte:02x}")).collect();
         let secret = match std::env::var("RINGSPAN_AGGREGATION").unwrap_or_default().parse() {
             // Aggregation nodes outlive the job, and have a secret already.
             Ok(Aggregation::Nodes(_)) => std::env::var("RINGSPAN_SECRET").unwrap_or_default(),
-            _ => random.iter().map(|byte| format!("{byte:02x}")).collect(),
+            _ => hex(&random[..32]),
         };
-        Ok(Self { address, secret, _reservation: reservation })
+        Ok(Self { address, secret, name: hex(&random[32..]), _reservation: reservation })
     }
 
     fn command(&self, job: &RunArgs, rank: usize) -> Command {
@@ -120,6 +122,7 @@ impl Meeting {
             .env("RINGSPAN_SIZE", job.ranks.to_string())
             .env("RINGSPAN_ADDR", self.address.to_string())
             .env("RINGSPAN_SECRET", &self.secret)
+            .env("RINGSPAN_JOB_NAME", &self.name)
             .stdin(if rank == 0 { Stdio::inherit() } else { Stdio::null() });
         command
     }

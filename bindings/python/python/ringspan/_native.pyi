@@ -10,7 +10,6 @@ __all__ = [
     "Listener",
     "Region",
     "__version__",
-    "env_names_nodes",
     "timeout_from_env",
 ]
 __version__: str
@@ -67,6 +66,7 @@ class Communicator:
         addr: str,
         *,
         secret: str | None = None,
+        job_name: str | None = None,
         timeout: float | None = None,
         transport: str | None = None,
         reproducible: bool | None = None,
@@ -120,5 +120,4 @@ class Communicator:
     def __enter__(self) -> Self: ...
     def __exit__(self, *exception: object) -> None: ...
 
-def env_names_nodes() -> bool: ...
 def timeout_from_env() -> float: ...

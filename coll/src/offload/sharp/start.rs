@@ -20,7 +20,8 @@ const EXCHANGE_BYTES: u64 = 1 << 20;
 const LEAST_PIECE_BYTES: u64 = 64;
 
 pub(in crate::offload) fn start(comm: &mut Communicator, patience: Duration) -> Agreed<Backend> {
-    let rank = &comm.driver.rank;
+    let driver = comm.driver.lock();
+    let rank = &driver.rank;
     let topology = std::sync::Arc::clone(rank.engine.topology());
     let session = (!topology.led_by(rank.seat.rank).is_empty()).then(|| {
         Session::start(Options {
@@ -31,6 +32,7 @@ pub(in crate::offload) fn start(comm: &mut Communicator, patience: Duration) -> 
             device: rank.mesh.nics().next().map(ToString::to_string),
         })
     });
+    drop(driver);
     let leaders =
         Vec::from_iter((0..topology.nodes()).map(|node| topology.ranks_of(node)[0] as usize));
     let capabilities = loop {
@@ -77,7 +79,7 @@ pub(in crate::offload) fn start(comm: &mut Communicator, patience: Duration) -> 
     let limits = limits.into_iter().filter(|(applies, _)| *applies).map(|(_, why)| why.to_owned());
     let menu = menu(capabilities.as_ref(), shard_piece_bytes > 0);
     if let Some(Ok(session)) = session {
-        let rank = &mut comm.driver.rank;
+        let rank = &mut comm.driver.lock().rank;
         let link = Link::new(session, topology, rank.seat, framing);
         rank.mesh.set_switch(Some(Box::new(link)));
         rank.trees = vec!["SHARP".to_owned()];

@@ -1,7 +1,6 @@
 """Ranks find each other through PyTorch's store."""
 
 import contextlib
-import os
 import secrets
 import socket
 import threading
@@ -11,7 +10,7 @@ from collections.abc import Callable, Iterator
 import torch.distributed as dist
 
 from .._errors import AbortedError, LostError, StartupError
-from .._native import Communicator, Listener, env_names_nodes
+from .._native import Communicator, Listener
 
 # Room for the longest host name, a port and brackets.
 _ADDRESS_BYTES = 272
@@ -111,15 +110,12 @@ class Meeting:
     def _connect(
         self, rank: int, size: int, addr: str, listener: Listener | None, aggregation: str | None
     ) -> Communicator:
-        # Anyone who can reach the store can read the token.
-        secret = self._token + os.environ.get("RINGSPAN_SECRET", "").strip()
-        # Aggregation nodes know `RINGSPAN_SECRET` alone.
-        uses_nodes = aggregation is None and env_names_nodes()
+        # Anyone who can reach the store can read the token, so it is a name and no secret.
         return Communicator(
             rank,
             size,
             addr,
-            secret=None if uses_nodes else secret,
+            job_name=self._token,
             timeout=self.timeout,
             aggregation=aggregation,
             listener=listener,

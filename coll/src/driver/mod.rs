@@ -2,18 +2,24 @@
 //!
 //! A waiting call spins, then yields its core, and then sleeps on all its links at once.
 
-use std::mem::ManuallyDrop;
+mod exit;
+mod flush;
+
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+pub(crate) use exit::SharedDriver;
+use flush::{Ending, FlushProgress};
 use ringspan_proto::control::{
-    Abort, Cause, Command, Departure, Event, Notice, Service, Survivors, Volunteer,
+    Abort, Cause, Command, Event, Notice, Service, Survivors, Volunteer,
 };
 use ringspan_proto::tree::Uplink;
-use ringspan_proto::{Card, Generation, Mailbox};
+use ringspan_proto::{Card, Mailbox};
 
+use crate::abort::ABORT_POLL;
 use crate::engine::{Cpu, Progress};
 use crate::rank::{DRAIN_TIME, Rank};
-use crate::request::Request;
+use crate::request::{Purpose, Request};
 use crate::schedule::Collective;
 use crate::waits::Waits;
 use crate::{AbortHandle, Error, Result, report};
@@ -31,26 +37,25 @@ const LONGEST_SLEEP: Duration = Duration::from_millis(100);
 /// A GPU wakes nobody, so a call that waits for one looks this often.
 const GPU_POLL: Duration = Duration::from_micros(100);
 const NEWS_TIME: Duration = Duration::from_millis(20);
-/// How often a drop looks whether its last bytes have left, which TCP does not announce.
-const FLUSH_POLL: Duration = Duration::from_millis(5);
-
-/// How often a wait for the survivors looks whether it has been aborted.
-const ABORT_POLL: Duration = Duration::from_millis(20);
+/// How often a wait outside any call looks at its links.
+const NAP_TIME: Duration = Duration::from_millis(2);
 
 pub(crate) struct Driver {
-    pub(crate) rank: ManuallyDrop<Rank<Cpu>>,
+    pub(crate) rank: Rank<Cpu>,
     /// A group that starts as one rank has no control plane.
-    service: Option<Service>,
+    pub(crate) service: Option<Service>,
     /// A leader's lines to its aggregation nodes.
     pub(crate) uplinks: Vec<Uplink>,
     pub(crate) abort: AbortHandle,
+    /// Ends the calls that belong to the start-up.
+    pub(crate) startup_abort: Option<AbortHandle>,
     /// The longest sleep between two calls of the hook, whose own work rings no bell of ours.
     pub(crate) idle_hook: Option<(Duration, Box<dyn FnMut() + Send>)>,
     pub(crate) waits: Waits,
     origin: Instant,
     spins: u32,
     yield_time: Duration,
-    generation: Generation,
+    flush_progress: Arc<FlushProgress>,
     is_retired: bool,
 }
 
@@ -74,24 +79,17 @@ impl Driver {
         let crowded = neighbours > *cpus as usize;
         Driver {
             waits: Waits::new(roster.cards.len()),
-            rank: ManuallyDrop::new(rank),
-            abort: AbortHandle::new(service.as_ref().map(Service::doorbell)),
+            rank: rank,
+            abort: AbortHandle::ringing(service.as_ref().map(Service::doorbell)),
+            startup_abort: None,
             service,
             uplinks: Vec::new(),
             idle_hook: None,
             origin: Instant::now(),
             spins: if crowded { 0 } else { SPINS },
             yield_time: YIELD_TIME,
-            generation: Generation::current(),
+            flush_progress: Arc::default(),
             is_retired: false,
-        }
-    }
-
-    #[inline]
-    pub(crate) fn check_process(&self) -> Result<()> {
-        match self.generation.is_inherited() {
-            true => Err(Error::system("a forked child cannot use its parent's communicator")),
-            false => Ok(()),
         }
     }
 
@@ -105,13 +103,12 @@ impl Driver {
 
     #[cold]
     fn run_in_span(&mut self, request: &Request<'_>) -> Result<()> {
-        let (name, number) = (request.collective.name(), self.rank.next_collective());
+        let (name, number) = (request.name(), self.rank.next_collective());
         tracing::debug_span!("call", name, number, rank = self.rank.seat.rank)
             .in_scope(|| self.run_call(request))
     }
 
     fn run_call(&mut self, request: &Request<'_>) -> Result<()> {
-        self.check_process()?;
         self.exchange();
         let guard = Unwind(self);
         // SAFETY: `request` outlives this function, which returns only once the call is done or has
@@ -125,11 +122,16 @@ impl Driver {
         outcome
     }
 
-    pub(crate) fn refuse(&mut self, collective: Collective, reason: String) -> Error {
-        if let Some(error) = self.check_process().err().or_else(|| self.rank.poison.clone()) {
+    pub(crate) fn refuse(
+        &mut self,
+        collective: Collective,
+        purpose: Purpose,
+        reason: String,
+    ) -> Error {
+        if let Some(error) = self.rank.poison.clone() {
             return error;
         }
-        let error = self.rank.reject(collective, reason);
+        let error = self.rank.reject(collective, purpose, reason);
         self.send_commands();
         error
     }
@@ -183,6 +185,12 @@ impl Driver {
             self.yield_time = if was_short { LONG_YIELD_TIME } else { YIELD_TIME };
             return Ok(None);
         }
+        if self.flush_progress.is_requested() {
+            self.poll_flush(Ending::Exit);
+        }
+        if self.startup_abort.take_if(|abort| abort.is_requested()).is_some() {
+            self.rank.abort(Abort::Handle);
+        }
         let mut until = self.rank.handle_idle(now)?;
         if let Some((period, hook)) = &mut self.idle_hook {
             hook();
@@ -201,11 +209,11 @@ impl Driver {
     /// Charges the wait to each peer that the call cannot go on without.
     #[inline(never)]
     fn count_wait(&mut self) {
-        self.waits.charge(self.origin.elapsed(), self.rank.engine.awaited().map(|(peer, _)| peer));
+        self.waits.charge(self.origin.elapsed(), self.rank.engine.awaited().map(|it| it.peer));
     }
 
     fn poll_uplinks(&mut self) {
-        let Rank { mesh, breach, .. } = &mut *self.rank;
+        let Rank { mesh, breach, .. } = &mut self.rank;
         let mut ended = |news| _ = breach.get_or_insert(Box::new(news));
         self.uplinks.retain_mut(|uplink| uplink.poll(mesh).map_err(&mut ended).is_ok());
     }
@@ -224,6 +232,33 @@ impl Driver {
         self.rank.mesh.disarm();
     }
 
+    /// Sleeps outside any call, until a link or the control plane has news.
+    fn nap(&mut self) {
+        match self.rank.mesh.arm() {
+            Ok(()) => self.sleep(NAP_TIME),
+            Err(_) => std::thread::sleep(NAP_TIME),
+        }
+    }
+
+    /// Waits until this rank's death would be witnessed, which the control plane bounds, or until
+    /// `must_stop` says so.
+    pub(crate) fn await_links(&mut self, mut must_stop: impl FnMut() -> bool) {
+        while let Some(service) = self.service.as_ref().filter(|_| !self.rank.watch.is_linked) {
+            match service.wait(ABORT_POLL) {
+                Ok(Some(notice)) => self.handle_notice(notice),
+                Ok(None) if !must_stop() => {}
+                _ => break,
+            }
+        }
+        self.send_commands();
+    }
+
+    /// Whether the group has failed, as far as this rank has heard.
+    pub(crate) fn has_failed(&mut self) -> bool {
+        self.exchange();
+        self.rank.watch.has_failed()
+    }
+
     /// Trades commands and notices with the control thread, and says whether any notice came.
     #[inline(always)]
     fn exchange(&mut self) -> bool {
@@ -237,16 +272,18 @@ impl Driver {
 
     #[cold]
     fn take_notices(&mut self) {
-        for notice in self.service.iter().flat_map(Service::take_notices) {
-            match notice {
-                Notice::Event(event) => self.rank.handle_event(event),
-                Notice::Stream(peer, lane, stream) => {
-                    self.rank.mesh.handle_stream(peer, lane, stream)
-                }
-            }
+        for notice in Vec::from_iter(self.service.iter().flat_map(Service::take_notices)) {
+            self.handle_notice(notice);
         }
         if self.abort.take() {
             self.rank.abort(Abort::Handle);
+        }
+    }
+
+    fn handle_notice(&mut self, notice: Notice) {
+        match notice {
+            Notice::Event(event) => self.rank.handle_event(event),
+            Notice::Stream(peer, lane, stream) => self.rank.mesh.handle_stream(peer, lane, stream),
         }
     }
 
@@ -266,26 +303,8 @@ impl Driver {
         }
     }
 
-    /// Waits until peers have all that was sent to them, or the job has been aborted.
-    fn flush(&mut self, most: Duration) {
-        let start = Instant::now();
-        while self.rank.poison.is_none() && !self.rank.poll_drained() && start.elapsed() < most {
-            if self.rank.mesh.arm().is_err() || self.rank.poll_drained() {
-                break;
-            }
-            self.sleep(FLUSH_POLL);
-            // A shrink has aborted the job already, and must leave a request for its election.
-            if self.abort.is_requested()
-                || self.exchange() && self.rank.watch.is_halted() && !self.is_retired
-            {
-                break;
-            }
-        }
-    }
-
     /// Ends this rank's part in its group, and gives up what the next group needs.
     pub(crate) fn retire(&mut self) -> Result<(Option<Service>, Option<Mailbox>)> {
-        self.check_process()?;
         if std::mem::replace(&mut self.is_retired, true) {
             let reason = "it has been called on this communicator before".to_owned();
             return Err(Error::Argument { call: "shrink", reason });
@@ -293,7 +312,18 @@ impl Driver {
         self.exchange();
         self.rank.abort(Abort::Shrink);
         self.send_commands();
-        self.flush(DRAIN_TIME);
+        let start = Instant::now();
+        while self.rank.poison.is_none()
+            && !self.rank.poll_drained()
+            && start.elapsed() < DRAIN_TIME
+        {
+            self.nap();
+            // An abort that comes from now on is left for the election.
+            if self.abort.is_requested() {
+                break;
+            }
+            self.exchange();
+        }
         self.uplinks.clear();
         Ok((self.service.take(), self.rank.retire()))
     }
@@ -312,23 +342,5 @@ impl Driver {
             }
         };
         Err(report::explain_shrink(cause, Some(&self.rank.roster)))
-    }
-}
-
-impl Drop for Driver {
-    fn drop(&mut self) {
-        if self.generation.is_inherited() {
-            // The queue pairs are the parent's too, the sockets are closed, and the thread is not here.
-            return std::mem::forget((self.service.take(), std::mem::take(&mut self.uplinks)));
-        }
-        self.flush(self.rank.watch.timeout);
-        if let Some(service) = &self.service {
-            service.command(Command::Leave(match std::thread::panicking() {
-                true => Departure::Panicked,
-                false => Departure::Left(Some(self.rank.next_collective())),
-            }));
-        }
-        // SAFETY: the field is not used again.
-        unsafe { ManuallyDrop::drop(&mut self.rank) };
     }
 }

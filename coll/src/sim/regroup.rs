@@ -1,0 +1,143 @@
+//! Has the ranks of a simulated job make a new group: by `split`, or by `shrink`.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use ringspan_proto::control::{Abort, Command, Departure, Event, Handle};
+
+use super::start::{Started, hang};
+use super::{Cluster, Host};
+use crate::nics::Nics;
+use crate::request::{Purpose, Request};
+use crate::split::{Subgroup, Wish};
+use crate::{Lineage, Result, report};
+
+impl Cluster {
+    /// Has each rank call `split` with its colour, and gives each one's outcome. If all succeed,
+    /// they drop their old communicators, and the ranks are then those that share rank 0's colour.
+    /// Otherwise they drop their new ones.
+    pub fn split(&mut self, colors: &[usize]) -> Vec<Result<()>> {
+        let (start, members) = (self.now(), self.members.clone());
+        let gbps = |host: &usize| self.nics(*host).ok()?.gbps().ok();
+        let wish = |(color, host): (&usize, &usize)| [Wish::new(*color, 0, None, gbps(host))];
+        let own = Vec::from_iter(colors.iter().zip(&members).map(wish));
+        let mut wishes = vec![vec![Wish::default(); members.len()]; members.len()];
+        let gather = |(own, all)| Request::all_gather(own, all).serving(Purpose::Split);
+        let mut results = self.run(own.iter().zip(&mut wishes).map(gather));
+
+        let mut subgroups = BTreeMap::new();
+        for (rank, &host) in members.iter().enumerate().filter(|it| results[it.0].is_ok()) {
+            let Some(parent) = &self.hosts[host].rank else { continue };
+            let seq = parent.next_collective().wrapping_sub(1);
+            let subgroup = Subgroup::of(parent.seat.rank, &parent.roster, seq, &wishes[rank]);
+            subgroups.extend(subgroup.map(|subgroup| (host, subgroup)));
+        }
+        let opened = self.open(&subgroups);
+        let barrier =
+            |it: &Result<()>| it.is_ok().then(|| Request::barrier().serving(Purpose::Split));
+        let barriers = Vec::from_iter(results.iter().map(barrier));
+        for ((result, barrier), host) in results.iter_mut().zip(self.run(barriers)).zip(&members) {
+            let ended = self.hosts[*host].ended.clone().map_or(Ok(()), Err);
+            *result =
+                result.clone().and(barrier).and(if opened.contains(host) { Ok(()) } else { ended });
+        }
+
+        let is_done = results.iter().all(Result::is_ok);
+        for &host in subgroups.keys() {
+            if !is_done {
+                self.hosts[host].swap_groups();
+            }
+            self.network.command(
+                host,
+                self.hosts[host].handle,
+                Command::Leave(Departure::Left(None)),
+            );
+            self.hosts[host].swap_groups();
+            self.hosts[host].other.1 = None;
+        }
+        if is_done {
+            let joined = members.iter().zip(colors).filter(|(_, color)| **color == colors[0]);
+            self.members = joined.map(|(host, _)| *host).collect();
+        }
+        self.elapsed = self.now() - start;
+        results
+    }
+
+    /// Makes each host's subgroup its other group, and gives the hosts on which that has worked.
+    fn open(&mut self, subgroups: &BTreeMap<usize, Subgroup>) -> Vec<usize> {
+        self.groups_made += 1;
+        let handle = Handle(self.groups_made);
+        for (&host, subgroup) in subgroups {
+            self.hosts[host].other = (handle, None);
+            self.hosts[host].swap_groups();
+            let open = Command::Open(subgroup.rank, Arc::clone(&subgroup.roster));
+            self.network.command(host, handle, open);
+        }
+        let mut opened = Vec::new();
+        for (host, started) in self.await_events(subgroups.keys().copied().collect(), Started::from)
+        {
+            match self.nics(host).and_then(|nics| self.seat(host, started, nics, &mut None)) {
+                Ok(()) => opened.push(host),
+                Err(error) => self.give_up(host, error),
+            }
+        }
+        self.await_links(&opened);
+        subgroups.keys().for_each(|host| self.hosts[*host].swap_groups());
+        opened
+    }
+
+    /// Has every rank call `shrink`, and gives each one's outcome. The ranks are then those of the
+    /// group that has gone on, if any has.
+    pub fn shrink(&mut self) -> Vec<Result<Lineage>> {
+        let (start, members) = (self.now(), std::mem::take(&mut self.members));
+        let mut nics = BTreeMap::new();
+        let mut roster = None;
+        for &host in &members {
+            self.take_events(host);
+            let Host { rank: Some(rank), ended: None, .. } = &mut self.hosts[host] else {
+                continue;
+            };
+            roster = Some(Arc::clone(&rank.roster));
+            rank.abort(Abort::Shrink);
+            rank.retire();
+            self.send_commands(host);
+            match self.volunteer(host) {
+                Ok(opened) => drop(nics.insert(host, opened)),
+                Err(error) => self.give_up(host, error),
+            }
+        }
+        let mut outcomes = self.await_events(nics.keys().copied().collect(), |event| match event {
+            Event::Shrunk(outcome) => {
+                Some(outcome.map_err(|cause| report::explain_shrink(cause, roster.as_deref())))
+            }
+            _ => None,
+        });
+        let mut topology = None;
+        let conclude = |host: &usize| {
+            let (Some(survivors), Some(nics)) = (outcomes.remove(host), nics.remove(host)) else {
+                return Err(self.hosts[*host].ended.clone().unwrap_or_else(hang));
+            };
+            let lineage = Lineage::from(&survivors);
+            self.members = lineage.old_ranks.iter().map(|rank| members[*rank]).collect();
+            let next = self.network.poll_event(*host, self.hosts[*host].handle);
+            let started = next.and_then(Started::from).unwrap_or_else(|| Err(hang()));
+            if let Err(error) = started.and_then(|it| self.seat(*host, it, nics, &mut topology)) {
+                self.give_up(*host, error);
+            }
+            Ok(lineage)
+        };
+        let results = members.iter().map(conclude).collect();
+        self.await_links(&self.members.clone());
+        self.elapsed = self.now() - start;
+        results
+    }
+
+    fn volunteer(&mut self, host: usize) -> Result<Nics> {
+        let nics = self.nics(host)?;
+        if let Host { rank: Some(rank), handle, .. } = &self.hosts[host] {
+            let volunteer = nics.volunteer(rank, &self.config(host))?;
+            self.network.command(host, *handle, Command::Shrink(volunteer));
+        }
+        Ok(nics)
+    }
+}

@@ -1,0 +1,406 @@
+//! What a control plane does for one group: spreads its first failure, follows its members'
+//! departures, and runs its inquiries and its election.
+//!
+//! A *contact* is a member that this rank has a connection to for the group's sake: a neighbour, or
+//! one that it has exchanged messages with. To *flood* a message is to send it to every contact, each
+//! of which passes it on the first time that it sees it.
+
+mod election;
+mod inquiry;
+mod neighbours;
+
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::sync::Arc;
+use std::time::Duration;
+
+use election::Election;
+pub(super) use election::Reply;
+use inquiry::Inquiry;
+
+use super::failure::{Cause, Departure, Failure, Stall};
+use super::interface::{Activity, Command, Event, Survivors};
+use super::message::GroupMessage;
+use super::vote::{Ballot, Plan, Standing, Vote};
+use crate::{Card, Error, JobId, Lane, Relay, Roster, precedes};
+
+/// How long a new group waits to be linked to its neighbours. One of them may be stopped.
+const LINK_TIME: Duration = Duration::from_secs(2);
+
+/// What a group asks of its control plane. Ranks are the group's own.
+pub(super) enum Output {
+    /// Connect to this member, if that is not done already, and publish this vote to it.
+    Publish(u32, Vote),
+    Send(u32, GroupMessage),
+    Poll(u32, Ballot, Option<Arc<Plan>>),
+    CancelPolls,
+    Stream(u32, Lane),
+    Event(Event),
+    /// This rank is a member of the group that goes on, which takes this one's place.
+    GoOn(Arc<Plan>),
+    /// This rank has left the group.
+    Left,
+}
+
+pub(super) struct Group {
+    rank: u32,
+    roster: Arc<Roster>,
+    /// The rank in this group of each contact, by its rank in the job.
+    contacts: BTreeMap<u32, u32>,
+    gone: BTreeSet<u32>,
+    /// Some member is known to have left or died.
+    has_departures: bool,
+    /// Until the group is linked, the deadline for that and the neighbours that are not.
+    linking: Option<(Duration, BTreeSet<u32>)>,
+    failure: Option<Failure>,
+    has_reported_fault: bool,
+    last_rejected: Option<u64>,
+    /// How this rank is leaving, once it makes no more calls.
+    leaving: Option<Departure>,
+    inquiry: Inquiry,
+    election: Election,
+    election_timeout: Option<Duration>,
+    published: Vote,
+    decided: Option<Arc<Plan>>,
+    outputs: VecDeque<Output>,
+}
+
+impl Group {
+    pub(super) fn new(rank: u32, roster: Arc<Roster>, now: Duration) -> Group {
+        let (size, activity) = (roster.size(), Activity::default());
+        let neighbours = neighbours::neighbours(rank, size);
+        let inquiry = Inquiry::new(rank, activity.clone(), now);
+        let started = Event::Started { rank, roster: Arc::clone(&roster), activity };
+        let mut group = Group {
+            rank,
+            roster,
+            contacts: BTreeMap::new(),
+            gone: BTreeSet::new(),
+            has_departures: false,
+            linking: Some((now.saturating_add(LINK_TIME), neighbours.clone())),
+            failure: None,
+            has_reported_fault: false,
+            last_rejected: None,
+            leaving: None,
+            inquiry,
+            election: Election::new(rank, size, now),
+            election_timeout: None,
+            published: Vote::default(),
+            decided: None,
+            outputs: VecDeque::from([Output::Event(started)]),
+        };
+        neighbours.into_iter().for_each(|neighbour| group.contact(neighbour));
+        group
+    }
+
+    pub(super) fn id(&self) -> JobId {
+        self.roster.job
+    }
+
+    pub(super) fn rank(&self) -> u32 {
+        self.rank
+    }
+
+    /// The card of another member.
+    pub(super) fn peer(&self, rank: u32) -> Option<&Card> {
+        self.roster.cards.get(rank as usize).filter(|_| rank != self.rank)
+    }
+
+    /// The rank here of the process with this rank in the job, if it is a contact.
+    pub(super) fn contact_for(&self, job_rank: u32) -> Option<u32> {
+        self.contacts.get(&job_rank).copied()
+    }
+
+    /// The rank here of any other member.
+    pub(super) fn find(&self, job_rank: u32) -> Option<u32> {
+        (0..self.roster.size())
+            .find(|rank| self.peer(*rank).is_some_and(|it| it.job_rank == job_rank))
+    }
+
+    pub(super) fn is_gone(&self, rank: u32) -> bool {
+        self.gone.contains(&rank)
+    }
+
+    /// Whether a member whose address refuses connections should be taken for dead. In a running
+    /// group some neighbour would have seen that. Until one has, it is more likely that a firewall
+    /// is in the way, perhaps not for long.
+    pub(super) fn believes_refusals(&self) -> bool {
+        self.has_departures || self.linking.is_some()
+    }
+
+    /// The plan by which the others have gone on without this rank.
+    pub(super) fn excluded_by(&self) -> Option<&Arc<Plan>> {
+        self.decided.as_ref()
+    }
+
+    pub(super) fn poll_timeout(&self) -> Option<Duration> {
+        let linking = self.linking.as_ref().map(|(deadline, _)| *deadline);
+        [linking, self.inquiry.poll_timeout(), self.election_timeout].into_iter().flatten().min()
+    }
+
+    pub(super) fn handle_time(&mut self, now: Duration) {
+        self.inquiry.handle_time(now);
+        self.election.set_time(now);
+        if let Some((_, neighbours)) = self.linking.as_mut().filter(|it| now >= it.0) {
+            neighbours.clear();
+        }
+    }
+
+    /// Takes the outputs of all that has been handled so far. `is_linked` is asked about a rank in
+    /// the job.
+    pub(super) fn take_outputs(&mut self, is_linked: impl Fn(u32) -> bool) -> VecDeque<Output> {
+        self.run_inquiry();
+        self.run_election();
+        if let Some((_, neighbours)) = &mut self.linking {
+            let job_rank = |rank: &u32| self.roster.cards[*rank as usize].job_rank;
+            neighbours.retain(|rank| !self.gone.contains(rank) && !is_linked(job_rank(rank)));
+            if neighbours.is_empty() || self.has_reported_fault {
+                self.linking = None;
+                self.emit(Event::Linked);
+            }
+        }
+        std::mem::take(&mut self.outputs)
+    }
+
+    fn emit(&mut self, event: Event) {
+        self.outputs.push_back(Output::Event(event));
+    }
+
+    /// Makes a member a contact, and tells it what it has missed.
+    fn contact(&mut self, rank: u32) {
+        let Some(job_rank) = self.peer(rank).map(|card| card.job_rank) else { return };
+        if self.contacts.insert(job_rank, rank).is_none() {
+            self.outputs.push_back(Output::Publish(rank, self.published.clone()));
+            let missed = [
+                self.decided.clone().map(GroupMessage::Decided),
+                self.failure.clone().map(GroupMessage::Failed),
+                self.leaving.clone().map(GroupMessage::Leaving),
+            ];
+            self.outputs.extend(missed.into_iter().flatten().map(|it| Output::Send(rank, it)));
+        }
+    }
+
+    fn tell(&mut self, rank: u32, message: GroupMessage) {
+        self.contact(rank);
+        self.outputs.push_back(Output::Send(rank, message));
+    }
+
+    fn flood(&mut self, message: &GroupMessage) {
+        let contacts = self.contacts.values().filter(|rank| !self.election.has_ended(**rank));
+        self.outputs.extend(contacts.map(|rank| Output::Send(*rank, message.clone())));
+    }
+
+    /// `random` is called if the command needs a new name.
+    pub(super) fn handle_command(&mut self, command: Command, random: impl FnOnce() -> JobId) {
+        match command {
+            Command::Note { peer, lane, note } => self.tell(peer, GroupMessage::Note(lane, note)),
+            Command::Relay(peer, relay) => self.tell(peer, GroupMessage::Relay(relay)),
+            Command::Stream { peer, lane } => self.outputs.push_back(Output::Stream(peer, lane)),
+            Command::Inquire(wait) => {
+                let job_rank =
+                    |rank: u32| self.roster.cards.get(rank as usize).map(|it| it.job_rank);
+                let is_contact =
+                    |rank| job_rank(rank).is_some_and(|it| self.contacts.contains_key(&it));
+                self.inquiry.inquire(wait, is_contact);
+            }
+            Command::Expire => self.inquiry.expire(),
+            Command::Reject(failure) => self.reject(failure),
+            Command::Fail(failure) => self.fail(failure),
+            Command::Shrink(_) if self.decided.is_some() => {
+                self.emit(Event::Shrunk(Err(Cause::Excluded)));
+            }
+            Command::Shrink(volunteer) => self.election.volunteer(volunteer, random()),
+            Command::Leaving(how, receivers) => {
+                if self.leaving.replace(how.clone()).is_none() {
+                    self.flood(&GroupMessage::Leaving(how));
+                }
+                receivers.into_iter().for_each(|rank| self.contact(rank));
+            }
+            Command::Leave(how) => {
+                self.election.withdraw();
+                self.flood(&GroupMessage::Bye(how, self.election.vote().clone()));
+                self.outputs.push_back(Output::Left);
+            }
+            Command::Open(..) => {}
+        }
+    }
+
+    /// `peer` must be another member.
+    pub(super) fn handle_message(&mut self, peer: u32, message: GroupMessage) {
+        if message.expects_receiver() {
+            self.contact(peer);
+        }
+        match message {
+            GroupMessage::Note(lane, note) => self.emit(Event::Note { peer, lane, note }),
+            GroupMessage::Relay(relay) => {
+                if matches!(relay, Relay::Message(..)) {
+                    self.tell(peer, GroupMessage::Relay(Relay::Delivered));
+                }
+                self.emit(Event::Relay(peer, relay));
+            }
+            GroupMessage::Ask(tag) => self.inquiry.handle_ask(peer, tag),
+            GroupMessage::Answer { in_call, last_call } => {
+                self.inquiry.handle_answer(peer, in_call, last_call);
+            }
+            GroupMessage::Expired(round) => self.inquiry.handle_round(round),
+            GroupMessage::Suspect(round, suspect) => self.inquiry.handle_suspect(round, suspect),
+            GroupMessage::Rejected(failure) => self.reject(failure),
+            GroupMessage::Failed(failure) => self.fail(failure),
+            GroupMessage::Leaving(how) => self.emit(Event::Leaving(peer, how)),
+            GroupMessage::Bye(how, vote) => self.handle_departure(peer, how, Some(&vote)),
+            GroupMessage::Departures => self.note_departures(),
+            GroupMessage::Ballot(ballot) => self.election.handle_ballot(ballot),
+            GroupMessage::Conceded(ballot, cause) => self.election.handle_concession(ballot, cause),
+            GroupMessage::Decided(plan) => self.decide(&plan),
+        }
+    }
+
+    /// Takes the loss of a member. Only one whose `last_vote` is known counts as ended in an election.
+    pub(super) fn handle_departure(&mut self, peer: u32, how: Departure, last_vote: Option<&Vote>) {
+        match last_vote {
+            Some(vote) => self.election.handle_ended([peer], vote),
+            None => self.election.handle_unreachable(peer),
+        }
+        if !matches!(how, Departure::Unreachable(_)) {
+            self.note_departures();
+        }
+        if self.gone.insert(peer) {
+            self.emit(Event::Gone(peer, how));
+        }
+    }
+
+    fn note_departures(&mut self) {
+        if !std::mem::replace(&mut self.has_departures, true) {
+            self.flood(&GroupMessage::Departures);
+        }
+    }
+
+    /// Fails the rank's current or next call, for a reason on this host.
+    pub(super) fn handle_fault(&mut self, error: &Error) {
+        if self.failure.is_none() && !std::mem::replace(&mut self.has_reported_fault, true) {
+            self.emit(Event::Fault(error.clone()));
+        }
+    }
+
+    fn fail(&mut self, failure: Failure) {
+        if self.failure.is_some() {
+            return;
+        }
+        if let Cause::Timeout { rank, state: Stall::Late | Stall::Silent, .. } = failure.cause {
+            self.election.handle_overdue(rank);
+        }
+        self.flood(&GroupMessage::Failed(failure.clone()));
+        self.emit(Event::Failed(failure.clone()));
+        self.failure = Some(failure);
+    }
+
+    /// Rejections come in order, since no rank gets past a collective that another has refused
+    /// without refusing it too. So remembering the last one is enough to end the flood.
+    fn reject(&mut self, failure: Failure) {
+        if self.last_rejected.is_none_or(|last| precedes(last, failure.from_seq)) {
+            self.last_rejected = Some(failure.from_seq);
+            self.flood(&GroupMessage::Rejected(failure.clone()));
+            self.emit(Event::Rejected(failure));
+        }
+    }
+
+    fn run_inquiry(&mut self) {
+        while let Some(output) = self.inquiry.poll_output() {
+            match output {
+                inquiry::Output::Tell(peer, message) => self.tell(peer, message),
+                inquiry::Output::Flood(message) => self.flood(&message),
+                inquiry::Output::Suspect(suspect) => self.emit(Event::Suspect(suspect)),
+                inquiry::Output::Fail(failure) => self.fail(failure),
+                inquiry::Output::Warn(waited, peer, what) => {
+                    let Some(Card { host, pid, .. }) = self.peer(peer) else { continue };
+                    let (rank, seconds) = (self.rank, waited.as_secs());
+                    tracing::warn!(
+                        "rank {rank} has waited {seconds} s for rank {peer} ({host}, pid {pid}), which {what}"
+                    );
+                }
+            }
+        }
+    }
+
+    /// The outputs must be carried out before the answer is sent, since they publish its vote.
+    pub(super) fn handle_poll(&mut self, ballot: Ballot, plan: Option<Arc<Plan>>) -> Standing {
+        self.election.handle_poll(ballot, plan)
+    }
+
+    pub(super) fn handle_reply(&mut self, peer: u32, reply: Reply) {
+        self.election.handle_reply(peer, reply);
+    }
+
+    fn run_election(&mut self) {
+        self.election_timeout = self.election.advance();
+        if self.published != *self.election.vote() {
+            self.published = self.election.vote().clone();
+            let publish = |rank: &u32| Output::Publish(*rank, self.published.clone());
+            self.outputs.extend(self.contacts.values().map(publish));
+        }
+        while let Some(output) = self.election.poll_output() {
+            match output {
+                election::Output::Poll(peer, ballot, plan) => {
+                    self.outputs.push_back(Output::Poll(peer, ballot, plan));
+                }
+                election::Output::CancelPolls => self.outputs.push_back(Output::CancelPolls),
+                election::Output::Announce(ballot) => self.flood(&GroupMessage::Ballot(ballot)),
+                election::Output::Decide(plan) => self.decide(&plan),
+                election::Output::Concede(ballot, cause) => {
+                    self.flood(&GroupMessage::Conceded(ballot, cause.clone()));
+                    self.end_candidacy(cause);
+                }
+                election::Output::GiveUp(cause) => self.end_candidacy(cause),
+            }
+        }
+    }
+
+    fn end_candidacy(&mut self, cause: Cause) {
+        if self.election.is_volunteer() {
+            self.election.withdraw();
+            self.election_timeout = None;
+            self.outputs.push_back(Output::CancelPolls);
+            self.emit(Event::Shrunk(Err(cause)));
+        }
+    }
+
+    /// Takes the news that some process uses the name of a group. If that is the plan that this rank
+    /// has accepted, the plan is final.
+    pub(super) fn notice_group(&mut self, id: JobId) -> bool {
+        let accepted = self.election.vote().accepted.as_ref().map(|(_, plan)| Arc::clone(plan));
+        accepted.filter(|plan| plan.group == id).inspect(|plan| self.decide(plan)).is_some()
+    }
+
+    pub(super) fn decide(&mut self, plan: &Arc<Plan>) {
+        if self.decided.is_some() {
+            return;
+        }
+        self.decided = Some(Arc::clone(plan));
+        self.flood(&GroupMessage::Decided(Arc::clone(plan)));
+        if self.election.is_volunteer() && !plan.absent.contains(&self.rank) {
+            self.election.withdraw();
+            self.outputs.push_back(Output::GoOn(Arc::clone(plan)));
+        } else {
+            self.fail(Failure::at_startup(Cause::Excluded));
+            self.end_candidacy(Cause::Excluded);
+        }
+    }
+
+    /// The group that goes on by a plan, of which this rank is a member.
+    pub(super) fn successor(&self, plan: &Plan, now: Duration) -> (Group, Survivors) {
+        let is_member = |rank: &u32| !plan.absent.contains(rank);
+        let old_ranks = Vec::from_iter((0..self.roster.size()).filter(is_member));
+        let card = |rank: &u32| {
+            let old = &self.roster.cards[*rank as usize];
+            let rdma_gbps = plan.rdma_gbps.get(rank).unwrap_or(&old.rdma_gbps).clone();
+            Card { rdma_gbps, ..old.clone() }
+        };
+        let roster = Roster { job: plan.group, cards: old_ranks.iter().map(card).collect() };
+        let rank = (0..self.rank).filter(is_member).fold(0, |rank, _| rank + 1);
+        let mut group = Group::new(rank, Arc::new(roster), now);
+        // A member that ended before it could go on has never voted in the new group.
+        for (rank, _) in (0..).zip(&old_ranks).filter(|(_, old)| self.election.has_ended(**old)) {
+            group.handle_departure(rank, Departure::Died, Some(&Vote::default()));
+        }
+        (group, Survivors { old_ranks, last_call: plan.last_call })
+    }
+}

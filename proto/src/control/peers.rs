@@ -1,0 +1,232 @@
+//! Carries a process's messages to the other processes of its job, and witnesses their ends.
+//!
+//! A process writes only to connections that it has dialled, and reads only from those that it has
+//! accepted. A socket with unread input is reset when its process dies, and a reset proves nothing,
+//! since a firewall can send one. A socket that never has input is closed in order instead. Its
+//! reader then knows that the process has ended, and has read all that it ever wrote there.
+//!
+//! So each process *publishes* its vote in every group on these connections, before it acts on that
+//! vote. When one closes in order, the votes last read from it are the dead process's final ones.
+//!
+//! A connection that breaks is dialled again, and the most recent messages are repeated on the new
+//! one. Their numbers let the reader skip those that it has had.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::net::SocketAddr;
+
+use super::connections::{ConnectionId, Connections, End, Target};
+use super::message::{Content, Message};
+use super::session::frame;
+use super::vote::Vote;
+use crate::JobId;
+
+/// How much is kept to be repeated. Little is sent between a break and the news of it.
+const REPEATED_MESSAGES: usize = 64;
+const REPEATED_BYTES: usize = 64 << 10;
+
+/// The other processes, by their ranks in the job.
+pub(super) struct Peers<Role> {
+    peers: BTreeMap<u32, Peer>,
+    /// The role of the connection that is dialled to a peer.
+    role: fn(u32) -> Role,
+}
+
+#[derive(Default)]
+struct Peer {
+    outgoing: Option<Outgoing>,
+    incoming: Option<Incoming>,
+    /// The frames that have yet to be sent, after those that were sent last.
+    recent: VecDeque<Vec<u8>>,
+    /// The number of the last message to the peer, and of the last from it.
+    sent: u64,
+    received: u64,
+    published: BTreeMap<JobId, Vote>,
+    has_ended: bool,
+}
+
+#[derive(Clone, Copy)]
+struct Outgoing {
+    id: ConnectionId,
+    addr: SocketAddr,
+    is_open: bool,
+}
+
+struct Incoming {
+    id: ConnectionId,
+    /// `None` until the first frame. Before that, the dialler may close because it has given up on
+    /// the handshake.
+    votes: Option<BTreeMap<JobId, Vote>>,
+}
+
+impl Peer {
+    fn open_connection(&self) -> Option<ConnectionId> {
+        self.outgoing.filter(|it| it.is_open).map(|it| it.id)
+    }
+
+    fn forget_old_frames(&mut self) {
+        let mut bytes: usize = self.recent.iter().map(Vec::len).sum();
+        while self.recent.len() > REPEATED_MESSAGES || bytes > REPEATED_BYTES {
+            bytes -= self.recent.pop_front().map_or(bytes, |frame| frame.len());
+        }
+    }
+}
+
+impl<Role: Copy> Peers<Role> {
+    pub(super) fn new(role: fn(u32) -> Role) -> Self {
+        Peers { peers: BTreeMap::new(), role }
+    }
+
+    /// The peers to which there is a connection, or is about to be.
+    pub(super) fn connected(&self) -> impl Iterator<Item = u32> {
+        self.peers.iter().filter(|(_, peer)| peer.outgoing.is_some()).map(|(rank, _)| *rank)
+    }
+
+    pub(super) fn has_ended(&self, rank: u32) -> bool {
+        self.peers.get(&rank).is_some_and(|peer| peer.has_ended)
+    }
+
+    /// Whether the peer's own connection is intact, so that its end would be witnessed here.
+    pub(super) fn is_heard(&self, rank: u32) -> bool {
+        self.votes(rank).is_some()
+    }
+
+    /// Whether each of the two processes has published its vote in a group to the other.
+    pub(super) fn is_linked(&self, rank: u32, group: JobId) -> bool {
+        self.votes(rank).is_some_and(|votes| votes.contains_key(&group))
+            && self.peers.get(&rank).and_then(Peer::open_connection).is_some()
+    }
+
+    fn votes(&self, rank: u32) -> Option<&BTreeMap<JobId, Vote>> {
+        self.peers.get(&rank)?.incoming.as_ref()?.votes.as_ref()
+    }
+
+    /// Dials a peer, unless there is a connection already or it has ended.
+    pub(super) fn connect(&mut self, io: &mut Connections<Role>, rank: u32, addr: SocketAddr) {
+        let peer = self.peers.entry(rank).or_default();
+        if peer.outgoing.is_none() && !peer.has_ended {
+            let id = io.dial((self.role)(rank), Target::Member(addr));
+            peer.outgoing = Some(Outgoing { id, addr, is_open: false });
+        }
+    }
+
+    /// Sends a message, if the peer is connected or being dialled.
+    pub(super) fn send(
+        &mut self,
+        io: &mut Connections<Role>,
+        rank: u32,
+        group: JobId,
+        content: Content,
+    ) {
+        let Some(peer) = self.peers.get_mut(&rank).filter(|it| it.outgoing.is_some()) else {
+            return;
+        };
+        peer.sent += 1;
+        let frame = frame(&Message::Numbered(peer.sent, group, content));
+        let open = peer.open_connection().inspect(|id| io.send_frame(*id, &frame));
+        peer.recent.push_back(frame);
+        if open.is_some() {
+            peer.forget_old_frames();
+        }
+    }
+
+    /// Tells a peer this process's vote in a group, now and on every later connection.
+    pub(super) fn publish(
+        &mut self,
+        io: &mut Connections<Role>,
+        rank: u32,
+        group: JobId,
+        vote: &Vote,
+    ) {
+        let peer = self.peers.entry(rank).or_default();
+        peer.published.insert(group, vote.clone());
+        if let Some(id) = peer.open_connection() {
+            io.send(id, &Message::Vote(group, vote.clone()));
+        }
+    }
+
+    /// Takes back the votes in a group that this process is no longer in.
+    pub(super) fn retract(&mut self, io: &mut Connections<Role>, group: JobId) {
+        for peer in self.peers.values_mut() {
+            if let (Some(_), Some(id)) = (peer.published.remove(&group), peer.open_connection()) {
+                io.send(id, &Message::Retract(group));
+            }
+        }
+    }
+
+    pub(super) fn handle_opened(&mut self, io: &mut Connections<Role>, rank: u32) {
+        let Some(peer) = self.peers.get_mut(&rank) else { return };
+        let Some(outgoing) = &mut peer.outgoing else { return };
+        outgoing.is_open = true;
+        let vote = |(group, vote): (&JobId, &Vote)| frame(&Message::Vote(*group, vote.clone()));
+        let frames = peer.recent.iter().cloned().chain(peer.published.iter().map(vote));
+        io.send_frame(outgoing.id, &Vec::from_iter(frames.flatten()));
+        peer.forget_old_frames();
+    }
+
+    /// Dials again after the open connection to a peer has ended.
+    pub(super) fn redial(&mut self, io: &mut Connections<Role>, rank: u32, end: &End) {
+        if let Some(outgoing) = self.peers.get_mut(&rank).and_then(|it| it.outgoing.as_mut()) {
+            outgoing.id =
+                io.dial_after((self.role)(rank), Target::Member(outgoing.addr), Some(end));
+            outgoing.is_open = false;
+        }
+    }
+
+    /// Stops dialling a peer, and drops what was to be sent. There must be no open connection to
+    /// it, unless it has ended: closing one would tell it that this process has.
+    pub(super) fn hang_up(&mut self, io: &mut Connections<Role>, rank: u32) {
+        let Some(peer) = self.peers.get_mut(&rank) else { return };
+        peer.outgoing.take().into_iter().for_each(|outgoing| io.close(outgoing.id));
+        peer.recent.clear();
+    }
+
+    /// Takes a connection that a peer has dialled. It has given up on any earlier one.
+    pub(super) fn handle_accepted(
+        &mut self,
+        io: &mut Connections<Role>,
+        rank: u32,
+        id: ConnectionId,
+    ) {
+        let old =
+            self.peers.entry(rank).or_default().incoming.replace(Incoming { id, votes: None });
+        old.into_iter().for_each(|old| io.close(old.id));
+    }
+
+    /// Takes a frame from a peer. Gives the group that it names and what it holds for that, unless
+    /// it is a repeat.
+    pub(super) fn handle_message(
+        &mut self,
+        rank: u32,
+        message: Message,
+    ) -> Option<(JobId, Option<Content>)> {
+        let peer = self.peers.get_mut(&rank)?;
+        let votes = peer.incoming.as_mut()?.votes.get_or_insert_default();
+        match message {
+            Message::Vote(group, vote) => {
+                votes.insert(group, vote);
+                Some((group, None))
+            }
+            Message::Retract(group) => votes.remove(&group).and(None),
+            Message::Numbered(number, group, content) if number > peer.received => {
+                peer.received = number;
+                Some((group, Some(content)))
+            }
+            _ => None,
+        }
+    }
+
+    /// Takes the end of a peer's connection. If that proves the end of its process, this gives its
+    /// last votes.
+    pub(super) fn handle_incoming_end(
+        &mut self,
+        io: &mut Connections<Role>,
+        rank: u32,
+        end: &End,
+    ) -> Option<BTreeMap<JobId, Vote>> {
+        let peer = self.peers.get_mut(&rank)?;
+        let votes = peer.incoming.take()?.votes.filter(|_| matches!(end, End::Closed))?;
+        peer.has_ended = true;
+        self.hang_up(io, rank);
+        Some(votes)
+    }
+}
