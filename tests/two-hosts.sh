@@ -19,7 +19,7 @@ fi
 launched=$built/examples/launched
 bench=("$built/ringspan" bench allreduce --sizes "8,64K" -n 2)
 cd "$work" || exit
-export TMPDIR=$work
+export TMPDIR=$work HOME=$work
 
 # `ssh` stands in for the real one, which would take the same arguments.
 make_hosts() {
@@ -47,6 +47,14 @@ END
             ip link set lo up; ip address add 10.0.0.${host#*:}/24 dev wire; ip link set wire up"
     done
 }
+
+# Starts a rank's program as a container would, with a home folder that only its host has.
+cat >own-home <<END
+#!/bin/sh
+export HOME="$work/home-\$(hostname)"
+mkdir -p "\$HOME" && exec "\$@"
+END
+chmod +x own-home
 
 # check WHAT TEXT COMMAND...: the command must succeed and print the text.
 check() {

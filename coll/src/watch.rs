@@ -178,6 +178,10 @@ impl Watch {
         self.inquire_soon();
     }
 
+    pub(crate) fn handle_return(&mut self, peer: u32) {
+        self.departed.remove(&peer);
+    }
+
     fn inquire_soon(&mut self) {
         self.stall.iter_mut().for_each(|stall| stall.next_inquiry = FIRST_INQUIRY);
     }

@@ -12,11 +12,10 @@ use std::time::Duration;
 use arbitrary::Arbitrary;
 use ringspan::fuzzing::explain;
 use ringspan_proto::control::{
-    Action, Cause, Command, ConnectionId, Control, Departure, Event, Failure, Identity, Volunteer,
-    Wait,
+    Action, Activity, Cause, Command, ConnectionId, Control, Departure, Event, Failure, Handle,
+    Identity, Target, Volunteer, Wait,
 };
-use ringspan_proto::limits::WIRE_VERSION;
-use ringspan_proto::{Card, Lane, Note, Roster, Tag};
+use ringspan_proto::{Card, Lane, Note, Relay, Roster, Tag};
 
 const TIMEOUT: Duration = Duration::from_secs(30);
 
@@ -39,12 +38,14 @@ enum Move {
 #[derive(Arbitrary, Debug)]
 enum Request {
     Note(u8),
+    Relay(u8),
     Stream(u8),
     Inquire(u8, u8),
     Expire,
     Reject,
     Fail,
     Shrink,
+    Leaving(u8),
     Leave,
 }
 
@@ -52,6 +53,7 @@ struct Host {
     control: Control,
     /// Its rank and its group, once it has one.
     seat: Option<(u32, Arc<Roster>)>,
+    activity: Activity,
     is_shrinking: bool,
 }
 
@@ -79,17 +81,17 @@ impl Job {
     fn new(size: u32) -> Job {
         let host = |rank| {
             let identity = Identity {
-                rank,
-                size,
-                secret: b"secret".into(),
-                card: Card::new(None, Ok(1)),
                 settings: vec![("a".into(), "b".into())],
-                timeout: TIMEOUT,
-                version: WIRE_VERSION,
+                ..Identity::new(rank, size, b"secret", Card::new(None, Ok(1)), TIMEOUT)
             };
-            let mut control = Control::new(identity, [rank as u8; 32]);
+            let mut count = u128::from(rank) << 64;
+            let random = move || {
+                count += 1 << 32;
+                count.to_le_bytes()
+            };
+            let mut control = Control::new(identity, Box::new(random), None);
             control.set_addresses(address(rank), address(0).ip());
-            Host { control, seat: None, is_shrinking: false }
+            Host { control, seat: None, activity: Activity::default(), is_shrinking: false }
         };
         let mut job = Job { hosts: (0..size).map(host).collect(), ..Job::default() };
         job.sleep(Duration::ZERO);
@@ -118,9 +120,15 @@ impl Job {
         while let Some(action) = self.hosts[host].control.poll_action() {
             match action {
                 Action::Dial(id, to) => {
-                    let is_target = |at: &usize| to.is_none_or(|to| to == address(*at as u32));
+                    let is_target = |at: &usize| match to {
+                        Target::Root => true,
+                        Target::Parent(to) | Target::Member(to) => to == address(*at as u32),
+                    };
                     match (0..self.hosts.len()).find(is_target) {
-                        Some(to) => self.connect(host, Some(id), to),
+                        Some(to) => {
+                            self.connect(host, Some(id), to);
+                            self.hosts[host].control.handle_connected(id);
+                        }
                         None => {
                             let refused = Some(ErrorKind::ConnectionRefused.into());
                             self.hosts[host].control.handle_close(id, refused);
@@ -132,7 +140,7 @@ impl Job {
                         self.ends[end ^ 1].unread.extend(bytes);
                     }
                 }
-                Action::Close(id) | Action::HandOver(id, ..) => {
+                Action::Close(id) => {
                     if let Some(end) = self.find(host, id) {
                         self.ends[end].is_open = false;
                     }
@@ -140,7 +148,7 @@ impl Job {
                 Action::EndRendezvous => {}
             }
         }
-        self.hosts[host].take_events(host as u32);
+        self.hosts[host].take_events();
     }
 
     fn read(&mut self, index: usize, mut most: usize) {
@@ -205,21 +213,26 @@ impl Job {
 
 impl Host {
     /// Checks all that a rank would use as an index.
-    fn take_events(&mut self, first_rank: u32) {
-        while let Some(event) = self.control.poll_event() {
+    fn take_events(&mut self) {
+        while let Some((_, event)) = self.control.poll_event() {
             let roster = self.seat.as_ref().map(|(_, roster)| &**roster);
             match event {
-                Event::Started(roster) => self.seat = Some((first_rank, roster)),
+                Event::Started { rank, roster, activity } => {
+                    (self.seat, self.activity) = (Some((rank, roster)), activity);
+                    self.is_shrinking = false;
+                }
                 Event::Shrunk(Ok(group)) => {
-                    assert_eq!(group.old_ranks.len(), group.roster.cards.len());
-                    (self.seat, self.is_shrinking) = (Some((group.rank, group.roster)), false);
+                    assert!(group.old_ranks.iter().all(|rank| *rank < roster.unwrap().size()));
                 }
                 Event::Shrunk(Err(cause)) => _ = explain(Failure::at_startup(cause), roster),
                 Event::Failed(failure) | Event::Rejected(failure) => _ = explain(failure, roster),
-                Event::Note { peer, .. } | Event::Gone(peer, _) => {
-                    assert!(roster.is_none_or(|roster| peer < roster.size()));
-                }
-                Event::Fault(_) => {}
+                Event::Note { peer, .. }
+                | Event::Relay(peer, _)
+                | Event::Stream(peer, ..)
+                | Event::Leaving(peer, _)
+                | Event::Gone(peer, _)
+                | Event::Back(peer) => assert!(peer < roster.unwrap().size()),
+                Event::Linked | Event::Suspect(_) | Event::Fault(_) => {}
             }
             assert!(self.seat.as_ref().is_none_or(|(rank, roster)| *rank < roster.size()));
         }
@@ -237,19 +250,22 @@ impl Host {
         let cause = Cause::Rejected { rank, reason: "r".into() };
         let failure = Failure { from_seq: 0, call: Some(Tag::default()), cause };
         self.is_shrinking = matches!(request, Request::Shrink);
-        self.control.handle_command(match request {
+        self.control.handle_command(Handle::FIRST, match request {
             Request::Note(pick) => {
                 let note = Note::Offer { paths: vec![vec![0; 32]], addr: 1, rkey: 2 };
                 Command::Note { peer: peer(pick), lane, note }
             }
+            Request::Relay(pick) => Command::Relay(peer(pick), Relay::Message(Tag::default(), vec![1])),
+            Request::Leaving(pick) => Command::Leaving(Departure::Exited(0), vec![peer(pick)]),
             Request::Stream(pick) => Command::Stream { peer: peer(pick), lane },
             Request::Inquire(pick, len) => {
                 let (mut tag, peers) = (Tag::default(), vec![peer(pick)]);
                 tag.digest.len = len.into();
-                let (waited, activity) = (TIMEOUT, self.control.activity().count());
+                let (waited, activity) = (TIMEOUT, self.activity.count());
                 let tree = (peers.first() == Some(&0)).then(String::new);
                 Command::Inquire(Wait {
                     on_gpu: false,
+                    is_endless: false,
                     tag,
                     lane,
                     collective_seq: 0,
@@ -259,7 +275,7 @@ impl Host {
                     activity,
                 })
             }
-            Request::Expire => Command::Expire(TIMEOUT),
+            Request::Expire => Command::Expire,
             Request::Reject => Command::Reject(failure),
             Request::Fail => Command::Fail(failure),
             Request::Shrink => {

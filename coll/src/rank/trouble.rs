@@ -75,6 +75,7 @@ impl<E: Executor> Rank<E> {
             Event::Linked => self.watch.is_linked = true,
             Event::Suspect(suspect) => self.watch.handle_suspect(suspect),
             Event::Leaving(peer, how) => self.watch.handle_leaving(peer, how),
+            Event::Back(peer) => self.watch.handle_return(peer),
             Event::Gone(peer, how) => self.watch.handle_departure(peer, how),
             Event::Rejected(failure) => {
                 self.watch.handle_rejection(failure, self.watched.collective_seq)

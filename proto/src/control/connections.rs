@@ -304,11 +304,13 @@ impl<Role: Copy> Connections<Role> {
         self.emit(id);
     }
 
-    pub(super) fn handle_connected(&mut self, id: ConnectionId) {
+    /// Gives the connection's role.
+    pub(super) fn handle_connected(&mut self, id: ConnectionId) -> Option<Role> {
         let is_connecting = |dial: &&mut Dial| matches!(dial.stage, Stage::ConnectingUntil(_));
         if let Some(dial) = self.dials.get_mut(&id).filter(is_connecting) {
             dial.stage = Stage::Connected;
         }
+        self.table.get(&id)?.role
     }
 
     fn fail_attempt(&mut self, id: ConnectionId, setback: Setback) -> Option<Heard<Role>> {

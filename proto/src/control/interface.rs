@@ -231,6 +231,8 @@ pub enum Event {
     Leaving(u32, Departure),
     /// A peer is gone. That is no failure unless something is still needed from it.
     Gone(u32, Departure),
+    /// A peer that was taken for gone has been heard from.
+    Back(u32),
     /// The best explanation so far of why the call that has expired is waiting.
     Suspect(Suspect),
     /// Some rank has refused the arguments of a collective.

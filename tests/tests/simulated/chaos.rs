@@ -204,7 +204,16 @@ impl Life {
                 self.links_hit || !self.harm.doomed.is_empty()
             }
             Error::Link { rank, peer, .. } => {
-                self.links_hit || is_doomed(rank.rank) || peer.is_some_and(is_doomed)
+                // A rank that fails stops its queue pairs, and an outage may hold up its reason.
+                let is_unexplained = self.harm.has_flapped()
+                    && (disagrees
+                        || self.harm.has_had_refusals
+                        || !self.harm.doomed.is_empty()
+                        || self.has_failed_before());
+                self.links_hit
+                    || is_doomed(rank.rank)
+                    || peer.is_some_and(is_doomed)
+                    || is_unexplained
             }
             // The start-up has failed, and those that learnt of it first have left.
             _ => self.completed.iter().all(|it| *it == 0) && !self.job.options.faults.is_empty(),
@@ -215,6 +224,10 @@ impl Life {
         {
             self.harm.doomed.insert(hosts[rank]);
         }
+    }
+
+    fn has_failed_before(&self) -> bool {
+        self.log.iter().any(|line| line.starts_with("call") && !line.starts_with("call Ok"))
     }
 
     /// Says whether some group has gone on.
@@ -301,6 +314,10 @@ struct Harm {
 }
 
 impl Harm {
+    fn has_flapped(&self) -> bool {
+        !self.calm_from.is_zero()
+    }
+
     /// A fault that is to happen at this time.
     fn draw(&mut self, random: &mut fastrand::Rng, hosts: &[usize], at: Duration) -> Fault {
         let mut chosen = hosts.to_vec();

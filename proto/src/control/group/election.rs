@@ -123,6 +123,8 @@ struct Round {
     pending: BTreeSet<u32>,
     due: BTreeSet<(Duration, u32)>,
     in_flight: usize,
+    /// Ranks whose hosts have taken a poll, whether or not they have answered it.
+    reached: BTreeSet<u32>,
     standings: BTreeMap<u32, Standing>,
     last_progress: Duration,
 }
@@ -168,6 +170,12 @@ impl Election {
 
     pub(super) fn handle_unreachable(&mut self, rank: u32) {
         self.absences.unreachable.insert(rank);
+    }
+
+    pub(super) fn handle_reached(&mut self, rank: u32) {
+        if let Some(Candidacy { part: Part::Leading(round), .. }) = &mut self.candidacy {
+            round.reached.insert(rank);
+        }
     }
 
     /// Takes the last vote of ranks that have left the group for good.
@@ -246,7 +254,7 @@ impl Election {
         pending.remove(&self.rank);
         let due = pending.iter().map(|rank| (at, *rank)).collect();
         let standings = BTreeMap::from([(self.rank, self.standing())]);
-        let round = Round { plan, pending, due, in_flight: 0, standings, last_progress: at };
+        let round = Round { plan, pending, due, standings, last_progress: at, ..Round::default() };
         self.take_part(Part::Leading(Box::new(round)));
     }
 
@@ -342,10 +350,10 @@ impl Election {
         }
         let Absences { ended, unreachable, .. } = &self.absences;
         let mut awaited = round.pending.iter().filter(|rank| !ended.contains(rank)).peekable();
-        // One that has answered was out of reach only for a rank that was itself cut off.
+        // One whose host has answered was out of reach only for a rank that was itself cut off.
         let is_suspect = |rank: &u32| {
             self.overdue == Some(*rank)
-                || unreachable.contains(rank) && !round.standings.contains_key(rank)
+                || unreachable.contains(rank) && !round.reached.contains(rank)
         };
         let end = match round.plan {
             _ if awaited.peek().is_none() => now,

@@ -143,6 +143,11 @@ impl Inquiry {
         }
     }
 
+    /// Lets a peer be asked again, whose last question may have been lost.
+    pub(super) fn forget_question(&mut self, peer: u32) {
+        self.unanswered.remove(&peer);
+    }
+
     pub(super) fn handle_answer(&mut self, peer: u32, in_call: bool, last_call: u64) {
         self.unanswered.remove(&peer);
         let wait = self.current_wait().filter(|wait| !in_call && wait.peers.contains(&peer));

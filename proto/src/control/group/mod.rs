@@ -165,18 +165,22 @@ impl Group {
         self.outputs.push_back(Output::Event(event));
     }
 
-    /// Makes a member a contact, and tells it what it has missed.
     fn contact(&mut self, rank: u32) {
         let Some(job_rank) = self.peer(rank).map(|card| card.job_rank) else { return };
         if self.contacts.insert(job_rank, rank).is_none() {
-            self.outputs.push_back(Output::Publish(rank, self.published.clone()));
-            let missed = [
-                self.decided.clone().map(GroupMessage::Decided),
-                self.failure.clone().map(GroupMessage::Failed),
-                self.leaving.clone().map(GroupMessage::Leaving),
-            ];
-            self.outputs.extend(missed.into_iter().flatten().map(|it| Output::Send(rank, it)));
+            self.greet(rank);
         }
+    }
+
+    /// Connects to a contact, and tells it what it may have missed.
+    fn greet(&mut self, rank: u32) {
+        self.outputs.push_back(Output::Publish(rank, self.published.clone()));
+        let missed = [
+            self.decided.clone().map(GroupMessage::Decided),
+            self.failure.clone().map(GroupMessage::Failed),
+            self.leaving.clone().map(GroupMessage::Leaving),
+        ];
+        self.outputs.extend(missed.into_iter().flatten().map(|it| Output::Send(rank, it)));
     }
 
     fn tell(&mut self, rank: u32, message: GroupMessage) {
@@ -226,6 +230,7 @@ impl Group {
 
     /// `peer` must be another member.
     pub(super) fn handle_message(&mut self, peer: u32, message: GroupMessage) {
+        self.handle_sign_of_life(peer);
         if message.expects_receiver() {
             self.contact(peer);
         }
@@ -265,6 +270,15 @@ impl Group {
         }
         if self.gone.insert(peer) {
             self.emit(Event::Gone(peer, how));
+        }
+    }
+
+    /// Takes back the loss of a member that was only out of reach, now that it has been heard again.
+    pub(super) fn handle_sign_of_life(&mut self, peer: u32) {
+        if !self.election.has_ended(peer) && self.gone.remove(&peer) {
+            self.inquiry.forget_question(peer);
+            self.emit(Event::Back(peer));
+            self.greet(peer);
         }
     }
 
@@ -324,6 +338,11 @@ impl Group {
     /// The outputs must be carried out before the answer is sent, since they publish its vote.
     pub(super) fn handle_poll(&mut self, ballot: Ballot, plan: Option<Arc<Plan>>) -> Standing {
         self.election.handle_poll(ballot, plan)
+    }
+
+    /// Takes the news that a member's host has accepted the connection for a poll.
+    pub(super) fn handle_reached(&mut self, peer: u32) {
+        self.election.handle_reached(peer);
     }
 
     pub(super) fn handle_reply(&mut self, peer: u32, reply: Reply) {

@@ -220,7 +220,11 @@ impl Control {
 
     /// Takes the news that the host at the other end of a dialled connection has answered.
     pub fn handle_connected(&mut self, id: ConnectionId) {
-        self.connections.handle_connected(id);
+        if let Some(Role::Poll(handle, rank)) = self.connections.handle_connected(id)
+            && let Some(group) = self.groups.get_mut(&handle)
+        {
+            group.handle_reached(rank);
+        }
     }
 
     /// The most that the driver may read from a connection at once.

@@ -175,9 +175,7 @@ impl Control {
         match news {
             News::Message(message) => match self.peers.handle_message(job_rank, message) {
                 Some((id, Some(content))) => self.handle_content(job_rank, id, content),
-                Some((id, None)) => {
-                    self.find_group(id).into_iter().for_each(|it| self.run_group(it))
-                }
+                Some((id, None)) => self.handle_vote(job_rank, id),
                 None => {}
             },
             News::Ended(end) => {
@@ -192,6 +190,17 @@ impl Control {
             }
             _ => {}
         }
+    }
+
+    /// A vote comes on every new connection, and may complete a group's links.
+    fn handle_vote(&mut self, job_rank: u32, id: JobId) {
+        let Some(handle) = self.find_group(id) else { return };
+        if let Some(group) = self.groups.get_mut(&handle)
+            && let Some(rank) = group.contact_for(job_rank)
+        {
+            group.handle_sign_of_life(rank);
+        }
+        self.run_group(handle);
     }
 
     /// Takes the end of a process's part in a group. If this process has gone on from that group,

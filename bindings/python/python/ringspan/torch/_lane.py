@@ -67,7 +67,8 @@ class Lane:
 
     def after_current_stream(self, job: Job, device: torch.device) -> Job:
         """A job that follows the work queued on a GPU so far, and runs beside what comes later."""
-        ready = torch.cuda.current_stream(device).record_event()
+        origin = torch.cuda.current_stream(device)
+        ready = origin.record_event()
 
         def run(comm: Communicator) -> None:
             # One for all jobs, since PyTorch caches freed memory for each stream apart. With the
@@ -77,7 +78,13 @@ class Lane:
             stream = self._streams[device]
             with torch.cuda.device(device), torch.cuda.stream(stream):
                 stream.wait_event(ready)
-                job(comm)
+                try:
+                    job(comm)
+                except BaseException:
+                    # A stuck GPU may still have work for the tensors, whose memory the caller's
+                    # stream would otherwise use again.
+                    origin.wait_stream(stream)
+                    raise
                 stream.synchronize()
 
         return run
