@@ -25,7 +25,7 @@ impl DeviceList {
         let library = Library::get()?;
         let mut len = 0;
         // SAFETY: `len` is a valid place for the count.
-        match created(unsafe { (library.ibv_get_device_list)(&mut len) }) {
+        match created(|| unsafe { (library.ibv_get_device_list)(&mut len) }) {
             Ok(list) => Ok(DeviceList { library, list, len: usize::try_from(len).unwrap_or(0) }),
             Err(libc::ENOSYS) => Ok(DeviceList { library, list: ptr::null_mut(), len: 0 }),
             Err(errno) => Err(Error::call("ibv_get_device_list", errno, "all devices")),
@@ -105,7 +105,7 @@ impl Context {
         let fail = |errno| Error::call("ibv_open_device", errno, name);
         // SAFETY: the list keeps `device` alive, and `raw` is used only if the open succeeded.
         unsafe {
-            let raw = created((library.ibv_open_device)(device)).map_err(fail)?;
+            let raw = created(|| (library.ibv_open_device)(device)).map_err(fail)?;
             let (_, mut context) = Context::borrow(raw).inspect_err(|_| {
                 (library.ibv_close_device)(raw);
             })?;
@@ -156,13 +156,15 @@ impl Backend for Context {
     fn query_device(&self) -> Sys<ffi::ibv_device_attr> {
         let mut attr = ffi::ibv_device_attr::default();
         // SAFETY: the context is open and `attr` is writable.
-        checked(unsafe { (self.library.ibv_query_device)(self.raw, &mut attr) }).map(|()| attr)
+        checked(|| unsafe { (self.library.ibv_query_device)(self.raw, &mut attr) }).map(|()| attr)
     }
 
     fn query_port(&self, port: u8) -> Sys<ffi::ibv_port_attr> {
         let mut attr = ffi::ibv_port_attr::default();
         // SAFETY: the exported function fills a prefix of the structure, up to `flags`.
-        checked(unsafe { (self.library.ibv_query_port)(self.raw, port, (&raw mut attr).cast()) })?;
+        checked(|| unsafe {
+            (self.library.ibv_query_port)(self.raw, port, (&raw mut attr).cast())
+        })?;
         Ok(attr)
     }
 
@@ -170,14 +172,16 @@ impl Backend for Context {
         let mut entry = ffi::ibv_gid_entry::default();
         let (query, size) = (self.library._ibv_query_gid_ex, size_of_val(&entry));
         // SAFETY: the context is open and `entry` is `size` writable bytes.
-        checked(unsafe { query(self.raw, port.into(), index.into(), &mut entry, 0, size) })?;
+        checked(|| unsafe { query(self.raw, port.into(), index.into(), &mut entry, 0, size) })?;
         Ok(entry)
     }
 
     fn query_pkey(&self, port: u8, index: u16) -> Sys<u16> {
         let mut pkey = 0;
         // SAFETY: the context is open and `pkey` is writable.
-        checked(unsafe { (self.library.ibv_query_pkey)(self.raw, port, index.into(), &mut pkey) })?;
+        checked(|| unsafe {
+            (self.library.ibv_query_pkey)(self.raw, port, index.into(), &mut pkey)
+        })?;
         Ok(u16::from_be(pkey))
     }
 
@@ -201,7 +205,7 @@ impl Backend for Context {
         }
         let mut raw = ffi::ibv_async_event::default();
         // SAFETY: the context is open and `raw` is writable.
-        if !taken(unsafe { (self.library.ibv_get_async_event)(self.raw, &mut raw) })? {
+        if !taken(|| unsafe { (self.library.ibv_get_async_event)(self.raw, &mut raw) })? {
             return Ok(None);
         }
         let mut event = AsyncEvent { kind: raw.event_type, subject: 0 };
@@ -220,13 +224,13 @@ impl Backend for Context {
 
     fn alloc_pd(&self) -> Sys<Handle> {
         // SAFETY: the context is open.
-        Ok(created(unsafe { (self.library.ibv_alloc_pd)(self.raw) })? as Handle)
+        Ok(created(|| unsafe { (self.library.ibv_alloc_pd)(self.raw) })? as Handle)
     }
 
     fn create_channel(&self) -> Sys<(Handle, Option<RawFd>)> {
         // SAFETY: the context is open, and the channel is used only if it was made.
         unsafe {
-            let channel = created((self.library.ibv_create_comp_channel)(self.raw))?;
+            let channel = created(|| (self.library.ibv_create_comp_channel)(self.raw))?;
             if let Err(errno) = set_nonblocking((*channel).fd) {
                 (self.library.ibv_destroy_comp_channel)(channel);
                 return Err(errno);
@@ -246,7 +250,7 @@ impl Backend for Context {
         let register = self.library.ibv_reg_mr_iova2;
         // SAFETY: `pd` is live, and the kernel checks the range.
         unsafe {
-            let mr = created(register(pd as _, at.cast(), bytes, at as u64, access))?;
+            let mr = created(|| register(pd as _, at.cast(), bytes, at as u64, access))?;
             Ok((mr as Handle, Keys { local: (*mr).lkey, remote: (*mr).rkey }))
         }
     }
@@ -262,7 +266,7 @@ impl Backend for Context {
         let register = self.library.reg_dmabuf_mr.ok_or(libc::EOPNOTSUPP)?;
         // SAFETY: `pd` is live, and the kernel checks the descriptor and the range.
         unsafe {
-            let mr = created(register(pd as _, offset, bytes, addr, fd, access.cast_signed()))?;
+            let mr = created(|| register(pd as _, offset, bytes, addr, fd, access.cast_signed()))?;
             Ok((mr as Handle, Keys { local: (*mr).lkey, remote: (*mr).rkey }))
         }
     }
@@ -270,13 +274,14 @@ impl Backend for Context {
     unsafe fn create_cq(&self, depth: i32, channel: Option<Handle>) -> Sys<Handle> {
         let (create, channel) = (self.library.ibv_create_cq, channel.unwrap_or(0));
         // SAFETY: the channel is live or null.
-        Ok(created(unsafe { create(self.raw, depth, ptr::null_mut(), channel as _, 0) })? as Handle)
+        Ok(created(|| unsafe { create(self.raw, depth, ptr::null_mut(), channel as _, 0) })?
+            as Handle)
     }
 
     unsafe fn create_srq(&self, pd: Handle, attr: ffi::ibv_srq_attr) -> Sys<Handle> {
         let mut init = ffi::ibv_srq_init_attr { srq_context: ptr::null_mut(), attr };
         // SAFETY: `pd` is live.
-        Ok(created(unsafe { (self.library.ibv_create_srq)(pd as _, &mut init) })? as Handle)
+        Ok(created(|| unsafe { (self.library.ibv_create_srq)(pd as _, &mut init) })? as Handle)
     }
 
     unsafe fn create_qp(
@@ -294,7 +299,7 @@ impl Backend for Context {
         };
         // SAFETY: the parents are live, and the queue pair is read only if it was made.
         unsafe {
-            let qp = created((self.library.ibv_create_qp)(parents.pd as _, &mut init))?;
+            let qp = created(|| (self.library.ibv_create_qp)(parents.pd as _, &mut init))?;
             *cap = init.cap;
             Ok((qp as Handle, (*qp).qp_num))
         }
@@ -305,7 +310,7 @@ impl Backend for Context {
             return Err(libc::ECHILD);
         }
         // SAFETY: `qp` is live.
-        checked(unsafe { (self.library.ibv_modify_qp)(qp as _, &mut attr, mask.cast_signed()) })
+        checked(|| unsafe { (self.library.ibv_modify_qp)(qp as _, &mut attr, mask.cast_signed()) })
     }
 
     unsafe fn destroy(&self, kind: Kind, handle: Handle) -> Sys<()> {
@@ -313,7 +318,7 @@ impl Backend for Context {
             return Err(libc::ECHILD);
         }
         // SAFETY: the handle is a live one of this kind.
-        checked(unsafe {
+        checked(|| unsafe {
             match kind {
                 Kind::Pd => (self.library.ibv_dealloc_pd)(handle as _),
                 Kind::Mr => (self.library.ibv_dereg_mr)(handle as _),
@@ -363,7 +368,7 @@ impl Backend for Context {
 
     unsafe fn arm_cq(&self, cq: Handle) -> Sys<()> {
         // SAFETY: `cq` is live.
-        checked(unsafe { (self.ops.req_notify_cq)(cq as _, 0) })
+        checked(|| unsafe { (self.ops.req_notify_cq)(cq as _, 0) })
     }
 
     unsafe fn take_cq_event(&self, channel: Handle) -> Sys<bool> {
@@ -371,7 +376,8 @@ impl Backend for Context {
         // SAFETY: the channel is live, and destroying the queue that an event names blocks until
         // the event has been acknowledged.
         unsafe {
-            let found = taken((self.library.ibv_get_cq_event)(channel as _, &mut cq, &mut user))?;
+            let found =
+                taken(|| (self.library.ibv_get_cq_event)(channel as _, &mut cq, &mut user))?;
             if found {
                 (self.library.ibv_ack_cq_events)(cq, 1);
             }
@@ -386,26 +392,37 @@ pub(crate) fn text(field: &[c_char]) -> &OsStr {
     OsStr::from_bytes(CStr::from_bytes_until_nul(bytes).map_or(bytes, CStr::to_bytes))
 }
 
-fn last_errno() -> i32 {
-    io::Error::last_os_error().raw_os_error().filter(|&errno| errno != 0).unwrap_or(libc::EIO)
+/// Makes a call, and gives its result and the errno that it set, if it set one.
+///
+/// Some providers fail without setting errno, so it is cleared first. Otherwise the failure would be
+/// put down to whatever this thread did before.
+fn with_errno<T>(call: impl FnOnce() -> T) -> (T, Option<i32>) {
+    // SAFETY: the address is that of this thread's errno.
+    unsafe { *libc::__errno_location() = 0 };
+    let result = call();
+    (result, io::Error::last_os_error().raw_os_error().filter(|&errno| errno != 0))
 }
 
-fn created<T>(object: *mut T) -> Sys<*mut T> {
-    if object.is_null() { Err(last_errno()) } else { Ok(object) }
+/// Makes a call that returns null if it fails.
+fn created<T>(call: impl FnOnce() -> *mut T) -> Sys<*mut T> {
+    let (object, errno) = with_errno(call);
+    // With no errno, no system call has failed: the provider itself has refused the arguments.
+    if object.is_null() { Err(errno.unwrap_or(libc::EINVAL)) } else { Ok(object) }
 }
 
-/// Functions and providers disagree on whether to return the errno, its negation, or -1.
-fn checked(code: i32) -> Sys<()> {
-    match code {
-        0 => Ok(()),
-        -1 => Err(last_errno()),
-        errno => Err(errno.saturating_abs()),
+/// Makes a call that returns 0 if it succeeds. Functions and providers disagree on whether a
+/// failure is the errno, its negation, or -1.
+fn checked(call: impl FnOnce() -> i32) -> Sys<()> {
+    match with_errno(call) {
+        (0, _) => Ok(()),
+        (-1, errno) => Err(errno.unwrap_or(libc::EIO)),
+        (code, _) => Err(code.saturating_abs()),
     }
 }
 
-/// Whether a read of a non-blocking event descriptor found an event.
-fn taken(code: i32) -> Sys<bool> {
-    match checked(code) {
+/// Reads a non-blocking event descriptor, and says whether it had an event.
+fn taken(read: impl FnOnce() -> i32) -> Sys<bool> {
+    match checked(read) {
         Ok(()) => Ok(true),
         Err(libc::EAGAIN) => Ok(false),
         Err(errno) => Err(errno),
@@ -414,22 +431,10 @@ fn taken(code: i32) -> Sys<bool> {
 
 fn set_nonblocking(fd: RawFd) -> Sys<()> {
     // SAFETY: these calls touch no memory.
-    checked(unsafe {
+    checked(|| unsafe {
         libc::fcntl(fd, libc::F_SETFL, libc::fcntl(fd, libc::F_GETFL) | libc::O_NONBLOCK)
     })
 }
 
 #[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn only_infiniband_and_roce_devices_open() {
-        assert_eq!(check_transport("mlx5_0", ffi::IBV_TRANSPORT_IB), Ok(()));
-        for (transport, word) in
-            [(ffi::IBV_TRANSPORT_IWARP, "iWARP"), (ffi::IBV_TRANSPORT_UNSPECIFIED, "EFA")]
-        {
-            assert!(check_transport("nic", transport).unwrap_err().to_string().contains(word));
-        }
-    }
-}
+mod tests;

@@ -20,6 +20,22 @@ macro_rules! functions {
 
         $(const _: unsafe extern "C" fn($($argument),*) $(-> $output)? = ffi::$name;)*
 
+        #[cfg(test)]
+        impl Library {
+            /// A library whose every function fails, and leaves `errno` as it was.
+            pub(super) fn failing_silently() -> Library {
+                $(extern "C" fn $name($(_: $argument),*) $(-> $output)? {
+                    tests::Failure::value()
+                })*
+                extern "C" fn reg_dmabuf_mr(
+                    _: *mut ibv_pd, _: u64, _: usize, _: u64, _: c_int, _: c_int,
+                ) -> *mut ibv_mr {
+                    tests::Failure::value()
+                }
+                Library { $($name,)* is_fork_initialized: None, reg_dmabuf_mr: Some(reg_dmabuf_mr) }
+            }
+        }
+
         impl Library {
             fn load(file: &CStr) -> Result<Library> {
                 // SAFETY: the name is a C string. The library is never unloaded.
@@ -130,6 +146,27 @@ pub fn enable_fork_safety() -> Result<()> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    /// What a C function of this return type gives when it fails.
+    pub(super) trait Failure {
+        fn value() -> Self;
+    }
+
+    impl Failure for () {
+        fn value() {}
+    }
+
+    impl Failure for c_int {
+        fn value() -> c_int {
+            -1
+        }
+    }
+
+    impl<T> Failure for *mut T {
+        fn value() -> *mut T {
+            std::ptr::null_mut()
+        }
+    }
 
     #[test]
     fn a_missing_library_or_function_is_named() {
