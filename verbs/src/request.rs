@@ -109,7 +109,7 @@ impl Request for SendRequest<'_> {
         let mut raw = ffi::ibv_send_wr {
             wr_id: self.id,
             next,
-            sg_list: self.local.as_ptr().cast_mut().cast(),
+            sg_list: entry_list(self.local),
             num_sge: entry_count(self.local),
             opcode,
             send_flags: self.flags.bits(),
@@ -127,9 +127,16 @@ impl Request for RecvRequest<'_> {
 
     #[inline]
     fn to_raw(&self, next: *mut Self::Raw) -> Self::Raw {
-        let sg_list = self.local.as_ptr().cast_mut().cast();
+        let sg_list = entry_list(self.local);
         ffi::ibv_recv_wr { wr_id: self.id, next, sg_list, num_sge: entry_count(self.local) }
     }
+}
+
+/// Null if there are no entries. An empty slice's own pointer may dangle, and Intel's irdma reads
+/// the first entry of any list that is not null, whatever the count.
+#[inline]
+fn entry_list(entries: &[Sge]) -> *mut ffi::ibv_sge {
+    if entries.is_empty() { ptr::null_mut() } else { entries.as_ptr().cast_mut().cast() }
 }
 
 /// Saturates at a count that every device refuses.

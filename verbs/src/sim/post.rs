@@ -81,15 +81,24 @@ pub(super) fn total_bytes(entries: &[Sge]) -> u64 {
     entries.iter().map(|entry| u64::from(entry.bytes)).sum()
 }
 
-/// Copies a request's entries, unless there are more than `limit`.
+/// Copies a request's entries. It fails with `too_many` if there are more than `limit`.
 ///
 /// # Safety
 ///
 /// `list` points to `count` entries.
-unsafe fn entries(list: *const ffi::ibv_sge, count: i32, limit: u32) -> Option<Vec<Sge>> {
-    let count = u32::try_from(count).ok().filter(|&count| count <= limit)?;
+unsafe fn entries(
+    list: *const ffi::ibv_sge,
+    count: i32,
+    limit: u32,
+    too_many: i32,
+) -> Sys<Vec<Sge>> {
+    let count = u32::try_from(count).ok().filter(|&count| count <= limit).ok_or(too_many)?;
+    if count == 0 {
+        // Intel's irdma reads the first entry of any list that is not null, and would crash here.
+        return if list.is_null() { Ok(Vec::new()) } else { Err(libc::EFAULT) };
+    }
     // SAFETY: the caller's promise, and `Sge` has the layout of `ibv_sge`.
-    Some(unsafe { std::slice::from_raw_parts(list.cast::<Sge>(), count as usize) }.to_vec())
+    Ok(unsafe { std::slice::from_raw_parts(list.cast::<Sge>(), count as usize) }.to_vec())
 }
 
 fn opcode(wr: &ffi::ibv_send_wr) -> Sys<Opcode> {
@@ -124,8 +133,7 @@ impl World {
         }
         // mlx5 gives one errno for a full queue and for a request that can never fit.
         // SAFETY: the caller's promise.
-        let local =
-            unsafe { entries(wr.sg_list, wr.num_sge, qp.cap.max_send_sge) }.ok_or(libc::ENOMEM)?;
+        let local = unsafe { entries(wr.sg_list, wr.num_sge, qp.cap.max_send_sge, libc::ENOMEM) }?;
         let bytes = total_bytes(&local);
         let full = qp.sends.posted() - qp.sends.freed >= qp.cap.max_send_wr.into();
         if full || (inline && bytes > qp.cap.max_inline_data.into()) {
@@ -216,8 +224,7 @@ impl World {
             return Err(libc::ENOMEM);
         }
         // SAFETY: the caller's promise.
-        let local =
-            unsafe { entries(wr.sg_list, wr.num_sge, queue.max_sge) }.ok_or(libc::EINVAL)?;
+        let local = unsafe { entries(wr.sg_list, wr.num_sge, queue.max_sge, libc::EINVAL) }?;
         queue.occupied += 1;
         queue.posted.push_back(Receive { id: wr.wr_id, local });
         self.wake(handle);
