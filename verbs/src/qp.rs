@@ -261,7 +261,9 @@ impl QueuePair {
                         shares_receives: srq.is_some(),
                     });
                 }
-                Err(libc::EINVAL) if wish > 0 => wish /= 2,
+                // The errno does not tell whether the inline size was the cause, since Broadcom's
+                // bnxt_re sets none. Another cause fails the last try too, and is reported from there.
+                Err(_) if wish > 0 => wish /= 2,
                 Err(errno) => {
                     let device = pd.device().name();
                     let context = format!(

@@ -31,6 +31,8 @@ pub(super) struct Nic {
     pub(super) grants: Option<Vec<Range<u64>>>,
     /// The call, how many more of them succeed, and the errno.
     pub(super) call_faults: Vec<(Call, u64, i32)>,
+    /// The errno of an injected fault, while the caller tries again with less inline data.
+    qp_fault: Option<i32>,
     /// Each after the value that `stats.work_requests` has when its request is posted.
     pub(super) request_faults: Vec<(u64, Status, Placed)>,
     /// When it will have started every request posted so far.
@@ -52,6 +54,7 @@ impl Nic {
             qps: Vec::new(),
             grants: None,
             call_faults: Vec::new(),
+            qp_fault: None,
             request_faults: Vec::new(),
             engine_free: 0,
             outbound: Link::default(),
@@ -73,6 +76,14 @@ impl Nic {
             }
             true
         });
+        result
+    }
+
+    /// As [`Nic::admit`], for a try to make a queue pair. A fault lasts until the caller's last try,
+    /// which asks for no inline data.
+    pub(super) fn admit_qp(&mut self, inline_bytes: u32) -> Sys<()> {
+        let result = self.qp_fault.map_or_else(|| self.admit(Call::CreateQp), Err);
+        self.qp_fault = result.err().filter(|_| inline_bytes > 0);
         result
     }
 

@@ -231,14 +231,16 @@ impl World {
         cap: &mut ffi::ibv_qp_cap,
     ) -> Sys<(Handle, u32)> {
         let max_inline = self.nics[nic].options.max_inline_bytes;
+        if cap.max_inline_data > max_inline {
+            return Err(self.nics[nic].options.inline_errno);
+        }
         if cap.max_send_wr.max(cap.max_recv_wr) > MAX_WR.into()
             || cap.max_send_sge.max(cap.max_recv_sge) > MAX_SGE.into()
-            || cap.max_inline_data > max_inline
             || send_queue_blocks(cap) > MAX_WR.into()
         {
             return Err(libc::EINVAL);
         }
-        self.nics[nic].admit(Call::CreateQp)?;
+        self.nics[nic].admit_qp(cap.max_inline_data)?;
         let number = u32::try_from(self.nics[nic].qps.len() + FIRST_QP_NUMBER as usize);
         let number = number.ok().filter(|number| number >> 24 == 0).ok_or(libc::ENOMEM)?;
         let pinned_bytes = qp_bytes(cap);

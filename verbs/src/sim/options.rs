@@ -86,6 +86,9 @@ pub struct DeviceOptions {
     pub max_message_bytes: u32,
     /// The most inline data that a queue pair can be granted. By default 512.
     pub max_inline_bytes: u32,
+    /// The errno with which it refuses more inline data than that. By default `EINVAL`. Broadcom's
+    /// bnxt_re sets none, so on that NIC the value can be anything.
+    pub inline_errno: i32,
     /// Stands in for the locked-memory limit. Each registration is charged its whole 4 KiB pages,
     /// and each queue what it takes on mlx5.
     pub pin_limit_bytes: Option<u64>,
@@ -104,6 +107,7 @@ impl Default for DeviceOptions {
             mtu: 4096,
             max_message_bytes: 1 << 30,
             max_inline_bytes: 512,
+            inline_errno: libc::EINVAL,
             pin_limit_bytes: None,
             needs_grh: false,
             is_switch: false,
@@ -152,7 +156,7 @@ pub enum Call {
     CreateCq,
     /// Making a shared receive queue.
     CreateSrq,
-    /// Making a queue pair.
+    /// Making a queue pair. The tries with less inline data that follow fail too.
     CreateQp,
     /// A queue pair's change of state: one to make it, two to connect it, one to stop it.
     ModifyQp,

@@ -129,6 +129,54 @@ fn a_deep_send_queue_costs_inline_data_and_then_fails() {
 }
 
 #[test]
+fn the_inline_limit_is_found_whatever_the_errno() {
+    for inline_errno in [libc::EINVAL, libc::EAGAIN, libc::ENOENT, libc::ENOMEM, libc::EIO] {
+        let fabric = Fabric::new(FabricOptions { scramble: false, ..stepped(0) });
+        let broadcom = DeviceOptions { max_inline_bytes: 96, inline_errno, ..Default::default() };
+        let (a, b) = (End::new(fabric.add_device(broadcom)), End::on(&fabric));
+        let options = QpOptions { inline_bytes: 220, ..a.options() };
+        let (from, _to) = join(a.prepare(options), b.prepare(b.options()));
+        assert_eq!(from.inline_bytes(), 55, "errno {inline_errno}");
+    }
+}
+
+#[test]
+fn a_queue_pair_that_fails_without_inline_data_too_reports_that_cause() {
+    let fabric = Fabric::new(stepped(0));
+    let broadcom =
+        DeviceOptions { max_inline_bytes: 96, inline_errno: libc::EAGAIN, ..Default::default() };
+    let a = End::new(fabric.add_device(broadcom));
+    let options = QpOptions { inline_bytes: 220, ..a.options() };
+    fabric.fail_call(&a.device, Call::CreateQp, 0, libc::ENOMEM);
+    assert_eq!(a.pd.create_qp(&a.port, &options).unwrap_err().errno(), Some(libc::ENOMEM));
+    a.pd.create_qp(&a.port, &options).expect("the fault fails only one queue pair");
+}
+
+/// The simulator refuses an empty list that is not null, through which Intel's provider would read.
+#[test]
+fn a_request_with_no_entries_has_a_null_list() {
+    let (fabric, a, b) = pair(stepped(0));
+    let srq = b.pd.create_srq(4, 1).unwrap();
+    let (mut from, mut to) =
+        join(a.prepare(a.options()), b.prepare(QpOptions { srq: Some(&srq), ..b.options() }));
+    let entries = [a.sge(0, 8)];
+    // The pointer of the first dangles, and that of the second leads to an entry that is not meant.
+    for local in [&[], &entries[..0]] {
+        for flags in [SendFlags::empty(), SendFlags::INLINE] {
+            receive(&mut from, 1, local);
+            // SAFETY: the request names no memory.
+            unsafe { srq.post_recv(&[RecvRequest { id: 2, local }]) }.unwrap();
+            for qp in [&mut from, &mut to] {
+                post(qp, &[SendRequest { id: 0, opcode: Opcode::Send, local, flags }]).unwrap();
+            }
+            settle(&fabric);
+            let received = [a.wait(), b.wait()].map(|it| (it.id(), it.status(), it.bytes()));
+            assert_eq!(received, [(1, Status::SUCCESS, 0), (2, Status::SUCCESS, 0)]);
+        }
+    }
+}
+
+#[test]
 fn an_overrun_kills_the_completion_queue() {
     let (fabric, a, b) = pair(stepped(0));
     let small = a.device.create_cq(1, None).unwrap();
