@@ -24,6 +24,7 @@
 //! |---|---|---|
 //! | The caller's stream | A [`Queue`] | [`Queue::after`] |
 //! | A [`Queue`] | A NIC, a peer, the host or another stream | [`Queue::poll`] returns `true` |
+//! | A [`Queue`] whose wait has timed out | The caller's stream | [`Queue::abandon`] |
 //! | A NIC | A [`Queue`] or any stream | The completion, then [`Device::flush`], then the work |
 
 mod context;

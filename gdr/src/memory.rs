@@ -1,6 +1,8 @@
 //! Memory that we allocate, on the device and on the host.
 
+use std::collections::BTreeMap;
 use std::ptr;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 
 use cudarc::driver::sys::{CU_MEMHOSTALLOC_DEVICEMAP, CU_MEMHOSTALLOC_PORTABLE};
 
@@ -16,11 +18,12 @@ const BLOCK_BYTES: u64 = 2 << 20;
 /// Device memory that shares no GPU page with any other allocation.
 ///
 /// Before it is dropped, NICs must have deregistered it and peers closed it. Dropping waits for
-/// the device to be idle; at the deadline it returns, and the memory is freed later.
+/// the device to be idle; at the deadline it returns, and the memory is freed later. If work
+/// that uses it has been [abandoned](Queue::abandon), it returns at once, and the memory is freed
+/// when that work has ended.
 #[derive(Debug)]
 pub struct DeviceMemory {
-    device: Device,
-    base: u64,
+    block: Arc<Block>,
     bytes: u64,
 }
 
@@ -29,8 +32,7 @@ pub struct DeviceMemory {
 /// Dropping it waits as for [`DeviceMemory`].
 #[derive(Debug)]
 pub struct PinnedMemory {
-    device: Device,
-    address: usize,
+    block: Arc<Block>,
     bytes: u64,
 }
 
@@ -53,13 +55,16 @@ impl Device {
             let mut base = 0;
             // SAFETY: the pointer is to a local.
             unsafe { call!(device.driver(), cuMemAlloc_v2(&mut base, padded))? };
-            Ok(DeviceMemory { device, base, bytes })
+            Ok(DeviceMemory { block: Block::new(device, base, padded, Side::Device), bytes })
         })?;
         // The padding is zeroed too, since peers and NICs can see it.
         let mut queue = Queue::new(self, 1)?;
-        // SAFETY: the range is the allocation, and freeing it waits for work on the device.
-        let ticket = unsafe { queue.zero(memory.base, padded)? };
-        queue.wait(ticket)?;
+        let base = memory.block.base;
+        // SAFETY: the range is the allocation, which the wait keeps until the work has ended.
+        unsafe {
+            let ticket = queue.zero(base, padded)?;
+            queue.wait_or_abandon(ticket, &[], &[base])?;
+        }
         Ok(memory)
     }
 
@@ -78,7 +83,8 @@ impl Device {
                 call!(device.driver(), cuMemHostAlloc(&mut at, length, flags))?;
                 at.cast::<u8>().write_bytes(0, length);
             }
-            Ok(PinnedMemory { device, address: at.expose_provenance(), bytes })
+            let base = at.expose_provenance() as u64;
+            Ok(PinnedMemory { block: Block::new(device, base, length, Side::Host), bytes })
         })
     }
 }
@@ -86,35 +92,24 @@ impl Device {
 impl DeviceMemory {
     /// The device address of the first byte.
     pub fn address(&self) -> u64 {
-        self.base.next_multiple_of(GPU_PAGE_BYTES)
+        self.block.base.next_multiple_of(GPU_PAGE_BYTES)
     }
 
     /// The size that was asked for.
     pub fn bytes(&self) -> u64 {
         self.bytes
-    }
-}
-
-impl Drop for DeviceMemory {
-    fn drop(&mut self) {
-        let base = self.base;
-        // If this fails, the memory leaks.
-        let _ = self.device.blocking("freeing device memory", move |device| {
-            // SAFETY: the allocation is ours, and is freed once.
-            unsafe { call!(device.driver(), cuMemFree_v2(base)) }
-        });
     }
 }
 
 impl PinnedMemory {
     /// The first byte, for the host. No slice is offered, since a device may be writing.
     pub fn as_ptr(&self) -> *mut u8 {
-        ptr::with_exposed_provenance_mut(self.address)
+        Block::host_pointer(self.block.base)
     }
 
     /// The first byte, for a [`Queue`].
     pub fn address(&self) -> u64 {
-        self.address as u64
+        self.block.base
     }
 
     /// The size that was asked for.
@@ -123,14 +118,63 @@ impl PinnedMemory {
     }
 }
 
-impl Drop for PinnedMemory {
+/// One allocation of the driver. Its owner shares it only with work that has been
+/// [abandoned](Queue::abandon), and the last of them frees it.
+#[derive(Debug)]
+pub(crate) struct Block {
+    device: Device,
+    base: u64,
+    side: Side,
+}
+
+#[derive(Clone, Copy, Debug)]
+enum Side {
+    Device,
+    Host,
+}
+
+/// Every live block by its first address, with the address of its end.
+type Blocks = BTreeMap<u64, (u64, Weak<Block>)>;
+
+fn blocks() -> MutexGuard<'static, Blocks> {
+    static BLOCKS: Mutex<Blocks> = Mutex::new(BTreeMap::new());
+    BLOCKS.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+impl Block {
+    fn new(device: Device, base: u64, bytes: usize, side: Side) -> Arc<Block> {
+        let block = Arc::new(Block { device, base, side });
+        blocks().insert(base, (base + bytes as u64, Arc::downgrade(&block)));
+        block
+    }
+
+    /// `None` if the address is not in memory that this crate has allocated.
+    pub(crate) fn holding(address: u64) -> Option<Arc<Block>> {
+        let blocks = blocks();
+        let (_, (end, block)) = blocks.range(..=address).next_back()?;
+        if address < *end { block.upgrade() } else { None }
+    }
+
+    #[expect(clippy::cast_possible_truncation, reason = "a host address came from a pointer")]
+    fn host_pointer(address: u64) -> *mut u8 {
+        ptr::with_exposed_provenance_mut(address as usize)
+    }
+}
+
+impl Drop for Block {
     fn drop(&mut self) {
-        let address = self.address;
+        let base = self.base;
+        blocks().remove(&base);
         // If this fails, the memory leaks.
-        let _ = self.device.blocking("freeing pinned memory", move |device| {
-            let at = ptr::with_exposed_provenance_mut(address);
-            // SAFETY: the allocation is ours, and is freed once.
-            unsafe { call!(device.driver(), cuMemFreeHost(at)) }
-        });
+        let _ = match self.side {
+            Side::Device => self.device.blocking("freeing device memory", move |device| {
+                // SAFETY: the allocation is ours, and is freed once.
+                unsafe { call!(device.driver(), cuMemFree_v2(base)) }
+            }),
+            Side::Host => self.device.blocking("freeing pinned memory", move |device| {
+                // SAFETY: the allocation is ours, and is freed once.
+                unsafe { call!(device.driver(), cuMemFreeHost(Block::host_pointer(base).cast())) }
+            }),
+        };
     }
 }

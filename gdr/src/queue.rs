@@ -1,5 +1,7 @@
 //! A stream of our own, with a ring of events that tells how far it has got.
 
+mod abandon;
+
 use std::ffi::{c_int, c_void};
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, Instant};
@@ -29,8 +31,8 @@ pub struct Ticket {
 /// Runs copies and reductions on a device, one after another, while the host goes on.
 ///
 /// It waits for no other stream, not even the default one, unless [`Queue::after`] says so.
-/// Dropping it neither waits for its work nor cancels it. A call that fails may still have queued
-/// its work.
+/// Dropping it neither waits for its work nor cancels it, so call [`Queue::abandon`] first if some
+/// is unfinished. A call that fails may still have queued its work.
 #[derive(Debug)]
 pub struct Queue {
     device: Device,

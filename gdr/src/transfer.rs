@@ -13,7 +13,8 @@ impl Device {
     ///
     /// # Errors
     ///
-    /// As for [`Queue::after`] and [`Queue::wait`].
+    /// As for [`Queue::after`] and [`Queue::wait`]. After a timeout a copy may still be queued. It
+    /// never touches `host`, and has been [abandoned](Queue::abandon), so `stream` waits for it.
     ///
     /// # Safety
     ///
@@ -24,7 +25,7 @@ impl Device {
             self.in_parts(host.len(), stream, |queue, bounce, part| {
                 let ticket =
                     queue.copy(bounce.address(), address + part.start as u64, part.len() as u64)?;
-                queue.wait(ticket)?;
+                queue.wait_or_abandon(ticket, &[stream], &[address, bounce.address()])?;
                 bounce.as_ptr().copy_to_nonoverlapping(host[part.clone()].as_mut_ptr(), part.len());
                 Ok(())
             })
@@ -47,7 +48,7 @@ impl Device {
                 bounce.as_ptr().copy_from_nonoverlapping(host[part.clone()].as_ptr(), part.len());
                 let ticket =
                     queue.copy(address + part.start as u64, bounce.address(), part.len() as u64)?;
-                queue.wait(ticket)
+                queue.wait_or_abandon(ticket, &[stream], &[address, bounce.address()])
             })
         }
     }

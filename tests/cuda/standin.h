@@ -22,7 +22,7 @@ enum { STATUSES(X) };
 #define VALUES(X)                                                                                  \
     X(seed, 1) X(version, 12000) X(devices, 2) X(gpudirect_rdma, 1) X(dma_buf, 1) X(flush, 1)      \
     X(ordering, 0) X(peer_access, 1) X(ipc, 1) X(fail_dma_buf, 0) X(paused, 0) X(fault, 0)         \
-    X(drop_flushes, 0) X(drop_waits, 0)                                                            \
+    X(drop_flushes, 0) X(drop_waits, 0) X(stalled, 0)                                              \
     X(misuses, 0) X(flushes, 0) X(device_syncs, 0) X(to_host_bytes, 0) X(from_host_bytes, 0)       \
     X(vector_accesses, 0) X(allocations, 0)
 #define X(name, initial) int64_t name;
@@ -83,7 +83,8 @@ PRIVATE void show_to_peers(void);
 // Blocks while `paused`, as a call that may wait for the device, but need not, does.
 PRIVATE void wait_unless_running(void);
 
-// Runs all streams to their ends, as a call that frees memory does. It blocks while `paused`.
+// Runs all streams as far as they can go, as a call that frees memory does. It blocks while `paused`.
+// The reference only says that such a call may wait, so it does not wait for work that is `stalled`.
 PRIVATE void synchronize_device(void);
 
 // A kernel's one argument.

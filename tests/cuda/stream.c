@@ -27,7 +27,7 @@ struct stream {
     struct work *first, *last;
     uint64_t queued, done;
     int device;
-    bool destroyed;
+    bool destroyed, has_priority;
     enum { LIVE, CAPTURING, SPOILED } capture;
 };
 
@@ -60,19 +60,27 @@ static void run(const struct work *work, int device) {
     }
 }
 
-// Runs the first work of one stream that is able to.
-static void step(void) {
+// The switch `stalled` holds back the copies and kernels of streams with a priority. The library's
+// streams have one and the tests' own do not, so a test can queue work that would overtake them.
+static bool can_run(const struct stream *stream) {
+    if (stream->first->type == WAIT) return has_happened(&stream->first->event);
+    return !(values.stalled && stream->has_priority);
+}
+
+// Runs the first work of one stream that is able to, and says whether there was one.
+static bool step(void) {
     struct stream **chosen = NULL;
     uint64_t able = 0;
     for (struct stream **link = &busy; *link; link = &(*link)->next)
-        if (has_happened(&(*link)->first->event) && random_below(++able) == 0) chosen = link;
-    if (!chosen) return;
+        if (can_run(*link) && random_below(++able) == 0) chosen = link;
+    if (!chosen) return false;
     struct stream *stream = *chosen;
     struct work *work = stream->first;
     if (!values.fault) run(work, stream->device);
     stream->done++;
     if (!(stream->first = work->next)) *chosen = stream->next;
     free(work);
+    return true;
 }
 
 void wait_unless_running(void) {
@@ -87,7 +95,7 @@ void synchronize_device(void) {
     values.device_syncs++;
     while (busy) {
         wait_unless_running();
-        step();
+        if (!step()) break;
     }
 }
 
@@ -169,7 +177,9 @@ int cuStreamCreate(struct stream **stream, unsigned flags) {
 
 int cuStreamCreateWithPriority(struct stream **stream, unsigned flags, int priority) {
     (void)priority;
-    return cuStreamCreate(stream, flags);
+    int status = cuStreamCreate(stream, flags);
+    if (!status) (*stream)->has_priority = true;
+    return status;
 }
 
 int cuStreamDestroy_v2(struct stream *stream) {

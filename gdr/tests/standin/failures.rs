@@ -5,11 +5,12 @@ use std::process::Command;
 use std::time::{Duration, Instant};
 use std::{env, ptr, thread};
 
+use cudarc::driver::sys;
 use ringspan_gdr::Form::Plain;
 use ringspan_gdr::{Device, Dtype, Error, Op, Queue, Reduction};
 
 use crate::common::memory::ALL_ROUTES;
-use crate::common::{Peer, Rig, TIMEOUT};
+use crate::common::{Peer, Rig, TIMEOUT, as_framework};
 use crate::driver::{expect_misuse, get, load, set, set_up};
 
 #[test]
@@ -67,13 +68,61 @@ fn nothing_waits_for_a_stuck_device_past_the_deadline() {
 
     // The frees go ahead once the device moves again.
     set(c"paused", 0);
-    let start = Instant::now();
-    while get(c"allocations") > allocations - 2 {
-        assert!(start.elapsed() < TIMEOUT);
-        thread::yield_now();
-    }
+    wait_for_allocations(allocations - 2);
     let memory = rig.holding(b"alive");
     assert_eq!(rig.read(memory.address(), 5), b"alive");
+}
+
+/// Waits until memory that is freed in the background has gone.
+fn wait_for_allocations(count: i64) {
+    let start = Instant::now();
+    while get(c"allocations") > count {
+        assert!(start.elapsed() < TIMEOUT, "the memory is still there");
+        thread::yield_now();
+    }
+}
+
+#[test]
+fn a_write_that_times_out_comes_before_the_callers_next() {
+    let _turn = set_up();
+    let mut rig = Rig::new();
+    let hasty = Device::open(0, Duration::from_secs(1)).unwrap();
+    let (memory, spare) = (rig.holding(b"old!"), rig.holding(b"spare"));
+    let allocations = get(c"allocations");
+    set(c"stalled", 1);
+    // SAFETY: the memory is live, and so is the default stream.
+    let written = unsafe { hasty.write(memory.address(), b"late", ptr::null_mut()) };
+    assert!(matches!(written, Err(Error::Timeout { .. })), "{written:?}");
+    // SAFETY: as above.
+    as_framework(0, || unsafe { sys::cuMemsetD8Async(memory.address(), 7, 4, ptr::null_mut()) })
+        .result()
+        .unwrap();
+    // Freeing memory makes the stand-in run all the work that it can.
+    drop(spare);
+    set(c"stalled", 0);
+    // The pinned memory that the write went through is freed too.
+    wait_for_allocations(allocations - 2);
+    assert_eq!(rig.read(memory.address(), 4), [7; 4]);
+}
+
+#[test]
+fn work_that_times_out_keeps_its_memory_until_it_ends() {
+    let _turn = set_up();
+    let mut rig = Rig::new();
+    let hasty = Device::open(0, Duration::from_secs(1)).unwrap();
+    let memory = rig.holding(b"data");
+    let allocations = get(c"allocations");
+    set(c"stalled", 1);
+    // SAFETY: the memory is live, and so is the default stream.
+    let read = unsafe { hasty.read(memory.address(), &mut [0; 4], ptr::null_mut()) };
+    assert!(matches!(read, Err(Error::Timeout { .. })), "{read:?}");
+    drop(memory);
+    assert_eq!(get(c"allocations"), allocations);
+    // New memory is zeroed by queued work.
+    assert!(matches!(hasty.alloc(1), Err(Error::Timeout { .. })));
+    assert_eq!(get(c"allocations"), allocations + 1);
+    set(c"stalled", 0);
+    wait_for_allocations(allocations - 2);
 }
 
 #[test]
