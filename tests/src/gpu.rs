@@ -135,6 +135,16 @@ impl Framework {
         address
     }
 
+    /// Has the stand-in run all the work of this process that can run now, on every stream.
+    pub fn run_queued_work(&self) {
+        let mut address = 0;
+        // SAFETY: the pointer is to a local, and the memory is freed once. That runs the work.
+        unsafe {
+            call(self.gpu, || sys::cuMemAlloc_v2(&mut address, 1));
+            call(self.gpu, || sys::cuMemFree_v2(address));
+        }
+    }
+
     /// Queues a copy on the stream and does not wait, so that whoever reads the result must.
     ///
     /// # Safety

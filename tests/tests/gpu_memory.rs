@@ -27,6 +27,16 @@ fn assert_way(comm: &Communicator, words: &str) {
     assert!(way.contains(words), "{way}");
 }
 
+/// Waits until memory that is freed in the background has gone.
+#[track_caller]
+fn wait_for_allocations(count: i64) {
+    let start = std::time::Instant::now();
+    while standin(c"allocations") != count {
+        assert!(start.elapsed() < Duration::from_secs(60), "the memory is still there");
+        std::thread::sleep(Duration::from_millis(1));
+    }
+}
+
 #[test]
 fn nics_use_gpu_memory_in_place() {
     for (gpu, way) in
@@ -167,11 +177,7 @@ fn a_buffer_is_freed_while_its_neighbours_are_in_no_call() {
         } else {
             std::mem::forget(data);
         }
-        let start = std::time::Instant::now();
-        while standin(c"allocations") != before - 1 {
-            assert!(start.elapsed() < Duration::from_secs(60), "the memory is still there");
-            std::thread::sleep(Duration::from_millis(1));
-        }
+        wait_for_allocations(before - 1);
         comm.barrier().unwrap();
     });
 }
@@ -251,6 +257,55 @@ fn a_stuck_stream_is_named_by_every_rank() {
         1,
         |error| matches!(error, Error::Timeout { rank, reason, .. } if rank.rank == 1 && reason.contains("its GPU")),
     );
+}
+
+/// Makes a good broadcast, and then one that fails with rank 1's copy into `data` still queued.
+fn stall_a_broadcast(comm: &mut Communicator, data: &mut DeviceSliceMut<'_, u32>) {
+    comm.broadcast(data, 0).unwrap();
+    comm.barrier().unwrap();
+    comm.set_timeout(Duration::from_millis(500));
+    set_standin(c"stalled", (comm.rank() == 1).into());
+    // A root that can leave its message in a socket fails only in the next call.
+    comm.broadcast(data, 0).and_then(|()| comm.barrier()).unwrap_err();
+}
+
+#[test]
+fn work_that_outlasts_its_call_comes_before_the_callers_next() {
+    Rig::Shm.job(2).on(Gpu::Staged).run(|mut comm| {
+        let mut framework = Framework::new(gpu_of(comm.rank()));
+        let address = framework.alloc(4 * LEN);
+        // SAFETY: the framework outlives the slice.
+        let mut data = unsafe { DeviceSliceMut::<u32>::from_raw(address, LEN, framework.stream()) };
+        stall_a_broadcast(&mut comm, &mut data);
+
+        // A stream-ordered allocator may now give the memory to another tensor.
+        // SAFETY: the framework owns the memory.
+        unsafe { framework.write_late(address, bytemuck::cast_slice(&vec![7u32; LEN])) };
+        framework.run_queued_work();
+        set_standin(c"stalled", 0);
+        framework.run_queued_work();
+        let mut result = vec![0; LEN];
+        data.as_slice().copy_to_host(&mut result).unwrap();
+        assert_same(&result, &vec![7; LEN], "the next tensor");
+    });
+}
+
+/// The stalled copy reads a neighbour's mapped buffer on shared memory, and a pinned slot on TCP.
+#[test]
+fn work_that_outlasts_its_call_keeps_its_memory_until_it_ends() {
+    for rig in [Rig::Shm, Rig::Tcp] {
+        rig.job(2).on(Gpu::Staged).run(|mut comm| {
+            let (gpu, before) = (gpu_of(comm.rank()), standin(c"allocations"));
+            let mut data = comm.alloc_device::<u32>(gpu, LEN).unwrap();
+            stall_a_broadcast(&mut comm, &mut data.as_mut_slice());
+            drop((comm, data));
+
+            set_standin(c"stalled", 0);
+            Framework::new(gpu).run_queued_work();
+            assert_eq!(standin(c"misuses"), 0, "the work has used memory that was freed");
+            wait_for_allocations(before);
+        });
+    }
 }
 
 #[test]

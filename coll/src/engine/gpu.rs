@@ -75,7 +75,8 @@ impl OnGpu {
         None
     }
 
-    /// Lets any work of the call end, and lets go of its regions.
+    /// Lets any work of the call end, or makes the caller's streams wait for it, and lets go of the
+    /// call's regions.
     #[inline(never)]
     pub(super) fn finish(&mut self) {
         #[cfg(feature = "cuda")]

@@ -16,7 +16,8 @@ use crate::{Communicator, Error, Input, Output, Region, Result};
 /// [`Communicator::alloc_device`]. Calls on it follow the default stream; for another, give
 /// [`DeviceBuffer::address`] to [`DeviceSliceMut::from_raw`], which is just as zero-copy.
 ///
-/// Dropping it waits for the GPU to be idle, as `cudaFree` does.
+/// Dropping it waits for the GPU to be idle, as `cudaFree` does. If a failed call has left work
+/// queued on it, the default stream waits for that work, and the memory is freed once it has ended.
 pub struct DeviceBuffer<T> {
     region: Listed,
     len: usize,

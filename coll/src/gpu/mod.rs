@@ -6,6 +6,7 @@
 //! 1. Nothing touches the call's memory until the work on the caller's streams has finished.
 //! 2. What a NIC has written is flushed before it is read, or counts as received.
 //! 3. A result counts only once its work has finished, so NICs, peers and every stream then see it.
+//! 4. If a call fails and its work does not finish, the caller's streams are made to wait for it.
 
 mod buffer;
 mod memory;
@@ -31,7 +32,8 @@ use crate::call::{Call, Seat, Span};
 use crate::engine::{Memories, Refusal};
 use crate::{Config, Error, Result};
 
-/// How long a failing call waits for its own work, which takes milliseconds on a GPU that runs.
+/// The longest that a failing call waits for its own work, which takes milliseconds on a GPU that
+/// runs. A shorter timeout shortens this wait too.
 const QUIESCE_TIME: Duration = Duration::from_secs(10);
 
 /// Memory outlives changes of the timeout, so a wait to allocate, map or free it is never longer.
@@ -44,6 +46,7 @@ pub(crate) struct Gpu {
     workspace: Workspace,
     staging: Staging,
     reduction: Option<Reduction>,
+    call: CurrentCall,
     /// Stands for the work on the caller's streams, until that has finished.
     gate: Option<Ticket>,
     /// The last work that was queued, until a sweep has begun with it finished.
@@ -51,6 +54,16 @@ pub(crate) struct Gpu {
     pending: VecDeque<Pending>,
     /// No completion has been taken in since the last flush.
     is_flushed: bool,
+}
+
+/// What [`Gpu::quiesce`] must know of the call that it ends.
+#[derive(Default)]
+struct CurrentCall {
+    /// The caller's streams, each once.
+    streams: [Option<usize>; 2],
+    /// The addresses of the input and the output.
+    arrays: [u64; 2],
+    quiesce_time: Duration,
 }
 
 /// What a communicator's settings say of GPUs.
@@ -131,8 +144,13 @@ impl Gpu {
         let resolved = (resolve(call.input)?, resolve(call.output)?);
         gpu.reduction = call.reduction.and_then(|_| reduction::of(call, seat));
         let [input, output] = call.streams;
+        gpu.call = CurrentCall {
+            streams: [input, output.filter(|_| output != input)],
+            arrays: [address(call.input.start), address(call.output.start)],
+            quiesce_time: settings.timeout.min(QUIESCE_TIME),
+        };
         let mut gate = None;
-        for stream in [input, output.filter(|_| output != input)].into_iter().flatten() {
+        for stream in gpu.call.streams.into_iter().flatten() {
             // SAFETY: the caller vouches for the stream.
             gate = Some(unsafe { gpu.queue.after(std::ptr::with_exposed_provenance_mut(stream))? });
         }
@@ -152,6 +170,7 @@ impl Gpu {
             workspace,
             staging,
             reduction,
+            call: CurrentCall::default(),
             gate,
             last,
             pending,
@@ -204,21 +223,43 @@ impl Gpu {
         format!("{:?}{}", self.device, self.workspace.routes.describe(mesh))
     }
 
-    /// Lets the work of a call end, if it has failed, before the caller gets its buffers back.
+    /// Lets the work of a call end, if it has failed, before the caller gets its buffers back. Work
+    /// that does not end in time is abandoned.
     pub(crate) fn quiesce(&mut self) {
         let start = Instant::now();
+        // An error means that the context is lost, and then no work runs any more.
         while self.last.is_some_and(|last| self.queue.poll(last).is_ok_and(|is_done| !is_done)) {
-            if start.elapsed() > QUIESCE_TIME {
-                tracing::error!(
-                    "{:?} is stuck, and may yet use a failed call's memory",
-                    self.device
-                );
+            if start.elapsed() > self.call.quiesce_time {
+                self.abandon();
                 break;
             }
             std::thread::sleep(Duration::from_micros(50));
         }
         self.pending.clear();
         (self.gate, self.last) = (None, None);
+    }
+
+    /// Leaves the call's unfinished work to run late. The caller's streams wait for it, and all
+    /// memory of ours that it uses stays allocated until it has ended.
+    #[cold]
+    fn abandon(&mut self) {
+        let streams = self.call.streams.into_iter().flatten();
+        let streams = Vec::from_iter(streams.map(std::ptr::with_exposed_provenance_mut));
+        let addresses = Vec::from_iter(self.workspace.addresses().chain(self.call.arrays));
+        // These hold the mappings of the neighbours' memory that the work reads.
+        let chunks = Vec::from_iter(self.pending.drain(..));
+        // SAFETY: work is unfinished only during a call, and so the call's streams are still live.
+        match unsafe { self.queue.abandon(&streams, &addresses, chunks) } {
+            Ok(()) => tracing::warn!(
+                "{:?} has not finished the work of a failed call, so the call's streams wait for it",
+                self.device
+            ),
+            Err(error) => tracing::error!(
+                "{:?} has not finished the work of a failed call; synchronise the device before \
+                 using the call's memory again, since {error}",
+                self.device
+            ),
+        }
     }
 }
 

@@ -39,6 +39,11 @@ impl<'a, T: Pod> DeviceSlice<'a, T> {
     /// While this lives, the elements must stay allocated, and `stream` must be null, for the default
     /// stream, or a live `CUstream` or `cudaStream_t`. Both must belong to their GPU's primary context.
     /// During a call, only work that was on that stream before it may write the elements.
+    ///
+    /// A call or a copy that fails on a stuck GPU can leave work queued that uses the elements. It
+    /// makes `stream` wait for that work. So after an error, treat the elements as you would after
+    /// launching a kernel on `stream`: use or free them in that stream's order, or else synchronise
+    /// the stream first.
     pub unsafe fn from_raw(address: u64, len: usize, stream: *mut c_void) -> Self {
         DeviceSlice { address, len, stream: stream.expose_provenance(), elements: PhantomData }
     }
@@ -129,7 +134,8 @@ impl<'a, T: Pod> DeviceSliceMut<'a, T> {
     ///
     /// # Errors
     ///
-    /// If the lengths differ, or the GPU has failed.
+    /// If the lengths differ, or the GPU has failed. If it is stuck, some of the elements may still be
+    /// written later, but before any later work on their stream.
     pub fn copy_from_host(&mut self, host: &[T]) -> Result<()> {
         let Some(device) = self.0.device("copy_from_host", host.len())? else { return Ok(()) };
         let stream = std::ptr::with_exposed_provenance_mut(self.0.stream);

@@ -25,7 +25,7 @@ pub(super) struct Workspace {
     pub(super) memory: Memory,
     region: Listed,
     pub(super) host: Pinned,
-    _host_landing: Option<Pinned>,
+    host_landing: Option<Pinned>,
     /// Free slots for chunks that arrive in pageable memory.
     pub(super) inbound: Vec<u64>,
     pub(super) routes: Routes,
@@ -78,13 +78,19 @@ impl Workspace {
             memory,
             region,
             host,
-            _host_landing: host_landing,
+            host_landing,
             routes,
         })
     }
 
     pub(super) fn scratch(&self) -> u64 {
         address(self.region.start())
+    }
+
+    /// An address in each of its allocations.
+    pub(super) fn addresses(&self) -> impl Iterator<Item = u64> {
+        let pinned = std::iter::once(&self.host).chain(&self.host_landing);
+        pinned.map(|pinned| pinned.pages.address()).chain([self.scratch()])
     }
 
     /// The outbound slots on the GPU, and those on the host.
