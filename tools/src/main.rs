@@ -12,6 +12,7 @@ mod bench;
 mod doctor;
 mod launch;
 mod log;
+mod out_of_memory;
 mod perf;
 mod plot;
 mod report;
@@ -26,6 +27,9 @@ use std::process::ExitCode;
 use anyhow::Context;
 use clap::{CommandFactory, Parser, Subcommand};
 use clap_complete::Shell;
+
+#[global_allocator]
+static ALLOCATOR: out_of_memory::Allocator = out_of_memory::Allocator;
 
 /// Collective communication over RDMA and shared memory.
 #[derive(Parser)]
@@ -83,6 +87,7 @@ Examples:
 }
 
 fn main() -> ExitCode {
+    out_of_memory::prepare();
     let outcome = match Cli::parse().command {
         Command::Run(args) => launch::run(args),
         Command::Bench(args) => bench::run(&args),
@@ -107,7 +112,7 @@ fn completions(shell: Shell) -> anyhow::Result<u8> {
 /// The status to exit with, once any error has been printed.
 fn exit_status(outcome: anyhow::Result<u8>) -> u8 {
     outcome.unwrap_or_else(|error| {
-        complain(format_args!("{error:#}"));
+        complain(out_of_memory::explain(&error));
         if error.is::<UsageError>() { 2 } else { 1 }
     })
 }

@@ -1,8 +1,8 @@
-//! `ringspan sim`, as a user runs it.
+//! `ringspan sim`, as a user runs it, and the command under a limit on its memory.
 
 mod common;
 
-use common::Job;
+use common::{Job, RINGSPAN};
 use serde_json::Value;
 
 /// The table and the JSON of a run that succeeds.
@@ -97,4 +97,49 @@ fn input_past_a_limit_is_refused() {
             .finish()
             .expect(2, message);
     }
+}
+
+/// Runs a command under `ulimit -v`.
+fn with_address_space(kibibytes: u64, line: &str) -> Job {
+    let script = format!("ulimit -c 0; ulimit -v {kibibytes}; exec \"$0\" {line}");
+    Job::start_with("sh", &["-c", &script, RINGSPAN], |_| {})
+}
+
+/// Raises the limit in steps of `percent` until a command works. Until then it must name the limit,
+/// and leave JSON with the table's rows. Gives the errors in that JSON, each with the number of rows.
+fn errors_until_there_is_room(line: &str, percent: u64) -> Vec<(String, usize)> {
+    let limits = std::iter::successors(Some(8 << 10), |limit| Some(limit + limit * percent / 100));
+    let cannot_load =
+        |limit: &u64| !with_address_space(*limit, "--version").finish().status.success();
+    let mut errors = Vec::new();
+    for limit in limits.take_while(|limit| *limit < 4 << 20).skip_while(cannot_load) {
+        let mut job = with_address_space(limit, &format!("{line} --json out.json"));
+        let outcome = job.finish();
+        if outcome.status.success() {
+            return errors;
+        }
+        let table = outcome.expect(1, &format!("(ulimit -v) is {limit} KiB")).stdout;
+        // The run may have ended before it made the file.
+        let Ok(text) = std::fs::read(job.path("out.json")) else { continue };
+        let json: Value = serde_json::from_slice(&text).unwrap();
+        let rows = table.lines().filter(|line| !line.starts_with('#')).count();
+        assert_eq!(times(&json).len(), rows, "under {limit} KiB");
+        assert_eq!(json["out_of_bounds"]["okay"], false);
+        errors.push((json["error"].as_str().unwrap().to_owned(), rows));
+    }
+    panic!("{line} works under no limit: {errors:#?}");
+}
+
+#[test]
+fn under_any_address_space_limit_a_model_works_or_names_the_limit() {
+    let errors = errors_until_there_is_room("sim alltoall --ranks 32 --sizes 8,8K", 6);
+    assert!(errors.iter().all(|(error, _)| error.contains("ulimit -v")), "{errors:#?}");
+    // The heap has run out, and not only the room for a mapping.
+    assert!(errors.iter().any(|(error, _)| error.contains("out of memory")), "{errors:#?}");
+}
+
+#[test]
+fn an_address_space_limit_keeps_the_rows_so_far() {
+    let errors = errors_until_there_is_room("bench sendrecv --ranks 2 --sizes 8,16M -n 1 -w 0", 40);
+    assert!(errors.iter().any(|(_, rows)| *rows == 1), "{errors:#?}");
 }

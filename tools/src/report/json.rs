@@ -2,6 +2,7 @@
 
 use std::io::{self, Write};
 
+use serde::{Serialize, Serializer};
 use serde_json::{Value, json};
 
 use super::table::labels;
@@ -9,6 +10,30 @@ use super::{Header, Row, Timing, Totals};
 
 /// Raised when a key is removed or changes its meaning, but not when one is added.
 pub(crate) const FORMAT_VERSION: u32 = 1;
+
+#[derive(Serialize)]
+struct Document<'a, Hosts, Results> {
+    args: Vec<String>,
+    average_bus_bandwidth: Value,
+    config: Value,
+    devices: &'a [String],
+    error: Option<String>,
+    hosts: Hosts,
+    out_of_bounds: Value,
+    results: Results,
+    ringspan_version: &'static str,
+    version: u32,
+}
+
+/// An array whose items are made one at a time, so that a process that has run out of memory can
+/// still write a long one.
+struct Streamed<I>(I);
+
+impl<I: Iterator<Item = Value> + Clone> Serialize for Streamed<I> {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_seq(self.0.clone())
+    }
+}
 
 pub(super) fn write(
     mut to: impl Write,
@@ -24,21 +49,21 @@ pub(super) fn write(
     for (memory, bandwidth) in &totals.by_memory {
         averages[memory] = json!(bandwidth);
     }
-    let document = json!({
-        "version": FORMAT_VERSION,
-        "ringspan_version": env!("CARGO_PKG_VERSION"),
-        "args": Vec::from_iter(args),
-        "config": header,
-        "devices": header.devices,
-        "hosts": Vec::from_iter(hosts),
-        "results": Vec::from_iter(rows.iter().map(result)),
-        "out_of_bounds": {
+    let document = Document {
+        args: Vec::from_iter(args),
+        average_bus_bandwidth: averages,
+        config: json!(header),
+        devices: &header.devices,
+        hosts: Streamed(hosts),
+        out_of_bounds: json!({
             "count": totals.wrong,
             "okay": error.is_none() && totals.wrong.unwrap_or(0) == 0,
-        },
-        "average_bus_bandwidth": averages,
-        "error": error,
-    });
+        }),
+        error,
+        results: Streamed(rows.iter().map(result)),
+        ringspan_version: env!("CARGO_PKG_VERSION"),
+        version: FORMAT_VERSION,
+    };
     serde_json::to_writer_pretty(&mut to, &document)?;
     writeln!(to)?;
     to.flush()

@@ -10,6 +10,7 @@ use std::io::{self, BufWriter, ErrorKind};
 use std::os::fd::AsFd;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::time::Duration;
 
 use anyhow::{Context, Result};
 use nix::sys::signal::Signal;
@@ -19,9 +20,12 @@ use serde::Serialize;
 pub(crate) use self::json::FORMAT_VERSION;
 use self::screen::Screen;
 pub(crate) use self::stop::outlive_the_report;
-use crate::complain;
 use crate::sim::Model;
 use crate::sweep::Case;
+use crate::{complain, out_of_memory};
+
+/// How long a process that is out of memory waits for another thread to finish saving the report.
+const SAVE_TIME: Duration = Duration::from_secs(5);
 
 /// What was measured, on what, and how.
 #[derive(Default, Serialize)]
@@ -126,7 +130,7 @@ impl Totals {
 }
 
 /// Prints the table as rows arrive, and writes the JSON file at the end, or when a signal such as
-/// Ctrl-C's ends the process.
+/// Ctrl-C's or a lack of memory ends the process.
 pub(crate) struct Report {
     shared: Arc<Shared>,
     has_json: bool,
@@ -151,23 +155,31 @@ impl Report {
     pub(crate) fn create(json: Option<&Path>, rows: usize) -> Result<Self> {
         let shows_table = json != Some(Path::new("-"));
         let create = |path: &Path| {
+            let name = path.to_owned();
             let file = match shows_table {
                 true => File::create(path),
                 false => io::stdout().as_fd().try_clone_to_owned().map(File::from),
             };
             let file = file.with_context(|| format!("cannot create {path:?}"))?;
-            anyhow::Ok((path.to_owned(), file))
+            anyhow::Ok((name, file))
         };
-        let json = json.map(create).transpose()?;
-        let has_json = json.is_some();
-        let record = Mutex::new(Some(Record { header: Header::default(), rows: Vec::new(), json }));
-        let shared =
-            Arc::new(Shared { record, screen: Mutex::new(Screen::new(rows, shows_table)) });
-        let (ticked, stopped) = (Arc::clone(&shared), Arc::clone(&shared));
+        // With room for every row, nothing is allocated under the lock until the report is saved.
+        let record =
+            Record { header: Header::default(), rows: Vec::with_capacity(rows), json: None };
+        let shared = Arc::new(Shared {
+            record: Mutex::new(Some(record)),
+            screen: Mutex::new(Screen::new(rows, shows_table)),
+        });
+        let [ticked, stopped, starved] = [(); 3].map(|()| Arc::clone(&shared));
+        out_of_memory::before_exit(move |error| starved.save_without_memory(error));
         let tick = move || ticked.screen.try_lock().into_iter().for_each(|mut it| it.draw());
         stop::watch(screen::has_terminal().then_some(tick), move |it| stopped.stop(it, rows))
             .context("cannot take over signals")?;
-        Ok(Self { shared, has_json })
+        // The file comes last, so that from then on every way to end writes it.
+        let file = json.map(create).transpose()?;
+        let report = Self { shared, has_json: file.is_some() };
+        report.write("", |record| record.json = file)?;
+        Ok(report)
     }
 
     pub(crate) fn begin(&mut self, header: Header) -> Result<()> {
@@ -186,7 +198,7 @@ impl Report {
     /// Ends the report. After an `error` the table gets no footer, and the JSON records it.
     pub(crate) fn finish(self, error: Option<&anyhow::Error>) -> Result<()> {
         self.shared.screen.lock().end(false);
-        let saved = self.shared.save(|_| error.map(|error| format!("{error:#}")));
+        let saved = save(&mut self.shared.record.lock(), |_| error.map(out_of_memory::explain));
         let rows = saved.unwrap_or_else(|| wait_for_the_signal())?;
         match error {
             None => self.shared.screen.lock().print(&table::footer(&Totals::of(&rows))),
@@ -210,24 +222,37 @@ impl Report {
     }
 }
 
+/// Writes the JSON and gives the rows, unless that has been done.
+fn save(
+    record: &mut Option<Record>,
+    error: impl Fn(&[Row]) -> Option<String>,
+) -> Option<Result<Vec<Row>>> {
+    out_of_memory::release_reserve();
+    let Record { header, rows, json } = record.take()?;
+    let written = json.map_or(Ok(()), |(path, file)| {
+        match json::write(BufWriter::new(file), &header, &rows, error(&rows)) {
+            Err(error) if error.kind() == ErrorKind::BrokenPipe => Ok(()),
+            written => written.with_context(|| format!("cannot write {path:?}")),
+        }
+    });
+    Some(written.map(|()| rows))
+}
+
 impl Shared {
-    /// Writes the JSON and gives the rows, unless that has been done.
-    fn save(&self, error: impl Fn(&[Row]) -> Option<String>) -> Option<Result<Vec<Row>>> {
-        let mut record = self.record.lock();
-        let Record { header, rows, json } = record.take()?;
-        let written = json.map_or(Ok(()), |(path, file)| {
-            match json::write(BufWriter::new(file), &header, &rows, error(&rows)) {
-                Err(error) if error.kind() == ErrorKind::BrokenPipe => Ok(()),
-                written => written.with_context(|| format!("cannot write {path:?}")),
-            }
-        });
-        Some(written.map(|()| rows))
+    /// Runs in the middle of an allocation that has failed, so this thread may hold either lock.
+    fn save_without_memory(&self, error: &str) {
+        if let Some(mut screen) = self.screen.try_lock() {
+            screen.end(false);
+        }
+        if let Some(mut record) = self.record.try_lock_for(SAVE_TIME) {
+            save(&mut record, |_| Some(error.to_owned()));
+        }
     }
 
     fn stop(&self, signal: Signal, planned: usize) {
         let why =
             |rows: &[Row]| format!("stopped by {signal} after {} of {planned} rows", rows.len());
-        let Some(saved) = self.save(|rows| Some(why(rows))) else { return };
+        let Some(saved) = save(&mut self.record.lock(), |rows| Some(why(rows))) else { return };
         let mut screen = self.screen.lock();
         screen.end(true);
         if let Err(error) = saved.and_then(|rows| screen.print(&format!("# {}\n", why(&rows)))) {
