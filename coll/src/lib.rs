@@ -71,6 +71,8 @@ pub use abort::AbortHandle;
 pub use aggregator::Aggregator;
 pub use communicator::Communicator;
 pub use config::{Aggregation, Config, Transport};
+#[doc(hidden)]
+pub use driver::flush_at_exit;
 /// For `ringspan-raw`, which documents it.
 #[doc(hidden)]
 pub use element::Dtype;

@@ -12,8 +12,9 @@ use crate::{complain, log};
 /// The arguments of `ringspan aggregator`.
 #[derive(clap::Args)]
 #[command(after_help = "\
-The node proves RINGSPAN_SECRET as a rank does, and follows RINGSPAN_TRANSPORT, RINGSPAN_DEVICE and \
-the other fabric settings. Ranks name their node in RINGSPAN_AGGREGATION.
+The node proves RINGSPAN_SECRET, or else the key in ~/.ringspan-key, as a rank does. It follows \
+RINGSPAN_TRANSPORT, RINGSPAN_DEVICE and the other fabric settings. Ranks name their node in \
+RINGSPAN_AGGREGATION.
 
 Examples:
   ringspan aggregator --listen spine:29500

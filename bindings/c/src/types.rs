@@ -54,7 +54,8 @@ pub enum ringspanRedOp_t {
 
 /// `RINGSPAN_HOST` if a call's buffers are host memory. Anything else says that they are GPU memory,
 /// and is the `cudaStream_t` or `CUstream` whose earlier work the call follows; NULL is the default
-/// stream. A stream that is capturing a graph is refused.
+/// stream. A stream that is capturing a graph is refused. After an error, work may still be queued
+/// on the buffers, and the stream waits for it.
 pub type ringspanStream_t = *mut c_void;
 
 /// # Safety

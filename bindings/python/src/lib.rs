@@ -23,5 +23,6 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<memory::Buffer>()?;
     module.add_class::<memory::Region>()?;
     module.add_class::<start::Listener>()?;
+    module.add_function(wrap_pyfunction!(start::flush_for_exit, module)?)?;
     module.add_function(wrap_pyfunction!(start::timeout_from_env, module)?)
 }

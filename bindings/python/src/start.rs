@@ -1,4 +1,4 @@
-//! What comes before a communicator: its settings, and rank 0's listener.
+//! What lies outside a communicator's life: its settings, rank 0's listener, and the exit.
 
 use std::fmt::Display;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, TcpListener, ToSocketAddrs, UdpSocket};
@@ -73,4 +73,10 @@ pub(crate) fn timeout(seconds: f64) -> PyResult<Duration> {
 #[pyfunction]
 pub(crate) fn timeout_from_env() -> PyResult<f64> {
     Ok(Config::from_env_as(0, 1, "").map_err(convert)?.timeout.as_secs_f64())
+}
+
+/// Waits until all that this process has sent has arrived. No call may follow.
+#[pyfunction]
+pub(crate) fn flush_for_exit(py: Python<'_>) {
+    py.detach(|| ringspan::flush_at_exit());
 }

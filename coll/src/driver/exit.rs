@@ -92,8 +92,11 @@ impl Drop for SharedDriver {
     }
 }
 
-/// Flushes all drivers side by side, since a peer that waits in one group receives in no other.
-extern "C" fn flush_at_exit() {
+/// Does what the exit of the process does, for a front end that is about to end it with `_exit`. No
+/// call may follow. This is no part of the stable interface.
+///
+/// It flushes all drivers side by side, since a peer that waits in one group receives in no other.
+pub extern "C" fn flush_at_exit() {
     // A forked child may have inherited the lock.
     let Some(listed) = LISTED.try_lock_for(HOLDER_TIME) else { return };
     let live = listed.iter().filter_map(Weak::upgrade);

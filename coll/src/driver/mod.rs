@@ -9,6 +9,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 pub(crate) use exit::SharedDriver;
+pub use exit::flush_at_exit;
 use flush::{Ending, FlushProgress};
 use ringspan_proto::control::{
     Abort, Cause, Command, Event, Notice, Service, Survivors, Volunteer,

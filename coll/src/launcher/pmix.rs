@@ -1,7 +1,7 @@
 //! Asks PMIx for the host of rank 0, which the server knows from the start, and has it carry a secret.
 //!
-//! An MPI library may start later. That fails in Open MPI 5 if PMIx has not been finalized, and crashes
-//! PMIx 3 if it has. So releases before 4 are finalized only when the process exits.
+//! An MPI library may start later. That fails in Open MPI 5 if PMIx has not been finalized. If it
+//! has, it fails in Open MPI 4 and crashes PMIx 3, so those are finalized only when the process exits.
 
 use std::ffi::{CStr, CString, c_char, c_int, c_void};
 use std::path::Path;
@@ -117,6 +117,10 @@ fn library_path() -> String {
     mapped.unwrap_or_else(|| LIBRARY.to_owned())
 }
 
+fn is_under_open_mpi_4() -> bool {
+    ancestors::files("maps").any(|maps| String::from_utf8_lossy(&maps).contains("/libopen-rte."))
+}
+
 /// One use of the library, between its `PMIx_Init` and `PMIx_Finalize`. The library counts those, so
 /// an MPI library in this process can share it.
 struct Client {
@@ -187,7 +191,8 @@ impl Drop for Client {
         unsafe {
             let Ok(finalize) = self.library.get::<Finalize>(b"PMIx_Finalize") else { return };
             // Groups came with release 4.
-            if self.library.get::<*const c_void>(b"PMIx_Group_construct").is_ok() {
+            let is_recent = self.library.get::<*const c_void>(b"PMIx_Group_construct").is_ok();
+            if is_recent && !is_under_open_mpi_4() {
                 finalize(null_mut(), 0);
             } else {
                 OPEN.get_or_init(|| (*finalize, std::process::id()));

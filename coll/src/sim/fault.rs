@@ -96,7 +96,10 @@ impl Cluster {
 
     /// Takes one step of a process's exit. A call that is under way does so when it returns.
     pub(super) fn exit(&mut self, index: usize) {
-        self.take_events(index);
+        // The events of a rank that has failed may be those of the group that follows.
+        if self.hosts[index].rank.as_ref().is_some_and(|rank| rank.poison.is_none()) {
+            self.take_events(index);
+        }
         let (now, host) = (self.now(), &mut self.hosts[index]);
         host.is_exiting = true;
         if host.call.is_some() || host.ended.is_some() {

@@ -1,5 +1,5 @@
-//! A link that goes down under the real verbs stack. The test makes its own Soft-RoCE devices, and
-//! runs only in the throw-away guest.
+//! Links that fail under the real verbs stack. The tests make their own Soft-RoCE devices, and
+//! run only in the throw-away guest.
 
 use std::net::TcpListener;
 use std::process::Command;
@@ -8,7 +8,7 @@ use std::thread;
 use std::time::Duration;
 
 use ringspan::{Communicator, Config, Error, Op, Transport};
-use ringspan_tests::is_emulated;
+use ringspan_tests::{Rig, exit_rank, is_emulated};
 
 use crate::departures::reduce_until_error;
 
@@ -71,4 +71,29 @@ fn a_softroce_link_that_goes_down_is_named_and_the_other_carries_on() {
         shell("ip link set a0 down");
     });
     shell(REMOVAL);
+}
+
+/// The message's first packet is lost, so only a queue pair that outlives the call sends it again.
+#[test]
+#[ignore = "needs the guest; see tests/run-verbs"]
+fn an_exit_loses_no_send_on_a_lossy_softroce_link() {
+    assert!(is_emulated(), "this test changes the network, so it runs only in the guest");
+    Rig::Verbs.job(2).launch(|mut start| {
+        let (rank, peer) = (start.config.rank, 1 - start.config.rank);
+        start.config.device = format!("=rxe{rank}");
+        let mut comm = start.connect().unwrap();
+        comm.send_recv(&[0u8; 5000], peer, &mut [0u8; 5000], peer).unwrap();
+        comm.barrier().unwrap();
+        if rank == 1 {
+            let mut last = [0u8];
+            comm.recv(&mut last, 0).unwrap();
+            return assert_eq!(last, [7]);
+        }
+        let on_all_links =
+            |command: &str| shell(&format!("for link in lo eth0; do {command}; done"));
+        on_all_links("tc qdisc add dev $link root netem loss 100%");
+        comm.send(&[7u8], 1).unwrap();
+        on_all_links("tc qdisc delete dev $link root");
+        exit_rank();
+    });
 }

@@ -12,6 +12,8 @@ on_every_rig!(eight_short_sends_return_though_the_peer_makes_no_call, short_send
 on_processes!(a_first_send_survives_an_exit);
 
 const SHORT: usize = 4096;
+/// More than a new socket's receive window, and less than the two ends' buffers together.
+const LONG: usize = 1 << 20;
 
 fn message(number: usize, len: usize) -> Vec<u8> {
     Vec::from_iter((number..).take(len).map(|it| it.to_le_bytes()[0]))
@@ -97,11 +99,27 @@ fn a_first_send_survives_an_exit(rig: Rig) {
     });
 }
 
+/// The exit resets the socket, since a message of the peer's is unread.
+#[test]
+fn an_exit_loses_no_send_to_a_late_receiver() {
+    Rig::Tcp.job(2).run(|mut comm| {
+        if comm.rank() == 0 {
+            expect(&mut comm, 1, 0, 5000);
+            comm.barrier().unwrap();
+            comm.send(&message(1, LONG), 1).unwrap();
+            exit_rank();
+        }
+        (0..2).for_each(|_| comm.send(&message(0, 5000), 0).unwrap());
+        comm.barrier().unwrap();
+        thread::sleep(Duration::from_millis(300));
+        expect(&mut comm, 0, 1, LONG);
+    });
+}
+
 /// Rank 0 has sent more than its peer's socket takes, and the peer waits for it instead of
 /// receiving: in the same group, or in one that rank 0 leaves later. Neither has a timeout.
 #[test]
 fn a_rank_that_leaves_tells_the_others_before_it_flushes() {
-    const LEN: usize = 1 << 20;
     for (how, in_parent) in [("panic", false), ("panic", true), ("drop", false), ("exit", true)] {
         Rig::Tcp.job(2).run(|mut parent| {
             parent.set_timeout(Duration::MAX);
@@ -116,7 +134,7 @@ fn a_rank_that_leaves_tells_the_others_before_it_flushes() {
             let leaver = thread::spawn(move || {
                 let (_parent, mut comm) = (parent, comm);
                 comm.send(&[0u8], 1).unwrap();
-                comm.send(&vec![0u8; LEN], 1).unwrap();
+                comm.send(&vec![0u8; LONG], 1).unwrap();
                 match how {
                     "panic" => panic!("as planned"),
                     "exit" => exit_rank(),

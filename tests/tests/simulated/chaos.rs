@@ -1,5 +1,6 @@
 //! Seeded lives of whole jobs, with faults at random moments of the start-up, of calls, of
-//! `split` and of `shrink`. `Call::run` checks every `Ok`, and the audit that nothing is written after a return.
+//! `split` and of `shrink`. `Call::run` checks every `Ok`, and the audit checks that nothing is
+//! written after a return.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
@@ -180,6 +181,7 @@ impl Life {
         }
         self.job.idle(Duration::from_nanos(1));
         self.harm.doomed.extend(hosts);
+        self.is_unharmed = false;
     }
 
     /// A healthy rank must blame nobody who is innocent.
@@ -205,7 +207,7 @@ impl Life {
             }
             Error::Link { rank, peer, .. } => {
                 // A rank that fails stops its queue pairs, and an outage may hold up its reason.
-                let is_unexplained = self.harm.has_flapped()
+                let is_unexplained = self.harm.has_flapped
                     && (disagrees
                         || self.harm.has_had_refusals
                         || !self.harm.doomed.is_empty()
@@ -306,18 +308,15 @@ impl Drop for Life {
 struct Harm {
     /// Hosts that have had a fault that may cost them their place, or have exited.
     doomed: BTreeSet<usize>,
-    /// No flap may start before this, or it and the last would be one long outage.
+    /// No flap may start before this, or it and the last partition would be one long outage.
     calm_from: Duration,
+    has_flapped: bool,
     /// A firewall has refused connections for a moment. Those refusals are believed while a group is
     /// being made, and once some rank has in fact gone.
     has_had_refusals: bool,
 }
 
 impl Harm {
-    fn has_flapped(&self) -> bool {
-        !self.calm_from.is_zero()
-    }
-
     /// A fault that is to happen at this time.
     fn draw(&mut self, random: &mut fastrand::Rng, hosts: &[usize], at: Duration) -> Fault {
         let mut chosen = hosts.to_vec();
@@ -336,11 +335,13 @@ impl Harm {
             9..13 if at >= self.calm_from => {
                 let time = FLAPS[random.usize(..FLAPS.len())];
                 self.calm_from = at + time + Duration::from_secs(6);
+                self.has_flapped = true;
                 self.has_had_refusals |= outage == Outage::Reject;
                 (Fault::Partition(chosen, outage, time), vec![])
             }
             _ => {
                 let time = [Duration::from_secs(26), COMA][random.usize(..2)];
+                self.calm_from = self.calm_from.max(at + time + Duration::from_secs(6));
                 (Fault::Partition(chosen.clone(), outage, time), chosen)
             }
         };

@@ -128,16 +128,19 @@ fn a_rank_or_a_nic_that_does_not_exist_is_no_panic() {
 #[test]
 fn a_rank_that_resumes_near_the_deadline_gets_nobody_else_blamed() {
     const TIMEOUT: Duration = Duration::from_secs(5);
-    for seed in 0..120 {
+    for seed in 0..200 {
         let mut options = seeded(5, seed);
         options.timeout = TIMEOUT;
         let mut job = Job::start(&options);
-        let call = Call::new(&mut job, Kind::AllReduce, 200_000);
+        let calls = [(Kind::AllReduce, 200_000), (Kind::AllReduce, 10), (Kind::Barrier, 0)];
+        let (kind, elems) = calls[job.random.usize(..calls.len())];
+        let call = Call::new(&mut job, kind, elems);
         call.check::<u32>(&mut job);
         // A rank that has waited for a while asks questions, whose answers it may sleep through.
-        job.inject(Duration::ZERO, Fault::Stop(4, Duration::from_millis(seed % 3 * 51))).unwrap();
-        let after = Duration::from_micros(job.random.u64(..60_000) * (seed % 3));
-        let time = TIMEOUT + Duration::from_millis(seed * 10) - Duration::from_millis(100);
+        let wait_ms = job.random.u64(..3) * 51;
+        job.inject(Duration::ZERO, Fault::Stop(4, Duration::from_millis(wait_ms))).unwrap();
+        let after = Duration::from_micros(job.random.u64(..=wait_ms * 1000));
+        let time = Duration::from_millis(job.random.u64(4900..6200));
         job.inject(after, Fault::Stop(2, time)).unwrap();
         for error in call.run::<u32>(&mut job).into_iter().filter_map(Result::err) {
             assert!(

@@ -86,7 +86,8 @@ fn a_large_allreduce_fills_one_link_and_two() {
 /// The time of an 8 B allreduce in one-way message times, at its worst over a cycle of credits.
 fn tiny_allreduce(ranks: usize) -> f64 {
     let mut pair = Job::start(&options(2));
-    for _ in 0..2 {
+    // The first sends are relayed, while the connection is being made.
+    for _ in 0..4 {
         pair.settle();
         let results = pair.run([Request::send(&[0f32; 2], 1), Request::recv(&mut [0f32; 2], 0)]);
         assert_eq!(results, [Ok(()), Ok(())]);

@@ -9,6 +9,7 @@
 With PyTorch, `torch.distributed.init_process_group("ringspan")` needs no import.
 """
 
+from . import _exit
 from ._errors import (
     AbortedError,
     ArgumentError,
@@ -42,3 +43,5 @@ __all__ = [
     "StartupError",
     "__version__",
 ]
+
+_exit.install()

@@ -10,6 +10,7 @@ __all__ = [
     "Listener",
     "Region",
     "__version__",
+    "flush_for_exit",
     "timeout_from_env",
 ]
 __version__: str
@@ -121,3 +122,4 @@ class Communicator:
     def __exit__(self, *exception: object) -> None: ...
 
 def timeout_from_env() -> float: ...
+def flush_for_exit() -> None: ...
