@@ -250,39 +250,44 @@ impl Host {
         let cause = Cause::Rejected { rank, reason: "r".into() };
         let failure = Failure { from_seq: 0, call: Some(Tag::default()), cause };
         self.is_shrinking = matches!(request, Request::Shrink);
-        self.control.handle_command(Handle::FIRST, match request {
-            Request::Note(pick) => {
-                let note = Note::Offer { paths: vec![vec![0; 32]], addr: 1, rkey: 2 };
-                Command::Note { peer: peer(pick), lane, note }
-            }
-            Request::Relay(pick) => Command::Relay(peer(pick), Relay::Message(Tag::default(), vec![1])),
-            Request::Leaving(pick) => Command::Leaving(Departure::Exited(0), vec![peer(pick)]),
-            Request::Stream(pick) => Command::Stream { peer: peer(pick), lane },
-            Request::Inquire(pick, len) => {
-                let (mut tag, peers) = (Tag::default(), vec![peer(pick)]);
-                tag.digest.len = len.into();
-                let (waited, activity) = (TIMEOUT, self.activity.count());
-                let tree = (peers.first() == Some(&0)).then(String::new);
-                Command::Inquire(Wait {
-                    on_gpu: false,
-                    is_endless: false,
-                    tag,
-                    lane,
-                    collective_seq: 0,
-                    peers,
-                    tree,
-                    waited,
-                    activity,
-                })
-            }
-            Request::Expire => Command::Expire,
-            Request::Reject => Command::Reject(failure),
-            Request::Fail => Command::Fail(failure),
-            Request::Shrink => {
-                Command::Shrink(Volunteer { last_call: 0, rdma_gbps: None, timeout: TIMEOUT })
-            }
-            Request::Leave => Command::Leave(Departure::Left(None)),
-        });
+        self.control.handle_command(
+            Handle::FIRST,
+            match request {
+                Request::Note(pick) => {
+                    let note = Note::Offer { paths: vec![vec![0; 32]], addr: 1, rkey: 2 };
+                    Command::Note { peer: peer(pick), lane, note }
+                }
+                Request::Relay(pick) => {
+                    Command::Relay(peer(pick), Relay::Message(Tag::default(), vec![1]))
+                }
+                Request::Leaving(pick) => Command::Leaving(Departure::Exited(0), vec![peer(pick)]),
+                Request::Stream(pick) => Command::Stream { peer: peer(pick), lane },
+                Request::Inquire(pick, len) => {
+                    let (mut tag, peers) = (Tag::default(), vec![peer(pick)]);
+                    tag.digest.len = len.into();
+                    let (waited, activity) = (TIMEOUT, self.activity.count());
+                    let tree = (peers.first() == Some(&0)).then(String::new);
+                    Command::Inquire(Wait {
+                        on_gpu: false,
+                        is_endless: false,
+                        tag,
+                        lane,
+                        collective_seq: 0,
+                        peers,
+                        tree,
+                        waited,
+                        activity,
+                    })
+                }
+                Request::Expire => Command::Expire,
+                Request::Reject => Command::Reject(failure),
+                Request::Fail => Command::Fail(failure),
+                Request::Shrink => {
+                    Command::Shrink(Volunteer { last_call: 0, rdma_gbps: None, timeout: TIMEOUT })
+                }
+                Request::Leave => Command::Leave(Departure::Left(None)),
+            },
+        );
     }
 }
 

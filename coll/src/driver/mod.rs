@@ -80,7 +80,7 @@ impl Driver {
         let crowded = neighbours > *cpus as usize;
         Driver {
             waits: Waits::new(roster.cards.len()),
-            rank: rank,
+            rank,
             abort: AbortHandle::ringing(service.as_ref().map(Service::doorbell)),
             startup_abort: None,
             service,

@@ -17,7 +17,7 @@ pub(super) enum State {
     /// The peer got there first.
     Invited(Offer),
     Offered(Vec<PreparedQueuePair>, MemoryRegion),
-    Connected(Connection),
+    Connected(Box<Connection>),
 }
 
 pub(super) struct Offer {
@@ -99,8 +99,12 @@ impl VerbsLink {
             )?);
         }
         let end = &mut self.ends[index];
-        end.state =
-            State::Connected(Connection::new(paths, boxes, offer.inbox, eager_slots(end.lane)));
+        end.state = State::Connected(Box::new(Connection::new(
+            paths,
+            boxes,
+            offer.inbox,
+            eager_slots(end.lane),
+        )));
         self.notes.push_back((end.peer, end.lane, Note::Ready));
         Ok(())
     }

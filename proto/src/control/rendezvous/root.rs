@@ -256,8 +256,9 @@ impl Root {
         step: Step,
     ) {
         match step {
-            Step::Attached(rank) if self.cards.get(rank as usize).is_some_and(Option::is_some) => {
-                if self.attached.insert(rank) {
+            Step::Attached(rank) => {
+                let has_joined = self.cards.get(rank as usize).is_some_and(Option::is_some);
+                if has_joined && self.attached.insert(rank) {
                     self.last_progress = io.now;
                 }
             }
