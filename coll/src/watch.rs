@@ -43,6 +43,8 @@ pub(crate) struct Watched {
     pub(crate) lane: Lane,
     /// The number of this collective, or of the next one.
     pub(crate) collective_seq: u64,
+    /// The number of the message that it receives, if it is a `recv` or a `send_recv`.
+    pub(crate) recv_seq: u64,
 }
 
 impl Watched {
@@ -85,6 +87,8 @@ struct Departed {
     how: Departure,
     /// It is only leaving, and what it has sent may still arrive.
     is_flushing: bool,
+    /// While it flushes, the number of its last `send` to this rank.
+    last_send: Option<u64>,
     /// When a waiting call first noticed.
     noticed: Option<Duration>,
 }
@@ -164,8 +168,9 @@ impl Watch {
         self.stalled_for(now) >= EXPLANATION_GRACE
     }
 
-    pub(crate) fn handle_leaving(&mut self, peer: u32, how: Departure) {
-        self.departed.entry(peer).or_insert(Departed { how, is_flushing: true, noticed: None });
+    pub(crate) fn handle_leaving(&mut self, peer: u32, how: Departure, last_send: Option<u64>) {
+        let departed = Departed { how, is_flushing: true, last_send, noticed: None };
+        self.departed.entry(peer).or_insert(departed);
         self.inquire_soon();
     }
 
@@ -174,7 +179,8 @@ impl Watch {
         let said =
             self.departed.remove(&peer).filter(|_| !matches!(how, Departure::Unreachable(_)));
         let how = said.map_or(how, |said| said.how);
-        self.departed.insert(peer, Departed { how, is_flushing: false, noticed: None });
+        self.departed
+            .insert(peer, Departed { how, is_flushing: false, last_send: None, noticed: None });
         self.inquire_soon();
     }
 
@@ -386,7 +392,8 @@ impl Departed {
     /// the peer's last data is still to come, and something else will say when it has.
     fn grace(&self, call: &Watched, awaited: &Awaited<'_>) -> Option<Duration> {
         let has_finished = call.lane == Lane::Collective && self.how.has_finished(call.tag.seq);
-        let may_have_sent = has_finished || call.lane == Lane::Pair && !awaited.is_send;
+        let is_sent = self.last_send.is_some_and(|last| !precedes(last, call.recv_seq));
+        let may_have_sent = has_finished || call.lane == Lane::Pair && !awaited.is_send && is_sent;
         match self.how {
             Departure::Unreachable(_) | Departure::Refused => {}
             _ if self.is_flushing && may_have_sent => return None,

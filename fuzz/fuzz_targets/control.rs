@@ -229,7 +229,7 @@ impl Host {
                 Event::Note { peer, .. }
                 | Event::Relay(peer, _)
                 | Event::Stream(peer, ..)
-                | Event::Leaving(peer, _)
+                | Event::Leaving(peer, ..)
                 | Event::Gone(peer, _)
                 | Event::Back(peer) => assert!(peer < roster.unwrap().size()),
                 Event::Linked | Event::Suspect(_) | Event::Fault(_) => {}
@@ -260,7 +260,7 @@ impl Host {
                 Request::Relay(pick) => {
                     Command::Relay(peer(pick), Relay::Message(Tag::default(), vec![1]))
                 }
-                Request::Leaving(pick) => Command::Leaving(Departure::Exited(0), vec![peer(pick)]),
+                Request::Leaving(pick) => Command::Leaving(Departure::Exited(0), [(peer(pick), 1)].into()),
                 Request::Stream(pick) => Command::Stream { peer: peer(pick), lane },
                 Request::Inquire(pick, len) => {
                     let (mut tag, peers) = (Tag::default(), vec![peer(pick)]);

@@ -13,7 +13,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::error::violation;
 use crate::limits::{EAGER_BYTES, UNRECEIVED_SENDS, to_usize};
-use crate::{Arrival, Mover, Result, Tag, Transfer};
+use crate::{Arrival, Error, Mover, Result, Tag, Transfer};
 
 /// What two ranks' relays say to each other.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -38,6 +38,8 @@ struct Peer {
     sends_directly: bool,
     /// The link has delivered a message in its turn, so no more relayed ones will come.
     receives_directly: bool,
+    /// How the link failed while a receive waited. A relayed message may yet end that wait.
+    link_error: Option<Error>,
     undelivered: u8,
     unconsumed: u8,
     /// Messages with their lengths, stored in words so that they are aligned as a link's chunks are.
@@ -57,6 +59,15 @@ impl Relays {
 
     pub(crate) fn note_direct_receive(&mut self, peer: u32) {
         self.peers.entry(peer).or_default().receives_directly = true;
+    }
+
+    pub(crate) fn note_broken_link(&mut self, peer: u32, error: Error) {
+        self.peers.entry(peer).or_default().link_error.get_or_insert(error);
+    }
+
+    /// Each peer whose link has failed a receive that no relayed message has served since.
+    pub(crate) fn broken(&self) -> impl Iterator<Item = (u32, &Error)> {
+        self.peers.iter().filter_map(|(rank, peer)| Some((*rank, peer.link_error.as_ref()?)))
     }
 
     #[inline]
@@ -132,8 +143,12 @@ impl Relays {
 
     /// Finishes with the message that `peek` showed, and says whether there was one.
     pub(crate) fn release(&mut self, rank: u32) -> bool {
-        let released = self.peers.get_mut(&rank).and_then(|peer| peer.inbox.pop_front()).is_some();
-        self.outbox.extend(released.then_some((rank, Relay::Consumed)));
-        released
+        let Some(peer) = self.peers.get_mut(&rank).filter(|peer| !peer.inbox.is_empty()) else {
+            return false;
+        };
+        peer.inbox.pop_front();
+        peer.link_error = None;
+        self.outbox.push_back((rank, Relay::Consumed));
+        true
     }
 }

@@ -23,6 +23,11 @@ HOLDER = """
 import threading, time
 threading.Thread(target=lambda kept: time.sleep(100), args=[comm], daemon=True).start()
 """
+EXECUTOR = """
+import concurrent.futures, sys
+sys.executor = concurrent.futures.ThreadPoolExecutor()
+sys.executor.submit(int).result()
+"""
 
 
 class Exit(unittest.TestCase):
@@ -46,10 +51,11 @@ class Exit(unittest.TestCase):
         self.assertEqual(sender.returncode, 0)
 
     def test_at_the_end_of_a_forked_process(self):
-        listener = ringspan.Listener("127.0.0.1")
-        arguments = (SENDER + HOLDER, {"addr": listener.addr})
-        sender = multiprocessing.get_context("fork").Process(target=exec, args=arguments)
-        sender.start()
-        self.receive_late(listener)
-        sender.join()
-        self.assertEqual(sender.exitcode, 0)
+        for threads in [HOLDER, HOLDER + EXECUTOR]:
+            listener = ringspan.Listener("127.0.0.1")
+            arguments = (SENDER + threads, {"addr": listener.addr})
+            sender = multiprocessing.get_context("fork").Process(target=exec, args=arguments)
+            sender.start()
+            self.receive_late(listener)
+            sender.join()
+            self.assertEqual(sender.exitcode, 0)

@@ -47,7 +47,9 @@ impl<E: Executor> Rank<E> {
         let flush = self.flush.get_or_insert_with(|| {
             // A drop that is over at once says goodbye instead.
             if outstanding > 0 || matches!(how, Departure::Exited(_)) {
-                self.watch.commands.push_back(Command::Leaving(how.clone(), Vec::new()));
+                let sent = self.pair_seqs.iter().filter(|(_, [next, _])| *next != self.first_seq);
+                let last_sends = sent.map(|(peer, [next, _])| (*peer, next.wrapping_sub(1)));
+                self.watch.commands.push_back(Command::Leaving(how.clone(), last_sends.collect()));
             }
             Flush { began: now, is_watching: false, outstanding, progressed: now }
         });
@@ -56,7 +58,7 @@ impl<E: Executor> Rank<E> {
         }
         if now - flush.began >= WATCH_AFTER && !std::mem::replace(&mut flush.is_watching, true) {
             let peers = undelivered.iter().map(|(peer, _)| *peer).collect();
-            self.watch.commands.push_back(Command::Leaving(how.clone(), peers));
+            self.watch.commands.push_back(Command::Watch(peers));
         }
         let patience = if self.watch.has_failed() { FAILED_TIME } else { Duration::MAX };
         outstanding == 0 || now - flush.progressed >= patience.min(self.watch.timeout)

@@ -66,8 +66,12 @@ impl<E: Executor> Rank<E> {
         let (history, pair_seqs, fault, ports_checked, repeatable, ending, poison) =
             Default::default();
         watch.activity.set_last_call(first_seq.wrapping_sub(1));
-        let watched =
-            Watched { tag: Tag::default(), lane: Lane::Collective, collective_seq: first_seq };
+        let watched = Watched {
+            tag: Tag::default(),
+            lane: Lane::Collective,
+            collective_seq: first_seq,
+            recv_seq: 0,
+        };
         Rank {
             seat,
             roster,
@@ -154,6 +158,7 @@ impl<E: Executor> Rank<E> {
         let receives = tags.lane == Lane::Pair && request.output.len > 0;
         (self.watched.tag, self.watched.lane) =
             (if receives { tags.recv } else { tags.send }, tags.lane);
+        self.watched.recv_seq = tags.recv.seq;
         self.watched.tag.digest.purpose = request.purpose as u8;
         let mut recorded = self.watched.tag;
         if let Layout::Peers { send, recv } = call.layout() {

@@ -74,7 +74,7 @@ impl<E: Executor> Rank<E> {
             }
             Event::Linked => self.watch.is_linked = true,
             Event::Suspect(suspect) => self.watch.handle_suspect(suspect),
-            Event::Leaving(peer, how) => self.watch.handle_leaving(peer, how),
+            Event::Leaving(peer, how, last_send) => self.watch.handle_leaving(peer, how, last_send),
             Event::Back(peer) => self.watch.handle_return(peer),
             Event::Gone(peer, how) => self.watch.handle_departure(peer, how),
             Event::Rejected(failure) => {

@@ -105,6 +105,8 @@ pub(super) enum Request {
 
 pub(super) struct Driver {
     control: Control,
+    /// When the control plane's clock was zero.
+    origin: Instant,
     poll: mio::Poll,
     root: Address,
     interfaces: Interfaces,
@@ -152,6 +154,7 @@ impl Driver {
         };
         let mut driver = Driver {
             control: Control::new(identity, Box::new(random), conflict),
+            origin: Instant::now(),
             poll,
             root,
             interfaces,
@@ -174,7 +177,7 @@ impl Driver {
     }
 
     pub(super) fn run(mut self, requests: &mpsc::Receiver<Request>) {
-        let origin = Instant::now();
+        let origin = self.origin;
         let mut events = mio::Events::with_capacity(64);
         let (mut leave_by, mut must_accept) = (None, true);
         loop {
@@ -284,7 +287,9 @@ impl Driver {
         let addr = match target {
             Target::Parent(addr) | Target::Member(addr) => addr,
             Target::Root => {
-                let all = self.root.resolve()?;
+                let all = self.root.resolve();
+                self.control.handle_delay(self.origin.elapsed());
+                let all = all?;
                 self.root_dials += 1;
                 all[(self.root_dials - 1) % all.len()]
             }

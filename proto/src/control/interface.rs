@@ -1,5 +1,6 @@
 //! What a rank and its control plane say to each other.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
@@ -171,9 +172,11 @@ pub enum Command {
     Fail(Failure),
     /// Agree with the other survivors on a new group. Ends in [`Event::Shrunk`].
     Shrink(Volunteer),
-    /// Tell the others that this rank makes no more calls, and report the end of the listed peers,
-    /// which have yet to receive some of what it has sent.
-    Leaving(Departure, Vec<u32>),
+    /// Tell the others that this rank makes no more calls. It comes with the number of the last `send`
+    /// to each peer, so that a `recv` of any later message can fail at once.
+    Leaving(Departure, BTreeMap<u32, u64>),
+    /// Report the end of these peers, which have yet to receive some of what this rank has sent.
+    Watch(Vec<u32>),
     /// Say goodbye, and forget the group.
     Leave(Departure),
 }
@@ -227,8 +230,9 @@ pub enum Event {
     Relay(u32, Relay),
     /// The driver must give the connection of this number to the TCP link, for this peer and lane.
     Stream(u32, Lane, usize),
-    /// A peer makes no more calls, but what it has sent may still arrive.
-    Leaving(u32, Departure),
+    /// A peer makes no more calls, but what it has sent may still arrive. The number is that of its
+    /// last `send` to this rank.
+    Leaving(u32, Departure, Option<u64>),
     /// A peer is gone. That is no failure unless something is still needed from it.
     Gone(u32, Departure),
     /// A peer that was taken for gone has been heard from.

@@ -60,6 +60,8 @@ pub(super) enum Message {
     Standing(Box<Standing>),
     /// The answer of a process that is not in the group, with the plan that ended it if there was one.
     NotInGroup(Option<Arc<Plan>>),
+    /// The sender has had the receiver's numbered messages up to this one.
+    Acknowledge(u64),
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -104,8 +106,9 @@ pub(super) enum GroupMessage {
     Rejected(Failure),
     /// Flooded: the group has failed.
     Failed(Failure),
-    /// The sender makes no more calls, and waits for what it has sent to arrive.
-    Leaving(Departure),
+    /// The sender makes no more calls, and waits for what it has sent to arrive. The number is that
+    /// of its last `send` to the receiver, if it has made one.
+    Leaving(Departure, Option<u64>),
     /// The sender has left the group for good, and this was its last vote.
     Bye(Departure, Vote),
     /// Flooded once: some member has left or died.
@@ -122,7 +125,7 @@ impl GroupMessage {
     /// Whether its sender may be waiting for the receiver, and so must be told if that has left.
     pub(super) fn expects_receiver(&self) -> bool {
         use GroupMessage::{Ask, Leaving, Note, Relay};
-        matches!(self, Note(..) | Relay(_) | Ask(_) | Leaving(_))
+        matches!(self, Note(..) | Relay(_) | Ask(_) | Leaving(..))
     }
 }
 

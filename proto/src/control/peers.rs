@@ -8,8 +8,8 @@
 //! So each process *publishes* its vote in every group on these connections, before it acts on that
 //! vote. When one closes in order, the votes last read from it are the dead process's final ones.
 //!
-//! A connection that breaks is dialled again, and the most recent messages are repeated on the new
-//! one. Their numbers let the reader skip those that it has had.
+//! A connection that breaks is dialled again, and the messages that the reader has not acknowledged
+//! are repeated on the new one. Their numbers let the reader skip those that it has had.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::net::SocketAddr;
@@ -20,9 +20,8 @@ use super::session::frame;
 use super::vote::Vote;
 use crate::JobId;
 
-/// How much is kept to be repeated. Little is sent between a break and the news of it.
-const REPEATED_MESSAGES: usize = 64;
-const REPEATED_BYTES: usize = 64 << 10;
+/// A reader acknowledges this many messages at a time, so a writer keeps few more than that.
+const ACKNOWLEDGE_EVERY: u64 = 8;
 
 /// The other processes, by their ranks in the job.
 pub(super) struct Peers<Role> {
@@ -35,11 +34,13 @@ pub(super) struct Peers<Role> {
 struct Peer {
     outgoing: Option<Outgoing>,
     incoming: Option<Incoming>,
-    /// The frames that have yet to be sent, after those that were sent last.
-    recent: VecDeque<Vec<u8>>,
+    /// The frames of the last messages to the peer, whether or not they have been written.
+    unacknowledged: VecDeque<Vec<u8>>,
     /// The number of the last message to the peer, and of the last from it.
     sent: u64,
     received: u64,
+    /// The last number that the peer has been told was received.
+    acknowledged: u64,
     published: BTreeMap<JobId, Vote>,
     has_ended: bool,
 }
@@ -63,11 +64,9 @@ impl Peer {
         self.outgoing.filter(|it| it.is_open).map(|it| it.id)
     }
 
-    fn forget_old_frames(&mut self) {
-        let mut bytes: usize = self.recent.iter().map(Vec::len).sum();
-        while self.recent.len() > REPEATED_MESSAGES || bytes > REPEATED_BYTES {
-            bytes -= self.recent.pop_front().map_or(bytes, |frame| frame.len());
-        }
+    fn handle_acknowledgement(&mut self, number: u64) {
+        let kept = crate::limits::to_usize(self.sent.saturating_sub(number));
+        self.unacknowledged.drain(..self.unacknowledged.len().saturating_sub(kept));
     }
 }
 
@@ -109,7 +108,7 @@ impl<Role: Copy> Peers<Role> {
         }
     }
 
-    /// Sends a message, if the peer is connected or being dialled.
+    /// Sends a message. One for a peer that is out of reach is kept, in case that comes back.
     pub(super) fn send(
         &mut self,
         io: &mut Connections<Role>,
@@ -117,16 +116,13 @@ impl<Role: Copy> Peers<Role> {
         group: JobId,
         content: Content,
     ) {
-        let Some(peer) = self.peers.get_mut(&rank).filter(|it| it.outgoing.is_some()) else {
+        let Some(peer) = self.peers.get_mut(&rank).filter(|it| !it.has_ended) else {
             return;
         };
         peer.sent += 1;
         let frame = frame(&Message::Numbered(peer.sent, group, content));
-        let open = peer.open_connection().inspect(|id| io.send_frame(*id, &frame));
-        peer.recent.push_back(frame);
-        if open.is_some() {
-            peer.forget_old_frames();
-        }
+        peer.open_connection().into_iter().for_each(|id| io.send_frame(id, &frame));
+        peer.unacknowledged.push_back(frame);
     }
 
     /// Tells a peer this process's vote in a group, now and on every later connection.
@@ -158,9 +154,8 @@ impl<Role: Copy> Peers<Role> {
         let Some(outgoing) = &mut peer.outgoing else { return };
         outgoing.is_open = true;
         let vote = |(group, vote): (&JobId, &Vote)| frame(&Message::Vote(*group, vote.clone()));
-        let frames = peer.recent.iter().cloned().chain(peer.published.iter().map(vote));
+        let frames = peer.unacknowledged.iter().cloned().chain(peer.published.iter().map(vote));
         io.send_frame(outgoing.id, &Vec::from_iter(frames.flatten()));
-        peer.forget_old_frames();
     }
 
     /// Dials again after the open connection to a peer has ended.
@@ -172,12 +167,11 @@ impl<Role: Copy> Peers<Role> {
         }
     }
 
-    /// Stops dialling a peer, and drops what was to be sent. There must be no open connection to
-    /// it, unless it has ended: closing one would tell it that this process has.
+    /// Stops dialling a peer. There must be no open connection to it, unless it has ended:
+    /// closing one would tell it that this process has.
     pub(super) fn hang_up(&mut self, io: &mut Connections<Role>, rank: u32) {
         let Some(peer) = self.peers.get_mut(&rank) else { return };
         peer.outgoing.take().into_iter().for_each(|outgoing| io.close(outgoing.id));
-        peer.recent.clear();
     }
 
     /// Takes a connection that a peer has dialled. It has given up on any earlier one.
@@ -196,6 +190,7 @@ impl<Role: Copy> Peers<Role> {
     /// it is a repeat.
     pub(super) fn handle_message(
         &mut self,
+        io: &mut Connections<Role>,
         rank: u32,
         message: Message,
     ) -> Option<(JobId, Option<Content>)> {
@@ -209,7 +204,16 @@ impl<Role: Copy> Peers<Role> {
             Message::Retract(group) => votes.remove(&group).and(None),
             Message::Numbered(number, group, content) if number > peer.received => {
                 peer.received = number;
+                let is_due = number - peer.acknowledged >= ACKNOWLEDGE_EVERY;
+                if let Some(id) = peer.open_connection().filter(|_| is_due) {
+                    io.send(id, &Message::Acknowledge(number));
+                    peer.acknowledged = number;
+                }
                 Some((group, Some(content)))
+            }
+            Message::Acknowledge(number) => {
+                peer.handle_acknowledgement(number);
+                None
             }
             _ => None,
         }
@@ -226,6 +230,7 @@ impl<Role: Copy> Peers<Role> {
         let peer = self.peers.get_mut(&rank)?;
         let votes = peer.incoming.take()?.votes.filter(|_| matches!(end, End::Closed))?;
         peer.has_ended = true;
+        peer.unacknowledged = VecDeque::new();
         self.hang_up(io, rank);
         Some(votes)
     }

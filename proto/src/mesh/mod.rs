@@ -223,7 +223,7 @@ impl Mesh {
     /// Connections that have failed, whether or not a transfer has met their error. A small message
     /// is finished once it is posted, so its sender may need nothing more from the one that lost it.
     pub fn broken(&self) -> impl Iterator<Item = (u32, &Error)> {
-        self.verbs.iter().flat_map(VerbsLink::broken)
+        self.verbs.iter().flat_map(VerbsLink::broken).chain(self.relays.broken())
     }
 
     /// Asks each NIC whether its port is still active, which takes a system call.

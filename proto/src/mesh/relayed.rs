@@ -70,7 +70,11 @@ impl Mesh {
                 Ok(Some(tag)) if !is_early(tag.seq) => {
                     self.relays.note_direct_receive(channel.peer)
                 }
-                _ => return Ok(None),
+                Ok(_) => return Ok(None),
+                Err(error) => {
+                    self.relays.note_broken_link(channel.peer, error);
+                    return Ok(None);
+                }
             }
         }
         // SAFETY: the caller's promise is passed on.

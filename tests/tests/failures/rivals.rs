@@ -73,11 +73,13 @@ fn a_job_of_another_name_is_turned_away_and_harms_nothing() {
         config.job_name = name.to_owned();
         config
     };
-    let first = start(named(0, "ours"));
-    for rank in [1, 0] {
-        assert_mentions(&join(named(rank, "theirs")).unwrap_err(), &["a job of another name"]);
+    for (ours, theirs) in [("ours", "theirs"), ("ours", ""), ("", "theirs")] {
+        let first = start(named(0, ours));
+        for rank in [1, 0] {
+            assert_mentions(&join(named(rank, theirs)).unwrap_err(), &["a job of another name"]);
+        }
+        assert_eq!((join(named(1, ours)), first.join().unwrap()), (Ok(()), Ok(())));
     }
-    assert_eq!((join(named(1, "ours")), first.join().unwrap()), (Ok(()), Ok(())));
 }
 
 #[test]

@@ -120,14 +120,19 @@ fn an_exit_loses_no_send_to_a_late_receiver() {
 /// receiving: in the same group, or in one that rank 0 leaves later. Neither has a timeout.
 #[test]
 fn a_rank_that_leaves_tells_the_others_before_it_flushes() {
-    for (how, in_parent) in [("panic", false), ("panic", true), ("drop", false), ("exit", true)] {
+    let in_barriers = [("panic", false), ("panic", true), ("drop", false), ("exit", true)];
+    let in_barriers = in_barriers.map(|(how, in_parent)| (how, in_parent, false));
+    let in_receives = [("panic", true, true), ("exit", true, true)];
+    for (how, in_parent, receives) in in_barriers.into_iter().chain(in_receives) {
         Rig::Tcp.job(2).run(|mut parent| {
             parent.set_timeout(Duration::MAX);
             let mut comm = duplicate(&mut parent);
             if comm.rank() == 1 {
                 // This has the link made.
                 comm.recv(&mut [0u8], 0).unwrap();
-                let error = if in_parent { parent.barrier() } else { comm.barrier() }.unwrap_err();
+                let group = if in_parent { &mut parent } else { &mut comm };
+                let outcome = if receives { group.recv(&mut [0u8], 0) } else { group.barrier() };
+                let error = outcome.unwrap_err();
                 assert!(matches!(&error, Error::Lost { rank, .. } if rank.rank == 0), "{error}");
                 return assert_mentions(&error, &[if how == "exit" { "has ended" } else { how }]);
             }
@@ -144,4 +149,20 @@ fn a_rank_that_leaves_tells_the_others_before_it_flushes() {
             assert_eq!(leaver.join().is_err(), how == "panic");
         });
     }
+}
+
+/// Rank 0 flushes to rank 1, which waits for rank 2, which waits for a message that rank 0 never sent.
+#[test]
+fn a_receive_fails_at_once_if_a_leaving_rank_has_not_sent_its_message() {
+    Rig::Tcp.job(3).run(|mut comm| {
+        comm.set_timeout(Duration::MAX);
+        if comm.rank() == 0 {
+            (1..3).for_each(|peer| comm.send(&[0u8], peer).unwrap());
+            comm.send(&vec![0u8; LONG], 1).unwrap();
+            exit_rank();
+        }
+        comm.recv(&mut [0u8], 0).unwrap();
+        let error = comm.recv(&mut [0u8], (comm.rank() + 1) % 3).unwrap_err();
+        assert!(matches!(&error, Error::Lost { rank, .. } if rank.rank == 0), "{error}");
+    });
 }

@@ -101,6 +101,28 @@ fn a_host_name_resolves_to_127_0_1_1() {
     }
 }
 
+/// A lookup asks two questions a second, so a timeout of two seconds leaves time for few of them.
+#[test]
+#[ignore = "needs root; see tests/run-namespaces"]
+fn a_silent_name_server_does_not_stretch_the_timeout() {
+    Job::placed(&[0, 1]).launch(|mut start| {
+        if start.config.rank == 0 {
+            return;
+        }
+        let server = std::net::UdpSocket::bind("127.0.0.1:53").unwrap();
+        in_own_mounts(
+            "printf 'nameserver 127.0.0.1\noptions timeout:1 attempts:1\nsearch .\n' >/dev/shm/dns \
+             && mount --bind /dev/shm/dns /etc/resolv.conf",
+        );
+        start.config.addr = "node-a.invalid:29400".into();
+        start.config.timeout = std::time::Duration::from_secs(2);
+        assert!(matches!(start.connect(), Err(Error::Startup { .. })));
+        server.set_nonblocking(true).unwrap();
+        let questions = std::iter::from_fn(|| server.recv(&mut [0; 512]).ok()).count();
+        assert!((1..=8).contains(&questions), "{questions} questions");
+    });
+}
+
 #[test]
 #[ignore = "needs root; see tests/run-namespaces"]
 fn hosts_have_only_ipv6() {

@@ -51,6 +51,33 @@ fn a_link_that_is_down_for_under_20_s_is_ridden_out() {
     ride_out("ip link set eth0 down", "ip link set eth0 up", &[0.2, 2.0, 18.0]);
 }
 
+/// The sends have no link yet, so the control plane carries them: 160 KiB, in over 64 messages.
+#[test]
+#[ignore = "needs root; see tests/run-namespaces"]
+fn short_sends_of_many_groups_survive_an_outage() {
+    Job::placed(&[0, 1]).run(|mut parent| {
+        let mut groups = [(); 10].map(|()| duplicate(&mut parent));
+        if parent.rank() == 0 {
+            shell(&firewall("drop"));
+        }
+        for (comm, number) in groups.iter_mut().zip(0u8..) {
+            for message in (0..8).map(|nth| [8 * number + nth; 2048]) {
+                if parent.rank() == 0 {
+                    comm.send(&message, 1).unwrap();
+                } else {
+                    let mut received = [u8::MAX; 2048];
+                    comm.recv(&mut received, 0).unwrap();
+                    assert_eq!(received, message);
+                }
+            }
+        }
+        if parent.rank() == 0 {
+            shell("sleep 9; nft delete table ip wall");
+        }
+        parent.barrier().unwrap();
+    });
+}
+
 /// A firewall on the calling rank's host, which answers every TCP packet in this way.
 fn firewall(verdict: &str) -> String {
     format!(

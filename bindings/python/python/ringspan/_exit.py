@@ -13,11 +13,26 @@ from ._native import flush_for_exit
 _PRIORITY = -1000
 
 
-def _flush() -> None:
-    is_child = multiprocessing.parent_process() is not None
+def _other_threads() -> list[threading.Thread]:
+    """Those that the process waits for before it ends."""
+    own = (threading.current_thread(), threading.main_thread())
+    return [thread for thread in threading.enumerate() if not thread.daemon and thread not in own]
+
+
+def _flush_last() -> None:
     # Flushing tells the peers that no call follows, and another thread may yet make one.
-    is_last_thread = sum(not thread.daemon for thread in threading.enumerate()) == 1
-    if is_child and is_last_thread and multiprocessing.get_start_method() != "spawn":
+    while threads := _other_threads():
+        threads[0].join()
+    flush_for_exit()
+
+
+def _flush() -> None:
+    if multiprocessing.parent_process() is None or multiprocessing.get_start_method() == "spawn":
+        return
+    if _other_threads():
+        # Some, such as an executor's, end only after this has returned.
+        threading.Thread(target=_flush_last, name="ringspan-flush", daemon=False).start()
+    else:
         flush_for_exit()
 
 

@@ -54,8 +54,8 @@ pub(super) struct Group {
     failure: Option<Failure>,
     has_reported_fault: bool,
     last_rejected: Option<u64>,
-    /// How this rank is leaving, once it makes no more calls.
-    leaving: Option<Departure>,
+    /// How this rank is leaving, once it makes no more calls, and its last `send` to each peer.
+    leaving: Option<(Departure, BTreeMap<u32, u64>)>,
     inquiry: Inquiry,
     election: Election,
     election_timeout: Option<Duration>,
@@ -178,9 +178,14 @@ impl Group {
         let missed = [
             self.decided.clone().map(GroupMessage::Decided),
             self.failure.clone().map(GroupMessage::Failed),
-            self.leaving.clone().map(GroupMessage::Leaving),
+            self.notice_of_leaving(rank),
         ];
         self.outputs.extend(missed.into_iter().flatten().map(|it| Output::Send(rank, it)));
+    }
+
+    fn notice_of_leaving(&self, to: u32) -> Option<GroupMessage> {
+        let (how, last_sends) = self.leaving.as_ref()?;
+        Some(GroupMessage::Leaving(how.clone(), last_sends.get(&to).copied()))
     }
 
     fn tell(&mut self, rank: u32, message: GroupMessage) {
@@ -213,12 +218,14 @@ impl Group {
                 self.emit(Event::Shrunk(Err(Cause::Excluded)));
             }
             Command::Shrink(volunteer) => self.election.volunteer(volunteer, random()),
-            Command::Leaving(how, receivers) => {
-                if self.leaving.replace(how.clone()).is_none() {
-                    self.flood(&GroupMessage::Leaving(how));
+            Command::Leaving(how, last_sends) => {
+                self.leaving = Some((how, last_sends));
+                for &rank in self.contacts.values() {
+                    let notice = self.notice_of_leaving(rank);
+                    self.outputs.extend(notice.map(|notice| Output::Send(rank, notice)));
                 }
-                receivers.into_iter().for_each(|rank| self.contact(rank));
             }
+            Command::Watch(receivers) => receivers.into_iter().for_each(|rank| self.contact(rank)),
             Command::Leave(how) => {
                 self.election.withdraw();
                 self.flood(&GroupMessage::Bye(how, self.election.vote().clone()));
@@ -250,7 +257,9 @@ impl Group {
             GroupMessage::Suspect(round, suspect) => self.inquiry.handle_suspect(round, suspect),
             GroupMessage::Rejected(failure) => self.reject(failure),
             GroupMessage::Failed(failure) => self.fail(failure),
-            GroupMessage::Leaving(how) => self.emit(Event::Leaving(peer, how)),
+            GroupMessage::Leaving(how, last_send) => {
+                self.emit(Event::Leaving(peer, how, last_send))
+            }
             GroupMessage::Bye(how, vote) => self.handle_departure(peer, how, Some(&vote)),
             GroupMessage::Departures => self.note_departures(),
             GroupMessage::Ballot(ballot) => self.election.handle_ballot(ballot),

@@ -183,6 +183,12 @@ impl Control {
         self.run_groups();
     }
 
+    /// Sets the clock after the driver has itself blocked, which must not be taken for a stop.
+    pub fn handle_delay(&mut self, now: Duration) {
+        self.now = now.saturating_sub(self.stopped_for).max(self.now);
+        self.handle_time(now);
+    }
+
     /// Takes a request for one of the groups.
     pub fn handle_command(&mut self, handle: Handle, command: Command) {
         match (command, self.groups.get_mut(&handle)) {

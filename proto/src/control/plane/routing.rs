@@ -173,11 +173,13 @@ impl Control {
 
     fn handle_incoming(&mut self, job_rank: u32, news: News) {
         match news {
-            News::Message(message) => match self.peers.handle_message(job_rank, message) {
-                Some((id, Some(content))) => self.handle_content(job_rank, id, content),
-                Some((id, None)) => self.handle_vote(job_rank, id),
-                None => {}
-            },
+            News::Message(message) => {
+                match self.peers.handle_message(&mut self.connections, job_rank, message) {
+                    Some((id, Some(content))) => self.handle_content(job_rank, id, content),
+                    Some((id, None)) => self.handle_vote(job_rank, id),
+                    None => {}
+                }
+            }
             News::Ended(end) => {
                 let votes = self.peers.handle_incoming_end(&mut self.connections, job_rank, &end);
                 let Some(votes) = votes else { return };

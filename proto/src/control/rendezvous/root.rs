@@ -150,7 +150,10 @@ impl Root {
             Visit::Intro(Intro::Join(join)) if self.is_of_another_job(&join) => {
                 io.connections.admit(id, io.role);
                 let own = describe(&self.identity.card);
-                let reason = format!("a job of another name ({own}) is starting at this address");
+                let reason = format!(
+                    "a job of another name ({own}) is starting at this address; if that is this \
+                     job, give all its ranks one RINGSPAN_JOB_NAME"
+                );
                 io.send(id, Step::Failed(Cause::Startup(reason)));
                 io.connections.close(id);
             }
@@ -165,7 +168,7 @@ impl Root {
     }
 
     fn is_of_another_job(&self, join: &Join) -> bool {
-        hash_name(&self.identity.job_name).zip(join.name).is_some_and(|(a, b)| a != b)
+        hash_name(&self.identity.job_name) != join.name
     }
 
     fn warn(&mut self, who: &str, refusal: &Refusal) {
