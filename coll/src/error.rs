@@ -3,7 +3,7 @@
 use std::fmt;
 use std::time::Duration;
 
-use ringspan_proto::Card;
+use ringspan_proto::PeerInfo;
 
 /// The result type of this crate.
 pub type Result<T> = std::result::Result<T, Error>;
@@ -198,6 +198,14 @@ fn never_came(ranks: &[usize], count: usize) -> String {
 }
 
 impl Error {
+    pub(crate) fn setting(
+        name: &'static str,
+        value: impl ToString,
+        reason: impl ToString,
+    ) -> Error {
+        Error::Setting { name, value: value.to_string(), reason: reason.to_string() }
+    }
+
     pub(crate) fn system(error: impl fmt::Display) -> Error {
         Error::System { reason: error.to_string() }
     }
@@ -218,12 +226,12 @@ pub struct Member {
 }
 
 impl Member {
-    pub(crate) fn new(rank: usize, card: &Card) -> Member {
+    pub(crate) fn new(rank: usize, info: &PeerInfo) -> Member {
         Member {
             rank,
-            job_rank: card.job_rank as usize,
-            host: card.host.as_str().into(),
-            pid: card.pid,
+            job_rank: info.job_rank as usize,
+            host: info.host.as_str().into(),
+            pid: info.pid,
         }
     }
 }

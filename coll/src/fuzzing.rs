@@ -2,17 +2,17 @@
 
 use std::ffi::OsString;
 
-use ringspan_proto::Roster;
+use ringspan_proto::PeerTable;
 use ringspan_proto::control::Failure;
 
 use crate::{Config, Result};
 
 /// Reads these variables as if they were the environment.
 pub fn read_settings(variables: Vec<(OsString, OsString)>) -> Result<Config> {
-    crate::config::env::read(variables)
+    crate::bootstrap::config::env::read(variables)
 }
 
 /// The message for a failure.
-pub fn explain(failure: Failure, roster: Option<&Roster>) -> String {
-    crate::report::explain(failure, roster).to_string()
+pub fn explain(failure: Failure, peer_table: Option<&PeerTable>) -> String {
+    crate::failure::report::explain(failure, peer_table).to_string()
 }

@@ -24,69 +24,64 @@
 
 #![deny(unsafe_code)]
 
-mod abort;
-mod aggregator;
-mod call;
-mod collectives;
-mod communicator;
-mod config;
+// A module may use only those above it.
+mod error;
+
+mod schedule;
+
 #[allow(unsafe_code)]
-mod driver;
-mod element;
+mod call;
+
 #[allow(unsafe_code)]
 mod engine;
-mod error;
-#[cfg(fuzzing)]
-pub mod fuzzing;
-#[cfg(feature = "cuda")]
+
 #[allow(unsafe_code)]
-mod gpu;
-mod history;
-mod kernel;
-mod launcher;
-mod meeting;
-#[allow(unsafe_code)]
-mod memory;
-mod nics;
-mod observe;
-mod offload;
+mod backend;
+
+mod failure;
+
 #[allow(unsafe_code)]
 mod rank;
-mod regroup;
-mod report;
-#[cfg_attr(not(feature = "sim"), allow(unreachable_pub))]
-mod request;
-mod schedule;
-mod secret;
-mod setup;
+
+#[allow(unsafe_code)]
+mod driver;
+
+mod bootstrap;
+
+mod aggregation;
+
+#[allow(unsafe_code)]
+mod api;
+
 #[cfg(feature = "sim")]
 #[allow(unsafe_code)]
 pub mod sim;
-mod split;
-mod waits;
-mod watch;
-mod wiring;
 
-pub use abort::AbortHandle;
-pub use aggregator::Aggregator;
-pub use communicator::Communicator;
-pub use config::{Aggregation, Config, Transport};
-#[doc(hidden)]
-pub use driver::flush_at_exit;
-/// For `ringspan-raw`, which documents it.
-#[doc(hidden)]
-pub use element::Dtype;
-pub use element::{Number, Op};
-pub use engine::Stats;
-pub use error::{CallId, Error, Member, Result};
+#[cfg(fuzzing)]
+pub mod fuzzing;
+
+pub use aggregation::Aggregator;
+pub use api::{Buffer, Communicator, Region, Summary};
 #[cfg(feature = "cuda")]
-pub use gpu::{DeviceBuffer, DeviceSlice, DeviceSliceMut};
+pub use api::{DeviceBuffer, DeviceSlice, DeviceSliceMut};
+pub use bootstrap::{Aggregation, Config, Lineage, Transport};
+pub use call::{Input, Number, Output, Stats};
+pub use driver::AbortHandle;
+pub use error::{CallId, Error, Member, Result};
+pub use failure::{CallRecord, Outcome};
 pub use half::{bf16, f16};
-pub use history::{CallRecord, Outcome};
-pub use memory::{Buffer, Input, Output, Region};
-pub use observe::Summary;
-pub use regroup::Lineage;
+pub use ringspan_element::Op;
 pub use schedule::Algorithm;
+
+/// The one untyped call, for the front ends. This is no part of the stable interface.
+#[doc(hidden)]
+pub mod untyped {
+    pub use ringspan_element::Dtype;
+
+    pub use crate::call::{Arguments, Array, Element, Operation, Place, Request};
+    pub use crate::driver::flush_at_exit;
+    pub use crate::schedule::Collective;
+}
 
 const _: () = {
     const fn is_send<T: Send>() {}

@@ -15,7 +15,7 @@ use ringspan_proto::control::{
     Action, Activity, Cause, Command, ConnectionId, Control, Departure, Event, Failure, Handle,
     Identity, Target, Volunteer, Wait,
 };
-use ringspan_proto::{Card, Lane, Note, Relay, Roster, Tag};
+use ringspan_proto::{PeerInfo, Lane, Note, Relay, PeerTable, Tag};
 
 const TIMEOUT: Duration = Duration::from_secs(30);
 
@@ -52,7 +52,7 @@ enum Request {
 struct Host {
     control: Control,
     /// Its rank and its group, once it has one.
-    seat: Option<(u32, Arc<Roster>)>,
+    seat: Option<(u32, Arc<PeerTable>)>,
     activity: Activity,
     is_shrinking: bool,
 }
@@ -82,7 +82,7 @@ impl Job {
         let host = |rank| {
             let identity = Identity {
                 settings: vec![("a".into(), "b".into())],
-                ..Identity::new(rank, size, b"secret", Card::new(None, Ok(1)), TIMEOUT)
+                ..Identity::new(rank, size, b"secret", PeerInfo::new(None, Ok(1)), TIMEOUT)
             };
             let mut count = u128::from(rank) << 64;
             let random = move || {
@@ -215,34 +215,34 @@ impl Host {
     /// Checks all that a rank would use as an index.
     fn take_events(&mut self) {
         while let Some((_, event)) = self.control.poll_event() {
-            let roster = self.seat.as_ref().map(|(_, roster)| &**roster);
+            let peer_table = self.seat.as_ref().map(|(_, peer_table)| &**peer_table);
             match event {
-                Event::Started { rank, roster, activity } => {
-                    (self.seat, self.activity) = (Some((rank, roster)), activity);
+                Event::Started { rank, peer_table, activity } => {
+                    (self.seat, self.activity) = (Some((rank, peer_table)), activity);
                     self.is_shrinking = false;
                 }
                 Event::Shrunk(Ok(group)) => {
-                    assert!(group.old_ranks.iter().all(|rank| *rank < roster.unwrap().size()));
+                    assert!(group.old_ranks.iter().all(|rank| *rank < peer_table.unwrap().size()));
                 }
-                Event::Shrunk(Err(cause)) => _ = explain(Failure::at_startup(cause), roster),
-                Event::Failed(failure) | Event::Rejected(failure) => _ = explain(failure, roster),
+                Event::Shrunk(Err(cause)) => _ = explain(Failure::at_startup(cause), peer_table),
+                Event::Failed(failure) | Event::Rejected(failure) => _ = explain(failure, peer_table),
                 Event::Note { peer, .. }
                 | Event::Relay(peer, _)
                 | Event::Stream(peer, ..)
                 | Event::Leaving(peer, ..)
                 | Event::Gone(peer, _)
-                | Event::Back(peer) => assert!(peer < roster.unwrap().size()),
+                | Event::Back(peer) => assert!(peer < peer_table.unwrap().size()),
                 Event::Linked | Event::Suspect(_) | Event::Fault(_) => {}
             }
-            assert!(self.seat.as_ref().is_none_or(|(rank, roster)| *rank < roster.size()));
+            assert!(self.seat.as_ref().is_none_or(|(rank, peer_table)| *rank < peer_table.size()));
         }
     }
 
     fn ask(&mut self, request: Request) {
-        let Some((rank, roster)) = self.seat.as_ref().filter(|_| !self.is_shrinking) else {
+        let Some((rank, peer_table)) = self.seat.as_ref().filter(|_| !self.is_shrinking) else {
             return;
         };
-        let (rank, size, lane) = (*rank, roster.size(), Lane::Collective);
+        let (rank, size, lane) = (*rank, peer_table.size(), Lane::Collective);
         if size == 1 {
             return;
         }
@@ -264,7 +264,7 @@ impl Host {
                 Request::Stream(pick) => Command::Stream { peer: peer(pick), lane },
                 Request::Inquire(pick, len) => {
                     let (mut tag, peers) = (Tag::default(), vec![peer(pick)]);
-                    tag.digest.len = len.into();
+                    tag.signature.len = len.into();
                     let (waited, activity) = (TIMEOUT, self.activity.count());
                     let tree = (peers.first() == Some(&0)).then(String::new);
                     Command::Inquire(Wait {

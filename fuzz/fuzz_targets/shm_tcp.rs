@@ -6,9 +6,9 @@
 use std::io::{Read, Write};
 
 use arbitrary::Arbitrary;
-use ringspan_fuzz::{Length, PEER, Rank, Step, TAG, roster};
+use ringspan_fuzz::{Length, PEER, Rank, Step, TAG, peer_table};
 use ringspan_proto::fuzzing::{Enclosure, Neighbour, stream_pair};
-use ringspan_proto::{Lane, Links, Mailbox, Mesh};
+use ringspan_proto::{Lane, Links, Mailbox, Transports};
 
 #[derive(Arbitrary, Debug)]
 enum Input {
@@ -19,11 +19,11 @@ enum Input {
 #[derive(Arbitrary, Debug)]
 enum ShmMove {
     Rank(Step),
-    /// The letter that opens a connection.
+    /// The descriptor message that opens a connection.
     Open,
-    /// A letter that shares the neighbour's region under this id.
+    /// A descriptor message that shares the neighbour's region under this id.
     Share(u8),
-    Letter {
+    DescriptorMessage {
         from: u32,
         lane: u16,
         kind: u16,
@@ -58,15 +58,15 @@ enum TcpMove {
 
 fn new_rank(mailbox: Option<Mailbox>, nodes: [Option<(u64, u64)>; 3]) -> Rank {
     let links = Links { mailbox, nics: Vec::new(), pairs_per_nic: 1 };
-    let mut mesh = Mesh::new(0, roster(nodes), links).unwrap();
-    let channel = mesh.channel(PEER, Lane::Collective).unwrap();
-    Rank::new(mesh, channel)
+    let mut transports = Transports::new(0, peer_table(nodes), links).unwrap();
+    let channel = transports.channel(PEER, Lane::Collective).unwrap();
+    Rank::new(transports, channel)
 }
 
 fn shm(moves: Vec<ShmMove>) {
     let [own, theirs] = [(); 2].map(|()| Mailbox::open().unwrap());
     let nodes = [Some(own.identity()), Some(theirs.identity()), None];
-    let mut peer = Neighbour::new(theirs, own.identity().1, roster(nodes).job);
+    let mut peer = Neighbour::new(theirs, own.identity().1, peer_table(nodes).job);
     let mut rank = new_rank(Some(own), nodes);
     for action in moves {
         match action {
@@ -74,7 +74,7 @@ fn shm(moves: Vec<ShmMove>) {
             ShmMove::Rank(_) => {}
             ShmMove::Open => peer.post((PEER, 0, 1), [peer.ring_address(), 0], Enclosure::Ring),
             ShmMove::Share(id) => peer.post((PEER, 0, 2), [id.into(), 0], Enclosure::Region),
-            ShmMove::Letter { from, lane, kind, arguments, enclosure } => {
+            ShmMove::DescriptorMessage { from, lane, kind, arguments, enclosure } => {
                 let all = [Enclosure::Ring, Enclosure::Region, Enclosure::Socket];
                 peer.post((from, lane, kind), arguments, all[usize::from(enclosure) % all.len()]);
             }
@@ -97,7 +97,7 @@ fn shm(moves: Vec<ShmMove>) {
 fn tcp(moves: Vec<TcpMove>) {
     let mut rank = new_rank(None, [None; 3]);
     let (stream, mut peer) = stream_pair();
-    rank.mesh.handle_stream(PEER, Lane::Collective, stream);
+    rank.transports.handle_stream(PEER, Lane::Collective, stream);
     for action in moves {
         let _ = match action {
             TcpMove::Rank(step) if !rank.step(&step) => return,

@@ -8,10 +8,10 @@ use std::sync::LazyLock;
 
 use arbitrary::Arbitrary;
 use ringspan::{Aggregator, Config, Transport};
-use ringspan_fuzz::{Copier, Length, roster};
+use ringspan_fuzz::{Copier, Length, peer_table};
 use ringspan_proto::memory::Memory;
 use ringspan_proto::tree::{self, Hello, Uplink};
-use ringspan_proto::{Digest, Lane, Links, Mesh, Tag, Transfer};
+use ringspan_proto::{Signature, Lane, Links, Transports, Tag, Transfer};
 
 #[derive(Arbitrary, Debug)]
 enum Move {
@@ -42,7 +42,7 @@ enum Move {
 }
 
 struct Child {
-    mesh: Mesh,
+    transports: Transports,
     uplink: Uplink,
 }
 
@@ -59,15 +59,15 @@ fn join(node: usize, hello: Hello, ranks: &[u32]) -> Option<Child> {
     let mut uplink =
         Uplink::dial(&address(node).parse().unwrap(), b"", hello, tree::peer(0)).ok()?;
     uplink.report(ranks);
-    Some(Child { mesh: Mesh::new(0, roster([None; 3]), links).unwrap(), uplink })
+    Some(Child { transports: Transports::new(0, peer_table([None; 3]), links).unwrap(), uplink })
 }
 
 fn send(child: &mut Child, tag: &Tag, bytes: u64) {
     let (start, memory) = (PAYLOAD.as_ptr().cast_mut(), &Memory::default());
-    let transfer = Transfer { tag, bytes, start, memory, consumed: false };
-    let channel = child.mesh.channel(tree::peer(0), Lane::Collective).unwrap();
+    let transfer = Transfer { tag, bytes, start, memory, is_reduced: false };
+    let channel = child.transports.channel(tree::peer(0), Lane::Collective).unwrap();
     // SAFETY: no length is beyond the payload, which never changes.
-    let _ = unsafe { child.mesh.send(channel, &transfer, 0, bytes, &mut Copier) };
+    let _ = unsafe { child.transports.send(channel, &transfer, 0, bytes, &mut Copier) };
 }
 
 libfuzzer_sys::fuzz_target!(|moves: Vec<Move>| {
@@ -104,8 +104,8 @@ libfuzzer_sys::fuzz_target!(|moves: Vec<Move>| {
             Move::Call { len, root, codes: [collective, dtype, op] } => {
                 let len = len.map_or_else(|len| len, |len| len.bytes().into());
                 let (collective, dtype, op) = (collective % 8, dtype % 14, op % 10);
-                tag.digest =
-                    Digest { len, root: (root % 4).into(), collective, dtype, op, purpose: 0 };
+                tag.signature =
+                    Signature { len, root: (root % 4).into(), collective, dtype, op, purpose: 0 };
             }
             Move::Send(set, length) => {
                 let chosen = (0..8)
@@ -120,7 +120,7 @@ libfuzzer_sys::fuzz_target!(|moves: Vec<Move>| {
         }
         for _ in 0..rounds {
             children
-                .retain_mut(|it| it.uplink.poll(&mut it.mesh).map_err(|it| it.to_string()).is_ok());
+                .retain_mut(|it| it.uplink.poll(&mut it.transports).map_err(|it| it.to_string()).is_ok());
             nodes.iter_mut().for_each(Aggregator::step);
         }
     }

@@ -6,9 +6,9 @@
 use std::time::Duration;
 
 use arbitrary::Arbitrary;
-use ringspan_fuzz::{Length, PEER, Rank, Step, TAG, roster};
+use ringspan_fuzz::{Length, PEER, Rank, Step, TAG, peer_table};
 use ringspan_proto::control::Command;
-use ringspan_proto::{Lane, Links, Mesh, Nic, Note};
+use ringspan_proto::{Lane, Links, Transports, Nic, Note};
 use ringspan_verbs::sim::{DeviceOptions, Drive, Fabric, FabricOptions};
 use ringspan_verbs::{
     Access, Completion, CompletionQueue, MemoryRegion, Opcode, PortOptions, QpAddress, QpOptions,
@@ -109,12 +109,12 @@ fn run(input: Input) -> Option<()> {
     let own = fabric.add_device(DeviceOptions { pin_limit_bytes, ..options.clone() });
     let nics = Nic::adopt(&[own], &PortOptions::default()).unwrap();
     let links = Links { mailbox: None, nics, pairs_per_nic: 1 + usize::from(input.two_paths) };
-    let mut mesh = Mesh::new(0, roster([None; 3]), links).unwrap();
+    let mut transports = Transports::new(0, peer_table([None; 3]), links).unwrap();
     if let Some(note) = input.early_note {
-        mesh.handle_note(PEER, Lane::Collective, note.into()).ok()?;
+        transports.handle_note(PEER, Lane::Collective, note.into()).ok()?;
     }
-    let channel = mesh.channel(PEER, Lane::Collective).ok()?;
-    let Some(Command::Note { note: Note::Offer { paths, addr, rkey }, .. }) = mesh.poll_command()
+    let channel = transports.channel(PEER, Lane::Collective).ok()?;
+    let Some(Command::Note { note: Note::Offer { paths, addr, rkey }, .. }) = transports.poll_command()
     else {
         panic!("the rank makes no offer");
     };
@@ -143,13 +143,13 @@ fn run(input: Input) -> Option<()> {
     }
     let offer =
         Note::Offer { paths: addresses, addr: peer.memory.addr(), rkey: peer.memory.rkey() };
-    mesh.handle_note(PEER, Lane::Collective, offer).ok()?;
+    transports.handle_note(PEER, Lane::Collective, offer).ok()?;
 
-    let mut rank = Rank::new(mesh, channel);
+    let mut rank = Rank::new(transports, channel);
     for action in input.moves {
         match action {
             Move::Rank(step) => rank.step(&step).then_some(())?,
-            Move::Note(note) => rank.mesh.handle_note(PEER, Lane::Collective, note.into()).ok()?,
+            Move::Note(note) => rank.transports.handle_note(PEER, Lane::Collective, note.into()).ok()?,
             Move::Write(offset, bytes) => peer.write(offset.into(), &bytes),
             Move::Grants { bytes, path, place } => peer.grant(bytes.bytes(), path, place),
             Move::Announce { second_path, kind, consumed, value } => {

@@ -4,18 +4,18 @@
 use std::sync::Arc;
 
 use arbitrary::Arbitrary;
-use ringspan_proto::memory::{Listed, Memory, Region};
-use ringspan_proto::{Card, Channel, Digest, Mesh, Mover, Result, Roster, Tag, Transfer};
+use ringspan_proto::memory::{RegionGuard, Memory, Region};
+use ringspan_proto::{PeerInfo, Channel, Signature, Transports, Copier, Result, PeerTable, Tag, Transfer};
 
 /// The call that every message of the rank belongs to.
 pub const TAG: Tag =
-    Tag { seq: 0, digest: Digest { len: 0, root: 0, collective: 0, dtype: 0, op: 0, purpose: 0 } };
+    Tag { seq: 0, signature: Signature { len: 0, root: 0, collective: 0, dtype: 0, op: 0, purpose: 0 } };
 /// The rank under test is rank 0.
 pub const PEER: u32 = 1;
 
 /// A job whose ranks have these places in shared memory.
-pub fn roster(nodes: [Option<(u64, u64)>; 3]) -> Arc<Roster> {
-    Arc::new(Roster { job: [7; 16], cards: nodes.map(|node| Card::new(node, Ok(1))).into() })
+pub fn peer_table(nodes: [Option<(u64, u64)>; 3]) -> Arc<PeerTable> {
+    Arc::new(PeerTable { job: [7; 16], peers: nodes.map(|node| PeerInfo::new(node, Ok(1))).into() })
 }
 
 /// A length. Most are on or beside a limit, so that the two ends often agree.
@@ -41,7 +41,7 @@ impl Length {
 pub struct Shape {
     length: Length,
     kind: Kind,
-    consumed: bool,
+    is_reduced: bool,
 }
 
 #[derive(Arbitrary, Clone, Copy, Debug)]
@@ -62,12 +62,12 @@ pub enum Step {
 
 struct Message {
     memory: Memory,
-    _region: Option<Listed>,
+    _region: Option<RegionGuard>,
     /// Exactly as long as the message, so that the sanitizer sees any access beside it.
     _heap: Vec<u8>,
     start: *mut u8,
     bytes: u64,
-    consumed: bool,
+    is_reduced: bool,
     available: u64,
     granted: u64,
     done: u64,
@@ -75,7 +75,7 @@ struct Message {
 }
 
 impl Message {
-    fn new(mesh: &Mesh, Shape { length, kind, consumed }: Shape) -> Message {
+    fn new(transports: &Transports, Shape { length, kind, consumed }: Shape) -> Message {
         let (len, bytes) = (length.bytes() as usize, length.bytes().into());
         let mut heap = vec![0; len];
         let region = match kind {
@@ -86,7 +86,7 @@ impl Message {
         };
         let start = region.as_ref().map_or(heap.as_mut_ptr(), |region| region.start());
         let (mut memory, available, granted, done, finished) = Default::default();
-        mesh.resolve(&mut memory, start, bytes);
+        transports.resolve(&mut memory, start, bytes);
         let (_region, _heap) = (region, heap);
         Message {
             memory,
@@ -117,12 +117,12 @@ impl Message {
 /// The message under way, with `more` of it available. Earlier ones are kept, as they may be on loan.
 fn current<'a>(
     messages: &'a mut Vec<Message>,
-    mesh: &Mesh,
+    transports: &Transports,
     shape: Shape,
     more: Length,
 ) -> &'a mut Message {
     if messages.last().is_none_or(|message| message.finished) {
-        messages.push(Message::new(mesh, shape));
+        messages.push(Message::new(transports, shape));
     }
     let message = messages.last_mut().unwrap();
     message.available = message.bytes.min(message.available + u64::from(more.bytes()));
@@ -132,7 +132,7 @@ fn current<'a>(
 /// Copies as a link asks.
 pub struct Copier;
 
-impl Mover for Copier {
+impl Copier for Copier {
     unsafe fn copy(&mut self, to: *mut u8, from: *const u8, bytes: usize, _: bool) {
         // SAFETY: the caller's promise is passed on.
         unsafe { to.copy_from_nonoverlapping(from, bytes) };
@@ -142,53 +142,53 @@ impl Mover for Copier {
 /// The rank under test.
 pub struct Rank {
     /// Declared first, so that its transfers end before their memory is freed.
-    pub mesh: Mesh,
+    pub transports: Transports,
     channel: Channel,
     outgoing: Vec<Message>,
     incoming: Vec<Message>,
 }
 
 impl Rank {
-    pub fn new(mesh: Mesh, channel: Channel) -> Rank {
-        Rank { mesh, channel, outgoing: Vec::new(), incoming: Vec::new() }
+    pub fn new(transports: Transports, channel: Channel) -> Rank {
+        Rank { transports, channel, outgoing: Vec::new(), incoming: Vec::new() }
     }
 
     /// Takes a step, and says whether the rank may take another.
     pub fn step(&mut self, step: &Step) -> bool {
-        let outcome = self.mesh.progress().and_then(|_| match *step {
+        let outcome = self.transports.progress().and_then(|_| match *step {
             Step::Send(shape, more) => self.send(shape, more),
             Step::Receive(shape, more) => self.receive(shape, more),
-            Step::Wait => self.mesh.arm().map(|()| self.mesh.disarm()),
-            Step::Drain => Ok(_ = self.mesh.poll_undelivered()),
+            Step::Wait => self.transports.arm().map(|()| self.transports.disarm()),
+            Step::Drain => Ok(_ = self.transports.poll_undelivered()),
         });
-        self.mesh.flush();
+        self.transports.flush();
         outcome.map_err(|error| error.to_string()).is_ok() && !matches!(step, Step::Drain)
     }
 
     fn send(&mut self, shape: Shape, more: Length) -> Result<()> {
-        let message = current(&mut self.outgoing, &self.mesh, shape, more);
+        let message = current(&mut self.outgoing, &self.transports, shape, more);
         let Message { done, available, bytes, .. } = *message;
         if done < available || bytes == 0 {
             let transfer = message.transfer();
-            // SAFETY: the message's memory is never changed, and outlives the mesh.
+            // SAFETY: the message's memory is never changed, and outlives the transports.
             let sent =
-                unsafe { self.mesh.send(self.channel, &transfer, done, available, &mut Copier)? };
+                unsafe { self.transports.send(self.channel, &transfer, done, available, &mut Copier)? };
             sent.into_iter().for_each(|sent| message.advance(sent.bytes));
         }
-        self.mesh.released(self.channel).map(drop)
+        self.transports.released(self.channel).map(drop)
     }
 
     fn receive(&mut self, shape: Shape, more: Length) -> Result<()> {
-        let message = current(&mut self.incoming, &self.mesh, shape, more);
+        let message = current(&mut self.incoming, &self.transports, shape, more);
         let Message { done, available, granted, bytes, .. } = *message;
         if self.channel.needs_grants(bytes) && granted < bytes {
-            // SAFETY: the message's memory has no other use, and outlives the mesh.
+            // SAFETY: the message's memory has no other use, and outlives the transports.
             message.granted +=
-                unsafe { self.mesh.grant(self.channel, &message.transfer(), granted, available)? };
+                unsafe { self.transports.grant(self.channel, &message.transfer(), granted, available)? };
         }
         let transfer = message.transfer();
         // SAFETY: as above.
-        let arrival = unsafe { self.mesh.recv(self.channel, &transfer, done, available)? };
+        let arrival = unsafe { self.transports.recv(self.channel, &transfer, done, available)? };
         let Some(arrival) = arrival else { return Ok(()) };
         assert!(arrival.data.is_some() || !message.consumed, "an operand was overwritten");
         if let Some(data) = arrival.data {
@@ -197,7 +197,7 @@ impl Rank {
             let chunk = unsafe { std::slice::from_raw_parts(data, arrival.bytes as usize) };
             std::hint::black_box(chunk.to_vec());
         }
-        self.mesh.release(self.channel, &transfer)?;
+        self.transports.release(self.channel, &transfer)?;
         message.advance(arrival.bytes);
         Ok(())
     }
@@ -205,6 +205,6 @@ impl Rank {
 
 impl Drop for Rank {
     fn drop(&mut self) {
-        self.mesh.abort(&[]);
+        self.transports.abort(&[]);
     }
 }

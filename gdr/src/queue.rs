@@ -12,7 +12,7 @@ use cudarc::driver::sys::{CUevent, CUevent_flags, CUresult, CUstream, CUstream_f
 
 use crate::driver::{Driver, call};
 use crate::memory::size;
-use crate::reduction::BLOCK_THREADS;
+use crate::reduction::{self, BLOCK_THREADS, Job};
 use crate::{Device, Error, Form, Reduction, Result};
 
 /// A wait yields for this long, and then sleeps.
@@ -144,8 +144,9 @@ impl Queue {
         with: Option<(u64, Form)>,
         elems: u64,
     ) -> Result<Ticket> {
-        let kernel = self.device.context.kernels[reduction.kernel];
-        let (mut job, blocks) = (reduction.job(into, from, with, elems), reduction.blocks(elems));
+        let kernel = self.device.context.kernels[reduction::kernel(reduction)];
+        let (mut job, blocks) =
+            (Job::new(reduction, into, from, with, elems), reduction::blocks(reduction, elems));
         let mut arguments = [(&raw mut job).cast::<c_void>()];
         let (arguments, extra) = (arguments.as_mut_ptr(), ptr::null_mut());
         // SAFETY: the caller vouches for the operands, and the launch copies the argument.

@@ -5,10 +5,10 @@
 //! them, and any release may change them.
 //!
 //! - [`control`] is the rendezvous and the control plane, over TCP.
-//! - A [`Mesh`] holds a rank's links (verbs, shared memory and TCP) and presents each peer as an
-//!   ordered stream of tagged messages.
+//! - [`transport`] presents each peer as an ordered stream of tagged messages, over verbs, shared
+//!   memory or TCP.
 //! - [`tree`] links ranks and aggregation nodes into trees.
-//! - [`memory`] is the process-wide table of memory that links may use in place.
+//! - [`memory`] is the process-wide table of memory that transports may use in place.
 //!
 //! Nothing here blocks, apart from the thread that [`control::Service`] runs and the `sleep` methods.
 //!
@@ -26,26 +26,16 @@ mod error;
 mod filter;
 mod fork;
 pub mod limits;
-mod link;
 pub mod memory;
-mod mesh;
-mod relay;
-mod roster;
-mod shm;
+mod nic;
+mod peers;
 mod tag;
-mod tcp;
+pub mod transport;
 pub mod tree;
-mod verbs;
 
 pub use error::{Error, Result};
 pub use filter::NameFilter;
 pub use fork::{Generation, Stream};
-pub use link::{Arrival, Mover, Sent, Switch, Transfer};
-pub use mesh::{Channel, Held, Links, Mesh, Route};
-pub use relay::Relay;
-pub use roster::{Card, JobId, Roster, host_cpus};
-pub use shm::Mailbox;
-#[cfg(fuzzing)]
-pub use shm::fuzzing;
-pub use tag::{Digest, Lane, Tag, precedes};
-pub use verbs::{Nic, Note};
+pub use nic::Nic;
+pub use peers::{JobId, Peer, PeerInfo, PeerTable};
+pub use tag::{Lane, Signature, Tag, precedes};

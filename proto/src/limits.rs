@@ -9,10 +9,15 @@ pub const MAX_RANKS: u32 = 1 << 20;
 pub const EAGER_BYTES: u64 = 4096;
 /// So many such messages can be sent to a peer that receives none of them, and makes no call.
 pub const UNRECEIVED_SENDS: u8 = 8;
+/// The longest range that is copied once and lent to many readers, and how many readers that takes.
+/// With fewer, a copy for each is as fast.
+pub const SHARED_COPY_BYTES: u64 = 256 << 10;
+/// See [`SHARED_COPY_BYTES`].
+pub const SHARED_COPY_READERS: usize = 3;
 /// The most NICs that a rank uses.
 pub const MAX_NICS: usize = 8;
 /// The most queue pairs in one connection.
-pub const MAX_PATHS: usize = 16;
+pub const MAX_QUEUE_PAIRS: usize = 16;
 
 /// Links cut messages only at multiples of this, so a chunk holds whole elements of any number.
 pub(crate) const CUT_BYTES: u64 = 64;
@@ -21,11 +26,11 @@ pub(crate) const FIRST_COUNT: u32 = u32::MAX - 99;
 
 /// Limits of the control plane. A longer frame is refused at its header.
 pub(crate) mod control {
-    /// The most that a rank's card may take of a frame.
-    pub(crate) const CARD_BYTES: usize = 1024;
-    /// The first frame of a connection, which has a card and the settings.
+    /// The most that a rank's peer info may take of a frame.
+    pub(crate) const PEER_INFO_BYTES: usize = 1024;
+    /// The first frame of a connection, which has a peer info and the settings.
     pub(crate) const INTRO_BYTES: usize = 16 << 10;
-    /// Any other may be this long, plus a card for each rank.
+    /// Any other may be this long, plus a peer info for each rank.
     pub(crate) const FRAME_BYTES: usize = 64 << 10;
 }
 
@@ -65,22 +70,15 @@ pub mod shm {
     /// How many slots a long message has on their way at once. A sender that ran further ahead would
     /// use up those that are in its cache, and leave itself none to trade.
     pub(crate) const WINDOW: u32 = 4;
-    /// Up to this size a copy through a slot is as fast as a loan, which must be returned.
-    pub(crate) const COPY_BYTES: u64 = 8 << 10;
-    /// The same for an operand, which the sender often reduces too and would lose to the reader's
-    /// cache. It is off the round sizes: a pair in which only one lends cannot trade slots evenly.
-    pub(crate) const OPERAND_BYTES: u64 = 35 << 10;
     /// The most that one cell lends.
     pub(crate) const LEND_BYTES: u64 = 512 << 10;
-    /// From this size a cross-process copy is worth its system call.
-    pub(crate) const PULL_BYTES: u64 = 64 << 10;
     /// How many of a peer's regions stay mapped.
-    pub(crate) const SHARES: usize = 32;
+    pub(crate) const MAPPED_REGIONS: usize = 32;
     /// A smaller region is not worth a file descriptor.
     pub(crate) const SHARE_BYTES: usize = 4096;
 
-    // The share that is forgotten must be older than every cell still in the ring.
-    const _: () = assert!(SHARES > CELLS as usize);
+    // The region that is unmapped must be older than every cell still in the ring.
+    const _: () = assert!(MAPPED_REGIONS > CELLS as usize);
     const _: () = assert!(CELLS >= super::UNRECEIVED_SENDS as u32);
     const _: () = assert!(CELLS.is_power_of_two() && super::FIRST_COUNT < u32::MAX - CELLS);
     const _: () =

@@ -8,22 +8,20 @@
 use bytemuck::{Pod, Zeroable};
 use serde::{Deserialize, Serialize};
 
-use crate::{Error, Result};
-
 const _: () = assert!(cfg!(target_endian = "little"), "headers are sent as they lie in memory");
 
 /// All that the ranks in a call must agree on. It is kept whole instead of hashed, so that whoever
 /// sees a mismatch can say what differs. The meaning of the codes belongs to the caller.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable, Serialize, Deserialize)]
 #[repr(C)]
-pub struct Digest {
-    /// The length in elements.
+pub struct Signature {
+    /// The length: in elements for a reduction, and otherwise in bytes.
     pub len: u64,
     /// The root, or a hash of the counts of an uneven call.
     pub root: u32,
     /// Which collective.
     pub collective: u8,
-    /// The element type.
+    /// The element type, or [`Signature::UNTYPED`].
     pub dtype: u8,
     /// The operator.
     pub op: u8,
@@ -31,20 +29,33 @@ pub struct Digest {
     pub purpose: u8,
 }
 
-/// A call's number and digest.
+impl Signature {
+    /// The `dtype` of a rank that moves plain bytes. It agrees with any type that its peers name.
+    pub const UNTYPED: u8 = u8::MAX;
+}
+
+/// A call's number and signature.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable, Serialize, Deserialize)]
 #[repr(C)]
 pub struct Tag {
     /// The number of the collective, or of the message between two ranks. It wraps.
     pub seq: u64,
     /// What the call is.
-    pub digest: Digest,
+    pub signature: Signature,
 }
 
 impl Tag {
+    /// Whether two ranks with these tags are in the same call.
     #[inline]
-    pub(crate) fn expect(&self, theirs: Tag) -> Result<()> {
-        if *self == theirs { Ok(()) } else { Err(Error::Mismatch(theirs)) }
+    pub fn agrees_with(&self, other: &Tag) -> bool {
+        let is_untyped = |tag: &Tag| tag.signature.dtype == Signature::UNTYPED;
+        self == other
+            || (is_untyped(self) || is_untyped(other)) && self.untyped() == other.untyped()
+    }
+
+    /// The same tag without its element type.
+    pub fn untyped(&self) -> Tag {
+        Tag { signature: Signature { dtype: Signature::UNTYPED, ..self.signature }, ..*self }
     }
 }
 
@@ -70,10 +81,10 @@ mod tests {
 
     #[test]
     fn a_tag_has_the_documented_layout() {
-        let digest =
-            Digest { len: 0x1_0000_0002, root: 3, collective: 4, dtype: 5, op: 6, purpose: 0 };
+        let signature =
+            Signature { len: 0x1_0000_0002, root: 3, collective: 4, dtype: 5, op: 6, purpose: 0 };
         assert_eq!(
-            bytemuck::bytes_of(&Tag { seq: 0x0107, digest }),
+            bytemuck::bytes_of(&Tag { seq: 0x0107, signature }),
             [7, 1, 0, 0, 0, 0, 0, 0, 2, 0, 0, 0, 1, 0, 0, 0, 3, 0, 0, 0, 4, 5, 6, 0]
         );
     }

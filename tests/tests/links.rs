@@ -8,23 +8,26 @@ use std::time::{Duration, Instant};
 
 use ringspan::sim::{DeviceOptions, Drive, Fabric, FabricOptions};
 use ringspan_proto::control::Command;
-use ringspan_proto::memory::{Listed, Memory, Region};
-use ringspan_proto::{
-    Arrival, Card, Channel, Error, Lane, Links, Mailbox, Mesh, Mover, Nic, Result, Roster, Sent,
-    Tag, Transfer,
+use ringspan_proto::memory::{Memory, Region, RegionGuard};
+use ringspan_proto::transport::shm::{Mailbox, Shm};
+use ringspan_proto::transport::verbs::Verbs;
+use ringspan_proto::transport::{
+    Arrival, Channel, ChannelId, Copier, Sent, Setup, Target, Transfer, Transport, Transports,
 };
+use ringspan_proto::{Error, Lane, Nic, Peer, PeerInfo, PeerTable, Result, Tag};
 use ringspan_verbs::PortOptions;
 
 /// Long enough to be lent, read across processes or granted, and short enough for one chunk.
 const LONG: usize = 128 << 10;
 const SLOT: usize = 32 << 10;
 
-struct Copier;
+struct Memcpy;
 
-impl Mover for Copier {
-    unsafe fn copy(&mut self, to: *mut u8, from: *const u8, bytes: usize, _: bool) {
+impl Copier for Memcpy {
+    unsafe fn copy(&mut self, to: *mut u8, from: *const u8, bytes: usize, _: Target) -> bool {
         // SAFETY: the caller's promise is passed on.
-        unsafe { to.copy_from_nonoverlapping(from, bytes) }
+        unsafe { to.copy_from_nonoverlapping(from, bytes) };
+        false
     }
 }
 
@@ -33,7 +36,7 @@ struct Message {
     tag: Tag,
     start: *mut u8,
     bytes: usize,
-    region: Option<&'static Listed>,
+    region: Option<&'static RegionGuard>,
 }
 
 impl Message {
@@ -50,7 +53,7 @@ impl Message {
     }
 
     fn shared(value: u8) -> Message {
-        let region: &Listed = Box::leak(Region::alloc(LONG, true).unwrap().into());
+        let region: &RegionGuard = Box::leak(Region::alloc(LONG, true).unwrap().into());
         // SAFETY: the region is this long, and new.
         unsafe { region.start().write_bytes(value, LONG) };
         Message { tag: Tag::default(), start: region.start(), bytes: LONG, region: Some(region) }
@@ -63,54 +66,48 @@ impl Message {
 }
 
 struct End {
-    mesh: Mesh,
-    channel: Channel,
+    transports: Transports,
+    channel: ChannelId,
 }
 
 impl End {
-    fn pair(nodes: [Option<(u64, u64)>; 2], links: [Links; 2]) -> [End; 2] {
-        let cards = nodes.map(|node| Card::new(node, Ok(1))).into();
-        let (roster, mut ranks) = (Arc::new(Roster { job: [7; 16], cards }), 0..);
-        links.map(|links| {
-            let rank = ranks.next().unwrap();
-            let mut mesh = Mesh::new(rank, Arc::clone(&roster), links).unwrap();
-            End { channel: mesh.channel(1 - rank, Lane::Collective).unwrap(), mesh }
-        })
+    fn new(rank: u32, transport: impl Transport + 'static) -> End {
+        let mut transports = Transports::new(vec![Box::new(transport)]);
+        let channel = transports.connect(Peer::Rank(1 - rank), Lane::Collective, true).unwrap();
+        End { transports, channel }
     }
 
-    fn with<T>(&mut self, message: &Message, act: impl FnOnce(&mut Mesh, &Transfer) -> T) -> T {
+    fn released(&mut self) -> u64 {
+        self.transports.channel(&self.channel).released().unwrap()
+    }
+
+    fn with<T>(&mut self, message: &Message, act: impl FnOnce(Channel, &Transfer) -> T) -> T {
         let (Message { tag, start, .. }, bytes) = (message, message.bytes as u64);
         let mut memory = Memory::default();
         if message.region.is_some() {
-            self.mesh.resolve(&mut memory, *start, bytes);
+            self.transports.resolve(&mut memory, *start, bytes);
         }
-        let transfer = Transfer { tag, bytes, start: *start, memory: &memory, consumed: false };
-        let outcome = act(&mut self.mesh, &transfer);
-        self.mesh.flush();
+        let transfer = Transfer { tag, bytes, start: *start, memory: &memory, is_reduced: false };
+        let outcome = act(self.transports.channel(&self.channel), &transfer);
+        self.transports.flush();
         outcome
     }
 
     fn send(&mut self, message: &Message, offset: u64) -> Result<Option<Sent>> {
-        let channel = self.channel;
         // SAFETY: the message stays readable and unchanged.
-        self.with(message, |mesh, it| unsafe {
-            mesh.send(channel, it, offset, it.bytes, &mut Copier)
-        })
+        self.with(message, |channel, it| unsafe { channel.send(it, offset, it.bytes, &mut Memcpy) })
     }
 
     fn grant(&mut self, message: &Message) {
-        let channel = self.channel;
         // SAFETY: the message stays writable.
-        let granted =
-            self.with(message, |mesh, it| unsafe { mesh.grant(channel, it, 0, it.bytes) });
+        let granted = self.with(message, |channel, it| unsafe { channel.grant(it, 0, it.bytes) });
         assert_eq!(granted.unwrap(), message.bytes as u64);
     }
 
     /// Takes a message of one chunk, which must have come, and does not release it.
     fn read(&mut self, message: &Message) {
-        let channel = self.channel;
         // SAFETY: the message stays writable.
-        let arrival = self.with(message, |mesh, it| unsafe { mesh.recv(channel, it, 0, it.bytes) });
+        let arrival = self.with(message, |channel, it| unsafe { channel.recv(it, 0, it.bytes) });
         let Arrival { bytes, data } = arrival.unwrap().unwrap();
         assert_eq!(bytes, message.bytes as u64);
         if let Some(data) = data {
@@ -120,14 +117,13 @@ impl End {
     }
 
     fn release(&mut self, message: &Message) -> Result<()> {
-        let channel = self.channel;
-        self.with(message, |mesh, it| mesh.release(channel, it))
+        self.with(message, |channel, it| channel.release(it))
     }
 
     fn assert_woken(&mut self) {
         const DEADLINE: Duration = Duration::from_secs(20);
         let (silent, start) = (UnixStream::pair().unwrap(), Instant::now());
-        self.mesh.sleep(silent.0.as_fd(), DEADLINE).unwrap();
+        self.transports.sleep(silent.0.as_fd(), DEADLINE).unwrap();
         assert!(start.elapsed() < DEADLINE, "nothing woke this end");
     }
 
@@ -142,9 +138,12 @@ impl End {
 /// Neighbours, of which the first has sent the second its ring.
 fn neighbours() -> [End; 2] {
     let mailboxes = [(); 2].map(|()| Mailbox::open().unwrap());
-    let nodes = mailboxes.each_ref().map(|it| Some(it.identity()));
-    let links = mailboxes.map(|it| Links { mailbox: Some(it), nics: vec![], pairs_per_nic: 1 });
-    let [mut sender, mut receiver] = End::pair(nodes, links);
+    let peers = mailboxes.each_ref().map(|it| PeerInfo::new(Some(it.identity()), Ok(1))).into();
+    let (table, mut ranks) = (Arc::new(PeerTable { job: [7; 16], peers }), 0..);
+    let [mut sender, mut receiver] = mailboxes.map(|mailbox| {
+        let rank = ranks.next().unwrap();
+        End::new(rank, Shm::new(mailbox, Arc::clone(&table), rank, 0))
+    });
     sender.send(&Message::plain(1, 0), 0).unwrap().unwrap();
     receiver.expect(1, 0);
     [sender, receiver]
@@ -153,15 +152,17 @@ fn neighbours() -> [End; 2] {
 /// Two connected ranks on a fabric that moves only in `settle`.
 fn on_nics(device: &DeviceOptions) -> (Fabric, [End; 2]) {
     let fabric = Fabric::new(FabricOptions { drive: Drive::Stepped, ..FabricOptions::default() });
-    let links = [(); 2].map(|()| {
+    let mut ends = [0, 1].map(|rank| {
         let nics = Nic::adopt(&[fabric.add_device(device.clone())], &PortOptions::default());
-        Links { mailbox: None, nics: nics.unwrap(), pairs_per_nic: 1 }
+        End::new(rank, Verbs::new(nics.unwrap(), 1).unwrap())
     });
-    let mut ends = End::pair([None; 2], links);
     for from in [0u8, 1, 0] {
         let at = usize::from(from);
-        while let Some(Command::Note { lane, note, .. }) = ends[at].mesh.poll_command() {
-            ends[1 - at].mesh.handle_note(from.into(), lane, note).unwrap();
+        while let Some(Command::Handshake(_, lane, bytes)) = ends[at].transports.poll_command() {
+            ends[1 - at]
+                .transports
+                .handle_setup(Peer::Rank(from.into()), lane, Setup::Handshake(bytes))
+                .unwrap();
         }
     }
     (fabric, ends)
@@ -171,7 +172,7 @@ fn settle(fabric: &Fabric, mut ends: [&mut End; 2]) {
     while let Some(time) = fabric.next_event() {
         fabric.advance(time);
         for end in &mut ends {
-            while end.mesh.progress().unwrap() {}
+            while end.transports.progress().unwrap() {}
         }
     }
 }
@@ -182,7 +183,7 @@ fn what_is_read_under_a_revoked_loan_is_refused() {
         let ([mut sender, mut receiver], place) = (neighbours(), Message::plain(LONG, 0));
         sender.send(&lent, 0).unwrap().unwrap();
         receiver.read(&place);
-        sender.mesh.abort(&[]);
+        sender.transports.abort(&[]);
         let error = receiver.release(&place).unwrap_err();
         assert!(error.to_string().contains("while its memory was being read"), "{error}");
     }
@@ -209,7 +210,7 @@ fn a_buffer_on_loan_is_not_unmapped_to_make_room() {
         sender.send(&first, 0).unwrap().unwrap();
         sender.send(&Message::shared(value), 0).unwrap().unwrap();
         // This reads the news of both buffers before either message.
-        receiver.mesh.arm().unwrap();
+        receiver.transports.arm().unwrap();
         receiver.expect(LONG, 0);
         receiver.expect(LONG, value);
     }
@@ -219,11 +220,11 @@ fn a_buffer_on_loan_is_not_unmapped_to_make_room() {
 fn a_returned_loan_wakes_its_owner() {
     let [mut sender, mut receiver] = neighbours();
     let sent = sender.send(&Message::shared(1), 0).unwrap().unwrap();
-    sender.mesh.arm().unwrap();
-    assert_ne!(sender.mesh.released(sender.channel).unwrap(), sent.position);
+    sender.transports.arm().unwrap();
+    assert_ne!(sender.released(), sent.position);
     receiver.expect(LONG, 1);
     sender.assert_woken();
-    assert_eq!(sender.mesh.released(sender.channel).unwrap(), sent.position);
+    assert_eq!(sender.released(), sent.position);
 }
 
 #[test]
@@ -232,7 +233,7 @@ fn a_sender_that_is_a_window_ahead_is_woken_by_a_returned_slot() {
     let window = sender.send(&long, 0).unwrap().unwrap().bytes;
     assert_eq!(window, 4 * SLOT as u64);
     assert!(sender.send(&long, window).unwrap().is_none());
-    sender.mesh.arm().unwrap();
+    sender.transports.arm().unwrap();
     receiver.expect(SLOT, 1);
     sender.assert_woken();
     assert_eq!(sender.send(&long, window).unwrap().unwrap().bytes, SLOT as u64);
@@ -273,9 +274,9 @@ fn a_staged_chunk_is_released_only_once_it_has_arrived() {
     receiver.grant(&place);
     settle(&fabric, [&mut sender, &mut receiver]);
     let sent = sender.send(&Message::plain(LONG, 1), 0).unwrap().unwrap();
-    assert_ne!(sender.mesh.released(sender.channel).unwrap(), sent.position);
+    assert_ne!(sender.released(), sent.position);
     settle(&fabric, [&mut sender, &mut receiver]);
-    assert_eq!(sender.mesh.released(sender.channel).unwrap(), sent.position);
+    assert_eq!(sender.released(), sent.position);
     assert!(place.is_all(1));
 }
 

@@ -3,7 +3,10 @@
 use std::ffi::{c_int, c_void};
 use std::mem::MaybeUninit;
 
-use ringspan_raw::{Call, refuse};
+use ringspan::untyped::Arguments::{Counts, PairCounts, Peers, Root};
+use ringspan::untyped::Collective::*;
+use ringspan::untyped::Operation;
+use ringspan_raw::refuse;
 
 use crate::status::guard;
 use crate::types::{array, dtype, index, number, operator};
@@ -14,7 +17,7 @@ use crate::{
 
 /// A call and the lengths of its input and output, or what is wrong with its arguments. A length
 /// that overflows is the largest, which no array can have.
-type Described<'a> = Result<(Call<'a>, usize, usize), String>;
+type Described<'a> = Result<(Operation<'a>, usize, usize), String>;
 
 /// Makes the call that `describe` gives for this rank and the group's size.
 ///
@@ -34,11 +37,11 @@ unsafe fn run<'a>(
         // SAFETY: the caller's promise.
         let (mut comm, datatype) = unsafe { (ringspanComm::lock(name, comm)?, number(datatype)) };
         match (describe(comm.rank(), comm.size()), dtype(datatype)) {
-            (Ok((call, input, output)), Ok(dtype)) => {
+            (Ok((operation, input, output)), Ok(dtype)) => {
                 let (input, output) =
                     (array(sendbuff, input, stream), array(recvbuff, output, stream));
                 // SAFETY: the header gives these lengths for the buffers.
-                unsafe { call.run(&mut comm, dtype, input, output) }
+                unsafe { ringspan_raw::run(&mut comm, operation, dtype, input, output) }
             }
             (Err(reason), _) | (_, Err(reason)) => Err(refuse(&mut comm, name, reason)),
         }
@@ -78,7 +81,7 @@ pub unsafe extern "C" fn ringspanAllReduce(
     // SAFETY: the header's contract.
     unsafe {
         run("all_reduce", (sendbuff, recvbuff), datatype, comm, stream, |_, _| {
-            Ok((Call::AllReduce(operator(number(op))?), count, count))
+            Ok((Operation::new(AllReduce).reducing(operator(number(op))?), count, count))
         })
     }
 }
@@ -99,7 +102,7 @@ pub unsafe extern "C" fn ringspanReduceScatter(
     unsafe {
         run("reduce_scatter", (sendbuff, recvbuff), datatype, comm, stream, |_, size| {
             Ok((
-                Call::ReduceScatter(operator(number(op))?),
+                Operation::new(ReduceScatter).reducing(operator(number(op))?),
                 recvcount.saturating_mul(size),
                 recvcount,
             ))
@@ -124,7 +127,11 @@ pub unsafe extern "C" fn ringspanReduceScatterv(
     unsafe {
         run("reduce_scatter_v", (sendbuff, recvbuff), datatype, comm, stream, |rank, size| {
             let (counts, all) = counts("recvcounts", recvcounts, size)?;
-            Ok((Call::ReduceScatterV { op: operator(number(op))?, counts }, all, counts[rank]))
+            Ok((
+                Operation::new(ReduceScatterV).reducing(operator(number(op))?).with(Counts(counts)),
+                all,
+                counts[rank],
+            ))
         })
     }
 }
@@ -143,7 +150,7 @@ pub unsafe extern "C" fn ringspanAllGather(
     // SAFETY: the header's contract.
     unsafe {
         run("all_gather", (sendbuff, recvbuff), datatype, comm, stream, |_, size| {
-            Ok((Call::AllGather, sendcount, sendcount.saturating_mul(size)))
+            Ok((Operation::new(AllGather), sendcount, sendcount.saturating_mul(size)))
         })
     }
 }
@@ -164,7 +171,7 @@ pub unsafe extern "C" fn ringspanAllGatherv(
     unsafe {
         run("all_gather_v", (sendbuff, recvbuff), datatype, comm, stream, |rank, size| {
             let (counts, all) = counts("recvcounts", recvcounts, size)?;
-            Ok((Call::AllGatherV { counts }, counts[rank], all))
+            Ok((Operation::new(AllGatherV).with(Counts(counts)), counts[rank], all))
         })
     }
 }
@@ -184,7 +191,7 @@ pub unsafe extern "C" fn ringspanBroadcast(
     // SAFETY: the header's contract.
     unsafe {
         run("broadcast", (sendbuff, recvbuff), datatype, comm, stream, |_, _| {
-            Ok((Call::Broadcast { root: index("the root", root)? }, count, count))
+            Ok((Operation::new(Broadcast).with(Root(index("the root", root)?)), count, count))
         })
     }
 }
@@ -207,7 +214,9 @@ pub unsafe extern "C" fn ringspanReduce(
     unsafe {
         run("reduce", (sendbuff, recvbuff), datatype, comm, stream, |_, _| {
             Ok((
-                Call::Reduce { op: operator(number(op))?, root: index("the root", root)? },
+                Operation::new(Reduce)
+                    .reducing(operator(number(op))?)
+                    .with(Root(index("the root", root)?)),
                 count,
                 count,
             ))
@@ -230,7 +239,11 @@ pub unsafe extern "C" fn ringspanGather(
     // SAFETY: the header's contract.
     unsafe {
         run("gather", (sendbuff, recvbuff), datatype, comm, stream, |_, size| {
-            Ok((Call::Gather { root: index("the root", root)? }, count, count.saturating_mul(size)))
+            Ok((
+                Operation::new(Gather).with(Root(index("the root", root)?)),
+                count,
+                count.saturating_mul(size),
+            ))
         })
     }
 }
@@ -252,7 +265,7 @@ pub unsafe extern "C" fn ringspanScatter(
     unsafe {
         run("scatter", (sendbuff, recvbuff), datatype, comm, stream, |_, size| {
             Ok((
-                Call::Scatter { root: index("the root", root)? },
+                Operation::new(Scatter).with(Root(index("the root", root)?)),
                 count.saturating_mul(size),
                 count,
             ))
@@ -275,7 +288,7 @@ pub unsafe extern "C" fn ringspanAlltoAll(
     // SAFETY: the header's contract.
     unsafe {
         run("all_to_all", (sendbuff, recvbuff), datatype, comm, stream, |_, size| {
-            Ok((Call::AllToAll, count.saturating_mul(size), count.saturating_mul(size)))
+            Ok((Operation::new(AllToAll), count.saturating_mul(size), count.saturating_mul(size)))
         })
     }
 }
@@ -298,7 +311,11 @@ pub unsafe extern "C" fn ringspanAlltoAllv(
         run("all_to_all_v", (sendbuff, recvbuff), datatype, comm, stream, |_, size| {
             let (send_counts, sent) = counts("sendcounts", sendcounts, size)?;
             let (recv_counts, received) = counts("recvcounts", recvcounts, size)?;
-            Ok((Call::AllToAllV { send_counts, recv_counts }, sent, received))
+            Ok((
+                Operation::new(AllToAllV).with(PairCounts { send: send_counts, recv: recv_counts }),
+                sent,
+                received,
+            ))
         })
     }
 }
@@ -318,7 +335,12 @@ pub unsafe extern "C" fn ringspanSend(
     // SAFETY: the header's contract.
     unsafe {
         run("send", (sendbuff, std::ptr::null_mut()), datatype, comm, stream, |_, _| {
-            Ok((Call::Send { to: index("the peer", peer)? }, count, 0))
+            Ok((
+                Operation::new(SendRecv)
+                    .with(Peers { to: Some(index("the peer", peer)?), from: None }),
+                count,
+                0,
+            ))
         })
     }
 }
@@ -336,7 +358,12 @@ pub unsafe extern "C" fn ringspanRecv(
     // SAFETY: the header's contract.
     unsafe {
         run("recv", (std::ptr::null(), recvbuff), datatype, comm, stream, |_, _| {
-            Ok((Call::Recv { from: index("the peer", peer)? }, 0, count))
+            Ok((
+                Operation::new(SendRecv)
+                    .with(Peers { to: None, from: Some(index("the peer", peer)?) }),
+                0,
+                count,
+            ))
         })
     }
 }
@@ -360,7 +387,11 @@ pub unsafe extern "C" fn ringspanSendRecv(
     unsafe {
         run("send_recv", (sendbuff, recvbuff), datatype, comm, stream, |_, _| {
             let (to, from) = (index("dest", dest)?, index("source", source)?);
-            Ok((Call::SendRecv { to, from }, sendcount, recvcount))
+            Ok((
+                Operation::new(SendRecv).with(Peers { to: Some(to), from: Some(from) }),
+                sendcount,
+                recvcount,
+            ))
         })
     }
 }

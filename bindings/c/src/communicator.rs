@@ -186,7 +186,7 @@ pub unsafe extern "C" fn ringspanCommSplit(
                 false => "newcomm of a split is a null pointer".to_owned(),
             };
             // A split starts with this collective.
-            return Err(refuse(&mut comm, "all_gather", reason));
+            return Err(refuse(&mut comm, "split", reason));
         };
         let key = key.abs_diff(c_int::MIN) as usize;
         if let Some(group) = comm.split(usize::try_from(color).ok(), key)? {

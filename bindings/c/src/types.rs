@@ -7,7 +7,7 @@ use std::ffi::{c_int, c_void};
 use std::mem::MaybeUninit;
 
 use ringspan::Op;
-use ringspan_raw::{Array, Dtype, Place};
+use ringspan::untyped::{Array, Dtype, Place};
 
 const _: () = assert!(size_of::<usize>() == 8, "counts are 64-bit");
 
@@ -108,7 +108,7 @@ pub(crate) fn operator(number: c_int) -> Result<Op, String> {
 
 #[inline]
 pub(crate) fn array(start: *const c_void, len: usize, stream: ringspanStream_t) -> Array {
-    let place = if stream.addr() == usize::MAX { Place::Host } else { Place::Gpu { stream } };
+    let place = if stream.addr() == usize::MAX { Place::HOST } else { Place::gpu(stream) };
     Array { start: start.cast_mut().cast(), len, place }
 }
 

@@ -2,7 +2,7 @@
 
 use pyo3::prelude::*;
 use ringspan::Op;
-use ringspan_raw::{Array, Call, Dtype};
+use ringspan::untyped::{Array, Dtype, Operation};
 
 use crate::element::Element;
 use crate::view::{View, unusable};
@@ -85,7 +85,7 @@ impl Operands {
     pub(crate) fn run(
         &self,
         comm: &mut ringspan::Communicator,
-        call: Call<'_>,
+        operation: Operation<'_>,
     ) -> ringspan_raw::Result<()> {
         let array = |view: &Option<View>| {
             view.as_ref().map_or(Array::NONE, |&View { start, bytes, place, .. }| Array {
@@ -98,6 +98,6 @@ impl Operands {
         let input = if self.is_one_object { output } else { array(&self.input) };
         // SAFETY: the views keep the memory in place, and an output that is written may be. As with any
         // function that releases the GIL, the program must keep its other threads away from it.
-        unsafe { call.run(comm, self.dtype, input, output) }
+        unsafe { ringspan_raw::run(comm, operation, self.dtype, input, output) }
     }
 }

@@ -5,8 +5,10 @@ use std::net::TcpListener;
 use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
 use pyo3::prelude::*;
 use pyo3::types::{IntoPyDict, PyDict, PyTuple};
+use ringspan::untyped::Arguments::{Counts, PairCounts, Peers, Root};
+use ringspan::untyped::Collective::*;
+use ringspan::untyped::{Operation, Place};
 use ringspan::{AbortHandle, Config};
-use ringspan_raw::{Call, Place};
 
 use crate::call::{Arguments, Object, Operands};
 use crate::error::{convert, raise};
@@ -87,7 +89,7 @@ impl Communicator {
         py: Python<'_>,
         name: &str,
         arguments: Arguments<'_, '_>,
-        call: fn(&Operands) -> Call<'_>,
+        call: fn(&Operands) -> Operation<'_>,
     ) -> PyResult<()> {
         let operands = arguments.check().map_err(|error| match reason(py, &error) {
             Some(reason) => self.refuse(name, reason),
@@ -162,7 +164,9 @@ impl Communicator {
         op: &str,
     ) -> PyResult<()> {
         let arguments = Arguments { op: Some(op), ..apart(input, output.unwrap_or(input)) };
-        self.run(input.py(), "all_reduce", arguments, |it| Call::AllReduce(it.op))
+        self.run(input.py(), "all_reduce", arguments, |it| {
+            Operation::new(AllReduce).reducing(it.op)
+        })
     }
 
     /// Reduces all ranks' inputs, and gives rank `r` the `r`-th shard of the result. Shards are
@@ -177,8 +181,8 @@ impl Communicator {
     ) -> PyResult<()> {
         let arguments = Arguments { op: Some(op), counts: [counts, None], ..apart(input, shard) };
         self.run(input.py(), "reduce_scatter", arguments, |it| match &it.counts[0] {
-            Some(counts) => Call::ReduceScatterV { op: it.op, counts },
-            None => Call::ReduceScatter(it.op),
+            Some(counts) => Operation::new(ReduceScatterV).reducing(it.op).with(Counts(counts)),
+            None => Operation::new(ReduceScatter).reducing(it.op),
         })
     }
 
@@ -193,8 +197,8 @@ impl Communicator {
     ) -> PyResult<()> {
         let arguments = Arguments { counts: [counts, None], ..apart(shard, output) };
         self.run(shard.py(), "all_gather", arguments, |it| match &it.counts[0] {
-            Some(counts) => Call::AllGatherV { counts },
-            None => Call::AllGather,
+            Some(counts) => Operation::new(AllGatherV).with(Counts(counts)),
+            None => Operation::new(AllGather),
         })
     }
 
@@ -203,7 +207,9 @@ impl Communicator {
     fn broadcast(&self, data: Array<'_, '_>, root: i64) -> PyResult<()> {
         let is_only_read = self.at_root(root, Some(data)).is_some();
         let arguments = Arguments { ranks: &[("root", root)], is_only_read, ..apart(data, data) };
-        self.run(data.py(), "broadcast", arguments, |it| Call::Broadcast { root: it.ranks[0] })
+        self.run(data.py(), "broadcast", arguments, |it| {
+            Operation::new(Broadcast).with(Root(it.ranks[0]))
+        })
     }
 
     /// Reduces all ranks' inputs into the root's output, or else its input. Other ranks' outputs are
@@ -218,9 +224,8 @@ impl Communicator {
     ) -> PyResult<()> {
         let (output, ranks) = (self.at_root(root, output.or(Some(input))), &[("root", root)]);
         let arguments = Arguments { output, op: Some(op), ranks, ..apart(input, input) };
-        self.run(input.py(), "reduce", arguments, |it| Call::Reduce {
-            op: it.op,
-            root: it.ranks[0],
+        self.run(input.py(), "reduce", arguments, |it| {
+            Operation::new(Reduce).reducing(it.op).with(Root(it.ranks[0]))
         })
     }
 
@@ -234,7 +239,9 @@ impl Communicator {
     ) -> PyResult<()> {
         let (output, ranks) = (self.at_root(root, output), &[("root", root)]);
         let arguments = Arguments { output, ranks, ..apart(shard, shard) };
-        self.run(shard.py(), "gather", arguments, |it| Call::Gather { root: it.ranks[0] })
+        self.run(shard.py(), "gather", arguments, |it| {
+            Operation::new(Gather).with(Root(it.ranks[0]))
+        })
     }
 
     /// Gives rank `r` the `r`-th of `size` equal shards of the root's input. Other ranks' inputs are
@@ -248,7 +255,9 @@ impl Communicator {
     ) -> PyResult<()> {
         let (input, ranks) = (self.at_root(root, input), &[("root", root)]);
         let arguments = Arguments { input, ranks, ..apart(shard, shard) };
-        self.run(shard.py(), "scatter", arguments, |it| Call::Scatter { root: it.ranks[0] })
+        self.run(shard.py(), "scatter", arguments, |it| {
+            Operation::new(Scatter).with(Root(it.ranks[0]))
+        })
     }
 
     /// Sends the `r`-th shard of the input to rank `r`, and puts what that sends in the `r`-th shard
@@ -269,8 +278,10 @@ impl Communicator {
         let counts = [send_counts, recv_counts];
         let arguments = Arguments { counts, shards, ..apart(input, output) };
         self.run(input.py(), "all_to_all", arguments, |it| match &it.counts {
-            [Some(send_counts), Some(recv_counts)] => Call::AllToAllV { send_counts, recv_counts },
-            _ => Call::AllToAll,
+            [Some(send_counts), Some(recv_counts)] => {
+                Operation::new(AllToAllV).with(PairCounts { send: send_counts, recv: recv_counts })
+            }
+            _ => Operation::new(AllToAll),
         })
     }
 
@@ -279,13 +290,17 @@ impl Communicator {
     fn send(&self, data: Array<'_, '_>, dst: i64) -> PyResult<()> {
         let arguments =
             Arguments { output: None, ranks: &[("destination", dst)], ..apart(data, data) };
-        self.run(data.py(), "send", arguments, |it| Call::Send { to: it.ranks[0] })
+        self.run(data.py(), "send", arguments, |it| {
+            Operation::new(SendRecv).with(Peers { to: Some(it.ranks[0]), from: None })
+        })
     }
 
     /// Receives the next message of one rank.
     fn recv(&self, data: Array<'_, '_>, src: i64) -> PyResult<()> {
         let arguments = Arguments { input: None, ranks: &[("source", src)], ..apart(data, data) };
-        self.run(data.py(), "recv", arguments, |it| Call::Recv { from: it.ranks[0] })
+        self.run(data.py(), "recv", arguments, |it| {
+            Operation::new(SendRecv).with(Peers { to: None, from: Some(it.ranks[0]) })
+        })
     }
 
     /// Sends to one rank while receiving from another, or the same.
@@ -298,7 +313,7 @@ impl Communicator {
     ) -> PyResult<()> {
         let ranks = &[("destination", dst), ("source", src)];
         self.run(input.py(), "send_recv", Arguments { ranks, ..apart(input, output) }, |it| {
-            Call::SendRecv { to: it.ranks[0], from: it.ranks[1] }
+            Operation::new(SendRecv).with(Peers { to: Some(it.ranks[0]), from: Some(it.ranks[1]) })
         })
     }
 
@@ -364,11 +379,10 @@ impl Communicator {
         let (comm, lent) = (&mut *self.open()?, &view);
         // SAFETY: the region is stored with the view, which keeps the memory, and so has each call.
         let region = py.detach(move || unsafe {
-            match lent.place {
-                Place::Gpu { .. } if lent.bytes > 0 => {
-                    comm.register_device(lent.start.addr() as u64, lent.bytes)
-                }
-                _ => comm.register(lent.start, lent.bytes),
+            if lent.place != Place::HOST && lent.bytes > 0 {
+                comm.register_device(lent.start.addr() as u64, lent.bytes)
+            } else {
+                comm.register(lent.start, lent.bytes)
             }
         });
         Ok(Region::new(region.map_err(convert)?, view))

@@ -6,7 +6,7 @@ use pyo3::exceptions::PyTypeError;
 use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::{PyCapsule, PyDict};
-use ringspan_raw::Place;
+use ringspan::untyped::Place;
 
 use crate::element::Element;
 use crate::view::{Owner, View, extent, gpu, unusable};
@@ -83,7 +83,7 @@ pub(crate) fn view(capsule: &Bound<'_, PyCapsule>, stream: Option<usize>) -> PyR
         return Err(unusable("it is a capsule that is not of DLPack, or has been consumed"));
     };
     let place = match tensor.device_type {
-        CPU | CUDA_HOST => Place::Host,
+        CPU | CUDA_HOST => Place::HOST,
         CUDA | CUDA_MANAGED => gpu(stream),
         other => {
             return Err(unusable(format!(

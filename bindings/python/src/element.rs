@@ -3,7 +3,7 @@
 use std::fmt;
 
 use ringspan::Op;
-use ringspan_raw::Dtype;
+use ringspan::untyped::Dtype;
 
 const OPS: [(&str, Op); 8] = [
     ("sum", Op::Sum),

@@ -78,5 +78,5 @@ pub(crate) fn timeout_from_env() -> PyResult<f64> {
 /// Waits until all that this process has sent has arrived. No call may follow.
 #[pyfunction]
 pub(crate) fn flush_for_exit(py: Python<'_>) {
-    py.detach(|| ringspan::flush_at_exit());
+    py.detach(|| ringspan::untyped::flush_at_exit());
 }

@@ -7,7 +7,7 @@ use pyo3::exceptions::{PyException, PyValueError};
 use pyo3::prelude::*;
 use pyo3::types::{PyCapsule, PyDict, PyTuple};
 use pyo3::{ffi, intern};
-use ringspan_raw::Place;
+use ringspan::untyped::Place;
 
 use crate::dlpack;
 use crate::element::Element;
@@ -132,7 +132,7 @@ impl View {
             return Err(scattered());
         }
         let (start, bytes, is_writable) = (buf.cast(), len.try_into()?, readonly == 0);
-        Ok(View { start, bytes, element, place: Place::Host, is_writable, _owner: owner })
+        Ok(View { start, bytes, element, place: Place::HOST, is_writable, _owner: owner })
     }
 
     fn of_cuda_array(
@@ -170,7 +170,7 @@ impl View {
 
 /// Both protocols call the default stream 1.
 pub(crate) fn gpu(stream: Option<usize>) -> Place {
-    Place::Gpu { stream: with_exposed_provenance_mut(stream.filter(|it| *it != 1).unwrap_or(0)) }
+    Place::gpu(with_exposed_provenance_mut(stream.filter(|it| *it != 1).unwrap_or(0)))
 }
 
 fn export(object: &Bound<'_, PyAny>) -> PyResult<Box<ffi::Py_buffer>> {

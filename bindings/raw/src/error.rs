@@ -27,7 +27,7 @@ pub enum Error {
 }
 
 /// Stands in for a call whose arguments a front end cannot pass on, and gives its error. `call` is
-/// as from [`Call::name`](crate::Call::name).
+/// as from [`Operation::name`](ringspan::untyped::Operation::name).
 ///
 /// Merely to return an error would let this rank's next collective pair with the one that its peers
 /// have entered.

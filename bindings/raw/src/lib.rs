@@ -2,31 +2,28 @@
 //!
 //! ```
 //! use ringspan::{Communicator, Config, Op};
-//! use ringspan_raw::{Array, Call, Dtype};
+//! use ringspan::untyped::{Array, Collective, Dtype, Operation};
 //!
 //! let mut comm = Communicator::new(Config::new(0, 1, ""))?;
 //! let mut data = [1.0f32; 8];
 //! let array = Array::host(data.as_mut_ptr(), data.len());
+//! let sum = Operation::new(Collective::AllReduce).reducing(Op::Sum);
 //! // SAFETY: the array is eight floats that nothing else uses.
-//! unsafe { Call::AllReduce(Op::Sum).run(&mut comm, Dtype::F32, array, array)? };
+//! unsafe { ringspan_raw::run(&mut comm, sum, Dtype::F32, array, array)? };
 //! # Ok::<(), ringspan_raw::Error>(())
 //! ```
 //!
-//! An input and an output may overlap in one way, which [`Call`] gives for each collective, and the
+//! An input and an output may overlap in one way, which [`run`] gives for each collective, and the
 //! call then runs in place. Any other overlap is refused, as is a null pointer.
 
-mod array;
 mod call;
-mod dispatch;
 mod error;
 mod log;
+mod span;
 mod stage;
 mod unique_id;
 
-pub use array::{Array, Place};
-pub use call::Call;
+pub use call::run;
 pub use error::{Error, Result, refuse};
 pub use log::forward_log;
-#[doc(inline)]
-pub use ringspan::Dtype;
 pub use unique_id::{UniqueId, listen};

@@ -3,9 +3,7 @@
 use std::any::Any;
 
 use ringspan::Communicator;
-
-use crate::dispatch::dispatch;
-use crate::{Array, Call, Dtype};
+use ringspan::untyped::{Arguments, Array, Collective, Dtype, Operation, Request};
 
 pub(crate) struct Stage {
     pub(crate) array: Array,
@@ -24,8 +22,8 @@ impl Stage {
         let bytes = array.len * dtype.size_of();
         #[cfg(feature = "cuda")]
         if array.is_on_gpu() {
-            let gpu =
-                ringspan_gdr::Device::holding(array.address()).map_err(|it| it.to_string())?;
+            let gpu = ringspan_gdr::Device::holding(array.start.addr() as u64)
+                .map_err(|it| it.to_string())?;
             let gpu = gpu.ok_or_else(|| format!("{:?} is not in GPU memory", array.start))?;
             let memory =
                 comm.alloc_device::<u8>(gpu as usize, bytes).map_err(|it| it.to_string())?;
@@ -54,9 +52,11 @@ pub(crate) unsafe fn copy(
     to: Array,
 ) -> ringspan::Result<()> {
     if from.is_on_gpu() {
-        let to_itself = Call::SendRecv { to: comm.rank(), from: comm.rank() };
+        let itself = Some(comm.rank());
+        let operation = Operation::new(Collective::SendRecv)
+            .with(Arguments::Peers { to: itself, from: itself });
         // SAFETY: the caller's promise.
-        return unsafe { dispatch(comm, to_itself, dtype, Some(from), to) };
+        return comm.run(&unsafe { Request::untyped(operation, dtype.into(), Some(from), to) });
     }
     if from.len > 0 {
         // SAFETY: the caller's promise.

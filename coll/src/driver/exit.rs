@@ -13,7 +13,7 @@ use ringspan_proto::Generation;
 
 use super::Driver;
 use super::flush::{Ending, FlushProgress};
-use crate::{Error, Result};
+use crate::error::{Error, Result};
 
 /// How long the exit waits for a sign of life from a thread that holds a driver. That may be the
 /// exiting thread itself, in a signal handler.

@@ -62,6 +62,11 @@ impl Driver {
         is_done
     }
 
+    /// Ends a driver that never became a communicator.
+    pub(crate) fn close(mut self) {
+        self.leave(Ending::Drop);
+    }
+
     /// Flushes, and says goodbye.
     pub(super) fn leave(&mut self, ending: Ending) {
         while !self.poll_flush(ending) {

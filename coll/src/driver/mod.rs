@@ -2,28 +2,31 @@
 //!
 //! A waiting call spins, then yields its core, and then sleeps on all its links at once.
 
+mod abort;
 mod exit;
 mod flush;
+mod waits;
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+pub(crate) use abort::ABORT_POLL;
+pub use abort::AbortHandle;
 pub(crate) use exit::SharedDriver;
 pub use exit::flush_at_exit;
 use flush::{Ending, FlushProgress};
 use ringspan_proto::control::{
     Abort, Cause, Command, Event, Notice, Service, Survivors, Volunteer,
 };
+use ringspan_proto::transport::Setup;
 use ringspan_proto::tree::Uplink;
-use ringspan_proto::{Card, Mailbox};
+use waits::Waits;
 
-use crate::abort::ABORT_POLL;
-use crate::engine::{Cpu, Progress};
+use crate::call::{Purpose, Request};
+use crate::engine::Progress;
+use crate::error::{Error, Result};
+use crate::failure::report;
 use crate::rank::{DRAIN_TIME, Rank};
-use crate::request::{Purpose, Request};
-use crate::schedule::Collective;
-use crate::waits::Waits;
-use crate::{AbortHandle, Error, Result, report};
 
 /// Idle sweeps before the first yield: a few microseconds, which is longer than a peer that is
 /// running takes to answer.
@@ -35,24 +38,24 @@ const YIELD_TIME: Duration = Duration::from_millis(1);
 const LONG_YIELD_TIME: Duration = Duration::from_millis(10);
 /// Bounds the damage of a wake-up that a peer had no room to send.
 const LONGEST_SLEEP: Duration = Duration::from_millis(100);
-/// A GPU wakes nobody, so a call that waits for one looks this often.
-const GPU_POLL: Duration = Duration::from_micros(100);
+/// A backend wakes nobody, so a call that waits for its queued work looks this often.
+const BACKEND_POLL: Duration = Duration::from_micros(100);
 const NEWS_TIME: Duration = Duration::from_millis(20);
 /// How often a wait outside any call looks at its links.
 const NAP_TIME: Duration = Duration::from_millis(2);
 
 pub(crate) struct Driver {
-    pub(crate) rank: Rank<Cpu>,
+    rank: Rank,
     /// A group that starts as one rank has no control plane.
-    pub(crate) service: Option<Service>,
+    service: Option<Service>,
     /// A leader's lines to its aggregation nodes.
-    pub(crate) uplinks: Vec<Uplink>,
-    pub(crate) abort: AbortHandle,
+    uplinks: Vec<Uplink>,
+    abort: AbortHandle,
     /// Ends the calls that belong to the start-up.
-    pub(crate) startup_abort: Option<AbortHandle>,
-    /// The longest sleep between two calls of the hook, whose own work rings no bell of ours.
-    pub(crate) idle_hook: Option<(Duration, Box<dyn FnMut() + Send>)>,
-    pub(crate) waits: Waits,
+    startup_abort: Option<AbortHandle>,
+    /// With the longest sleep between two of its calls, since its own work does not wake the rank.
+    idle_hook: Option<(Duration, Box<dyn FnMut() + Send>)>,
+    waits: Waits,
     origin: Instant,
     spins: u32,
     yield_time: Duration,
@@ -72,14 +75,10 @@ impl Drop for Unwind<'_> {
 }
 
 impl Driver {
-    pub(crate) fn new(rank: Rank<Cpu>, service: Option<Service>) -> Driver {
-        let Rank { roster, seat, .. } = &rank;
-        let Card { host, cpus, .. } = &roster.cards[seat.rank as usize];
-        let neighbours = roster.cards.iter().filter(|card| card.host == *host).count();
-        // With more ranks on this host than it has cores, spinning would keep one from running.
-        let crowded = neighbours > *cpus as usize;
+    /// If the rank's host `is_crowded`, spinning would keep another rank from running.
+    pub(crate) fn new(rank: Rank, service: Option<Service>, is_crowded: bool) -> Driver {
         Driver {
-            waits: Waits::new(roster.cards.len()),
+            waits: Waits::new(rank.own().size as usize),
             rank,
             abort: AbortHandle::ringing(service.as_ref().map(Service::doorbell)),
             startup_abort: None,
@@ -87,11 +86,51 @@ impl Driver {
             uplinks: Vec::new(),
             idle_hook: None,
             origin: Instant::now(),
-            spins: if crowded { 0 } else { SPINS },
+            spins: if is_crowded { 0 } else { SPINS },
             yield_time: YIELD_TIME,
             flush_progress: Arc::default(),
             is_retired: false,
         }
+    }
+
+    pub(crate) fn rank(&self) -> &Rank {
+        &self.rank
+    }
+
+    /// To set the rank up between calls.
+    pub(crate) fn rank_mut(&mut self) -> &mut Rank {
+        &mut self.rank
+    }
+
+    pub(crate) fn service(&self) -> Option<&Service> {
+        self.service.as_ref()
+    }
+
+    pub(crate) fn abort_handle(&self) -> &AbortHandle {
+        &self.abort
+    }
+
+    /// Sets the handle that also ends calls, for as long as they belong to the start-up.
+    pub(crate) fn set_startup_abort(&mut self, abort: Option<AbortHandle>) {
+        self.startup_abort = abort;
+    }
+
+    pub(crate) fn is_startup_aborted(&self) -> bool {
+        self.startup_abort.as_ref().is_some_and(AbortHandle::is_requested)
+    }
+
+    pub(crate) fn set_idle_hook(&mut self, period: Duration, hook: Box<dyn FnMut() + Send>) {
+        self.idle_hook = Some((period, hook));
+    }
+
+    /// Takes over the links to aggregation nodes, to listen for their failures.
+    pub(crate) fn set_uplinks(&mut self, uplinks: Vec<Uplink>) {
+        self.uplinks = uplinks;
+    }
+
+    /// For each rank, how long calls have waited for it.
+    pub(crate) fn waits(&self) -> Vec<Duration> {
+        self.waits.totals()
     }
 
     #[inline]
@@ -105,7 +144,7 @@ impl Driver {
     #[cold]
     fn run_in_span(&mut self, request: &Request<'_>) -> Result<()> {
         let (name, number) = (request.name(), self.rank.next_collective());
-        tracing::debug_span!("call", name, number, rank = self.rank.seat.rank)
+        tracing::debug_span!("call", name, number, rank = self.rank.own().rank)
             .in_scope(|| self.run_call(request))
     }
 
@@ -117,22 +156,16 @@ impl Driver {
         let outcome = unsafe { guard.0.rank.start(request) }.and_then(|()| guard.0.complete());
         std::mem::forget(guard);
         self.send_commands();
-        if outcome.is_err() && self.rank.poison.is_some() {
+        if outcome.is_err() && self.rank.is_poisoned() {
             self.uplinks.clear();
         }
         outcome
     }
 
-    pub(crate) fn refuse(
-        &mut self,
-        collective: Collective,
-        purpose: Purpose,
-        reason: String,
-    ) -> Error {
-        if let Some(error) = self.rank.poison.clone() {
-            return error;
-        }
-        let error = self.rank.reject(collective, purpose, reason);
+    /// Stands in for a call of this method whose arguments are wrong.
+    pub(crate) fn refuse(&mut self, method: &str, reason: String) -> Error {
+        let (purpose, collective) = Purpose::of_method(method);
+        let error = self.rank.reject(purpose, collective, reason);
         self.send_commands();
         error
     }
@@ -161,7 +194,7 @@ impl Driver {
                 }
             }
             if sleep_until.take().is_some() {
-                self.rank.mesh.disarm();
+                self.rank.transports_mut().disarm();
             }
         }
     }
@@ -177,10 +210,11 @@ impl Driver {
     ) -> Result<Option<Duration>> {
         if let Some(until) = sleep_until {
             // News from a node is rare, and so is looked for only by a call that has stalled.
-            if self.rank.watch.stalled_for(now) >= NEWS_TIME {
+            if self.rank.watch().stalled_for(now) >= NEWS_TIME {
                 self.poll_uplinks();
             }
-            let most = if self.rank.engine.gpu.is_working() { GPU_POLL } else { Duration::MAX };
+            let most =
+                if self.rank.engine().awaits_backend() { BACKEND_POLL } else { Duration::MAX };
             self.sleep(until.saturating_sub(now).min(most));
             let was_short = self.origin.elapsed() - idle_since < LONG_YIELD_TIME;
             self.yield_time = if was_short { LONG_YIELD_TIME } else { YIELD_TIME };
@@ -201,7 +235,7 @@ impl Driver {
             std::thread::yield_now();
             return Ok(None);
         }
-        if let Err(error) = self.rank.mesh.arm() {
+        if let Err(error) = self.rank.transports_mut().arm() {
             self.rank.handle_local_error(error);
         }
         Ok(Some(until))
@@ -210,32 +244,36 @@ impl Driver {
     /// Charges the wait to each peer that the call cannot go on without.
     #[inline(never)]
     fn count_wait(&mut self) {
-        self.waits.charge(self.origin.elapsed(), self.rank.engine.awaited().map(|it| it.peer));
+        self.waits.charge(
+            self.origin.elapsed(),
+            self.rank.engine().awaited().filter_map(|step| step.channel.peer().rank()),
+        );
     }
 
     fn poll_uplinks(&mut self) {
-        let Rank { mesh, breach, .. } = &mut self.rank;
-        let mut ended = |news| _ = breach.get_or_insert(Box::new(news));
-        self.uplinks.retain_mut(|uplink| uplink.poll(mesh).map_err(&mut ended).is_ok());
+        self.uplinks.retain_mut(|uplink| {
+            let outcome = uplink.poll(self.rank.transports_mut());
+            outcome.map_err(|failure| self.rank.handle_tree_failure(failure)).is_ok()
+        });
     }
 
     fn sleep(&mut self, most: Duration) {
         if let Some(service) = &self.service {
             let bell = service.arm();
             let most = if service.has_notices() { Duration::ZERO } else { most.min(LONGEST_SLEEP) };
-            if let Err(error) = self.rank.mesh.sleep(bell, most) {
+            if let Err(error) = self.rank.transports_mut().sleep(bell, most) {
                 self.rank.handle_local_error(error);
             }
         } else {
             // A group of one can wait only for its GPU.
-            std::thread::sleep(most.min(GPU_POLL));
+            std::thread::sleep(most.min(BACKEND_POLL));
         }
-        self.rank.mesh.disarm();
+        self.rank.transports_mut().disarm();
     }
 
     /// Sleeps outside any call, until a link or the control plane has news.
     fn nap(&mut self) {
-        match self.rank.mesh.arm() {
+        match self.rank.transports_mut().arm() {
             Ok(()) => self.sleep(NAP_TIME),
             Err(_) => std::thread::sleep(NAP_TIME),
         }
@@ -244,7 +282,7 @@ impl Driver {
     /// Waits until this rank's death would be witnessed, which the control plane bounds, or until
     /// `must_stop` says so.
     pub(crate) fn await_links(&mut self, mut must_stop: impl FnMut() -> bool) {
-        while let Some(service) = self.service.as_ref().filter(|_| !self.rank.watch.is_linked) {
+        while let Some(service) = self.service.as_ref().filter(|_| !self.rank.is_linked()) {
             match service.wait(ABORT_POLL) {
                 Ok(Some(notice)) => self.handle_notice(notice),
                 Ok(None) if !must_stop() => {}
@@ -257,7 +295,7 @@ impl Driver {
     /// Whether the group has failed, as far as this rank has heard.
     pub(crate) fn has_failed(&mut self) -> bool {
         self.exchange();
-        self.rank.watch.has_failed()
+        self.rank.watch().has_failed()
     }
 
     /// Trades commands and notices with the control thread, and says whether any notice came.
@@ -284,7 +322,9 @@ impl Driver {
     fn handle_notice(&mut self, notice: Notice) {
         match notice {
             Notice::Event(event) => self.rank.handle_event(event),
-            Notice::Stream(peer, lane, stream) => self.rank.mesh.handle_stream(peer, lane, stream),
+            Notice::Stream(peer, lane, stream) => {
+                self.rank.handle_setup(peer, lane, Setup::Stream(stream))
+            }
         }
     }
 
@@ -304,8 +344,8 @@ impl Driver {
         }
     }
 
-    /// Ends this rank's part in its group, and gives up what the next group needs.
-    pub(crate) fn retire(&mut self) -> Result<(Option<Service>, Option<Mailbox>)> {
+    /// Ends this rank's part in its group, and gives up its control plane for the next group.
+    pub(crate) fn retire(&mut self) -> Result<Option<Service>> {
         if std::mem::replace(&mut self.is_retired, true) {
             let reason = "it has been called on this communicator before".to_owned();
             return Err(Error::Argument { call: "shrink", reason });
@@ -314,9 +354,7 @@ impl Driver {
         self.rank.abort(Abort::Shrink);
         self.send_commands();
         let start = Instant::now();
-        while self.rank.poison.is_none()
-            && !self.rank.poll_drained()
-            && start.elapsed() < DRAIN_TIME
+        while !self.rank.is_poisoned() && !self.rank.poll_drained() && start.elapsed() < DRAIN_TIME
         {
             self.nap();
             // An abort that comes from now on is left for the election.
@@ -326,7 +364,8 @@ impl Driver {
             self.exchange();
         }
         self.uplinks.clear();
-        Ok((self.service.take(), self.rank.retire()))
+        self.rank.retire();
+        Ok(self.service.take())
     }
 
     /// Waits for the survivors to agree, on the control plane that `retire` gave up.
@@ -337,11 +376,11 @@ impl Driver {
                 Ok(Some(Notice::Event(Event::Shrunk(Ok(survivors))))) => return Ok(survivors),
                 Ok(Some(Notice::Event(Event::Shrunk(Err(cause))))) | Err(cause) => break cause,
                 _ if self.abort.take() => {
-                    break Cause::Aborted { rank: self.rank.seat.rank, how: Abort::Handle };
+                    break Cause::Aborted { rank: self.rank.own().rank, how: Abort::Handle };
                 }
                 _ => {}
             }
         };
-        Err(report::explain_shrink(cause, Some(&self.rank.roster)))
+        Err(report::explain_shrink(cause, Some(self.rank.peer_table())))
     }
 }

@@ -1,50 +1,47 @@
-//! Runs any schedule over any links.
+//! Runs any schedule, over any channels and on any backend.
 //!
 //! The engine keeps the oldest unfinished steps in a window and sweeps over them, oldest first,
 //! giving each what it can do without waiting. A step follows the ones whose memory it shares byte
-//! by byte, so a chunk is sent on as soon as it has been reduced, and one phase of an algorithm
+//! by byte. So a chunk is sent on as soon as it has been reduced, and one phase of an algorithm
 //! starts before the last has ended.
+//!
+//! It sees two interfaces. A [channel](ringspan_proto::transport::Channel) moves bytes to and from a
+//! peer, and a [`Backend`] copies and reduces them.
 
-mod contention;
-mod executor;
-mod frame;
-mod gpu;
-mod pairing;
+mod backend;
+mod bind;
+mod fault;
+mod feed;
+mod shared_copy;
 mod short;
-mod stage;
 mod sweep;
 mod task;
 mod trace;
 mod window;
-mod worker;
 
 use std::sync::Arc;
+use std::time::Duration;
 
-use contention::Trials;
-pub use executor::Stats;
-pub(crate) use executor::{Cpu, Executor, Stager, Typed};
-use frame::Frame;
-pub(crate) use frame::Memories;
-pub(crate) use frame::Tags;
-pub(crate) use gpu::{OnGpu, Refusal};
-use ringspan_proto::limits::to_usize;
-use ringspan_proto::memory::{Listed, Region};
-use ringspan_proto::{Channel, Mesh, Tag, host_cpus};
-use stage::Stage;
+#[allow(unused_imports, reason = "some are needed only by optional backends")]
+pub(crate) use backend::{
+    Backend, Backends, Manner, Memories, Opener, Outgoing, Refusal, Typed, Work,
+};
+use bind::Binder;
+pub(crate) use bind::Tags;
+pub(crate) use fault::Fault;
+use feed::Feed;
+use ringspan_proto::transport::{ChannelId, Transports};
+pub(crate) use shared_copy::SHARED_COPY_ROOM_BYTES;
 use sweep::Sweep;
 use task::Kind;
+#[allow(unused_imports, reason = "it is needed only by optional backends")]
+pub(crate) use window::WINDOW_TASKS;
 use window::Window;
-#[cfg(feature = "cuda")]
-pub(crate) use {
-    window::SLOTS,
-    worker::{Outgoing, Work, Worker},
-};
 
-use crate::call::{Call, Span};
-use crate::kernel;
-use crate::schedule::{Algorithm, SCRATCH_BYTES, Schedule, Step, Table, Topology};
+use crate::call::{Call, Span, Stats};
+use crate::schedule::{Algorithm, Schedule, Table, Topology};
 
-/// What a sweep achieved.
+/// What a sweep has achieved.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Progress {
     Idle,
@@ -54,145 +51,136 @@ pub(crate) enum Progress {
 
 /// A step that waits for a peer.
 pub(crate) struct Blocked {
-    pub(crate) peer: u32,
-    pub(crate) channel: Channel,
+    pub(crate) channel: ChannelId,
     pub(crate) is_send: bool,
 }
 
-/// A link's error, with the peer and the message that it concerns.
-pub(crate) struct Fault {
-    pub(crate) peer: Option<u32>,
-    pub(crate) tag: Option<Tag>,
-    pub(crate) error: ringspan_proto::Error,
-}
-
-impl Fault {
-    #[cold]
-    pub(crate) fn new(
-        peer: Option<u32>,
-        tag: Option<Tag>,
-        error: ringspan_proto::Error,
-    ) -> Box<Fault> {
-        Box::new(Fault { peer, tag, error })
-    }
-}
-
-pub(crate) struct Engine<E> {
+pub(crate) struct Engine {
     rank: u32,
-    topology: Arc<Topology>,
-    pub(crate) table: Table,
-    pub(crate) executor: E,
-    pub(crate) stats: Stats,
-    scratch: Listed,
-    /// Present on a node with enough ranks to use it.
-    stage: Option<Stage>,
-    memories: Memories,
-    pub(crate) gpu: OnGpu,
+    table: Table,
+    backends: Backends,
+    stats: Stats,
+    /// The current or last call, the index of its backend, and how that works on it.
     call: Call,
     tags: Tags,
+    backend: usize,
+    manner: Manner,
+    memories: Memories,
+    feed: Feed,
     window: Window,
-    trials: Trials,
-    schedule: Option<Schedule>,
-    /// The pass that is being admitted, how much of it has been, and the number of the next.
-    steps: Vec<Step>,
-    admitted: usize,
-    next_pass: u64,
-    /// The call's number of tasks, if they all fit the window at once and so stay in its slots.
+    /// The call's number of tasks, if they all fit the window at once and so stay in it.
     resident: Option<usize>,
     /// It is resident, and all its tasks are [short](short::is_short).
     is_short: bool,
     /// The call has had no sweep yet.
     is_fresh: bool,
-    thresholds: kernel::Thresholds,
 }
 
 // SAFETY: the pointers in the call and in the window are used only while that call borrows their
-// memory.
-unsafe impl<E: Send> Send for Engine<E> {}
+// memory. Those to scratch lead into a backend that the engine owns.
+unsafe impl Send for Engine {}
 
-impl<E: Executor> Engine<E> {
-    pub(crate) fn new(
-        rank: u32,
-        (topology, table): (Arc<Topology>, Table),
-        executor: E,
-        mesh: &Mesh,
-    ) -> ringspan_proto::Result<Self> {
-        let node_ranks = topology.ranks_of(topology.locate(rank).0).len();
-        let bytes = SCRATCH_BYTES + Stage::bytes(node_ranks);
-        let scratch = Region::alloc(to_usize(bytes), mesh.shares_memory())?;
-        let stage = (bytes > SCRATCH_BYTES)
-            .then(|| Stage::new(scratch.start().wrapping_add(to_usize(SCRATCH_BYTES))));
-        let mut memories = Memories::default();
-        mesh.resolve(&mut memories.scratch, scratch.start(), bytes);
-        Ok(Engine {
+impl Engine {
+    pub(crate) fn new(rank: u32, table: Table, backends: Backends) -> Engine {
+        let scratch = Span { start: std::ptr::null_mut(), bytes: 0 };
+        Engine {
             rank,
-            topology,
             table,
-            executor,
+            backends,
             stats: Stats::default(),
-            scratch,
-            stage,
-            memories,
-            gpu: OnGpu::default(),
             call: Call::none(),
             tags: Tags::default(),
+            backend: 0,
+            manner: Manner { scratch, is_queued: false, local_bytes: 0 },
+            memories: Memories::default(),
+            feed: Feed::default(),
             window: Window::new(),
-            trials: Trials::new(),
-            schedule: None,
-            steps: Vec::new(),
-            admitted: 0,
-            next_pass: 0,
             resident: None,
             is_short: false,
             is_fresh: false,
-            thresholds: kernel::Thresholds::new(node_ranks, host_cpus()),
-        })
+        }
     }
 
     pub(crate) fn topology(&self) -> &Arc<Topology> {
-        &self.topology
+        self.table.topology()
+    }
+
+    pub(crate) fn table(&self) -> &Table {
+        &self.table
+    }
+
+    /// A call that was planned before a change to the table must not be repeated after it.
+    pub(crate) fn table_mut(&mut self) -> &mut Table {
+        &mut self.table
+    }
+
+    pub(crate) fn stats(&self) -> Stats {
+        self.stats
+    }
+
+    /// That of the current or last call.
+    pub(crate) fn algorithm(&self) -> Option<Algorithm> {
+        self.feed.schedule().map(Schedule::algorithm)
+    }
+
+    /// The device that calls have used, if any has.
+    pub(crate) fn describe_device(&self, transports: &Transports) -> Option<String> {
+        self.backends.open.iter().find_map(|backend| backend.describe_device(transports))
     }
 
     /// Forgets all calls so far.
     pub(crate) fn reset(&mut self) {
-        (self.schedule, self.stats) = Default::default();
+        self.feed = Feed::default();
+        self.stats = Stats::default();
     }
 
-    pub(crate) fn algorithm(&self) -> Option<Algorithm> {
-        self.schedule.as_ref().map(Schedule::algorithm)
+    /// Finds the backend for the next call, and has it check the call's memory. After a refusal, the
+    /// last call can still be repeated.
+    ///
+    /// # Safety
+    ///
+    /// As for [`Backend::begin_call`].
+    pub(crate) unsafe fn prepare(
+        &mut self,
+        call: &Call,
+        timeout: Duration,
+        transports: &mut Transports,
+    ) -> Result<(), Refusal> {
+        let index = self.backends.find(call, timeout, transports)?;
+        let backend = &mut self.backends.open[index];
+        // SAFETY: the caller's promise is passed on.
+        self.manner = unsafe { backend.begin_call(call, timeout, &mut self.memories, transports)? };
+        self.backend = index;
+        Ok(())
     }
 
-    /// Starts a call, when the last is done, and says whether it can be repeated. One on a GPU
-    /// must have been [prepared](OnGpu::prepare).
+    /// Starts the call that has been prepared, and says whether it can be repeated.
     ///
     /// # Safety
     ///
     /// The call's input must stay readable and its output writable, and both otherwise unused, until
-    /// a sweep is `Done` or the mesh is aborted.
+    /// a sweep is `Done` or the call is aborted.
     pub(crate) unsafe fn start(
         &mut self,
         call: Call,
         tags: Tags,
-        mesh: &mut Mesh,
+        transports: &mut Transports,
     ) -> Result<bool, Box<Fault>> {
-        self.schedule =
-            Some(self.table.schedule(self.rank, &call.digest, call.shape, call.layout()));
-        self.window.capacity = self.schedule.as_ref().map_or(0, Schedule::steps_at_once);
-        (self.call, self.tags, self.resident, self.is_fresh) = (call, tags, None, true);
-        (self.is_short, self.stats.calls) = (false, self.stats.calls + 1);
-        self.steps.clear();
-        self.stage.iter_mut().for_each(Stage::forget);
-        (self.admitted, self.next_pass) = (0, 0);
-        if !self.call.is_on_gpu() {
-            self.resolve(mesh);
-        }
-        self.admit(mesh)?;
+        let schedule = self.table.schedule(self.rank, &call.signature, call.shape, call.layout());
+        self.window.capacity = schedule.steps_at_once();
+        self.feed.start(schedule, self.manner.scratch);
+        self.call = call;
+        self.tags = tags;
+        self.resident = None;
+        self.is_short = false;
+        self.is_fresh = true;
+        self.stats.calls += 1;
+        self.fill_window(transports)?;
         self.resident = (!self.window.is_full()).then_some(self.window.len());
-        self.is_short = !self.call.is_on_gpu()
-            && self
-                .resident
-                .is_some_and(|count| self.window.tasks[..count].iter().all(short::is_short));
-        Ok(self.resident.is_some() && !self.call.is_on_gpu())
+        let repeatable = self.resident.filter(|_| !self.manner.is_queued);
+        self.is_short =
+            repeatable.is_some_and(|count| self.window.tasks[..count].iter().all(short::is_short));
+        Ok(repeatable.is_some())
     }
 
     /// Starts the last call again under a new number, without planning it.
@@ -202,148 +190,110 @@ impl<E: Executor> Engine<E> {
     /// As for `start`, which must have said that it can be repeated. `buffers` are the new call's own
     /// pointers to the same memory.
     #[inline]
-    pub(crate) unsafe fn repeat(&mut self, seq: u64, buffers: [*mut u8; 2], mesh: &Mesh) {
+    pub(crate) unsafe fn repeat(
+        &mut self,
+        seq: u64,
+        buffers: [*mut u8; 2],
+        transports: &Transports,
+    ) {
         buffers.into_iter().for_each(|buffer| _ = buffer.expose_provenance());
-        // An eager message is copied, whatever memory it is in.
+        // The same addresses may be another region by now. That is nothing to an eager message.
         if !self.is_short {
-            self.resolve(mesh);
+            self.memories.resolve(&self.call, transports);
         }
-        (self.is_fresh, self.stats.calls) = (true, self.stats.calls + 1);
+        self.is_fresh = true;
+        self.stats.calls += 1;
         self.window.rewind(self.resident.unwrap_or(0), seq);
     }
 
-    /// The same addresses may be another region by now, or none.
-    #[inline]
-    fn resolve(&mut self, mesh: &Mesh) {
-        let Call { input, output, .. } = &self.call;
-        mesh.resolve(&mut self.memories.input, input.start, input.bytes);
-        mesh.resolve(&mut self.memories.output, output.start, output.bytes);
+    /// Ends the call at once. Afterwards nothing uses its memory, and the transports carry no more.
+    pub(crate) fn abort(&mut self, transports: &mut Transports) {
+        transports.abort(&[&self.memories.input, &self.memories.output]);
+        self.finish();
     }
 
-    /// Stops the links, so that nothing but a GPU's own work still uses the call's memory.
-    pub(crate) fn abort(&self, mesh: &mut Mesh) {
-        let Memories { input, output, .. } =
-            if self.call.is_on_gpu() { &self.gpu.memories } else { &self.memories };
-        mesh.abort(&[input, output]);
-    }
-
-    /// Lets go of the caller's regions.
+    /// Lets go of the memory of a call that is done.
     #[inline]
     pub(crate) fn finish(&mut self) {
-        if self.call.is_on_gpu() {
-            self.gpu.finish();
+        if self.manner.is_queued {
+            self.backends.open[self.backend].end_call();
         }
         self.memories.input.clear();
         self.memories.output.clear();
     }
 
-    /// Fills the window from the schedule.
-    fn admit(&mut self, mesh: &mut Mesh) -> Result<(), Box<Fault>> {
-        let (Some(schedule), call) = (&self.schedule, &self.call) else { return Ok(()) };
-        let start = if call.is_on_gpu() { self.gpu.scratch() } else { self.scratch.start() };
-        let scratch = Span { start, bytes: SCRATCH_BYTES };
-        let bytes = call.input.bytes + call.output.bytes;
-        let (access, copies) =
-            (self.thresholds.access(bytes), self.thresholds.copies_results(bytes));
-        let frame = Frame { call, tags: &self.tags, scratch, access };
-        let mut stage = self.stage.as_mut().filter(|_| !call.is_on_gpu());
-        while !self.window.is_full() {
-            if let steps @ [step, ..] = &self.steps[self.admitted..] {
-                let mut task = frame.bind(*step, mesh)?;
-                let both = stage.as_mut().zip(task.as_mut());
-                let fill = both.and_then(|(stage, task)| stage.divert(task, steps, &self.memories));
-                // After a copy to the stage, the step is bound again and finds that there.
-                self.admitted += usize::from(fill.is_none());
-                if let Some(mut task) = fill.or(task) {
-                    if mesh.shares_memory() && !call.is_on_gpu() {
-                        let (origin, copied) =
-                            ((step, &*self.steps), copies.then_some(call.output));
-                        task.sharing = contention::sharing(&task, origin, &self.memories, copied);
-                    }
-                    self.window.admit(task);
-                }
-            } else if self.next_pass < schedule.passes() {
-                self.steps.clear();
-                schedule.pass(&self.topology, call.layout(), self.next_pass, &mut self.steps);
-                (self.admitted, self.next_pass) = (0, self.next_pass + 1);
-            } else {
-                break;
-            }
+    fn fill_window(&mut self, transports: &mut Transports) -> Result<(), Box<Fault>> {
+        let binder = Binder { call: &self.call, tags: &self.tags, scratch: self.manner.scratch };
+        self.feed.fill(&mut self.window, &binder, self.table.topology(), &self.memories, transports)
+    }
+
+    #[inline(always)]
+    fn begin_sweep<'a>(&'a mut self, transports: &'a mut Transports) -> Sweep<'a> {
+        Sweep {
+            window: &mut self.window,
+            memories: &self.memories,
+            reduction: self.call.reduction.as_ref(),
+            stats: &mut self.stats,
+            backend: &mut *self.backends.open[self.backend],
+            manner: &self.manner,
+            transports,
+            is_traced: trace::is_wanted(),
         }
-        Ok(())
     }
 
     /// Does all that can be done without waiting.
     #[inline(always)]
-    pub(crate) fn sweep(&mut self, mesh: &mut Mesh) -> Result<Progress, Box<Fault>> {
-        if !self.is_short || trace::is_wanted() {
-            return self.sweep_any(mesh);
+    pub(crate) fn sweep(&mut self, transports: &mut Transports) -> Result<Progress, Box<Fault>> {
+        if !self.is_short {
+            return self.sweep_any(transports);
         }
-        let Engine { window, trials, memories, stats, executor: worker, call, .. } = self;
-        let reduction = call.reduction.as_ref();
-        let moved =
-            Sweep { window, trials, memories, reduction, stats, worker, mesh }.run_short()?;
-        if moved {
+        let has_moved = short::run(&mut self.begin_sweep(transports))?;
+        if has_moved {
             self.window.compact();
         }
-        Ok(self.progress(moved))
+        Ok(self.progress(has_moved))
     }
 
     #[inline(never)]
-    fn sweep_any(&mut self, mesh: &mut Mesh) -> Result<Progress, Box<Fault>> {
+    fn sweep_any(&mut self, transports: &mut Transports) -> Result<Progress, Box<Fault>> {
         let live = self.window.live;
         // A call's first messages leave before it polls for anything.
-        let polled = match std::mem::take(&mut self.is_fresh) {
-            true => true,
-            false => mesh.progress().map_err(|error| Fault::new(None, None, error))?,
+        let has_news =
+            std::mem::take(&mut self.is_fresh) || transports.progress().map_err(Fault::local)?;
+        let Some(has_moved) = self.begin_sweep(transports).run()? else {
+            return Ok(Progress::Idle);
         };
-        let moved = if self.call.is_on_gpu() {
-            self.sweep_gpu(mesh)?
-        } else {
-            let Engine { window, trials, memories, stats, executor: worker, call, .. } = self;
-            Sweep {
-                window,
-                trials,
-                memories,
-                reduction: call.reduction.as_ref(),
-                stats,
-                worker,
-                mesh,
-            }
-            .run()?
-        };
-        let Some(moved) = moved else { return Ok(Progress::Idle) };
         if self.window.live != live {
             self.window.compact();
             if self.resident.is_none() {
-                self.admit(mesh)?;
+                self.fill_window(transports)?;
             }
         }
-        Ok(self.progress(moved || polled))
+        Ok(self.progress(has_moved || has_news))
     }
 
     #[inline]
-    fn progress(&self, moved: bool) -> Progress {
+    fn progress(&self, has_moved: bool) -> Progress {
         match self.window.live {
             0 => Progress::Done,
-            _ if moved => Progress::Moved,
+            _ if has_moved => Progress::Moved,
             _ => Progress::Idle,
         }
     }
 
-    /// The peers without which no progress is possible: those of steps that nothing here holds back.
+    /// Whether the call waits for its backend, which will not wake the rank.
+    pub(crate) fn awaits_backend(&self) -> bool {
+        self.backends.open[self.backend].is_working()
+    }
+
+    /// The channels without which no progress is possible: those of steps that nothing here holds back.
     pub(crate) fn awaited(&self) -> impl Iterator<Item = Blocked> {
-        (0..if self.gpu.is_working() { 0 } else { self.window.len() }).filter_map(|nth| {
-            let task = &self.window.tasks[self.window.slot(nth)];
+        let count = if self.awaits_backend() { 0 } else { self.window.len() };
+        (0..count).filter_map(|age| {
+            let task = &self.window.tasks[self.window.id(age)];
             let is_free = (task.after | task.behind) & self.window.live == 0;
-            match task.kind {
-                Kind::Send(channel) | Kind::Recv(channel) if is_free => Some(Blocked {
-                    peer: task.peer,
-                    channel,
-                    is_send: task.kind == Kind::Send(channel),
-                }),
-                _ => None,
-            }
+            let channel = *task.kind.channel().filter(|_| is_free)?;
+            Some(Blocked { channel, is_send: matches!(task.kind, Kind::Send(_)) })
         })
     }
 }

@@ -1,266 +1,288 @@
-//! One look at each step in the window, oldest first, giving each what it can do without waiting.
+//! One look at each task in the window, oldest first, giving each what it can do without waiting.
 
-use ringspan_proto::{Channel, Mesh, Route, Sent};
+use ringspan_element::Reduction;
+use ringspan_proto::transport::{Arrival, ChannelId, Sent, Transports};
+use ringspan_proto::{Error, Result};
 
-use super::contention::Trials;
-use super::frame::Memories;
+use super::backend::{Backend, Manner, Memories, Outgoing, Work};
+use super::fault::Fault;
 use super::task::{Kind, Task};
-use super::trace::{self, Began};
+use super::trace::Began;
 use super::window::Window;
-use super::worker::{Outgoing, Work, Worker};
-use super::{Fault, Stats, pairing};
-use crate::kernel::{Access, Reduction};
+use crate::call::Stats;
 
-/// The most chunks that a step takes in one sweep, so that they are sent on while still in cache.
+/// The most chunks that a receive takes in one sweep, so that they are sent on while still in cache.
 const CHUNKS_PER_SWEEP: usize = 4;
 
-pub(super) struct Sweep<'a, W> {
+pub(super) struct Sweep<'a> {
     pub(super) window: &'a mut Window,
-    pub(super) trials: &'a mut Trials,
     pub(super) memories: &'a Memories,
     pub(super) reduction: Option<&'a Reduction>,
     pub(super) stats: &'a mut Stats,
-    pub(super) worker: &'a mut W,
-    pub(super) mesh: &'a mut Mesh,
+    pub(super) backend: &'a mut dyn Backend,
+    pub(super) manner: &'a Manner,
+    pub(super) transports: &'a mut Transports,
+    pub(super) is_traced: bool,
 }
 
-impl<W: Worker> Sweep<'_, W> {
+impl Sweep<'_> {
     /// Says whether anything moved, or gives `None` if the call may not begin yet.
-    #[inline(always)]
-    pub(super) fn run(mut self) -> Result<Option<bool>, Box<Fault>> {
-        let own = |error| Fault::new(None, None, error);
-        let (mut moved, traced) = (false, trace::is_wanted());
-        if !self.worker.begin_sweep().map_err(own)? {
+    pub(super) fn run(mut self) -> std::result::Result<Option<bool>, Box<Fault>> {
+        if !self.backend.begin_sweep().map_err(Fault::local)? {
             return Ok(None);
         }
-        // Pooled slots go to the steps in order, or a later step could starve an earlier one.
+        let &Manner { is_queued, local_bytes, .. } = self.manner;
+        let mut has_moved = false;
+        // Receives get the pooled slots in order, or a later one could starve an earlier one.
         let mut may_grant = true;
         // Staging keeps pace with local work, so that a source that both read is fetched only once.
-        let staging_ends = self.stats.staged_bytes + W::LOCAL_BYTES;
-        let (mut local, mut local_begins) = (None, false);
+        let staging_ends = self.stats.staged_bytes + local_bytes;
+        // The oldest local task that can move, and its limit.
+        let mut local = None;
+        let mut local_begins = false;
         for age in 0..self.window.len() {
-            if self.worker.is_busy() {
+            if self.backend.is_busy() {
                 break;
             }
-            let slot = self.window.slot(age);
-            let task = &self.window.tasks[slot];
+            let id = self.window.id(age);
+            let task = &self.window.tasks[id];
             let outcome = match task.kind {
                 Kind::Send(_) if self.stats.staged_bytes >= staging_ends => Ok(false),
-                Kind::Send(channel) => self.send(slot, age, channel, traced),
-                Kind::Recv(_) | Kind::Local if W::QUEUES && is_taken(task) => Ok(false),
-                // A neighbour that reads a loan takes its lines out of this core's cache. Local
-                // work on the same source must get a lead on it.
-                Kind::Recv(channel) if local_begins && channel.route() == Route::Shm => Ok(false),
-                Kind::Recv(channel) => self.recv(slot, channel, &mut may_grant, traced),
+                Kind::Send(channel) => self.send(id, age, &channel),
+                Kind::Recv(_) | Kind::Local if is_queued && task.is_taken() => Ok(false),
+                // A peer that reads a source in place takes it out of this rank's cache. Local work on
+                // the same source is faster if it gets a lead, so a receive waits for one sweep.
+                Kind::Recv(channel) if local_begins && channel.reads_in_place() => Ok(false),
+                Kind::Recv(channel) => self
+                    .grant(id, &channel, &mut may_grant)
+                    .and_then(|has_granted| Ok(self.recv(id, &channel)? || has_granted)),
                 Kind::Local if local.is_some() => Ok(false),
                 Kind::Local => {
-                    local = self.window.limit(task, task.taken).map(|limit| (slot, limit));
-                    local_begins = !W::QUEUES && local.is_some() && task.taken == 0;
+                    local = self.window.limit(task, task.taken).map(|limit| (id, limit));
+                    local_begins = !is_queued && local.is_some() && task.taken == 0;
                     Ok(false)
                 }
             };
-            moved |= outcome.map_err(|error| self.blame(slot, error))?;
+            has_moved |= outcome.map_err(|error| self.blame(id, error))?;
         }
-        // Local work comes last, so that the links are busy meanwhile.
-        if let Some((slot, limit)) = local.filter(|_| !self.worker.is_busy()) {
-            self.local(slot, limit, traced).map_err(own)?;
-            moved = true;
+        // Local work comes last, so that the channels are busy meanwhile.
+        if let Some((id, limit)) = local.filter(|_| !self.backend.is_busy()) {
+            self.local(id, limit).map_err(Fault::local)?;
+            has_moved = true;
         }
-        while let Some((slot, outcome)) = self.worker.poll_finished(self.mesh) {
-            let bytes = outcome.map_err(|error| self.blame(slot, error))?;
-            self.window.finish(slot, self.window.tasks[slot].done + bytes);
-            moved = true;
+        while let Some((id, outcome)) = self.backend.poll_finished(self.transports) {
+            let bytes = outcome.map_err(|error| self.blame(id, error))?;
+            self.window.finish(id, self.window.tasks[id].done + bytes);
+            has_moved = true;
         }
-        self.mesh.flush();
-        Ok(Some(moved))
+        self.transports.flush();
+        Ok(Some(has_moved))
     }
 
-    #[inline]
-    pub(super) fn blame(&self, slot: usize, error: ringspan_proto::Error) -> Box<Fault> {
-        let task = &self.window.tasks[slot];
-        Fault::new(Some(task.peer), Some(task.tag), error)
+    #[cold]
+    pub(super) fn blame(&self, id: usize, error: Error) -> Box<Fault> {
+        let task = &self.window.tasks[id];
+        Fault::new(task.kind.channel().map(|channel| channel.peer()), Some(task.tag), error)
     }
 
+    /// Sends what is ready of a task, and notes how much of it the channel has finished with.
     #[inline(always)]
-    fn send(
-        &mut self,
-        slot: usize,
-        age: usize,
-        channel: Channel,
-        traced: bool,
-    ) -> ringspan_proto::Result<bool> {
-        let mut moved = std::mem::take(&mut self.window.tasks[slot].was_paired);
-        let task = &self.window.tasks[slot];
+    fn send(&mut self, id: usize, age: usize, channel: &ChannelId) -> Result<bool> {
+        let mut has_moved = std::mem::take(&mut self.window.tasks[id].was_paired);
+        let task = &self.window.tasks[id];
         let bytes = task.bytes();
-        if !moved
+        if !has_moved
             && (task.issued < bytes || bytes == 0)
             && let Some(ready) = self.window.ready_to_send(task)
         {
-            let transfer = self.memories.transfer(task, task.from);
-            let send = Outgoing { slot, age, channel, transfer, issued: task.issued, ready };
-            let began = Began::now(traced);
+            let transfer = task.transfer(self.memories);
+            let send = Outgoing { task: id, age, channel, transfer, issued: task.issued, ready };
+            let began = Began::now(self.is_traced);
             // SAFETY: the source lies in its buffer, earlier steps have finished writing it up to
             // `ready`, and later ones leave it alone until `done` has passed it.
-            if let Some(sent) = unsafe { self.worker.send(&send, self.mesh, self.stats)? } {
-                self.note_sent(slot, sent, began);
-                moved = true;
+            if let Some(sent) = unsafe { self.backend.send(&send, self.transports, self.stats)? } {
+                self.note_sent(id, channel, sent, began);
+                has_moved = true;
             }
         }
-        let task = &self.window.tasks[slot];
+        let task = &self.window.tasks[id];
         let mut done = task.done;
         if done < task.issued {
-            let in_use = task.position.wrapping_sub(self.mesh.released(channel)?).cast_signed();
-            done = task.issued.saturating_sub(in_use.max(0).cast_unsigned());
-            moved |= done != task.done;
+            let released = self.transports.channel(channel).released()?;
+            let in_use = task.position.wrapping_sub(released).cast_signed().max(0);
+            done = task.issued.saturating_sub(in_use.cast_unsigned());
+            has_moved |= done != task.done;
         }
-        if moved {
-            self.window.finish(slot, done);
-            self.worker.handle_released(slot, done, done == bytes);
+        if has_moved {
+            self.window.finish(id, done);
+            self.backend.handle_released(id, done, done == bytes);
         }
-        Ok(moved)
+        Ok(has_moved)
     }
 
+    /// Grants what it can of a receive. Clears `may_grant` if some of it is left for later.
     #[inline(always)]
-    fn recv(
-        &mut self,
-        slot: usize,
-        channel: Channel,
-        may_grant: &mut bool,
-        traced: bool,
-    ) -> ringspan_proto::Result<bool> {
-        let task = &self.window.tasks[slot];
-        let (bytes, mut moved) = (task.bytes(), false);
-        if *may_grant && channel.needs_grants(bytes) && task.issued < bytes {
-            let writable = self.window.limit(task, task.issued).unwrap_or(0);
-            let transfer = self.memories.transfer(task, task.into);
-            // SAFETY: the destination lies in its buffer, earlier steps are finished with it up to
-            // `writable`, and later ones leave it alone until `done` has passed it.
-            let granted = unsafe { self.mesh.grant(channel, &transfer, task.issued, writable)? };
-            self.window.tasks[slot].issued += granted;
-            (*may_grant, moved) = (self.window.tasks[slot].issued == bytes, granted > 0);
+    fn grant(&mut self, id: usize, channel: &ChannelId, may_grant: &mut bool) -> Result<bool> {
+        let task = &self.window.tasks[id];
+        let bytes = task.bytes();
+        if !*may_grant || !channel.needs_grants(bytes) || task.issued == bytes {
+            return Ok(false);
         }
-        let task = &self.window.tasks[slot];
-        let is_next = self.window.ahead_of(task).is_none_or(|ahead| W::QUEUES && is_taken(ahead));
-        let Some(writable) = is_next.then(|| self.window.limit(task, task.taken)).flatten() else {
-            return Ok(moved);
+        let writable = self.window.limit(task, task.issued).unwrap_or(0);
+        let transfer = task.transfer(self.memories);
+        // SAFETY: the destination lies in its buffer, earlier steps have finished with it up to
+        // `writable`, and later ones leave it alone until `done` has passed it.
+        let granted =
+            unsafe { self.transports.channel(channel).grant(&transfer, task.issued, writable)? };
+        self.window.tasks[id].issued += granted;
+        *may_grant = self.window.tasks[id].issued == bytes;
+        Ok(granted > 0)
+    }
+
+    /// Takes the chunks that have come for a task, if it is the next on its channel.
+    #[inline(always)]
+    fn recv(&mut self, id: usize, channel: &ChannelId) -> Result<bool> {
+        let task = &self.window.tasks[id];
+        let is_queued = self.manner.is_queued;
+        let is_next = self.window.ahead_of(task).is_none_or(|ahead| is_queued && ahead.is_taken());
+        let Some(writable) = self.window.limit(task, task.taken).filter(|_| is_next) else {
+            return Ok(false);
         };
-        let (mut taken, mut has_any) = (task.taken, false);
+        let mut taken = task.taken;
+        let mut has_moved = false;
         for _ in 0..CHUNKS_PER_SWEEP {
-            let task = &self.window.tasks[slot];
-            let (transfer, peer) = (self.memories.transfer(task, task.into), task.peer);
-            let name = if task.computes { "reduce" } else { "receive" };
-            let began = Began::now(traced);
-            // SAFETY: as for the grant above.
-            let arrival = unsafe { self.mesh.recv(channel, &transfer, taken, writable)? };
-            let Some(arrival) = arrival else { break };
-            *match (arrival.data, task.computes) {
-                (None, _) => &mut self.stats.placed_bytes,
-                (_, false) => &mut self.stats.copied_bytes,
-                (_, true) => &mut self.stats.reduced_bytes,
-            } += arrival.bytes;
-            let range = (taken, arrival.bytes);
-            match arrival.data.and_then(|data| work(task, slot, self.reduction, data, range)) {
-                // SAFETY: the link holds the chunk until it is given back, and it ends by
-                // `writable`, up to which earlier steps are finished with the task's memory.
-                Some(work) => unsafe {
-                    let work = self.trials.steer(self.worker, task, work, taken)?;
-                    if !W::QUEUES && pairing::suits(&work, channel) {
-                        self.pair(peer, work, traced)?;
-                        let task = &self.window.tasks[slot];
-                        self.mesh.release(channel, &self.memories.transfer(task, task.into))?;
-                    } else {
-                        self.worker.receive(work, (channel, &transfer), self.mesh, self.stats)?;
-                    }
-                },
-                None => {
-                    self.mesh.release(channel, &transfer)?;
-                    self.worker.handle_placed(slot, arrival.bytes)?;
-                }
-            }
-            began.end(name, Some(peer), arrival.bytes);
-            (taken, has_any) = (taken + arrival.bytes, true);
-            if taken == writable || self.worker.is_busy() {
+            let Some(bytes) = self.recv_chunk(id, channel, taken, writable)? else { break };
+            taken += bytes;
+            has_moved = true;
+            if taken == writable || self.backend.is_busy() {
                 break;
             }
         }
-        if has_any {
-            self.note_taken(slot, taken);
+        if has_moved {
+            self.note_taken(id, taken);
         }
-        Ok(moved || has_any)
+        Ok(has_moved)
     }
 
-    #[inline]
-    pub(super) fn local(
+    /// Gives the backend the chunk at `offset` if it has come, and returns its length.
+    #[inline(always)]
+    fn recv_chunk(
         &mut self,
-        slot: usize,
-        limit: u64,
-        traced: bool,
-    ) -> ringspan_proto::Result<()> {
-        let task = &self.window.tasks[slot];
-        let (taken, bytes) = (task.taken, W::LOCAL_BYTES.min(limit - task.taken));
-        let began = Began::now(traced);
-        let source = task.from.map(|from| from.at(taken >> task.shift));
-        if let Some(work) =
-            source.and_then(|it| work(task, slot, self.reduction, it, (taken, bytes)))
-        {
-            // SAFETY: the ranges lie in their buffers, and earlier steps are finished with them up
-            // to `limit`.
-            unsafe {
-                let work = self.trials.steer(self.worker, task, work, taken)?;
-                self.worker.run(work)?;
+        id: usize,
+        channel: &ChannelId,
+        offset: u64,
+        writable: u64,
+    ) -> Result<Option<u64>> {
+        let task = &self.window.tasks[id];
+        let transfer = task.transfer(self.memories);
+        let began = Began::now(self.is_traced);
+        // SAFETY: as for a grant.
+        let arrival =
+            unsafe { self.transports.channel(channel).recv(&transfer, offset, writable)? };
+        let Some(arrival @ Arrival { bytes, data }) = arrival else { return Ok(None) };
+        let name = count_arrival(self.stats, task, arrival);
+        match data.and_then(|data| task.work(id, self.reduction, data, offset, bytes)) {
+            None => {
+                self.transports.channel(channel).release(&transfer)?;
+                self.backend.handle_placed(id, bytes)?;
             }
+            // SAFETY: the channel holds the chunk until it is released, and the chunk ends by
+            // `writable`, up to which earlier steps have finished with the task's memory.
+            Some(work) => unsafe {
+                if self.backend.gains_by_pairing(&work, channel) {
+                    self.run_paired(&work, channel)?;
+                    let transfer = self.window.tasks[id].transfer(self.memories);
+                    self.transports.channel(channel).release(&transfer)?;
+                } else {
+                    self.backend.receive(&work, channel, &transfer, self.transports, self.stats)?;
+                }
+            },
+        }
+        began.end(name, Some(channel.peer()), bytes);
+        Ok(Some(bytes))
+    }
+
+    /// Does the work on a chunk, beside a send of as many bytes of plain memory to the same peer if
+    /// one is ready.
+    ///
+    /// # Safety
+    ///
+    /// As for [`Backend::run`].
+    #[inline(never)]
+    unsafe fn run_paired(&mut self, work: &Work<'_>, channel: &ChannelId) -> Result<()> {
+        let partner = (0..self.window.len()).find_map(|age| {
+            let id = self.window.id(age);
+            let task @ &Task { issued, .. } = &self.window.tasks[id];
+            let is_plain = task.from.is_some_and(|from| self.memories.of(from.place).is_plain());
+            if task.kind != Kind::Send(*channel) || issued == task.bytes() || !is_plain {
+                return None;
+            }
+            let ready = self.window.ready_to_send(task)?.min(issued + work.bytes);
+            let transfer = task.transfer(self.memories);
+            Some(Outgoing { task: id, age, channel, transfer, issued, ready })
+        });
+        // SAFETY: the caller's promise is passed on.
+        let Some(send) = partner else { return unsafe { self.backend.run(work) } };
+        let (id, began) = (send.task, Began::now(self.is_traced));
+        // SAFETY: the caller vouches for the work, and the send is as in `send`. If the two tasks share
+        // memory, the window keeps the later one out of what the earlier has yet to finish.
+        if let Some(sent) = unsafe { self.backend.run_paired(work, &send, self.transports)? } {
+            self.note_sent(id, channel, sent, began);
+            self.window.tasks[id].was_paired = true;
+        }
+        Ok(())
+    }
+
+    /// Gives the backend the next part of a local task, which may go as far as `limit`.
+    #[inline]
+    pub(super) fn local(&mut self, id: usize, limit: u64) -> Result<()> {
+        let task = &self.window.tasks[id];
+        let taken = task.taken;
+        let bytes = self.manner.local_bytes.min(limit - taken);
+        let began = Began::now(self.is_traced);
+        let source = task.from.map(|from| from.at(taken >> task.shift));
+        if let Some(work) = source.and_then(|it| task.work(id, self.reduction, it, taken, bytes)) {
+            // SAFETY: the ranges lie in their buffers, and earlier steps have finished with them up
+            // to `limit`.
+            unsafe { self.backend.run(&work)? };
         }
         began.end("local", None, bytes);
         self.stats.local_bytes += bytes;
-        self.note_taken(slot, taken + bytes);
+        self.note_taken(id, taken + bytes);
         Ok(())
     }
 
     #[inline(always)]
-    pub(super) fn note_sent(&mut self, slot: usize, sent: Sent, began: Began) {
-        let task = &mut self.window.tasks[slot];
-        (task.issued, task.position) = (task.issued + sent.bytes, sent.position);
-        began.end("send", Some(task.peer), sent.bytes);
-        self.stats.sent_bytes += sent.bytes;
+    fn note_sent(&mut self, id: usize, channel: &ChannelId, sent: Sent, began: Began) {
+        let task = &mut self.window.tasks[id];
+        task.issued += sent.bytes;
+        task.position = sent.position;
+        count_sent(self.stats, sent);
+        began.end("send", Some(channel.peer()), sent.bytes);
     }
 
     #[inline]
-    fn note_taken(&mut self, slot: usize, taken: u64) {
-        self.window.tasks[slot].taken = taken;
-        if !W::QUEUES {
-            self.window.finish(slot, taken);
+    fn note_taken(&mut self, id: usize, taken: u64) {
+        self.window.tasks[id].taken = taken;
+        if !self.manner.is_queued {
+            self.window.finish(id, taken);
         }
     }
 }
 
-/// Whether the worker has all of a task. An empty one is finished in the sweep that takes it.
-#[inline]
-fn is_taken(task: &Task) -> bool {
-    task.elems > 0 && task.taken == task.bytes()
+#[inline(always)]
+pub(super) fn count_sent(stats: &mut Stats, sent: Sent) {
+    stats.sent_bytes += sent.bytes;
+    stats.staged_bytes += sent.copied_bytes;
 }
 
-/// What stores `bytes` from `source` as the part of a task's result that starts at byte `offset`.
+/// Also gives the name of the chunk's work in a trace.
 #[inline(always)]
-pub(super) fn work<'a>(
-    task: &Task,
-    slot: usize,
-    reduction: Option<&'a Reduction>,
-    source: *const u8,
-    (offset, bytes): (u64, u64),
-) -> Option<Work<'a>> {
-    let (into, first) = (task.into?, offset >> task.shift);
-    Some(Work {
-        slot,
-        bytes,
-        elems: bytes >> task.shift,
-        reduction: reduction.filter(|_| task.computes),
-        into: into.typed(first),
-        from: (source, task.form),
-        with: task.with.map(|with| with.source(first)),
-        // A result that replaces one of its operands is in the cache already.
-        access: match task.with.is_some_and(|with| with.start == into.start) {
-            true => task.access.min(Access::Prefetched),
-            false => task.access,
-        },
-    })
+pub(super) fn count_arrival(stats: &mut Stats, task: &Task, arrival: Arrival) -> &'static str {
+    match (arrival.data, task.computes) {
+        (None, _) => stats.placed_bytes += arrival.bytes,
+        (Some(_), false) => stats.copied_bytes += arrival.bytes,
+        (Some(_), true) => stats.reduced_bytes += arrival.bytes,
+    }
+    if task.computes { "reduce" } else { "receive" }
 }

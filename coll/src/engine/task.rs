@@ -1,10 +1,12 @@
 //! A step that has been admitted to the window, and what holds it back.
 
+use ringspan_element::{Form, Reduction};
+use ringspan_proto::Tag;
 use ringspan_proto::limits::to_usize;
-use ringspan_proto::{Channel, Tag};
+use ringspan_proto::memory::Memory;
+use ringspan_proto::transport::{ChannelId, Delivery, Transfer};
 
-use super::executor::Typed;
-use crate::kernel::{Access, Form};
+use super::backend::{Memories, Typed, Work};
 use crate::schedule::Place;
 
 /// A range of memory that a task reads or writes, from its start to its end.
@@ -23,39 +25,35 @@ impl Operand {
         std::ptr::with_exposed_provenance_mut(self.start.wrapping_add(to_usize(elem << self.shift)))
     }
 
-    pub(super) fn typed(&self, elem: u64) -> Typed<*mut u8> {
-        (self.at(elem), if self.place == Place::Scratch { Form::Partial } else { Form::Plain })
+    pub(super) fn form(&self) -> Form {
+        if self.place == Place::Scratch { Form::Partial } else { Form::Plain }
     }
 
-    pub(super) fn source(&self, elem: u64) -> Typed<*const u8> {
-        let (start, form) = self.typed(elem);
-        (start, form)
+    fn source(&self, elem: u64) -> Typed<*const u8> {
+        (self.at(elem), self.form())
     }
 }
 
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Kind {
-    Send(Channel),
-    Recv(Channel),
+    Send(ChannelId),
+    Recv(ChannelId),
     Local,
 }
 
-/// What neighbours have to do with a task's memory. It bears only on speed.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub(super) enum Sharing {
-    Private,
-    /// The link may let one read the source in place.
-    Lent,
-    /// The link copies the source, although it could lend it.
-    Copied,
-    /// They may still hold lines of the destination.
-    Contested,
+impl Kind {
+    #[inline]
+    pub(super) fn channel(&self) -> Option<&ChannelId> {
+        match self {
+            Kind::Send(channel) | Kind::Recv(channel) => Some(channel),
+            Kind::Local => None,
+        }
+    }
 }
 
 #[derive(Clone, Copy)]
 pub(super) struct Task {
     pub(super) kind: Kind,
-    pub(super) peer: u32,
     pub(super) tag: Tag,
     /// Zero for a signal.
     pub(super) elems: u64,
@@ -64,21 +62,24 @@ pub(super) struct Task {
     pub(super) into: Option<Operand>,
     /// The bytes are computed on, and not just put in their place.
     pub(super) computes: bool,
-    pub(super) access: Access,
-    pub(super) sharing: Sharing,
-    /// A send has gone on beside a receive since it was last looked at, and is left to do so again.
+    /// The call uses its destination in another step too, or as an operand of this one.
+    pub(super) is_reused: bool,
+    /// How its channel wants a send.
+    pub(super) delivery: Delivery,
+    /// Part of this send went beside a receive. The next sweep skips the normal send, so that the rest
+    /// is paired with a receive too.
     pub(super) was_paired: bool,
     /// The form of the elements on the wire, or at the source of a local task, and their size as a
     /// shift. Progress is counted in those bytes.
     pub(super) form: Form,
     pub(super) shift: u32,
-    /// Slots of earlier tasks with which this one shares memory.
+    /// The earlier tasks with which this one shares memory, as a mask of their ids.
     pub(super) after: u32,
-    /// The slot of the last earlier task in the same direction of the same channel, as a mask.
+    /// The same for the last earlier task in this direction of this channel.
     pub(super) behind: u32,
-    /// Bytes that have been handed to the link, or granted.
+    /// Bytes that have been handed to the channel, or granted.
     pub(super) issued: u64,
-    /// Bytes of a receive or a local task that have been handed to the worker.
+    /// Bytes of a receive or a local task that have been handed to the backend.
     pub(super) taken: u64,
     /// Bytes whose memory the task is finished with.
     pub(super) done: u64,
@@ -89,15 +90,14 @@ pub(super) struct Task {
 impl Task {
     pub(super) const IDLE: Task = Task {
         kind: Kind::Local,
-        peer: 0,
         tag: bytemuck::zeroed(),
         elems: 0,
         from: None,
         with: None,
         into: None,
         computes: false,
-        access: Access::Cached,
-        sharing: Sharing::Private,
+        is_reused: false,
+        delivery: Delivery::Direct,
         was_paired: false,
         form: Form::Plain,
         shift: 0,
@@ -111,6 +111,48 @@ impl Task {
 
     pub(super) fn bytes(&self) -> u64 {
         self.elems << self.shift
+    }
+
+    /// Whether the backend has been given all of it. An empty task is finished as it is given.
+    #[inline]
+    pub(super) fn is_taken(&self) -> bool {
+        self.elems > 0 && self.taken == self.bytes()
+    }
+
+    /// The message of a send or a receive.
+    #[inline]
+    pub(super) fn transfer<'a>(&'a self, memories: &'a Memories) -> Transfer<'a> {
+        static PLAIN: Memory = Memory::PLAIN;
+        let (start, memory) = match self.from.or(self.into) {
+            None => (std::ptr::dangling_mut(), &memories.scratch),
+            Some(operand) if self.delivery == Delivery::Copied => (operand.at(0), &PLAIN),
+            Some(operand) => (operand.at(0), memories.of(operand.place)),
+        };
+        Transfer { tag: &self.tag, bytes: self.bytes(), start, memory, is_reduced: self.computes }
+    }
+
+    /// The work that stores `bytes` at `source`, which are those of this task from `offset` on. A signal
+    /// has none.
+    #[inline(always)]
+    pub(super) fn work<'a>(
+        &self,
+        id: usize,
+        reduction: Option<&'a Reduction>,
+        source: *const u8,
+        offset: u64,
+        bytes: u64,
+    ) -> Option<Work<'a>> {
+        let (into, first) = (self.into?, offset >> self.shift);
+        Some(Work {
+            task: id,
+            bytes,
+            elems: bytes >> self.shift,
+            reduction: reduction.filter(|_| self.computes),
+            into: (into.at(first), into.form()),
+            from: (source, self.form),
+            with: self.with.map(|with| with.source(first)),
+            is_reused: self.is_reused,
+        })
     }
 
     /// How many of this task's elements can be processed without touching memory that an earlier,

@@ -2,6 +2,7 @@
 
 use std::time::Instant;
 
+use ringspan_proto::Peer;
 use tracing::level_filters::LevelFilter;
 
 /// When some work on a chunk began, if anybody may want to know.
@@ -19,9 +20,9 @@ impl Began {
         Began(is_wanted.then(Instant::now))
     }
 
-    /// `work` is `send`, `receive`, `reduce` or `local`; the last has no peer.
+    /// `work` is `send`, `receive`, `reduce` or `local`; the last has no peer, and a tree is not named.
     #[inline(always)]
-    pub(super) fn end(self, work: &'static str, peer: Option<u32>, bytes: u64) {
+    pub(super) fn end(self, work: &'static str, peer: Option<Peer>, bytes: u64) {
         if let Some(began) = self.0 {
             emit(began, work, peer, bytes);
         }
@@ -29,7 +30,8 @@ impl Began {
 }
 
 #[cold]
-fn emit(began: Instant, work: &'static str, peer: Option<u32>, bytes: u64) {
+fn emit(began: Instant, work: &'static str, peer: Option<Peer>, bytes: u64) {
     let nanos = u64::try_from(began.elapsed().as_nanos()).unwrap_or(u64::MAX);
+    let peer = peer.and_then(Peer::rank);
     tracing::trace!(target: "ringspan::chunk", work, peer, bytes, nanos);
 }

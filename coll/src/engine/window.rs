@@ -1,35 +1,43 @@
 //! The steps that are under way.
 
-use super::task::{Sharing, Task};
-use crate::kernel::Access;
+use ringspan_proto::transport::Delivery;
+
+use super::task::Task;
 
 /// How many steps run at once. This also bounds how many peers send to a rank at once.
-pub(crate) const SLOTS: usize = u32::BITS as usize;
+pub(crate) const WINDOW_TASKS: usize = u32::BITS as usize;
 
-const IN_ORDER: [u8; SLOTS] = {
-    let (mut order, mut slot) = ([0; SLOTS], 0);
-    while (slot as usize) < SLOTS {
-        order[slot as usize] = slot;
-        slot += 1;
+const IN_ORDER: [u8; WINDOW_TASKS] = {
+    let (mut order, mut id) = ([0; WINDOW_TASKS], 0);
+    while (id as usize) < WINDOW_TASKS {
+        order[id as usize] = id;
+        id += 1;
     }
     order
 };
 
-/// The oldest unfinished steps of a call. Sets of them are masks over their slots.
+/// The oldest unfinished steps of a call. A task's *id* is its index here, and a set of tasks is a mask
+/// with a bit for each id.
 pub(super) struct Window {
-    pub(super) tasks: [Task; SLOTS],
+    pub(super) tasks: [Task; WINDOW_TASKS],
     /// Unfinished tasks.
     pub(super) live: u32,
-    /// Slots in the order of their steps, with finished ones until the next `compact`.
-    order: [u8; SLOTS],
+    /// Ids in the order of their steps, with finished ones until the next `compact`.
+    order: [u8; WINDOW_TASKS],
     len: usize,
-    /// How many slots the current call may use.
+    /// How many tasks the current call may run at once.
     pub(super) capacity: usize,
 }
 
 impl Window {
     pub(super) fn new() -> Window {
-        Window { tasks: [Task::IDLE; SLOTS], live: 0, order: [0; SLOTS], len: 0, capacity: SLOTS }
+        Window {
+            tasks: [Task::IDLE; WINDOW_TASKS],
+            live: 0,
+            order: [0; WINDOW_TASKS],
+            len: 0,
+            capacity: WINDOW_TASKS,
+        }
     }
 
     pub(super) fn len(&self) -> usize {
@@ -37,48 +45,49 @@ impl Window {
     }
 
     pub(super) fn is_full(&self) -> bool {
-        self.len >= self.capacity.min(SLOTS)
+        self.len >= self.capacity.min(WINDOW_TASKS)
     }
 
-    /// The slot of the `nth` oldest task.
+    /// The id of the `nth` oldest task.
     #[inline]
-    pub(super) fn slot(&self, nth: usize) -> usize {
-        usize::from(self.order[nth % SLOTS]) % SLOTS
+    pub(super) fn id(&self, nth: usize) -> usize {
+        usize::from(self.order[nth % WINDOW_TASKS]) % WINDOW_TASKS
     }
 
-    /// Puts a task in the lowest free slot.
+    /// Gives a task the lowest free id.
     pub(super) fn admit(&mut self, mut task: Task) {
-        let slot = self.live.trailing_ones();
+        let id = self.live.trailing_ones();
         for nth in 0..self.len {
-            let index = self.slot(nth);
+            let index = self.id(nth);
             let earlier = &mut self.tasks[index];
-            // The slot's last occupant has finished, and the new one is not earlier than anything.
-            earlier.after &= !(1 << slot);
-            earlier.behind &= !(1 << slot);
+            // The task that last had this id has finished, and nothing earlier waits for the new one.
+            earlier.after &= !(1 << id);
+            earlier.behind &= !(1 << id);
             if task.depends_on(earlier) {
                 task.after |= 1 << index;
-                // Memory that two steps use in turn is better kept in the cache, unless the second
-                // only lends it to another core.
-                if task.sharing != Sharing::Lent {
-                    task.access = task.access.min(Access::Prefetched);
-                    earlier.access = earlier.access.min(Access::Prefetched);
+                // A peer that reads the memory in place gains nothing from this rank's cache.
+                if task.delivery != Delivery::Lent {
+                    task.is_reused = true;
+                    earlier.is_reused = true;
                 }
             }
             if earlier.kind == task.kind {
                 task.behind = 1 << index;
             }
         }
-        self.tasks[slot as usize] = task;
-        self.order[self.len % SLOTS] = slot.to_le_bytes()[0];
+        self.tasks[id as usize] = task;
+        self.order[self.len % WINDOW_TASKS] = id.to_le_bytes()[0];
         self.len += 1;
-        self.live |= 1 << slot;
+        self.live |= 1 << id;
     }
 
-    /// Makes the first `count` slots run again, as they were admitted to an empty window.
+    /// Makes the first `count` tasks run again for the call `seq`. They must have been admitted to an
+    /// empty window.
     #[inline]
     pub(super) fn rewind(&mut self, count: usize, seq: u64) {
         for task in self.tasks.iter_mut().take(count) {
-            (task.tag.seq, task.issued, task.taken, task.done) = (seq, 0, 0, 0);
+            task.tag.seq = seq;
+            (task.issued, task.taken, task.done) = (0, 0, 0);
         }
         (self.order, self.len) = (IN_ORDER, count);
         self.live = u32::MAX.unbounded_shr(u32::BITS - u32::try_from(count).unwrap_or(u32::BITS));
@@ -86,10 +95,10 @@ impl Window {
 
     /// Notes that a task is finished with this many of its bytes, which may be all.
     #[inline]
-    pub(super) fn finish(&mut self, slot: usize, done: u64) {
-        let task = &mut self.tasks[slot];
+    pub(super) fn finish(&mut self, id: usize, done: u64) {
+        let task = &mut self.tasks[id];
         task.done = done;
-        self.live &= !(u32::from(done == task.bytes()) << slot);
+        self.live &= !(u32::from(done == task.bytes()) << id);
     }
 
     /// Drops finished tasks from the order.
@@ -97,8 +106,8 @@ impl Window {
     pub(super) fn compact(&mut self) {
         let mut kept = 0;
         for nth in 0..if self.live == 0 { 0 } else { self.len } {
-            self.order[kept % SLOTS] = self.order[nth % SLOTS];
-            kept += (self.live >> self.slot(nth) & 1) as usize;
+            self.order[kept % WINDOW_TASKS] = self.order[nth % WINDOW_TASKS];
+            kept += (self.live >> self.id(nth) & 1) as usize;
         }
         self.len = kept;
     }
@@ -129,8 +138,8 @@ impl Window {
     fn limit_under(&self, mut earlier: u32, task: &Task, reached: u64) -> Option<u64> {
         let mut elems = task.elems;
         while earlier != 0 && elems << task.shift > reached {
-            elems =
-                elems.min(task.clearance(&self.tasks[earlier.trailing_zeros() as usize % SLOTS]));
+            elems = elems
+                .min(task.clearance(&self.tasks[earlier.trailing_zeros() as usize % WINDOW_TASKS]));
             earlier &= earlier - 1;
         }
         Some(elems << task.shift).filter(|limit| *limit > reached)

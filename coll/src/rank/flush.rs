@@ -8,7 +8,6 @@ use std::time::Duration;
 use ringspan_proto::control::{Command, Departure};
 
 use super::Rank;
-use crate::engine::Executor;
 
 /// A flush that takes this long has the control plane watch the peers that it waits for.
 const WATCH_AFTER: Duration = Duration::from_millis(50);
@@ -23,11 +22,11 @@ pub(super) struct Flush {
     progressed: Duration,
 }
 
-impl<E: Executor> Rank<E> {
+impl Rank {
     /// Each peer that is still there and has yet to get some of what was sent, with a measure of that.
     fn undelivered(&mut self) -> Vec<(u32, u64)> {
-        let mut undelivered = self.mesh.poll_undelivered();
-        undelivered.retain(|(peer, _)| *peer < self.seat.size && self.watch.may_receive(*peer));
+        let mut undelivered = self.transports.poll_undelivered();
+        undelivered.retain(|(peer, _)| self.watch.may_receive(*peer));
         undelivered
     }
 
@@ -49,7 +48,7 @@ impl<E: Executor> Rank<E> {
             if outstanding > 0 || matches!(how, Departure::Exited(_)) {
                 let sent = self.pair_seqs.iter().filter(|(_, [next, _])| *next != self.first_seq);
                 let last_sends = sent.map(|(peer, [next, _])| (*peer, next.wrapping_sub(1)));
-                self.watch.commands.push_back(Command::Leaving(how.clone(), last_sends.collect()));
+                self.watch.command(Command::Leaving(how.clone(), last_sends.collect()));
             }
             Flush { began: now, is_watching: false, outstanding, progressed: now }
         });
@@ -58,9 +57,9 @@ impl<E: Executor> Rank<E> {
         }
         if now - flush.began >= WATCH_AFTER && !std::mem::replace(&mut flush.is_watching, true) {
             let peers = undelivered.iter().map(|(peer, _)| *peer).collect();
-            self.watch.commands.push_back(Command::Watch(peers));
+            self.watch.command(Command::Watch(peers));
         }
         let patience = if self.watch.has_failed() { FAILED_TIME } else { Duration::MAX };
-        outstanding == 0 || now - flush.progressed >= patience.min(self.watch.timeout)
+        outstanding == 0 || now - flush.progressed >= patience.min(self.watch.timeout().time)
     }
 }

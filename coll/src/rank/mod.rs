@@ -11,104 +11,170 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use ringspan_proto::control::{Cause, Command, Failure};
-use ringspan_proto::tree::Breach;
-use ringspan_proto::{Digest, Lane, Mesh, Roster, Tag};
+use ringspan_proto::control::{Cause, Command, Failure, Timeout};
+use ringspan_proto::transport::Transports;
+use ringspan_proto::tree::TreeFailure;
+use ringspan_proto::{Lane, PeerTable, Signature, Tag};
 
 use self::flush::Flush;
 pub(crate) use self::trouble::DRAIN_TIME;
-use crate::call::{Call, Seat};
-use crate::engine::{Engine, Executor, Fault, Progress, Refusal, Tags};
-use crate::history::History;
-use crate::request::{Purpose, Request, Signature};
-use crate::schedule::{Collective, Layout, Offer};
-use crate::watch::{Watch, Watched};
-use crate::{Algorithm, Error, Outcome, Result};
+use crate::call::{Call, Purpose, RankInfo, RepeatKey, Request};
+use crate::engine::{Engine, Fault, Progress, Refusal, Tags};
+use crate::error::{Error, Result};
+use crate::failure::{CallRecord, History, Outcome, Watch, Watched};
+use crate::schedule::{Algorithm, Collective, Layout, TreeModel};
 
-pub(crate) struct Rank<E> {
-    pub(crate) seat: Seat,
-    pub(crate) roster: Arc<Roster>,
+/// An aggregation tree that a node's leader is linked to.
+pub(crate) struct Tree {
+    pub(crate) name: String,
+    /// The rank will be told if the tree ends.
+    pub(crate) reports_end: bool,
+}
+
+pub(crate) struct Rank {
+    own: RankInfo,
+    peer_table: Arc<PeerTable>,
     /// Declared before the engine, so that transfers have stopped before scratch is freed.
-    pub(crate) mesh: Mesh,
-    pub(crate) engine: Engine<E>,
-    pub(crate) watch: Watch,
+    transports: Transports,
+    engine: Engine,
+    watch: Watch,
+    history: History,
+    /// The control plane has linked this rank to its neighbours.
+    is_linked: bool,
     /// The number of the first collective, and of the first message between two ranks.
     first_seq: u64,
-    pub(crate) history: History,
-    /// On a leader, the names of the trees that it is linked to, and the news that one has ended.
-    pub(crate) trees: Vec<String>,
-    pub(crate) breach: Option<Box<Breach>>,
     /// The numbers of the next messages to and from each peer.
     pair_seqs: BTreeMap<u32, [u64; 2]>,
-    /// A fault in making a connection, which the current or next call must report.
-    fault: Option<Box<Fault>>,
     /// The current or last call.
     watched: Watched,
+    /// Its arguments, if the engine can run it again without planning it.
+    repeatable: Option<RepeatKey>,
+    trees: Vec<Tree>,
+    /// The news that one of those has ended, until a call needs a tree.
+    tree_failure: Option<Box<TreeFailure>>,
+    /// A fault from outside a sweep, which the current or next call must report.
+    fault: Option<Box<Fault>>,
     /// When the NICs' ports were last looked at.
     ports_checked: Duration,
-    /// Its arguments, if the engine can run it again without planning it.
-    repeatable: Option<Signature>,
-    /// The failure that it will end with, and the latest time at which it does.
+    /// The failure that the call will end with, and the latest time at which it does.
     ending: Option<Box<(Failure, Duration)>>,
-    pub(crate) poison: Option<Error>,
+    /// The error of a call that has failed, which every later one gives too.
+    poison: Option<Error>,
     flush: Option<Flush>,
 }
 
-impl<E: Executor> Rank<E> {
+impl Rank {
     pub(crate) fn new(
-        seat: Seat,
-        roster: Arc<Roster>,
-        mesh: Mesh,
-        engine: Engine<E>,
+        own: RankInfo,
+        peer_table: Arc<PeerTable>,
+        transports: Transports,
+        engine: Engine,
         watch: Watch,
         first_seq: u64,
-    ) -> Self {
-        let (history, pair_seqs, fault, ports_checked, repeatable, ending, poison) =
-            Default::default();
-        watch.activity.set_last_call(first_seq.wrapping_sub(1));
-        let watched = Watched {
-            tag: Tag::default(),
-            lane: Lane::Collective,
-            collective_seq: first_seq,
-            recv_seq: 0,
-        };
+    ) -> Rank {
+        watch.activity().set_last_call(first_seq.wrapping_sub(1));
+        let tag = Tag::default();
         Rank {
-            seat,
-            roster,
-            mesh,
+            own,
+            peer_table,
+            transports,
             engine,
             watch,
+            history: History::default(),
+            is_linked: false,
             first_seq,
-            history,
+            pair_seqs: BTreeMap::new(),
+            watched: Watched {
+                tag,
+                lane: Lane::Collective,
+                collective_seq: first_seq,
+                recv_seq: 0,
+            },
+            repeatable: None,
             trees: Vec::new(),
-            breach: None,
-            ports_checked,
-            pair_seqs,
-            fault,
-            watched,
-            repeatable,
-            ending,
-            poison,
+            tree_failure: None,
+            fault: None,
+            ports_checked: Duration::ZERO,
+            ending: None,
+            poison: None,
             flush: None,
         }
     }
 
+    pub(crate) fn own(&self) -> RankInfo {
+        self.own
+    }
+
+    pub(crate) fn peer_table(&self) -> &Arc<PeerTable> {
+        &self.peer_table
+    }
+
+    pub(crate) fn transports(&self) -> &Transports {
+        &self.transports
+    }
+
+    /// To sleep on, and to link to trees.
+    pub(crate) fn transports_mut(&mut self) -> &mut Transports {
+        &mut self.transports
+    }
+
+    pub(crate) fn engine(&self) -> &Engine {
+        &self.engine
+    }
+
+    pub(crate) fn watch(&self) -> &Watch {
+        &self.watch
+    }
+
+    pub(crate) fn is_linked(&self) -> bool {
+        self.is_linked
+    }
+
+    pub(crate) fn is_poisoned(&self) -> bool {
+        self.poison.is_some()
+    }
+
+    pub(crate) fn recent_calls(&self) -> Vec<CallRecord> {
+        self.history.records()
+    }
+
+    /// The number of the last collective that this rank has completed.
+    pub(crate) fn last_call(&self) -> u64 {
+        self.watch.activity().last_call()
+    }
+
+    /// The number of the first collective that this rank has not finished.
+    pub(crate) fn next_collective(&self) -> u64 {
+        self.watched.collective_seq
+    }
+
+    pub(crate) fn set_timeout(&mut self, timeout: Timeout) {
+        self.watch.set_timeout(timeout);
+    }
+
     /// Forgets all calls so far, and gives the next this number. It must be a later one, or the first.
     pub(crate) fn renumber(&mut self, seq: u64) {
-        (self.watched.collective_seq, self.history) = (seq, History::default());
-        self.watch.activity.set_last_call(seq.wrapping_sub(1));
+        self.watched.collective_seq = seq;
+        self.watch.activity().set_last_call(seq.wrapping_sub(1));
+        self.history = History::default();
         self.engine.reset();
         self.repeatable = None;
     }
 
     pub(crate) fn force(&mut self, algorithm: Option<Algorithm>) {
-        self.engine.table.force(algorithm);
+        self.engine.table_mut().force(algorithm);
         self.repeatable = None;
     }
 
-    pub(crate) fn set_offer(&mut self, offer: Option<Offer>) {
-        self.engine.table.set_offer(offer);
+    /// Lets the table choose a tree, or with `None` keeps all calls on the hosts.
+    pub(crate) fn set_tree(&mut self, model: Option<TreeModel>) {
+        self.engine.table_mut().set_tree(model);
         self.repeatable = None;
+    }
+
+    /// Names the trees that this leader is linked to, in order.
+    pub(crate) fn name_trees(&mut self, trees: Vec<Tree>) {
+        self.trees = trees;
     }
 
     /// # Safety
@@ -120,103 +186,122 @@ impl<E: Executor> Rank<E> {
         if let Some(poison) = &self.poison {
             return Err(poison.clone());
         }
-        if self.repeatable.is_some() && self.repeatable == request.signature() {
+        if self.repeatable.is_some() && self.repeatable == request.repeat_key() {
             self.watched.tag.seq = self.watched.collective_seq;
             self.history.push(self.watched.tag);
             // SAFETY: the caller keeps the buffers, which are the last call's, borrowed.
-            unsafe { self.engine.repeat(self.watched.tag.seq, request.buffers(), &self.mesh) };
+            unsafe {
+                self.engine.repeat(self.watched.tag.seq, request.buffers(), &self.transports)
+            };
         } else {
             // SAFETY: the caller's promise is passed on.
             unsafe { self.plan(request)? };
         }
-        self.watch.activity.toggle();
+        self.watch.activity().toggle();
         self.watch.note_progress();
-        match self.watch.doom(&self.watched) {
+        match self.watch.fatal_verdict(&self.watched) {
             Some(verdict) => Err(self.fail(verdict.clone())),
             None => Ok(()),
         }
     }
 
+    /// Checks a request, gives it its number and starts the engine on it.
+    ///
     /// # Safety
     ///
     /// As for `start`.
     #[inline(never)]
     unsafe fn plan(&mut self, request: &Request<'_>) -> Result<()> {
-        let call = Call::describe(request, self.seat)
-            .map_err(|reason| self.reject(request.collective, request.purpose, reason))?;
-        // SAFETY: whoever made the request's GPU slices vouches for their streams.
-        let prepared = match unsafe {
-            self.engine.gpu.prepare(&call, self.seat, self.watch.timeout, &mut self.mesh)
-        } {
-            Err(Refusal::Argument(reason)) => {
-                return Err(self.reject(request.collective, request.purpose, reason));
-            }
-            Err(Refusal::Fault(error)) => Err(Fault::new(None, None, error)),
+        let (purpose, collective) = (request.purpose(), request.collective());
+        let call = Call::describe(request, self.own)
+            .map_err(|reason| self.reject(purpose, collective, reason))?;
+        let timeout = self.watch.timeout().time;
+        // SAFETY: the caller keeps the request borrowed.
+        let prepared = match unsafe { self.engine.prepare(&call, timeout, &mut self.transports) } {
+            Err(Refusal::Argument(reason)) => return Err(self.reject(purpose, collective, reason)),
+            Err(Refusal::Fault(error)) => Err(Fault::local(error)),
             Ok(()) => Ok(()),
         };
         let tags = self.number(&call);
-        let receives = tags.lane == Lane::Pair && request.output.len > 0;
-        (self.watched.tag, self.watched.lane) =
-            (if receives { tags.recv } else { tags.send }, tags.lane);
-        self.watched.recv_seq = tags.recv.seq;
-        self.watched.tag.digest.purpose = request.purpose as u8;
-        let mut recorded = self.watched.tag;
-        if let Layout::Peers { send, recv } = call.layout() {
-            recorded.digest.root = recv.filter(|_| receives).or(send).or(recv).map_or(0, |it| it.0);
-        }
-        self.history.push(recorded);
+        self.note_start(&call, tags, purpose);
+        self.repeatable = None;
         // SAFETY: the caller keeps the buffers borrowed for as long as the engine needs them.
-        match prepared.and_then(|()| unsafe { self.engine.start(call, tags, &mut self.mesh) }) {
-            Ok(fits) => self.repeatable = request.signature().filter(|_| fits),
-            Err(fault) => (self.repeatable, self.fault) = (None, Some(fault)),
+        match prepared.and_then(|()| unsafe { self.engine.start(call, tags, &mut self.transports) })
+        {
+            Ok(true) => self.repeatable = request.repeat_key(),
+            Ok(false) => {}
+            Err(fault) => self.fault = Some(fault),
         }
         Ok(())
     }
 
     #[inline]
     fn number(&mut self, call: &Call) -> Tags {
-        let tag = Tag { seq: self.watched.collective_seq, digest: call.digest };
+        let tag = Tag { seq: self.watched.collective_seq, signature: call.signature };
         let Layout::Peers { send, recv } = call.layout() else {
             return Tags { lane: Lane::Collective, send: tag, recv: tag };
         };
         let mut next = |end: Option<(u32, u64)>, direction: usize| {
             let (peer, bytes) = end?;
             let seq = &mut self.pair_seqs.entry(peer).or_insert([self.first_seq; 2])[direction];
-            let digest = Digest { len: bytes / call.unit_bytes, ..tag.digest };
-            Some(Tag { seq: std::mem::replace(seq, seq.wrapping_add(1)), digest })
+            let signature = Signature { len: bytes, ..tag.signature };
+            Some(Tag { seq: std::mem::replace(seq, seq.wrapping_add(1)), signature })
         };
         let (send, recv) = (next(send, 0), next(recv, 1));
         let either = send.or(recv).unwrap_or(tag);
         Tags { lane: Lane::Pair, send: either, recv: recv.unwrap_or(either) }
     }
 
-    /// A refused collective still takes its number, so that it cannot pair with the peers' next one.
-    /// Peers that did enter it are told why it will not end.
+    /// Makes this the call that errors name. A `send_recv` goes by its receive, unless that is empty.
+    fn note_start(&mut self, call: &Call, tags: Tags, purpose: Purpose) {
+        let receives = tags.lane == Lane::Pair && call.output.bytes > 0;
+        self.watched.tag = if receives { tags.recv } else { tags.send };
+        self.watched.tag.signature.purpose = purpose as u8;
+        self.watched.lane = tags.lane;
+        self.watched.recv_seq = tags.recv.seq;
+        let mut recorded = self.watched.tag;
+        if let Layout::Peers { send, recv } = call.layout() {
+            let end = if receives { recv } else { send.or(recv) };
+            recorded.signature.root = end.map_or(0, |(peer, _)| peer);
+        }
+        self.history.push(recorded);
+    }
+
+    /// Gives the error for a call whose arguments are wrong. A refused collective still takes its number,
+    /// so that it cannot pair with the peers' next one. Peers that did enter it are told why it will not
+    /// end.
     #[cold]
     pub(crate) fn reject(
         &mut self,
-        collective: Collective,
         purpose: Purpose,
+        collective: Collective,
         reason: String,
     ) -> Error {
-        let digest =
-            Digest { collective: collective as u8, purpose: purpose as u8, ..Digest::default() };
+        if let Some(poison) = &self.poison {
+            return poison.clone();
+        }
+        let signature = Signature {
+            collective: collective as u8,
+            purpose: purpose as u8,
+            ..Signature::default()
+        };
         let seq = if collective == Collective::SendRecv { 0 } else { self.watched.collective_seq };
-        self.history.push(Tag { seq, digest });
+        self.history.push(Tag { seq, signature });
         self.history.mark_last(Outcome::Refused);
         if collective != Collective::SendRecv {
             self.watched.collective_seq = seq.wrapping_add(1);
-            let cause = Cause::Rejected { rank: self.seat.rank, reason: reason.clone() };
-            let failure = Failure { from_seq: seq, call: Some(Tag { seq, digest }), cause };
-            self.watch.commands.push_back(Command::Reject(failure));
+            let cause = Cause::Rejected { rank: self.own.rank, reason: reason.clone() };
+            let failure = Failure { from_seq: seq, call: Some(Tag { seq, signature }), cause };
+            self.watch.command(Command::Reject(failure));
         }
-        Error::Argument { call: Purpose::name(purpose as u8).unwrap_or(collective.name()), reason }
+        Error::Argument { call: purpose.name(collective), reason }
     }
 
+    /// Does all that the current call can do without waiting.
     #[inline]
     pub(crate) fn advance(&mut self) -> Progress {
         if self.fault.is_none() && !self.watch.is_halted() && self.ending.is_none() {
-            match self.engine.sweep(&mut self.mesh) {
+            match self.engine.sweep(&mut self.transports) {
                 Ok(Progress::Idle) => return Progress::Idle,
                 Ok(Progress::Moved) => {
                     self.watch.note_progress();
@@ -224,11 +309,11 @@ impl<E: Executor> Rank<E> {
                 }
                 Ok(Progress::Done) => {
                     if self.watched.lane == Lane::Collective {
-                        self.watch.activity.set_last_call(self.watched.collective_seq);
+                        self.watch.activity().set_last_call(self.watched.collective_seq);
                         self.watched.collective_seq = self.watched.collective_seq.wrapping_add(1);
                     }
                     self.engine.finish();
-                    self.watch.activity.toggle();
+                    self.watch.activity().toggle();
                     return Progress::Done;
                 }
                 Err(fault) => self.fault = Some(fault),
@@ -242,15 +327,10 @@ impl<E: Executor> Rank<E> {
 
     #[inline]
     pub(crate) fn has_commands(&self) -> bool {
-        !self.watch.commands.is_empty() || self.mesh.has_commands()
+        self.watch.has_commands() || self.transports.has_commands()
     }
 
     pub(crate) fn poll_command(&mut self) -> Option<Command> {
-        self.mesh.poll_command().or_else(|| self.watch.commands.pop_front())
-    }
-
-    /// The number of the first collective that this rank has not finished.
-    pub(crate) fn next_collective(&self) -> u64 {
-        self.watched.collective_seq
+        self.transports.poll_command().or_else(|| self.watch.poll_command())
     }
 }

@@ -4,75 +4,90 @@
 use std::time::Duration;
 
 use ringspan_proto::control::{Abort, Cause, Event, Failure};
-use ringspan_proto::tree::{self, Breach};
-use ringspan_proto::{Digest, Mailbox, Mesh, Route, Tag};
+use ringspan_proto::transport::Setup;
+use ringspan_proto::tree::TreeFailure;
+use ringspan_proto::{Lane, Nic, Peer, Signature, Tag};
 
 use super::Rank;
-use crate::engine::{Blocked, Engine, Executor, Fault};
-use crate::request::Purpose;
-use crate::watch::Awaited;
-use crate::{Error, Outcome, Result, report};
+use crate::call::Purpose;
+use crate::engine::{Blocked, Fault};
+use crate::error::{Error, Result};
+use crate::failure::{Awaited, Outcome, report};
 
 /// How long a failing rank lets messages of its earlier calls leave, which peers may still need.
 pub(crate) const DRAIN_TIME: Duration = Duration::from_millis(100);
 /// A stalled rank names its own dead port well before its peers' retries run out and name theirs.
 const PORT_CHECK_TIME: Duration = Duration::from_millis(100);
 
-impl<E: Executor> Rank<E> {
+impl Rank {
     #[cold]
     pub(super) fn handle_fault(&mut self, fault: &Fault) {
         match (fault.peer.and_then(|peer| self.tree_name(peer)), &fault.error) {
             (_, ringspan_proto::Error::Gpu(reason)) => {
-                let cause = Cause::Gpu { rank: self.seat.rank, reason: reason.clone() };
+                let cause = Cause::Gpu { rank: self.own.rank, reason: reason.clone() };
                 self.watch.handle_cause(&self.watched, cause);
             }
             (None, _) => self.watch.handle_fault(&self.watched, fault),
             // A tree does not know which ranks disagree. Their inquiries will find out.
             (Some(_), ringspan_proto::Error::Mismatch(_)) => {}
             (Some(node), error) => {
-                let reason = format!("has failed rank {}: {error}", self.seat.rank);
+                let reason = format!("has failed rank {}: {error}", self.own.rank);
                 self.watch.suspect(None, Cause::Tree { node: node.to_owned(), reason });
             }
         }
     }
 
-    fn tree_name(&self, peer: u32) -> Option<&str> {
-        self.trees.get(tree::index(peer)? as usize).map(String::as_str)
+    fn tree_name(&self, peer: Peer) -> Option<&str> {
+        let Peer::Tree(index) = peer else { return None };
+        self.trees.get(index as usize).map(|tree| tree.name.as_str())
+    }
+
+    /// Takes the news that a tree has ended, which fails the first call that then waits for one.
+    pub(crate) fn handle_tree_failure(&mut self, failure: TreeFailure) {
+        self.tree_failure.get_or_insert(Box::new(failure));
+    }
+
+    /// Takes a step in making the connection to a rank.
+    pub(crate) fn handle_setup(&mut self, rank: u32, lane: Lane, setup: Setup) {
+        if self.poison.is_none()
+            && let Err(error) = self.transports.handle_setup(Peer::Rank(rank), lane, setup)
+        {
+            self.fault = Some(Fault::new(Some(Peer::Rank(rank)), None, error));
+        }
     }
 
     /// Fails the job, which ends the current call or the next.
     pub(crate) fn abort(&mut self, how: Abort) {
         if self.poison.is_none() {
-            self.watch.convict(self.watched.failure(Cause::Aborted { rank: self.seat.rank, how }));
+            self.watch
+                .fail_at_once(self.watched.failure(Cause::Aborted { rank: self.own.rank, how }));
         }
     }
 
     /// Fails the group for what this rank lacks in a split, which ends the next collective.
     pub(crate) fn fail_split(&mut self, reason: String) {
-        let cause = Cause::Link { rank: self.seat.rank, peer: None, reason };
-        let digest = Digest { purpose: Purpose::Split as u8, ..Digest::default() };
-        let call = Some(Tag { seq: self.next_collective(), digest });
-        self.watch.convict(Failure { call, ..self.watched.failure(cause) });
+        let cause = Cause::Link { rank: self.own.rank, peer: None, reason };
+        let signature = Signature { purpose: Purpose::Split as u8, ..Signature::default() };
+        let call = Some(Tag { seq: self.next_collective(), signature });
+        self.watch.fail_at_once(Failure { call, ..self.watched.failure(cause) });
     }
 
     /// Takes note of a failure on this host that concerns no one peer.
     pub(crate) fn handle_local_error(&mut self, error: ringspan_proto::Error) {
-        self.fault = Some(Fault::new(None, None, error));
+        self.fault = Some(Fault::local(error));
     }
 
     pub(crate) fn handle_event(&mut self, event: Event) {
         match event {
-            Event::Note { peer, lane, note } if self.poison.is_none() => {
-                if let Err(error) = self.mesh.handle_note(peer, lane, note) {
-                    self.fault = Some(Fault::new(Some(peer), None, error));
-                }
+            Event::Handshake(rank, lane, bytes) => {
+                self.handle_setup(rank, lane, Setup::Handshake(bytes))
             }
             Event::Relay(peer, relay) => {
-                if let Err(error) = self.mesh.handle_relay(peer, relay) {
-                    self.fault = Some(Fault::new(Some(peer), None, error));
+                if let Err(error) = self.transports.handle_relay(peer, relay) {
+                    self.fault = Some(Fault::new(Some(Peer::Rank(peer)), None, error));
                 }
             }
-            Event::Linked => self.watch.is_linked = true,
+            Event::Linked => self.is_linked = true,
             Event::Suspect(suspect) => self.watch.handle_suspect(suspect),
             Event::Leaving(peer, how, last_send) => self.watch.handle_leaving(peer, how, last_send),
             Event::Back(peer) => self.watch.handle_return(peer),
@@ -82,7 +97,7 @@ impl<E: Executor> Rank<E> {
             }
             Event::Failed(failure) => self.watch.handle_verdict(failure),
             Event::Fault(error) => self.handle_local_error(error),
-            Event::Note { .. } | Event::Started { .. } | Event::Stream(..) | Event::Shrunk(_) => {}
+            Event::Started { .. } | Event::Stream(..) | Event::Shrunk(_) => {}
         }
     }
 
@@ -92,10 +107,7 @@ impl<E: Executor> Rank<E> {
             Some(ending) => *ending,
             None => {
                 self.inspect_links(now);
-                let Rank { engine, mesh, trees, seat, .. } = self;
-                let awaited = awaited(engine, mesh, trees, seat.rank);
-                self.watch.is_on_gpu = engine.gpu.is_working();
-                match self.watch.handle_idle(now, &self.watched, awaited) {
+                match self.consult_watch(now) {
                     Ok(again) => return Ok(again),
                     Err(failure) => (failure, now + DRAIN_TIME),
                 }
@@ -114,30 +126,50 @@ impl<E: Executor> Rank<E> {
             && now >= self.ports_checked + PORT_CHECK_TIME
         {
             self.ports_checked = now;
-            if let Err(error) = self.mesh.check_ports() {
-                let (rank, reason) = (self.seat.rank, error.to_string());
+            if let Err(error) = self.transports.nics().try_for_each(Nic::check) {
+                let (rank, reason) = (self.own.rank, error.to_string());
                 self.watch.handle_cause(&self.watched, Cause::Link { rank, peer: None, reason });
             }
         }
-        let needs_tree = || self.engine.awaited().any(|it| tree::index(it.peer).is_some());
-        if let Some(breach) = self.breach.take_if(|_| needs_tree()) {
-            let Breach { node, reason, rank, .. } = *breach;
-            match (
-                rank.filter(|it| *it < self.seat.size && *it != self.seat.rank),
-                Cause::Tree { node, reason },
-            ) {
-                (None, cause) => self.watch.handle_cause(&self.watched, cause),
-                (rank, cause) => self.watch.suspect(rank, cause),
+        let needs_tree = || self.engine.awaited().any(|step| step.channel.peer().rank().is_none());
+        if let Some(failure) = self.tree_failure.take_if(|_| needs_tree()) {
+            let TreeFailure { node, reason, rank, .. } = *failure;
+            let cause = Cause::Tree { node, reason };
+            // If the tree has lost a rank, that rank's own fate is the better explanation.
+            match rank.filter(|rank| *rank < self.own.size && *rank != self.own.rank) {
+                None => self.watch.handle_cause(&self.watched, cause),
+                rank => self.watch.suspect(rank, cause),
             }
         }
-        let is_live =
-            |(peer, _): &(u32, _)| *peer < self.seat.size && self.watch.may_receive(*peer);
+        let is_live = |peer: Peer| peer.rank().is_some_and(|rank| self.watch.may_receive(rank));
         if self.watch.is_stuck(now)
-            && let Some((peer, error)) = { self.mesh.broken().find(is_live) }
+            && let Some((peer, error)) =
+                { self.transports.broken().find(|(peer, _)| is_live(*peer)) }
         {
-            let fault = Fault::new(Some(peer), None, error.clone());
-            self.watch.handle_fault(&self.watched, &fault);
+            self.watch.handle_fault(&self.watched, &Fault::new(Some(peer), None, error));
         }
+    }
+
+    /// Tells the watch which ranks the call cannot go on without, and gives its answer.
+    fn consult_watch(&mut self, now: Duration) -> std::result::Result<Duration, Failure> {
+        let awaited =
+            self.engine.awaited().map(|Blocked { channel, is_send }| match channel.peer() {
+                Peer::Rank(peer) => {
+                    let reports_close = self.transports.channel(&channel).reports_close();
+                    Awaited { peer, is_send, reports_close, tree: None }
+                }
+                // Each leader asks after the next, so that together they ask after all.
+                Peer::Tree(index) => {
+                    let tree = self.trees.get(index as usize);
+                    Awaited {
+                        peer: self.engine.topology().next_leader(self.own.rank),
+                        is_send,
+                        reports_close: tree.is_some_and(|tree| tree.reports_end),
+                        tree: tree.map(|tree| tree.name.as_str()),
+                    }
+                }
+            });
+        self.watch.handle_idle(now, &self.watched, self.engine.awaits_backend(), awaited)
     }
 
     #[cold]
@@ -145,43 +177,22 @@ impl<E: Executor> Rank<E> {
         if matches!(failure.cause, Cause::Aborted { .. }) {
             failure.call = Some(self.watched.tag);
         }
-        let error = report::explain(failure, Some(&self.roster));
+        let error = report::explain(failure, Some(&self.peer_table));
         self.abandon(error.clone());
         error
     }
 
     /// Ends the current call at once, takes its buffers back and poisons the rank.
     pub(crate) fn abandon(&mut self, error: Error) {
-        self.engine.abort(&mut self.mesh);
-        self.engine.finish();
-        self.watch.activity.toggle();
+        self.engine.abort(&mut self.transports);
+        self.watch.activity().toggle();
         self.history.mark_last(Outcome::Failed);
         self.poison = Some(error);
     }
 
-    /// Frees the links of a rank that is in no call, for the group that follows it.
-    pub(crate) fn retire(&mut self) -> Option<Mailbox> {
-        self.mesh.abort(&[]);
+    /// Frees the transports of a rank that is in no call, for the group that follows it.
+    pub(crate) fn retire(&mut self) {
+        std::mem::take(&mut self.transports).abort(&[]);
         self.poison.get_or_insert(Error::system("this communicator has been shrunk"));
-        self.mesh.close()
     }
-}
-
-/// The peers without which a rank's call cannot go on.
-fn awaited<'a, E: Executor>(
-    engine: &'a Engine<E>,
-    mesh: &'a Mesh,
-    trees: &'a [String],
-    rank: u32,
-) -> impl Iterator<Item = Awaited<'a>> {
-    engine.awaited().map(move |Blocked { peer, channel, is_send }| match tree::index(peer) {
-        None => Awaited { peer, is_send, reports_close: mesh.reports_close(channel), tree: None },
-        // Each leader asks after the next, so that together they ask after all.
-        Some(index) => Awaited {
-            peer: engine.topology().next_leader(rank),
-            is_send,
-            reports_close: channel.route() != Route::Switch,
-            tree: trees.get(index as usize).map(String::as_str),
-        },
-    })
 }

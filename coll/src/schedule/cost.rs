@@ -5,12 +5,9 @@
 //! IEEE 754 defines to the bit. Times are in nanoseconds.
 
 use super::group::{depth, rounds};
-use super::method::Method;
-use super::network::Network;
-use super::offer::Offer;
 use super::shape::Collective;
-use super::step::SCRATCH_BYTES;
 use super::topology::{LinkCost, Topology};
+use super::tree::TreeModel;
 
 /// The rate of the work that reducing adds to receiving.
 const REDUCE_BYTES_PER_NS: f64 = 32.0;
@@ -23,7 +20,6 @@ const SCATTERED: f64 = 1.05;
 
 /// A call that the table weighs an algorithm for.
 pub(super) struct Case<'a> {
-    method: &'a dyn Method,
     pub(super) topology: &'a Topology,
     pub(super) collective: Collective,
     /// The size of the whole vector.
@@ -31,30 +27,12 @@ pub(super) struct Case<'a> {
     /// A partial result takes twice the bytes of a contribution.
     pub(super) wide: bool,
     /// The aggregation tree, if that can serve the call.
-    pub(super) offer: Option<&'a Offer>,
+    pub(super) tree_model: Option<&'a TreeModel>,
     /// How much of the scratch the algorithm's piece takes.
-    scratch_piece_bytes: u64,
+    pub(super) scratch_piece_bytes: u64,
 }
 
-impl<'a> Case<'a> {
-    pub(super) fn new(
-        method: &'a dyn Method,
-        topology: &'a Topology,
-        collective: Collective,
-        bytes: u64,
-        wide: bool,
-        offer: Option<&'a Offer>,
-    ) -> Self {
-        let scratch_piece_bytes = method.piece_elems(topology, SCRATCH_BYTES);
-        Case { method, topology, collective, bytes, wide, offer, scratch_piece_bytes }
-    }
-
-    /// The time of the call, by the closest model that there is for it.
-    pub(super) fn estimate(&self) -> f64 {
-        let close = Network::of(self).and_then(|net| self.method.close_cost(self, net));
-        close.unwrap_or_else(|| self.method.cost(self))
-    }
-
+impl Case<'_> {
     pub(super) fn whole(&self) -> f64 {
         self.bytes as f64
     }

@@ -5,7 +5,7 @@ use super::topology::{Topology, index};
 #[derive(Clone, Copy)]
 enum Members<'a> {
     All,
-    Listed(&'a [u32]),
+    RegionGuard(&'a [u32]),
     Lane(&'a Topology, u32),
 }
 
@@ -27,7 +27,7 @@ impl<'a> Group<'a> {
 
     /// Every rank, node by node, so that a ring enters each node once.
     pub(super) fn by_node(topology: &'a Topology, rank: u32) -> Self {
-        let members = Members::Listed(&topology.order);
+        let members = Members::RegionGuard(&topology.order);
         Group { members, first: 0, size: topology.size(), me: topology.position(rank) }
     }
 
@@ -35,7 +35,7 @@ impl<'a> Group<'a> {
     pub(super) fn node(topology: &'a Topology, rank: u32) -> Self {
         let (node, me) = topology.locate(rank);
         let ranks = topology.ranks_of(node);
-        Group { members: Members::Listed(ranks), first: 0, size: index(ranks.len()), me }
+        Group { members: Members::RegionGuard(ranks), first: 0, size: index(ranks.len()), me }
     }
 
     /// The `lane`-th rank of each node, counting round again on a node that has too few.
@@ -53,7 +53,7 @@ impl<'a> Group<'a> {
         let member = self.wrap(self.first, member);
         match self.members {
             Members::All => member,
-            Members::Listed(ranks) => ranks[member as usize],
+            Members::RegionGuard(ranks) => ranks[member as usize],
             Members::Lane(topology, lane) => {
                 let ranks = topology.ranks_of(member);
                 ranks[lane as usize % ranks.len()]

@@ -45,13 +45,13 @@ pub(super) trait Method {
         false
     }
 
-    /// Whether its data alone would not carry every digest to every rank, so that `barrier` must run
+    /// Whether its data alone would not carry every signature to every rank, so that `barrier` must run
     /// beside the first pass.
     fn needs_barrier(&self, plan: &Plan) -> bool {
         plan.shape.collective.is_rooted() || plan.shards().extremes().0 == 0
     }
 
-    /// Carries every rank's digest to every other.
+    /// Carries every rank's signature to every other.
     fn barrier(&self, _plan: &Plan, p: &mut Program) {
         p.barrier();
     }
@@ -62,6 +62,12 @@ pub(super) trait Method {
     /// The same by the closer model of `network`, where it has a formula for that.
     fn close_cost(&self, _case: &Case, _net: Network) -> Option<f64> {
         None
+    }
+
+    /// The time of a call, by the closest model that there is for it.
+    fn estimate(&self, case: &Case) -> f64 {
+        let close = Network::of(case).and_then(|net| self.close_cost(case, net));
+        close.unwrap_or_else(|| self.cost(case))
     }
 }
 

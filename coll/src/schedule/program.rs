@@ -1,5 +1,7 @@
 //! The vocabulary in which phases write their steps.
 
+use ringspan_proto::Peer;
+
 use super::group::{Group, rounds};
 use super::step::{Loc, Place, Step};
 
@@ -47,6 +49,10 @@ impl<'a> Program<'a> {
         Program { group, steps }
     }
 
+    fn peer(&self, member: u32) -> Peer {
+        Peer::Rank(self.group.rank(member))
+    }
+
     /// Continues the program in another group.
     pub(super) fn among<'b>(&'b mut self, group: Group<'b>) -> Program<'b> {
         Program { group, steps: self.steps }
@@ -65,7 +71,7 @@ impl<'a> Program<'a> {
     /// Sends a range, which the peer reduces on arrival if `reduced`.
     pub(super) fn send_operand(&mut self, to: u32, elems: u64, from: Loc, reduced: bool) {
         if elems > 0 {
-            self.steps.push(Step::Send { peer: self.group.rank(to), elems, from, reduced });
+            self.steps.push(Step::Send { peer: self.peer(to), elems, from, reduced });
         }
     }
 
@@ -83,7 +89,7 @@ impl<'a> Program<'a> {
         into: Loc,
     ) {
         if elems > 0 {
-            self.steps.push(Step::Recv { peer: self.group.rank(from), elems, partial, with, into });
+            self.steps.push(Step::Recv { peer: self.peer(from), elems, partial, with, into });
         }
     }
 
@@ -100,14 +106,14 @@ impl<'a> Program<'a> {
     }
 
     pub(super) fn signal(&mut self, to: u32, claim: Option<u64>) {
-        self.steps.push(Step::Signal { peer: self.group.rank(to), claim });
+        self.steps.push(Step::Signal { peer: self.peer(to), claim });
     }
 
     pub(super) fn wait(&mut self, from: u32, claim: Option<u64>) {
-        self.steps.push(Step::Await { peer: self.group.rank(from), claim });
+        self.steps.push(Step::Await { peer: self.peer(from), claim });
     }
 
-    /// Carries every member's digest to every other, with a signal in each circulant round.
+    /// Carries every member's signature to every other, with a signal in each circulant round.
     pub(super) fn barrier(&mut self) {
         for (skip, _) in rounds(self.group.size) {
             self.signal(self.group.ahead(skip), None);

@@ -1,9 +1,10 @@
 //! What a schedule needs to know about a call.
 
-/// The kinds of call.
+/// The kinds of call. A discriminant is the code that messages carry.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[repr(u8)]
-pub(crate) enum Collective {
+#[allow(missing_docs, reason = "the names are those of the methods")]
+pub enum Collective {
     AllReduce,
     ReduceScatter,
     AllGather,
@@ -21,7 +22,7 @@ pub(crate) enum Collective {
 
 impl Collective {
     /// Every collective, each at the index of its discriminant.
-    pub(crate) const ALL: [Collective; 13] = [
+    pub const ALL: [Collective; 13] = [
         Self::AllReduce,
         Self::ReduceScatter,
         Self::AllGather,
@@ -37,7 +38,8 @@ impl Collective {
         Self::SendRecv,
     ];
 
-    pub(crate) fn name(self) -> &'static str {
+    /// The name of its method.
+    pub fn name(self) -> &'static str {
         match self {
             Self::AllReduce => "all_reduce",
             Self::ReduceScatter => "reduce_scatter",
@@ -56,16 +58,17 @@ impl Collective {
     }
 
     /// Whether the call combines elements, rather than only moving them.
-    pub(crate) fn reduces(self) -> bool {
+    pub fn reduces(self) -> bool {
         matches!(self, Self::AllReduce | Self::ReduceScatter | Self::Reduce | Self::ReduceScatterV)
     }
 
-    pub(super) fn is_rooted(self) -> bool {
+    /// Whether it has a root.
+    pub fn is_rooted(self) -> bool {
         matches!(self, Self::Broadcast | Self::Reduce | Self::Gather | Self::Scatter)
     }
 
-    /// Whether `Shape::elems` counts one shard, rather than the whole vector.
-    pub(super) fn counts_a_shard(self) -> bool {
+    /// Whether its vector has one equal shard for each rank. Its length is then that of a shard.
+    pub fn counts_a_shard(self) -> bool {
         use Collective::{AllGather, AllToAll, Gather, ReduceScatter, Scatter};
         matches!(self, ReduceScatter | AllGather | Gather | Scatter | AllToAll)
     }

@@ -9,8 +9,10 @@
 //!    deadlock when each rank runs only its oldest two unfinished steps.
 //! 2. **Partial results live in scratch.** `Input` holds contributions and is never written,
 //!    `Output` receives finished values only, and an element of `Scratch` may be wider than either.
-//! 3. **Every rank's digest arrives.** Each rank must finish only after a chain of messages from
+//! 3. **Every rank's signature arrives.** Each rank must finish only after a chain of messages from
 //!    every other, each link of which was sent after the one before it was received.
+
+use ringspan_proto::Peer;
 
 /// Size of the scratch memory that a schedule may use.
 pub(crate) const SCRATCH_BYTES: u64 = 2 << 20;
@@ -34,15 +36,15 @@ pub(crate) struct Loc {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Step {
     /// Sends a range. `reduced` tells the link that the receiver has a `with`.
-    Send { peer: u32, elems: u64, from: Loc, reduced: bool },
+    Send { peer: Peer, elems: u64, from: Loc, reduced: bool },
     /// Stores the peer's next message, reduced with `with` if there is one. `partial` says that the
     /// peer sends from its scratch. `with` is either `into` itself or does not overlap it.
-    Recv { peer: u32, elems: u64, partial: bool, with: Option<Loc>, into: Loc },
+    Recv { peer: Peer, elems: u64, partial: bool, with: Option<Loc>, into: Loc },
     /// The same with a local source, which is also either `into` itself or apart from it.
     Local { elems: u64, from: Loc, with: Option<Loc>, into: Loc },
-    /// Sends the call's digest alone, once every earlier `Await` has finished. A `claim` replaces
-    /// the length in the digest, for calls whose length differs from pair to pair.
-    Signal { peer: u32, claim: Option<u64> },
+    /// Sends the call's signature alone, once every earlier `Await` has finished. A `claim` replaces
+    /// the length in the signature, for calls whose length differs from pair to pair.
+    Signal { peer: Peer, claim: Option<u64> },
     /// Receives a `Signal`, whose claim must be the same.
-    Await { peer: u32, claim: Option<u64> },
+    Await { peer: Peer, claim: Option<u64> },
 }

@@ -1,22 +1,21 @@
 //! The messages that a call exchanges with aggregation trees.
 //!
-//! Ranks, aggregation nodes and the SHARP adaptor each derive them from the call's digest. A call is
+//! Ranks, aggregation nodes and the SHARP adaptor each derive them from the call's signature. A call is
 //! cut into *passes*, which take the trees in turn. A pass covers one window of the vector, or of
 //! every shard, and has one *piece* for each: a message that goes up from its source, is reduced on
 //! the way if all are sources, and comes down to its sink.
 //!
 //! An empty piece opens the call on each tree. It tells a node what is to come, and by the time it
-//! is back every rank's digest has been seen. A short allreduce does both with its data. Another
+//! is back every rank's signature has been seen. A short allreduce does both with its data. Another
 //! empty piece closes a call in which a rank could otherwise leave with its data still on the way.
 
-use ringspan_proto::Digest;
+use ringspan_proto::Signature;
 use ringspan_proto::limits::{EAGER_BYTES, MAX_RANKS};
 
 use super::cut::Span;
 use super::shape::Collective::{self, *};
 use super::shape::Shape;
-use crate::element::{Dtype, Op};
-use crate::kernel::Reduction;
+use ringspan_element::{Dtype, Op, Reduction};
 
 /// How a back end wants its calls cut.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -61,27 +60,28 @@ impl Stream {
     }
 
     /// The stream of a peer's call, with its type and operator if it reduces. `None` unless the
-    /// digest is that of a call that a tree can serve.
+    /// signature is that of a call that a tree can serve.
     pub(crate) fn decode(
-        digest: &Digest,
+        signature: &Signature,
         size: u32,
         framing: Framing,
     ) -> Option<(Stream, Option<(Dtype, Op)>)> {
-        let is_named = |collective: &Collective| *collective as u8 == digest.collective;
+        let is_named = |collective: &Collective| *collective as u8 == signature.collective;
         let collective = Stream::COLLECTIVES.into_iter().find(is_named)?;
-        let dtype = Dtype::ALL.get(usize::from(digest.dtype)).copied();
-        let unit_bytes = dtype.map_or(1, Dtype::bytes);
+        let dtype = Dtype::ALL.get(usize::from(signature.dtype)).copied();
+        let unit_bytes = dtype.filter(|_| collective.reduces()).map_or(1, Dtype::bytes);
         // This keeps every length and count of pieces far from overflowing.
-        let bytes = digest.len.checked_mul(unit_bytes)?;
+        let bytes = signature.len.checked_mul(unit_bytes)?;
         bytes.checked_mul(4 * u64::from(if collective.counts_a_shard() { size } else { 1 }))?;
-        let root = Some(digest.root).filter(|root| *root < size && size <= MAX_RANKS)?;
+        let root = Some(signature.root).filter(|root| *root < size && size <= MAX_RANKS)?;
         let mut shape =
             Shape { collective, elems: bytes, elem_bytes: 1, wide: false, root, in_place: false };
         let mut arithmetic = None;
         if collective.reduces() {
-            let (dtype, op) = *arithmetic.insert((dtype?, *Op::ALL.get(usize::from(digest.op))?));
+            let (dtype, op) =
+                *arithmetic.insert((dtype?, *Op::ALL.get(usize::from(signature.op))?));
             let wide = Reduction::new(dtype, op, size, false)?.is_wide();
-            shape = Shape { elems: digest.len, elem_bytes: unit_bytes, wide, ..shape };
+            shape = Shape { elems: signature.len, elem_bytes: unit_bytes, wide, ..shape };
         }
         Some((Stream::new(shape, size, framing), arithmetic))
     }

@@ -7,17 +7,17 @@
 use std::fmt;
 use std::sync::{Arc, OnceLock};
 
-use ringspan_proto::Digest;
+use ringspan_proto::Signature;
 
 use super::algorithms::Algorithm;
 use super::cost::Case;
 use super::network::Network;
-use super::offer::Offer;
-use super::plan::Schedule;
+use super::passes::Schedule;
 use super::shape::Collective::{self, *};
 use super::shape::{Layout, Shape};
 use super::step::SCRATCH_BYTES;
 use super::topology::Topology;
+use super::tree::TreeModel;
 
 /// The model is asked about sizes up to 2 to this power, and the last range has no end.
 const TOP_POWER: u32 = 40;
@@ -43,7 +43,7 @@ pub(crate) struct Table {
     topology: Arc<Topology>,
     reproducible: bool,
     forced: Option<Algorithm>,
-    offer: Option<Offer>,
+    tree_model: Option<TreeModel>,
     /// For each collective, with narrow and with wide partial results, without and with the tree.
     rows: [[[OnceLock<Vec<Range>>; 2]; 2]; Collective::ALL.len()],
 }
@@ -54,12 +54,12 @@ struct Kind {
     collective: Collective,
     wide: bool,
     /// The tree can serve them.
-    offered: bool,
+    has_tree: bool,
 }
 
 impl Kind {
     fn on_hosts(shape: &Shape) -> Kind {
-        Kind { collective: shape.collective, wide: shape.wide, offered: false }
+        Kind { collective: shape.collective, wide: shape.wide, has_tree: false }
     }
 }
 
@@ -69,7 +69,11 @@ impl Table {
         reproducible: bool,
         forced: Option<Algorithm>,
     ) -> Table {
-        Table { topology, reproducible, forced, offer: None, rows: Default::default() }
+        Table { topology, reproducible, forced, tree_model: None, rows: Default::default() }
+    }
+
+    pub(crate) fn topology(&self) -> &Arc<Topology> {
+        &self.topology
     }
 
     /// All ranks must change these between the same two calls.
@@ -77,8 +81,8 @@ impl Table {
         (self.forced, self.rows) = (algorithm, Default::default());
     }
 
-    pub(crate) fn set_offer(&mut self, offer: Option<Offer>) {
-        (self.offer, self.rows) = (offer, Default::default());
+    pub(crate) fn set_tree(&mut self, tree_model: Option<TreeModel>) {
+        (self.tree_model, self.rows) = (tree_model, Default::default());
     }
 
     /// The choice for a call that no tree can serve.
@@ -96,21 +100,24 @@ impl Table {
     pub(crate) fn schedule(
         &self,
         rank: u32,
-        digest: &Digest,
+        signature: &Signature,
         shape: Shape,
         layout: Layout<'_>,
     ) -> Schedule {
-        let serves = |it: &&Offer| it.menu.has(shape.collective) && it.menu.computes(digest);
-        let offer = self.offer.as_ref().filter(serves);
-        let kind = Kind { offered: offer.is_some(), ..Kind::on_hosts(&shape) };
+        let serves = |it: &&TreeModel| {
+            it.capabilities.has(shape.collective) && it.capabilities.computes(signature)
+        };
+        let tree_model = self.tree_model.as_ref().filter(serves);
+        let kind = Kind { has_tree: tree_model.is_some(), ..Kind::on_hosts(&shape) };
         let algorithm = self.look_up(kind, &shape);
-        let framing = offer.filter(|_| algorithm == Algorithm::Aggregation).map(|it| it.framing);
+        let framing =
+            tree_model.filter(|_| algorithm == Algorithm::Aggregation).map(|it| it.framing);
         Schedule::new(algorithm, framing, &self.topology, SCRATCH_BYTES, rank, shape, layout)
     }
 
     /// The model's time for an allreduce on the hosts.
     pub(crate) fn host_time(&self, bytes: u64) -> f64 {
-        let kind = Kind { collective: AllReduce, wide: false, offered: false };
+        let kind = Kind { collective: AllReduce, wide: false, has_tree: false };
         self.cost(kind, self.best(kind, bytes), bytes)
     }
 
@@ -124,7 +131,7 @@ impl Table {
     }
 
     fn row(&self, kind: Kind) -> &[Range] {
-        self.rows[kind.collective as usize][usize::from(kind.wide)][usize::from(kind.offered)]
+        self.rows[kind.collective as usize][usize::from(kind.wide)][usize::from(kind.has_tree)]
             .get_or_init(|| self.ranges(kind))
     }
 
@@ -148,12 +155,21 @@ impl Table {
     }
 
     fn case(&self, kind: Kind, algorithm: Algorithm, bytes: u64) -> Case<'_> {
-        let offer = self.offer.as_ref().filter(|_| kind.offered);
-        Case::new(algorithm.method(), &self.topology, kind.collective, bytes, kind.wide, offer)
+        let tree_model = self.tree_model.as_ref().filter(|_| kind.has_tree);
+        let topology = &*self.topology;
+        let scratch_piece_bytes = algorithm.method().piece_elems(topology, SCRATCH_BYTES);
+        Case {
+            topology,
+            collective: kind.collective,
+            bytes,
+            wide: kind.wide,
+            tree_model,
+            scratch_piece_bytes,
+        }
     }
 
     fn cost(&self, kind: Kind, algorithm: Algorithm, bytes: u64) -> f64 {
-        self.case(kind, algorithm, bytes).estimate()
+        algorithm.method().estimate(&self.case(kind, algorithm, bytes))
     }
 
     /// Where to end the range of `algorithm`, which is taken at `from` and is not the best at `to`,
@@ -204,8 +220,11 @@ impl Table {
 impl fmt::Display for Table {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         for collective in Collective::ALL {
-            let offered = self.offer.as_ref().is_some_and(|offer| offer.menu.has(collective));
-            let row = |wide| self.row(Kind { collective, wide, offered });
+            let has_tree = self
+                .tree_model
+                .as_ref()
+                .is_some_and(|tree_model| tree_model.capabilities.has(collective));
+            let row = |wide| self.row(Kind { collective, wide, has_tree });
             let narrow = row(false);
             writeln!(f, "{}", collective.name())?;
             write_row(f, if collective == Barrier { &narrow[..1] } else { narrow })?;

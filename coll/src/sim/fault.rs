@@ -6,9 +6,8 @@ use ringspan_proto::control::sim::Outage;
 use ringspan_proto::control::{Command, Departure};
 
 use super::Cluster;
-use crate::memory::sealed::View;
-use crate::request::Request;
-use crate::{Error, Result};
+use crate::call::{Array, Request};
+use crate::error::{Error, Result};
 
 /// How often a process that is exiting looks whether its flush is over.
 const FLUSH_POLL: Duration = Duration::from_millis(20);
@@ -97,7 +96,7 @@ impl Cluster {
     /// Takes one step of a process's exit. A call that is under way does so when it returns.
     pub(super) fn exit(&mut self, index: usize) {
         // The events of a rank that has failed may be those of the group that follows.
-        if self.hosts[index].rank.as_ref().is_some_and(|rank| rank.poison.is_none()) {
+        if self.hosts[index].rank.as_ref().is_some_and(|rank| !rank.is_poisoned()) {
             self.take_events(index);
         }
         let (now, host) = (self.now(), &mut self.hosts[index]);
@@ -142,7 +141,7 @@ pub(super) fn exited() -> Error {
 /// The output of a call that has returned while others go on. It holds a pattern meanwhile, so that
 /// a transfer that still writes it is seen, and one that still reads it spoils a peer's result.
 pub(super) struct Returned {
-    output: View,
+    output: Array,
     saved: Vec<u8>,
 }
 
@@ -150,17 +149,14 @@ impl Returned {
     const PATTERN: u8 = 0xa5;
 
     /// A request's output, in bytes. One on a GPU counts as empty, since the host cannot touch it.
-    pub(super) fn output_of(request: &Request<'_>) -> View {
-        if request.output.stream().is_some() {
-            return View::EMPTY;
-        }
-        View { len: request.output.len * request.elem_bytes, ..request.output }
+    pub(super) fn output_of(request: &Request<'_>) -> Array {
+        Some(request.output_bytes()).filter(|output| !output.is_on_gpu()).unwrap_or(Array::NONE)
     }
 
     /// # Safety
     ///
     /// The output must stay borrowed until `restore`.
-    pub(super) unsafe fn cover(output: View) -> Returned {
+    pub(super) unsafe fn cover(output: Array) -> Returned {
         let mut returned = Returned { output, saved: Vec::new() };
         returned.saved = returned.bytes().to_vec();
         returned.bytes().fill(Returned::PATTERN);

@@ -15,6 +15,7 @@
 //! # Ok::<(), ringspan::Error>(())
 //! ```
 
+mod backend;
 mod fault;
 mod model;
 mod regroup;
@@ -26,11 +27,12 @@ use std::collections::{BTreeSet, VecDeque};
 use std::fmt;
 use std::time::Duration;
 
+use backend::Cost;
 use bytemuck::Pod;
 pub use fault::Fault;
 use fault::Returned;
-use model::Modelled;
 pub use model::{Options, Rates};
+use ringspan_proto::Peer;
 use ringspan_proto::control::Handle;
 use ringspan_proto::control::sim::Network;
 pub use ringspan_proto::control::sim::Outage;
@@ -41,11 +43,13 @@ pub use ringspan_verbs::{Device, LinkLayer};
 use switches::Switch;
 pub use unbacked::Unbacked;
 
+use crate::api::Buffer;
+pub use crate::call::Request;
+use crate::call::{Array, Stats};
 use crate::engine::Progress;
-use crate::memory::sealed::View;
+use crate::error::{Error, Result};
 use crate::rank::Rank;
-pub use crate::request::Request;
-use crate::{Algorithm, Buffer, Error, Result, Stats};
+use crate::schedule::Algorithm;
 
 /// All ranks of a simulated job.
 pub struct Cluster {
@@ -65,22 +69,23 @@ pub struct Cluster {
     elapsed: Duration,
     groups_made: u64,
     /// What the audit has found, and groups that mix two jobs.
-    breaches: Vec<String>,
+    findings: Vec<String>,
 }
 
 #[derive(Default)]
 struct Host {
     /// `None` if it never started.
-    rank: Option<Rank<Modelled>>,
+    rank: Option<Rank>,
     /// Names that rank's group to the control plane.
     handle: Handle,
     /// During a split, the same for the group that is not running.
-    other: (Handle, Option<Rank<Modelled>>),
+    other: (Handle, Option<Rank>),
     devices: Vec<Device>,
     /// Its rank and its output, during a call.
-    call: Option<(usize, View)>,
+    call: Option<(usize, Array)>,
     /// Its entry in the agenda.
     due: Option<Duration>,
+    cost: Cost,
     /// Its core is copying or reducing until then.
     busy_until: Duration,
     stopped_until: Duration,
@@ -158,8 +163,8 @@ impl Cluster {
             self.settle();
         }
         for (rank, output) in returned {
-            let breach = || format!("rank {rank}'s output was written after its call returned");
-            self.breaches.extend((!output.restore()).then(breach));
+            let finding = || format!("rank {rank}'s output was written after its call returned");
+            self.findings.extend((!output.restore()).then(finding));
         }
         results
     }
@@ -269,7 +274,7 @@ impl Cluster {
             return Some(Err(error.clone()));
         }
         let progress = if now < host.stopped_until { Progress::Moved } else { rank.advance() };
-        host.busy_until = now + rank.engine.executor.take_cost();
+        host.busy_until = now + host.cost.take();
         let again = match progress {
             Progress::Done => return Some(Ok(())),
             Progress::Moved => now,
@@ -282,7 +287,7 @@ impl Cluster {
         None
     }
 
-    fn rank(&self, rank: usize) -> Option<&Rank<Modelled>> {
+    fn rank(&self, rank: usize) -> Option<&Rank> {
         self.hosts[*self.members.get(rank)?].rank.as_ref()
     }
 
@@ -298,7 +303,7 @@ impl Cluster {
 
     /// Breaches of the devices' rules, and what the audit has found.
     pub fn violations(&self) -> Vec<String> {
-        [self.fabric.violations(), self.breaches.clone()].concat()
+        [self.fabric.violations(), self.findings.clone()].concat()
     }
 
     /// The virtual time.
@@ -320,7 +325,7 @@ impl Cluster {
         let missing =
             || Error::Argument { call: "alloc", reason: format!("no rank {rank} has started") };
         let rank = self.rank(rank).ok_or_else(missing)?;
-        Buffer::new(len, false, &rank.mesh)
+        Buffer::new(len, false, rank.transports())
     }
 
     /// The fabric, for its counts and its faults.
@@ -335,34 +340,38 @@ impl Cluster {
 
     /// As [`crate::Communicator::stats`], on one rank.
     pub fn stats(&self, rank: usize) -> Stats {
-        self.rank(rank).map(|rank| rank.engine.stats).unwrap_or_default()
+        self.rank(rank).map(|rank| rank.engine().stats()).unwrap_or_default()
     }
 
     /// As [`crate::Communicator::last_call`], on one rank.
     pub fn last_call(&self, rank: usize) -> u64 {
-        self.rank(rank).map_or(0, |rank| rank.watch.activity.last_call())
+        self.rank(rank).map_or(0, Rank::last_call)
     }
 
     /// The algorithm of rank 0's last call.
     pub fn last_algorithm(&self) -> Option<Algorithm> {
-        self.rank(0)?.engine.algorithm()
+        self.rank(0)?.engine().algorithm()
     }
 
     /// As [`crate::Communicator::algorithms`].
     pub fn algorithms(&self) -> String {
-        self.rank(0).map(|rank| rank.engine.table.to_string()).unwrap_or_default()
+        self.rank(0).map(|rank| rank.engine().table().to_string()).unwrap_or_default()
     }
 
     /// How many connections the ranks have asked for, each end counted. A call that adds to this
     /// spends most of its time on them.
     pub fn connections(&self) -> usize {
-        self.hosts.iter().flat_map(|host| &host.rank).map(|rank| rank.mesh.peers().count()).sum()
+        self.hosts
+            .iter()
+            .flat_map(|host| &host.rank)
+            .map(|rank| rank.transports().peers().count())
+            .sum()
     }
 
     /// How many other ranks a rank has a queue pair or a control connection with.
     pub fn peer_count(&self, rank: usize) -> usize {
-        let linked = self.rank(rank).into_iter().flat_map(|rank| rank.mesh.peers());
+        let linked = self.rank(rank).into_iter().flat_map(|rank| rank.transports().peers());
         let control = self.members.get(rank).map(|host| self.network.control(*host).peers());
-        linked.chain(control.into_iter().flatten()).collect::<BTreeSet<_>>().len()
+        linked.chain(control.into_iter().flatten().map(Peer::Rank)).collect::<BTreeSet<_>>().len()
     }
 }

@@ -1,14 +1,11 @@
-//! What a simulated cluster is made of, and what its cores' work costs.
+//! What a simulated cluster is made of.
 
 use std::time::Duration;
 
-use ringspan_verbs::Device;
-use ringspan_verbs::sim::{DeviceOptions, Drive, Fabric, FabricOptions};
+use ringspan_verbs::sim::{DeviceOptions, Drive, FabricOptions};
 
 use super::Fault;
-use crate::Algorithm;
-use crate::engine::{Cpu, Executor, Typed};
-use crate::kernel::{Access, Reduction};
+use crate::schedule::Algorithm;
 
 /// Describes a [`super::Cluster`].
 #[derive(Clone, Debug)]
@@ -31,7 +28,7 @@ pub struct Options {
     /// As in [`crate::Config`].
     pub timeout: Duration,
     /// Whether ranks find each other as real ones do, which takes memory in the square of their
-    /// number. Otherwise they start with the roster in hand.
+    /// number. Otherwise they start with the peer table in hand.
     pub rendezvous: bool,
     /// The number of the first call, to test its wrap.
     pub first_call: u64,
@@ -92,68 +89,4 @@ impl Rates {
     /// A GPU with 3 TB/s of memory bandwidth. A copy moves two bytes for each that it writes, and a
     /// reduction three.
     pub const GPU: Rates = Rates { copy_bytes_per_ns: 1500.0, reduce_bytes_per_ns: 1000.0 };
-}
-
-/// Charges virtual time for work, and does the work too if the fabric moves payloads.
-pub(super) struct Modelled {
-    rates: Rates,
-    moves_payloads: bool,
-    cost_ns: f64,
-    fabric: Fabric,
-    devices: Vec<Device>,
-}
-
-impl Modelled {
-    pub(super) fn new(options: &Options, fabric: &Fabric, devices: &[Device]) -> Modelled {
-        Modelled {
-            rates: options.rates,
-            moves_payloads: options.fabric.move_payloads,
-            cost_ns: 0.0,
-            fabric: fabric.clone(),
-            devices: devices.to_vec(),
-        }
-    }
-
-    /// The time of the work since this was last asked.
-    pub(super) fn take_cost(&mut self) -> Duration {
-        Duration::from_secs_f64(std::mem::take(&mut self.cost_ns) / 1e9)
-    }
-
-    /// A link posts a chunk as soon as it has staged it, and that must wait for the copy too.
-    fn charge(&mut self, bytes: usize, bytes_per_ns: f64) {
-        self.cost_ns += bytes as f64 / bytes_per_ns;
-        let time = Duration::from_secs_f64(self.cost_ns / 1e9);
-        self.devices.iter().for_each(|device| self.fabric.delay_posts(device, time));
-    }
-}
-
-impl Executor for Modelled {
-    unsafe fn copy(&mut self, to: *mut u8, from: *const u8, bytes: usize, access: Access) {
-        self.charge(bytes, self.rates.copy_bytes_per_ns);
-        if self.moves_payloads {
-            // SAFETY: the caller's promise is passed on.
-            unsafe { Cpu.copy(to, from, bytes, access) }
-        }
-    }
-
-    unsafe fn reduce(
-        &mut self,
-        reduction: &Reduction,
-        into: Typed<*mut u8>,
-        from: Typed<*const u8>,
-        with: Option<Typed<*const u8>>,
-        elems: usize,
-        access: Access,
-    ) {
-        self.charge(elems * reduction.elem_bytes(), self.rates.reduce_bytes_per_ns);
-        if self.moves_payloads {
-            // SAFETY: the caller's promise is passed on.
-            unsafe { Cpu.reduce(reduction, into, from, with, elems, access) }
-        }
-    }
-
-    /// What follows the work must not be seen to happen before it has ended.
-    fn is_busy(&self) -> bool {
-        self.cost_ns > 0.0
-    }
 }

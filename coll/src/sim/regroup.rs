@@ -7,10 +7,10 @@ use ringspan_proto::control::{Abort, Command, Departure, Event, Handle};
 
 use super::start::{Started, hang};
 use super::{Cluster, Host};
-use crate::nics::Nics;
-use crate::request::{Purpose, Request};
-use crate::split::{Subgroup, Wish};
-use crate::{Lineage, Result, report};
+use crate::bootstrap::{self, Lineage, Nics, Subgroup, Wish};
+use crate::call::Request;
+use crate::error::Result;
+use crate::failure::report;
 
 impl Cluster {
     /// Has each rank call `split` with its colour, and gives each one's outcome. If all succeed,
@@ -22,19 +22,18 @@ impl Cluster {
         let wish = |(color, host): (&usize, &usize)| [Wish::new(*color, 0, None, gbps(host))];
         let own = Vec::from_iter(colors.iter().zip(&members).map(wish));
         let mut wishes = vec![vec![Wish::default(); members.len()]; members.len()];
-        let gather = |(own, all)| Request::all_gather(own, all).serving(Purpose::Split);
+        let gather = |(own, all)| Request::all_gather(own, all).for_split();
         let mut results = self.run(own.iter().zip(&mut wishes).map(gather));
 
         let mut subgroups = BTreeMap::new();
         for (rank, &host) in members.iter().enumerate().filter(|it| results[it.0].is_ok()) {
             let Some(parent) = &self.hosts[host].rank else { continue };
             let seq = parent.next_collective().wrapping_sub(1);
-            let subgroup = Subgroup::of(parent.seat.rank, &parent.roster, seq, &wishes[rank]);
+            let subgroup = Subgroup::of(parent.own().rank, parent.peer_table(), seq, &wishes[rank]);
             subgroups.extend(subgroup.map(|subgroup| (host, subgroup)));
         }
         let opened = self.open(&subgroups);
-        let barrier =
-            |it: &Result<()>| it.is_ok().then(|| Request::barrier().serving(Purpose::Split));
+        let barrier = |it: &Result<()>| it.is_ok().then(|| Request::barrier().for_split());
         let barriers = Vec::from_iter(results.iter().map(barrier));
         for ((result, barrier), host) in results.iter_mut().zip(self.run(barriers)).zip(&members) {
             let ended = self.hosts[*host].ended.clone().map_or(Ok(()), Err);
@@ -70,13 +69,13 @@ impl Cluster {
         for (&host, subgroup) in subgroups {
             self.hosts[host].other = (handle, None);
             self.hosts[host].swap_groups();
-            let open = Command::Open(subgroup.rank, Arc::clone(&subgroup.roster));
+            let open = Command::Open(subgroup.rank, Arc::clone(&subgroup.peer_table));
             self.network.command(host, handle, open);
         }
         let mut opened = Vec::new();
         for (host, started) in self.await_events(subgroups.keys().copied().collect(), Started::from)
         {
-            match self.nics(host).and_then(|nics| self.seat(host, started, nics, &mut None)) {
+            match self.nics(host).and_then(|nics| self.build_rank(host, started, nics, &mut None)) {
                 Ok(()) => opened.push(host),
                 Err(error) => self.give_up(host, error),
             }
@@ -91,13 +90,13 @@ impl Cluster {
     pub fn shrink(&mut self) -> Vec<Result<Lineage>> {
         let (start, members) = (self.now(), std::mem::take(&mut self.members));
         let mut nics = BTreeMap::new();
-        let mut roster = None;
+        let mut peer_table = None;
         for &host in &members {
             self.take_events(host);
             let Host { rank: Some(rank), ended: None, .. } = &mut self.hosts[host] else {
                 continue;
             };
-            roster = Some(Arc::clone(&rank.roster));
+            peer_table = Some(Arc::clone(rank.peer_table()));
             rank.abort(Abort::Shrink);
             rank.retire();
             self.send_commands(host);
@@ -108,7 +107,7 @@ impl Cluster {
         }
         let mut outcomes = self.await_events(nics.keys().copied().collect(), |event| match event {
             Event::Shrunk(outcome) => {
-                Some(outcome.map_err(|cause| report::explain_shrink(cause, roster.as_deref())))
+                Some(outcome.map_err(|cause| report::explain_shrink(cause, peer_table.as_deref())))
             }
             _ => None,
         });
@@ -121,7 +120,9 @@ impl Cluster {
             self.members = lineage.old_ranks.iter().map(|rank| members[*rank]).collect();
             let next = self.network.poll_event(*host, self.hosts[*host].handle);
             let started = next.and_then(Started::from).unwrap_or_else(|| Err(hang()));
-            if let Err(error) = started.and_then(|it| self.seat(*host, it, nics, &mut topology)) {
+            if let Err(error) =
+                started.and_then(|it| self.build_rank(*host, it, nics, &mut topology))
+            {
                 self.give_up(*host, error);
             }
             Ok(lineage)
@@ -135,7 +136,7 @@ impl Cluster {
     fn volunteer(&mut self, host: usize) -> Result<Nics> {
         let nics = self.nics(host)?;
         if let Host { rank: Some(rank), handle, .. } = &self.hosts[host] {
-            let volunteer = nics.volunteer(rank, &self.config(host))?;
+            let volunteer = bootstrap::volunteer(rank, &nics, &self.config(host))?;
             self.network.command(host, *handle, Command::Shrink(volunteer));
         }
         Ok(nics)

@@ -5,21 +5,25 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use ringspan_proto::control::sim::Network;
-use ringspan_proto::control::{Activity, Event, Identity};
+use ringspan_proto::control::{Activity, Event, Identity, Timeout};
 use ringspan_proto::limits::MAX_NICS;
 use ringspan_proto::limits::tree::MAX_CHILDREN;
-use ringspan_proto::{Card, Links, Roster};
+use ringspan_proto::{PeerInfo, PeerTable};
 use ringspan_verbs::sim::{Drive, Fabric, FabricOptions};
 
-use super::{Cluster, Fault, Host, Modelled, Options};
-use crate::call::Seat;
-use crate::config::setting;
-use crate::nics::Nics;
-use crate::schedule::Topology;
-use crate::setup::Assembly;
-use crate::watch::Watch;
-use crate::wiring::Wiring;
-use crate::{Config, Error, Result, Transport, report};
+use super::backend::Modelled;
+use super::{Cluster, Fault, Host, Options};
+use crate::backend::{
+    self,
+    cpu::{Cpu, CpuProfile},
+};
+use crate::bootstrap::{Config, Nics, Transport, Wiring, open_transports};
+use crate::call::RankInfo;
+use crate::engine::Engine;
+use crate::error::{Error, Result};
+use crate::failure::{Watch, report};
+use crate::rank::Rank;
+use crate::schedule::{SCRATCH_BYTES, Table, Topology};
 
 /// The longest that a control message takes.
 const CONTROL_DELAY: Duration = Duration::from_micros(100);
@@ -27,7 +31,7 @@ const CONTROL_DELAY: Duration = Duration::from_micros(100);
 /// What the control plane gives a rank of a new group.
 pub(super) struct Started {
     rank: u32,
-    roster: Arc<Roster>,
+    peer_table: Arc<PeerTable>,
     activity: Activity,
 }
 
@@ -35,8 +39,8 @@ impl Started {
     /// The outcome of a start, if this event is one.
     pub(super) fn from(event: Event) -> Option<Result<Started>> {
         match event {
-            Event::Started { rank, roster, activity } => {
-                Some(Ok(Started { rank, roster, activity }))
+            Event::Started { rank, peer_table, activity } => {
+                Some(Ok(Started { rank, peer_table, activity }))
             }
             Event::Failed(failure) => Some(Err(report::explain(failure, None))),
             _ => None,
@@ -70,15 +74,15 @@ impl Cluster {
             woken: Vec::new(),
             elapsed: Duration::ZERO,
             groups_made: 0,
-            breaches: Vec::new(),
+            findings: Vec::new(),
         };
         options.faults.iter().try_for_each(|(at, fault)| cluster.inject(*at, fault.clone()))?;
         let mut topology = None;
         for (host, started) in cluster.await_events(cluster.members.clone(), Started::from) {
-            cluster.check_one_job(host, &started.roster);
+            cluster.check_one_job(host, &started.peer_table);
             match cluster
                 .nics(host)
-                .and_then(|nics| cluster.seat(host, started, nics, &mut topology))
+                .and_then(|nics| cluster.build_rank(host, started, nics, &mut topology))
             {
                 Err(error) if !options.faults.is_empty() => cluster.give_up(host, error),
                 seated => seated?,
@@ -94,7 +98,7 @@ impl Cluster {
         let (first, size) = (self.network.size(), self.options.check().unwrap_or(0));
         for rank in 0..size {
             let mut identity = identity(&self.options, rank, size);
-            (identity.card.pid, identity.settles) = (1 + u32::try_from(first).unwrap_or(0), true);
+            (identity.info.pid, identity.settles) = (1 + u32::try_from(first).unwrap_or(0), true);
             self.network.add(identity, None);
         }
     }
@@ -103,7 +107,7 @@ impl Cluster {
     pub(super) fn follow_second_job(&mut self, process: usize) {
         while let Some(event) = self.network.poll_event(process, Default::default()) {
             match Started::from(event) {
-                Some(Ok(started)) => self.check_one_job(process, &started.roster),
+                Some(Ok(started)) => self.check_one_job(process, &started.peer_table),
                 Some(Err(_)) => self.network.kill(process),
                 None => {}
             }
@@ -111,15 +115,16 @@ impl Cluster {
     }
 
     /// The processes of one job have one id.
-    fn check_one_job(&mut self, process: usize, roster: &Roster) {
+    fn check_one_job(&mut self, process: usize, peer_table: &PeerTable) {
         let has_second_job = self.network.size() > self.hosts.len();
-        if has_second_job && roster.cards.iter().any(|card| card.pid != roster.cards[0].pid) {
-            self.breaches.push(format!("process {process} is in a group of two jobs' ranks"));
+        if has_second_job && peer_table.peers.iter().any(|info| info.pid != peer_table.peers[0].pid)
+        {
+            self.findings.push(format!("process {process} is in a group of two jobs' ranks"));
         }
     }
 
     pub(super) fn config(&self, host: usize) -> Config {
-        let rank = self.hosts[host].rank.as_ref().map_or(0, |rank| rank.seat.rank as usize);
+        let rank = self.hosts[host].rank.as_ref().map_or(0, |rank| rank.own().rank as usize);
         let mut config = Config::new(rank, self.options.ranks, "");
         (config.transport, config.timeout) = (Transport::VERBS, self.options.timeout);
         config.simulated_devices.clone_from(&self.hosts[host].devices);
@@ -136,7 +141,7 @@ impl Cluster {
             loop {
                 self.take_events(host);
                 let Host { rank: Some(rank), ended: None, .. } = &self.hosts[host] else { break };
-                let Some(next) = self.next_event().filter(|_| !rank.watch.is_linked) else { break };
+                let Some(next) = self.next_event().filter(|_| !rank.is_linked()) else { break };
                 self.advance_towards(next);
             }
         }
@@ -175,10 +180,10 @@ impl Cluster {
     }
 
     /// Builds a rank. The `topology` of its group is worked out once.
-    pub(super) fn seat(
+    pub(super) fn build_rank(
         &mut self,
         host: usize,
-        Started { rank, roster, activity }: Started,
+        Started { rank, peer_table, activity }: Started,
         nics: Nics,
         topology: &mut Option<Arc<Topology>>,
     ) -> Result<()> {
@@ -186,21 +191,30 @@ impl Cluster {
         let topology = match topology {
             Some(topology) => Arc::clone(topology),
             None => {
-                let wiring = Wiring::choose(&roster, Transport::VERBS).map_err(Error::system)?;
+                let wiring =
+                    Wiring::choose(&peer_table, Transport::VERBS).map_err(Error::system)?;
                 Arc::clone(topology.insert(Arc::new(wiring.topology())))
             }
         };
         let nics = nics.required().map_err(Error::system)?;
-        let assembly = Assembly {
-            seat: Seat { rank, size: roster.size(), reproducible: options.reproducible },
-            roster,
-            topology,
-            links: Links { mailbox: None, nics, pairs_per_nic: options.queue_pairs },
-        };
-        let watch = Watch::new(rank, options.timeout, activity);
-        let executor = Modelled::new(options, &self.fabric, &self.hosts[host].devices);
-        let rank = assembly.finish(options.algorithm, executor, watch, options.first_call);
-        self.hosts[host].rank = Some(rank.map_err(Error::system)?);
+        let transports =
+            open_transports(None, nics, options.queue_pairs, None).map_err(Error::system)?;
+        let cpu = Cpu::new(CpuProfile::of_host(1, 1)).with_scratch(SCRATCH_BYTES, &transports);
+        let Host { cost, devices, .. } = &self.hosts[host];
+        let modelled = Modelled::new(
+            cpu.map_err(Error::system)?,
+            options,
+            cost.clone(),
+            &self.fabric,
+            devices,
+        );
+        let table = Table::new(topology, options.reproducible, options.algorithm);
+        let engine = Engine::new(rank, table, backend::all(Box::new(modelled), false));
+        let watch =
+            Watch::new(rank, Timeout { time: options.timeout, is_overridden: false }, activity);
+        let own = RankInfo { rank, size: peer_table.size(), reproducible: options.reproducible };
+        self.hosts[host].rank =
+            Some(Rank::new(own, peer_table, transports, engine, watch, options.first_call));
         Ok(())
     }
 }
@@ -215,10 +229,10 @@ impl Options {
         let mut config = Config::new(0, self.ranks, "");
         (config.queue_pairs, config.timeout) = (self.queue_pairs, self.timeout);
         if !(1..=MAX_NICS).contains(&self.nics) {
-            return Err(setting("nics", self.nics, format!("a rank has 1 to {MAX_NICS}")));
+            return Err(Error::setting("nics", self.nics, format!("a rank has 1 to {MAX_NICS}")));
         }
         if let Some(fan_in) = self.fan_in.filter(|it| !(2..=MAX_CHILDREN).contains(it)) {
-            return Err(setting(
+            return Err(Error::setting(
                 "fan_in",
                 fan_in,
                 format!("a switch has 2 to {MAX_CHILDREN} children"),
@@ -230,10 +244,10 @@ impl Options {
             ("reduce_bytes_per_ns", self.rates.reduce_bytes_per_ns),
         ] {
             if !(1e-3..=1e6).contains(&rate) {
-                return Err(setting(name, rate, "a rate is from 0.001 to 1000000"));
+                return Err(Error::setting(name, rate, "a rate is from 0.001 to 1000000"));
             }
         }
-        Ok(config.seat()?.size)
+        Ok(config.rank_info()?.size)
     }
 }
 
@@ -241,27 +255,29 @@ fn identity(options: &Options, rank: u32, size: u32) -> Identity {
     // The table learns what a real job's would: the NICs' rate, and no other part of the model.
     #[expect(clippy::cast_possible_truncation, reason = "the rate has been checked")]
     let gbps = (options.fabric.timing.link_gbps * options.nics as f64).round() as u32;
-    let card = Card {
+    let info = PeerInfo {
         job_rank: rank,
         addr: Network::address(rank as usize),
         host: format!("node-{rank}"),
         pid: 1,
         node: None,
+        machine: rank.into(),
         cpus: 1,
         rdma_gbps: Ok(gbps),
         may_offload: false,
     };
     // A job that another may meet in its start-up has no name, as they would not mix otherwise.
     let settles = options.faults.iter().any(|(_, fault)| matches!(fault, Fault::SecondJob));
-    Identity { settles, ..Identity::new(rank, size, b"", card, options.timeout) }
+    Identity { settles, ..Identity::new(rank, size, b"", info, options.timeout) }
 }
 
 fn start_control(options: &Options, size: u32) -> Network {
-    let cards = || (0..size).map(|rank| identity(options, rank, size).card).collect();
-    let roster = (!options.rendezvous).then(|| Arc::new(Roster { job: [1; 16], cards: cards() }));
+    let peers = || (0..size).map(|rank| identity(options, rank, size).info).collect();
+    let peer_table =
+        (!options.rendezvous).then(|| Arc::new(PeerTable { job: [1; 16], peers: peers() }));
     let mut network = Network::new(options.fabric.seed, CONTROL_DELAY);
     for rank in 0..size {
-        network.add(identity(options, rank, size), roster.clone());
+        network.add(identity(options, rank, size), peer_table.clone());
     }
     network
 }

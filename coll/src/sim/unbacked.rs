@@ -3,7 +3,7 @@
 use std::fmt;
 use std::ops::{Deref, DerefMut};
 
-use ringspan_proto::memory::{Listed, Region};
+use ringspan_proto::memory::{Region, RegionGuard};
 
 use crate::{Error, Result};
 
@@ -12,7 +12,7 @@ use crate::{Error, Result};
 pub struct Unbacked {
     start: *mut u8,
     bytes: usize,
-    region: Option<Listed>,
+    region: Option<RegionGuard>,
 }
 
 impl Unbacked {

@@ -114,6 +114,7 @@ impl Model {
             Op::BitAnd => a & b,
             Op::BitOr => a | b,
             Op::BitXor => a ^ b,
+            op => unimplemented!("{op}"),
         };
         (result as u128) << spare >> spare
     }

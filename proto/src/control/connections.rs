@@ -11,7 +11,7 @@ use std::time::Duration;
 use super::message::{Intro, Message};
 use super::net::{EARLIEST_TIMEOUT, SILENCE};
 use super::session::{Key, Received, Refusal, Session, frame, key};
-use crate::limits::control::{CARD_BYTES, FRAME_BYTES};
+use crate::limits::control::{FRAME_BYTES, PEER_INFO_BYTES};
 
 /// How long a connection may stay without saying who it is.
 const HANDSHAKE_TIME: Duration = Duration::from_secs(10);
@@ -389,7 +389,7 @@ impl<Role: Copy> Connections<Role> {
     pub(super) fn poll(&mut self, id: ConnectionId) -> Option<Heard<Role>> {
         let connection = self.table.get_mut(&id)?;
         let role = connection.role;
-        let max_bytes = FRAME_BYTES + CARD_BYTES * self.size as usize;
+        let max_bytes = FRAME_BYTES + PEER_INFO_BYTES * self.size as usize;
         let received = connection.session.poll(&self.key, max_bytes).transpose();
         self.emit(id);
         let news = match received? {

@@ -8,7 +8,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use super::failure::{Cause, Departure, Failure, Suspect};
-use crate::{Card, Error, Lane, Note, Relay, Roster, Tag};
+use crate::{Error, Lane, PeerInfo, PeerTable, Tag};
 
 /// Who a rank is, and what it brings to the rendezvous.
 #[derive(Clone)]
@@ -28,8 +28,8 @@ pub struct Identity {
     pub settles: bool,
     /// Rank 0 is known to have listened, so a refusal means that it has stopped.
     pub is_root_up: bool,
-    /// Its card.
-    pub card: Card,
+    /// Its peer info.
+    pub info: PeerInfo,
     /// Named settings that must be the same on every rank.
     pub settings: Vec<(String, String)>,
     /// How long the start-up may go without progress.
@@ -40,7 +40,7 @@ pub struct Identity {
 
 impl Identity {
     /// A rank of a job that has a secret of its own, and no settings to compare.
-    pub fn new(rank: u32, size: u32, secret: &[u8], card: Card, timeout: Duration) -> Identity {
+    pub fn new(rank: u32, size: u32, secret: &[u8], info: PeerInfo, timeout: Duration) -> Identity {
         Identity {
             rank,
             size,
@@ -49,7 +49,7 @@ impl Identity {
             job_name: String::new(),
             settles: false,
             is_root_up: false,
-            card,
+            info,
             settings: Vec::new(),
             timeout,
             version: crate::limits::WIRE_VERSION,
@@ -138,20 +138,24 @@ pub struct Wait {
     pub activity: u64,
 }
 
+/// What the control plane carries for a short `send` that has no connection yet.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Relay {
+    /// A whole message.
+    Message(Tag, Vec<u8>),
+    /// One has reached the receiving process, and would survive the end of its sender.
+    Delivered,
+    /// One has been received by a call, so another may be sent.
+    Consumed,
+}
+
 /// What a rank asks of the control plane for one of its groups.
 #[derive(Debug)]
 pub enum Command {
     /// Become this rank of a group of the job's processes. Gives [`Event::Started`] at once.
-    Open(u32, Arc<Roster>),
-    /// Pass a step in making a verbs connection to a peer.
-    Note {
-        /// The peer.
-        peer: u32,
-        /// The connection's lane.
-        lane: Lane,
-        /// The step.
-        note: Note,
-    },
+    Open(u32, Arc<PeerTable>),
+    /// Pass one transport's step in making a connection to its counterpart on this rank.
+    Handshake(u32, Lane, Vec<u8>),
     /// Carry a short message, or the receipt for one, to a peer that no link reaches yet.
     Relay(u32, Relay),
     /// Dial a connection for the TCP link.
@@ -186,7 +190,7 @@ pub enum Command {
 pub struct Volunteer {
     /// The last collective that it has completed.
     pub last_call: u64,
-    /// What its card should now say of its NICs, if that has changed.
+    /// What its peer info should now say of its NICs, if that has changed.
     pub rdma_gbps: Option<Result<u32, String>>,
     /// How long it waits for ranks that run but have not come.
     pub timeout: Duration,
@@ -210,22 +214,15 @@ pub enum Event {
         /// This rank's number in it.
         rank: u32,
         /// Its members.
-        roster: Arc<Roster>,
+        peer_table: Arc<PeerTable>,
         /// The counter that the rank must keep up to date.
         activity: Activity,
     },
     /// This rank and its neighbours would now witness each other's deaths, or have had their time
     /// to arrange that. It follows every `Started` within seconds.
     Linked,
-    /// A peer has taken a step in making a verbs connection.
-    Note {
-        /// The peer.
-        peer: u32,
-        /// The connection's lane.
-        lane: Lane,
-        /// The step.
-        note: Note,
-    },
+    /// A peer's transport has taken a step in making a connection.
+    Handshake(u32, Lane, Vec<u8>),
     /// A peer has relayed a message, or a receipt.
     Relay(u32, Relay),
     /// The driver must give the connection of this number to the TCP link, for this peer and lane.

@@ -7,8 +7,9 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use super::failure::{Cause, Departure, Failure, Suspect};
+use super::interface::Relay;
 use super::vote::{Ballot, Plan, Standing, Vote};
-use crate::{Card, JobId, Lane, Note, Relay, Roster, Tag};
+use crate::{JobId, Lane, PeerInfo, PeerTable, Tag};
 
 /// The dialler's first frame, which says what the connection is for.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -27,7 +28,7 @@ pub(super) struct Join {
     pub(super) name: Option<[u8; 32]>,
     /// The user whose key file holds the secret, if one does.
     pub(super) key_user: Option<u32>,
-    pub(super) card: Card,
+    pub(super) info: PeerInfo,
     pub(super) settings: Vec<(String, String)>,
 }
 
@@ -75,7 +76,7 @@ pub(super) enum Step {
     /// Down the tree, in answer to `Impatient`: the last rank came only this long ago.
     Gathering(Duration),
     /// Down the tree: everyone is here.
-    Roster(Arc<Roster>),
+    PeerTable(Arc<PeerTable>),
     /// Along every edge: the start-up has failed.
     Failed(Cause),
 }
@@ -90,8 +91,8 @@ pub(super) enum Content {
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(super) enum GroupMessage {
-    /// A step in making a verbs connection.
-    Note(Lane, Note),
+    /// A step in making a connection, which only the two transports understand.
+    Handshake(Lane, Vec<u8>),
     /// A short message that has no link to take yet, or a receipt for one.
     Relay(Relay),
     /// "I am waiting for you", in this collective or else in a send or receive.
@@ -124,8 +125,8 @@ pub(super) enum GroupMessage {
 impl GroupMessage {
     /// Whether its sender may be waiting for the receiver, and so must be told if that has left.
     pub(super) fn expects_receiver(&self) -> bool {
-        use GroupMessage::{Ask, Leaving, Note, Relay};
-        matches!(self, Note(..) | Relay(_) | Ask(_) | Leaving(..))
+        use GroupMessage::{Ask, Handshake, Leaving, Relay};
+        matches!(self, Handshake(..) | Relay(_) | Ask(_) | Leaving(..))
     }
 }
 
@@ -140,9 +141,9 @@ mod tests {
         assert_eq!(step(Step::Attached(300)), [4, 0, 0, 0, 0, 1, 0xac, 2]);
         assert_eq!(step(Step::Failed(Cause::Startup("x".into()))), [5, 0, 0, 0, 0, 5, 0, 1, b'x']);
 
-        let note = Content::From(2, GroupMessage::Note(Lane::Pair, Note::Ready));
-        let expected = [&[23, 0, 0, 0, 3, 9][..], &[7; 16], &[0, 2, 0, 1, 1]].concat();
-        assert_eq!(frame(&Message::Numbered(9, [7; 16], note)), expected);
+        let handshake = Content::From(2, GroupMessage::Handshake(Lane::Pair, vec![1]));
+        let expected = [&[24, 0, 0, 0, 3, 9][..], &[7; 16], &[0, 2, 0, 1, 1, 1]].concat();
+        assert_eq!(frame(&Message::Numbered(9, [7; 16], handshake)), expected);
         let bye = GroupMessage::Bye(Departure::Left(Some(7)), Vote::default());
         assert_eq!(frame(&bye), [7, 0, 0, 0, 9, 0, 1, 7, 0, 0, 0]);
 
@@ -154,8 +155,9 @@ mod tests {
 
     #[test]
     fn every_truncation_is_refused() {
-        let cards = vec![Card::new(Some((1, 2)), Err("none".into())); 2];
-        let message = Message::Rendezvous(Step::Roster(Arc::new(Roster { job: [1; 16], cards })));
+        let peers = vec![PeerInfo::new(Some((1, 2)), Err("none".into())); 2];
+        let message =
+            Message::Rendezvous(Step::PeerTable(Arc::new(PeerTable { job: [1; 16], peers })));
         let body = &frame(&message)[4..];
         assert_eq!(postcard::from_bytes::<Message>(body), Ok(message));
         for end in 0..body.len() {

@@ -33,7 +33,7 @@ pub use connections::{Action, ConnectionId, Random, Target};
 pub use driver::{Doorbell, Meeting, Notice};
 pub use failure::{Abort, Cause, Departure, Failure, Stall, Suspect, Timeout};
 pub use interface::{
-    Activity, Command, Event, Handle, Identity, KeyFile, Survivors, Volunteer, Wait,
+    Activity, Command, Event, Handle, Identity, KeyFile, Relay, Survivors, Volunteer, Wait,
 };
 pub use net::{Address, Interfaces};
 pub(crate) use net::{accept, prepare_control, prepare_listener, prepare_stream};

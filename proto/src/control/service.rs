@@ -11,7 +11,7 @@ use super::driver::{Doorbell, Driver, Meeting, Notice, OTHER, Request};
 use super::failure::{Cause, Departure, Failure};
 use super::interface::{Command, Event, Handle, Identity};
 use crate::error::During;
-use crate::{Result, Roster};
+use crate::{PeerTable, Result};
 
 /// What rank 0 needs to tell the others of a failure: two listeners and a few connections.
 const SPARE_DESCRIPTORS: usize = 8;
@@ -71,12 +71,12 @@ impl Service {
     /// # Errors
     ///
     /// If the system has no room for a descriptor.
-    pub fn open(&self, rank: u32, roster: Arc<Roster>) -> Result<Service> {
+    pub fn open(&self, rank: u32, peer_table: Arc<PeerTable>) -> Result<Service> {
         let bell = Doorbell::new().during("make a group")?;
         let (thread, (outbox, notices)) = (Arc::clone(&self.thread), mpsc::channel());
         let handle = Handle(thread.next_handle.fetch_add(1, Ordering::Relaxed));
         thread.request(Request::Subscribe(handle, outbox, bell.clone()));
-        thread.request(Request::Command(handle, Command::Open(rank, roster)));
+        thread.request(Request::Command(handle, Command::Open(rank, peer_table)));
         Ok(Service { thread, handle, notices, bell })
     }
 

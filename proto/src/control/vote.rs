@@ -23,7 +23,7 @@ pub(super) struct Plan {
     pub(super) origin: Ballot,
     pub(super) group: JobId,
     pub(super) absent: BTreeSet<u32>,
-    /// The members whose NICs are not what their cards say.
+    /// The members whose NICs are not what their peer infos say.
     pub(super) rdma_gbps: BTreeMap<u32, Result<u32, String>>,
     /// The last collective that all members have completed.
     pub(super) last_call: u64,

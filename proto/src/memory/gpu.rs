@@ -61,18 +61,19 @@ pub enum Export {
 
 /// Maps a neighbour's GPU memory, at the addresses that it returns, until the box is dropped.
 /// That happens on a thread of its own, and may take any time.
-pub type Mapper = Box<dyn Fn(&[u8]) -> Result<(Range<u64>, Box<dyn Send + Sync>), String> + Send>;
+pub type Mapper =
+    Arc<dyn Fn(&[u8]) -> Result<(Range<u64>, Box<dyn Send + Sync>), String> + Send + Sync>;
 
 /// The owner's side of some GPU memory.
-pub(crate) struct Owner {
+pub(crate) struct Exporter {
     pub(crate) memory: Arc<dyn GpuMemory>,
     handle: OnceLock<Option<Vec<u8>>>,
     leases: Mutex<Vec<UnixStream>>,
 }
 
-impl Owner {
-    pub(crate) fn new(memory: Arc<dyn GpuMemory>) -> Owner {
-        Owner { memory, handle: OnceLock::new(), leases: Mutex::default() }
+impl Exporter {
+    pub(crate) fn new(memory: Arc<dyn GpuMemory>) -> Exporter {
+        Exporter { memory, handle: OnceLock::new(), leases: Mutex::default() }
     }
 
     /// The first request warns if there is none.
@@ -92,7 +93,7 @@ impl Owner {
     }
 }
 
-impl Drop for Owner {
+impl Drop for Exporter {
     fn drop(&mut self) {
         let mut leases = std::mem::take(self.leases.get_mut());
         leases.retain(|lease| lease.shutdown(Shutdown::Write).is_ok() && peek(lease) == Ok(1));
@@ -151,16 +152,16 @@ impl Drop for Hangup {
 }
 
 /// The neighbour's side of a lease.
-pub(crate) struct Tenant {
+pub(crate) struct Importer {
     /// The socket, until the one attempt to map.
     offered: Option<UnixStream>,
     import: Weak<Import>,
     keeper: Option<JoinHandle<()>>,
 }
 
-impl Tenant {
-    pub(crate) fn new(lease: OwnedFd) -> Tenant {
-        Tenant { offered: Some(lease.into()), import: Weak::new(), keeper: None }
+impl Importer {
+    pub(crate) fn new(lease: OwnedFd) -> Importer {
+        Importer { offered: Some(lease.into()), import: Weak::new(), keeper: None }
     }
 
     /// The mapping, unless none has been made or its owner has recalled it.
@@ -197,9 +198,9 @@ impl Tenant {
         Ok(())
     }
 
-    /// Drops tenants, and gives their mappings a moment to go, in case the process then exits.
-    pub(crate) fn evict(tenants: impl Iterator<Item = Tenant>) {
-        let keepers: Vec<_> = tenants.filter_map(|mut tenant| tenant.keeper.take()).collect();
+    /// Drops importers, and gives their mappings a moment to go, in case the process then exits.
+    pub(crate) fn evict(importers: impl Iterator<Item = Importer>) {
+        let keepers: Vec<_> = importers.filter_map(|mut importer| importer.keeper.take()).collect();
         let start = Instant::now();
         while !keepers.iter().all(JoinHandle::is_finished) && start.elapsed() < UNMAP_TIME {
             std::thread::sleep(POLL_TIME);
@@ -207,7 +208,7 @@ impl Tenant {
     }
 }
 
-impl Drop for Tenant {
+impl Drop for Importer {
     fn drop(&mut self) {
         if let Some(import) = self.import() {
             let _ = import.lease.0.shutdown(Shutdown::Read);
@@ -250,12 +251,12 @@ mod tests {
     #[test]
     fn memory_is_unmapped_before_it_is_freed_and_never_mapped_after() {
         let (log, events) = mpsc::channel();
-        let owner = Owner::new(Arc::new(Noted(log.clone(), "freed")));
-        let mapper: Mapper = Box::new(move |handle| {
+        let owner = Exporter::new(Arc::new(Noted(log.clone(), "freed")));
+        let mapper: Mapper = Arc::new(move |handle| {
             assert_eq!(handle, [7; 3]);
             Ok((0..8, Box::new(Noted(log.clone(), "unmapped"))))
         });
-        let [mut prompt, mut late] = [(); 2].map(|()| Tenant::new(owner.lease().unwrap().into()));
+        let [mut prompt, mut late] = [(); 2].map(|()| Importer::new(owner.lease().unwrap().into()));
         prompt.map(&mapper).unwrap();
         assert_eq!(prompt.import().unwrap().range, 0..8);
         drop(owner);

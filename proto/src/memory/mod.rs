@@ -12,9 +12,9 @@ mod table;
 use std::sync::Arc;
 
 pub use gpu::{Export, GpuMemory, Mapper};
-pub(crate) use gpu::{Import, Owner, Tenant};
+pub(crate) use gpu::{Exporter, Import, Importer};
 pub(crate) use mapping::Mapping;
-pub use region::{Listed, Region};
+pub use region::{Region, RegionGuard};
 
 use crate::limits::MAX_NICS;
 
@@ -23,21 +23,19 @@ use crate::limits::MAX_NICS;
 pub struct Memory {
     /// Keeps the registration alive, even if another thread drops the owner's handle.
     pub(crate) region: Option<Arc<Region>>,
-    /// Present if the region is registered with every NIC of the mesh.
+    /// Present if the region is registered with every NIC of the transports.
     pub(crate) keys: Option<[Keys; MAX_NICS]>,
     /// The CPU must not touch it.
     pub(crate) on_gpu: bool,
 }
 
 impl Memory {
+    /// Host memory that lies in no region.
+    pub const PLAIN: Memory = Memory { region: None, keys: None, on_gpu: false };
+
     /// Whether it lies in no region, so that every link copies it.
     pub fn is_plain(&self) -> bool {
         self.region.is_none()
-    }
-
-    /// Whether neighbours can map it, and so read it in place.
-    pub fn is_mappable(&self) -> bool {
-        self.region.as_ref().is_some_and(|region| region.file().is_some())
     }
 
     /// Whether the NICs can use the buffer in place.
@@ -53,6 +51,7 @@ impl Memory {
     /// Forgets the buffer.
     #[inline]
     pub fn clear(&mut self) {
+        self.on_gpu = false;
         if self.region.take().is_some() {
             self.keys = None;
         }

@@ -5,7 +5,7 @@ use std::os::fd::AsFd;
 use ringspan_verbs::{Access, MemoryRegion, ProtectionDomain};
 
 use super::{Export, GpuMemory, Keys};
-use crate::verbs::Domain;
+use crate::nic::Domain;
 use crate::{Error, Result};
 
 pub(super) struct Pin {

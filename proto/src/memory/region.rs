@@ -10,10 +10,10 @@ use parking_lot::{Mutex, RwLock};
 
 use super::pin::Pin;
 use super::table::Table;
-use super::{GpuMemory, Keys, Mapping, Owner};
+use super::{Exporter, GpuMemory, Keys, Mapping};
 use crate::error::During;
 use crate::limits::shm::SHARE_BYTES;
-use crate::verbs::Domain;
+use crate::nic::{Domain, Nic};
 use crate::{Error, Result};
 
 static LIVE: RwLock<Table<Arc<Region>>> = RwLock::new(Table::new());
@@ -27,7 +27,7 @@ pub struct Region {
     pins: Mutex<Vec<(Arc<Domain>, Result<Pin>)>>,
     owned: Option<Mapping>,
     file: Option<OwnedFd>,
-    gpu: Option<Owner>,
+    gpu: Option<Exporter>,
     creator: u32,
 }
 
@@ -37,7 +37,7 @@ unsafe impl Send for Region {}
 unsafe impl Sync for Region {}
 
 /// Keeps a [`Region`] in the table of live ones.
-pub struct Listed(Arc<Region>);
+pub struct RegionGuard(Arc<Region>);
 
 impl Region {
     /// Allocates zeroed, page-aligned memory, which neighbours can map if it is `shareable`.
@@ -45,7 +45,7 @@ impl Region {
     /// # Errors
     ///
     /// If the host has not that much memory.
-    pub fn alloc(bytes: usize, shareable: bool) -> Result<Listed> {
+    pub fn alloc(bytes: usize, shareable: bool) -> Result<RegionGuard> {
         let action = format_args!("allocate {bytes} bytes");
         let mut shared = None;
         if shareable && bytes > SHARE_BYTES {
@@ -77,7 +77,7 @@ impl Region {
     ///
     /// The range must not wrap, and must stay mapped to the same pages until the result is dropped
     /// and every call that uses the range has returned.
-    pub unsafe fn borrow(start: *mut u8, bytes: usize) -> Listed {
+    pub unsafe fn borrow(start: *mut u8, bytes: usize) -> RegionGuard {
         Region::list(start, bytes, None, None, None)
     }
 
@@ -86,8 +86,8 @@ impl Region {
     /// # Safety
     ///
     /// The range must be that of `memory`, and stay allocated for as long as that lives.
-    pub unsafe fn on_gpu(start: *mut u8, bytes: usize, memory: Arc<dyn GpuMemory>) -> Listed {
-        Region::list(start, bytes, None, None, Some(Owner::new(memory)))
+    pub unsafe fn on_gpu(start: *mut u8, bytes: usize, memory: Arc<dyn GpuMemory>) -> RegionGuard {
+        Region::list(start, bytes, None, None, Some(Exporter::new(memory)))
     }
 
     fn list(
@@ -95,14 +95,14 @@ impl Region {
         bytes: usize,
         owned: Option<Mapping>,
         file: Option<OwnedFd>,
-        gpu: Option<Owner>,
-    ) -> Listed {
+        gpu: Option<Exporter>,
+    ) -> RegionGuard {
         static NEXT_ID: AtomicU64 = AtomicU64::new(1);
         let id = NEXT_ID.fetch_add(1, Ordering::Relaxed);
         let (pins, creator) = (Mutex::default(), std::process::id());
         let region = Arc::new(Region { id, start, bytes, pins, owned, file, gpu, creator });
         LIVE.write().insert(start.addr()..start.addr() + bytes, Arc::clone(&region));
-        Listed(region)
+        RegionGuard(region)
     }
 
     /// A live region of host memory that holds the whole of a range.
@@ -118,11 +118,11 @@ impl Region {
         allocation: u64,
     ) -> Option<Arc<Region>> {
         let range = start.addr()..start.addr().checked_add(bytes)?;
-        let is_current = |gpu: &Owner| gpu.memory.allocation() == allocation;
+        let is_current = |gpu: &Exporter| gpu.memory.allocation() == allocation;
         LIVE.read().containing(range).find(|region| region.gpu().is_some_and(is_current)).cloned()
     }
 
-    pub(crate) fn gpu(&self) -> Option<&Owner> {
+    pub(crate) fn gpu(&self) -> Option<&Exporter> {
         self.gpu.as_ref()
     }
 
@@ -163,9 +163,13 @@ impl Region {
         outcome
     }
 
-    /// How a domain reaches a region of GPU memory, or why it cannot.
-    pub(crate) fn route(&self, domain: &Arc<Domain>) -> std::result::Result<String, String> {
-        self.with_pin(domain, 0, |pin| pin.map(Pin::route).map_err(Error::to_string))
+    /// How a NIC reaches a region of GPU memory.
+    ///
+    /// # Errors
+    ///
+    /// With the reason, if it cannot.
+    pub fn gpu_route(&self, nic: &Nic) -> std::result::Result<String, String> {
+        self.with_pin(&nic.domain, 0, |pin| pin.map(Pin::route).map_err(Error::to_string))
     }
 
     /// The first request for a domain registers the region, or warns that it cannot.
@@ -220,7 +224,7 @@ impl Drop for Region {
     }
 }
 
-impl Deref for Listed {
+impl Deref for RegionGuard {
     type Target = Region;
 
     fn deref(&self) -> &Region {
@@ -228,7 +232,7 @@ impl Deref for Listed {
     }
 }
 
-impl Drop for Listed {
+impl Drop for RegionGuard {
     fn drop(&mut self) {
         LIVE.write().retain(|region| !Arc::ptr_eq(region, &self.0));
     }

@@ -11,7 +11,8 @@ use crate::control::{Key, Received, Refusal, Session, frame, prepare_control, pr
 use crate::fork::Private;
 use crate::limits::WIRE_VERSION;
 use crate::limits::control::FRAME_BYTES;
-use crate::{Mesh, Stream};
+use crate::transport::Transports;
+use crate::{Peer, Stream};
 
 pub(super) struct Line {
     stream: Stream,
@@ -54,10 +55,10 @@ impl Line {
         self.flush();
     }
 
-    /// Sends the steps that the mesh has taken in making its verbs connection to `peer`.
-    pub(super) fn send_notes(&mut self, mesh: &mut Mesh, peer: u32) {
-        for note in mesh.take_notes(peer) {
-            self.send(&Message::Note(note));
+    /// Sends the steps that the transports have taken in making their connection to `peer`.
+    pub(super) fn send_handshakes(&mut self, transports: &mut Transports, peer: Peer) {
+        for bytes in transports.take_handshakes(peer) {
+            self.send(&Message::Handshake(bytes));
         }
     }
 

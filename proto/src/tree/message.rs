@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::{JobId, Note};
+use crate::JobId;
 
 /// What a child says of its job and of itself.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -37,19 +37,19 @@ pub(super) enum Message {
         name: String,
         ticket: Option<u64>,
     },
-    Note(Note),
+    Handshake(Vec<u8>),
     /// Up: these ranks are below the sender, whose data link is made.
     Ranks(Vec<u32>),
     /// Down: all ranks are in the tree.
     Ready,
     /// Both ways: the tree is no more.
-    Broken(Breach),
+    Broken(TreeFailure),
 }
 
 /// Why a tree cannot be formed, or has ended.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, thiserror::Error)]
 #[error("{node} {reason}")]
-pub struct Breach {
+pub struct TreeFailure {
     /// The node at fault, or the one that saw the fault.
     pub node: String,
     /// The rest of a sentence about it.
@@ -60,10 +60,15 @@ pub struct Breach {
     pub is_passing: bool,
 }
 
-impl Breach {
+impl TreeFailure {
     /// A lasting fault of a node.
-    pub fn new(node: &str, reason: impl ToString) -> Breach {
-        Breach { node: node.to_owned(), reason: reason.to_string(), rank: None, is_passing: false }
+    pub fn new(node: &str, reason: impl ToString) -> TreeFailure {
+        TreeFailure {
+            node: node.to_owned(),
+            reason: reason.to_string(),
+            rank: None,
+            is_passing: false,
+        }
     }
 }
 
@@ -76,7 +81,7 @@ mod tests {
     fn frames_have_fixed_bytes() {
         assert_eq!(frame(&Intro::Data(300)), [3, 0, 0, 0, 1, 0xac, 2]);
         assert_eq!(frame(&Message::Ranks(vec![5, 6])), [4, 0, 0, 0, 2, 2, 5, 6]);
-        let breach = Message::Broken(Breach::new("a", "b"));
-        assert_eq!(frame(&breach), [7, 0, 0, 0, 4, 1, b'a', 1, b'b', 0, 0]);
+        let failure = Message::Broken(TreeFailure::new("a", "b"));
+        assert_eq!(frame(&failure), [7, 0, 0, 0, 4, 1, b'a', 1, b'b', 0, 0]);
     }
 }

@@ -19,17 +19,5 @@ mod uplink;
 
 pub use hub::Hub;
 pub use job::{Child, Culprit, Layout};
-pub use message::{Breach, Hello};
+pub use message::{Hello, TreeFailure};
 pub use uplink::Uplink;
-
-use crate::limits::MAX_RANKS;
-
-/// The peer number of a tree's `index`-th link in a [`crate::Mesh`], which is above every rank's.
-pub const fn peer(index: u32) -> u32 {
-    MAX_RANKS + index
-}
-
-/// The inverse of [`peer`], or `None` for a rank.
-pub const fn index(peer: u32) -> Option<u32> {
-    peer.checked_sub(MAX_RANKS)
-}

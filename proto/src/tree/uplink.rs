@@ -4,9 +4,10 @@ use std::io;
 use std::net::SocketAddr;
 
 use super::line::{Heard, Line};
-use super::message::{Breach, Hello, Intro, Message};
+use super::message::{Hello, Intro, Message, TreeFailure};
 use crate::control::{Address, Key, key};
-use crate::{Lane, Mesh, Route};
+use crate::transport::{Setup, Transports, tcp, verbs};
+use crate::{Lane, Peer};
 
 /// So many ranks fit a frame with room to spare.
 const RANKS_PER_MESSAGE: usize = 4096;
@@ -15,7 +16,7 @@ const RANKS_PER_MESSAGE: usize = 4096;
 pub struct Uplink {
     key: Key,
     hello: Hello,
-    peer: u32,
+    peer: Peer,
     /// The parent's name: its address, until it has given its own.
     name: String,
     /// The parent's addresses that have not been tried.
@@ -35,7 +36,7 @@ enum Stage {
 }
 
 impl Uplink {
-    /// Starts to join the node at `parent`, which is to be `peer` in the mesh.
+    /// Starts to join the node at `parent`, which is to be `peer` in the transports.
     ///
     /// # Errors
     ///
@@ -44,8 +45,8 @@ impl Uplink {
         parent: &Address,
         secret: &[u8],
         hello: Hello,
-        peer: u32,
-    ) -> Result<Uplink, Breach> {
+        peer: Peer,
+    ) -> Result<Uplink, TreeFailure> {
         let (name, key) = (format!("aggregation node {parent}"), key(secret));
         let mut untried = parent.resolve().map_err(|error| unreachable(&name, &error))?;
         let line = dial_next(&mut untried, &key, &hello).map_err(|it| unreachable(&name, &it))?;
@@ -78,14 +79,14 @@ impl Uplink {
     /// # Errors
     ///
     /// If the tree cannot be formed, or has ended.
-    pub fn poll(&mut self, mesh: &mut Mesh) -> Result<(), Breach> {
+    pub fn poll(&mut self, transports: &mut Transports) -> Result<(), TreeFailure> {
         loop {
             match self.line.poll() {
-                Ok(Some(Heard::Message(message))) => self.handle(message, mesh)?,
+                Ok(Some(Heard::Message(message))) => self.handle(message, transports)?,
                 Ok(Some(_)) => {}
                 Ok(None) => break,
                 Err(error) if self.line.is_open() => {
-                    return Err(Breach::new(&self.name, format!("is lost: {error}")));
+                    return Err(TreeFailure::new(&self.name, format!("is lost: {error}")));
                 }
                 Err(error) if self.untried.is_empty() => {
                     return Err(unreachable(&self.name, &error));
@@ -100,7 +101,9 @@ impl Uplink {
             && data.poll().map_err(|error| unreachable(&self.name, &error))?.is_some()
             && let Stage::Linking(data) = std::mem::replace(&mut self.stage, Stage::Linked)
         {
-            mesh.handle_stream(self.peer, Lane::Collective, data.into_stream());
+            let stream = Setup::Stream(data.into_stream());
+            let adopted = transports.handle_setup(self.peer, Lane::Collective, stream);
+            adopted.map_err(|error| TreeFailure::new(&self.name, error))?;
         }
         if self.is_linked() {
             for ranks in std::mem::take(&mut self.unreported).chunks(RANKS_PER_MESSAGE) {
@@ -110,9 +113,9 @@ impl Uplink {
         Ok(())
     }
 
-    fn handle(&mut self, message: Message, mesh: &mut Mesh) -> Result<(), Breach> {
+    fn handle(&mut self, message: Message, transports: &mut Transports) -> Result<(), TreeFailure> {
         let linked = match (message, &self.stage) {
-            (Message::Broken(breach), _) => return Err(breach),
+            (Message::Broken(failure), _) => return Err(failure),
             (Message::Welcome { name, ticket: Some(ticket) }, Stage::Dialling)
                 if self.hello.tcp =>
             {
@@ -121,29 +124,29 @@ impl Uplink {
                     .and_then(|addr| Line::dial(addr, &self.key, Intro::Data(ticket)));
                 let data = data.map_err(|error| unreachable(&self.name, &error))?;
                 self.stage = Stage::Linking(Box::new(data));
-                mesh.attach(self.peer, Route::Tcp).map(drop)
+                transports.connect_by(self.peer, tcp::NAME).map(drop)
             }
             (Message::Welcome { name, ticket: None }, Stage::Dialling) if self.hello.verbs => {
                 (self.name, self.stage) = (name, Stage::Linked);
-                mesh.attach(self.peer, Route::Verbs).map(drop)
+                transports.connect_by(self.peer, verbs::NAME).map(drop)
             }
-            (Message::Note(note), Stage::Linked | Stage::Ready) => {
-                mesh.handle_note(self.peer, Lane::Collective, note)
+            (Message::Handshake(bytes), Stage::Linked | Stage::Ready) => {
+                transports.handle_setup(self.peer, Lane::Collective, Setup::Handshake(bytes))
             }
             (Message::Ready, Stage::Linked) => {
                 self.stage = Stage::Ready;
                 Ok(())
             }
-            _ => return Err(Breach::new(&self.name, "has broken the protocol")),
+            _ => return Err(TreeFailure::new(&self.name, "has broken the protocol")),
         };
-        self.line.send_notes(mesh, self.peer);
+        self.line.send_handshakes(transports, self.peer);
         let cannot_link = |error| format!("cannot be linked to {}: {error}", self.hello.name);
-        linked.map_err(|error| Breach::new(&self.name, cannot_link(error)))
+        linked.map_err(|error| TreeFailure::new(&self.name, cannot_link(error)))
     }
 
-    pub(super) fn tell(&mut self, breach: &Breach) {
+    pub(super) fn tell(&mut self, failure: &TreeFailure) {
         if self.line.is_open() {
-            self.line.send(&Message::Broken(breach.clone()));
+            self.line.send(&Message::Broken(failure.clone()));
         }
     }
 
@@ -162,13 +165,13 @@ fn dial_next(untried: &mut Vec<SocketAddr>, key: &Key, hello: &Hello) -> io::Res
 }
 
 /// A node that is started along with its job may not listen yet.
-fn unreachable(name: &str, error: &io::Error) -> Breach {
-    let breach = match error.kind() {
-        io::ErrorKind::InvalidData => Breach::new(name, format!("cannot be joined: {error}")),
-        _ => Breach::new(
+fn unreachable(name: &str, error: &io::Error) -> TreeFailure {
+    let failure = match error.kind() {
+        io::ErrorKind::InvalidData => TreeFailure::new(name, format!("cannot be joined: {error}")),
+        _ => TreeFailure::new(
             name,
             format!("cannot be reached: {error}; does `ringspan aggregator` run there?"),
         ),
     };
-    Breach { is_passing: error.kind() == io::ErrorKind::ConnectionRefused, ..breach }
+    TreeFailure { is_passing: error.kind() == io::ErrorKind::ConnectionRefused, ..failure }
 }

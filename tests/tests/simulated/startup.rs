@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use ringspan_proto::Card;
+use ringspan_proto::PeerInfo;
 use ringspan_proto::control::sim::Network;
 use ringspan_proto::control::{Cause, Event, Failure, Handle, Identity};
 use ringspan_proto::limits::WIRE_VERSION;
@@ -30,7 +30,7 @@ fn sixty_four_ranks_meet_and_reduce_and_a_seed_replays() {
 const TIMEOUT: Duration = Duration::from_secs(5);
 
 fn identity(rank: u32, size: u32) -> Identity {
-    Identity::new(rank, size, b"secret", Card::new(None, Ok(1)), TIMEOUT)
+    Identity::new(rank, size, b"secret", PeerInfo::new(None, Ok(1)), TIMEOUT)
 }
 
 /// Starts `present` ranks of `size`, and gives the cause for which each of them gave up.

@@ -9,7 +9,7 @@
 //!
 //! **Order.** A binomial tree inside each node, and then whatever the back end does.
 
-use ringspan_proto::tree;
+use ringspan_proto::Peer;
 
 use super::hierarchical::barrier_through_leader;
 use crate::schedule::cost::Case;
@@ -33,7 +33,7 @@ impl Method for Aggregation {
     }
 
     fn serves(&self, case: &Case) -> bool {
-        case.offer.is_some()
+        case.tree_model.is_some()
     }
 
     /// In that mode, a back end offers only the reductions whose order does not matter.
@@ -57,7 +57,8 @@ impl Method for Aggregation {
     fn cost(&self, case: &Case) -> f64 {
         let Case { collective, bytes, wide, .. } = *case;
         let size = case.topology.size();
-        case.offer.map_or(f64::INFINITY, |offer| offer.estimate(collective, bytes, size, wide))
+        case.tree_model
+            .map_or(f64::INFINITY, |tree_model| tree_model.estimate(collective, bytes, size, wide))
     }
 }
 
@@ -117,7 +118,7 @@ impl Aggregated<'_> {
 
     fn barrier(&self, p: &mut Program) {
         barrier_through_leader(p, |p| {
-            let trees = (0..self.stream.trees()).map(tree::peer);
+            let trees = (0..self.stream.trees()).map(Peer::Tree);
             trees.clone().for_each(|peer| p.push(Step::Signal { peer, claim: None }));
             trees.for_each(|peer| p.push(Step::Await { peer, claim: None }));
         });
@@ -127,7 +128,7 @@ impl Aggregated<'_> {
         let Stream { shape, framing, piece_elems, .. } = *self.stream;
         let (window, node) = (self.stream.window(pass), p.group);
         let (elems, whole) = (window.elems, u64::from(shard) * shape.elems + window.start);
-        let peer = tree::peer(u32::try_from(pass % u64::from(framing.trees)).unwrap_or(0));
+        let peer = Peer::Tree(u32::try_from(pass % u64::from(framing.trees)).unwrap_or(0));
         let send = |p: &mut Program, from| p.push(Step::Send { peer, elems, from, reduced: false });
         let recv = |p: &mut Program, partial, into| {
             p.push(Step::Recv { peer, elems, partial, with: None, into });

@@ -80,13 +80,13 @@ pub(super) fn reduce(
 
 /// The seat that this member acts for.
 #[derive(Clone, Copy)]
-pub(super) struct Seat {
+pub(super) struct RankInfo {
     pub(super) seating: Seating,
     pub(super) index: u32,
     source_in_scratch: bool,
 }
 
-impl Seat {
+impl RankInfo {
     /// The member to exchange with at `distance`, and whether it sends from its scratch.
     pub(super) fn partner(self, distance: u32) -> (u32, bool) {
         let other = self.index ^ distance;
@@ -101,11 +101,11 @@ pub(super) fn seated(
     p: &mut Program,
     job: Reduction,
     pair_sum: Loc,
-    rounds: impl FnOnce(&mut Program, Seat, Loc),
+    rounds: impl FnOnce(&mut Program, RankInfo, Loc),
 ) {
     let (me, seating) = (p.group.me, Seating::new(p.group.size));
     let index = seating.seat_of(me);
-    let seat = Seat { seating, index, source_in_scratch: job.source.in_scratch() };
+    let seat = RankInfo { seating, index, source_in_scratch: job.source.in_scratch() };
     if !seating.is_pair(index) {
         rounds(p, seat, job.source);
     } else if me == seating.holder(index) {

@@ -9,7 +9,7 @@
 //! **Order.** The fixed tree.
 
 use super::fixed_tree::{
-    self, Reduction, Seat, close_pairing_cost, keeping_cost, pairing_cost, seated,
+    self, RankInfo, Reduction, close_pairing_cost, keeping_cost, pairing_cost, seated,
 };
 use crate::schedule::cost::{Case, Net};
 use crate::schedule::cut::fit;
@@ -75,7 +75,7 @@ impl Method for HalvingDoubling {
 }
 
 /// The rounds from `distance` on. `sums` has room for the whole vector, and may be `job.into`.
-fn halve(p: &mut Program, seat: Seat, distance: u32, job: Reduction, sums: Loc) {
+fn halve(p: &mut Program, seat: RankInfo, distance: u32, job: Reduction, sums: Loc) {
     let (peer, partial) = seat.partner(distance);
     let (low, high) = ((0, job.elems / 2), (job.elems / 2, job.elems - job.elems / 2));
     let ((kept_at, kept), (given_at, given)) =

@@ -16,7 +16,7 @@ use crate::schedule::network::{CHUNK_BYTES, Network, TURN_BYTES};
 use crate::schedule::plan::{Pass, Plan};
 use crate::schedule::program::{INPUT, OUTPUT, Program};
 use crate::schedule::shape::Collective::{self, *};
-use crate::schedule::step::Loc;
+use crate::schedule::step::{Loc, SCRATCH_BYTES};
 
 pub(super) struct Knomial;
 
@@ -103,7 +103,7 @@ pub(super) fn broadcast(p: &mut Program, elems: u64, radix_four: bool, with_barr
 
         let skips = [Some(near), (middle < reach).then_some(middle)];
         for skip in skips.into_iter().flatten().filter(|_| with_barrier) {
-            // The root's first signal would carry only its own digest, as the data does.
+            // The root's first signal would carry only its own signature, as the data does.
             if (skip, me) != (1, 0) {
                 p.signal(group.ahead(skip), None);
             }
@@ -206,7 +206,14 @@ impl Relay {
 /// Whether a broadcast is faster with radix 4 than with 2.
 fn prefers_radix_four(plan: &Plan) -> bool {
     let bytes = plan.elems.saturating_mul(plan.shape.elem_bytes);
-    let case = Case::new(&Knomial, plan.topology, Broadcast, bytes, false, None);
+    let case = Case {
+        topology: plan.topology,
+        collective: Broadcast,
+        bytes,
+        wide: false,
+        tree_model: None,
+        scratch_piece_bytes: Knomial.piece_elems(plan.topology, SCRATCH_BYTES),
+    };
     match Network::of(&case) {
         Some(net) => close_prefers_radix_four(net, case.whole()),
         None => {

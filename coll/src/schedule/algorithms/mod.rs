@@ -30,8 +30,7 @@ use std::str::FromStr;
 #[cfg(test)]
 pub(super) use self::one_shot::MAX_DIRECT_RANKS;
 use super::method::Method;
-use crate::Error;
-use crate::config::setting;
+use crate::error::Error;
 
 /// Makes each row a variant of `Algorithm`, which users know by the name of its file.
 macro_rules! algorithms {
@@ -118,7 +117,7 @@ impl FromStr for Algorithm {
         let found = Self::ALL.iter().find(|known| letters(known.name()).eq(letters(text)));
         found.copied().ok_or_else(|| {
             let names: Vec<_> = Self::ALL.iter().map(|known| known.name()).collect();
-            setting("the algorithm", text, format!("choose one of {}", names.join(", ")))
+            Error::setting("the algorithm", text, format!("choose one of {}", names.join(", ")))
         })
     }
 }

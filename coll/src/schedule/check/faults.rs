@@ -132,7 +132,7 @@ fn ranks_that_sum_in_their_own_orders() {
             for distance in 1..4 {
                 let with = Some(if distance == 1 { INPUT } else { SCRATCH });
                 let into = if distance == 3 { OUTPUT } else { SCRATCH };
-                let (peer, elems) = (me ^ distance, 100);
+                let (peer, elems) = (ringspan_proto::Peer::Rank(me ^ distance), 100);
                 steps.push(Step::Send { peer, elems, from: INPUT, reduced: true });
                 steps.push(Step::Recv { peer, elems, partial: false, with, into });
             }
@@ -155,9 +155,9 @@ fn a_broadcast_without_its_barrier_and_a_barrier_cut_short() {
             steps.retain(|step| matches!(step, Step::Send { .. } | Step::Recv { .. }));
         }
     });
-    assert_eq!(found, Some(Fault::MissingDigest));
+    assert_eq!(found, Some(Fault::MissingSignature));
     let found = fault(Barrier, Dissemination, |_, programs| {
         programs.iter_mut().for_each(|steps| steps.truncate(2));
     });
-    assert_eq!(found, Some(Fault::MissingDigest));
+    assert_eq!(found, Some(Fault::MissingSignature));
 }

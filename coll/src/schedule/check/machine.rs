@@ -34,7 +34,7 @@ pub(super) enum Fault {
     /// A sum is not the fixed tree of reproducible mode.
     WrongOrder,
     /// A rank finishes without a chain of messages from some other.
-    MissingDigest,
+    MissingSignature,
 }
 
 /// A fault, with the rank and the step at which it showed.
@@ -60,7 +60,7 @@ struct Rank<'a> {
     memory: Memory,
     /// The address and length of each `Place`.
     places: [(u64, u64); 3],
-    /// The digests that have arrived in signals, and in any message.
+    /// The signatures that have arrived in signals, and in any message.
     awaited: Ranks,
     heard: Ranks,
 }
@@ -78,8 +78,8 @@ fn operands(step: Step) -> (u64, [Option<Loc>; 2], Option<Loc>) {
 /// The peer of a step, and whether the message goes to it.
 pub(super) fn lane(step: Step) -> Option<(u32, bool)> {
     match step {
-        Step::Send { peer, .. } | Step::Signal { peer, .. } => Some((peer, true)),
-        Step::Recv { peer, .. } | Step::Await { peer, .. } => Some((peer, false)),
+        Step::Send { peer, .. } | Step::Signal { peer, .. } => Some((peer.rank()?, true)),
+        Step::Recv { peer, .. } | Step::Await { peer, .. } => Some((peer.rank()?, false)),
         Step::Local { .. } => None,
     }
 }
@@ -344,6 +344,6 @@ impl<'a> Machine<'a> {
             require(*first.get_or_insert_with(|| sums.clone()) == sums, Fault::DifferentBits)?;
         }
         let heard_all = rank.heard.len() == self.call.size();
-        require(heard_all || collective == Collective::SendRecv, Fault::MissingDigest)
+        require(heard_all || collective == Collective::SendRecv, Fault::MissingSignature)
     }
 }

@@ -75,7 +75,7 @@ pub(super) struct Data {
     pub(super) index: u64,
     /// It has been narrowed and divided, as writing the result of a reduction does.
     pub(super) finished: bool,
-    /// The ranks whose digests it waited for.
+    /// The ranks whose signatures it waited for.
     pub(super) digests: Ranks,
 }
 

@@ -135,7 +135,7 @@ impl Inquiry {
         if let (Some(wait), Some(theirs)) = (&self.wait, theirs)
             && wait.lane == Lane::Collective
             && wait.tag.seq == theirs.seq
-            && wait.tag != theirs
+            && !wait.tag.agrees_with(&theirs)
         {
             let cause = Cause::Disagreement([(self.rank, wait.tag), (peer, theirs)]);
             let failure = Failure { from_seq: wait.collective_seq, call: Some(wait.tag), cause };

@@ -18,10 +18,10 @@ pub(super) use election::Reply;
 use inquiry::Inquiry;
 
 use super::failure::{Cause, Departure, Failure, Stall};
-use super::interface::{Activity, Command, Event, Survivors};
+use super::interface::{Activity, Command, Event, Relay, Survivors};
 use super::message::GroupMessage;
 use super::vote::{Ballot, Plan, Standing, Vote};
-use crate::{Card, Error, JobId, Lane, Relay, Roster, precedes};
+use crate::{Error, JobId, Lane, PeerInfo, PeerTable, precedes};
 
 /// How long a new group waits to be linked to its neighbours. One of them may be stopped.
 const LINK_TIME: Duration = Duration::from_secs(2);
@@ -43,7 +43,7 @@ pub(super) enum Output {
 
 pub(super) struct Group {
     rank: u32,
-    roster: Arc<Roster>,
+    peer_table: Arc<PeerTable>,
     /// The rank in this group of each contact, by its rank in the job.
     contacts: BTreeMap<u32, u32>,
     gone: BTreeSet<u32>,
@@ -65,14 +65,14 @@ pub(super) struct Group {
 }
 
 impl Group {
-    pub(super) fn new(rank: u32, roster: Arc<Roster>, now: Duration) -> Group {
-        let (size, activity) = (roster.size(), Activity::default());
+    pub(super) fn new(rank: u32, peer_table: Arc<PeerTable>, now: Duration) -> Group {
+        let (size, activity) = (peer_table.size(), Activity::default());
         let neighbours = neighbours::neighbours(rank, size);
         let inquiry = Inquiry::new(rank, activity.clone(), now);
-        let started = Event::Started { rank, roster: Arc::clone(&roster), activity };
+        let started = Event::Started { rank, peer_table: Arc::clone(&peer_table), activity };
         let mut group = Group {
             rank,
-            roster,
+            peer_table,
             contacts: BTreeMap::new(),
             gone: BTreeSet::new(),
             has_departures: false,
@@ -93,16 +93,16 @@ impl Group {
     }
 
     pub(super) fn id(&self) -> JobId {
-        self.roster.job
+        self.peer_table.job
     }
 
     pub(super) fn rank(&self) -> u32 {
         self.rank
     }
 
-    /// The card of another member.
-    pub(super) fn peer(&self, rank: u32) -> Option<&Card> {
-        self.roster.cards.get(rank as usize).filter(|_| rank != self.rank)
+    /// The peer info of another member.
+    pub(super) fn peer(&self, rank: u32) -> Option<&PeerInfo> {
+        self.peer_table.peers.get(rank as usize).filter(|_| rank != self.rank)
     }
 
     /// The rank here of the process with this rank in the job, if it is a contact.
@@ -112,7 +112,7 @@ impl Group {
 
     /// The rank here of any other member.
     pub(super) fn find(&self, job_rank: u32) -> Option<u32> {
-        (0..self.roster.size())
+        (0..self.peer_table.size())
             .find(|rank| self.peer(*rank).is_some_and(|it| it.job_rank == job_rank))
     }
 
@@ -151,7 +151,7 @@ impl Group {
         self.run_inquiry();
         self.run_election();
         if let Some((_, neighbours)) = &mut self.linking {
-            let job_rank = |rank: &u32| self.roster.cards[*rank as usize].job_rank;
+            let job_rank = |rank: &u32| self.peer_table.peers[*rank as usize].job_rank;
             neighbours.retain(|rank| !self.gone.contains(rank) && !is_linked(job_rank(rank)));
             if neighbours.is_empty() || self.has_reported_fault {
                 self.linking = None;
@@ -166,7 +166,7 @@ impl Group {
     }
 
     fn contact(&mut self, rank: u32) {
-        let Some(job_rank) = self.peer(rank).map(|card| card.job_rank) else { return };
+        let Some(job_rank) = self.peer(rank).map(|info| info.job_rank) else { return };
         if self.contacts.insert(job_rank, rank).is_none() {
             self.greet(rank);
         }
@@ -201,12 +201,14 @@ impl Group {
     /// `random` is called if the command needs a new name.
     pub(super) fn handle_command(&mut self, command: Command, random: impl FnOnce() -> JobId) {
         match command {
-            Command::Note { peer, lane, note } => self.tell(peer, GroupMessage::Note(lane, note)),
+            Command::Handshake(peer, lane, bytes) => {
+                self.tell(peer, GroupMessage::Handshake(lane, bytes))
+            }
             Command::Relay(peer, relay) => self.tell(peer, GroupMessage::Relay(relay)),
             Command::Stream { peer, lane } => self.outputs.push_back(Output::Stream(peer, lane)),
             Command::Inquire(wait) => {
                 let job_rank =
-                    |rank: u32| self.roster.cards.get(rank as usize).map(|it| it.job_rank);
+                    |rank: u32| self.peer_table.peers.get(rank as usize).map(|it| it.job_rank);
                 let is_contact =
                     |rank| job_rank(rank).is_some_and(|it| self.contacts.contains_key(&it));
                 self.inquiry.inquire(wait, is_contact);
@@ -242,7 +244,7 @@ impl Group {
             self.contact(peer);
         }
         match message {
-            GroupMessage::Note(lane, note) => self.emit(Event::Note { peer, lane, note }),
+            GroupMessage::Handshake(lane, bytes) => self.emit(Event::Handshake(peer, lane, bytes)),
             GroupMessage::Relay(relay) => {
                 if matches!(relay, Relay::Message(..)) {
                     self.tell(peer, GroupMessage::Relay(Relay::Delivered));
@@ -334,7 +336,7 @@ impl Group {
                 inquiry::Output::Suspect(suspect) => self.emit(Event::Suspect(suspect)),
                 inquiry::Output::Fail(failure) => self.fail(failure),
                 inquiry::Output::Warn(waited, peer, what) => {
-                    let Some(Card { host, pid, .. }) = self.peer(peer) else { continue };
+                    let Some(PeerInfo { host, pid, .. }) = self.peer(peer) else { continue };
                     let (rank, seconds) = (self.rank, waited.as_secs());
                     tracing::warn!(
                         "rank {rank} has waited {seconds} s for rank {peer} ({host}, pid {pid}), which {what}"
@@ -416,15 +418,15 @@ impl Group {
     /// The group that goes on by a plan, of which this rank is a member.
     pub(super) fn successor(&self, plan: &Plan, now: Duration) -> (Group, Survivors) {
         let is_member = |rank: &u32| !plan.absent.contains(rank);
-        let old_ranks = Vec::from_iter((0..self.roster.size()).filter(is_member));
-        let card = |rank: &u32| {
-            let old = &self.roster.cards[*rank as usize];
+        let old_ranks = Vec::from_iter((0..self.peer_table.size()).filter(is_member));
+        let info = |rank: &u32| {
+            let old = &self.peer_table.peers[*rank as usize];
             let rdma_gbps = plan.rdma_gbps.get(rank).unwrap_or(&old.rdma_gbps).clone();
-            Card { rdma_gbps, ..old.clone() }
+            PeerInfo { rdma_gbps, ..old.clone() }
         };
-        let roster = Roster { job: plan.group, cards: old_ranks.iter().map(card).collect() };
+        let peer_table = PeerTable { job: plan.group, peers: old_ranks.iter().map(info).collect() };
         let rank = (0..self.rank).filter(is_member).fold(0, |rank, _| rank + 1);
-        let mut group = Group::new(rank, Arc::new(roster), now);
+        let mut group = Group::new(rank, Arc::new(peer_table), now);
         // A member that ended before it could go on has never voted in the new group.
         for (rank, _) in (0..).zip(&old_ranks).filter(|(_, old)| self.election.has_ended(**old)) {
             group.handle_departure(rank, Departure::Died, Some(&Vote::default()));

@@ -18,7 +18,7 @@ use super::net::reachable;
 use super::peers::Peers;
 use super::rendezvous::{self, Rendezvous};
 use super::vote::Plan;
-use crate::{Error, JobId, Lane, Roster};
+use crate::{Error, JobId, Lane, PeerTable};
 
 /// For how many groups that have shrunk a process can say who went on.
 const PLANS_KEPT: usize = 64;
@@ -48,8 +48,8 @@ pub struct Control {
 enum Phase {
     /// With the members that have dialled already, which are admitted once the job has started.
     Meeting(Box<Rendezvous>, Vec<(ConnectionId, Intro)>),
-    /// With the roster of the whole job.
-    Running(Arc<Roster>),
+    /// With the peer table of the whole job.
+    Running(Arc<PeerTable>),
     Failed,
 }
 
@@ -86,18 +86,22 @@ impl Control {
     }
 
     /// A control plane whose job is known already, for simulations too large to meet.
-    pub fn with_roster(identity: &Identity, random: Random, roster: Arc<Roster>) -> Control {
+    pub fn with_peer_table(
+        identity: &Identity,
+        random: Random,
+        peer_table: Arc<PeerTable>,
+    ) -> Control {
         let mut control = Control::idle(identity, random);
-        control.start(roster);
+        control.start(peer_table);
         control
     }
 
     fn idle(identity: &Identity, random: Random) -> Control {
-        let Identity { rank, size, secret, version, card, .. } = identity;
+        let Identity { rank, size, secret, version, info, .. } = identity;
         Control {
             rank: *rank,
             size: *size,
-            host: card.host.clone(),
+            host: info.host.clone(),
             now: Duration::ZERO,
             stopped_for: Duration::ZERO,
             root_ip: Ipv4Addr::LOCALHOST.into(),
@@ -127,7 +131,7 @@ impl Control {
     fn job(&self) -> Option<JobId> {
         match &self.phase {
             Phase::Meeting(rendezvous, _) => rendezvous.job(),
-            Phase::Running(roster) => Some(roster.job),
+            Phase::Running(peer_table) => Some(peer_table.job),
             Phase::Failed => None,
         }
     }
@@ -192,8 +196,8 @@ impl Control {
     /// Takes a request for one of the groups.
     pub fn handle_command(&mut self, handle: Handle, command: Command) {
         match (command, self.groups.get_mut(&handle)) {
-            (Command::Open(rank, roster), None) => {
-                self.groups.insert(handle, Group::new(rank, roster, self.now));
+            (Command::Open(rank, peer_table), None) => {
+                self.groups.insert(handle, Group::new(rank, peer_table, self.now));
             }
             (command, Some(group)) => group.handle_command(command, || self.connections.random()),
             (Command::Fail(failure), None) => self.fail_rendezvous(failure.cause),
@@ -277,7 +281,7 @@ impl Control {
 
     fn run_rendezvous(&mut self) {
         match self.with_rendezvous(Rendezvous::poll).flatten() {
-            Some(Ok(roster)) => self.start(roster),
+            Some(Ok(peer_table)) => self.start(peer_table),
             Some(Err(cause)) => {
                 self.phase = Phase::Failed;
                 self.events.push_back((Handle::FIRST, Event::Failed(Failure::at_startup(cause))));
@@ -286,9 +290,9 @@ impl Control {
         }
     }
 
-    fn start(&mut self, roster: Arc<Roster>) {
-        let before = std::mem::replace(&mut self.phase, Phase::Running(Arc::clone(&roster)));
-        self.handle_command(Handle::FIRST, Command::Open(self.rank, roster));
+    fn start(&mut self, peer_table: Arc<PeerTable>) {
+        let before = std::mem::replace(&mut self.phase, Phase::Running(Arc::clone(&peer_table)));
+        self.handle_command(Handle::FIRST, Command::Open(self.rank, peer_table));
         if let Phase::Meeting(_, early) = before {
             early.into_iter().for_each(|(id, intro)| self.handle_intro(id, intro));
         }

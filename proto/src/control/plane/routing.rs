@@ -102,8 +102,8 @@ impl Control {
     }
 
     fn is_member(&self, handle: Handle, rank: u32, job_rank: u32) -> bool {
-        let card = self.groups.get(&handle).and_then(|group| group.peer(rank));
-        card.is_some_and(|card| card.job_rank == job_rank)
+        let info = self.groups.get(&handle).and_then(|group| group.peer(rank));
+        info.is_some_and(|info| info.job_rank == job_rank)
     }
 
     /// The plan by which this process has gone on from a group.
@@ -246,7 +246,7 @@ impl Control {
 
     fn say_not_in_group(&mut self, job_rank: u32, id: JobId) {
         let Phase::Running(job) = &self.phase else { return };
-        let (addr, plan) = (job.cards[job_rank as usize].addr, self.plan_after(id));
+        let (addr, plan) = (job.peers[job_rank as usize].addr, self.plan_after(id));
         self.peers.connect(&mut self.connections, job_rank, reachable(addr, self.root_ip));
         self.peers.send(&mut self.connections, job_rank, id, Content::NotInGroup(plan));
     }

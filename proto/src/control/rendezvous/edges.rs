@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use sha2::{Digest, Sha256};
 
-use crate::Roster;
+use crate::PeerTable;
 use crate::control::connections::{ConnectionId, Connections, Target};
 use crate::control::failure::Cause;
 use crate::control::message::{Message, Step};
@@ -17,7 +17,7 @@ use crate::control::message::{Message, Step};
 /// latecomers of a failure.
 pub(super) const GRACE: Duration = Duration::from_secs(1);
 
-pub(in crate::control) type Outcome = Result<Arc<Roster>, Cause>;
+pub(in crate::control) type Outcome = Result<Arc<PeerTable>, Cause>;
 
 /// What the control plane lends the rendezvous for one step.
 pub(in crate::control) struct Io<'a, Role> {

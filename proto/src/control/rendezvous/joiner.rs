@@ -12,7 +12,7 @@ use crate::control::interface::Identity;
 use crate::control::message::{Intro, Join, Message, Purpose, Step};
 use crate::control::net::reachable;
 use crate::control::session::Refusal;
-use crate::{Error, JobId, Roster};
+use crate::{Error, JobId, PeerTable};
 
 /// How long a name may fail to resolve. Some clusters publish it only once the host is up.
 const RESOLVE_TIME: Duration = Duration::from_secs(30);
@@ -29,7 +29,7 @@ pub(super) struct Joiner {
     has_resolved: bool,
     place: Option<Place>,
     is_impatient: bool,
-    roster: Option<Arc<Roster>>,
+    peer_table: Option<Arc<PeerTable>>,
 }
 
 /// Where rank 0 has hung this rank in the tree.
@@ -57,7 +57,7 @@ impl Joiner {
             has_resolved: false,
             place: None,
             is_impatient: false,
-            roster: None,
+            peer_table: None,
         }
     }
 
@@ -66,7 +66,7 @@ impl Joiner {
     }
 
     pub(super) fn set_own_address(&mut self, addr: SocketAddr) {
-        self.identity.card.addr = addr;
+        self.identity.info.addr = addr;
     }
 
     pub(super) fn poll_timeout(&self) -> Duration {
@@ -78,8 +78,8 @@ impl Joiner {
         io: &mut Io<'_, R>,
         edges: &mut Edges,
     ) -> Option<Outcome> {
-        if let Some(roster) = self.roster.take() {
-            return Some(Ok(roster));
+        if let Some(peer_table) = self.peer_table.take() {
+            return Some(Ok(peer_table));
         }
         let timeout = self.identity.timeout;
         match self.place {
@@ -136,7 +136,7 @@ impl Joiner {
     }
 
     fn intro(&self, place: Option<Place>) -> Intro {
-        let Identity { rank, size, card, settings, job_name, key_file, .. } = &self.identity;
+        let Identity { rank, size, info, settings, job_name, key_file, .. } = &self.identity;
         match place {
             Some(Place { job, .. }) => Intro::Member { job, rank: *rank, purpose: Purpose::Tree },
             None => Intro::Join(Box::new(Join {
@@ -144,7 +144,7 @@ impl Joiner {
                 size: *size,
                 name: hash_name(job_name),
                 key_user: key_file.map(|key_file| key_file.user),
-                card: card.clone(),
+                info: info.clone(),
                 settings: settings.clone(),
             })),
         }
@@ -158,10 +158,10 @@ impl Joiner {
         setback: Setback,
         parent: Option<(u32, SocketAddr)>,
     ) -> Option<Cause> {
-        let Identity { rank, card, is_root_up, .. } = &self.identity;
+        let Identity { rank, info, is_root_up, .. } = &self.identity;
         let reason = match (setback, parent) {
             (Setback::Shortage(error), _) => {
-                format!("rank {rank} ({}) {}", card.host, Error::system("connect to a peer", error))
+                format!("rank {rank} ({}) {}", info.host, Error::system("connect to a peer", error))
             }
             (setback, Some((parent, addr))) => format!(
                 "rank {rank} cannot reach rank {parent} at {addr}: {setback}; if that rank is \
@@ -225,14 +225,14 @@ impl Joiner {
                 self.deadline = io.now.saturating_add(timeout.saturating_sub(quiet));
                 edges.send_down(io, &Step::Gathering(quiet), Some(place.edge));
             }
-            (Step::Roster(roster), Some(place))
-                if (roster.size(), roster.job) == (size, place.job)
-                    && (0..).zip(&roster.cards).all(|(rank, card)| card.job_rank == rank) =>
+            (Step::PeerTable(peer_table), Some(place))
+                if (peer_table.size(), peer_table.job) == (size, place.job)
+                    && (0..).zip(&peer_table.peers).all(|(rank, info)| info.job_rank == rank) =>
             {
-                // The child closes an edge, since the parent may not have written all of the roster.
+                // The child closes an edge, since the parent may not have written all of the peer table.
                 io.connections.close(place.edge);
-                edges.send_down(io, &Step::Roster(Arc::clone(&roster)), Some(place.edge));
-                self.roster = Some(roster);
+                edges.send_down(io, &Step::PeerTable(Arc::clone(&peer_table)), Some(place.edge));
+                self.peer_table = Some(peer_table);
             }
             _ => {}
         }

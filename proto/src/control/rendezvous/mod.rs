@@ -1,9 +1,9 @@
 //! How the ranks of a job find each other.
 //!
-//! 1. Each rank dials rank 0, again and again until it is there, and sends its card.
+//! 1. Each rank dials rank 0, again and again until it is there, and sends its peer info.
 //! 2. Rank 0 hangs it in a tree, in order of arrival, and the rank moves to its parent. So rank 0
 //!    holds few connections however large the job, and a failure reaches all who have come.
-//! 3. When every rank has reported from its place, the roster goes down the tree, which is then
+//! 3. When every rank has reported from its place, the peer table goes down the tree, which is then
 //!    taken apart.
 //!
 //! Two jobs at one address must not mix. Ranks whose job names differ are turned away. If a rank

@@ -12,8 +12,8 @@ use crate::control::failure::Cause;
 use crate::control::interface::Identity;
 use crate::control::message::{Intro, Join, Step};
 use crate::control::session::{Refusal, frame};
-use crate::limits::control::CARD_BYTES;
-use crate::{Card, JobId, Roster};
+use crate::limits::control::PEER_INFO_BYTES;
+use crate::{JobId, PeerInfo, PeerTable};
 
 const FAN_OUT: usize = 4;
 const MISSING_LISTED: usize = 64;
@@ -23,7 +23,7 @@ const SETTLE_TIME: Duration = Duration::from_millis(400);
 pub(super) struct Root {
     identity: Identity,
     job: JobId,
-    cards: Vec<Option<Card>>,
+    peers: Vec<Option<PeerInfo>>,
     /// Ranks in order of arrival.
     order: Vec<u32>,
     attached: BTreeSet<u32>,
@@ -40,19 +40,19 @@ pub(super) struct Root {
     failed_at: Option<Duration>,
 }
 
-fn describe(card: &Card) -> String {
-    format!("{:.64}, pid {}", card.host.escape_debug().to_string(), card.pid)
+fn describe(info: &PeerInfo) -> String {
+    format!("{:.64}, pid {}", info.host.escape_debug().to_string(), info.pid)
 }
 
 impl Root {
     pub(super) fn new(identity: Identity, job: JobId) -> Root {
-        let mut cards = vec![None; identity.size as usize];
-        cards[0] = Some(identity.card.clone());
+        let mut peers = vec![None; identity.size as usize];
+        peers[0] = Some(identity.info.clone());
         Root {
             expected_joins: identity.size - 1,
             identity,
             job,
-            cards,
+            peers,
             order: vec![0],
             attached: BTreeSet::from([0]),
             refused: BTreeMap::new(),
@@ -69,16 +69,16 @@ impl Root {
     }
 
     pub(super) fn set_own_address(&mut self, addr: SocketAddr) {
-        self.cards[0].iter_mut().for_each(|card| card.addr = addr);
+        self.peers[0].iter_mut().for_each(|info| info.addr = addr);
     }
 
     fn is_complete(&self) -> bool {
-        self.attached.len() == self.cards.len()
+        self.attached.len() == self.peers.len()
     }
 
     /// Whether the only ranks that are missing have come, but with another key.
     fn lacks_only_refused(&self) -> bool {
-        !self.refused.is_empty() && self.attached.len() + self.refused.len() == self.cards.len()
+        !self.refused.is_empty() && self.attached.len() + self.refused.len() == self.peers.len()
     }
 
     /// When the start-up ends, one way or another, unless something happens first.
@@ -120,16 +120,16 @@ impl Root {
         if let Some(cause) = edges.failure() {
             return Some(Err(cause.clone()));
         }
-        let cards = (0..).zip(self.cards.drain(..).flatten());
-        let cards = cards.map(|(job_rank, card)| Card { job_rank, ..card }).collect();
-        let roster = Arc::new(Roster { job: self.job, cards });
-        edges.send_down(io, &Step::Roster(Arc::clone(&roster)), None);
-        Some(Ok(roster))
+        let peers = (0..).zip(self.peers.drain(..).flatten());
+        let peers = peers.map(|(job_rank, info)| PeerInfo { job_rank, ..info }).collect();
+        let peer_table = Arc::new(PeerTable { job: self.job, peers });
+        edges.send_down(io, &Step::PeerTable(Arc::clone(&peer_table)), None);
+        Some(Ok(peer_table))
     }
 
     fn explain_absence(&self) -> Cause {
         if let Some((rank, process)) = self.refused.first_key_value() {
-            let own = describe(&self.identity.card);
+            let own = describe(&self.identity.info);
             return Cause::Secret(format!(
                 "rank {rank} ({process}) and rank 0 ({own}) have no secret in common"
             ));
@@ -149,7 +149,7 @@ impl Root {
         match visit {
             Visit::Intro(Intro::Join(join)) if self.is_of_another_job(&join) => {
                 io.connections.admit(id, io.role);
-                let own = describe(&self.identity.card);
+                let own = describe(&self.identity.info);
                 let reason = format!(
                     "a job of another name ({own}) is starting at this address; if that is this \
                      job, give all its ranks one RINGSPAN_JOB_NAME"
@@ -180,13 +180,13 @@ impl Root {
     /// Nothing that such a process says can be trusted. If it is honest, though, it is one of this
     /// job's ranks on a host with another key file, and no better one will come.
     fn handle_unproven(&mut self, now: Duration, join: &Join) {
-        self.warn(&format!("rank {} ({})", join.rank, describe(&join.card)), &Refusal::Secret);
+        self.warn(&format!("rank {} ({})", join.rank, describe(&join.info)), &Refusal::Secret);
         let user = self.identity.key_file.map(|key_file| key_file.user);
         if user.is_some()
             && (join.key_user, join.size) == (user, self.identity.size)
             && !self.is_of_another_job(join)
-            && self.cards.get(join.rank as usize).is_some_and(Option::is_none)
-            && self.refused.insert(join.rank, describe(&join.card)).is_none()
+            && self.peers.get(join.rank as usize).is_some_and(Option::is_none)
+            && self.refused.insert(join.rank, describe(&join.info)).is_none()
         {
             self.last_refusal = now;
         }
@@ -202,7 +202,7 @@ impl Root {
         edges.admit(io, id, None);
         self.joins = self.joins.saturating_add(1);
         self.last_progress = io.now;
-        let first = self.cards.get(join.rank as usize).and_then(Option::as_ref);
+        let first = self.peers.get(join.rank as usize).and_then(Option::as_ref);
         if first.is_some() || join.size != self.identity.size {
             // There may be a whole second job to tell.
             let second_job = join.size.min(crate::limits::MAX_RANKS);
@@ -215,35 +215,35 @@ impl Root {
             return;
         }
         let parent = self.order[(self.order.len() - 1) / FAN_OUT];
-        let parent_card = self.cards[parent as usize].as_ref().filter(|_| parent != 0);
-        let parent = parent_card.map(|card| (parent, card.addr));
+        let parent_info = self.peers[parent as usize].as_ref().filter(|_| parent != 0);
+        let parent = parent_info.map(|info| (parent, info.addr));
         if parent.is_none() {
             edges.adopt(id, join.rank);
         }
-        self.cards[join.rank as usize] = Some(join.card);
+        self.peers[join.rank as usize] = Some(join.info);
         self.order.push(join.rank);
         self.refused.remove(&join.rank);
         io.send(id, Step::Admit { job: self.job, parent });
     }
 
     fn objection(&self, join: &Join) -> Option<String> {
-        let (own, Join { rank, size, card, settings, .. }) = (&self.identity, join);
+        let (own, Join { rank, size, info, settings, .. }) = (&self.identity, join);
         let differ = |what: &str, theirs: &dyn Display, ours: &dyn Display| {
-            let (them, us) = (describe(card), describe(&own.card));
+            let (them, us) = (describe(info), describe(&own.info));
             format!(
                 "ranks disagree on {what}: rank {rank} ({them}) has {theirs}, rank 0 ({us}) has {ours}"
             )
         };
         let setting = own.settings.iter().zip(settings).find(|(ours, theirs)| ours != theirs);
-        Some(match (self.cards.get(*rank as usize), setting) {
+        Some(match (self.peers.get(*rank as usize), setting) {
             (Some(Some(first)), _) => format!(
                 "two processes claim to be rank {rank}: ({}) and ({}); if two jobs are starting, \
                  give each its own address or RINGSPAN_JOB_NAME",
                 describe(first),
-                describe(card)
+                describe(info)
             ),
             _ if *size != own.size => differ("the size of the group", size, &own.size),
-            _ if settings.len() != own.settings.len() || frame(card).len() > CARD_BYTES => {
+            _ if settings.len() != own.settings.len() || frame(info).len() > PEER_INFO_BYTES => {
                 format!("rank {rank} has described itself in a way that is not valid")
             }
             (None, _) => format!("rank {rank} is out of range in a group of {size}"),
@@ -260,7 +260,7 @@ impl Root {
     ) {
         match step {
             Step::Attached(rank) => {
-                let has_joined = self.cards.get(rank as usize).is_some_and(Option::is_some);
+                let has_joined = self.peers.get(rank as usize).is_some_and(Option::is_some);
                 if has_joined && self.attached.insert(rank) {
                     self.last_progress = io.now;
                 }

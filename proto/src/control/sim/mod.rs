@@ -15,7 +15,7 @@ use tcp::{Input, Report, Socket, Tcp};
 use super::connections::{Action, ConnectionId, Random, Target};
 use super::interface::{Command, Event, Handle, Identity};
 use super::plane::Control;
-use crate::Roster;
+use crate::PeerTable;
 
 struct Process {
     control: Control,
@@ -80,13 +80,13 @@ impl Network {
     }
 
     /// Adds a process, and gives its number. It starts after a random delay and goes to the
-    /// rendezvous, unless it is given its job's `roster`.
-    pub fn add(&mut self, identity: Identity, roster: Option<Arc<Roster>>) -> usize {
+    /// rendezvous, unless it is given its job's `peer_table`.
+    pub fn add(&mut self, identity: Identity, peer_table: Option<Arc<PeerTable>>) -> usize {
         let (number, host) = (self.processes.len(), identity.rank as usize);
         let mut bytes = self.random.fork();
         let random: Random = Box::new(move || bytes.u128(..).to_le_bytes());
-        let (mut control, starts_at) = match roster {
-            Some(roster) => (Control::with_roster(&identity, random, roster), self.now),
+        let (mut control, starts_at) = match peer_table {
+            Some(peer_table) => (Control::with_peer_table(&identity, random, peer_table), self.now),
             None => {
                 let is_taken = host == 0 && *self.root.get_or_insert(number) != number;
                 let listen_error = is_taken.then(|| "the address is in use".to_owned());

@@ -1,0 +1,161 @@
+//! An aggregation node: a service that reduces what its children send it.
+
+#[allow(unsafe_code)]
+mod reducer;
+#[allow(unsafe_code)]
+mod ring;
+
+use std::fmt;
+use std::net::TcpListener;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::{Duration, Instant};
+
+pub(crate) use reducer::{Reducer, framing};
+use ringspan_proto::transport::tcp::Tcp;
+use ringspan_proto::tree::{Culprit, Hub};
+
+use crate::backend::cpu::{Cpu, CpuProfile};
+use crate::bootstrap::config::env;
+use crate::bootstrap::{Config, Nics, Secret, open_transports};
+use crate::error::{Error, Result};
+
+/// How long to keep yielding after the last work. Waking a sleeper costs tens of microseconds.
+const YIELD_TIME: Duration = Duration::from_millis(1);
+/// How often a busy node looks at its sockets.
+const POLL_TIME: Duration = Duration::from_millis(20);
+const LONGEST_SLEEP: Duration = Duration::from_millis(100);
+
+/// An aggregation node, which `ringspan aggregator` runs. It serves one job at a time, whose ranks
+/// name it in [`Config::aggregation`].
+pub struct Aggregator {
+    /// Declared before the reducer, so that transfers have stopped before its slots are freed.
+    hub: Hub,
+    reducer: Option<Reducer>,
+    config: Config,
+}
+
+impl Aggregator {
+    /// A node that listens for its children, below the node at the `host:port` of `parent` or else at
+    /// the root. Of `config` it uses the transport, the choice of NICs and the secret, which is
+    /// by default the user's key.
+    ///
+    /// # Errors
+    ///
+    /// If a setting cannot be used, or none of the allowed links works.
+    pub fn new(listener: TcpListener, parent: Option<&str>, config: Config) -> Result<Aggregator> {
+        let parse =
+            |text: &str| text.parse().map_err(|reason| Error::setting("the parent", text, reason));
+        let parent = parent.map(parse).transpose()?;
+        if let (Err(why), false) = (Nics::open(&config)?.required(), config.transport.tcp) {
+            let reason = format!("a node needs tcp or a working NIC. {why}");
+            return Err(Error::setting("RINGSPAN_TRANSPORT", config.transport, reason.trim_end()));
+        }
+        let hub = Hub::new(
+            listener,
+            parent,
+            Secret::of(&config.secret)?.as_bytes(),
+            config.transport.tcp,
+        );
+        Ok(Aggregator { hub: hub.map_err(Error::system)?, reducer: None, config })
+    }
+
+    /// As [`Aggregator::new`], with the settings in the `RINGSPAN_*` variables.
+    ///
+    /// # Errors
+    ///
+    /// The same.
+    pub fn from_env(listener: TcpListener, parent: Option<&str>) -> Result<Aggregator> {
+        Aggregator::new(listener, parent, env::read_outside_a_group()?)
+    }
+
+    /// Serves one job after another. Within 100 ms of `stop` being set it tells the current job, if
+    /// there is one, and returns. A job's failure is logged, and is no failure of the node.
+    ///
+    /// # Errors
+    ///
+    /// If the system refuses to wait.
+    pub fn serve(&mut self, stop: &AtomicBool) -> Result<()> {
+        let (mut worked, mut polled) = (Instant::now(), Instant::now());
+        while !stop.load(Ordering::Relaxed) {
+            let (moved, now) = (self.sweep(), Instant::now());
+            if moved {
+                worked = now;
+            } else if now - worked < YIELD_TIME {
+                std::thread::yield_now();
+            } else if let Some(Err(error)) =
+                self.hub.transports().map(|transports| transports.arm())
+            {
+                self.hub.fail(Culprit::Node, format_args!("has failed: {error}"));
+            } else if !self.sweep() {
+                self.hub.sleep(LONGEST_SLEEP).map_err(Error::system)?;
+                // Data that has woken the node comes first.
+                if self.sweep() {
+                    worked = Instant::now();
+                } else {
+                    polled = now.checked_sub(POLL_TIME).unwrap_or(polled);
+                }
+            }
+            if now.saturating_duration_since(polled) >= POLL_TIME {
+                self.poll();
+                polled = now;
+            }
+        }
+        self.hub.fail(Culprit::Node, "has been stopped");
+        Ok(())
+    }
+
+    fn sweep(&mut self) -> bool {
+        let (Some(transports), Some(reducer)) = (self.hub.transports(), &mut self.reducer) else {
+            return false;
+        };
+        reducer.sweep(transports).unwrap_or_else(|fault| {
+            self.hub.fail(fault.culprit, fault.reason);
+            false
+        })
+    }
+
+    fn poll(&mut self) {
+        let open = || {
+            let nics = Nics::open(&self.config).ok().and_then(|nics| nics.required().ok());
+            open_transports(
+                None,
+                nics.unwrap_or_default(),
+                self.config.queue_pairs,
+                Some(Tcp::new(0)),
+            )
+        };
+        self.hub.poll(self.reducer.as_ref().is_some_and(Reducer::is_in_call), &open);
+        if self.hub.transports().is_none() {
+            self.reducer = None;
+        }
+        if let (Some(layout), Some(transports)) = (self.hub.take_layout(), self.hub.transports()) {
+            match Reducer::new(layout, transports, Box::new(Cpu::new(CpuProfile::of_host(1, 1)))) {
+                Ok(reducer) => self.reducer = Some(reducer),
+                Err(reason) => self.hub.fail(Culprit::Node, reason),
+            }
+        }
+        if let Some(reducer) = &mut self.reducer {
+            reducer.note_departures(|child| self.hub.has_left(child));
+        }
+    }
+}
+
+#[cfg(fuzzing)]
+impl Aggregator {
+    /// Does what can be done without waiting.
+    pub fn step(&mut self) {
+        self.poll();
+        self.sweep();
+    }
+
+    /// Sends each child a frame with this body.
+    pub fn inject(&mut self, body: &[u8]) {
+        self.hub.inject(body);
+    }
+}
+
+impl fmt::Debug for Aggregator {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Aggregator").finish_non_exhaustive()
+    }
+}

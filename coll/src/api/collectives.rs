@@ -1,0 +1,266 @@
+//! One blocking method for each collective.
+
+use bytemuck::Pod;
+use ringspan_element::Op;
+
+use super::Communicator;
+use crate::call::{Input, Number, Output, Request};
+use crate::error::Result;
+
+/// Besides the errors that each lists, any of these can fail for a cause elsewhere in the job: see
+/// [`Error`](crate::Error).
+impl Communicator {
+    /// Reduces all ranks' inputs, element by element, into every rank's output.
+    ///
+    /// # Errors
+    ///
+    /// If the lengths differ, or the type lacks the operator.
+    pub fn all_reduce<T: Number>(
+        &mut self,
+        input: &(impl Input<T> + ?Sized),
+        output: &mut (impl Output<T> + ?Sized),
+        op: Op,
+    ) -> Result<()> {
+        self.run(&Request::all_reduce(input, output, op))
+    }
+
+    /// As [`Communicator::all_reduce`], with the result replacing the input.
+    ///
+    /// # Errors
+    ///
+    /// If the type lacks the operator.
+    pub fn all_reduce_in_place<T: Number>(
+        &mut self,
+        data: &mut (impl Output<T> + ?Sized),
+        op: Op,
+    ) -> Result<()> {
+        self.run(&Request::all_reduce_in_place(data, op))
+    }
+
+    /// Reduces all ranks' inputs, and gives rank `r` the `r`-th of `size` equal shards of the
+    /// result.
+    ///
+    /// # Errors
+    ///
+    /// If the input is not `size` shards long, or the type lacks the operator.
+    pub fn reduce_scatter<T: Number>(
+        &mut self,
+        input: &(impl Input<T> + ?Sized),
+        shard: &mut (impl Output<T> + ?Sized),
+        op: Op,
+    ) -> Result<()> {
+        self.run(&Request::reduce_scatter(input, shard, op))
+    }
+
+    /// As [`Communicator::reduce_scatter`], with the result replacing this rank's shard of `data`.
+    /// The other shards are left as they are.
+    ///
+    /// # Errors
+    ///
+    /// If `size` does not divide the length, or the type lacks the operator.
+    pub fn reduce_scatter_in_place<T: Number>(
+        &mut self,
+        data: &mut (impl Output<T> + ?Sized),
+        op: Op,
+    ) -> Result<()> {
+        self.run(&Request::reduce_scatter_in_place(data, op))
+    }
+
+    /// As [`Communicator::reduce_scatter`], with `counts[r]` elements in the shard of rank `r`. All
+    /// ranks pass the same counts.
+    ///
+    /// # Errors
+    ///
+    /// If the counts do not fit the group or the arrays, or the type lacks the operator.
+    pub fn reduce_scatter_v<T: Number>(
+        &mut self,
+        input: &(impl Input<T> + ?Sized),
+        shard: &mut (impl Output<T> + ?Sized),
+        counts: &[usize],
+        op: Op,
+    ) -> Result<()> {
+        self.run(&Request::reduce_scatter_v(input, shard, counts, op))
+    }
+
+    /// Gives every rank all ranks' shards, in rank order.
+    ///
+    /// # Errors
+    ///
+    /// If the output is not `size` shards long.
+    pub fn all_gather<T: Pod>(
+        &mut self,
+        shard: &(impl Input<T> + ?Sized),
+        output: &mut (impl Output<T> + ?Sized),
+    ) -> Result<()> {
+        self.run(&Request::all_gather(shard, output))
+    }
+
+    /// As [`Communicator::all_gather`], with this rank's shard in its place in `data` already.
+    ///
+    /// # Errors
+    ///
+    /// If `size` does not divide the length.
+    pub fn all_gather_in_place<T: Pod>(
+        &mut self,
+        data: &mut (impl Output<T> + ?Sized),
+    ) -> Result<()> {
+        self.run(&Request::all_gather_in_place(data))
+    }
+
+    /// As [`Communicator::all_gather`], with `counts[r]` elements in the shard of rank `r`. All
+    /// ranks pass the same counts.
+    ///
+    /// # Errors
+    ///
+    /// If the counts do not fit the group or the arrays.
+    pub fn all_gather_v<T: Pod>(
+        &mut self,
+        shard: &(impl Input<T> + ?Sized),
+        output: &mut (impl Output<T> + ?Sized),
+        counts: &[usize],
+    ) -> Result<()> {
+        self.run(&Request::all_gather_v(shard, output, counts))
+    }
+
+    /// Copies the root's `data` to every other rank's.
+    ///
+    /// # Errors
+    ///
+    /// If the root is out of range.
+    pub fn broadcast<T: Pod>(
+        &mut self,
+        data: &mut (impl Output<T> + ?Sized),
+        root: usize,
+    ) -> Result<()> {
+        self.run(&Request::broadcast(data, root))
+    }
+
+    /// Reduces all ranks' inputs into the root's output. Other ranks' outputs are ignored, and may
+    /// be empty.
+    ///
+    /// # Errors
+    ///
+    /// If the root is out of range, its lengths differ, or the type lacks the operator.
+    pub fn reduce<T: Number>(
+        &mut self,
+        input: &(impl Input<T> + ?Sized),
+        output: &mut (impl Output<T> + ?Sized),
+        op: Op,
+        root: usize,
+    ) -> Result<()> {
+        self.run(&Request::reduce(input, output, op, root))
+    }
+
+    /// Gives the root all ranks' shards, in rank order. Other ranks' outputs are ignored, and may
+    /// be empty.
+    ///
+    /// # Errors
+    ///
+    /// If the root is out of range, or its output is not `size` shards long.
+    pub fn gather<T: Pod>(
+        &mut self,
+        shard: &(impl Input<T> + ?Sized),
+        output: &mut (impl Output<T> + ?Sized),
+        root: usize,
+    ) -> Result<()> {
+        self.run(&Request::gather(shard, output, root))
+    }
+
+    /// Gives rank `r` the `r`-th of `size` equal shards of the root's input. Other ranks' inputs
+    /// are ignored, and may be empty.
+    ///
+    /// # Errors
+    ///
+    /// If the root is out of range, or its input is not `size` shards long.
+    pub fn scatter<T: Pod>(
+        &mut self,
+        input: &(impl Input<T> + ?Sized),
+        shard: &mut (impl Output<T> + ?Sized),
+        root: usize,
+    ) -> Result<()> {
+        self.run(&Request::scatter(input, shard, root))
+    }
+
+    /// Sends the `r`-th of `size` equal shards of the input to rank `r`, and puts what rank `r`
+    /// sends in the `r`-th shard of the output.
+    ///
+    /// # Errors
+    ///
+    /// If the lengths differ, or `size` does not divide them.
+    pub fn all_to_all<T: Pod>(
+        &mut self,
+        input: &(impl Input<T> + ?Sized),
+        output: &mut (impl Output<T> + ?Sized),
+    ) -> Result<()> {
+        self.run(&Request::all_to_all(input, output))
+    }
+
+    /// As [`Communicator::all_to_all`], with `send_counts[r]` elements for rank `r` and
+    /// `recv_counts[r]` from it, packed in rank order. The two ends of every pair must agree.
+    ///
+    /// # Errors
+    ///
+    /// If the counts do not fit the group or the arrays.
+    pub fn all_to_all_v<T: Pod>(
+        &mut self,
+        input: &(impl Input<T> + ?Sized),
+        send_counts: &[usize],
+        output: &mut (impl Output<T> + ?Sized),
+        recv_counts: &[usize],
+    ) -> Result<()> {
+        self.run(&Request::all_to_all_v(input, send_counts, output, recv_counts))
+    }
+
+    /// Sends to one rank, which must receive the same type and length. Messages between two ranks
+    /// keep their order, and are independent of collectives.
+    ///
+    /// Up to eight messages of at most 4 KiB can be sent to a peer that has received none of them.
+    /// Any other may wait until the peer receives, so ranks that exchange data should use
+    /// [`Communicator::send_recv`]. Only the receiver is sure to see a disagreement.
+    ///
+    /// # Errors
+    ///
+    /// If the peer is out of range or is this rank.
+    pub fn send<T: Pod>(&mut self, data: &(impl Input<T> + ?Sized), to: usize) -> Result<()> {
+        self.run(&Request::send(data, to))
+    }
+
+    /// Receives the next message of one rank.
+    ///
+    /// # Errors
+    ///
+    /// If the peer is out of range or is this rank.
+    pub fn recv<T: Pod>(
+        &mut self,
+        data: &mut (impl Output<T> + ?Sized),
+        from: usize,
+    ) -> Result<()> {
+        self.run(&Request::recv(data, from))
+    }
+
+    /// Sends to one rank while receiving from another, or the same. Either half pairs with a plain
+    /// `send` or `recv`. This rank may be both peers.
+    ///
+    /// # Errors
+    ///
+    /// If a peer is out of range, or only one is this rank.
+    pub fn send_recv<T: Pod>(
+        &mut self,
+        input: &(impl Input<T> + ?Sized),
+        to: usize,
+        output: &mut (impl Output<T> + ?Sized),
+        from: usize,
+    ) -> Result<()> {
+        self.run(&Request::send_recv(input, to, output, from))
+    }
+
+    /// Returns once every rank has made the call, which also shows that no earlier call failed on
+    /// any of them.
+    ///
+    /// # Errors
+    ///
+    /// Only for a cause elsewhere in the job.
+    pub fn barrier(&mut self) -> Result<()> {
+        self.run(&Request::barrier())
+    }
+}

@@ -1,0 +1,53 @@
+//! Makes new groups out of a communicator's ranks: by choice, or of those that are left.
+
+use super::Communicator;
+use crate::bootstrap::{self, Lineage};
+#[cfg(doc)]
+use crate::error::Error;
+use crate::error::Result;
+
+impl Communicator {
+    /// Makes a group of the ranks that pass the same `color`, ordered by `key` and then by their
+    /// rank here. A rank that passes `None` joins none. All ranks must call this.
+    ///
+    /// The new communicator has the same settings, and shares only the control thread with this one:
+    /// the two may be used at once from two threads, and fail apart. It uses SHARP if it can, but no aggregation node.
+    ///
+    /// # Errors
+    ///
+    /// As for a collective. If one rank's host refuses what the new group needs, this communicator
+    /// fails on all ranks.
+    pub fn split(&mut self, color: Option<usize>, key: usize) -> Result<Option<Communicator>> {
+        let child = bootstrap::split(&mut *self.driver.enter()?, &self.config, color, key)?;
+        child.map(|group| Communicator::with_trees(group, Some(self.abort_handle()))).transpose()
+    }
+
+    /// Makes a communicator of the ranks that are left after a failure, in their old order. All of
+    /// them must call this, and they agree on the members. [`Communicator::lineage`]
+    /// says who those are and how far they had come.
+    ///
+    /// A rank that still runs but does not come is waited for until the timeout, unless a call has
+    /// timed out on it already. A rank that dies meanwhile may be a member; the next call then
+    /// fails, and the survivors shrink again. NICs and their addresses are looked up afresh, and
+    /// no aggregation tree is used.
+    ///
+    /// Whatever the outcome, this communicator is of no further use. If it had not failed, calls on
+    /// the other ranks end with [`Error::Aborted`].
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Excluded`] if the others have gone on without this rank, and [`Error::NoMajority`]
+    /// unless more than half of the ranks that no survivor has seen end take part. Also if the
+    /// links that still work cannot connect this rank.
+    pub fn shrink(&mut self) -> Result<Communicator> {
+        let mut driver = self.driver.enter()?;
+        let (group, lineage) = bootstrap::shrink(&mut driver, &self.config, self.mailbox.take())?;
+        let aggregation = "none: a group that has shrunk runs on the hosts".to_owned();
+        Ok(Communicator::wrap(group, aggregation, Some(lineage)))
+    }
+
+    /// The origin of a communicator that [`Communicator::shrink`] has made.
+    pub fn lineage(&self) -> Option<&Lineage> {
+        self.lineage.as_ref()
+    }
+}

@@ -1,0 +1,210 @@
+//! The backend for host memory, which does its work at once on the calling thread.
+//!
+//! It alone decides how a byte is stored. [`CpuProfile`] holds what that depends on, and a
+//! [`StoreTimer`] finds out the one thing that no description tells: how far away a neighbour is.
+
+mod kernel;
+mod profile;
+mod store_timer;
+
+use std::time::Duration;
+
+use kernel::{Kernels, Move, Store, Table};
+pub(crate) use profile::CpuProfile;
+use ringspan_proto::Result;
+use ringspan_proto::limits::{shm, to_usize};
+use ringspan_proto::memory::{Memory, Region, RegionGuard};
+use ringspan_proto::transport::{ChannelId, Copier, Sent, Target, Transports};
+use store_timer::StoreTimer;
+
+use crate::call::{Call, Span, Stats};
+use crate::engine::{Backend, Manner, Memories, Outgoing, Refusal, Work};
+
+/// The most local work between two looks at the channels.
+const LOCAL_BYTES: u64 = 128 << 10;
+
+/// The instruction set in use: `avx512`, `avx2`, `neon` or `portable`.
+pub(crate) fn instruction_set() -> &'static str {
+    Table::best().name
+}
+
+pub(crate) struct Cpu {
+    profile: CpuProfile,
+    table: &'static Table,
+    /// With what the transports know of it.
+    scratch: Option<(RegionGuard, Memory)>,
+    /// What suits the size of the current call.
+    store: Store,
+    /// One for each connection to a neighbour, by its index.
+    timers: Vec<StoreTimer>,
+}
+
+impl Cpu {
+    /// One without scratch, which can do work but cannot begin a call.
+    pub(crate) fn new(profile: CpuProfile) -> Cpu {
+        Cpu {
+            profile,
+            table: Table::best(),
+            scratch: None,
+            store: Store::Cached,
+            timers: Vec::new(),
+        }
+    }
+
+    /// The transports must be aborted or dropped before the result is.
+    pub(crate) fn with_scratch(self, bytes: u64, transports: &Transports) -> Result<Cpu> {
+        let region = Region::alloc(to_usize(bytes), transports.has_neighbours())?;
+        let mut memory = Memory::default();
+        transports.resolve(&mut memory, region.start(), bytes);
+        Ok(Cpu { scratch: Some((region, memory)), ..self })
+    }
+
+    /// Memory that the call uses again is kept in the cache, however large the call is.
+    #[inline]
+    fn store_for(&self, work: &Work<'_>) -> Store {
+        if work.is_reused { self.store.min(Store::Prefetched) } else { self.store }
+    }
+
+    /// # Safety
+    ///
+    /// As for [`Copier::copy`].
+    #[inline(always)]
+    unsafe fn copy_with(&self, store: Store, to: *mut u8, from: *const u8, bytes: usize) {
+        let store = store.max(self.profile.cached_copy(bytes));
+        // SAFETY: the caller vouches for the ranges, and the table is this CPU's.
+        unsafe { kernel::copy(self.table, to, from, bytes, store) }
+    }
+
+    /// # Safety
+    ///
+    /// As for [`Copier::copy`].
+    #[inline(never)]
+    unsafe fn copy_to_neighbour(
+        &mut self,
+        connection: usize,
+        to: *mut u8,
+        from: *const u8,
+        bytes: usize,
+    ) -> bool {
+        if self.timers.len() <= connection {
+            self.timers.resize(connection + 1, StoreTimer::default());
+        }
+        let mut timer = self.timers[connection];
+        // SAFETY: the caller's promise is passed on.
+        let store =
+            unsafe { timer.copy(from, bytes, |store| self.copy_with(store, to, from, bytes)) };
+        self.timers[connection] = timer;
+        store == Store::Streamed
+    }
+}
+
+impl Copier for Cpu {
+    #[inline]
+    unsafe fn copy(&mut self, to: *mut u8, from: *const u8, bytes: usize, target: Target) -> bool {
+        // SAFETY: the caller's promise is passed on.
+        unsafe {
+            match target {
+                Target::Neighbour(connection) => {
+                    self.copy_to_neighbour(connection, to, from, bytes)
+                }
+                Target::Local => {
+                    self.copy_with(Store::Cached, to, from, bytes);
+                    false
+                }
+            }
+        }
+    }
+}
+
+impl Backend for Cpu {
+    fn serves(&self, call: &Call) -> bool {
+        call.is_on_host()
+    }
+
+    unsafe fn begin_call(
+        &mut self,
+        call: &Call,
+        _: Duration,
+        memories: &mut Memories,
+        transports: &Transports,
+    ) -> std::result::Result<Manner, Refusal> {
+        let (region, memory) = self.scratch.as_ref().expect("a rank's backend has scratch");
+        self.store = self.profile.store(call.bytes());
+        memories.resolve(call, transports);
+        memories.scratch.clone_from(memory);
+        let scratch = Span { start: region.start(), bytes: region.bytes() as u64 };
+        Ok(Manner { scratch, is_queued: false, local_bytes: LOCAL_BYTES })
+    }
+
+    #[inline]
+    unsafe fn run(&mut self, work: &Work<'_>) -> Result<()> {
+        let &Work { bytes, elems, into, from, with, .. } = work;
+        let store = self.store_for(work);
+        // SAFETY: the caller vouches for the ranges, and the table is this CPU's.
+        unsafe {
+            match work.reduction.map(|reduction| Kernels::new(self.table, reduction)) {
+                Some(kernels) => kernels.apply(into, from, with, to_usize(elems), store),
+                None => self.copy_with(store, into.0, from.0, to_usize(bytes)),
+            }
+        }
+        Ok(())
+    }
+
+    unsafe fn send(
+        &mut self,
+        send: &Outgoing<'_>,
+        transports: &mut Transports,
+        _: &mut Stats,
+    ) -> Result<Option<Sent>> {
+        // SAFETY: the caller's promise is passed on.
+        unsafe { send.send(transports, self) }
+    }
+
+    /// In a call beyond the cache, emptying a neighbour's slot only writes to main memory, and filling
+    /// one only reads from it. A core can do both at once in little more than the time of one. A chunk
+    /// that is longer than a slot is a loan, which is read from main memory too.
+    fn gains_by_pairing(&self, work: &Work<'_>, channel: &ChannelId) -> bool {
+        self.store_for(work) == Store::Streamed
+            && work.reduction.is_none()
+            && channel.reads_in_place()
+            && work.bytes <= shm::SLOT_BYTES
+    }
+
+    unsafe fn run_paired(
+        &mut self,
+        work: &Work<'_>,
+        send: &Outgoing<'_>,
+        transports: &mut Transports,
+    ) -> Result<Option<Sent>> {
+        let waiting = Move { to: work.into.0, from: work.from.0, bytes: to_usize(work.bytes) };
+        let mut pairing = Pairing { cpu: self, waiting: Some(waiting) };
+        // SAFETY: the caller's promise is passed on.
+        unsafe {
+            let sent = send.send(transports, &mut pairing)?;
+            if pairing.waiting.is_some() {
+                self.run(work)?;
+            }
+            Ok(sent)
+        }
+    }
+}
+
+/// Fills a channel's slots, and makes a streamed copy beside the first that is in this core's cache.
+struct Pairing<'a> {
+    cpu: &'a mut Cpu,
+    /// That copy, until it has been made.
+    waiting: Option<Move>,
+}
+
+impl Copier for Pairing<'_> {
+    unsafe fn copy(&mut self, to: *mut u8, from: *const u8, bytes: usize, target: Target) -> bool {
+        // SAFETY: the caller vouches for this copy, and `run_paired` for the one that waits.
+        unsafe {
+            let Some(streamed) = self.waiting.take_if(|_| target == Target::Local) else {
+                return self.cpu.copy(to, from, bytes, target);
+            };
+            kernel::copy_pair(Move { to, from, bytes }, streamed);
+        }
+        false
+    }
+}

@@ -1,0 +1,399 @@
+//! The backend for CUDA memory. The schedules, the engine and the transports are the same as ever.
+//!
+//! Copies and reductions are queued on one stream of our own, and the engine goes on sweeping while
+//! they run. Nothing waits for the whole device, and nothing spins on it. The order is:
+//!
+//! 1. Nothing touches the call's memory until the work on the caller's streams has finished.
+//! 2. What a NIC has written is flushed before it is read, or counts as received.
+//! 3. A result counts only once its work has finished, so NICs, peers and every stream then see it.
+//! 4. If a call fails and its work does not finish, the caller's streams are made to wait for it.
+
+pub(crate) mod memory;
+mod routes;
+mod staging;
+mod stream;
+mod workspace;
+
+use std::collections::VecDeque;
+use std::time::{Duration, Instant};
+
+use memory::{address, pointer};
+use ringspan_gdr::{Device, Origin, Queue, Ticket};
+use ringspan_proto::Result;
+use ringspan_proto::limits::to_usize;
+use ringspan_proto::transport::{ChannelId, Copier, Held, Sent, Target, Transfer, Transports};
+use staging::Staging;
+use stream::{Stream, failed};
+use workspace::Workspace;
+
+use super::cpu::{Cpu, CpuProfile};
+use crate::call::{Call, Place, Span, Stats};
+use crate::engine::{Backend, Manner, Memories, Opener, Outgoing, Refusal, Work};
+use crate::error::Error;
+use crate::schedule::SCRATCH_BYTES;
+
+/// The longest that a failing call waits for its own work, which takes milliseconds on a GPU that
+/// runs. A shorter timeout shortens this wait too.
+const QUIESCE_TIME: Duration = Duration::from_secs(10);
+/// Memory outlives changes of the timeout, so a wait to allocate, map or free it is never longer.
+const DRIVER_TIME: Duration = Duration::from_secs(600);
+/// Leaves room in the queue for the copies of sends, so that queueing never waits.
+const MOST_PENDING: usize = Queue::DEPTH / 2;
+/// The most local work between two looks at the channels.
+const LOCAL_BYTES: u64 = 32 << 20;
+
+/// Opens the GPU with this number.
+pub(crate) fn open(gpu: usize, timeout: Duration) -> crate::error::Result<Device> {
+    let ordinal =
+        u32::try_from(gpu).map_err(|_| Error::system(format!("there is no GPU {gpu}")))?;
+    Device::open(ordinal, timeout.min(DRIVER_TIME)).map_err(Error::system)
+}
+
+/// The PCI address of this GPU, or else of the one whose context is current on this thread.
+pub(crate) fn pci_address(
+    gpu: Option<usize>,
+    timeout: Duration,
+) -> crate::error::Result<Option<String>> {
+    let device = match gpu {
+        Some(gpu) => {
+            Some(open(gpu, timeout).map_err(|why| Error::setting("RINGSPAN_GPU", gpu, why))?)
+        }
+        None => Device::current().and_then(|gpu| open(gpu as usize, timeout).ok()),
+    };
+    Ok(device.map(|device| device.pci_address().to_owned()))
+}
+
+/// Opens the backend on the GPU that holds the memory of the first call on one.
+pub(super) fn opener(is_direct: bool) -> Opener {
+    Box::new(move |call, timeout, transports| {
+        let gpu = (!call.is_on_host()).then(|| Gpu::new(call, timeout, is_direct, transports))?;
+        Some(gpu.map(|gpu| Box::new(gpu) as Box<dyn Backend>))
+    })
+}
+
+impl From<ringspan_gdr::Error> for Refusal {
+    fn from(error: ringspan_gdr::Error) -> Refusal {
+        match error {
+            ringspan_gdr::Error::Invalid(reason) => Refusal::Argument(reason),
+            error => Refusal::Fault(failed(error)),
+        }
+    }
+}
+
+/// A communicator's GPU.
+struct Gpu {
+    device: Device,
+    stream: Stream,
+    workspace: Workspace,
+    staging: Staging,
+    /// Copies between pinned host memory and the transports' own.
+    host: Cpu,
+    call: CurrentCall,
+    /// Stands for the work on the caller's streams, until that has finished.
+    gate: Option<Ticket>,
+    pending: VecDeque<Pending>,
+    /// No completion has been taken in since the last flush.
+    is_flushed: bool,
+}
+
+/// What is needed to end a call.
+struct CurrentCall {
+    /// Those of the input and the output.
+    places: [Place; 2],
+    arrays: [u64; 2],
+    quiesce_time: Duration,
+}
+
+impl CurrentCall {
+    /// The caller's streams, each once.
+    fn streams(&self) -> impl Iterator<Item = *mut std::ffi::c_void> + use<> {
+        let [input, output] = self.places.map(Place::stream);
+        input.into_iter().chain(output.filter(|_| output != input))
+    }
+}
+
+/// A chunk that has yet to count as done.
+struct Pending {
+    task: usize,
+    bytes: u64,
+    /// `None` if it needed no work.
+    ticket: Option<Ticket>,
+    source: Source,
+}
+
+/// What to give back when a chunk's work has finished.
+enum Source {
+    Nothing,
+    Held(ChannelId, Held),
+    InboundSlot(u64),
+}
+
+impl Gpu {
+    fn new(
+        call: &Call,
+        timeout: Duration,
+        is_direct: bool,
+        transports: &mut Transports,
+    ) -> std::result::Result<Gpu, Refusal> {
+        let span = if call.input.bytes > 0 { call.input } else { call.output };
+        let ordinal = Device::holding(address(span.start))?.ok_or_else(|| not_on_a_gpu(span))?;
+        let device = Device::open(ordinal, timeout.min(DRIVER_TIME))?;
+        let stream = Stream::new(device.queue()?);
+        let workspace = Workspace::new(&device, is_direct, transports)?;
+        let gpu = Gpu {
+            device,
+            stream,
+            staging: Staging::new(&workspace),
+            workspace,
+            host: Cpu::new(CpuProfile::of_host(1, 1)),
+            call: CurrentCall { places: call.places, arrays: [0; 2], quiesce_time: QUIESCE_TIME },
+            gate: None,
+            pending: VecDeque::with_capacity(MOST_PENDING),
+            is_flushed: false,
+        };
+        tracing::debug!("{}", gpu.describe_device(transports).unwrap_or_default());
+        Ok(gpu)
+    }
+
+    /// The number of the allocation that holds a range.
+    fn locate(&self, span: Span) -> std::result::Result<u64, Refusal> {
+        let (start, bytes, ours) = (address(span.start), span.bytes, self.device.ordinal());
+        let found = self.device.locate(start)?.ok_or_else(|| not_on_a_gpu(span))?;
+        // Managed memory belongs to no one GPU, and the range of mapped memory is only reserved.
+        if found.device != ours && found.origin != Origin::Managed {
+            return Err(Refusal::Argument(format!(
+                "the memory is on GPU {}, but this communicator works on GPU {ours}; make one for each",
+                found.device
+            )));
+        }
+        let is_whole = match found.origin {
+            Origin::Other => self.device.locate(start.saturating_add(bytes - 1))?.is_some(),
+            _ => found.contains(start, bytes),
+        };
+        if !is_whole {
+            return Err(Refusal::Argument(format!(
+                "{bytes} bytes at {start:#x} reach past their allocation of {} bytes at {:#x}",
+                found.bytes, found.base
+            )));
+        }
+        Ok(found.buffer_id)
+    }
+
+    /// Whether NICs reach the GPU's memory.
+    fn is_direct(&self) -> bool {
+        self.workspace.routes.scope().is_some()
+    }
+
+    /// Makes visible what the NICs had written when the sweep began.
+    fn flush(&mut self) -> Result<()> {
+        match self.workspace.routes.scope() {
+            Some(scope) if !std::mem::replace(&mut self.is_flushed, true) => {
+                self.device.flush(scope).map_err(failed)
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// # Safety
+    ///
+    /// As for [`Backend::run`], with a source that the GPU can read.
+    unsafe fn launch(&mut self, work: &Work<'_>, source: Source) -> Result<()> {
+        // SAFETY: the caller's promise is passed on.
+        let ticket = Some(unsafe { self.stream.launch(work)? });
+        self.pending.push_back(Pending { task: work.task, bytes: work.bytes, ticket, source });
+        Ok(())
+    }
+
+    /// Leaves the call's unfinished work to run late. The caller's streams wait for it, and all
+    /// memory of ours that it uses stays allocated until it has ended.
+    #[cold]
+    fn abandon(&mut self) {
+        let streams = Vec::from_iter(self.call.streams());
+        let addresses = Vec::from_iter(self.workspace.addresses().chain(self.call.arrays));
+        // These hold the mappings of the neighbours' memory that the work reads.
+        let chunks = Vec::from_iter(self.pending.drain(..));
+        // SAFETY: work is unfinished only during a call, and so the call's streams are still live.
+        match unsafe { self.stream.queue().abandon(&streams, &addresses, chunks) } {
+            Ok(()) => tracing::warn!(
+                "{:?} has not finished the work of a failed call, so the call's streams wait for it",
+                self.device
+            ),
+            Err(error) => tracing::error!(
+                "{:?} has not finished the work of a failed call; synchronise the device before \
+                 using the call's memory again, since {error}",
+                self.device
+            ),
+        }
+    }
+}
+
+fn not_on_a_gpu(span: Span) -> Refusal {
+    Refusal::Argument(format!("the {} bytes at {:?} are not GPU memory", span.bytes, span.start))
+}
+
+impl Copier for Gpu {
+    /// A transport copies only what is on the host.
+    unsafe fn copy(&mut self, to: *mut u8, from: *const u8, bytes: usize, target: Target) -> bool {
+        // SAFETY: the caller's promise is passed on.
+        unsafe { self.host.copy(to, from, bytes, target) }
+    }
+}
+
+impl Backend for Gpu {
+    fn serves(&self, call: &Call) -> bool {
+        !call.is_on_host()
+    }
+
+    unsafe fn begin_call(
+        &mut self,
+        call: &Call,
+        timeout: Duration,
+        memories: &mut Memories,
+        transports: &Transports,
+    ) -> std::result::Result<Manner, Refusal> {
+        let resolve = |span: Span| {
+            let allocation = if span.bytes > 0 { self.locate(span)? } else { 0 };
+            Ok::<_, Refusal>(transports.resolve_gpu(
+                span.start,
+                span.bytes,
+                allocation,
+                self.is_direct(),
+            ))
+        };
+        let (input, output) = (resolve(call.input)?, resolve(call.output)?);
+        self.call = CurrentCall {
+            places: call.places,
+            arrays: [address(call.input.start), address(call.output.start)],
+            quiesce_time: timeout.min(QUIESCE_TIME),
+        };
+        let mut gate = None;
+        for stream in self.call.streams() {
+            // SAFETY: whoever made the request vouches for its streams.
+            gate = Some(unsafe { self.stream.queue().after(stream)? });
+        }
+        self.gate = gate;
+        *memories = Memories { input, output, scratch: self.workspace.memory.clone() };
+        let scratch = Span { start: pointer(self.workspace.scratch()), bytes: SCRATCH_BYTES };
+        Ok(Manner { scratch, is_queued: true, local_bytes: LOCAL_BYTES })
+    }
+
+    /// Lets the work of a failed call end before the caller gets its buffers back. Work that does not
+    /// end in time is abandoned.
+    fn end_call(&mut self) {
+        let start = Instant::now();
+        // An error means that the context is lost, and then no work runs any more.
+        while self.stream.poll_idle().is_ok_and(|is_idle| !is_idle) {
+            if start.elapsed() > self.call.quiesce_time {
+                self.abandon();
+                break;
+            }
+            std::thread::sleep(Duration::from_micros(50));
+        }
+        self.pending.clear();
+        self.stream.forget_work();
+        self.gate = None;
+    }
+
+    fn begin_sweep(&mut self) -> Result<bool> {
+        self.is_flushed = false;
+        if let Some(gate) = self.gate
+            && self.stream.poll(gate)?
+        {
+            self.gate = None;
+        }
+        self.stream.poll_idle()?;
+        Ok(self.gate.is_none())
+    }
+
+    fn is_busy(&self) -> bool {
+        self.pending.len() >= MOST_PENDING || self.workspace.inbound.is_empty()
+    }
+
+    fn is_working(&self) -> bool {
+        self.gate.is_some() || self.stream.is_working()
+    }
+
+    unsafe fn run(&mut self, work: &Work<'_>) -> Result<()> {
+        // SAFETY: the caller's promise is passed on.
+        unsafe { self.launch(work, Source::Nothing) }
+    }
+
+    unsafe fn send(
+        &mut self,
+        send: &Outgoing<'_>,
+        transports: &mut Transports,
+        stats: &mut Stats,
+    ) -> Result<Option<Sent>> {
+        let Gpu { staging, stream, workspace, host, .. } = self;
+        // SAFETY: the caller's promise is passed on.
+        let staged = unsafe { staging.prepare(send, stream, workspace, transports, stats)? };
+        let Some(staged) = staged else { return Ok(None) };
+        // SAFETY: the source is the caller's, or a finished copy that is kept until it is released.
+        let sent = unsafe { staged.send(transports, host)? };
+        // What a transport copies has been counted already, as it left the GPU.
+        Ok(sent.map(|sent| Sent { copied_bytes: 0, ..sent }))
+    }
+
+    fn handle_released(&mut self, task: usize, done: u64, is_all: bool) {
+        self.staging.release(task, done, is_all);
+    }
+
+    unsafe fn receive(
+        &mut self,
+        work: &Work<'_>,
+        channel: &ChannelId,
+        transfer: &Transfer<'_>,
+        transports: &mut Transports,
+        stats: &mut Stats,
+    ) -> Result<()> {
+        let mut work = *work;
+        let source = if let Some(held) = transports.channel(channel).hold(transfer) {
+            // Unless the chunk is a neighbour's, a NIC has written it to a landing slot.
+            if !channel.reads_in_place() {
+                self.flush()?;
+                stats.through_host_bytes += if self.is_direct() { 0 } else { work.bytes };
+            }
+            Source::Held(*channel, held)
+        } else {
+            let slot = self.workspace.inbound.pop().expect("a busy backend is given nothing");
+            // SAFETY: the chunk is in host memory and no longer than a slot, and this one is free.
+            unsafe { self.copy(pointer(slot), work.from.0, to_usize(work.bytes), Target::Local) };
+            transports.channel(channel).release(transfer)?;
+            work.from.0 = pointer(slot);
+            stats.through_host_bytes += work.bytes;
+            Source::InboundSlot(slot)
+        };
+        // SAFETY: the caller's promise is passed on, and the source is kept until the work is done.
+        unsafe { self.launch(&work, source) }
+    }
+
+    fn handle_placed(&mut self, task: usize, bytes: u64) -> Result<()> {
+        self.pending.push_back(Pending { task, bytes, ticket: None, source: Source::Nothing });
+        if bytes > 0 { self.flush() } else { Ok(()) }
+    }
+
+    fn poll_finished(&mut self, transports: &mut Transports) -> Option<(usize, Result<u64>)> {
+        // What needed no work does not wait behind what does.
+        let at = self.pending.iter().position(|it| it.ticket.is_none()).unwrap_or(0);
+        let &Pending { task, ticket, .. } = self.pending.get(at)?;
+        match ticket.map_or(Ok(true), |ticket| self.stream.poll(ticket)) {
+            Ok(true) => {}
+            Ok(false) => return None,
+            Err(error) => return Some((task, Err(error))),
+        }
+        let Pending { bytes, source, .. } = self.pending.remove(at)?;
+        let outcome = match source {
+            Source::Nothing => Ok(()),
+            Source::Held(channel, held) => transports.channel(&channel).give_back(held),
+            Source::InboundSlot(slot) => {
+                self.workspace.inbound.push(slot);
+                Ok(())
+            }
+        };
+        Some((task, outcome.map(|()| bytes)))
+    }
+
+    fn describe_device(&self, transports: &Transports) -> Option<String> {
+        Some(format!("{:?}{}", self.device, self.workspace.routes.describe(transports)))
+    }
+}

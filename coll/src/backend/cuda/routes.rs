@@ -1,0 +1,91 @@
+//! Decides whether NICs and neighbours reach a GPU's memory or go through the host, and says why.
+
+use ringspan_gdr::{Device, Scope};
+use ringspan_proto::memory::{Memory, Region};
+use ringspan_proto::transport::{Transport, Transports};
+
+const SWITCHED_OFF: &str = "RINGSPAN_GPU_DIRECT is 0";
+
+/// What a trial on the workspace has shown.
+pub(super) struct Routes {
+    /// `None` without a NIC.
+    nics: Option<Result<Direct, String>>,
+    /// Why no neighbour is read in place, if that is known beforehand.
+    pub(super) why_unshared: Option<&'static str>,
+}
+
+struct Direct {
+    way: String,
+    scope: Scope,
+}
+
+/// Who must see a NIC's writes, or why no NIC is to be tried. `None` without a NIC.
+pub(super) fn flush_scope(
+    device: &Device,
+    direct: bool,
+    transports: &Transports,
+) -> Option<Result<Scope, &'static str>> {
+    transports.nics().next()?;
+    // A neighbour's GPU may read what a NIC has written here.
+    let scope = if transports.has_neighbours() { Scope::AllDevices } else { Scope::Owner };
+    let can = device.capabilities();
+    Some(if !direct {
+        Err(SWITCHED_OFF)
+    } else if !can.flush && can.ordered_for < Some(scope) {
+        Err("the GPU cannot flush a NIC's writes")
+    } else {
+        Ok(scope)
+    })
+}
+
+impl Routes {
+    /// `memory` is what the links have made of `region`, and `scope` is from [`flush_scope`].
+    pub(super) fn new(
+        scope: Option<Result<Scope, &'static str>>,
+        direct: bool,
+        (region, memory): (&Region, &Memory),
+        transports: &Transports,
+    ) -> Routes {
+        let nics = scope.map(|scope| {
+            let scope = scope?;
+            let way = transports
+                .nics()
+                .next()
+                .map(|nic| region.gpu_route(nic))
+                .transpose()?
+                .filter(|_| memory.is_pinned());
+            Ok(Direct { way: way.ok_or("not every NIC can register GPU memory")?, scope })
+        });
+        let why_unshared = if !direct {
+            Some(SWITCHED_OFF)
+        } else {
+            (transports.has_neighbours() && !memory.is_shared())
+                .then_some("the driver has no IPC handles")
+        };
+        Routes { nics, why_unshared }
+    }
+
+    /// Who must see a NIC's writes, if NICs reach the GPU's memory.
+    pub(super) fn scope(&self) -> Option<Scope> {
+        Some(self.nics.as_ref()?.as_ref().ok()?.scope)
+    }
+
+    pub(super) fn nics_need_the_host(&self) -> bool {
+        matches!(self.nics, Some(Err(_)))
+    }
+
+    /// A clause for each kind of link, each after a semicolon.
+    pub(super) fn describe(&self, transports: &Transports) -> String {
+        let neighbours =
+            match self.why_unshared.or(transports.iter().find_map(Transport::why_unmapped)) {
+                _ if !transports.has_neighbours() => String::new(),
+                Some(why) => format!("; neighbours through the host ({why})"),
+                None => "; neighbours through CUDA IPC".to_owned(),
+            };
+        match &self.nics {
+            None => neighbours,
+            Some(Ok(Direct { way, .. })) => format!("{neighbours}; NICs through {way}"),
+            Some(Err(why)) => format!("{neighbours}; NICs through the host ({why})"),
+        }
+    }
+}

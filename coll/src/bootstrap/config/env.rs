@@ -1,0 +1,248 @@
+//! Reads the environment into a configuration. The case of keywords does not matter.
+
+use std::ops::RangeInclusive;
+use std::str::FromStr;
+use std::time::Duration;
+
+use ringspan_proto::NameFilter;
+
+use super::Config;
+use super::nccl::{self, Borrowed};
+use crate::bootstrap::launcher::{self, Ancestor};
+use crate::bootstrap::variables::{Parsed, Variables, number};
+use crate::error::{Error, Result};
+
+/// The environment of this process, and after it what NCCL's files hold.
+fn own_variables() -> Variables {
+    let is_stale = |name: &_| name == "SLURM_STEP_ID" && launcher::is_in_a_batch_script();
+    std::env::vars_os().filter(|(name, _)| !is_stale(name)).chain(nccl::from_files()).collect()
+}
+
+pub(super) fn read_own() -> Result<Config> {
+    of_a_rank(&own_variables(), launcher::ancestors())
+}
+
+/// Reads these variables as if they were the environment.
+#[cfg(any(test, fuzzing))]
+pub(crate) fn read(
+    variables: impl IntoIterator<Item = (std::ffi::OsString, std::ffi::OsString)>,
+) -> Result<Config> {
+    of_a_rank(&variables.into_iter().collect(), std::iter::empty())
+}
+
+fn of_a_rank(env: &Variables, ancestors: impl Iterator<Item = Ancestor>) -> Result<Config> {
+    let launched = launcher::detect(env, ancestors)?;
+    let mut config = settings(env, (launched.rank, launched.size))?;
+    config.launched = Some(launched);
+    // With no address, the caller may yet supply one, or a listener.
+    if config.size > 1 && !config.addr.is_empty() {
+        config.root(None)?;
+    }
+    Ok(config)
+}
+
+/// The settings of a process that is no rank, whatever job its environment belongs to.
+pub(crate) fn read_outside_a_group() -> Result<Config> {
+    settings(&own_variables(), (0, 1))
+}
+
+fn settings(env: &Variables, (rank, size): (usize, usize)) -> Result<Config> {
+    let text = |name| env.text(name).map(Option::unwrap_or_default);
+    let defaults = Config::new(rank, size, text("RINGSPAN_ADDR")?);
+    let algorithm =
+        |text: &str| (!text.eq_ignore_ascii_case("auto")).then(|| keyword(text)).transpose();
+    let mut site = Borrowed::default();
+    let config = Config {
+        secret: text("RINGSPAN_SECRET")?,
+        job_name: text("RINGSPAN_JOB_NAME")?,
+        timeout: env.get("RINGSPAN_TIMEOUT", seconds)?.unwrap_or(defaults.timeout),
+        transport: env.get("RINGSPAN_TRANSPORT", keyword)?.unwrap_or_default(),
+        device: site.get(env, nccl::DEVICE, names)?.unwrap_or_default(),
+        ifname: site.get(env, nccl::IFNAME, names)?.unwrap_or_default(),
+        ports: env.get("RINGSPAN_PORTS", ports)?,
+        reproducible: env.get("RINGSPAN_REPRODUCIBLE", switch)?.unwrap_or_default(),
+        algorithm: env.get("RINGSPAN_ALGORITHM", algorithm)?.flatten(),
+        aggregation: env.get("RINGSPAN_AGGREGATION", keyword)?.unwrap_or_default(),
+        sharp_shim: env.get("RINGSPAN_SHARP_SHIM", |path| Ok(path.into()))?,
+        queue_pairs: env.get("RINGSPAN_QUEUE_PAIRS", number)?.unwrap_or(defaults.queue_pairs),
+        gid_index: site.get(env, nccl::GID_INDEX, number)?,
+        pkey: env.get("RINGSPAN_PKEY", number)?,
+        service_level: site.get(env, nccl::SERVICE_LEVEL, service_level)?.unwrap_or_default(),
+        traffic_class: site.get(env, nccl::TRAFFIC_CLASS, number)?,
+        gpu: env.get("RINGSPAN_GPU", number)?,
+        gpu_direct: env.get("RINGSPAN_GPU_DIRECT", switch)?.unwrap_or(true),
+        fork_safe: true,
+        borrowed: site,
+        ..defaults
+    };
+    config.rank_info()?;
+    config.interfaces()?;
+    Ok(config)
+}
+
+/// A setting that has a type of its own, whose error gets the variable's name.
+fn keyword<T: FromStr<Err = Error>>(text: &str) -> Parsed<T> {
+    text.parse().map_err(|error| match error {
+        Error::Setting { reason, .. } => reason,
+        other => other.to_string(),
+    })
+}
+
+fn names(text: &str) -> Parsed<String> {
+    text.parse::<NameFilter>().map(|_| text.to_owned())
+}
+
+fn service_level(text: &str) -> Parsed<u8> {
+    number(text).ok().filter(|level| *level < 16).ok_or("it must be from 0 to 15".to_owned())
+}
+
+fn seconds(text: &str) -> Parsed<Duration> {
+    match text.trim_end_matches(['s', 'S']).trim_end().parse::<f64>() {
+        Ok(seconds) if seconds > 0.0 => {
+            Ok(Duration::try_from_secs_f64(seconds).unwrap_or(Duration::MAX))
+        }
+        _ => Err("it must be a number of seconds above 0, or `inf`".to_owned()),
+    }
+}
+
+fn switch(text: &str) -> Parsed<bool> {
+    match text.to_ascii_lowercase().as_str() {
+        "1" | "true" | "yes" | "on" => Ok(true),
+        "0" | "false" | "no" | "off" => Ok(false),
+        _ => Err("it must be 1 or 0".to_owned()),
+    }
+}
+
+fn ports(text: &str) -> Parsed<RangeInclusive<u16>> {
+    let (first, last) = text.split_once(['-', ':']).unwrap_or((text, text));
+    let ends = number(first.trim()).and_then(|first| Ok(first..=number(last.trim())?));
+    ends.map_err(|_| "write it as first-last, from 1 to 65535".to_owned())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::Transport;
+
+    fn config(pairs: &[(&str, &str)]) -> Result<Config> {
+        read(pairs.iter().map(|(key, value)| (format!("RINGSPAN_{key}").into(), value.into())))
+    }
+
+    #[test]
+    fn values_are_read_as_people_type_them() {
+        let config = config(&[
+            ("RANK", " 1\r"),
+            ("SIZE", "02"),
+            ("ADDR", "node-a:29400 "),
+            ("TIMEOUT", "1.5 s"),
+            ("TRANSPORT", "Verbs, SHM"),
+            ("PORTS", "5000 - 5010"),
+            ("REPRODUCIBLE", "True"),
+            ("ALGORITHM", "AUTO"),
+            ("AGGREGATION", " Leaf-1:7 , [::1]:8, "),
+            ("PKEY", "0x8001"),
+            ("GID_INDEX", ""),
+        ])
+        .unwrap();
+        assert_eq!((config.rank, config.size, &*config.addr), (1, 2, "node-a:29400"));
+        assert_eq!(config.timeout, Duration::from_millis(1500));
+        assert_eq!(config.aggregation.to_string(), "Leaf-1:7,[::1]:8");
+        assert_eq!(config.transport.to_string(), "shm,verbs");
+        assert_eq!((config.ports, config.reproducible), (Some(5000..=5010), true));
+        assert_eq!((config.algorithm, config.pkey, config.gid_index), (None, Some(0x8001), None));
+    }
+
+    #[test]
+    fn nothing_set_is_a_group_of_one() {
+        let config = config(&[("TIMEOUT", "1e400")]).unwrap();
+        assert_eq!((config.rank, config.size, config.transport), (0, 1, Transport::AUTO));
+        assert_eq!(config.timeout, Duration::MAX);
+    }
+
+    #[test]
+    fn the_sites_nccl_settings_count_where_ours_are_unset() {
+        let site = [
+            ("NCCL_IB_HCA", "^mlx5_2"),
+            ("NCCL_SOCKET_IFNAME", "=eth0"),
+            ("NCCL_IB_GID_INDEX", "3"),
+            ("NCCL_IB_TC", "0x6a"),
+            ("NCCL_IB_SL", "5"),
+        ];
+        let with = |first: &[(&str, &str)]| {
+            read(first.iter().chain(&site).map(|(key, value)| (key.into(), value.into())))
+        };
+        let fabric = |first: &[(&str, &str)]| {
+            let Config { device, ifname, gid_index, traffic_class, service_level, .. } =
+                with(first).unwrap();
+            format!("{device} {ifname} {gid_index:?} {traffic_class:?} {service_level}")
+        };
+        assert_eq!(fabric(&[]), "^mlx5_2 =eth0 Some(3) Some(106) 5");
+        let ours = [("RINGSPAN_DEVICE", "rxe"), ("RINGSPAN_IFNAME", "Auto")];
+        assert_eq!(fabric(&ours), "rxe  Some(3) Some(106) 5");
+        let defaults = [("NCCL_IB_GID_INDEX", "-1"), ("RINGSPAN_SERVICE_LEVEL", "0")];
+        assert_eq!(fabric(&defaults), "^mlx5_2 =eth0 None Some(106) 0");
+        for (name, _) in site {
+            assert!(with(&[(name, "^")]).unwrap_err().to_string().starts_with(name));
+        }
+    }
+
+    #[test]
+    fn a_bad_value_names_its_variable() {
+        let group = [("RANK", "0"), ("SIZE", "2"), ("ADDR", "a:1")];
+        let cases = [
+            ("RANK", "2"),
+            ("RANK", "-1"),
+            ("RANK", ""),
+            ("SIZE", "0"),
+            ("SIZE", ""),
+            ("SIZE", "2000000"),
+            ("ADDR", "node-a"),
+            ("TIMEOUT", "0"),
+            ("TIMEOUT", "nan"),
+            ("TIMEOUT", "5ms"),
+            ("TRANSPORT", "rdma"),
+            ("DEVICE", "mlx5_0:x"),
+            ("IFNAME", "^"),
+            ("PORTS", "9-1"),
+            ("PORTS", "70000"),
+            ("REPRODUCIBLE", "2"),
+            ("ALGORITHM", "fast"),
+            ("AGGREGATION", "shrap"),
+            ("AGGREGATION", "a:1,b"),
+            ("AGGREGATION", ","),
+            ("QUEUE_PAIRS", "0"),
+            ("GID_INDEX", "256"),
+            ("SERVICE_LEVEL", "16"),
+        ];
+        for case in cases {
+            match config(&[&[case][..], &group].concat()) {
+                Err(Error::Setting { name, .. }) => {
+                    assert_eq!(name, format!("RINGSPAN_{}", case.0))
+                }
+                other => panic!("{case:?} gave {other:?}"),
+            }
+        }
+    }
+
+    #[test]
+    fn a_mistyped_name_is_named() {
+        let set = |key: &str, value: &str| read([(key.into(), value.into())]);
+        for key in ["RINGSPAN_TIMOUT", "ringspan_secret", "RINGPSAN_SIZE", "RINGSPAN_DEVICES"] {
+            let message = set(key, "77").unwrap_err().to_string();
+            assert!(message.contains(key) && !message.contains("77"), "{message}");
+            assert!(set(key, " ").is_ok());
+        }
+        assert!(set("RINGSPAN_DIR", "/opt").is_ok() && set("RINGSPAN_PORT", "tcp://a:1").is_ok());
+    }
+
+    #[test]
+    fn the_secret_stays_out_of_logs() {
+        assert!(!format!("{:?}", config(&[("SECRET", "hunter2")])).contains("hunter2"));
+        let not_utf8 = std::os::unix::ffi::OsStringExt::from_vec(b"hunter2\xff".to_vec());
+        let message = read([("RINGSPAN_SECRET".into(), not_utf8)]).unwrap_err().to_string();
+        assert!(
+            message.starts_with("RINGSPAN_SECRET") && !message.contains("hunter2"),
+            "{message}"
+        );
+    }
+}

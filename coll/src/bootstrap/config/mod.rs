@@ -1,0 +1,283 @@
+//! The settings of a communicator.
+
+mod aggregation;
+pub(crate) mod env;
+pub(crate) mod nccl;
+mod transport;
+
+use std::fmt;
+use std::net::TcpListener;
+use std::ops::RangeInclusive;
+use std::path::PathBuf;
+use std::time::Duration;
+
+pub use aggregation::Aggregation;
+use ringspan_proto::NameFilter;
+use ringspan_proto::control::{Address, Interfaces};
+use ringspan_proto::limits::{MAX_QUEUE_PAIRS, MAX_RANKS};
+use ringspan_verbs::PortOptions;
+pub use transport::Transport;
+
+use super::launcher::{Launched, Lead};
+use crate::call::RankInfo;
+use crate::driver::AbortHandle;
+use crate::error::{Error, Result};
+use crate::schedule::Algorithm;
+
+/// The settings of a communicator. Each field names the variable that [`Config::from_env`] reads it
+/// from. `size`, `transport`, `reproducible`, `algorithm` and the kind of `aggregation` must be the
+/// same on every rank.
+#[derive(Clone)]
+#[non_exhaustive]
+pub struct Config {
+    /// `RINGSPAN_RANK`: this process's number in the group, from 0.
+    pub rank: usize,
+    /// `RINGSPAN_SIZE`: how many ranks the group has, at most 1,048,576.
+    pub size: usize,
+    /// `RINGSPAN_ADDR`: the `host:port` at which rank 0 listens. If it is empty, the launcher that
+    /// [`Config::from_env`] has found leads the ranks there. A group of one ignores it.
+    pub addr: String,
+    /// `RINGSPAN_SECRET`: what a process must know to join. If it is empty, the launcher carries a
+    /// random one to the ranks, or they use the key in `~/.ringspan-key`, which is made on first use.
+    pub secret: String,
+    /// `RINGSPAN_JOB_NAME`: a name that no other job has. It keeps jobs at one address apart, and so
+    /// spares the start-up half a second of waiting for ranks that come twice. It is no secret.
+    pub job_name: String,
+    /// Ends the start-up with [`Error::Aborted`] once it has been used. It does not touch the
+    /// communicator, which has [a handle of its own](crate::Communicator::abort_handle).
+    pub abort: Option<AbortHandle>,
+    /// `RINGSPAN_TIMEOUT`, in seconds: how long a call or the start-up may go without progress.
+    /// 600 s by default; [`Duration::MAX`] waits for live peers for ever.
+    pub timeout: Duration,
+    /// `RINGSPAN_TRANSPORT`: the links that may be used.
+    pub transport: Transport,
+    /// `RINGSPAN_DEVICE`: RDMA devices, as `[^][=]name[:port],...`. If empty, the fastest and nearest.
+    pub device: String,
+    /// `RINGSPAN_IFNAME`: interfaces for TCP, in the same syntax. If empty, the one that leads to
+    /// rank 0.
+    pub ifname: String,
+    /// `RINGSPAN_PORTS`, as `first-last`: the TCP ports on which ranks may listen.
+    pub ports: Option<RangeInclusive<u16>>,
+    /// `RINGSPAN_REPRODUCIBLE`: sum in one order, whatever the length, algorithm or transport.
+    pub reproducible: bool,
+    /// `RINGSPAN_ALGORITHM`: use this for every call that it can serve.
+    pub algorithm: Option<Algorithm>,
+    /// `RINGSPAN_AGGREGATION`: the trees through which collectives may run.
+    pub aggregation: Aggregation,
+    /// `RINGSPAN_SHARP_SHIM`: the path of `libringspan_sharp.so`. By default it is looked for as any
+    /// library is, if every rank is on InfiniBand.
+    pub sharp_shim: Option<PathBuf>,
+    /// `RINGSPAN_QUEUE_PAIRS`: queue pairs that a connection has on each NIC, from 1 to 16. More
+    /// than one spreads a transfer over the routes of a fabric.
+    pub queue_pairs: usize,
+    /// `RINGSPAN_GID_INDEX`: the GID to use. By default RoCE v2 over IPv4 is preferred.
+    pub gid_index: Option<u8>,
+    /// `RINGSPAN_PKEY`: the partition key. By default the first with full membership.
+    pub pkey: Option<u16>,
+    /// `RINGSPAN_SERVICE_LEVEL`: from 0 to 15; on RoCE, the Ethernet priority.
+    pub service_level: u8,
+    /// `RINGSPAN_TRAFFIC_CLASS`: on RoCE, the DSCP and ECN byte.
+    pub traffic_class: Option<u8>,
+    /// `RINGSPAN_GPU`: the GPU that this rank will use, so that it gets the NICs nearest to that. By
+    /// default the one whose context is current on the thread, if any. It needs the `cuda` feature.
+    pub gpu: Option<usize>,
+    /// `RINGSPAN_GPU_DIRECT`: let NICs and other GPUs use GPU memory where they can, as by default. Turn
+    /// it off where an IOMMU or PCIe access control makes that slow or breaks it.
+    pub gpu_direct: bool,
+    /// Protect registered memory from `fork` on kernels that need it. This affects every user of
+    /// libibverbs in the process, so only [`Config::from_env`] turns it on.
+    pub fork_safe: bool,
+    /// Devices of a simulated fabric, to use in place of the host's.
+    #[cfg(feature = "sim")]
+    pub simulated_devices: Vec<ringspan_verbs::Device>,
+    pub(super) launched: Option<Launched>,
+    pub(super) borrowed: nccl::Borrowed,
+}
+
+impl Config {
+    /// The defaults, for one rank of a group whose rank 0 listens at `addr`.
+    pub fn new(rank: usize, size: usize, addr: impl ToString) -> Config {
+        Config {
+            rank,
+            size,
+            addr: addr.to_string(),
+            secret: String::new(),
+            job_name: String::new(),
+            abort: None,
+            timeout: Duration::from_secs(600),
+            transport: Transport::AUTO,
+            device: String::new(),
+            ifname: String::new(),
+            ports: None,
+            reproducible: false,
+            algorithm: None,
+            aggregation: Aggregation::Auto,
+            sharp_shim: None,
+            queue_pairs: 1,
+            gid_index: None,
+            pkey: None,
+            service_level: 0,
+            traffic_class: None,
+            gpu: None,
+            gpu_direct: true,
+            fork_safe: false,
+            #[cfg(feature = "sim")]
+            simulated_devices: Vec::new(),
+            launched: None,
+            borrowed: nccl::Borrowed::default(),
+        }
+    }
+
+    /// Reads the `RINGSPAN_*` variables. The rank, the size and the way to rank 0 may come from
+    /// `srun`, `mpirun`, `mpiexec` or `torchrun` instead; with none, the group is this process alone.
+    /// NCCL's choice of devices, interfaces, GID, service level and traffic class counts where ours
+    /// is unset. No other process is contacted yet.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Setting`], for a value that cannot be used or a name that is mistyped.
+    pub fn from_env() -> Result<Config> {
+        env::read_own()
+    }
+
+    /// As [`Config::from_env`], for a caller that knows the rank, the size and the address itself.
+    ///
+    /// # Errors
+    ///
+    /// As for [`Config::from_env`]. The three arguments are checked when the group is joined.
+    pub fn from_env_as(rank: usize, size: usize, addr: impl ToString) -> Result<Config> {
+        Ok(Config { rank, size, addr: addr.to_string(), ..env::read_outside_a_group()? })
+    }
+
+    /// Checks the numbers, and gives this rank's place in the group.
+    pub(crate) fn rank_info(&self) -> Result<RankInfo> {
+        let size = u32::try_from(self.size).ok().filter(|size| (1..=MAX_RANKS).contains(size));
+        let Some(size) = size else {
+            return Err(Error::setting(
+                "RINGSPAN_SIZE",
+                self.size,
+                format!("a group has 1 to {MAX_RANKS} ranks"),
+            ));
+        };
+        let Some(rank) = u32::try_from(self.rank).ok().filter(|rank| *rank < size) else {
+            let reason = format!("a group of {size} has ranks 0 to {}", size - 1);
+            return Err(Error::setting("RINGSPAN_RANK", self.rank, reason));
+        };
+        if !(1..=MAX_QUEUE_PAIRS).contains(&self.queue_pairs) {
+            let reason = format!("it must be from 1 to {MAX_QUEUE_PAIRS}");
+            return Err(Error::setting("RINGSPAN_QUEUE_PAIRS", self.queue_pairs, reason));
+        }
+        if self.service_level > 15 {
+            return Err(Error::setting(
+                "RINGSPAN_SERVICE_LEVEL",
+                self.service_level,
+                "it must be from 0 to 15",
+            ));
+        }
+        if self.timeout.is_zero() {
+            return Err(Error::setting(
+                "RINGSPAN_TIMEOUT",
+                0,
+                "it must be above 0; `inf` waits for ever",
+            ));
+        }
+        self.aggregation
+            .nodes()
+            .map_err(|why| Error::setting("RINGSPAN_AGGREGATION", &self.aggregation, why))?;
+        Ok(RankInfo { rank, size, reproducible: self.reproducible })
+    }
+
+    /// What the launcher has said, unless the program has since given this rank another place.
+    fn launch(&self) -> Option<&Launched> {
+        self.launched.as_ref().filter(|it| (it.rank, it.size) == (self.rank, self.size))
+    }
+
+    /// The launcher and what it offers, if this rank depends on that to find rank 0.
+    pub(super) fn lead(&self) -> Option<(&'static str, &Lead)> {
+        let Launched { by, lead, .. } = self.launch().filter(|_| self.addr.is_empty())?;
+        Some((*by, lead.as_ref()?))
+    }
+
+    /// The user's name for the job, or else the launcher's, or nothing.
+    pub(crate) fn job_name(&self) -> &str {
+        let launchers = self.launch().filter(|_| self.job_name.is_empty());
+        launchers.map_or(&self.job_name, |launched| &launched.name)
+    }
+
+    pub(crate) fn root(&self, listener: Option<&TcpListener>) -> Result<Address> {
+        let addr = match listener {
+            Some(listener) => listener.local_addr().map_err(Error::system)?.to_string(),
+            None if self.addr.is_empty() => {
+                let reason = "no launcher says where rank 0 is; set it to a host:port on that \
+                              rank's host, such as node-a:29400";
+                return Err(Error::setting("RINGSPAN_ADDR", "", reason));
+            }
+            None => self.addr.clone(),
+        };
+        addr.parse().map_err(|reason| Error::setting("RINGSPAN_ADDR", &addr, reason))
+    }
+
+    pub(crate) fn interfaces(&self) -> Result<Interfaces> {
+        if let Some(ports) = self.ports.as_ref().filter(|it| it.is_empty() || *it.start() == 0) {
+            let value = format!("{}-{}", ports.start(), ports.end());
+            return Err(Error::setting(
+                "RINGSPAN_PORTS",
+                value,
+                "write it as first-last, from 1 to 65535",
+            ));
+        }
+        let names = self
+            .ifname
+            .parse()
+            .map_err(|why| Error::setting("RINGSPAN_IFNAME", &self.ifname, why))?;
+        Ok(Interfaces { names, ports: self.ports.clone() })
+    }
+
+    pub(crate) fn device_filter(&self) -> Result<NameFilter> {
+        self.device
+            .parse()
+            .map_err(|reason| Error::setting("RINGSPAN_DEVICE", &self.device, reason))
+    }
+
+    pub(crate) fn port_options(&self) -> PortOptions {
+        let &Config { gid_index, pkey, service_level, traffic_class, .. } = self;
+        PortOptions { number: None, gid_index, pkey, service_level, traffic_class }
+    }
+
+    pub(crate) fn agreed_settings(&self) -> Vec<(String, String)> {
+        let settings = [
+            ("RINGSPAN_TRANSPORT", self.transport.to_string()),
+            ("RINGSPAN_REPRODUCIBLE", u8::from(self.reproducible).to_string()),
+            ("RINGSPAN_ALGORITHM", self.algorithm.map_or("auto".into(), |it| it.to_string())),
+            ("RINGSPAN_AGGREGATION", self.aggregation.kind()),
+        ];
+        settings.map(|(name, value)| (name.to_owned(), value)).into()
+    }
+}
+
+/// Leaves out the secret, since configurations end up in logs.
+impl fmt::Debug for Config {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Config")
+            .field("rank", &self.rank)
+            .field("size", &self.size)
+            .field("addr", &self.addr)
+            .field("job_name", &self.job_name)
+            .field("launcher", &self.launched.as_ref().map(|launched| launched.by))
+            .field("timeout", &self.timeout)
+            .field("transport", &self.transport)
+            .field("device", &self.device)
+            .field("ifname", &self.ifname)
+            .field("ports", &self.ports)
+            .field("reproducible", &self.reproducible)
+            .field("algorithm", &self.algorithm)
+            .field("aggregation", &self.aggregation)
+            .field("sharp_shim", &self.sharp_shim)
+            .field("queue_pairs", &self.queue_pairs)
+            .field("port", &self.port_options())
+            .field("gpu", &self.gpu)
+            .field("gpu_direct", &self.gpu_direct)
+            .field("fork_safe", &self.fork_safe)
+            .finish_non_exhaustive()
+    }
+}

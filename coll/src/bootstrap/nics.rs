@@ -1,0 +1,72 @@
+//! Opens the NICs that a configuration names.
+
+use ringspan_proto::Nic;
+
+use super::config::{Config, nccl};
+use crate::error::{Error, Result};
+
+/// A rank's NICs, or why it has none.
+pub(crate) struct Nics(std::result::Result<Vec<Nic>, String>);
+
+impl Nics {
+    pub(crate) fn open(config: &Config) -> Result<Nics> {
+        let (filter, options) = (config.device_filter()?, config.port_options());
+        // What a rank tells its peers has a size limit, and a reason with many devices in it can be long.
+        let reason = |error: ringspan_proto::Error| error.to_string().chars().take(200).collect();
+        if !config.transport.verbs {
+            return Ok(Nics(Err(String::new())));
+        }
+        #[cfg(feature = "sim")]
+        if !config.simulated_devices.is_empty() {
+            return Ok(Nics(Nic::adopt(&config.simulated_devices, &options).map_err(reason)));
+        }
+        if config.fork_safe
+            && let Err(error) = ringspan_verbs::enable_fork_safety()
+            && error.errno().is_some()
+        {
+            tracing::warn!("a fork may corrupt transfers that are under way: {error}");
+        }
+        #[cfg(feature = "cuda")]
+        let gpu = crate::backend::cuda::pci_address(config.gpu, config.timeout)?;
+        #[cfg(not(feature = "cuda"))]
+        let gpu: Option<String> = None;
+        match Nic::open(&filter, &options, gpu.as_deref()) {
+            // A site's list need not suit each of its nodes, and NCCL goes on without RDMA too.
+            Err(error @ ringspan_proto::Error::Unmatched(_))
+                if config.borrowed.has(nccl::DEVICE, &config.device) =>
+            {
+                let error = Error::setting(nccl::DEVICE.1, &config.device, error).to_string();
+                Ok(Nics(Err(reason(ringspan_proto::Error::Unavailable(error)))))
+            }
+            Err(error @ ringspan_proto::Error::Unmatched(_)) => {
+                Err(Error::setting("RINGSPAN_DEVICE", &config.device, error))
+            }
+            nics => Ok(Nics(nics.map_err(reason))),
+        }
+    }
+
+    pub(crate) fn none(why: &Error) -> Nics {
+        Nics(Err(why.to_string()))
+    }
+
+    pub(crate) fn log(&self, rank: u32) {
+        match &self.0 {
+            Ok(nics) => nics.iter().for_each(|nic| tracing::debug!("rank {rank} has {nic}")),
+            Err(why) if why.is_empty() => {}
+            Err(why) => tracing::debug!("rank {rank} has no RDMA: {why}"),
+        }
+    }
+
+    pub(crate) fn is_infiniband(&self) -> bool {
+        self.0.iter().flatten().next().is_some_and(Nic::is_infiniband)
+    }
+
+    /// Their combined rate, which the rank tells its peers.
+    pub(crate) fn gbps(&self) -> std::result::Result<u32, String> {
+        self.0.as_ref().map(|nics| nics.iter().map(Nic::gbps).sum()).map_err(String::clone)
+    }
+
+    pub(crate) fn required(self) -> std::result::Result<Vec<Nic>, String> {
+        self.0
+    }
+}

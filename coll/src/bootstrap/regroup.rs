@@ -1,0 +1,146 @@
+//! Makes a new group out of a running one: by `split`, or by `shrink`.
+
+use std::sync::Arc;
+
+use ringspan_proto::PeerTable;
+use ringspan_proto::control::{Command, Survivors, Volunteer};
+use ringspan_proto::transport::shm::Mailbox;
+
+use super::config::{Aggregation, Config};
+use super::meeting::Membership;
+use super::nics::Nics;
+use super::split::{Subgroup, Wish};
+use super::start::{Group, start};
+use super::wiring::Wiring;
+use crate::call::Request;
+use crate::driver::Driver;
+use crate::error::{Error, Result};
+use crate::failure::report;
+use crate::rank::Rank;
+
+/// Where a communicator from [`shrink`](crate::Communicator::shrink) came from. It is the same on all its ranks.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Lineage {
+    /// For each rank, its number in the group before.
+    pub old_ranks: Vec<usize>,
+    /// The number of the last collective of that group that all of them completed, or 0 if there is
+    /// none. Some may have completed the next one too. See [`last_call`](crate::Communicator::last_call).
+    pub last_call: u64,
+}
+
+impl From<&Survivors> for Lineage {
+    fn from(survivors: &Survivors) -> Lineage {
+        let old_ranks = survivors.old_ranks.iter().map(|rank| *rank as usize).collect();
+        Lineage { old_ranks, last_call: survivors.last_call }
+    }
+}
+
+/// Leaves a group, and joins that of its survivors.
+pub(crate) fn shrink(
+    old: &mut Driver,
+    config: &Config,
+    mailbox: Option<Mailbox>,
+) -> Result<(Group, Lineage)> {
+    let service = old.retire()?;
+    let nics = Nics::open(config).unwrap_or_else(|error| Nics::none(&error));
+    let (membership, lineage) = match service {
+        Some(service) => {
+            let survivors = old.elect(&service, volunteer(old.rank(), &nics, config)?)?;
+            let started = Membership::await_start(service, || Ok(()))?;
+            (started.map_err(report::explain_startup)?, Lineage::from(&survivors))
+        }
+        None => {
+            let lineage = Lineage { old_ranks: vec![0], last_call: old.rank().last_call() };
+            (Membership::alone(Arc::clone(old.rank().peer_table())), lineage)
+        }
+    };
+    let rank = lineage.old_ranks.partition_point(|old| *old < config.rank);
+    let config = Config { rank, size: lineage.old_ranks.len(), ..config.clone() };
+    let mut group = start(config, old.rank().watch().timeout(), membership, mailbox, nics)?;
+    group.driver.await_links(|| old.abort_handle().is_requested());
+    Ok((group, lineage))
+}
+
+/// What a rank with these NICs brings to a group that shrinks. One that could not be connected any
+/// more must stay out, so that the others can go on.
+pub(crate) fn volunteer(rank: &Rank, nics: &Nics, config: &Config) -> Result<Volunteer> {
+    let mut peer_table = PeerTable::clone(rank.peer_table());
+    let old_gbps = std::mem::replace(&mut peer_table.peers[config.rank].rdma_gbps, nics.gbps());
+    Wiring::choose(&peer_table.into(), config.transport)
+        .map_err(|reason| Error::Startup { reason })?;
+    let rdma_gbps = Some(nics.gbps()).filter(|new| *new != old_gbps);
+    Ok(Volunteer { last_call: rank.last_call(), rdma_gbps, timeout: config.timeout })
+}
+
+/// Makes the group of the ranks that pass this `color`.
+pub(crate) fn split(
+    parent: &mut Driver,
+    config: &Config,
+    color: Option<usize>,
+    key: usize,
+) -> Result<Option<Group>> {
+    let opened = color.map(|_| open_like(parent.rank(), config)).transpose();
+    let opened = opened.unwrap_or_else(|error| fail(parent, &error));
+    let wish = color.zip(opened.as_ref()).map_or_else(Wish::default, |(color, (mailbox, nics))| {
+        Wish::new(color, key, mailbox.as_ref().map(|it| it.identity().1), nics.gbps().ok())
+    });
+    let seq = parent.rank().next_collective();
+    let mut wishes = vec![Wish::default(); config.size];
+    parent.run(&Request::all_gather(&[wish], &mut wishes).for_split())?;
+
+    let subgroup = Subgroup::of(parent.rank().own().rank, parent.rank().peer_table(), seq, &wishes);
+    let child = subgroup
+        .as_ref()
+        .zip(opened)
+        .map(|(subgroup, (mailbox, nics))| start_subgroup(parent, config, subgroup, mailbox, nics));
+    let child = child.transpose().unwrap_or_else(|error| fail(parent, &error));
+    if let Err(error) = parent.run(&Request::barrier().for_split()) {
+        let service = child.as_ref().and_then(|child| child.driver.service());
+        if let Some((service, subgroup)) = service.zip(subgroup) {
+            service
+                .command(Command::Fail(subgroup.failure(parent.rank().watch().verdict(), &error)));
+        }
+        return Err(error);
+    }
+    Ok(child)
+}
+
+/// Fails the parent of a split, so that its next collective ends on every rank.
+fn fail<T>(parent: &mut Driver, error: &Error) -> Option<T> {
+    parent.rank_mut().fail_split(format!("it cannot make its new group: {error}"));
+    None
+}
+
+/// A new group has the kinds of transport that its parent has.
+fn open_like(parent: &Rank, config: &Config) -> Result<(Option<Mailbox>, Nics)> {
+    let mailbox = parent.peer_table().peers[config.rank].node.map(|_| Mailbox::open());
+    Ok((mailbox.transpose().map_err(Error::system)?, Nics::open(config)?))
+}
+
+fn start_subgroup(
+    parent: &mut Driver,
+    config: &Config,
+    subgroup: &Subgroup,
+    mailbox: Option<Mailbox>,
+    nics: Nics,
+) -> Result<Group> {
+    let peer_table = Arc::clone(&subgroup.peer_table);
+    // An aggregation node serves one group at a time, and a switch may have no tree to spare.
+    let aggregation = match config.aggregation {
+        Aggregation::Auto | Aggregation::Sharp => Aggregation::Auto,
+        _ => Aggregation::Off,
+    };
+    let (rank, size) = (subgroup.rank as usize, peer_table.peers.len());
+    let config = Config { rank, size, aggregation, ..config.clone() };
+    let membership = match parent.service().filter(|_| size > 1) {
+        Some(service) => {
+            let service = service.open(subgroup.rank, peer_table).map_err(Error::system)?;
+            Membership::await_start(service, || Ok(()))?.map_err(report::explain_startup)?
+        }
+        None => Membership::alone(peer_table),
+    };
+    let mut group = start(config, parent.rank().watch().timeout(), membership, mailbox, nics)?;
+    group.driver.await_links(|| parent.has_failed());
+    Ok(group)
+}

@@ -1,0 +1,93 @@
+//! Turns a configuration into a running rank: opens its mailbox and NICs, meets the others, and builds
+//! on the facts that all ranks then see alike.
+
+use std::net::TcpListener;
+use std::sync::Arc;
+use std::time::Instant;
+
+use ringspan_proto::control::{Cause, Failure, Timeout};
+use ringspan_proto::transport::shm::Mailbox;
+use ringspan_proto::{PeerInfo, PeerTable};
+
+use super::config::Config;
+use super::meeting::{self, Membership};
+use super::nics::Nics;
+use super::wiring::Wiring;
+use crate::backend::{self, cpu::Cpu};
+use crate::driver::{AbortHandle, Driver};
+use crate::engine::Engine;
+use crate::error::{Error, Result};
+use crate::failure::Watch;
+use crate::rank::Rank;
+use crate::schedule::Table;
+
+/// One rank of a group that has started.
+pub(crate) struct Group {
+    pub(crate) driver: Driver,
+    /// With the rank and the size in this group.
+    pub(crate) config: Config,
+    /// If the rank has neighbours. A group that shrinks from this one goes on using it.
+    pub(crate) mailbox: Option<Mailbox>,
+}
+
+/// Joins a job.
+pub(crate) fn connect(config: Config, listener: Option<TcpListener>) -> Result<Group> {
+    let (own, began) = (config.rank_info()?, Instant::now());
+    tracing::debug!("starting with {config:?}, and from NCCL's settings {:?}", config.borrowed);
+    config.interfaces()?;
+    let nics = Nics::open(&config)?;
+    nics.log(own.rank);
+    let mailbox = config.transport.shm.then(Mailbox::open).transpose().unwrap_or_else(|error| {
+        tracing::warn!("rank {} cannot use shared memory: {error}", own.rank);
+        None
+    });
+    let info = PeerInfo {
+        job_rank: own.rank,
+        may_offload: nics.is_infiniband() || config.sharp_shim.is_some(),
+        ..PeerInfo::new(mailbox.as_ref().map(Mailbox::identity), nics.gbps())
+    };
+    let membership = match own.size {
+        1 => Membership::alone(Arc::new(PeerTable { job: Default::default(), peers: vec![info] })),
+        _ => meeting::join(&config, &info, listener)?,
+    };
+    tracing::debug!("rank {} has met the others after {:.1?}", own.rank, began.elapsed());
+    let timeout = Timeout { time: config.timeout, is_overridden: false };
+    let mut group = start(config, timeout, membership, mailbox, nics)?;
+    group.driver.await_links(|| group.config.abort.as_ref().is_some_and(AbortHandle::is_requested));
+    Ok(group)
+}
+
+/// Builds a rank of a group that has met.
+pub(super) fn start(
+    config: Config,
+    timeout: Timeout,
+    membership: Membership,
+    mailbox: Option<Mailbox>,
+    nics: Nics,
+) -> Result<Group> {
+    let own = config.rank_info()?;
+    let Membership { service, peer_table, activity } = membership;
+    let wiring = Wiring::choose(&peer_table, config.transport)
+        .map_err(|reason| Error::Startup { reason })?;
+    if let Some(why) = wiring.why_tcp().filter(|_| own.rank == 0) {
+        tracing::warn!("using TCP between nodes, since {why}");
+    }
+    let machine = wiring.machine_of(own.rank);
+    let mailbox = mailbox.filter(|_| wiring.neighbours(own.rank) > 0);
+    let nics = nics.required().unwrap_or_default();
+    let parts =
+        wiring.transports(own.rank, mailbox.clone(), nics, &config).and_then(|transports| {
+            let cpu = Cpu::new(machine.cpu_profile());
+            Ok((cpu.with_scratch(wiring.scratch_bytes(own.rank), &transports)?, transports))
+        });
+    let (cpu, transports) = parts.map_err(|error| {
+        let cause = Cause::Link { rank: own.rank, peer: None, reason: error.to_string() };
+        service.iter().for_each(|it| it.fail_and_linger(Failure::at_startup(cause.clone())));
+        Error::system(error)
+    })?;
+    let table = Table::new(Arc::new(wiring.topology()), own.reproducible, config.algorithm);
+    let engine = Engine::new(own.rank, table, backend::all(Box::new(cpu), config.gpu_direct));
+    let watch = Watch::new(own.rank, timeout, activity);
+    let rank = Rank::new(own, peer_table, transports, engine, watch, 1);
+    Ok(Group { driver: Driver::new(rank, service, machine.is_crowded()), config, mailbox })
+}

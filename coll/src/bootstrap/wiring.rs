@@ -1,0 +1,218 @@
+//! Settles how a group's ranks are connected, from facts that all of them share.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use ringspan_proto::limits::{EAGER_BYTES, SHARED_COPY_READERS};
+use ringspan_proto::transport::shm::{Mailbox, Shm};
+use ringspan_proto::transport::tcp::Tcp;
+use ringspan_proto::transport::verbs::Verbs;
+use ringspan_proto::transport::{self, Transports};
+use ringspan_proto::{Nic, PeerInfo, PeerTable};
+
+use super::config::{Aggregation, Config, Transport};
+use crate::backend::cpu::CpuProfile;
+use crate::engine::SHARED_COPY_ROOM_BYTES;
+use crate::schedule::{LinkCost, SCRATCH_BYTES, Topology};
+
+// The costs must be the same on every rank, so they are typical ones and not measured here.
+const SHM_COST: LinkCost = LinkCost {
+    latency_ns: 400.0,
+    message_ns: 130.0,
+    bytes_per_ns: 10.0,
+    eager_bytes: u64::MAX,
+    is_driven_by_cpu: true,
+};
+/// Where ranks outnumber cores, a message waits for its receiver's turn and finds its cache cold.
+const CROWDED_SHM_COST: LinkCost = LinkCost { latency_ns: 2000.0, message_ns: 400.0, ..SHM_COST };
+const TCP_COST: LinkCost = LinkCost {
+    latency_ns: 20_000.0,
+    message_ns: 4000.0,
+    bytes_per_ns: 1.25,
+    eager_bytes: u64::MAX,
+    is_driven_by_cpu: true,
+};
+
+fn verbs_cost(gbps: u32) -> LinkCost {
+    let bytes_per_ns = f64::from(gbps.max(1)) / 8.0;
+    LinkCost {
+        latency_ns: 1000.0,
+        message_ns: 100.0,
+        bytes_per_ns,
+        eager_bytes: EAGER_BYTES,
+        is_driven_by_cpu: false,
+    }
+}
+
+/// The transports of a rank or an aggregation node. A peer is connected by the first that reaches it,
+/// and a new kind of transport needs a line here.
+pub(crate) fn open_transports(
+    shm: Option<Shm>,
+    nics: Vec<Nic>,
+    pairs_per_nic: usize,
+    tcp: Option<Tcp>,
+) -> ringspan_proto::Result<Transports> {
+    fn boxed(transport: impl transport::Transport + 'static) -> Box<dyn transport::Transport> {
+        Box::new(transport)
+    }
+    let verbs = (!nics.is_empty()).then(|| Verbs::new(nics, pairs_per_nic)).transpose()?;
+    let all = [shm.map(boxed), verbs.map(boxed), tcp.map(boxed)];
+    Ok(Transports::new(all.into_iter().flatten().collect()))
+}
+
+/// How the ranks of one host share its CPUs.
+#[derive(Clone, Copy)]
+pub(crate) struct Machine {
+    ranks: u32,
+    cpus: u32,
+}
+
+impl Machine {
+    /// Whether some of its ranks must take turns on a CPU.
+    pub(crate) fn is_crowded(self) -> bool {
+        self.ranks > self.cpus
+    }
+
+    pub(crate) fn cpu_profile(self) -> CpuProfile {
+        CpuProfile::of_host(self.ranks, self.cpus)
+    }
+}
+
+/// How a job's ranks are connected.
+pub(crate) struct Wiring {
+    peer_table: Arc<PeerTable>,
+    /// For each rank, the lowest one with which it shares memory.
+    node_of: Vec<u32>,
+    machines: BTreeMap<u64, Machine>,
+    /// The rate of the slowest rank's NICs, if nodes are joined by verbs.
+    verbs_gbps: Option<u32>,
+    /// Why TCP is used though verbs was allowed.
+    why_tcp: Option<String>,
+}
+
+impl Wiring {
+    /// A function of the peer table and an agreed setting, so every rank gets the same answer.
+    pub(crate) fn choose(
+        peer_table: &Arc<PeerTable>,
+        transport: Transport,
+    ) -> Result<Wiring, String> {
+        let mut leaders = BTreeMap::new();
+        let leader = |(rank, info): (u32, &PeerInfo)| {
+            info.node.map_or(rank, |(node, _)| *leaders.entry(node).or_insert(rank))
+        };
+        let node_of = (0..).zip(&peer_table.peers).map(leader).collect();
+        let mut machines = BTreeMap::new();
+        for &PeerInfo { machine, cpus, .. } in &peer_table.peers {
+            machines.entry(machine).or_insert(Machine { ranks: 0, cpus }).ranks += 1;
+        }
+        let peer_table = Arc::clone(peer_table);
+        let mut wiring = Wiring { peer_table, node_of, machines, verbs_gbps: None, why_tcp: None };
+        let Some(remote) = wiring.node_of.iter().position(|leader| *leader != 0) else {
+            return Ok(wiring);
+        };
+        match wiring.slowest_gbps() {
+            Ok(gbps) => wiring.verbs_gbps = Some(gbps),
+            Err(why) if transport.tcp => wiring.why_tcp = transport.verbs.then_some(why),
+            Err(why) if transport.verbs => {
+                return Err(format!("the transport is `{transport}`, but {why}"));
+            }
+            Err(_) => {
+                return Err(format!(
+                    "the transport is `{transport}`, but {} cannot share memory with {}; allow verbs or \
+                     tcp as well",
+                    wiring.name(remote),
+                    wiring.name(0)
+                ));
+            }
+        }
+        Ok(wiring)
+    }
+
+    fn name(&self, rank: usize) -> String {
+        format!("rank {rank} ({})", self.peer_table.peers[rank].host)
+    }
+
+    /// The lowest rate of any rank's NICs, or why some rank has none.
+    fn slowest_gbps(&self) -> Result<u32, String> {
+        self.peer_table.peers.iter().enumerate().try_fold(u32::MAX, |slowest, (rank, info)| {
+            let lacking = |why| format!("{} cannot use RDMA: {why}", self.name(rank));
+            info.rdma_gbps.as_ref().map(|gbps| slowest.min(*gbps)).map_err(lacking)
+        })
+    }
+
+    pub(crate) fn why_tcp(&self) -> Option<&str> {
+        self.why_tcp.as_deref()
+    }
+
+    pub(crate) fn machine_of(&self, rank: u32) -> Machine {
+        self.machines[&self.peer_table.peers[rank as usize].machine]
+    }
+
+    /// All ranks must choose the same algorithms, so one crowded host counts for all.
+    fn is_crowded(&self) -> bool {
+        self.machines.values().any(|machine| machine.is_crowded())
+    }
+
+    pub(crate) fn topology(&self) -> Topology {
+        let local = if self.is_crowded() { CROWDED_SHM_COST } else { SHM_COST };
+        Topology::new(&self.node_of, local, self.verbs_gbps.map_or(TCP_COST, verbs_cost))
+    }
+
+    /// How many other ranks share memory with this one.
+    pub(crate) fn neighbours(&self, rank: u32) -> usize {
+        self.node_of.iter().filter(|node| **node == self.node_of[rank as usize]).count() - 1
+    }
+
+    pub(crate) fn scratch_bytes(&self, rank: u32) -> u64 {
+        let shares_copies = self.neighbours(rank) >= SHARED_COPY_READERS;
+        SCRATCH_BYTES + if shares_copies { SHARED_COPY_ROOM_BYTES } else { 0 }
+    }
+
+    /// Makes transports of those of a rank's mailbox and NICs that the job uses.
+    pub(crate) fn transports(
+        &self,
+        rank: u32,
+        mailbox: Option<Mailbox>,
+        nics: Vec<Nic>,
+        config: &Config,
+    ) -> ringspan_proto::Result<Transports> {
+        let copied_call_bytes = self.machine_of(rank).cpu_profile().copied_call_bytes();
+        let shm =
+            mailbox.map(|it| Shm::new(it, Arc::clone(&self.peer_table), rank, copied_call_bytes));
+        let nics = if self.verbs_gbps.is_some() { nics } else { Vec::new() };
+        let has_other_nodes = self.neighbours(rank) + 1 < self.node_of.len();
+        // An aggregation node may have no NIC.
+        let needs_tcp = nics.is_empty() || matches!(config.aggregation, Aggregation::Nodes(_));
+        let tcp = (has_other_nodes && needs_tcp).then(|| Tcp::new(rank));
+        open_transports(shm, nics, config.queue_pairs, tcp)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::schedule::Table;
+
+    /// A job in which each `(ranks, cpus)` is a node.
+    fn wiring(nodes: &[(usize, u32)]) -> Wiring {
+        let peers = (0..).zip(nodes).flat_map(|(node, &(ranks, cpus))| {
+            vec![PeerInfo { cpus, machine: node, ..PeerInfo::new(Some((node, 0)), Ok(100)) }; ranks]
+        });
+        Wiring::choose(&PeerTable { job: [0; 16], peers: peers.collect() }.into(), Transport::VERBS)
+            .unwrap()
+    }
+
+    #[test]
+    fn one_node_with_more_ranks_than_cpus_crowds_the_job() {
+        assert!(!wiring(&[(4, 4), (2, 2)]).is_crowded());
+        assert!(wiring(&[(4, 4), (3, 2)]).is_crowded());
+    }
+
+    #[test]
+    fn crowded_ranks_take_one_step_up_to_a_larger_size() {
+        let table =
+            |cpus| Table::new(wiring(&[(8, cpus)]).topology().into(), false, None).to_string();
+        assert!(table(8).contains("reduce_scatter\n  up to 16 KiB    one_shot"), "{}", table(8));
+        assert!(table(2).contains("reduce_scatter\n  up to 112 KiB   one_shot"), "{}", table(2));
+    }
+}

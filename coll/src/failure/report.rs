@@ -1,0 +1,180 @@
+//! Puts a failure of the job into words. Its fields come from a peer, so none is trusted as an index.
+
+use ringspan_element::{Dtype, Op};
+use ringspan_proto::control::{Abort, Cause, Departure, Failure, Stall};
+use ringspan_proto::{PeerInfo, PeerTable, Signature, Tag};
+
+use crate::call::Purpose;
+use crate::error::{CallId, Error, Member};
+use crate::schedule::Collective;
+
+/// The start-up's own calls are numbered from here, so that the user's first can be number 1 and
+/// still come later.
+pub(crate) const FIRST_STARTUP_SEQ: u64 = 3 << 62;
+const START_UP: CallId = CallId { name: "start-up", number: 0 };
+
+/// The error for a failure. There is no peer table during the start-up.
+pub(crate) fn explain(failure: Failure, peer_table: Option<&PeerTable>) -> Error {
+    let call = failure.call.map_or(START_UP, call_id);
+    explain_in(call, failure.cause, peer_table)
+}
+
+/// The error for a rendezvous that has failed.
+pub(crate) fn explain_startup(cause: Cause) -> Error {
+    explain_in(START_UP, cause, None)
+}
+
+/// The error of a rank that has aborted its own start-up.
+pub(crate) fn aborted_start(rank: usize, info: &PeerInfo) -> Error {
+    Error::Aborted { call: START_UP, rank: Member::new(rank, info), reason: "has aborted it" }
+}
+
+/// The error for a `shrink` that has failed.
+pub(crate) fn explain_shrink(cause: Cause, peer_table: Option<&PeerTable>) -> Error {
+    explain_in(CallId { name: "shrink", number: 0 }, cause, peer_table)
+}
+
+fn explain_in(call: CallId, cause: Cause, peer_table: Option<&PeerTable>) -> Error {
+    let info = |rank: u32| peer_table.and_then(|peer_table| peer_table.peers.get(rank as usize));
+    let member = |rank: u32| match info(rank) {
+        Some(info) => Member::new(rank as usize, info),
+        None => Member {
+            rank: rank as usize,
+            job_rank: rank as usize,
+            host: "unknown host".into(),
+            pid: 0,
+        },
+    };
+    match cause {
+        Cause::Startup(reason) | Cause::Secret(reason) => Error::Startup { reason },
+        Cause::System(reason) => Error::System { reason },
+        Cause::Missing { ranks, count } => Error::Missing {
+            ranks: ranks.into_iter().map(|rank| rank as usize).collect(),
+            count: count as usize,
+        },
+        Cause::Disagreement(mut sides) => {
+            if sides[0].0 < sides[1].0 {
+                sides.reverse();
+            }
+            let (what, describe) = difference(&sides[0].1.signature, &sides[1].1.signature);
+            let is_pair = collective(&sides[0].1.signature) == Some(Collective::SendRecv);
+            let call = if is_pair { call } else { call_id(sides[0].1) };
+            let sides = sides.map(|(rank, tag)| (member(rank), describe(&tag.signature)));
+            Error::Disagreement { call, what, sides: Box::new(sides) }
+        }
+        Cause::Rejected { rank, reason } => Error::Rejected { call, rank: member(rank), reason },
+        Cause::Lost { rank, how } => {
+            let reason = match how {
+                Departure::Left(_) => "it dropped its communicator without making the call".into(),
+                Departure::Died | Departure::Exited(_) => "its process has ended".into(),
+                Departure::Panicked(_) => "it has panicked".into(),
+                Departure::Refused => {
+                    "its process has ended, or a firewall refuses its port".into()
+                }
+                Departure::Unreachable(why) => format!("it cannot be reached: {why}"),
+            };
+            Error::Lost { call, rank: member(rank), reason }
+        }
+        Cause::Timeout { rank, state, after } => {
+            let reason = match state {
+                Stall::Late if after.is_overridden => {
+                    "has not made the call; if it is only slow, give set_timeout a longer time"
+                }
+                Stall::Late => {
+                    "has not made the call; if it is only slow, raise RINGSPAN_TIMEOUT, or the \
+                     timeout that the program starts with"
+                }
+                Stall::Silent => "does not answer; it may be stopped or in a debugger",
+                Stall::Waiting => "is waiting too; do the ranks make their calls in one order?",
+                Stall::Gpu => {
+                    "is waiting for its GPU; look for a stuck kernel on the call's stream"
+                }
+            };
+            Error::Timeout { call, rank: member(rank), after: after.time, reason }
+        }
+        Cause::Link { rank, peer, reason } => {
+            let peer_job_rank = peer.and_then(info).map(|info| info.job_rank);
+            Error::Link {
+                call,
+                rank: member(rank),
+                peer: peer.map(|peer| peer as usize),
+                peer_job_rank,
+                reason,
+            }
+        }
+        Cause::Aborted { rank, how } => {
+            let reason = match how {
+                Abort::Handle => "has aborted the communicator",
+                Abort::Panic => "has panicked during a call",
+                Abort::Shrink => "has called shrink",
+            };
+            Error::Aborted { call, rank: member(rank), reason }
+        }
+        Cause::Gpu { rank, reason } => Error::Gpu { call, rank: member(rank), reason },
+        Cause::Tree { node, reason } => Error::Aggregation { call, node, reason },
+        Cause::Excluded => Error::Excluded {},
+        Cause::NoMajority { present, running } => {
+            Error::NoMajority { present: present as usize, running: running as usize }
+        }
+    }
+}
+
+pub(crate) fn call_id(tag: Tag) -> CallId {
+    if tag.seq >> 32 == FIRST_STARTUP_SEQ >> 32 {
+        return START_UP;
+    }
+    CallId { name: method(&tag.signature).unwrap_or("call"), number: tag.seq }
+}
+
+/// What the user has called.
+fn method(signature: &Signature) -> Option<&'static str> {
+    Some(Purpose::ALL.get(usize::from(signature.purpose))?.name(collective(signature)?))
+}
+
+fn collective(signature: &Signature) -> Option<Collective> {
+    Collective::ALL.get(usize::from(signature.collective)).copied()
+}
+
+fn length(signature: &Signature) -> String {
+    let reduces = collective(signature).is_some_and(Collective::reduces);
+    match Dtype::ALL.get(usize::from(signature.dtype)) {
+        Some(dtype) if reduces => format!("{} {}", signature.len, dtype.name()),
+        Some(dtype) => format!("{} {}", signature.len / dtype.bytes(), dtype.name()),
+        None => format!("{} bytes", signature.len),
+    }
+}
+
+/// The arguments in a signature. That of a send or receive has its peer in place of a root.
+pub(crate) fn arguments(signature: &Signature) -> String {
+    use Collective::*;
+    let op = Op::ALL.get(usize::from(signature.op)).map(|op| format!(", {op}")).unwrap_or_default();
+    match collective(signature) {
+        _ if signature.purpose == Purpose::Split as u8 => String::new(),
+        Some(Barrier | AllToAllV) => String::new(),
+        Some(SendRecv) => format!("{}, peer {}", length(signature), signature.root),
+        Some(Broadcast | Reduce | Gather | Scatter) => {
+            format!("{}{op}, root {}", length(signature), signature.root)
+        }
+        _ => format!("{}{op}", length(signature)),
+    }
+}
+
+/// The first thing in which two signatures differ, and how to put it.
+fn difference(a: &Signature, b: &Signature) -> (&'static str, fn(&Signature) -> String) {
+    let uneven = [Collective::AllGatherV, Collective::ReduceScatterV].map(Some);
+    if (a.collective, a.purpose) != (b.collective, b.purpose) {
+        ("collective", |signature| method(signature).unwrap_or("another").into())
+    } else if a.dtype != b.dtype && ![a.dtype, b.dtype].contains(&Signature::UNTYPED) {
+        ("type", length)
+    } else if a.op != b.op {
+        ("operator", |signature| {
+            Op::ALL.get(usize::from(signature.op)).map_or("none".into(), Op::to_string)
+        })
+    } else if a.len != b.len {
+        ("length", length)
+    } else if uneven.contains(&collective(a)) {
+        ("counts", |signature| format!("counts with the checksum {:08x}", signature.root))
+    } else {
+        ("root", |signature| signature.root.to_string())
+    }
+}

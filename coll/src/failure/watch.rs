@@ -1,0 +1,446 @@
+//! Decides when a call has failed, and why.
+//!
+//! Nothing here runs while a call makes progress. The first sign of trouble is seldom its cause: a
+//! broken link usually means that the peer has died or failed for a reason of its own. So a call
+//! waits a moment for the control plane to explain, and in the end reports the failure that the
+//! control plane heard of first.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::time::Duration;
+
+use ringspan_proto::Error::Mismatch;
+use ringspan_proto::control::{
+    Activity, Cause, Command, Departure, Failure, Stall, Suspect, Timeout, Wait,
+};
+use ringspan_proto::{Lane, Peer, Tag, precedes};
+
+use crate::engine::Fault;
+
+/// A call that has waited this long asks its peers why, and again at growing intervals.
+const FIRST_INQUIRY: Duration = Duration::from_millis(50);
+const LONGEST_INQUIRY_GAP: Duration = Duration::from_millis(500);
+/// How long the last data or words of a peer that is gone may take to arrive.
+const DEPARTURE_GRACE: Duration = Duration::from_millis(100);
+/// The same for a peer that said that it had finished the call, and so has sent all its data.
+const FINISHED_GRACE: Duration = Duration::from_secs(10);
+/// How long a call may stall before it takes the failure of a later call, or a link's error, for
+/// its own.
+const EXPLANATION_GRACE: Duration = Duration::from_millis(400);
+/// How long to wait for a control plane that has been told to fail the job.
+const VERDICT_TIME: Duration = Duration::from_secs(3);
+/// After its deadline, how long a call waits for an explanation before it blames a deadlock.
+const DEADLOCK_TIME: Duration = Duration::from_secs(1);
+/// A call that looks again this much later than it meant to was not running meanwhile.
+const PAUSE_TIME: Duration = Duration::from_millis(250);
+/// A longer timeout stands for none.
+const ENDLESS: Duration = Duration::from_secs(1 << 30);
+const REJECTIONS_KEPT: usize = 1024;
+
+/// The call that is being watched.
+#[derive(Clone, Copy)]
+pub(crate) struct Watched {
+    pub(crate) tag: Tag,
+    pub(crate) lane: Lane,
+    /// The number of this collective, or of the next one.
+    pub(crate) collective_seq: u64,
+    /// The number of the message that it receives, if it is a `recv` or a `send_recv`.
+    pub(crate) recv_seq: u64,
+}
+
+impl Watched {
+    pub(crate) fn failure(&self, cause: Cause) -> Failure {
+        Failure { from_seq: self.collective_seq, call: Some(self.tag), cause }
+    }
+}
+
+/// A peer that a call cannot go on without.
+pub(crate) struct Awaited<'a> {
+    pub(crate) peer: u32,
+    pub(crate) is_send: bool,
+    /// Its link will itself report the peer's end, after delivering all that the peer sent.
+    pub(crate) reports_close: bool,
+    /// The call waits for this tree, and so for the peer only if the tree does.
+    pub(crate) tree: Option<&'a str>,
+}
+
+enum Trouble {
+    /// A link has failed, and this is the failure unless a better one turns up.
+    Suspected(Option<u32>, Cause),
+    /// The control plane has been told. If it says nothing by this time, this is the failure.
+    Reported(Option<Duration>, Failure),
+}
+
+/// A time in which a call has made no progress. Time in which its process was stopped is left out.
+#[derive(Clone, Copy)]
+struct Stalled {
+    since: Duration,
+    /// How long after that it next asks why.
+    next_inquiry: Duration,
+    /// How long after that its deadline was seen to have passed.
+    expired_after: Option<Duration>,
+    /// When it means to look again.
+    due: Duration,
+}
+
+/// A peer that makes no more calls.
+struct Departed {
+    how: Departure,
+    /// It is only leaving, and what it has sent may still arrive.
+    is_flushing: bool,
+    /// While it flushes, the number of its last `send` to this rank.
+    last_send: Option<u64>,
+    /// When a waiting call first noticed.
+    noticed: Option<Duration>,
+}
+
+pub(crate) struct Watch {
+    rank: u32,
+    timeout: Timeout,
+    activity: Activity,
+    commands: VecDeque<Command>,
+    /// The call waits for its own GPU.
+    is_on_gpu: bool,
+    stall: Option<Stalled>,
+    /// The best explanation of a stall that has passed its deadline.
+    suspect: Option<Suspect>,
+    trouble: Option<Trouble>,
+    departed: BTreeMap<u32, Departed>,
+    rejections: VecDeque<Failure>,
+    /// The group's failure, according to the control plane.
+    verdict: Option<Failure>,
+}
+
+impl Watch {
+    pub(crate) fn new(rank: u32, timeout: Timeout, activity: Activity) -> Watch {
+        Watch {
+            rank,
+            timeout,
+            activity,
+            commands: VecDeque::new(),
+            is_on_gpu: false,
+            stall: None,
+            suspect: None,
+            trouble: None,
+            departed: BTreeMap::new(),
+            rejections: VecDeque::new(),
+            verdict: None,
+        }
+    }
+
+    pub(crate) fn timeout(&self) -> Timeout {
+        self.timeout
+    }
+
+    pub(crate) fn set_timeout(&mut self, timeout: Timeout) {
+        self.timeout = timeout;
+    }
+
+    #[inline]
+    pub(crate) fn activity(&self) -> &Activity {
+        &self.activity
+    }
+
+    /// Queues a command for the control plane.
+    pub(crate) fn command(&mut self, command: Command) {
+        self.commands.push_back(command);
+    }
+
+    #[inline]
+    pub(crate) fn has_commands(&self) -> bool {
+        !self.commands.is_empty()
+    }
+
+    pub(crate) fn poll_command(&mut self) -> Option<Command> {
+        self.commands.pop_front()
+    }
+
+    pub(crate) fn verdict(&self) -> Option<&Failure> {
+        self.verdict.as_ref()
+    }
+
+    pub(crate) fn has_failed(&self) -> bool {
+        self.verdict.is_some()
+    }
+
+    /// Whether a peer may make further calls.
+    pub(crate) fn may_receive(&self, peer: u32) -> bool {
+        !self.departed.contains_key(&peer)
+    }
+
+    #[inline]
+    pub(crate) fn note_progress(&mut self) {
+        self.stall = None;
+    }
+
+    /// Whether the call must do nothing more.
+    #[inline]
+    pub(crate) fn is_halted(&self) -> bool {
+        self.trouble.is_some()
+    }
+
+    pub(crate) fn stalled_for(&self, now: Duration) -> Duration {
+        self.stall.map_or(Duration::ZERO, |stall| {
+            now.min(stall.due + PAUSE_TIME).saturating_sub(stall.since)
+        })
+    }
+
+    /// Whether the call has waited so long that any broken link to a live peer is the likely cause.
+    pub(crate) fn is_stuck(&self, now: Duration) -> bool {
+        self.stalled_for(now) >= EXPLANATION_GRACE
+    }
+
+    pub(crate) fn handle_leaving(&mut self, peer: u32, how: Departure, last_send: Option<u64>) {
+        let departed = Departed { how, is_flushing: true, last_send, noticed: None };
+        self.departed.entry(peer).or_insert(departed);
+        self.inquire_soon();
+    }
+
+    pub(crate) fn handle_departure(&mut self, peer: u32, how: Departure) {
+        // What a rank has said of itself is worth more than the end of its connection.
+        let said =
+            self.departed.remove(&peer).filter(|_| !matches!(how, Departure::Unreachable(_)));
+        let how = said.map_or(how, |said| said.how);
+        self.departed
+            .insert(peer, Departed { how, is_flushing: false, last_send: None, noticed: None });
+        self.inquire_soon();
+    }
+
+    pub(crate) fn handle_return(&mut self, peer: u32) {
+        self.departed.remove(&peer);
+    }
+
+    fn inquire_soon(&mut self) {
+        self.stall.iter_mut().for_each(|stall| stall.next_inquiry = FIRST_INQUIRY);
+    }
+
+    pub(crate) fn handle_suspect(&mut self, suspect: Suspect) {
+        if self.suspect.as_ref().is_none_or(|best| suspect < *best) {
+            self.suspect = Some(suspect);
+        }
+    }
+
+    pub(crate) fn handle_verdict(&mut self, failure: Failure) {
+        self.verdict.get_or_insert(failure);
+    }
+
+    pub(crate) fn handle_rejection(&mut self, failure: Failure, collective_seq: u64) {
+        self.rejections.retain(|old| !precedes(old.from_seq, collective_seq));
+        if self.rejections.len() < REJECTIONS_KEPT {
+            self.rejections.push_back(failure);
+        }
+    }
+
+    pub(crate) fn handle_fault(&mut self, call: &Watched, fault: &Fault) {
+        if self.is_halted() {
+            return;
+        }
+        self.stall = None;
+        match *fault {
+            Fault { peer: Some(Peer::Rank(peer)), tag: Some(ours), error: Mismatch(theirs) }
+                if ours.seq == theirs.seq =>
+            {
+                self.report(call.failure(Cause::Disagreement([(self.rank, ours), (peer, theirs)])));
+            }
+            Fault { peer, ref error, .. } => {
+                let peer = peer.and_then(Peer::rank);
+                let cause = Cause::Link { rank: self.rank, peer, reason: error.to_string() };
+                self.suspect(peer, cause);
+            }
+        }
+    }
+
+    /// Takes a failure that the fate of a peer may yet explain.
+    pub(crate) fn suspect(&mut self, peer: Option<u32>, cause: Cause) {
+        if !matches!(self.trouble, Some(Trouble::Reported(..))) {
+            (self.stall, self.trouble) = (None, Some(Trouble::Suspected(peer, cause)));
+        }
+    }
+
+    /// Takes a failure that needs no further explanation.
+    pub(crate) fn handle_cause(&mut self, call: &Watched, cause: Cause) {
+        if !matches!(self.trouble, Some(Trouble::Reported(..))) {
+            self.report(call.failure(cause));
+        }
+    }
+
+    /// Fails the job without waiting to hear from the control plane.
+    pub(crate) fn fail_at_once(&mut self, failure: Failure) {
+        self.verdict.get_or_insert(failure.clone());
+        self.report(failure);
+    }
+
+    fn report(&mut self, failure: Failure) {
+        self.commands.push_back(Command::Fail(failure.clone()));
+        self.trouble = Some(Trouble::Reported(None, failure));
+    }
+
+    /// The group's failure, if this call cannot succeed in spite of it.
+    #[inline]
+    pub(crate) fn fatal_verdict(&self, call: &Watched) -> Option<&Failure> {
+        let verdict = self.verdict.as_ref()?;
+        let is_hit = call.lane == Lane::Collective && !precedes(call.tag.seq, verdict.from_seq);
+        (is_hit || self.is_halted()).then_some(verdict)
+    }
+
+    /// Considers a call that can make no progress. Gives the time by which to look again, or the
+    /// failure with which the call ends.
+    pub(crate) fn handle_idle<'a>(
+        &mut self,
+        now: Duration,
+        call: &Watched,
+        is_on_gpu: bool,
+        awaited: impl Iterator<Item = Awaited<'a>>,
+    ) -> Result<Duration, Failure> {
+        self.is_on_gpu = is_on_gpu;
+        if let Some(verdict) = self.fatal_verdict(call) {
+            return Err(verdict.clone());
+        }
+        if let Some(Trouble::Reported(until, failure)) = &mut self.trouble {
+            let until = *until.get_or_insert(now + VERDICT_TIME);
+            return if now < until { Ok(until) } else { Err(failure.clone()) };
+        }
+        let is_ours = |it: &&Failure| call.lane == Lane::Collective && it.from_seq == call.tag.seq;
+        if let Some(rejection) = self.rejections.iter().find(is_ours).cloned() {
+            self.report(rejection);
+            return Ok(now);
+        }
+        let fresh =
+            Stalled { since: now, next_inquiry: FIRST_INQUIRY, expired_after: None, due: now };
+        let mut stall = self.stall.unwrap_or(fresh);
+        if now > stall.due + PAUSE_TIME {
+            stall.since += now - stall.due;
+        }
+        let waited = now.saturating_sub(stall.since);
+        let next_step = match stall.expired_after {
+            None => self.timeout.time,
+            Some(after) => after.saturating_add(time_to_believe(self.suspect.as_ref())),
+        };
+        stall.due = stall.since.saturating_add(next_step.min(stall.next_inquiry));
+        if now >= stall.due {
+            let peers = self.inquire(now, waited, call, awaited.collect())?;
+            match (peers, stall.expired_after) {
+                (Some(_), None) if waited >= next_step => {
+                    (stall.expired_after, self.suspect) = (Some(waited), None);
+                    self.commands.push_back(Command::Expire);
+                }
+                (Some(peers), Some(_)) if waited >= next_step => {
+                    let cause = self.blame(peers.first().copied().unwrap_or(self.rank));
+                    self.report(call.failure(cause));
+                }
+                _ => {}
+            }
+            let gap = if self.departed.is_empty() { LONGEST_INQUIRY_GAP } else { DEPARTURE_GRACE };
+            (stall.next_inquiry, stall.due) = (waited + waited.min(gap), now);
+        }
+        self.stall = Some(stall);
+        Ok(stall.due)
+    }
+
+    /// The failure of a call that is stuck past its deadline, and waits for `peer`.
+    fn blame(&mut self, peer: u32) -> Cause {
+        let after = self.timeout;
+        let (rank, state) = match self.suspect.take() {
+            None => (peer, Stall::Waiting),
+            Some(Suspect::Silent(rank)) => (rank, Stall::Silent),
+            Some(Suspect::Late(rank)) => (rank, Stall::Late),
+            Some(Suspect::Gpu(rank)) => (rank, Stall::Gpu),
+            Some(Suspect::Undelivered(rank, peer)) => {
+                let reason = "it finished the call, but its last message never arrived".to_owned();
+                return Cause::Link { rank, peer: Some(peer), reason };
+            }
+            Some(Suspect::Tree(node)) => {
+                let reason = format!(
+                    "has not answered in {:?}, though all ranks have made the call; it or another \
+                     part of its tree is stuck",
+                    after.time
+                );
+                return Cause::Tree { node, reason };
+            }
+        };
+        // A group of one has no control plane to ask.
+        let state = if state == Stall::Waiting && self.is_on_gpu { Stall::Gpu } else { state };
+        Cause::Timeout { rank, state, after }
+    }
+
+    /// Reports the call's failure if that is clear by now. Otherwise has the control plane ask after
+    /// the peers that it waits for, and gives them.
+    fn inquire(
+        &mut self,
+        now: Duration,
+        waited: Duration,
+        call: &Watched,
+        mut awaited: Vec<Awaited<'_>>,
+    ) -> Result<Option<Vec<u32>>, Failure> {
+        if let Some(verdict) = self.verdict.as_ref().filter(|_| waited >= EXPLANATION_GRACE) {
+            return Err(verdict.clone());
+        }
+        if let Some(Trouble::Suspected(peer, _)) = self.trouble {
+            let broken = |peer| Awaited { peer, is_send: true, reports_close: false, tree: None };
+            awaited = Vec::from_iter(peer.map(broken));
+        }
+        let lost = awaited.iter().find_map(|awaited| {
+            let departed = self.departed.get_mut(&awaited.peer)?;
+            let grace = departed.grace(call, awaited)?;
+            let silence = waited.min(now - *departed.noticed.get_or_insert(now));
+            (silence >= grace)
+                .then(|| Cause::Lost { rank: awaited.peer, how: departed.how.clone() })
+        });
+        let suspected = match &self.trouble {
+            Some(Trouble::Suspected(_, cause))
+                if waited >= EXPLANATION_GRACE.min(self.timeout.time) =>
+            {
+                Some(cause.clone())
+            }
+            _ => None,
+        };
+        if let Some(cause) = lost.or(suspected) {
+            self.report(call.failure(cause));
+            return Ok(None);
+        }
+        let peers = Vec::from_iter(awaited.iter().map(|awaited| awaited.peer));
+        self.commands.push_back(Command::Inquire(Wait {
+            tag: call.tag,
+            lane: call.lane,
+            collective_seq: call.collective_seq,
+            peers: peers.clone(),
+            tree: awaited.iter().find_map(|it| it.tree).map(str::to_owned),
+            on_gpu: self.is_on_gpu,
+            waited,
+            is_endless: self.timeout.time >= ENDLESS,
+            activity: self.activity.count(),
+        }));
+        Ok(Some(peers))
+    }
+}
+
+impl Departed {
+    /// How long a call may go without progress before it takes this peer for lost. That is `None` if
+    /// the peer's last data is still to come, and something else will say when it has.
+    fn grace(&self, call: &Watched, awaited: &Awaited<'_>) -> Option<Duration> {
+        let has_finished = call.lane == Lane::Collective && self.how.has_finished(call.tag.seq);
+        let is_sent = self.last_send.is_some_and(|last| !precedes(last, call.recv_seq));
+        let may_have_sent = has_finished || call.lane == Lane::Pair && !awaited.is_send && is_sent;
+        match self.how {
+            Departure::Unreachable(_) | Departure::Refused => {}
+            _ if self.is_flushing && may_have_sent => return None,
+            _ if !self.is_flushing && awaited.reports_close => return None,
+            _ => {}
+        }
+        Some(match awaited.tree {
+            _ if has_finished => FINISHED_GRACE,
+            Some(_) => EXPLANATION_GRACE,
+            None => DEPARTURE_GRACE,
+        })
+    }
+}
+
+/// How long after its deadline a call that is still stuck settles for an explanation. The weaker
+/// ones wait for better, and for the call to get going again if a rank has only just come.
+fn time_to_believe(suspect: Option<&Suspect>) -> Duration {
+    match suspect {
+        Some(Suspect::Silent(_)) => Duration::ZERO,
+        Some(Suspect::Late(_)) => DEADLOCK_TIME / 4,
+        Some(_) => DEADLOCK_TIME * 3 / 4,
+        None => DEADLOCK_TIME,
+    }
+}

@@ -1,0 +1,113 @@
+//! The backend of a simulated rank, which charges virtual time for its work.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use ringspan_proto::Result;
+use ringspan_proto::transport::{Copier, Sent, Target, Transports};
+use ringspan_verbs::Device;
+use ringspan_verbs::sim::Fabric;
+
+use super::model::{Options, Rates};
+use crate::backend::cpu::Cpu;
+use crate::call::{Call, Stats};
+use crate::engine::{Backend, Manner, Memories, Outgoing, Refusal, Work};
+
+/// The nanoseconds of work that a rank has been charged, and has yet to spend.
+#[derive(Clone, Default)]
+pub(super) struct Cost(Arc<Mutex<f64>>);
+
+impl Cost {
+    pub(super) fn take(&self) -> Duration {
+        Duration::from_secs_f64(std::mem::take(&mut *self.0.lock()) / 1e9)
+    }
+}
+
+/// It also has a CPU do the work, if the fabric moves payloads.
+pub(super) struct Modelled {
+    cpu: Cpu,
+    moves_payloads: bool,
+    rates: Rates,
+    cost: Cost,
+    fabric: Fabric,
+    devices: Vec<Device>,
+}
+
+impl Modelled {
+    pub(super) fn new(
+        cpu: Cpu,
+        options: &Options,
+        cost: Cost,
+        fabric: &Fabric,
+        devices: &[Device],
+    ) -> Modelled {
+        Modelled {
+            cpu,
+            moves_payloads: options.fabric.move_payloads,
+            rates: options.rates,
+            cost,
+            fabric: fabric.clone(),
+            devices: devices.to_vec(),
+        }
+    }
+
+    /// A transport posts a chunk as soon as it has staged it, and that must wait for the copy too.
+    fn charge(&mut self, bytes: u64, bytes_per_ns: f64) {
+        let mut cost_ns = self.cost.0.lock();
+        *cost_ns += bytes as f64 / bytes_per_ns;
+        let time = Duration::from_secs_f64(*cost_ns / 1e9);
+        self.devices.iter().for_each(|device| self.fabric.delay_posts(device, time));
+    }
+}
+
+impl Copier for Modelled {
+    unsafe fn copy(&mut self, to: *mut u8, from: *const u8, bytes: usize, target: Target) -> bool {
+        self.charge(bytes as u64, self.rates.copy_bytes_per_ns);
+        // SAFETY: the caller's promise is passed on.
+        self.moves_payloads && unsafe { self.cpu.copy(to, from, bytes, target) }
+    }
+}
+
+impl Backend for Modelled {
+    fn serves(&self, call: &Call) -> bool {
+        self.cpu.serves(call)
+    }
+
+    unsafe fn begin_call(
+        &mut self,
+        call: &Call,
+        timeout: Duration,
+        memories: &mut Memories,
+        transports: &Transports,
+    ) -> std::result::Result<Manner, Refusal> {
+        // SAFETY: the caller's promise is passed on.
+        unsafe { self.cpu.begin_call(call, timeout, memories, transports) }
+    }
+
+    /// What follows the work must not be seen to happen before it has ended.
+    fn is_busy(&self) -> bool {
+        *self.cost.0.lock() > 0.0
+    }
+
+    unsafe fn run(&mut self, work: &Work<'_>) -> Result<()> {
+        match work.reduction {
+            Some(it) => {
+                self.charge(work.elems * it.dtype().bytes(), self.rates.reduce_bytes_per_ns)
+            }
+            None => self.charge(work.bytes, self.rates.copy_bytes_per_ns),
+        }
+        // SAFETY: the caller's promise is passed on.
+        if self.moves_payloads { unsafe { self.cpu.run(work) } } else { Ok(()) }
+    }
+
+    unsafe fn send(
+        &mut self,
+        send: &Outgoing<'_>,
+        transports: &mut Transports,
+        _: &mut Stats,
+    ) -> Result<Option<Sent>> {
+        // SAFETY: the caller's promise is passed on.
+        unsafe { send.send(transports, self) }
+    }
+}

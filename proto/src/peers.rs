@@ -1,0 +1,97 @@
+//! What every rank learns about every other at the rendezvous.
+
+use std::net::{Ipv4Addr, SocketAddr};
+
+use nix::unistd::{SysconfVar, gethostname, sysconf};
+use serde::{Deserialize, Serialize};
+use sha2::{Digest, Sha256};
+
+/// A random name for one communicator, which keeps out connections meant for another.
+pub type JobId = [u8; 16];
+
+/// The other end of a connection.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Peer {
+    /// A rank of the group.
+    Rank(u32),
+    /// To a rank, one of its job's aggregation trees. An aggregation node gives its parent the
+    /// number 0, and numbers its children from 1.
+    Tree(u32),
+}
+
+impl Peer {
+    /// `None` for a tree.
+    pub fn rank(self) -> Option<u32> {
+        match self {
+            Peer::Rank(rank) => Some(rank),
+            Peer::Tree(_) => None,
+        }
+    }
+}
+
+/// One rank's description of itself.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct PeerInfo {
+    /// Its rank in the whole job, which is the group that the rendezvous has made.
+    pub job_rank: u32,
+    /// Where its control plane listens. A wildcard address stands for rank 0's host.
+    pub addr: SocketAddr,
+    /// Host name, for messages only.
+    pub host: String,
+    /// Process id, for messages only.
+    pub pid: u32,
+    /// Ranks with the same node can share memory. The second number names the rank's mailbox.
+    pub node: Option<(u64, u64)>,
+    /// Ranks with the same number share their host's CPUs, even from different network namespaces.
+    pub machine: u64,
+    /// How many CPUs its host has, whichever of them the rank may use.
+    pub cpus: u32,
+    /// The combined rate of its NICs in Gb/s, or why it has none.
+    pub rdma_gbps: Result<u32, String>,
+    /// Whether its fabric may have switches that aggregate.
+    pub may_offload: bool,
+}
+
+impl PeerInfo {
+    /// Describes this process. The control plane fills in the rank and the address.
+    pub fn new(node: Option<(u64, u64)>, rdma_gbps: Result<u32, String>) -> PeerInfo {
+        let host = gethostname().unwrap_or_default().to_string_lossy().into_owned();
+        let boot = std::fs::read("/proc/sys/kernel/random/boot_id").unwrap_or_default();
+        let machine = Sha256::new().chain_update(boot).chain_update(&host).finalize();
+        let cpus = sysconf(SysconfVar::_NPROCESSORS_ONLN).ok().flatten();
+        PeerInfo {
+            job_rank: 0,
+            addr: (Ipv4Addr::UNSPECIFIED, 0).into(),
+            host,
+            pid: std::process::id(),
+            node,
+            machine: bytemuck::pod_read_unaligned(&machine[..size_of::<u64>()]),
+            cpus: cpus.and_then(|cpus| cpus.try_into().ok()).unwrap_or(1),
+            rdma_gbps,
+            may_offload: false,
+        }
+    }
+}
+
+/// The members of a job.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct PeerTable {
+    /// The job's name.
+    pub job: JobId,
+    /// One for each rank, in order.
+    pub peers: Vec<PeerInfo>,
+}
+
+impl PeerTable {
+    /// How many ranks there are.
+    pub fn size(&self) -> u32 {
+        u32::try_from(self.peers.len()).unwrap_or(u32::MAX)
+    }
+
+    /// The name of the group that the collective `seq` of this one splits off for a colour.
+    pub fn name_subgroup(&self, seq: u64, color: u64) -> JobId {
+        let hash =
+            Sha256::digest([&self.job[..], &seq.to_le_bytes(), &color.to_le_bytes()].concat());
+        bytemuck::pod_read_unaligned(&hash[..size_of::<JobId>()])
+    }
+}

@@ -1,0 +1,70 @@
+//! Tracks which part of an outgoing stream is still being read from its source.
+
+use std::collections::VecDeque;
+
+use super::message::Sent;
+
+/// The parts of a stream that are on loan. `T` says what ends a loan.
+pub(crate) struct Loans<T> {
+    position: u64,
+    open: VecDeque<(u64, T)>,
+}
+
+impl<T: Copy> Loans<T> {
+    pub(crate) fn new(capacity: usize) -> Self {
+        let position = u64::MAX - (1 << 20);
+        Loans { position, open: VecDeque::with_capacity(capacity) }
+    }
+
+    /// Appends `bytes` to the stream, which stay on loan if there is an `until`.
+    #[inline]
+    pub(crate) fn push(&mut self, bytes: u64, until: Option<T>) {
+        if let Some(until) = until {
+            self.open.push_back((self.position, until));
+        }
+        self.position = self.position.wrapping_add(bytes);
+    }
+
+    pub(crate) fn sent(&self, bytes: u64, copied_bytes: u64) -> Sent {
+        Sent { bytes, copied_bytes, position: self.position }
+    }
+
+    pub(crate) fn is_empty(&self) -> bool {
+        self.open.is_empty()
+    }
+
+    /// Ends loans from the oldest on, and gives the position before which there is none.
+    #[inline]
+    pub(crate) fn settle(&mut self, mut ended: impl FnMut(T) -> bool) -> u64 {
+        while let Some(&(start, until)) = self.open.front() {
+            if !ended(until) {
+                return start;
+            }
+            self.open.pop_front();
+        }
+        self.position
+    }
+}
+
+/// Whether a wrapping counter has reached `target`.
+pub(crate) fn reached(count: u32, target: u32) -> bool {
+    count.wrapping_sub(target).cast_signed() >= 0
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_loan_holds_back_the_stream_across_the_wrap() {
+        let mut loans = Loans::new(4);
+        let origin = loans.settle(|_| true);
+        loans.push(1 << 19, None);
+        loans.push(1 << 20, Some(u32::MAX));
+        loans.push(8, Some(1));
+        let mut released = |count| loans.settle(|until| reached(count, until)).wrapping_sub(origin);
+        assert_eq!(released(u32::MAX - 1), 1 << 19);
+        assert_eq!(released(0), 3 << 19);
+        assert_eq!(released(1), (3 << 19) + 8);
+    }
+}
