@@ -5,10 +5,10 @@
 //! while the compiler checks each signature against `cudarc`'s.
 
 use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
-use std::ptr::NonNull;
 use std::sync::OnceLock;
 
 use cudarc::driver::sys::{self, *};
+use libloading::os::unix::{Library, RTLD_LAZY};
 
 use crate::{Error, Result};
 
@@ -23,12 +23,12 @@ macro_rules! entry_points {
         $(const _: unsafe fn($($argument),*) -> CUresult = sys::$name;)*
 
         impl Driver {
-            fn resolve(library: Library) -> Result<Driver> {
+            fn resolve(library: &Library) -> Result<Driver> {
                 // SAFETY: each type is that of the function, with an integer for the status.
                 unsafe {
                     Ok(Driver {
-                        $($name: library.function(concat!(stringify!($name), "\0"))?,)*
-                        error_name: library.function("cuGetErrorName\0")?,
+                        $($name: function(library, stringify!($name))?,)*
+                        error_name: function(library, "cuGetErrorName")?,
                     })
                 }
             }
@@ -87,41 +87,29 @@ pub(crate) use call;
 
 const OLDEST_VERSION: c_int = 12_000;
 
-/// The driver's library, which is never unloaded.
-#[derive(Clone, Copy)]
-struct Library(NonNull<c_void>);
+/// Opens the driver by the name that frameworks use. A plain `libcuda.so` may be the toolkit's stub.
+/// The library stays loaded after the handle is dropped.
+fn open(flags: c_int) -> Option<Library> {
+    // SAFETY: loading the driver runs only its own initialisers.
+    unsafe { Library::open(Some("libcuda.so.1"), RTLD_LAZY | libc::RTLD_NODELETE | flags) }.ok()
+}
 
-impl Library {
-    /// By the name that frameworks use. A plain `libcuda.so` may be the toolkit's stub.
-    fn open(flags: c_int) -> Option<Library> {
-        // SAFETY: loading the driver runs only its own initialisers.
-        NonNull::new(unsafe { libc::dlopen(c"libcuda.so.1".as_ptr(), libc::RTLD_LAZY | flags) })
-            .map(Library)
-    }
-
-    /// # Safety
-    ///
-    /// `name` must end in a zero, and `F` be the function's pointer type.
-    unsafe fn function<F>(self, name: &str) -> Result<F> {
-        // SAFETY: the library is open, and the caller vouches for the name.
-        let address = unsafe { libc::dlsym(self.0.as_ptr(), name.as_ptr().cast()) };
-        if address.is_null() {
-            let name = name.trim_end_matches('\0');
-            return Err(Error::Unavailable(format!(
-                "libcuda lacks {name}; install a driver for CUDA 12.0 or later"
-            )));
-        }
-        // SAFETY: the caller vouches for the type.
-        Ok(unsafe { std::mem::transmute_copy(&address) })
-    }
+/// # Safety
+///
+/// `F` must be the function's pointer type.
+unsafe fn function<F: Copy>(library: &Library, name: &str) -> Result<F> {
+    // SAFETY: the caller vouches for the type, and `open` never lets the library be unloaded.
+    unsafe { library.get(name.as_bytes()) }.map(|symbol| *symbol).map_err(|_| {
+        Error::Unavailable(format!("libcuda lacks {name}; install a driver for CUDA 12.0 or later"))
+    })
 }
 
 /// The device of this thread's context. This neither loads nor starts the driver.
 pub(crate) fn current_device() -> Option<CUdevice> {
     type GetDevice = unsafe extern "C" fn(*mut CUdevice) -> u32;
-    let (library, mut device) = (Library::open(libc::RTLD_NOLOAD)?, 0);
+    let (library, mut device) = (open(libc::RTLD_NOLOAD)?, 0);
     // SAFETY: the function has this type, and fails if there is no context.
-    let status = unsafe { library.function::<GetDevice>("cuCtxGetDevice\0").ok()?(&mut device) };
+    let status = unsafe { function::<GetDevice>(&library, "cuCtxGetDevice").ok()?(&mut device) };
     (status == 0).then_some(device)
 }
 
@@ -133,14 +121,14 @@ impl Driver {
     }
 
     fn load() -> Result<Driver> {
-        let Some(library) = Library::open(0) else {
+        let Some(library) = open(0) else {
             return Err(Error::Unavailable(
                 "libcuda.so.1 cannot be loaded; install NVIDIA's driver, or add its folder to \
                  LD_LIBRARY_PATH"
                     .into(),
             ));
         };
-        let driver = Driver::resolve(library)?;
+        let driver = Driver::resolve(&library)?;
         let mut version = 0;
         // SAFETY: the only pointer is to a local.
         unsafe { call!(driver, cuInit(0)).and(call!(driver, cuDriverGetVersion(&mut version))) }

@@ -12,6 +12,7 @@ use std::path::Path;
 use std::ptr::null_mut;
 use std::time::Duration;
 
+use libloading::os::unix::Library;
 use ringspan::{Communicator, Config, Op};
 
 fn main() -> Result<(), Box<dyn std::error::Error>> {
@@ -65,11 +66,10 @@ fn wait_for_the_other_job(gate: &Path, tag: usize, rank: usize) -> std::io::Resu
 /// Calls `MPI_Init` or `MPI_Finalize`, of the library that has been preloaded.
 fn call_mpi(name: &CStr) {
     type Function = unsafe extern "C" fn(*mut c_void, *mut c_void) -> c_int;
-    // SAFETY: the symbol is checked. One function takes two pointers that may be null, and the other
-    // takes none, and so never looks at the registers that hold them.
+    // SAFETY: one function takes two pointers that may be null, and the other takes none, and so
+    // never looks at the registers that hold them.
     let status = unsafe {
-        let function: Option<Function> =
-            std::mem::transmute(libc::dlsym(libc::RTLD_DEFAULT, name.as_ptr()));
+        let function = Library::this().get::<Function>(name.to_bytes_with_nul());
         function.expect("LD_PRELOAD must name an MPI library")(null_mut(), null_mut())
     };
     assert_eq!(status, 0, "{name:?}");

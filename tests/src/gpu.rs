@@ -1,11 +1,12 @@
 //! GPUs for tests: the stand-in driver of `tests/cuda`, or the host's own.
 
-use std::ffi::{CStr, CString, c_char, c_int, c_void};
+use std::ffi::{CStr, c_char, c_int, c_void};
 use std::process::Command;
 use std::ptr;
 use std::sync::{Once, OnceLock};
 
 use cudarc::driver::sys;
+use libloading::os::unix::{Library, RTLD_NOW};
 use ringspan::sim::GpuAccess;
 
 /// The GPUs of a job, and how its simulated NICs reach them.
@@ -45,9 +46,9 @@ impl Gpu {
             let folder = std::env::current_exe().unwrap().with_file_name("cuda");
             let script = concat!(env!("CARGO_MANIFEST_DIR"), "/cuda/build");
             assert!(Command::new(script).arg(&folder).status().unwrap().success());
-            let path = CString::new(folder.join("libcuda.so").to_str().unwrap()).unwrap();
+            let path = folder.join("libcuda.so");
             // SAFETY: the library is one that the tests have built.
-            assert!(!unsafe { libc::dlopen(path.as_ptr(), libc::RTLD_NOW) }.is_null(), "{path:?}");
+            unsafe { Library::open(Some(path), RTLD_NOW | libc::RTLD_NODELETE) }.unwrap();
             set_standin(c"seed", crate::seed().cast_signed());
         });
     }

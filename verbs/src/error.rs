@@ -16,7 +16,7 @@ pub enum Error {
         "cannot load libibverbs: {reason}; install rdma-core 32 or later (on Debian, libibverbs1 and ibverbs-providers)"
     )]
     Library {
-        /// What the dynamic loader said.
+        /// What the dynamic loader said, or the function that is missing.
         reason: String,
     },
     /// No device has the name asked for.

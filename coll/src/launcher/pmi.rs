@@ -58,7 +58,10 @@ fn adopt(fd: RawFd) -> Option<UnixStream> {
 
 #[cfg(target_env = "gnu")]
 fn finalize_at_exit() {
-    use libc::{c_int, c_void};
+    use std::ffi::{CStr, OsStr, c_int, c_void};
+    use std::os::unix::ffi::OsStrExt;
+
+    use libloading::os::unix::{Library, RTLD_LAZY};
 
     unsafe extern "C" {
         fn on_exit(handler: extern "C" fn(c_int, *mut c_void), argument: *mut c_void) -> c_int;
@@ -71,8 +74,10 @@ fn finalize_at_exit() {
     // library that holds it is first made to stay.
     unsafe {
         let mut own: libc::Dl_info = std::mem::zeroed();
-        if libc::dladdr(handler as *const c_void, &mut own) != 0 {
-            libc::dlopen(own.dli_fname, libc::RTLD_LAZY | libc::RTLD_NOLOAD | libc::RTLD_NODELETE);
+        if libc::dladdr(handler as *const c_void, &mut own) != 0 && !own.dli_fname.is_null() {
+            let file = OsStr::from_bytes(CStr::from_ptr(own.dli_fname).to_bytes());
+            // This fails, harmlessly, if the handler is in the program itself.
+            _ = Library::open(Some(file), RTLD_LAZY | libc::RTLD_NOLOAD | libc::RTLD_NODELETE);
         }
         on_exit(handler, std::ptr::null_mut());
     }

@@ -1,11 +1,12 @@
 //! Builds and loads the stand-in, and reaches its hooks.
 
-use std::ffi::{CStr, CString, c_char, c_int};
+use std::ffi::{CStr, c_char, c_int};
 use std::process::Command;
 use std::sync::{Mutex, MutexGuard, Once, PoisonError};
 use std::thread;
 
 use cudarc::driver::sys::culib;
+use libloading::os::unix::{Library, RTLD_NOW};
 
 use crate::common::{as_framework, seed};
 
@@ -22,9 +23,8 @@ impl Drop for Turn {
 
 /// Once a library is loaded, a search for its soname finds it.
 pub(crate) fn load(path: &str) {
-    let path = CString::new(path).unwrap();
     // SAFETY: the library is one that the tests have built.
-    assert!(!unsafe { libc::dlopen(path.as_ptr(), libc::RTLD_NOW) }.is_null(), "{path:?}");
+    unsafe { Library::open(Some(path), RTLD_NOW | libc::RTLD_NODELETE) }.unwrap();
 }
 
 pub(crate) fn set_up() -> Turn {

@@ -1,11 +1,10 @@
 //! All that one process can find out alone.
 
 use std::collections::BTreeMap;
-use std::ffi::{CStr, CString};
 use std::net::Ipv4Addr;
-use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
+use libloading::os::unix::{Library, RTLD_NOW};
 use ringspan::{Aggregation, Config, Transport};
 use ringspan_proto::control::Interfaces;
 use serde::{Deserialize, Serialize};
@@ -142,15 +141,7 @@ fn sharp(config: &Config, host: &Host, findings: &mut Findings) -> String {
 }
 
 /// Loads a library for good, since its threads may run on.
-fn load(file: &Path) -> Result<(), String> {
-    let name = CString::new(file.as_os_str().as_bytes()).map_err(|error| error.to_string())?;
-    // SAFETY: the user names this file as the shim, and a job would load it too. `dlerror` gives
-    // null, or a string that lasts until this thread's next call to the loader.
-    unsafe {
-        if !libc::dlopen(name.as_ptr(), libc::RTLD_NOW).is_null() {
-            return Ok(());
-        }
-        let text = libc::dlerror().as_ref().map(|text| CStr::from_ptr(text));
-        Err(text.unwrap_or(c"no reason given").to_string_lossy().into_owned())
-    }
+fn load(file: &Path) -> Result<(), libloading::Error> {
+    // SAFETY: the user names this file as the shim, and a job would load it too.
+    unsafe { Library::open(Some(file), RTLD_NOW | libc::RTLD_NODELETE) }.map(drop)
 }

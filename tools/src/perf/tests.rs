@@ -1,11 +1,12 @@
 //! Whole sessions between two threads, on simulated NICs.
 
-use std::ffi::{CStr, CString, c_char};
+use std::ffi::{CStr, c_char};
 use std::net::{Ipv4Addr, TcpStream};
 use std::process::Command;
 use std::time::Duration;
 
 use anyhow::Result;
+use libloading::os::unix::{Library, RTLD_NOW};
 use ringspan_verbs::sim::{DeviceOptions, Fabric, FabricOptions, GpuAccess, Placed};
 use ringspan_verbs::{PortOptions, Status};
 
@@ -100,16 +101,15 @@ fn every_test_keeps_a_nics_rules_and_delivers_its_data() {
 }
 
 /// A function of the stand-in CUDA driver, which this builds and loads.
-fn standin<F>(name: &CStr) -> F {
+fn standin<F: Copy>(name: &CStr) -> F {
     let folder = std::env::current_exe().unwrap().with_file_name("cuda");
     let script = concat!(env!("CARGO_MANIFEST_DIR"), "/../tests/cuda/build");
     assert!(Command::new(script).arg(&folder).status().unwrap().success());
-    let path = CString::new(folder.join("libcuda.so").to_str().unwrap()).unwrap();
-    // SAFETY: the library is the tests' own, and each caller gives a function its type.
+    let path = folder.join("libcuda.so");
+    // SAFETY: the library is the tests' own and stays loaded, and each caller gives a function its type.
     unsafe {
-        let address = libc::dlsym(libc::dlopen(path.as_ptr(), libc::RTLD_NOW), name.as_ptr());
-        assert!(!address.is_null(), "{name:?}");
-        std::mem::transmute_copy(&address)
+        let library = Library::open(Some(path), RTLD_NOW | libc::RTLD_NODELETE).unwrap();
+        *library.get(name.to_bytes_with_nul()).unwrap()
     }
 }
 

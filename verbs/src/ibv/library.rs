@@ -3,6 +3,8 @@
 use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
 use std::sync::OnceLock;
 
+use libloading::os::unix;
+
 use crate::ffi::{self, *};
 use crate::{Error, Result};
 
@@ -37,12 +39,12 @@ macro_rules! functions {
         }
 
         impl Library {
-            fn load(file: &CStr) -> Result<Library> {
-                // SAFETY: the name is a C string. The library is never unloaded.
-                let library = unsafe { libc::dlopen(file.as_ptr(), libc::RTLD_NOW) };
-                if library.is_null() {
-                    return Err(loader_error());
-                }
+            fn load(file: &str) -> Result<Library> {
+                // SAFETY: loading libibverbs runs only its own initialisers.
+                let library = unsafe { unix::Library::open(Some(file), unix::RTLD_NOW) }
+                    .map_err(|error| Error::Library { reason: error.to_string() })?;
+                // Giving up the handle keeps the library loaded for good.
+                let library = library.into_raw();
                 // SAFETY: `library` is open, and each symbol gets the type that its header declares.
                 unsafe {
                     Ok(Library {
@@ -97,10 +99,12 @@ functions! {
 impl Library {
     pub(super) fn get() -> Result<&'static Library> {
         static LIBRARY: OnceLock<Result<Library>> = OnceLock::new();
-        LIBRARY.get_or_init(|| Library::load(c"libibverbs.so.1")).as_ref().map_err(Error::clone)
+        LIBRARY.get_or_init(|| Library::load("libibverbs.so.1")).as_ref().map_err(Error::clone)
     }
 }
 
+/// Looks a function up at one version, which `libloading` cannot do.
+///
 /// # Safety
 ///
 /// `library` is open, `name` ends in a NUL, and `F` is the function's pointer type.
@@ -109,16 +113,11 @@ unsafe fn symbol<F>(library: *mut c_void, name: &str, version: &CStr) -> Result<
     let address =
         unsafe { libc::dlvsym(library, name.as_ptr().cast::<c_char>(), version.as_ptr()) };
     if address.is_null() {
-        return Err(loader_error());
+        let (name, version) = (name.trim_end_matches('\0'), version.to_string_lossy());
+        return Err(Error::Library { reason: format!("it lacks {name} at version {version}") });
     }
     // SAFETY: the address is that of a function of type `F`.
     Ok(unsafe { std::mem::transmute_copy(&address) })
-}
-
-fn loader_error() -> Error {
-    // SAFETY: `dlerror` gives null, or a string that lasts until this thread's next loader call.
-    let text = unsafe { libc::dlerror().as_ref().map(|text| CStr::from_ptr(text)) };
-    Error::Library { reason: text.unwrap_or(c"no reason given").to_string_lossy().into_owned() }
 }
 
 /// Keeps registered memory attached to the NIC when this process forks.
@@ -171,11 +170,11 @@ mod tests {
     #[test]
     fn a_missing_library_or_function_is_named() {
         let message = |file| Library::load(file).err().unwrap().to_string();
-        let absent = message(c"libringspan-absent.so");
+        let absent = message("libringspan-absent.so");
         assert!(
             absent.contains("libringspan-absent.so") && absent.contains("rdma-core"),
             "{absent}"
         );
-        assert!(message(c"libc.so.6").contains("ibv_get_device_list"));
+        assert!(message("libc.so.6").contains("ibv_get_device_list"));
     }
 }
