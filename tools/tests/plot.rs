@@ -31,14 +31,19 @@ impl Folder {
     }
 }
 
-/// The points of each line: those of the latency panel, of the other panel, and of the legend.
-fn lines(svg: &str) -> Vec<Vec<(f64, f64)>> {
-    let point = |text: &str| text.split_once(',').map(|(x, y)| (x.parse(), y.parse())).unwrap();
-    let points = |rest: &str| {
-        let points = rest.split('\'').next().unwrap().split(' ').map(point);
-        points.map(|(x, y)| (x.unwrap(), y.unwrap())).collect()
+/// A corner of each point's mark: first in the latency panel, then in the other, and then in the legend.
+fn marks(svg: &str) -> Vec<(f64, f64)> {
+    let corner = |polygon: &str| {
+        let (_, corners) = polygon.split_once("points=\"").unwrap();
+        let (x, y) = corners.split(' ').next().unwrap().split_once(',').unwrap();
+        (x.parse().unwrap(), y.parse().unwrap())
     };
-    svg.split("<polyline points='").skip(1).map(points).collect()
+    svg.split("<polygon ").skip(1).map(corner).collect()
+}
+
+/// Whether this is the whole of one of the picture's texts.
+fn shows(svg: &str, text: &str) -> bool {
+    svg.contains(&format!(">\n{text}\n</text>"))
 }
 
 const NCCL_JSON: &str = r#"{"version":2,"args":["./build/all_gather_perf","-g","2"],
@@ -55,30 +60,61 @@ const NCCL_JSON: &str = r#"{"version":2,"args":["./build/all_gather_perf","-g","
 #[test]
 fn points_lie_where_their_figures_say() {
     let svg = Folder::with(&[("nccl.json", NCCL_JSON)]).plot("nccl.json");
-    assert!(svg.contains(">allgather, 2 ranks, float<"), "{svg}");
-    let shape = |line: &[(f64, f64)]| {
-        let [a, b, c] = line.try_into().unwrap();
+    assert!(shows(&svg, "allgather, 2 ranks, float"), "{svg}");
+    let marks = marks(&svg);
+    for (panel, height) in [(0, 0.5), (1, 0.25)] {
+        let [a, b, c] = marks[3 * panel..][..3].try_into().unwrap();
         assert!(c.0 > a.0 && c.1 < a.1);
-        ((b.0 - a.0) / (c.0 - a.0), (b.1 - a.1) / (c.1 - a.1))
-    };
-    assert_eq!([0, 1].map(|panel| shape(&lines(&svg)[panel])), [(0.5, 0.5), (0.5, 0.25)]);
+        // Places are in whole pixels.
+        assert!((b.0 - (a.0 + 0.5 * (c.0 - a.0))).abs() <= 1.0, "{marks:?}");
+        assert!((b.1 - (a.1 + height * (c.1 - a.1))).abs() <= 1.0, "{marks:?}");
+    }
+}
+
+#[test]
+fn lone_and_extreme_points_are_drawn() {
+    let extreme = NCCL_JSON
+        .replace("1048576", &u64::MAX.to_string())
+        .replace("\"time\":10.0", "\"time\":1e-6")
+        .replace("\"time\":1000.0", "\"time\":9e11")
+        .replace("\"bus_bw\":100.0", "\"bus_bw\":9e11");
+    let folder = Folder::with(&[("extreme", &extreme)]);
+    folder.run("sim allgather --ranks 2 --memory buffer --sizes 1K -J lone").expect(0, "");
+    for (file, count) in [("extreme", 7), ("lone", 3)] {
+        let marks = marks(&folder.plot(file));
+        let is_on_the_page =
+            |(x, y): &(f64, f64)| (0.0..900.0).contains(x) && (0.0..400.0).contains(y);
+        assert!(marks.len() == count && marks.iter().all(is_on_the_page), "{file}: {marks:?}");
+    }
+}
+
+#[test]
+fn only_modelled_curves_are_dashed() {
+    let folder = Folder::with(&[("measured", NCCL_JSON)]);
+    folder
+        .run("sim allgather --ranks 2 --memory buffer --sizes 1K,32K,1M -J modelled")
+        .expect(0, "");
+    let strokes = |file| folder.plot(file).matches("stroke=\"#0072B2\"").count();
+    // One in each panel, and one in the legend.
+    assert_eq!(strokes("measured"), 3);
+    assert!(strokes("modelled") > 30);
 }
 
 #[test]
 fn our_table_and_our_json_give_the_same_curves() {
     for (command, curves, word) in [
-        ("bench allreduce --ranks 2 -n 1", 1, ">allreduce, 2 ranks, float, sum, slice<"),
-        ("sim broadcast --ranks 3", 2, ">buffer (modelled)<"),
+        ("bench allreduce --ranks 2 -n 1", 1, "allreduce, 2 ranks, float, sum, slice"),
+        ("sim broadcast --ranks 3", 2, "buffer (modelled)"),
     ] {
         let folder = Folder::with(&[]);
         let run = folder.run(&format!("{command} --sizes 8,1K,64K -J out.json")).expect(0, "");
         folder.write("out.txt", &run.stdout);
         let [table, json] = ["out.txt", "out.json"].map(|file| folder.plot(file));
-        assert!(table.contains(word) && json.contains(word), "{table}{json}");
-        let (table, json) = (lines(&table), lines(&json));
-        assert_eq!((table.len(), json.len(), json[0].len()), (3 * curves, 3 * curves, 3));
+        assert!(shows(&table, word) && shows(&json, word), "{table}{json}");
+        let (table, json) = (marks(&table), marks(&json));
+        assert_eq!((table.len(), json.len()), (7 * curves, 7 * curves));
         // The table rounds.
-        assert!(table[0].iter().zip(&json[0]).all(|(a, b)| a.0 == b.0 && (a.1 - b.1).abs() < 1.0));
+        assert!(table[..3].iter().zip(&json).all(|(a, b)| a.0 == b.0 && (a.1 - b.1).abs() <= 1.0));
     }
 }
 
@@ -89,8 +125,8 @@ fn the_legend_keeps_text_as_text_and_shows_wrong_values() {
     let outcome = folder.run("plot a<b>&.json 007.json -t </text>\u{1}").expect(0, "wrong values");
     assert_eq!(outcome.stdout, "plot.svg\n");
     let svg = fs::read_to_string(folder.0.path().join("plot.svg")).unwrap();
-    for text in [">a&lt;b&gt;&amp;<", ">007 (WRONG VALUES)<", ">&lt;/text&gt; <"] {
-        assert!(svg.contains(text), "no {text} in {svg}");
+    for text in ["a&lt;b&gt;&amp;", "007 (WRONG VALUES)", "&lt;/text&gt; "] {
+        assert!(shows(&svg, text), "no {text} in {svg}");
     }
 }
 

@@ -85,7 +85,7 @@ pub(crate) fn run(args: &PlotArgs) -> Result<u8> {
     if args.in_place {
         common += ", in place";
     }
-    let picture = svg::draw(args.title.as_ref().unwrap_or(&common), &curves);
+    let picture = svg::draw(args.title.as_ref().unwrap_or(&common), &curves)?;
     let output = &args.output;
     if output.as_os_str() == "-" {
         print(picture.as_bytes()).context("cannot write the plot")?;

@@ -1,167 +1,164 @@
 //! Draws curves as SVG: latency on the left, bus bandwidth on the right, and a legend below.
 
-use super::axis::Axis;
+use anyhow::Result;
+use plotters::coord::Shift;
+use plotters::coord::ranged1d::{AsRangedCoord, ValueFormatter};
+use plotters::element::DashedPathElement;
+use plotters::prelude::*;
+use plotters::style::text_anchor::{HPos, Pos, VPos};
+
+use super::axis;
 use super::series::{Curve, Point};
 
+type Area<'a> = DrawingArea<SVGBackend<'a>, Shift>;
+type Pixel = (i32, i32);
+
 /// They stay apart for readers who confuse red and green.
-const COLOURS: [&str; 6] = ["#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#444444"];
-/// A disc, a square, a triangle, a diamond and a triangle on its tip, about the origin.
-const MARKS: [&str; 5] = [
-    "M-3 0a3 3 0 1 0 6 0a3 3 0 1 0-6 0",
-    "M-2.7-2.7h5.4v5.4h-5.4z",
-    "M0-4l3.7 6.5h-7.4z",
-    "M0-4l4 4-4 4-4-4z",
-    "M0 4l3.7-6.5h-7.4z",
+const COLOURS: [RGBColor; 6] = [
+    RGBColor(0x00, 0x72, 0xb2),
+    RGBColor(0xd5, 0x5e, 0x00),
+    RGBColor(0x00, 0x9e, 0x73),
+    RGBColor(0xcc, 0x79, 0xa7),
+    RGBColor(0xe6, 0x9f, 0x00),
+    RGBColor(0x44, 0x44, 0x44),
+];
+/// The corners of an octagon, a square, a triangle, a diamond and a triangle on its tip.
+const MARKS: [&[Pixel]; 5] = [
+    &[(-1, -3), (1, -3), (3, -1), (3, 1), (1, 3), (-1, 3), (-3, 1), (-3, -1)],
+    &[(-3, -3), (3, -3), (3, 3), (-3, 3)],
+    &[(0, -4), (4, 3), (-4, 3)],
+    &[(0, -4), (4, 0), (0, 4), (-4, 0)],
+    &[(0, 4), (4, -3), (-4, -3)],
 ];
 pub(super) const MAX_CURVES: usize = 24;
-/// The marks of a longer curve would hide its line.
+/// The marks of a longer curve would hide its line, so only its ends get one.
 const MOST_MARKS: usize = 48;
 
-const WIDTH: f64 = 900.0;
-const MARGIN: f64 = 16.0;
-const PANEL_LEFTS: [f64; 2] = [68.0, 512.0];
-const PANEL_WIDTH: f64 = 360.0;
-const PANEL_TOP: f64 = 66.0;
-const PANEL_HEIGHT: f64 = 250.0;
-const LEGEND_TOP: f64 = PANEL_TOP + PANEL_HEIGHT + 66.0;
-const LINE_HEIGHT: f64 = 20.0;
-/// A generous width for a character of the legend, since the viewer chooses the font.
-const CHARACTER: f64 = 7.6;
+const WIDTH: u32 = 900;
+const HEADING_HEIGHT: u32 = 36;
+const PANEL_HEIGHT: u32 = 330;
+const LEGEND_ROW_HEIGHT: u32 = 20;
+const FONT: (&str, u32) = ("sans-serif", 16);
 const MOST_LABEL_CHARACTERS: usize = 80;
 const MOST_TITLE_CHARACTERS: usize = 90;
 
 /// There must be a curve, and each must have a point.
-pub(super) fn draw(title: &str, curves: &[Curve]) -> String {
+pub(super) fn draw(title: &str, curves: &[Curve]) -> Result<String> {
     let points = || curves.iter().flat_map(|curve| &curve.points);
-    let range = |value: fn(&Point) -> f64| {
-        let values = || points().map(value);
-        (values().fold(f64::MAX, f64::min), values().fold(0.0, f64::max))
-    };
-    let sizes = || points().map(|point| point.bytes);
-    let sizes = Axis::bytes(sizes().min().unwrap_or(1), sizes().max().unwrap_or(1));
-    let (fastest, slowest) = range(|point| point.micros);
-    let (times, rates) =
-        (Axis::time(fastest, slowest), Axis::rate(range(|point| point.bus_bandwidth).1));
-    let (legend, bottom) = legend(curves);
-    let title = escape(&shorten(title, MOST_TITLE_CHARACTERS));
-    let height = bottom + MARGIN;
-    [
-        format!(
-            "<svg xmlns='http://www.w3.org/2000/svg' width='{WIDTH}' height='{height}' \
-             viewBox='0 0 {WIDTH} {height}' font-family='sans-serif' font-size='13' fill='#222'>\n\
-             <title>{title}</title>\n<rect width='100%' height='100%' fill='#fff'/>\n\
-             <text x='{MARGIN}' y='26' font-size='16' font-weight='bold'>{title}</text>\n"
-        ),
-        String::from_iter((0..curves.len()).map(marker)),
-        panel(PANEL_LEFTS[0], "Latency", (&sizes, &times), curves, |it| it.micros),
-        panel(PANEL_LEFTS[1], "Bus bandwidth (GB/s)", (&sizes, &rates), curves, |it| {
-            it.bus_bandwidth
-        }),
-        legend,
-        "</svg>\n".to_owned(),
-    ]
-    .concat()
+    let ticks = axis::time_ticks(points().map(|point| point.micros));
+    let times = (ticks[0]..ticks[ticks.len() - 1]).log_scale().with_key_points(ticks);
+    let rates = axis::rates(points().map(|point| point.bus_bandwidth));
+    let latency = Panel { title: "Latency", value: |it| it.micros, label: axis::time_label };
+    let bandwidth =
+        Panel { title: "Bus bandwidth (GB/s)", value: |it| it.bus_bandwidth, label: axis::number };
+
+    let mut svg = String::new();
+    // The legend has one row more than there are curves, as the bottom margin.
+    let legend_rows = curves.len() + 1;
+    let height = HEADING_HEIGHT + PANEL_HEIGHT + LEGEND_ROW_HEIGHT * u32::try_from(legend_rows)?;
+    {
+        let page = SVGBackend::with_string(&mut svg, (WIDTH, height)).into_drawing_area();
+        page.fill(&WHITE)?;
+        let (heading, rest) = page.split_vertically(HEADING_HEIGHT);
+        let (panels, legend) = rest.split_vertically(PANEL_HEIGHT);
+        let (left, right) = panels.split_horizontally(WIDTH / 2);
+
+        let bold = (FONT.0, 20, FontStyle::Bold).into_text_style(&heading);
+        heading.draw_text(&printable(title, MOST_TITLE_CHARACTERS), &bold, (16, 14))?;
+        latency.draw(&left, times, curves)?;
+        bandwidth.draw(&right, rates, curves)?;
+        let rows = legend.split_evenly((legend_rows, 1));
+        for (index, (curve, row)) in curves.iter().zip(rows).enumerate() {
+            draw_legend_row(&row, index, curve)?;
+        }
+        page.present()?;
+    }
+    Ok(svg)
 }
 
-fn colour(index: usize) -> &'static str {
-    COLOURS[index % COLOURS.len()]
-}
-
-fn marker(index: usize) -> String {
-    format!(
-        "<marker id='m{index}' markerUnits='userSpaceOnUse' overflow='visible'>\
-         <path d='{}' fill='{}'/></marker>\n",
-        MARKS[index % MARKS.len()],
-        colour(index)
-    )
-}
-
-/// A line in the style of a curve, with its marks at the named places.
-fn line(index: usize, curve: &Curve, points: &str, marks: &[&str]) -> String {
-    let dashes = if curve.is_modelled { " stroke-dasharray='5 3'" } else { "" };
-    let marks = String::from_iter(marks.iter().map(|at| format!(" marker-{at}='url(#m{index})'")));
-    format!(
-        "<polyline points='{points}' fill='none' stroke='{}' stroke-width='1.8'{dashes}{marks}/>\n",
-        colour(index)
-    )
-}
-
-fn panel(
-    left: f64,
-    title: &str,
-    (across, up): (&Axis, &Axis),
-    curves: &[Curve],
+/// One figure of each point, against its size.
+struct Panel {
+    title: &'static str,
     value: fn(&Point) -> f64,
-) -> String {
-    let (bottom, middle) = (PANEL_TOP + PANEL_HEIGHT, left + PANEL_WIDTH / 2.0);
-    let x = |bytes| left + across.fraction(bytes) * PANEL_WIDTH;
-    let y = |value| bottom - up.fraction(value) * PANEL_HEIGHT;
-    let text = |x: f64, y: f64, anchor, text: &str| {
-        format!("<text x='{x:.1}' y='{y:.1}' text-anchor='{anchor}'>{text}</text>\n")
-    };
-    let mut labels = text(middle, PANEL_TOP - 12.0, "middle", title);
-    labels += &text(middle, bottom + 38.0, "middle", "Size");
-    let mut grid = String::new();
-    for (bytes, label) in &across.ticks {
-        grid += &format!("M{:.1} {PANEL_TOP}V{bottom}", x(*bytes));
-        labels += &text(x(*bytes), bottom + 19.0, "middle", label);
-    }
-    for (value, label) in &up.ticks {
-        grid += &format!("M{left} {:.1}h{PANEL_WIDTH}", y(*value));
-        labels += &text(left - 8.0, y(*value) + 4.0, "end", label);
-    }
-    let lines = curves.iter().enumerate().map(|(index, curve)| {
-        let place = |point: &Point| format!("{:.1},{:.1}", x(point.bytes as f64), y(value(point)));
-        let mut places = Vec::from_iter(curve.points.iter().map(place));
-        if let [only] = &places[..] {
-            // Viewers draw no mark on a line of one point.
-            places.push(only.clone());
+    label: fn(&f64) -> String,
+}
+
+impl Panel {
+    fn draw<Y>(&self, area: &Area, values: Y, curves: &[Curve]) -> Result<()>
+    where
+        Y: AsRangedCoord<Value = f64, CoordDescType: ValueFormatter<f64>>,
+    {
+        let sizes = axis::sizes(curves.iter().flat_map(|curve| &curve.points).map(|it| it.bytes));
+        let ticks = axis::size_ticks(&sizes);
+        let mut chart = ChartBuilder::on(area)
+            .caption(self.title, FONT)
+            .margin(8)
+            .margin_right(28)
+            .x_label_area_size(42)
+            .y_label_area_size(60)
+            .build_cartesian_2d(sizes.log_scale().with_key_points(ticks), values)?;
+        chart
+            .configure_mesh()
+            .x_desc("Size")
+            .x_label_formatter(&axis::size_label)
+            .y_labels(axis::MOST_RATE_TICKS)
+            .y_label_formatter(&self.label)
+            .label_style(FONT)
+            .axis_style(BLACK.mix(0.5))
+            .bold_line_style(BLACK.mix(0.12))
+            .max_light_lines(0)
+            .draw()?;
+
+        // In pixels, so that a mark on the chart's edge is drawn whole.
+        let (left, top) = area.get_base_pixel();
+        for (index, curve) in curves.iter().enumerate() {
+            let place = |it: &Point| chart.backend_coord(&(it.bytes as f64, (self.value)(it)));
+            let line =
+                Vec::from_iter(curve.points.iter().map(place).map(|(x, y)| (x - left, y - top)));
+            let ends = [line[0], line[line.len() - 1]];
+            let marks = if line.len() <= MOST_MARKS { &line[..] } else { &ends };
+            draw_line(area, index, curve, &line, marks)?;
         }
-        let marks = ["start", "end", "mid"];
-        line(index, curve, &places.join(" "), &marks[..2 + usize::from(places.len() <= MOST_MARKS)])
-    });
-    format!(
-        "<path d='{grid}' stroke='#e2e2e2'/>\n\
-         <path d='M{left} {PANEL_TOP}V{bottom}h{PANEL_WIDTH}' fill='none' stroke='#777'/>\n\
-         {labels}{}",
-        String::from_iter(lines)
-    )
-}
-
-/// The legend, in as many columns as fit, and where its last line is.
-fn legend(curves: &[Curve]) -> (String, f64) {
-    let label = |curve: &Curve| {
-        let modelled = if curve.is_modelled { " (modelled)" } else { "" };
-        let wrong = if curve.is_wrong { " (WRONG VALUES)" } else { "" };
-        format!("{}{modelled}{wrong}", shorten(&curve.label, MOST_LABEL_CHARACTERS))
-    };
-    let labels = Vec::from_iter(curves.iter().map(label));
-    // Beyond the Latin, Greek and Cyrillic letters, many are twice as wide.
-    let cells = |label: &String| label.chars().map(|c| 1 + u32::from(c > '\u{10ff}')).sum();
-    let column = 56.0 + CHARACTER * f64::from(labels.iter().map(cells).max().unwrap_or(0u32));
-    let (mut svg, mut x, mut y) = (String::new(), PANEL_LEFTS[0], LEGEND_TOP);
-    for (index, (curve, label)) in curves.iter().zip(labels).enumerate() {
-        if index > 0 && x + column > WIDTH {
-            (x, y) = (PANEL_LEFTS[0], y + LINE_HEIGHT);
-        }
-        let sample = [0.0, 14.0, 28.0].map(|step| format!("{:.1},{}", x + step, y - 4.0));
-        svg += &line(index, curve, &sample.join(" "), &["mid"]);
-        svg += &format!("<text x='{:.1}' y='{y}'>{}</text>\n", x + 36.0, escape(&label));
-        x += column;
+        Ok(())
     }
-    (svg, y)
 }
 
-/// Cuts out the middle, since paths and lists of facts often differ only at their ends.
-fn shorten(text: &str, most: usize) -> String {
-    let all = Vec::from_iter(text.chars());
-    if all.len() <= most {
-        return text.to_owned();
+/// Draws a line and marks in the style of the curve with this index.
+fn draw_line(
+    area: &Area,
+    index: usize,
+    curve: &Curve,
+    line: &[Pixel],
+    marks: &[Pixel],
+) -> Result<()> {
+    let colour = COLOURS[index % COLOURS.len()];
+    if curve.is_modelled {
+        area.draw(&DashedPathElement::new(line.to_vec(), 7, 4, colour.stroke_width(2)))?;
+    } else {
+        area.draw(&PathElement::new(line, colour.stroke_width(2)))?;
     }
-    all[..most / 2].iter().chain(&['…']).chain(&all[all.len() - most / 2..]).collect()
+    for &centre in marks {
+        area.draw(&(EmptyElement::at(centre) + Polygon::new(MARKS[index % MARKS.len()], colour)))?;
+    }
+    Ok(())
 }
 
-fn escape(text: &str) -> String {
+fn draw_legend_row(row: &Area, index: usize, curve: &Curve) -> Result<()> {
+    let modelled = if curve.is_modelled { " (modelled)" } else { "" };
+    let wrong = if curve.is_wrong { " (WRONG VALUES)" } else { "" };
+    let label = format!("{}{modelled}{wrong}", printable(&curve.label, MOST_LABEL_CHARACTERS));
+    draw_line(row, index, curve, &[(68, 10), (98, 10)], &[(83, 10)])?;
+    let style = FONT.into_text_style(row).pos(Pos::new(HPos::Left, VPos::Center));
+    Ok(row.draw_text(&label, &style, (106, 10))?)
+}
+
+/// Blanks the characters that XML forbids, and cuts the middle out of a long text, since paths and
+/// lists of facts often differ only at their ends.
+fn printable(text: &str, most: usize) -> String {
     let is_forbidden = |c: char| c.is_control() || matches!(c, '\u{fffe}' | '\u{ffff}');
-    text.replace('&', "&amp;").replace('<', "&lt;").replace('>', "&gt;").replace(is_forbidden, " ")
+    let mut all = Vec::from_iter(text.replace(is_forbidden, " ").chars());
+    if all.len() > most {
+        all.splice(most / 2..all.len() - most / 2, ['…']);
+    }
+    String::from_iter(all)
 }
