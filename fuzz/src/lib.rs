@@ -1,6 +1,8 @@
 //! What the targets for the links share: a rank that keeps its side of the contract, whatever its
 //! peer sends, and checks what the link hands it.
 
+#![cfg(fuzzing)]
+
 use std::sync::Arc;
 
 use arbitrary::Arbitrary;

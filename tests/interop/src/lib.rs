@@ -1,1 +1,0 @@
-//! Checks `ringspan-verbs` against two independent bindings of libibverbs. `run` runs the tests.
