@@ -1,1 +1,1 @@
-"""The parts of `bench/compare`."""
+"""The parts of `cargo xtask bench compare`."""

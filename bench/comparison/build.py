@@ -2,11 +2,10 @@
 
 import json
 import os
-import sys
 from dataclasses import dataclass
 from pathlib import Path
 
-from .host import BENCH, REPOSITORY, Command, note, run
+from .host import BENCH, REPOSITORY, RIGS, Command, run
 
 BUILD_SECONDS = 3600
 CONDA_PACKAGES = {"openmpi": ("openmpi", "ucx", "ucc"), "mpich": ("mpich",)}
@@ -50,7 +49,7 @@ class Programs:
         compile_c("floor.c", self.floor, ["-O3", "-march=native", "-pthread"])
         for peer in peers:
             prefix = self.prefix(peer)
-            install(prefix)
+            run([RIGS / "install-mpi", peer], BUILD_SECONDS)
             flags = ["-O2", f"-isystem{prefix}/include", f"-L{prefix}/lib", "-lmpi"]
             compile_c("mpi_baseline.c", self.baseline(peer), [*flags, f"-Wl,-rpath,{prefix}/lib"])
 
@@ -73,16 +72,3 @@ def cargo(subcommand: str, *args: str) -> str:
 def compile_c(source: str, program: Path, flags: Command) -> None:
     program.parent.mkdir(parents=True, exist_ok=True)
     run(["gcc", "-Wall", "-Wextra", BENCH / source, "-o", program, *flags], BUILD_SECONDS)
-
-
-def install(prefix: Path) -> None:
-    """Installs the MPI library that `prefix` is named after, unless it is there."""
-    if (prefix / "bin" / "mpiexec").exists():
-        return
-    note(f"installing {prefix.name} in {prefix}")
-    if prefix.name == "intel":
-        run([sys.executable, "-m", "venv", prefix], BUILD_SECONDS)
-        run([prefix / "bin" / "pip", "-q", "install", "impi-rt", "impi-devel"], BUILD_SECONDS)
-    else:
-        create = ["micromamba", "create", "-y", "-q", "-p", str(prefix), "-c", "conda-forge"]
-        run([*create, *CONDA_PACKAGES[prefix.name]], BUILD_SECONDS)

@@ -13,6 +13,7 @@ Command = Sequence[str | Path]
 
 BENCH = Path(__file__).resolve().parent.parent
 REPOSITORY = BENCH.parent
+RIGS = REPOSITORY / "xtask" / "rig"
 # How long a launcher gets to stop its ranks.
 GRACE_SECONDS = 10
 

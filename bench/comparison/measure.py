@@ -9,7 +9,7 @@ from functools import partial
 
 from .build import Programs
 from .contenders import Contenders, Times
-from .host import BENCH, REPOSITORY, Device, Failure, claim_cpus, note, run
+from .host import BENCH, RIGS, Device, Failure, claim_cpus, note, run
 from .options import Options
 from .steady import undisturbed, while_apart
 
@@ -91,11 +91,12 @@ def measure_in_guest(options: Options, programs: Programs, argv: Sequence[str]) 
     runs = options.rounds * len(options.ops) * (3 + len(options.peers))
     seconds = BOOT_SECONDS + runs * options.timeout
     folders = [f"PEERS_CACHE={programs.cache}", f"CARGO_TARGET_DIR={programs.target}"]
-    again = ["env", *folders, sys.executable, str(BENCH / "compare"), "--in-guest", *argv]
+    python = [f"PYTHONPATH={BENCH}", sys.executable, "-m", "comparison"]
+    again = ["env", *folders, *python, "--in-guest", *argv]
     env = {} if "VM_TIMEOUT" in os.environ else {"VM_TIMEOUT": str(seconds)}
     # The guest is booted a second time if the emulator crashes. Waits are limited to 24 days.
     patience = min(2 * seconds + BOOT_SECONDS, 2_000_000)
-    lines = run([REPOSITORY / "tests" / "softroce-vm", *again], patience, env).splitlines()
+    lines = run([RIGS / "guest", *again], patience, env).splitlines()
     marked = [line for line in lines if line.startswith(MARK)]
     sys.stderr.writelines(f"{line}\n" for line in lines if line not in marked)
     if not marked:

@@ -15,7 +15,7 @@ faster."""
 EPILOG = """\
 Needs cargo, gcc and micromamba. The peers are installed on first use, in $PEERS_CACHE or
 ~/.cache/mpi-peers. With --transport verbs the device is $RDMA_DEVICE, or else the first active
-one; on a machine with none, the runs take place in tests/softroce-vm."""
+one; on a machine with none, the runs take place in a Soft-RoCE guest."""
 
 OPS = ("allreduce", "reduce_scatter", "allgather", "alltoall")
 # Our kinds of memory, each of which is a contender.
@@ -101,7 +101,9 @@ def number_within(least: int, most: int) -> Callable[[str], int]:
 
 def parse_options(argv: Sequence[str]) -> Options:
     """Parses the command line, and exits with an explanation if it is wrong."""
-    parser = argparse.ArgumentParser(prog="bench/compare", description=DESCRIPTION, epilog=EPILOG)
+    parser = argparse.ArgumentParser(
+        prog="cargo xtask bench compare", description=DESCRIPTION, epilog=EPILOG
+    )
     add = parser.add_argument
     add("--transport", choices=PEERS, default="shm", help="default: shm")
     add(

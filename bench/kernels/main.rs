@@ -1,7 +1,7 @@
 //! Times the sum kernels beside `memcpy`, inside the cache and beyond it.
 //!
 //! ```sh
-//! cargo run --release --manifest-path bench/kernels/Cargo.toml -- --bench
+//! cargo xtask bench kernels
 //! ```
 //!
 //! Throughput counts the bytes read and written: three arrays for a sum, and two for a copy. The

@@ -26,7 +26,7 @@ def main(library: str, source: str) -> None:
     log = fetch("ProgramLog").strip()
     if status or log:
         sys.exit(f"NVRTC returned {status}:\n{log}")
-    print("// Generated from reduce.cu by gdr/compile-kernels. Do not edit.")
+    print("// Generated from reduce.cu by `cargo xtask generate gpu-kernels`. Do not edit.")
     for line in fetch("PTX").splitlines():
         if code := " ".join(line.split("//")[0].split()):
             print(code)

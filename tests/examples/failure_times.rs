@@ -1,5 +1,5 @@
 //! Measures how long a failure takes to reach the last rank, and checks every rank's error.
-//! `bench/failures` runs it.
+//! `cargo xtask bench failures` runs it.
 
 use std::collections::BTreeMap;
 use std::process::ExitCode;

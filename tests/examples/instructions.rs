@@ -1,4 +1,5 @@
-//! Makes 8-byte allreduces on the verbs link, for `bench/instructions` to count under callgrind.
+//! Makes 8-byte allreduces on the verbs link, for `cargo xtask bench instructions` to count under
+//! callgrind.
 //!
 //! The device is simulated. Rank 0 enters each call once rank 1's message has been posted, so it
 //! never waits.

@@ -2,7 +2,7 @@
 //! rank uses while it waits for a late peer. It needs 5 GB, and fails if a target is missed.
 //!
 //! ```sh
-//! cargo run --example scaling
+//! cargo xtask bench scaling
 //! ```
 
 use std::process::ExitCode;

@@ -1,4 +1,4 @@
-//! GPUs for tests: the stand-in driver of `tests/cuda`, or the host's own.
+//! GPUs for tests: the stand-in driver of `xtask/rig/cuda`, or the host's own.
 
 use std::ffi::{CStr, c_char, c_int, c_void};
 use std::process::Command;
@@ -44,7 +44,7 @@ impl Gpu {
         }
         LOAD.call_once(|| {
             let folder = std::env::current_exe().unwrap().with_file_name("cuda");
-            let script = concat!(env!("CARGO_MANIFEST_DIR"), "/cuda/build");
+            let script = concat!(env!("CARGO_MANIFEST_DIR"), "/../xtask/rig/build-cuda");
             assert!(Command::new(script).arg(&folder).status().unwrap().success());
             let path = folder.join("libcuda.so");
             // SAFETY: the library is one that the tests have built.

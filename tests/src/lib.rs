@@ -51,7 +51,7 @@ macro_rules! on_processes {
             }
 
             #[test]
-            #[ignore = "needs an RDMA device; see tests/run-verbs"]
+            #[ignore = "needs an RDMA device; see cargo xtask test verbs"]
             fn verbs() {
                 super::$case($crate::Rig::Verbs);
             }
@@ -66,7 +66,7 @@ macro_rules! on_every_rig {
         $($crate::on_processes!([
             simulated_infiniband: SimulatedInfiniBand,
             simulated_roce: SimulatedRoce,
-            #[ignore = "needs root; see tests/run-namespaces"]
+            #[ignore = "needs root; see cargo xtask test namespaces"]
             namespaces: Namespaces
         ] $case);)+
     };

@@ -1,4 +1,5 @@
-//! What is particular to GPU memory. `tests/run-gpu` runs the whole conformance suite on it too.
+//! What is particular to GPU memory. `cargo xtask test gpu` runs the whole conformance suite on it
+//! too.
 
 use std::time::Duration;
 

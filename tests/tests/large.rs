@@ -26,7 +26,7 @@ fn gather_and_send(comm: &mut Communicator, data: &mut [u64]) {
 }
 
 #[test]
-#[ignore = "needs 9 GiB; see tests/run-large"]
+#[ignore = "needs 9 GiB; see cargo xtask test large"]
 fn more_than_4_gib_are_gathered() {
     const WORDS: usize = 4 * GIB / 8 + 2 * 100_003;
     for rig in [Rig::Shm, Rig::Tcp] {
@@ -39,7 +39,7 @@ fn more_than_4_gib_are_gathered() {
 }
 
 #[test]
-#[ignore = "needs 9 GiB; see tests/run-large"]
+#[ignore = "needs 9 GiB; see cargo xtask test large"]
 fn more_than_2_to_the_32_elements_are_reduced() {
     Rig::Shm.job(2).run(|mut comm| {
         let operands = |rank: usize, word| mix((rank as u64) << 40, word).to_le_bytes();
@@ -64,7 +64,7 @@ fn peak_resident_bytes() -> usize {
 
 /// The figure covers the whole process: its code, its start-up and the slots that it shares.
 #[test]
-#[ignore = "needs 6 GiB; see tests/run-large"]
+#[ignore = "needs 6 GiB; see cargo xtask test large"]
 fn a_1_gib_allreduce_needs_under_64_mib_more() {
     for rig in [Rig::Shm, Rig::Tcp] {
         rig.job(3).run(|mut comm| {

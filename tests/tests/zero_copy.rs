@@ -166,7 +166,7 @@ fn received_bytes_are_placed_or_read_once_on_simulated_nics() {
 }
 
 #[test]
-#[ignore = "needs an RDMA device; see tests/run-verbs"]
+#[ignore = "needs an RDMA device; see cargo xtask test verbs"]
 fn received_bytes_are_placed_or_read_once_on_verbs() {
     Rig::Verbs.jobs(&[2, 3]).iter().for_each(|job| job.run(count_copies));
 }
@@ -237,7 +237,7 @@ fn a_repeated_call_allocates_nothing_on_shm() {
 
 /// A registration would allocate too.
 #[test]
-#[ignore = "needs an RDMA device; see tests/run-verbs"]
+#[ignore = "needs an RDMA device; see cargo xtask test verbs"]
 fn a_repeated_call_allocates_nothing_on_verbs() {
     Rig::Verbs.job(2).run(|comm| allocates_nothing(comm, &[Kind::Buffer, Kind::Registered]));
 }

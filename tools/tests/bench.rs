@@ -104,7 +104,7 @@ fn the_trace_has_every_ranks_chunks_inside_its_calls() {
 #[test]
 fn gpu_memory_is_right_on_the_stand_in_and_needs_a_gpu() {
     let driver = concat!(env!("CARGO_TARGET_TMPDIR"), "/cuda");
-    let script = concat!(env!("CARGO_MANIFEST_DIR"), "/../tests/cuda/build");
+    let script = concat!(env!("CARGO_MANIFEST_DIR"), "/../xtask/rig/build-cuda");
     assert!(std::process::Command::new(script).arg(driver).status().unwrap().success());
     let run = |collective, gpus| {
         let options = "--memory cuda --ranks 3 --sizes 24,100K -n 1 -w 0".split(' ');

@@ -1,5 +1,5 @@
-//! `ringspan doctor` and `ringspan perf`, as far as they go on any host. `tests/check-doctor` has
-//! the rest.
+//! `ringspan doctor` and `ringspan perf`, as far as they go on any host. `cargo xtask test doctor`
+//! has the rest.
 
 mod common;
 

@@ -85,7 +85,7 @@ fn a_signal_keeps_the_rows_in_the_middle_of_an_endless_one() {
 }
 
 #[test]
-#[ignore = "needs root, for a PID namespace"]
+#[ignore = "needs root, for a PID namespace; see cargo xtask test namespaces"]
 fn a_signal_ends_the_first_process_of_a_container() {
     let args = [vec!["--pid", "--fork", "--kill-child", RINGSPAN], words(LONG_SWEEPS[1])].concat();
     let mut job = Job::start_with("unshare", &args, |_| {});

@@ -1,4 +1,4 @@
-"""Arrays in GPU memory, on the stand-in driver of `tests/cuda`."""
+"""Arrays in GPU memory, on the stand-in driver of `xtask/rig/cuda`."""
 
 import ctypes
 import os
@@ -107,7 +107,7 @@ class Gpu(unittest.TestCase):
     def setUpClass(cls):
         cls.folder = cls.enterClassContext(tempfile.TemporaryDirectory())
         build = os.environ.get("STANDIN_CUDA_BUILD")
-        build = build or Path(__file__).resolve().parents[3] / "tests/cuda/build"
+        build = build or Path(__file__).resolve().parents[3] / "xtask/rig/build-cuda"
         subprocess.run([build, cls.folder], check=True)
 
     @on_ranks(2)

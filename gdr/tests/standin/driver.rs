@@ -32,7 +32,7 @@ pub(crate) fn set_up() -> Turn {
     static LOAD: Once = Once::new();
     let guard = TURN.lock().unwrap_or_else(PoisonError::into_inner);
     LOAD.call_once(|| {
-        let script = concat!(env!("CARGO_MANIFEST_DIR"), "/../tests/cuda/build");
+        let script = concat!(env!("CARGO_MANIFEST_DIR"), "/../xtask/rig/build-cuda");
         let folder = concat!(env!("CARGO_TARGET_TMPDIR"), "/cuda");
         assert!(Command::new(script).arg(folder).status().unwrap().success());
         load(&format!("{folder}/libcuda.so"));

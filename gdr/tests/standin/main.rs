@@ -1,4 +1,4 @@
-//! The shared cases on the stand-in driver of tests/cuda, and those that need its hooks.
+//! The shared cases on the stand-in driver of xtask/rig/cuda, and those that need its hooks.
 
 #[path = "../common/mod.rs"]
 mod common;

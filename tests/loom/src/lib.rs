@@ -2,7 +2,7 @@
 //! compiled here on top of loom.
 //!
 //! ```sh
-//! cargo test --manifest-path tests/loom/Cargo.toml
+//! cargo xtask test loom
 //! ```
 
 #![allow(dead_code, reason = "the library uses the rest")]

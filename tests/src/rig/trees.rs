@@ -99,7 +99,7 @@ fn stand_in() -> PathBuf {
 fn build_stand_in() {
     static BUILT: OnceLock<()> = OnceLock::new();
     BUILT.get_or_init(|| {
-        let script = Path::new(env!("CARGO_MANIFEST_DIR")).join("sharp/build");
+        let script = Path::new(env!("CARGO_MANIFEST_DIR")).join("../xtask/rig/build-sharp");
         let built = Command::new(script).arg(stand_in().parent().unwrap()).output().unwrap();
         assert!(built.status.success(), "{}", String::from_utf8_lossy(&built.stderr));
     });

@@ -47,14 +47,14 @@ fn every_call_is_served_on_tcp() {
 }
 
 #[test]
-#[ignore = "needs an RDMA device; see tests/run-verbs"]
+#[ignore = "needs an RDMA device; see cargo xtask test verbs"]
 fn every_call_is_served_on_verbs() {
     every_call_is_served(&Rig::Verbs.job(3));
 }
 
 /// One node has more ranks than the engine has steps under way.
 #[test]
-#[ignore = "needs root; see tests/run-namespaces"]
+#[ignore = "needs root; see cargo xtask test namespaces"]
 fn every_call_is_served_by_leaders_in_namespaces() {
     every_call_is_served(&Rig::Namespaces.job(7));
     let crowded = Vec::from_iter((0..37).map(|rank| usize::from(rank % 18 == 1)));

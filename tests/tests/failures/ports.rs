@@ -32,7 +32,7 @@ const REMOVAL: &str = "for n in 0 1; do
 done";
 
 #[test]
-#[ignore = "needs the guest; see tests/run-verbs"]
+#[ignore = "needs the guest; see cargo xtask test verbs"]
 fn a_softroce_link_that_goes_down_is_named_and_the_other_carries_on() {
     assert!(is_emulated(), "this test changes the network, so it runs only in the guest");
     shell(CABLES);
@@ -75,7 +75,7 @@ fn a_softroce_link_that_goes_down_is_named_and_the_other_carries_on() {
 
 /// The message's first packet is lost, so only a queue pair that outlives the call sends it again.
 #[test]
-#[ignore = "needs the guest; see tests/run-verbs"]
+#[ignore = "needs the guest; see cargo xtask test verbs"]
 fn an_exit_loses_no_send_on_a_lossy_softroce_link() {
     assert!(is_emulated(), "this test changes the network, so it runs only in the guest");
     Rig::Verbs.job(2).launch(|mut start| {

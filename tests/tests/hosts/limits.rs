@@ -148,7 +148,7 @@ fn thousands_of_open_descriptors_do_no_harm(rig: Rig) {
 }
 
 #[test]
-#[ignore = "needs an RDMA device; see tests/run-verbs"]
+#[ignore = "needs an RDMA device; see cargo xtask test verbs"]
 fn any_locked_memory_limit_works_on_verbs_or_gives_the_fix() {
     let kib = [0, 64, 256, 512, 1024, 2048, 8192];
     sweep(Rig::Verbs, &kib, "ulimit -l", |start, kib| {

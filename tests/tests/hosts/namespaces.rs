@@ -55,7 +55,7 @@ fn eth0(rank: usize) -> IpAddr {
 }
 
 #[test]
-#[ignore = "needs root; see tests/run-namespaces"]
+#[ignore = "needs root; see cargo xtask test namespaces"]
 fn a_full_dev_shm_does_no_harm() {
     Rig::Shm.job(3).launch(|start| {
         in_own_mounts("head -c 4096 /dev/zero >/dev/shm/full");
@@ -64,7 +64,7 @@ fn a_full_dev_shm_does_no_harm() {
 }
 
 #[test]
-#[ignore = "needs root; see tests/run-namespaces"]
+#[ignore = "needs root; see cargo xtask test namespaces"]
 fn ranks_listen_on_eth0_alone_beside_container_bridges() {
     for ifname in ["", "^lo", "^lo,docker", "=eth0"] {
         Job::placed(&NODES).prepare_nodes(BRIDGES).launch(|mut start| {
@@ -76,7 +76,7 @@ fn ranks_listen_on_eth0_alone_beside_container_bridges() {
 }
 
 #[test]
-#[ignore = "needs root; see tests/run-namespaces"]
+#[ignore = "needs root; see cargo xtask test namespaces"]
 fn a_host_name_resolves_to_docker0_first() {
     Job::placed(&NODES).prepare_nodes(BRIDGES).launch(|mut start| {
         let rank = start.config.rank;
@@ -86,7 +86,7 @@ fn a_host_name_resolves_to_docker0_first() {
 }
 
 #[test]
-#[ignore = "needs root; see tests/run-namespaces"]
+#[ignore = "needs root; see cargo xtask test namespaces"]
 fn a_host_name_resolves_to_127_0_1_1() {
     for ifname in ["", "^lo"] {
         Job::placed(&NODES).prepare_nodes(BRIDGES).launch(|mut start| {
@@ -102,7 +102,7 @@ fn a_host_name_resolves_to_127_0_1_1() {
 }
 
 #[test]
-#[ignore = "needs root; see tests/run-namespaces"]
+#[ignore = "needs root; see cargo xtask test namespaces"]
 fn hosts_have_only_ipv6() {
     let job = Job::placed(&NODES).ipv6_only();
     for ifname in ["", "eth0"] {
@@ -122,7 +122,7 @@ fn hosts_have_only_ipv6() {
 }
 
 #[test]
-#[ignore = "needs root; see tests/run-namespaces"]
+#[ignore = "needs root; see cargo xtask test namespaces"]
 fn ranks_share_memory_across_user_and_pid_namespaces() {
     for wrapper in [
         "unshare --user --map-root-user",
@@ -138,7 +138,7 @@ fn ranks_share_memory_across_user_and_pid_namespaces() {
 }
 
 #[test]
-#[ignore = "needs root; see tests/run-namespaces"]
+#[ignore = "needs root; see cargo xtask test namespaces"]
 fn a_partition_names_the_other_side() {
     let is_cut_off = |rank: usize| NODES[rank] == 1;
     Job::placed(&NODES).run(|mut comm| {

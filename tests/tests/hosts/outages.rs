@@ -46,7 +46,7 @@ fn ride_out(down: &str, up: &str, times: &[f64]) {
 }
 
 #[test]
-#[ignore = "needs root; see tests/run-namespaces"]
+#[ignore = "needs root; see cargo xtask test namespaces"]
 fn a_link_that_is_down_for_under_20_s_is_ridden_out() {
     ride_out("ip link set eth0 down", "ip link set eth0 up", &[0.2, 2.0, 18.0]);
 }
@@ -63,7 +63,7 @@ fn firewall(verdict: &str) -> String {
 }
 
 #[test]
-#[ignore = "needs root; see tests/run-namespaces"]
+#[ignore = "needs root; see cargo xtask test namespaces"]
 fn a_firewall_that_refuses_for_a_moment_is_ridden_out() {
     ride_out(&firewall("reject"), "nft delete table ip wall", &[1.0]);
 }
@@ -81,7 +81,7 @@ fn assert_only_the_majority_goes_on(comm: &mut Communicator) {
 }
 
 #[test]
-#[ignore = "needs root; see tests/run-namespaces"]
+#[ignore = "needs root; see cargo xtask test namespaces"]
 fn resets_and_refusals_do_not_make_a_minority_go_on() {
     Job::placed(&[0, 0, 0, 1]).run(|mut comm| {
         comm.barrier().unwrap();
@@ -94,7 +94,7 @@ fn resets_and_refusals_do_not_make_a_minority_go_on() {
 }
 
 #[test]
-#[ignore = "needs root; see tests/run-namespaces"]
+#[ignore = "needs root; see cargo xtask test namespaces"]
 fn a_minority_does_not_go_on_once_the_others_have_finished() {
     Job::placed(&[0, 0, 0, 1]).run(|mut comm| {
         comm.barrier().unwrap();
@@ -117,7 +117,7 @@ fn a_minority_does_not_go_on_once_the_others_have_finished() {
 
 /// The victim is stopped first, so it dies with the survivor's questions unread.
 #[test]
-#[ignore = "needs root; see tests/run-namespaces"]
+#[ignore = "needs root; see cargo xtask test namespaces"]
 fn the_survivor_of_two_hosts_goes_on_after_a_kill() {
     Job::placed(&[0, 1]).victim(1).run(|mut comm| {
         comm.barrier().unwrap();
@@ -137,7 +137,7 @@ fn the_survivor_of_two_hosts_goes_on_after_a_kill() {
 
 /// A message of the peer's is unread, so the exit resets the socket.
 #[test]
-#[ignore = "needs root; see tests/run-namespaces"]
+#[ignore = "needs root; see cargo xtask test namespaces"]
 fn an_exit_on_a_slow_link_loses_no_send() {
     for is_in_a_call in [false, true] {
         Job::placed(&[0, 1]).run(|mut comm| {

@@ -53,7 +53,7 @@ fn ranks_on_one_host_need_no_home() {
 
 /// The third process is another user's, and claims rank 1 long before the real one comes.
 #[test]
-#[ignore = "needs root; see tests/run-namespaces"]
+#[ignore = "needs root; see cargo xtask test namespaces"]
 fn another_user_is_refused_and_harms_nothing() {
     Rig::Tcp.job(3).launch(|mut start| {
         live_at(&mut start, Path::new("/no/such/folder"));
@@ -74,7 +74,7 @@ fn another_user_is_refused_and_harms_nothing() {
 
 /// Each host is as a container would be, with a home folder of its own.
 #[test]
-#[ignore = "needs root; see tests/run-namespaces"]
+#[ignore = "needs root; see cargo xtask test namespaces"]
 fn hosts_that_share_no_home_all_fail_and_are_told_to_set_a_secret() {
     Job::placed(&[0, 0, 1, 2]).launch(|mut start| {
         let host = start.config.rank.saturating_sub(1);

@@ -103,7 +103,7 @@ fn every_test_keeps_a_nics_rules_and_delivers_its_data() {
 /// A function of the stand-in CUDA driver, which this builds and loads.
 fn standin<F: Copy>(name: &CStr) -> F {
     let folder = std::env::current_exe().unwrap().with_file_name("cuda");
-    let script = concat!(env!("CARGO_MANIFEST_DIR"), "/../tests/cuda/build");
+    let script = concat!(env!("CARGO_MANIFEST_DIR"), "/../xtask/rig/build-cuda");
     assert!(Command::new(script).arg(&folder).status().unwrap().success());
     let path = folder.join("libcuda.so");
     // SAFETY: the library is the tests' own and stays loaded, and each caller gives a function its type.

@@ -1,4 +1,4 @@
-//! Leaders as threads, on the real shim and the stand-in library of `tests/sharp`.
+//! Leaders as threads, on the real shim and the stand-in library of `xtask/rig/sharp`.
 
 use std::ffi::{CStr, c_char};
 use std::os::fd::AsRawFd;
@@ -20,7 +20,7 @@ const PATIENCE: Duration = Duration::from_secs(60);
 
 static SHIM: LazyLock<(PathBuf, Library)> = LazyLock::new(|| {
     let dir = std::env::current_exe().unwrap().with_file_name("sharp-standin");
-    let script = concat!(env!("CARGO_MANIFEST_DIR"), "/../tests/sharp/build");
+    let script = concat!(env!("CARGO_MANIFEST_DIR"), "/../xtask/rig/build-sharp");
     let built = Command::new(script).arg(&dir).output().unwrap();
     assert!(built.status.success(), "{}", String::from_utf8_lossy(&built.stderr));
     let shim = dir.join("libringspan_sharp.so");

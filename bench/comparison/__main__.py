@@ -1,0 +1,7 @@
+"""Times Ringspan beside the MPI libraries. See `cargo xtask bench compare --help`."""
+
+import sys
+
+from .main import main
+
+sys.exit(main())
