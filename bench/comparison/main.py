@@ -5,7 +5,7 @@ import signal
 import sys
 from collections.abc import Sequence
 
-from . import plot, report
+from . import report
 from .build import Programs
 from .host import Failure, cpu_model, find_device, note
 from .measure import measure, measure_in_guest
@@ -23,6 +23,12 @@ def compare(argv: Sequence[str]) -> int:
         print(f"\n{measure(options, programs, device).encode()}")
         return 0
 
+    if options.plot:
+        # Only a plot needs Matplotlib. If it is missing, say so before the measurements are made.
+        try:
+            from . import plot
+        except ImportError as error:
+            raise Failure(f"--plot needs Matplotlib (pip install matplotlib): {error}") from error
     for path in filter(None, (options.json, options.plot)):
         # Finds a bad path before the measurements are made, and leaves earlier figures intact.
         path.open("a").close()

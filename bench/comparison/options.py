@@ -137,7 +137,7 @@ def parse_options(argv: Sequence[str]) -> Options:
         " this time",
     )
     add("--json", type=Path, metavar="FILE", help="also write the figures, with every sample")
-    add("--plot", type=Path, metavar="FILE", help="also draw the ratios, as SVG")
+    add("--plot", type=Path, metavar="FILE", help="also draw the ratios, as SVG, with Matplotlib")
     add("--in-guest", action="store_true", help=argparse.SUPPRESS)
     args = parser.parse_args(argv)
 

@@ -14,7 +14,7 @@ from .contenders import Contenders, Times, parse_times
 from .host import Device, Failure, find_device, run
 from .measure import Measurements, Sample, measure
 from .options import parse_options
-from .plot import svg
+from .plot import draw, svg
 from .report import Summary, cells_of, summaries_of, table
 from .steady import ATTEMPTS, undisturbed, while_apart
 
@@ -61,11 +61,14 @@ class ReportTest(unittest.TestCase):
     def test_our_two_memories_are_not_each_others_peers_and_both_are_drawn(self) -> None:
         cells = cells_of(samples("allreduce", 8, slice=[2], buffer=[1], ucc=[4], floor=[0.5]))
         self.assertEqual([(it.memory, it.ratio) for it in cells], [("slice", 2), ("buffer", 4)])
-        picture = ElementTree.fromstring(svg(cells, "a <title>"))
-        heights = [int(dot.attrib["cy"]) for dot in picture.findall("{*}circle")]
-        slice_, floor, buffer = heights
-        self.assertAlmostEqual(slice_ - buffer, buffer - floor, delta=1)
-        self.assertLess(buffer, slice_)
+        (panel,) = draw(cells, "").axes
+        heights = {line.get_label(): line.get_ydata() for line in panel.lines}
+        self.assertEqual([heights[name] for name in ("slice", "buffer", "floor")], [[2], [4], [8]])
+        self.assertEqual(panel.get_yscale(), "log")
+        picture = ElementTree.fromstring(svg(cells, "a <title> for $1 or $2"))
+        words = [text.text for text in picture.findall(".//{*}text")]
+        self.assertIn("Times as fast as the best peer: a <title> for $1 or $2", words)
+        self.assertLess({"slice", "buffer", "floor", "allreduce"}, set(words))
 
     def test_soft_roce_and_failures_are_labelled_after_the_trip_from_the_guest(self) -> None:
         sent = Measurements(None, "rxe0:1", True, samples("allreduce", 8, slice=[1]), ["ucc"])
