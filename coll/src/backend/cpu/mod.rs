@@ -3,6 +3,8 @@
 //! It alone decides how a byte is stored. [`CpuProfile`] holds what that depends on, and a
 //! [`StoreTimer`] finds out the one thing that no description tells: how far away a neighbour is.
 
+#[cfg(all(test, ringspan_bench))]
+mod benchmark;
 mod kernel;
 mod profile;
 mod store_timer;

@@ -13,10 +13,15 @@ mod delivery;
 pub mod fuzzing;
 mod inbound;
 mod mailbox;
+#[cfg(all(test, ringspan_loom))]
+mod model;
 mod outbound;
 mod ring;
 mod slots;
+#[cfg(not(all(test, ringspan_loom)))]
 mod sync;
+#[cfg(all(test, ringspan_loom))]
+use model::sync;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;

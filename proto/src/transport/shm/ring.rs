@@ -10,7 +10,7 @@
 //! between cores as one cache line. A body holds such a payload, or says where a longer one is: in a
 //! slot of either end's segment, or in lent memory.
 //!
-//! Every atomic access and fence of the link is in this file, where `tests/loom` checks it.
+//! Every atomic access and fence of the link is in this file, where the module `model` checks it.
 
 use std::arch::asm;
 use std::os::fd::OwnedFd;

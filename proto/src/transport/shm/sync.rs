@@ -1,5 +1,5 @@
-//! All that a ring uses to share memory between cores. `tests/loom` builds the ring on its own
-//! version of this module, to check every order in which two ends may see each other's accesses.
+//! All that a ring uses to share memory between cores. The module `model` has its own
+//! version of this one, to check every order in which two ends may see each other's accesses.
 
 use std::cell::UnsafeCell;
 pub(super) use std::sync::atomic::{AtomicU32, Ordering, fence};

@@ -5,35 +5,33 @@
 //! ```
 //!
 //! Throughput counts the bytes read and written: three arrays for a sum, and two for a copy. The
-//! kernels are private to the library, so their source is compiled into this program.
-
-#![allow(dead_code, unused_imports, reason = "the library uses the rest")]
-
-#[path = "../../coll/src/element.rs"]
-mod element;
-#[path = "../../coll/src/kernel/mod.rs"]
-mod kernel;
+//! kernels are private, so this is built into the library's own test program, and only on request.
 
 use std::hint::black_box;
 use std::time::Duration;
 
-use criterion::{Criterion, SamplingMode, Throughput, criterion_group, criterion_main};
-use element::{Dtype, Number, Op};
+use criterion::{Criterion, SamplingMode, Throughput};
 use half::{bf16, f16};
-use kernel::{Form::Plain, Reduction};
+use ringspan_element::Form::Plain;
+use ringspan_element::{Op, Reduction};
+
+use super::CpuProfile;
+use super::kernel::{Kernels, Table};
+use crate::call::{Element, Number};
 
 type Group<'a> = criterion::BenchmarkGroup<'a, criterion::measurement::WallTime>;
 
 fn sum<T: Number + PartialEq>(group: &mut Group<'_>, bytes: usize, [one, two, three]: [T; 3]) {
-    let (dtype, len) = (Dtype::of::<T>().expect("a number"), bytes / size_of::<T>());
+    let (dtype, len) = (Element::of::<T>().dtype.expect("a number"), bytes / size_of::<T>());
     let reduction = Reduction::new(dtype, Op::Sum, 2, false).expect("numbers have sums");
     let (a, b, mut into) = (vec![one; len], vec![two; len], vec![one; len]);
-    let access = kernel::Thresholds::new(1, 1).access(3 * bytes as u64);
+    let kernels = Kernels::new(Table::best(), &reduction);
+    let store = CpuProfile::of_host(1, 1).store(3 * bytes as u64);
     let mut apply = || {
         let (from, with) = ((a.as_ptr().cast(), Plain), (b.as_ptr().cast(), Plain));
         // SAFETY: the three arrays are apart, and have `len` elements.
         unsafe {
-            reduction.apply((into.as_mut_ptr().cast(), Plain), from, Some(with), len, access)
+            kernels.apply((into.as_mut_ptr().cast(), Plain), from, Some(with), len, store)
         };
     };
     apply();
@@ -42,7 +40,9 @@ fn sum<T: Number + PartialEq>(group: &mut Group<'_>, bytes: usize, [one, two, th
     assert!(into.iter().all(|sum| *sum == three));
 }
 
-fn kernels(criterion: &mut Criterion) {
+#[test]
+fn kernels() {
+    let mut criterion = Criterion::default();
     for (name, bytes) in [("32 KiB", 32 << 10), ("256 MiB", 256 << 20)] {
         let group = &mut criterion.benchmark_group(name);
         group.sampling_mode(SamplingMode::Flat).sample_size(15);
@@ -61,6 +61,3 @@ fn kernels(criterion: &mut Criterion) {
         sum(group, bytes, [1i32, 2, 3]);
     }
 }
-
-criterion_group!(benches, kernels);
-criterion_main!(benches);

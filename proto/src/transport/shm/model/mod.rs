@@ -1,18 +1,25 @@
-//! Every model holds, and no longer does if any one ordering of the ring is weakened.
+//! Model-checks the ring, by compiling it on top of loom. Every model must hold, and no longer hold
+//! if any one ordering of the ring is weakened.
+//!
+//! ```sh
+//! cargo xtask test loom
+//! ```
+
+mod races;
+pub(super) mod sync;
 
 use std::panic::catch_unwind;
 use std::sync::atomic::Ordering::{AcqRel, Relaxed};
 
-use ringspan_loom::models;
-use ringspan_loom::sync::{ORDERED, WEAKENED};
+use self::sync::{ORDERED, WEAKENED};
 
 macro_rules! models {
     ($($name:ident),* $(,)?) => {
-        const MODELS: &[(&str, fn())] = &[$((stringify!($name), models::$name)),*];
+        const MODELS: &[(&str, fn())] = &[$((stringify!($name), races::$name)),*];
         $(
             #[test]
             fn $name() {
-                loom::model(models::$name);
+                loom::model(races::$name);
             }
         )*
     };
@@ -33,7 +40,7 @@ models!(
 fn every_ordering_is_needed() {
     MODELS.iter().for_each(|(_, model)| loom::model(model));
     let sites = ORDERED.take();
-    let source = include_str!("../../../proto/src/shm/ring.rs");
+    let source = include_str!("../ring.rs");
     let asked = source.matches("Ordering::").count() - source.matches("::Relaxed").count();
     assert_eq!(sites.len(), asked, "the models do not reach every ordering: {sites:?}");
     for (site, wanted) in sites {

@@ -1,4 +1,4 @@
-//! Takes the place of `proto/src/shm/sync.rs`.
+//! Takes the place of the ring's own `sync` module.
 //!
 //! Loom's types cannot lie in a segment. So these keep the real sizes, and pass each access on to
 //! the loom object that stands for their address.
@@ -12,15 +12,15 @@ pub(crate) use std::sync::atomic::Ordering;
 use loom::sync::atomic;
 
 /// Where the ring's source asks for an ordering.
-pub type Site = &'static Location<'static>;
+pub(super) type Site = &'static Location<'static>;
 
 thread_local! {
     static ATOMICS: RefCell<Shadows<atomic::AtomicU32>> = RefCell::default();
     static PLAINS: RefCell<Shadows<loom::cell::UnsafeCell<()>>> = RefCell::default();
     /// The sites that have asked for more than `Relaxed`.
-    pub static ORDERED: RefCell<BTreeSet<(Site, String)>> = RefCell::default();
+    pub(super) static ORDERED: RefCell<BTreeSet<(Site, String)>> = RefCell::default();
     /// A site that gets this ordering instead of its own.
-    pub static WEAKENED: Cell<Option<(Site, Ordering)>> = Cell::default();
+    pub(super) static WEAKENED: Cell<Option<(Site, Ordering)>> = Cell::default();
 }
 
 #[derive(Default)]

@@ -5,10 +5,10 @@ use std::rc::Rc;
 
 use loom::sync::atomic::{AtomicU32, Ordering};
 
+use super::sync::{self, Plain};
 use crate::limits::shm::{CELLS, SLOT_BYTES};
-use crate::ring::{Answer, Content, End, Ring, Slot};
-use crate::sync::Plain;
-use crate::{Tag, sync};
+use crate::transport::shm::ring::{Answer, Content, End, Ring, Slot};
+use crate::Tag;
 
 /// The turns wrap at the third cell. No model looks for that one before it is filled, since a new
 /// cell's turn is 0 too.
@@ -19,7 +19,7 @@ fn turn(nth: u32) -> u32 {
 }
 
 fn tag(nth: u32) -> Tag {
-    Tag([nth.into(); 3])
+    bytemuck::cast([u64::from(nth); 3])
 }
 
 fn ring() -> Rc<Ring> {
@@ -87,7 +87,7 @@ fn full_ring() -> Rc<Ring> {
 }
 
 /// A cell is whole when its turn is seen.
-pub fn cells_arrive_whole() {
+pub(super) fn cells_arrive_whole() {
     race(
         &ring(),
         |ring| (0..2).for_each(|nth| send(ring, nth)),
@@ -96,7 +96,7 @@ pub fn cells_arrive_whole() {
 }
 
 /// A cell is filled again only after it has been read, and its old turn is not taken for the new.
-pub fn cells_are_reused_after_they_are_read() {
+pub(super) fn cells_are_reused_after_they_are_read() {
     let ring = full_ring();
     race(
         &ring,
@@ -111,7 +111,7 @@ pub fn cells_are_reused_after_they_are_read() {
 
 /// The receiver keeps the slot that it has read and writes to it, and the sender fills the one that it
 /// gets instead, which the receiver has used before.
-pub fn a_traded_slot_has_one_owner() {
+pub(super) fn a_traded_slot_has_one_owner() {
     let (sent, given) = (Slot::new(0), Slot::new(1));
     let sender = move |ring: &Ring| {
         write(ring.slot(sent), 1);
@@ -141,7 +141,7 @@ fn is_lent(ring: &Ring) -> bool {
 }
 
 /// Lent memory is written before the reader gets it, and again only after it has given it back.
-pub fn a_loan_ends_after_the_last_read() {
+pub(super) fn a_loan_ends_after_the_last_read() {
     let ring = ring();
     let lent = Rc::new(loom::cell::Cell::new(0));
     let owned = lent.clone();
@@ -162,7 +162,7 @@ pub fn a_loan_ends_after_the_last_read() {
 
 /// A reader never trusts what a failed owner has written since. Those two accesses do race, so a
 /// relaxed atomic stands for the memory.
-pub fn a_revoked_lease_is_not_trusted() {
+pub(super) fn a_revoked_lease_is_not_trusted() {
     let ring = ring();
     let lent = Rc::new(AtomicU32::new(0));
     let owned = lent.clone();
@@ -196,18 +196,18 @@ fn is_woken(ring: &Rc<Ring>, end: End, sees: fn(&Ring) -> bool, moves: fn(&Ring)
 }
 
 /// A receiver does not sleep through a cell.
-pub fn a_receiver_is_woken() {
+pub(super) fn a_receiver_is_woken() {
     is_woken(&ring(), End::Receiver, |ring| receive(ring, 0), |ring| send(ring, 0));
 }
 
 /// A sender does not sleep through the return of a cell.
-pub fn a_sender_is_woken() {
+pub(super) fn a_sender_is_woken() {
     let consume = |ring: &Ring| assert!(receive(ring, 0));
     is_woken(&full_ring(), End::Sender, |ring| has_room(ring, CELLS), consume);
 }
 
 /// The answer to one question about GPU memory is not taken for that to the next.
-pub fn each_question_gets_its_own_answer() {
+pub(super) fn each_question_gets_its_own_answer() {
     const ANSWERS: [(u32, Answer); 2] = [(0, Answer::Yes), (1, Answer::No)];
     let ring = ring();
     let sender = |ring: &Ring| {
