@@ -15,7 +15,7 @@ use ringspan_proto::control::{
     Action, Activity, Cause, Command, ConnectionId, Control, Departure, Event, Failure, Handle,
     Identity, Target, Volunteer, Wait,
 };
-use ringspan_proto::{PeerInfo, Lane, Note, Relay, PeerTable, Tag};
+use ringspan_proto::{Lane, Note, PeerInfo, PeerTable, Relay, Tag};
 
 const TIMEOUT: Duration = Duration::from_secs(30);
 
@@ -225,7 +225,9 @@ impl Host {
                     assert!(group.old_ranks.iter().all(|rank| *rank < peer_table.unwrap().size()));
                 }
                 Event::Shrunk(Err(cause)) => _ = explain(Failure::at_startup(cause), peer_table),
-                Event::Failed(failure) | Event::Rejected(failure) => _ = explain(failure, peer_table),
+                Event::Failed(failure) | Event::Rejected(failure) => {
+                    _ = explain(failure, peer_table)
+                }
                 Event::Note { peer, .. }
                 | Event::Relay(peer, _)
                 | Event::Stream(peer, ..)
@@ -260,7 +262,9 @@ impl Host {
                 Request::Relay(pick) => {
                     Command::Relay(peer(pick), Relay::Message(Tag::default(), vec![1]))
                 }
-                Request::Leaving(pick) => Command::Leaving(Departure::Exited(0), [(peer(pick), 1)].into()),
+                Request::Leaving(pick) => {
+                    Command::Leaving(Departure::Exited(0), [(peer(pick), 1)].into())
+                }
                 Request::Stream(pick) => Command::Stream { peer: peer(pick), lane },
                 Request::Inquire(pick, len) => {
                     let (mut tag, peers) = (Tag::default(), vec![peer(pick)]);

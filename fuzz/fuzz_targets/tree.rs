@@ -11,7 +11,7 @@ use ringspan::{Aggregator, Config, Transport};
 use ringspan_fuzz::{Copier, Length, peer_table};
 use ringspan_proto::memory::Memory;
 use ringspan_proto::tree::{self, Hello, Uplink};
-use ringspan_proto::{Signature, Lane, Links, Transports, Tag, Transfer};
+use ringspan_proto::{Lane, Links, Signature, Tag, Transfer, Transports};
 
 #[derive(Arbitrary, Debug)]
 enum Move {
@@ -119,8 +119,9 @@ libfuzzer_sys::fuzz_target!(|moves: Vec<Move>| {
             Move::Leave(_) => {}
         }
         for _ in 0..rounds {
-            children
-                .retain_mut(|it| it.uplink.poll(&mut it.transports).map_err(|it| it.to_string()).is_ok());
+            children.retain_mut(|it| {
+                it.uplink.poll(&mut it.transports).map_err(|it| it.to_string()).is_ok()
+            });
             nodes.iter_mut().for_each(Aggregator::step);
         }
     }

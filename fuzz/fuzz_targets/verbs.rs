@@ -8,7 +8,7 @@ use std::time::Duration;
 use arbitrary::Arbitrary;
 use ringspan_fuzz::{Length, PEER, Rank, Step, TAG, peer_table};
 use ringspan_proto::control::Command;
-use ringspan_proto::{Lane, Links, Transports, Nic, Note};
+use ringspan_proto::{Lane, Links, Nic, Note, Transports};
 use ringspan_verbs::sim::{DeviceOptions, Drive, Fabric, FabricOptions};
 use ringspan_verbs::{
     Access, Completion, CompletionQueue, MemoryRegion, Opcode, PortOptions, QpAddress, QpOptions,
@@ -114,7 +114,8 @@ fn run(input: Input) -> Option<()> {
         transports.handle_note(PEER, Lane::Collective, note.into()).ok()?;
     }
     let channel = transports.channel(PEER, Lane::Collective).ok()?;
-    let Some(Command::Note { note: Note::Offer { paths, addr, rkey }, .. }) = transports.poll_command()
+    let Some(Command::Note { note: Note::Offer { paths, addr, rkey }, .. }) =
+        transports.poll_command()
     else {
         panic!("the rank makes no offer");
     };
@@ -149,7 +150,9 @@ fn run(input: Input) -> Option<()> {
     for action in input.moves {
         match action {
             Move::Rank(step) => rank.step(&step).then_some(())?,
-            Move::Note(note) => rank.transports.handle_note(PEER, Lane::Collective, note.into()).ok()?,
+            Move::Note(note) => {
+                rank.transports.handle_note(PEER, Lane::Collective, note.into()).ok()?
+            }
             Move::Write(offset, bytes) => peer.write(offset.into(), &bytes),
             Move::Grants { bytes, path, place } => peer.grant(bytes.bytes(), path, place),
             Move::Announce { second_path, kind, consumed, value } => {

@@ -6,12 +6,16 @@
 use std::sync::Arc;
 
 use arbitrary::Arbitrary;
-use ringspan_proto::memory::{RegionGuard, Memory, Region};
-use ringspan_proto::{PeerInfo, Channel, Signature, Transports, Copier, Result, PeerTable, Tag, Transfer};
+use ringspan_proto::memory::{Memory, Region, RegionGuard};
+use ringspan_proto::{
+    Channel, Copier, PeerInfo, PeerTable, Result, Signature, Tag, Transfer, Transports,
+};
 
 /// The call that every message of the rank belongs to.
-pub const TAG: Tag =
-    Tag { seq: 0, signature: Signature { len: 0, root: 0, collective: 0, dtype: 0, op: 0, purpose: 0 } };
+pub const TAG: Tag = Tag {
+    seq: 0,
+    signature: Signature { len: 0, root: 0, collective: 0, dtype: 0, op: 0, purpose: 0 },
+};
 /// The rank under test is rank 0.
 pub const PEER: u32 = 1;
 
@@ -173,8 +177,9 @@ impl Rank {
         if done < available || bytes == 0 {
             let transfer = message.transfer();
             // SAFETY: the message's memory is never changed, and outlives the transports.
-            let sent =
-                unsafe { self.transports.send(self.channel, &transfer, done, available, &mut Copier)? };
+            let sent = unsafe {
+                self.transports.send(self.channel, &transfer, done, available, &mut Copier)?
+            };
             sent.into_iter().for_each(|sent| message.advance(sent.bytes));
         }
         self.transports.released(self.channel).map(drop)
@@ -185,8 +190,9 @@ impl Rank {
         let Message { done, available, granted, bytes, .. } = *message;
         if self.channel.needs_grants(bytes) && granted < bytes {
             // SAFETY: the message's memory has no other use, and outlives the transports.
-            message.granted +=
-                unsafe { self.transports.grant(self.channel, &message.transfer(), granted, available)? };
+            message.granted += unsafe {
+                self.transports.grant(self.channel, &message.transfer(), granted, available)?
+            };
         }
         let transfer = message.transfer();
         // SAFETY: as above.

@@ -48,9 +48,16 @@ impl Tag {
     /// Whether two ranks with these tags are in the same call.
     #[inline]
     pub fn agrees_with(&self, other: &Tag) -> bool {
-        let is_untyped = |tag: &Tag| tag.signature.dtype == Signature::UNTYPED;
-        self == other
-            || (is_untyped(self) || is_untyped(other)) && self.untyped() == other.untyped()
+        // As words, they take a third of the instructions that their fields do.
+        let [a, b, c]: [u64; 3] = bytemuck::cast(*self);
+        let [x, y, z]: [u64; 3] = bytemuck::cast(*other);
+        a == x && b == y && (c == z || self.agrees_untyped(other))
+    }
+
+    #[cold]
+    fn agrees_untyped(&self, other: &Tag) -> bool {
+        let dtypes = [self.signature.dtype, other.signature.dtype];
+        dtypes.contains(&Signature::UNTYPED) && self.untyped() == other.untyped()
     }
 
     /// The same tag without its element type.

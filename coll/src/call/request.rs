@@ -114,6 +114,9 @@ pub struct Request<'a> {
     pub(super) input: Option<Array>,
     pub(super) output: Array,
     is_for_split: bool,
+    /// The collective, the operator and the type in one word, which is quick to compare. A typed method
+    /// packs it at compile time.
+    kind: u32,
     /// This also keeps a request on its thread, since `T` need not be `Sync`.
     buffers: PhantomData<(&'a mut [u8], *mut u8)>,
 }
@@ -121,11 +124,11 @@ pub struct Request<'a> {
 /// All the arguments of a request that has no counts or peers. Two with equal keys have one plan.
 #[derive(PartialEq)]
 pub(crate) struct RepeatKey {
+    kind: u32,
+    root: usize,
+    elem_bytes: usize,
     input: Option<Array>,
     output: Array,
-    root: usize,
-    element: Element,
-    kind: (Collective, Option<Op>, bool),
 }
 
 impl fmt::Debug for Request<'_> {
@@ -152,19 +155,30 @@ impl<'a> Request<'a> {
         input: Option<Array>,
         output: Array,
     ) -> Self {
-        Request { operation, element, input, output, is_for_split: false, buffers: PhantomData }
+        let op = operation.op.map_or(u8::MAX, |op| op as u8);
+        let dtype = element.dtype.map_or(u8::MAX, |dtype| dtype as u8);
+        let kind = u32::from_le_bytes([operation.collective as u8, op, dtype, 0]);
+        Request {
+            operation,
+            element,
+            input,
+            output,
+            kind,
+            is_for_split: false,
+            buffers: PhantomData,
+        }
     }
 
     #[inline]
     pub(crate) fn repeat_key(&self) -> Option<RepeatKey> {
-        let &Request { operation, element, input, output, is_for_split, .. } = self;
-        let root = match operation.arguments {
+        let root = match self.operation.arguments {
+            _ if self.is_for_split => return None,
             Arguments::None => 0,
             Arguments::Root(root) => root,
             _ => return None,
         };
-        let kind = (operation.collective, operation.op, is_for_split);
-        Some(RepeatKey { input, output, root, element, kind })
+        let &Request { kind, element, input, output, .. } = self;
+        Some(RepeatKey { kind, root, elem_bytes: element.bytes, input, output })
     }
 
     pub(crate) fn collective(&self) -> Collective {
@@ -201,36 +215,23 @@ impl<'a> Request<'a> {
 impl<'a> Request<'a> {
     /// The arrays must be those of `T`s that are borrowed for `'a`.
     #[inline]
-    fn new<T: Pod>(collective: Collective, input: Option<Array>, output: Array) -> Self {
-        let operation = Operation::new(collective);
+    fn new<T: Pod>(operation: Operation<'a>, input: Option<Array>, output: Array) -> Self {
         // SAFETY: the constructors below borrow the input shared and the output exclusively.
         unsafe { Request::untyped(operation, Element::of::<T>(), input, output) }
     }
 
     #[inline]
     fn apart<T: Pod>(
-        collective: Collective,
+        operation: Operation<'a>,
         input: &'a (impl Input<T> + ?Sized),
         output: &'a mut (impl Output<T> + ?Sized),
     ) -> Self {
-        Request::new::<T>(collective, Some(input.array()), output.array_mut())
+        Request::new::<T>(operation, Some(input.array()), output.array_mut())
     }
 
     #[inline]
-    fn in_place<T: Pod>(collective: Collective, data: &'a mut (impl Output<T> + ?Sized)) -> Self {
-        Request::new::<T>(collective, None, data.array_mut())
-    }
-
-    #[inline]
-    fn reducing(mut self, op: Op) -> Self {
-        self.operation.op = Some(op);
-        self
-    }
-
-    #[inline]
-    fn with(mut self, arguments: Arguments<'a>) -> Self {
-        self.operation.arguments = arguments;
-        self
+    fn in_place<T: Pod>(operation: Operation<'a>, data: &'a mut (impl Output<T> + ?Sized)) -> Self {
+        Request::new::<T>(operation, None, data.array_mut())
     }
 
     /// As [`Communicator::all_reduce`](crate::Communicator::all_reduce).
@@ -239,12 +240,12 @@ impl<'a> Request<'a> {
         output: &'a mut (impl Output<T> + ?Sized),
         op: Op,
     ) -> Self {
-        Request::apart(Collective::AllReduce, input, output).reducing(op)
+        Request::apart(Operation::new(Collective::AllReduce).reducing(op), input, output)
     }
 
     /// As [`Communicator::all_reduce_in_place`](crate::Communicator::all_reduce_in_place).
     pub fn all_reduce_in_place<T: Number>(data: &'a mut (impl Output<T> + ?Sized), op: Op) -> Self {
-        Request::in_place(Collective::AllReduce, data).reducing(op)
+        Request::in_place(Operation::new(Collective::AllReduce).reducing(op), data)
     }
 
     /// As [`Communicator::reduce_scatter`](crate::Communicator::reduce_scatter).
@@ -253,7 +254,7 @@ impl<'a> Request<'a> {
         shard: &'a mut (impl Output<T> + ?Sized),
         op: Op,
     ) -> Self {
-        Request::apart(Collective::ReduceScatter, input, shard).reducing(op)
+        Request::apart(Operation::new(Collective::ReduceScatter).reducing(op), input, shard)
     }
 
     /// As [`Communicator::reduce_scatter_in_place`](crate::Communicator::reduce_scatter_in_place).
@@ -261,7 +262,7 @@ impl<'a> Request<'a> {
         data: &'a mut (impl Output<T> + ?Sized),
         op: Op,
     ) -> Self {
-        Request::in_place(Collective::ReduceScatter, data).reducing(op)
+        Request::in_place(Operation::new(Collective::ReduceScatter).reducing(op), data)
     }
 
     /// As [`Communicator::reduce_scatter_v`](crate::Communicator::reduce_scatter_v).
@@ -271,8 +272,8 @@ impl<'a> Request<'a> {
         counts: &'a [usize],
         op: Op,
     ) -> Self {
-        let request = Request::apart(Collective::ReduceScatterV, input, shard);
-        request.reducing(op).with(Arguments::Counts(counts))
+        let operation = Operation::new(Collective::ReduceScatterV).reducing(op);
+        Request::apart(operation.with(Arguments::Counts(counts)), input, shard)
     }
 
     /// As [`Communicator::all_gather`](crate::Communicator::all_gather).
@@ -280,12 +281,12 @@ impl<'a> Request<'a> {
         shard: &'a (impl Input<T> + ?Sized),
         output: &'a mut (impl Output<T> + ?Sized),
     ) -> Self {
-        Request::apart(Collective::AllGather, shard, output)
+        Request::apart(Operation::new(Collective::AllGather), shard, output)
     }
 
     /// As [`Communicator::all_gather_in_place`](crate::Communicator::all_gather_in_place).
     pub fn all_gather_in_place<T: Pod>(data: &'a mut (impl Output<T> + ?Sized)) -> Self {
-        Request::in_place(Collective::AllGather, data)
+        Request::in_place(Operation::new(Collective::AllGather), data)
     }
 
     /// As [`Communicator::all_gather_v`](crate::Communicator::all_gather_v).
@@ -294,17 +295,21 @@ impl<'a> Request<'a> {
         output: &'a mut (impl Output<T> + ?Sized),
         counts: &'a [usize],
     ) -> Self {
-        Request::apart(Collective::AllGatherV, shard, output).with(Arguments::Counts(counts))
+        Request::apart(
+            Operation::new(Collective::AllGatherV).with(Arguments::Counts(counts)),
+            shard,
+            output,
+        )
     }
 
     /// As [`Communicator::broadcast`](crate::Communicator::broadcast).
     pub fn broadcast<T: Pod>(data: &'a mut (impl Output<T> + ?Sized), root: usize) -> Self {
-        Request::in_place(Collective::Broadcast, data).with(Arguments::Root(root))
+        Request::in_place(Operation::new(Collective::Broadcast).with(Arguments::Root(root)), data)
     }
 
     /// As [`Communicator::barrier`](crate::Communicator::barrier).
     pub fn barrier() -> Self {
-        Request::new::<u8>(Collective::Barrier, None, Array::NONE)
+        Request::new::<u8>(Operation::new(Collective::Barrier), None, Array::NONE)
     }
 
     /// As [`Communicator::reduce`](crate::Communicator::reduce).
@@ -314,7 +319,11 @@ impl<'a> Request<'a> {
         op: Op,
         root: usize,
     ) -> Self {
-        Request::apart(Collective::Reduce, input, output).reducing(op).with(Arguments::Root(root))
+        Request::apart(
+            Operation::new(Collective::Reduce).reducing(op).with(Arguments::Root(root)),
+            input,
+            output,
+        )
     }
 
     /// As [`Communicator::gather`](crate::Communicator::gather).
@@ -323,7 +332,11 @@ impl<'a> Request<'a> {
         output: &'a mut (impl Output<T> + ?Sized),
         root: usize,
     ) -> Self {
-        Request::apart(Collective::Gather, shard, output).with(Arguments::Root(root))
+        Request::apart(
+            Operation::new(Collective::Gather).with(Arguments::Root(root)),
+            shard,
+            output,
+        )
     }
 
     /// As [`Communicator::scatter`](crate::Communicator::scatter).
@@ -332,7 +345,11 @@ impl<'a> Request<'a> {
         shard: &'a mut (impl Output<T> + ?Sized),
         root: usize,
     ) -> Self {
-        Request::apart(Collective::Scatter, input, shard).with(Arguments::Root(root))
+        Request::apart(
+            Operation::new(Collective::Scatter).with(Arguments::Root(root)),
+            input,
+            shard,
+        )
     }
 
     /// As [`Communicator::all_to_all`](crate::Communicator::all_to_all).
@@ -340,7 +357,7 @@ impl<'a> Request<'a> {
         input: &'a (impl Input<T> + ?Sized),
         output: &'a mut (impl Output<T> + ?Sized),
     ) -> Self {
-        Request::apart(Collective::AllToAll, input, output)
+        Request::apart(Operation::new(Collective::AllToAll), input, output)
     }
 
     /// As [`Communicator::all_to_all_v`](crate::Communicator::all_to_all_v).
@@ -351,19 +368,23 @@ impl<'a> Request<'a> {
         recv_counts: &'a [usize],
     ) -> Self {
         let counts = Arguments::PairCounts { send: send_counts, recv: recv_counts };
-        Request::apart(Collective::AllToAllV, input, output).with(counts)
+        Request::apart(Operation::new(Collective::AllToAllV).with(counts), input, output)
     }
 
     /// As [`Communicator::send`](crate::Communicator::send).
     pub fn send<T: Pod>(data: &'a (impl Input<T> + ?Sized), to: usize) -> Self {
-        let request = Request::new::<T>(Collective::SendRecv, Some(data.array()), Array::NONE);
-        request.with(Arguments::Peers { to: Some(to), from: None })
+        let peers = Arguments::Peers { to: Some(to), from: None };
+        Request::new::<T>(
+            Operation::new(Collective::SendRecv).with(peers),
+            Some(data.array()),
+            Array::NONE,
+        )
     }
 
     /// As [`Communicator::recv`](crate::Communicator::recv).
     pub fn recv<T: Pod>(data: &'a mut (impl Output<T> + ?Sized), from: usize) -> Self {
-        let request = Request::apart(Collective::SendRecv, &[], data);
-        request.with(Arguments::Peers { to: None, from: Some(from) })
+        let peers = Arguments::Peers { to: None, from: Some(from) };
+        Request::apart(Operation::new(Collective::SendRecv).with(peers), &[], data)
     }
 
     /// As [`Communicator::send_recv`](crate::Communicator::send_recv).
@@ -374,6 +395,6 @@ impl<'a> Request<'a> {
         from: usize,
     ) -> Self {
         let peers = Arguments::Peers { to: Some(to), from: Some(from) };
-        Request::apart(Collective::SendRecv, input, output).with(peers)
+        Request::apart(Operation::new(Collective::SendRecv).with(peers), input, output)
     }
 }

@@ -149,17 +149,18 @@ impl Driver {
     }
 
     fn run_call(&mut self, request: &Request<'_>) -> Result<()> {
-        self.exchange();
+        self.poll_notices();
         let guard = Unwind(self);
         // SAFETY: `request` outlives this function, which returns only once the call is done or has
         // failed, and `guard` abandons the call if it unwinds instead.
         let outcome = unsafe { guard.0.rank.start(request) }.and_then(|()| guard.0.complete());
         std::mem::forget(guard);
         self.send_commands();
-        if outcome.is_err() && self.rank.is_poisoned() {
+        let Err(error) = outcome else { return Ok(()) };
+        if self.rank.is_poisoned() {
             self.uplinks.clear();
         }
-        outcome
+        Err(error)
     }
 
     /// Stands in for a call of this method whose arguments are wrong.
@@ -301,11 +302,18 @@ impl Driver {
     /// Trades commands and notices with the control thread, and says whether any notice came.
     #[inline(always)]
     fn exchange(&mut self) -> bool {
+        let has_news = self.poll_notices();
+        self.send_commands();
+        has_news
+    }
+
+    /// Says whether there were any.
+    #[inline]
+    fn poll_notices(&mut self) -> bool {
         let noticed = self.service.as_ref().is_none_or(Service::has_notices);
         if noticed {
             self.take_notices();
         }
-        self.send_commands();
         noticed && self.service.is_some()
     }
 
@@ -317,6 +325,7 @@ impl Driver {
         if self.abort.take() {
             self.rank.abort(Abort::Handle);
         }
+        self.send_commands();
     }
 
     fn handle_notice(&mut self, notice: Notice) {

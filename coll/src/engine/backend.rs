@@ -73,7 +73,7 @@ impl Outgoing<'_> {
 
 /// One chunk's copy or reduction: `into = from`, or `into = from op with`.
 #[derive(Clone, Copy)]
-pub(crate) struct Work<'a> {
+pub(crate) struct Work {
     /// The task's id in the window.
     #[allow(dead_code, reason = "only a backend that queues its work needs this")]
     pub(crate) task: usize,
@@ -81,7 +81,7 @@ pub(crate) struct Work<'a> {
     pub(crate) bytes: u64,
     pub(crate) elems: u64,
     /// `None` for a copy.
-    pub(crate) reduction: Option<&'a Reduction>,
+    pub(crate) reduction: Option<Reduction>,
     pub(crate) into: Typed<*mut u8>,
     pub(crate) from: Typed<*const u8>,
     pub(crate) with: Option<Typed<*const u8>>,
@@ -98,6 +98,8 @@ pub(crate) struct Manner {
     /// Work is only queued, and finishes when [`Backend::poll_finished`] says so. A backend that works
     /// at once must use host memory.
     pub(crate) is_queued: bool,
+    /// Whether [`Backend::is_busy`] need be asked.
+    pub(crate) can_be_busy: bool,
     /// The most local work to give it between two looks at the channels.
     pub(crate) local_bytes: u64,
 }
@@ -152,7 +154,7 @@ pub(crate) trait Backend: Copier + Send {
     }
 
     /// Does or queues some work.
-    unsafe fn run(&mut self, work: &Work<'_>) -> Result<()>;
+    unsafe fn run(&mut self, work: &Work) -> Result<()>;
 
     /// Gets some of a message to its channel.
     unsafe fn send(
@@ -168,7 +170,7 @@ pub(crate) trait Backend: Copier + Send {
     /// Works on the chunk that a channel has shown, and releases it when that is done.
     unsafe fn receive(
         &mut self,
-        work: &Work<'_>,
+        work: &Work,
         channel: &ChannelId,
         transfer: &Transfer<'_>,
         transports: &mut Transports,
@@ -190,14 +192,14 @@ pub(crate) trait Backend: Copier + Send {
     }
 
     /// Whether the work on a chunk from this channel would be faster beside a send to the same peer.
-    fn gains_by_pairing(&self, work: &Work<'_>, channel: &ChannelId) -> bool {
+    fn gains_by_pairing(&self, work: &Work, channel: &ChannelId) -> bool {
         false
     }
 
     /// Does such work, and offers the send. The two may overlap, so the work must not write what is sent.
     unsafe fn run_paired(
         &mut self,
-        work: &Work<'_>,
+        work: &Work,
         send: &Outgoing<'_>,
         transports: &mut Transports,
     ) -> Result<Option<Sent>> {

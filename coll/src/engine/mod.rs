@@ -32,6 +32,7 @@ pub(crate) use fault::Fault;
 use feed::Feed;
 use ringspan_proto::transport::{ChannelId, Transports};
 pub(crate) use shared_copy::SHARED_COPY_ROOM_BYTES;
+use short::ShortCall;
 use sweep::Sweep;
 use task::Kind;
 #[allow(unused_imports, reason = "it is needed only by optional backends")]
@@ -68,10 +69,11 @@ pub(crate) struct Engine {
     memories: Memories,
     feed: Feed,
     window: Window,
-    /// The call's number of tasks, if they all fit the window at once and so stay in it.
-    resident: Option<usize>,
-    /// It is resident, and all its tasks are [short](short::is_short).
+    /// The mask of the call's tasks, if they all fit the window at once and so stay in it.
+    resident: Option<u32>,
+    /// It is resident, and `short` runs it. The window then only says which tasks are unfinished.
     is_short: bool,
+    short: ShortCall,
     /// The call has had no sweep yet.
     is_fresh: bool,
 }
@@ -91,12 +93,13 @@ impl Engine {
             call: Call::none(),
             tags: Tags::default(),
             backend: 0,
-            manner: Manner { scratch, is_queued: false, local_bytes: 0 },
+            manner: Manner { scratch, is_queued: false, can_be_busy: false, local_bytes: 0 },
             memories: Memories::default(),
             feed: Feed::default(),
             window: Window::new(),
             resident: None,
             is_short: false,
+            short: ShortCall::default(),
             is_fresh: false,
         }
     }
@@ -167,6 +170,7 @@ impl Engine {
         transports: &mut Transports,
     ) -> Result<bool, Box<Fault>> {
         let schedule = self.table.schedule(self.rank, &call.signature, call.shape, call.layout());
+        self.window.clear();
         self.window.capacity = schedule.steps_at_once();
         self.feed.start(schedule, self.manner.scratch);
         self.call = call;
@@ -176,11 +180,16 @@ impl Engine {
         self.is_fresh = true;
         self.stats.calls += 1;
         self.fill_window(transports)?;
-        self.resident = (!self.window.is_full()).then_some(self.window.len());
-        let repeatable = self.resident.filter(|_| !self.manner.is_queued);
-        self.is_short =
-            repeatable.is_some_and(|count| self.window.tasks[..count].iter().all(short::is_short));
-        Ok(repeatable.is_some())
+        self.resident = (!self.window.is_full()).then_some(self.window.live);
+        let is_repeatable = self.resident.is_some() && !self.manner.is_queued;
+        let tasks = &self.window.tasks[..self.window.len()];
+        if is_repeatable && tasks.iter().all(ShortCall::suits) {
+            self.short.prepare(tasks, self.call.reduction, self.manner.can_be_busy);
+            // Eager messages are copied, and so need no region.
+            self.finish();
+            self.is_short = true;
+        }
+        Ok(is_repeatable)
     }
 
     /// Starts the last call again under a new number, without planning it.
@@ -197,13 +206,16 @@ impl Engine {
         transports: &Transports,
     ) {
         buffers.into_iter().for_each(|buffer| _ = buffer.expose_provenance());
-        // The same addresses may be another region by now. That is nothing to an eager message.
-        if !self.is_short {
-            self.memories.resolve(&self.call, transports);
-        }
-        self.is_fresh = true;
         self.stats.calls += 1;
-        self.window.rewind(self.resident.unwrap_or(0), seq);
+        self.window.live = self.resident.unwrap_or(0);
+        if self.is_short {
+            self.short.renumber(seq);
+        } else {
+            // The same addresses may be another region by now.
+            self.memories.resolve(&self.call, transports);
+            self.is_fresh = true;
+            self.window.rewind(seq);
+        }
     }
 
     /// Ends the call at once. Afterwards nothing uses its memory, and the transports carry no more.
@@ -213,8 +225,7 @@ impl Engine {
     }
 
     /// Lets go of the memory of a call that is done.
-    #[inline]
-    pub(crate) fn finish(&mut self) {
+    fn finish(&mut self) {
         if self.manner.is_queued {
             self.backends.open[self.backend].end_call();
         }
@@ -227,30 +238,15 @@ impl Engine {
         self.feed.fill(&mut self.window, &binder, self.table.topology(), &self.memories, transports)
     }
 
-    #[inline(always)]
-    fn begin_sweep<'a>(&'a mut self, transports: &'a mut Transports) -> Sweep<'a> {
-        Sweep {
-            window: &mut self.window,
-            memories: &self.memories,
-            reduction: self.call.reduction.as_ref(),
-            stats: &mut self.stats,
-            backend: &mut *self.backends.open[self.backend],
-            manner: &self.manner,
-            transports,
-            is_traced: trace::is_wanted(),
-        }
-    }
-
     /// Does all that can be done without waiting.
     #[inline(always)]
     pub(crate) fn sweep(&mut self, transports: &mut Transports) -> Result<Progress, Box<Fault>> {
         if !self.is_short {
             return self.sweep_any(transports);
         }
-        let has_moved = short::run(&mut self.begin_sweep(transports))?;
-        if has_moved {
-            self.window.compact();
-        }
+        let backend = &mut *self.backends.open[self.backend];
+        let has_moved =
+            self.short.sweep(&mut self.window.live, transports, backend, &mut self.stats)?;
         Ok(self.progress(has_moved))
     }
 
@@ -260,7 +256,17 @@ impl Engine {
         // A call's first messages leave before it polls for anything.
         let has_news =
             std::mem::take(&mut self.is_fresh) || transports.progress().map_err(Fault::local)?;
-        let Some(has_moved) = self.begin_sweep(transports).run()? else {
+        let sweep = Sweep {
+            window: &mut self.window,
+            memories: &self.memories,
+            reduction: self.call.reduction,
+            stats: &mut self.stats,
+            backend: &mut *self.backends.open[self.backend],
+            manner: &self.manner,
+            transports,
+            is_traced: trace::is_wanted(),
+        };
+        let Some(has_moved) = sweep.run()? else {
             return Ok(Progress::Idle);
         };
         if self.window.live != live {
@@ -268,6 +274,9 @@ impl Engine {
             if self.resident.is_none() {
                 self.fill_window(transports)?;
             }
+        }
+        if self.window.live == 0 {
+            self.finish();
         }
         Ok(self.progress(has_moved || has_news))
     }
@@ -290,8 +299,10 @@ impl Engine {
     pub(crate) fn awaited(&self) -> impl Iterator<Item = Blocked> {
         let count = if self.awaits_backend() { 0 } else { self.window.len() };
         (0..count).filter_map(|age| {
-            let task = &self.window.tasks[self.window.id(age)];
-            let is_free = (task.after | task.behind) & self.window.live == 0;
+            let (id, live) = (self.window.id(age), self.window.live);
+            let task = &self.window.tasks[id];
+            // A short call leaves finished tasks in the order.
+            let is_free = live >> id & 1 == 1 && (task.after | task.behind) & live == 0;
             let channel = *task.kind.channel().filter(|_| is_free)?;
             Some(Blocked { channel, is_send: matches!(task.kind, Kind::Send(_)) })
         })

@@ -1,98 +1,186 @@
-//! The sweep of a call whose tasks all fit the window, and whose messages are all eager.
+//! Runs a call whose tasks all fit the window, and whose messages are all eager.
 //!
 //! Such a message is copied as it is sent, and arrives whole. So a task is either finished or not
-//! begun, and needs none of the general sweep's counts of bytes. That halves the instructions of a
-//! call whose time is mostly instructions.
+//! begun, and all about it can be worked out once, however often the call is repeated. That halves
+//! the instructions of a call whose time is mostly instructions.
 
-use ringspan_proto::limits::EAGER_BYTES;
-use ringspan_proto::{Error, Result};
+use std::ptr::{slice_from_raw_parts, with_exposed_provenance, with_exposed_provenance_mut};
 
+use ringspan_element::Reduction;
+use ringspan_proto::limits::{EAGER_BYTES, to_usize};
+use ringspan_proto::transport::Transports;
+use ringspan_proto::{Result, Tag};
+
+use super::backend::{Backend, Work};
 use super::fault::Fault;
-use super::sweep::{Sweep, count_arrival, count_sent};
 use super::task::{Kind, Task};
-use super::trace::Began;
-use super::window::WINDOW_TASKS;
+use super::trace::{self, Began};
+use crate::call::Stats;
 
-pub(super) fn is_short(task: &Task) -> bool {
-    let bytes = task.bytes();
-    task.kind.channel().map_or(bytes <= EAGER_BYTES, |channel| channel.delivers_whole(bytes))
+/// The tasks of a short call, in the order of their steps, which is also that of their ids.
+#[derive(Default)]
+pub(super) struct ShortCall {
+    steps: Vec<Step>,
+    /// The backend must be asked before each step whether it is busy.
+    can_be_busy: bool,
+    /// The call's number, if it is no longer the one in the steps' tags.
+    seq: Option<u64>,
 }
 
-/// Says whether anything moved. The tasks' ids must be in the order of their steps.
-#[inline(always)]
-pub(super) fn run(sweep: &mut Sweep<'_>) -> std::result::Result<bool, Box<Fault>> {
-    let before = sweep.window.live;
-    // Whether the transports have had completions, once they have been asked.
-    let mut progress = None;
-    let mut rest = before;
-    while rest != 0 && !sweep.backend.is_busy() {
-        let id = rest.trailing_zeros() as usize % WINDOW_TASKS;
-        rest &= rest - 1;
-        let task = &sweep.window.tasks[id];
-        if (task.after | task.behind) & sweep.window.live != 0 {
-            continue;
-        }
-        let outcome = match task.kind {
-            Kind::Send(_) => send(sweep, id),
-            Kind::Recv(_) => {
-                // This comes as late as it can, so that the sends before it are not held up.
-                if progress.is_none() {
-                    progress = Some(sweep.transports.progress().map_err(Fault::local)?);
+struct Step {
+    kind: Kind,
+    /// The earlier steps that must have finished, as a mask of their ids.
+    waits_for: u32,
+    tag: Tag,
+    bytes: u64,
+    /// The address of what is sent or worked on locally.
+    source: usize,
+    /// What is done with the source or the message. A send and a signal have none.
+    work: Option<Work>,
+}
+
+impl ShortCall {
+    pub(super) fn suits(task: &Task) -> bool {
+        let bytes = task.bytes();
+        task.kind.channel().map_or(bytes <= EAGER_BYTES, |channel| channel.delivers_whole(bytes))
+    }
+
+    pub(super) fn prepare(
+        &mut self,
+        tasks: &[Task],
+        reduction: Option<Reduction>,
+        can_be_busy: bool,
+    ) {
+        self.can_be_busy = can_be_busy;
+        self.seq = None;
+        self.steps.clear();
+        self.steps.extend(tasks.iter().enumerate().map(|(id, task)| Step {
+            kind: task.kind,
+            waits_for: task.after | task.behind,
+            tag: task.tag,
+            bytes: task.bytes(),
+            // A signal has no source, but the pointer of an empty copy must not be null either.
+            source: task.from.map_or(1, |from| from.start),
+            work: task.work(id, reduction, std::ptr::null(), 0, task.bytes()),
+        }));
+    }
+
+    /// Gives a repeated call its new number.
+    #[inline]
+    pub(super) fn renumber(&mut self, seq: u64) {
+        self.seq = Some(seq);
+    }
+
+    /// Runs those of the `live` steps that can run, takes them out of that mask, and says whether
+    /// anything moved.
+    #[inline(always)]
+    pub(super) fn sweep(
+        &mut self,
+        live: &mut u32,
+        transports: &mut Transports,
+        backend: &mut dyn Backend,
+        stats: &mut Stats,
+    ) -> std::result::Result<bool, Box<Fault>> {
+        let (mut has_moved, mut has_polled) = (false, false);
+        let mut bit = 1u32;
+        for step in &mut self.steps {
+            if *live & (bit | step.waits_for) == bit {
+                if self.can_be_busy && backend.is_busy() {
+                    break;
                 }
-                recv(sweep, id)
+                // This comes as late as it can, so that the sends before it are not held up.
+                if matches!(step.kind, Kind::Recv(_)) && !has_polled {
+                    has_polled = true;
+                    has_moved |= transports.progress().map_err(Fault::local)?;
+                }
+                if let Some(seq) = self.seq {
+                    step.tag.seq = seq;
+                }
+                if step.run(transports, backend, stats).map_err(|error| step.blame(error))? {
+                    *live ^= bit;
+                    has_moved = true;
+                }
             }
-            Kind::Local => sweep.local(id, task.bytes()).map(|()| true),
-        };
-        let is_done = outcome.map_err(|error| sweep.blame(id, error))?;
-        sweep.window.live &= !(u32::from(is_done) << id);
+            bit <<= 1;
+        }
+        // A send that is held up needs a credit, or room in its queue.
+        if !has_polled && *live != 0 {
+            has_moved |= transports.progress().map_err(Fault::local)?;
+        }
+        transports.flush();
+        Ok(has_moved)
     }
-    // A send that is held up needs a credit, or room in its queue.
-    if progress.is_none() && sweep.window.live != 0 {
-        progress = Some(sweep.transports.progress().map_err(Fault::local)?);
-    }
-    sweep.transports.flush();
-    Ok(progress == Some(true) || sweep.window.live != before)
 }
 
-#[inline(always)]
-fn send(sweep: &mut Sweep<'_>, id: usize) -> Result<bool> {
-    let task = &sweep.window.tasks[id];
-    let Kind::Send(channel) = &task.kind else { return Ok(false) };
-    let transfer = task.transfer(sweep.memories);
-    let began = Began::now(sweep.is_traced);
-    // SAFETY: the source lies in its buffer, earlier steps have finished writing it, and an eager
-    // message has been copied once it is taken.
-    let sent = unsafe {
-        sweep.transports.channel(channel).send(&transfer, 0, transfer.bytes, sweep.backend)?
-    };
-    let Some(sent) = sent else { return Ok(false) };
-    count_sent(sweep.stats, sent);
-    began.end("send", Some(channel.peer()), sent.bytes);
-    Ok(true)
+impl Step {
+    /// Says whether it has finished.
+    #[inline(always)]
+    fn run(
+        &mut self,
+        transports: &mut Transports,
+        backend: &mut dyn Backend,
+        stats: &mut Stats,
+    ) -> Result<bool> {
+        let Step { kind, tag, bytes, source, work, .. } = self;
+        let began = Began::now(trace::is_wanted());
+        match kind {
+            Kind::Send(channel) => {
+                let message =
+                    slice_from_raw_parts(with_exposed_provenance(*source), to_usize(*bytes));
+                // SAFETY: the source lies in its buffer, and earlier steps have finished writing it.
+                if !unsafe { transports.channel(channel).send_eager(tag, message, backend)? } {
+                    return Ok(false);
+                }
+                stats.sent_bytes += *bytes;
+                stats.staged_bytes += *bytes;
+                began.end("send", Some(channel.peer()), *bytes);
+            }
+            Kind::Recv(channel) => {
+                // SAFETY: the channel holds the message until this returns.
+                let consume = &mut |data| unsafe { apply(work, data, backend) };
+                if !transports.channel(channel).recv_eager(tag, *bytes, consume)? {
+                    return Ok(false);
+                }
+                if work.as_ref().is_some_and(|work| work.reduction.is_some()) {
+                    stats.reduced_bytes += *bytes;
+                    began.end("reduce", Some(channel.peer()), *bytes);
+                } else {
+                    stats.copied_bytes += *bytes;
+                    began.end("receive", Some(channel.peer()), *bytes);
+                }
+            }
+            Kind::Local => {
+                // SAFETY: as for a send.
+                unsafe { apply(work, with_exposed_provenance(*source), backend)? };
+                stats.local_bytes += *bytes;
+                began.end("local", None, *bytes);
+            }
+        }
+        Ok(true)
+    }
+
+    #[cold]
+    fn blame(&self, error: ringspan_proto::Error) -> Box<Fault> {
+        Fault::new(self.kind.channel().map(|channel| channel.peer()), Some(self.tag), error)
+    }
 }
 
+/// # Safety
+///
+/// The source must be readable, and earlier steps must have finished with the work's other ranges.
 #[inline(always)]
-fn recv(sweep: &mut Sweep<'_>, id: usize) -> Result<bool> {
-    let task = &sweep.window.tasks[id];
-    let Kind::Recv(channel) = &task.kind else { return Ok(false) };
-    let transfer = task.transfer(sweep.memories);
-    let bytes = transfer.bytes;
-    let began = Began::now(sweep.is_traced);
-    // SAFETY: the destination lies in its buffer, and earlier steps have finished with it.
-    let arrival = unsafe { sweep.transports.channel(channel).recv(&transfer, 0, bytes)? };
-    let Some(arrival) = arrival else { return Ok(false) };
-    if arrival.bytes != bytes {
-        return Err(Error::Link(
-            "the peer broke the protocol: a short message is not whole".into(),
-        ));
+unsafe fn apply(
+    work: &mut Option<Work>,
+    source: *const u8,
+    backend: &mut dyn Backend,
+) -> Result<()> {
+    let Some(work) = work else { return Ok(()) };
+    work.from.0 = source;
+    // The pointers that were stored are those of an earlier call. This one has exposed its own.
+    work.into.0 = with_exposed_provenance_mut(work.into.0.addr());
+    if let Some((with, _)) = &mut work.with {
+        *with = with_exposed_provenance(with.addr());
     }
-    let name = count_arrival(sweep.stats, task, arrival);
-    if let Some(work) = arrival.data.and_then(|data| task.work(id, sweep.reduction, data, 0, bytes))
-    {
-        // SAFETY: as above, and the channel holds the message until the release below.
-        unsafe { sweep.backend.run(&work)? };
-    }
-    sweep.transports.channel(channel).release(&transfer)?;
-    began.end(name, Some(channel.peer()), bytes);
-    Ok(true)
+    // SAFETY: the caller's promise is passed on.
+    unsafe { backend.run(work) }
 }

@@ -17,7 +17,7 @@ const CHUNKS_PER_SWEEP: usize = 4;
 pub(super) struct Sweep<'a> {
     pub(super) window: &'a mut Window,
     pub(super) memories: &'a Memories,
-    pub(super) reduction: Option<&'a Reduction>,
+    pub(super) reduction: Option<Reduction>,
     pub(super) stats: &'a mut Stats,
     pub(super) backend: &'a mut dyn Backend,
     pub(super) manner: &'a Manner,
@@ -80,7 +80,7 @@ impl Sweep<'_> {
     }
 
     #[cold]
-    pub(super) fn blame(&self, id: usize, error: Error) -> Box<Fault> {
+    fn blame(&self, id: usize, error: Error) -> Box<Fault> {
         let task = &self.window.tasks[id];
         Fault::new(task.kind.channel().map(|channel| channel.peer()), Some(task.tag), error)
     }
@@ -179,8 +179,8 @@ impl Sweep<'_> {
         // SAFETY: as for a grant.
         let arrival =
             unsafe { self.transports.channel(channel).recv(&transfer, offset, writable)? };
-        let Some(arrival @ Arrival { bytes, data }) = arrival else { return Ok(None) };
-        let name = count_arrival(self.stats, task, arrival);
+        let Some(Arrival { bytes, data }) = arrival else { return Ok(None) };
+        let name = count_arrival(self.stats, task, bytes, data.is_none());
         match data.and_then(|data| task.work(id, self.reduction, data, offset, bytes)) {
             None => {
                 self.transports.channel(channel).release(&transfer)?;
@@ -209,7 +209,7 @@ impl Sweep<'_> {
     ///
     /// As for [`Backend::run`].
     #[inline(never)]
-    unsafe fn run_paired(&mut self, work: &Work<'_>, channel: &ChannelId) -> Result<()> {
+    unsafe fn run_paired(&mut self, work: &Work, channel: &ChannelId) -> Result<()> {
         let partner = (0..self.window.len()).find_map(|age| {
             let id = self.window.id(age);
             let task @ &Task { issued, .. } = &self.window.tasks[id];
@@ -235,7 +235,7 @@ impl Sweep<'_> {
 
     /// Gives the backend the next part of a local task, which may go as far as `limit`.
     #[inline]
-    pub(super) fn local(&mut self, id: usize, limit: u64) -> Result<()> {
+    fn local(&mut self, id: usize, limit: u64) -> Result<()> {
         let task = &self.window.tasks[id];
         let taken = task.taken;
         let bytes = self.manner.local_bytes.min(limit - taken);
@@ -257,7 +257,8 @@ impl Sweep<'_> {
         let task = &mut self.window.tasks[id];
         task.issued += sent.bytes;
         task.position = sent.position;
-        count_sent(self.stats, sent);
+        self.stats.sent_bytes += sent.bytes;
+        self.stats.staged_bytes += sent.copied_bytes;
         began.end("send", Some(channel.peer()), sent.bytes);
     }
 
@@ -270,19 +271,13 @@ impl Sweep<'_> {
     }
 }
 
-#[inline(always)]
-pub(super) fn count_sent(stats: &mut Stats, sent: Sent) {
-    stats.sent_bytes += sent.bytes;
-    stats.staged_bytes += sent.copied_bytes;
-}
-
 /// Also gives the name of the chunk's work in a trace.
 #[inline(always)]
-pub(super) fn count_arrival(stats: &mut Stats, task: &Task, arrival: Arrival) -> &'static str {
-    match (arrival.data, task.computes) {
-        (None, _) => stats.placed_bytes += arrival.bytes,
-        (Some(_), false) => stats.copied_bytes += arrival.bytes,
-        (Some(_), true) => stats.reduced_bytes += arrival.bytes,
+fn count_arrival(stats: &mut Stats, task: &Task, bytes: u64, is_placed: bool) -> &'static str {
+    match (is_placed, task.computes) {
+        (true, _) => stats.placed_bytes += bytes,
+        (false, false) => stats.copied_bytes += bytes,
+        (false, true) => stats.reduced_bytes += bytes,
     }
     if task.computes { "reduce" } else { "receive" }
 }

@@ -134,14 +134,14 @@ impl Task {
     /// The work that stores `bytes` at `source`, which are those of this task from `offset` on. A signal
     /// has none.
     #[inline(always)]
-    pub(super) fn work<'a>(
+    pub(super) fn work(
         &self,
         id: usize,
-        reduction: Option<&'a Reduction>,
+        reduction: Option<Reduction>,
         source: *const u8,
         offset: u64,
         bytes: u64,
-    ) -> Option<Work<'a>> {
+    ) -> Option<Work> {
         let (into, first) = (self.into?, offset >> self.shift);
         Some(Work {
             task: id,

@@ -81,16 +81,20 @@ impl Window {
         self.live |= 1 << id;
     }
 
-    /// Makes the first `count` tasks run again for the call `seq`. They must have been admitted to an
+    pub(super) fn clear(&mut self) {
+        self.live = 0;
+        self.len = 0;
+    }
+
+    /// Makes the live tasks start over for the call `seq`. They must be all that were admitted to an
     /// empty window.
-    #[inline]
-    pub(super) fn rewind(&mut self, count: usize, seq: u64) {
-        for task in self.tasks.iter_mut().take(count) {
+    pub(super) fn rewind(&mut self, seq: u64) {
+        self.order = IN_ORDER;
+        self.len = self.live.count_ones() as usize;
+        for task in self.tasks.iter_mut().take(self.len) {
             task.tag.seq = seq;
             (task.issued, task.taken, task.done) = (0, 0, 0);
         }
-        (self.order, self.len) = (IN_ORDER, count);
-        self.live = u32::MAX.unbounded_shr(u32::BITS - u32::try_from(count).unwrap_or(u32::BITS));
     }
 
     /// Notes that a task is finished with this many of its bytes, which may be all.

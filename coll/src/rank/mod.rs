@@ -298,7 +298,7 @@ impl Rank {
     }
 
     /// Does all that the current call can do without waiting.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn advance(&mut self) -> Progress {
         if self.fault.is_none() && !self.watch.is_halted() && self.ending.is_none() {
             match self.engine.sweep(&mut self.transports) {
@@ -312,7 +312,6 @@ impl Rank {
                         self.watch.activity().set_last_call(self.watched.collective_seq);
                         self.watched.collective_seq = self.watched.collective_seq.wrapping_add(1);
                     }
-                    self.engine.finish();
                     self.watch.activity().toggle();
                     return Progress::Done;
                 }

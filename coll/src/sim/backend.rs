@@ -82,7 +82,8 @@ impl Backend for Modelled {
         transports: &Transports,
     ) -> std::result::Result<Manner, Refusal> {
         // SAFETY: the caller's promise is passed on.
-        unsafe { self.cpu.begin_call(call, timeout, memories, transports) }
+        let manner = unsafe { self.cpu.begin_call(call, timeout, memories, transports)? };
+        Ok(Manner { can_be_busy: true, ..manner })
     }
 
     /// What follows the work must not be seen to happen before it has ended.
@@ -90,7 +91,7 @@ impl Backend for Modelled {
         *self.cost.0.lock() > 0.0
     }
 
-    unsafe fn run(&mut self, work: &Work<'_>) -> Result<()> {
+    unsafe fn run(&mut self, work: &Work) -> Result<()> {
         match work.reduction {
             Some(it) => {
                 self.charge(work.elems * it.dtype().bytes(), self.rates.reduce_bytes_per_ns)

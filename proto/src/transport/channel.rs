@@ -117,6 +117,29 @@ impl<'a> Channel<'a> {
         self.transport.release(self.id.connection, transfer)
     }
 
+    /// The channel must [deliver it whole](ChannelId::delivers_whole).
+    #[inline]
+    pub unsafe fn send_eager(
+        self,
+        tag: &Tag,
+        message: *const [u8],
+        copier: &mut dyn Copier,
+    ) -> Result<bool> {
+        // SAFETY: the caller's promise is passed on.
+        unsafe { self.transport.send_eager(self.id.connection, tag, message, copier) }
+    }
+
+    /// The channel must [deliver it whole](ChannelId::delivers_whole).
+    #[inline]
+    pub fn recv_eager(
+        self,
+        tag: &Tag,
+        bytes: u64,
+        consume: &mut dyn FnMut(*const u8) -> Result<()>,
+    ) -> Result<bool> {
+        self.transport.recv_eager(self.id.connection, tag, bytes, consume)
+    }
+
     pub fn next_tag(self) -> Result<Option<Tag>> {
         self.transport.next_tag(self.id.connection)
     }

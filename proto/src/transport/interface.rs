@@ -193,6 +193,47 @@ pub trait Transport: Send {
     /// since what was read cannot be trusted then.
     fn release(&mut self, connection: usize, transfer: &Transfer<'_>) -> Result<()>;
 
+    /// Sends an eager message, and says whether there was room for it. Only a transport that
+    /// [delivers those whole](Abilities::delivers_whole) is asked.
+    ///
+    /// This and [`Transport::recv_eager`] need no implementation. They exist so that the steps of a
+    /// short message are compiled together for each transport, behind one indirect call.
+    ///
+    /// # Safety
+    ///
+    /// The message must be readable.
+    unsafe fn send_eager(
+        &mut self,
+        connection: usize,
+        tag: &Tag,
+        message: *const [u8],
+        copier: &mut dyn Copier,
+    ) -> Result<bool> {
+        let transfer = Transfer::eager(tag, message.cast::<u8>().cast_mut(), message.len() as u64);
+        // SAFETY: the caller vouches for the message, which is copied as it is taken.
+        Ok(unsafe { self.send(connection, &transfer, 0, transfer.bytes, copier)? }.is_some())
+    }
+
+    /// If the next eager message has come, shows it to `consume`, releases it and returns `true`.
+    fn recv_eager(
+        &mut self,
+        connection: usize,
+        tag: &Tag,
+        bytes: u64,
+        consume: &mut dyn FnMut(*const u8) -> Result<()>,
+    ) -> Result<bool> {
+        let transfer = Transfer::eager(tag, std::ptr::dangling_mut(), bytes);
+        // SAFETY: a transfer that is marked as reduced is never written to its start.
+        match unsafe { self.recv(connection, &transfer, 0, bytes)? } {
+            None => return Ok(false),
+            Some(Arrival { bytes: arrived, data: Some(data) }) if arrived == bytes => {
+                consume(data)?
+            }
+            Some(_) => return Err(violation("a short message is not whole")),
+        }
+        self.release(connection, &transfer).map(|()| true)
+    }
+
     /// The tag of the next message, once that has come. It must be an eager one.
     fn next_tag(&mut self, connection: usize) -> Result<Option<Tag>> {
         Ok(None)

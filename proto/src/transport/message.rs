@@ -1,7 +1,7 @@
 //! A message, its chunks, and who copies them.
 
 use crate::error::violation;
-use crate::limits::{CUT_BYTES, to_usize};
+use crate::limits::{CUT_BYTES, EAGER_BYTES, to_usize};
 use crate::memory::Memory;
 use crate::{Error, Result, Tag};
 
@@ -20,7 +20,15 @@ pub struct Transfer<'a> {
     pub is_reduced: bool,
 }
 
-impl Transfer<'_> {
+impl<'a> Transfer<'a> {
+    /// An eager message, which is copied whatever its memory, and is never received in place.
+    #[inline(always)]
+    pub(super) fn eager(tag: &'a Tag, start: *mut u8, bytes: u64) -> Self {
+        static PLAIN: Memory = Memory::PLAIN;
+        assert!(bytes <= EAGER_BYTES);
+        Transfer { tag, bytes, start, memory: &PLAIN, is_reduced: true }
+    }
+
     pub(crate) fn at(&self, offset: u64) -> *mut u8 {
         self.start.wrapping_add(to_usize(offset))
     }

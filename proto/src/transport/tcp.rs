@@ -415,9 +415,8 @@ mod tests {
         with_transfer(&mut vec![0; 64 << 20], |it| {
             let mut offset = 0;
             // SAFETY: the whole message is readable.
-            while let Some(sent) =
-                unsafe { link.connections[0].send(it, offset, it.bytes) }.unwrap()
-            {
+            let mut send = |offset| unsafe { link.connections[0].send(it, offset, it.bytes) };
+            while let Some(sent) = send(offset).unwrap() {
                 offset += sent.bytes;
                 assert!(offset < it.bytes, "the socket took everything");
             }

@@ -351,7 +351,16 @@ impl Reducer {
             let into = if is_last { (slot, form) } else { (self.accumulator, Form::Partial) };
             let (elems, bytes) = (piece.elems, call.bytes(&piece, from.1));
             let reduction = call.reduction.as_ref().filter(|_| !is_relay);
-            let work = Work { task: 0, bytes, elems, reduction, into, from, with, is_reused: true };
+            let work = Work {
+                task: 0,
+                bytes,
+                elems,
+                reduction: reduction.copied(),
+                into,
+                from,
+                with,
+                is_reused: true,
+            };
             if elems > 0 {
                 // SAFETY: the operands are whole, and stay in their slots until they are popped below.
                 // A piece fits a slot in the form in which it travels, and the accumulator in any.

@@ -30,9 +30,7 @@ fn sum<T: Number + PartialEq>(group: &mut Group<'_>, bytes: usize, [one, two, th
     let mut apply = || {
         let (from, with) = ((a.as_ptr().cast(), Plain), (b.as_ptr().cast(), Plain));
         // SAFETY: the three arrays are apart, and have `len` elements.
-        unsafe {
-            kernels.apply((into.as_mut_ptr().cast(), Plain), from, Some(with), len, store)
-        };
+        unsafe { kernels.apply((into.as_mut_ptr().cast(), Plain), from, Some(with), len, store) };
     };
     apply();
     group.throughput(Throughput::Bytes(3 * bytes as u64));

@@ -63,7 +63,7 @@ impl Cpu {
 
     /// Memory that the call uses again is kept in the cache, however large the call is.
     #[inline]
-    fn store_for(&self, work: &Work<'_>) -> Store {
+    fn store_for(&self, work: &Work) -> Store {
         if work.is_reused { self.store.min(Store::Prefetched) } else { self.store }
     }
 
@@ -135,16 +135,16 @@ impl Backend for Cpu {
         memories.resolve(call, transports);
         memories.scratch.clone_from(memory);
         let scratch = Span { start: region.start(), bytes: region.bytes() as u64 };
-        Ok(Manner { scratch, is_queued: false, local_bytes: LOCAL_BYTES })
+        Ok(Manner { scratch, is_queued: false, can_be_busy: false, local_bytes: LOCAL_BYTES })
     }
 
     #[inline]
-    unsafe fn run(&mut self, work: &Work<'_>) -> Result<()> {
+    unsafe fn run(&mut self, work: &Work) -> Result<()> {
         let &Work { bytes, elems, into, from, with, .. } = work;
         let store = self.store_for(work);
         // SAFETY: the caller vouches for the ranges, and the table is this CPU's.
         unsafe {
-            match work.reduction.map(|reduction| Kernels::new(self.table, reduction)) {
+            match work.reduction.map(|reduction| Kernels::new(self.table, &reduction)) {
                 Some(kernels) => kernels.apply(into, from, with, to_usize(elems), store),
                 None => self.copy_with(store, into.0, from.0, to_usize(bytes)),
             }
@@ -165,7 +165,7 @@ impl Backend for Cpu {
     /// In a call beyond the cache, emptying a neighbour's slot only writes to main memory, and filling
     /// one only reads from it. A core can do both at once in little more than the time of one. A chunk
     /// that is longer than a slot is a loan, which is read from main memory too.
-    fn gains_by_pairing(&self, work: &Work<'_>, channel: &ChannelId) -> bool {
+    fn gains_by_pairing(&self, work: &Work, channel: &ChannelId) -> bool {
         self.store_for(work) == Store::Streamed
             && work.reduction.is_none()
             && channel.reads_in_place()
@@ -174,7 +174,7 @@ impl Backend for Cpu {
 
     unsafe fn run_paired(
         &mut self,
-        work: &Work<'_>,
+        work: &Work,
         send: &Outgoing<'_>,
         transports: &mut Transports,
     ) -> Result<Option<Sent>> {

@@ -197,7 +197,7 @@ impl Gpu {
     /// # Safety
     ///
     /// As for [`Backend::run`], with a source that the GPU can read.
-    unsafe fn launch(&mut self, work: &Work<'_>, source: Source) -> Result<()> {
+    unsafe fn launch(&mut self, work: &Work, source: Source) -> Result<()> {
         // SAFETY: the caller's promise is passed on.
         let ticket = Some(unsafe { self.stream.launch(work)? });
         self.pending.push_back(Pending { task: work.task, bytes: work.bytes, ticket, source });
@@ -274,7 +274,7 @@ impl Backend for Gpu {
         self.gate = gate;
         *memories = Memories { input, output, scratch: self.workspace.memory.clone() };
         let scratch = Span { start: pointer(self.workspace.scratch()), bytes: SCRATCH_BYTES };
-        Ok(Manner { scratch, is_queued: true, local_bytes: LOCAL_BYTES })
+        Ok(Manner { scratch, is_queued: true, can_be_busy: true, local_bytes: LOCAL_BYTES })
     }
 
     /// Lets the work of a failed call end before the caller gets its buffers back. Work that does not
@@ -313,7 +313,7 @@ impl Backend for Gpu {
         self.gate.is_some() || self.stream.is_working()
     }
 
-    unsafe fn run(&mut self, work: &Work<'_>) -> Result<()> {
+    unsafe fn run(&mut self, work: &Work) -> Result<()> {
         // SAFETY: the caller's promise is passed on.
         unsafe { self.launch(work, Source::Nothing) }
     }
@@ -340,7 +340,7 @@ impl Backend for Gpu {
 
     unsafe fn receive(
         &mut self,
-        work: &Work<'_>,
+        work: &Work,
         channel: &ChannelId,
         transfer: &Transfer<'_>,
         transports: &mut Transports,

@@ -58,7 +58,7 @@ impl Stream {
     /// # Safety
     ///
     /// The GPU must be able to use the work's ranges until the work has finished.
-    pub(super) unsafe fn launch(&mut self, work: &Work<'_>) -> Result<Ticket> {
+    pub(super) unsafe fn launch(&mut self, work: &Work) -> Result<Ticket> {
         let operand = |(start, form): Typed<*const u8>| (address(start), form);
         let into = (address(work.into.0), work.into.1);
         let from = operand(work.from);
@@ -68,7 +68,7 @@ impl Stream {
                 return self.copy(into.0, from.0, work.bytes);
             };
             let ticket =
-                self.queue.reduce(reduction, into, from, work.with.map(operand), work.elems);
+                self.queue.reduce(&reduction, into, from, work.with.map(operand), work.elems);
             Ok(*self.last.insert(ticket.map_err(failed)?))
         }
     }

@@ -215,6 +215,7 @@ impl Transport for Shm {
         delivery::plan(transfer, usage, self.copied_call_bytes)
     }
 
+    #[inline(always)]
     unsafe fn send(
         &mut self,
         connection: usize,
@@ -242,6 +243,7 @@ impl Transport for Shm {
         Ok(self.connections[connection].released())
     }
 
+    #[inline(always)]
     unsafe fn recv(
         &mut self,
         connection: usize,
@@ -278,6 +280,7 @@ impl Transport for Shm {
         Ok(Some(Arrival { bytes, data }))
     }
 
+    #[inline(always)]
     fn release(&mut self, connection: usize, _: &Transfer<'_>) -> Result<()> {
         self.mark_moved(connection);
         self.connections[connection].release()

@@ -434,7 +434,7 @@ impl Connection {
     }
 
     /// Gives back the chunk that `peek` showed.
-    #[inline]
+    #[inline(always)]
     pub(super) fn release(&mut self, transfer: &Transfer<'_>, pool: &mut Pool) -> Result<()> {
         if transfer.bytes <= EAGER_BYTES {
             self.incoming.eager_consumed = self.incoming.eager_consumed.wrapping_add(1);

@@ -134,6 +134,7 @@ impl Transport for Verbs {
         memory.keys = self.keys(region);
     }
 
+    #[inline(always)]
     unsafe fn send(
         &mut self,
         connection: usize,
@@ -175,6 +176,7 @@ impl Transport for Verbs {
         unsafe { connection.grant(transfer, offset, writable, &mut self.pool) }
     }
 
+    #[inline(always)]
     unsafe fn recv(
         &mut self,
         connection: usize,
@@ -190,9 +192,10 @@ impl Transport for Verbs {
         }
     }
 
+    #[inline(always)]
     fn release(&mut self, connection: usize, transfer: &Transfer<'_>) -> Result<()> {
-        let connection = self.endpoints[connection].connection();
-        connection.map_or(Ok(()), |connection| connection.release(transfer, &mut self.pool))
+        let Some(connection) = self.endpoints[connection].connection() else { return Ok(()) };
+        connection.release(transfer, &mut self.pool)
     }
 
     fn next_tag(&mut self, connection: usize) -> Result<Option<Tag>> {

@@ -124,8 +124,9 @@ impl QueuePair {
     /// Each source must stay valid and unchanged until the peer has received it or the queue pair
     /// is destroyed.
     #[inline]
-    pub(super) unsafe fn post(&mut self, writes: &[Write], signalled: bool) -> Result<()> {
-        let mut request = |write, last| self.request(write, signalled && last);
+    pub(super) unsafe fn post<'a>(&mut self, writes: &'a [Write], signalled: bool) -> Result<()> {
+        let mut request =
+            |write: &'a Write, last| self.request(write, &write.source, signalled && last);
         let Some(first) = writes.first() else { return Ok(()) };
         let mut batch = [request(first, writes.len() == 1); SEND_BATCH];
         for (at, write) in writes.iter().enumerate().skip(1) {
@@ -142,13 +143,15 @@ impl QueuePair {
     /// As for `post`.
     #[inline(always)]
     pub(super) unsafe fn post_one(&mut self, write: &Write, signalled: bool) -> Result<()> {
-        let request = self.request(write, signalled);
+        // The request points at a copy of the source, so that the rest can stay in registers.
+        let source = write.source;
+        let request = self.request(write, &source, signalled);
         // SAFETY: the caller vouches for the source.
         unsafe { self.qp.post_send(&[request]) }.map_err(Into::into)
     }
 
     #[inline(always)]
-    fn request<'a>(&mut self, write: &'a Write, signalled: bool) -> SendRequest<'a> {
+    fn request<'a>(&mut self, write: &Write, source: &'a Sge, signalled: bool) -> SendRequest<'a> {
         self.posted = self.posted.wrapping_add(1);
         let mut flags = SendFlags::empty();
         if signalled || self.posted.wrapping_sub(self.signalled) >= SIGNAL_EVERY {
@@ -156,7 +159,7 @@ impl QueuePair {
             flags |= SendFlags::SIGNALED;
         }
         // A length of zero in an element means 2 GiB to some NICs.
-        let local = if write.source.bytes == 0 { &[] } else { std::slice::from_ref(&write.source) };
+        let local = if write.source.bytes == 0 { &[] } else { std::slice::from_ref(source) };
         if write.source.bytes <= self.inline_bytes && !write.on_gpu {
             flags |= SendFlags::INLINE;
         }

@@ -6,9 +6,9 @@ use std::rc::Rc;
 use loom::sync::atomic::{AtomicU32, Ordering};
 
 use super::sync::{self, Plain};
+use crate::Tag;
 use crate::limits::shm::{CELLS, SLOT_BYTES};
 use crate::transport::shm::ring::{Answer, Content, End, Ring, Slot};
-use crate::Tag;
 
 /// The turns wrap at the third cell. No model looks for that one before it is filled, since a new
 /// cell's turn is 0 too.
