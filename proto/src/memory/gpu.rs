@@ -21,7 +21,8 @@ use nix::poll::{PollFd, PollFlags, ppoll};
 use nix::sys::socket::{self, MsgFlags};
 use parking_lot::Mutex;
 
-/// How long a thread waits for neighbours, once the drop of their memory has given up.
+/// How long a thread waits for neighbours, to unmap memory, after its owner's `drop` has stopped
+/// waiting.
 const LATE_RECALL_TIME: Duration = Duration::from_secs(3600);
 /// How long the end of a connection waits for its mappings to go, which a busy GPU can hold up.
 const UNMAP_TIME: Duration = Duration::from_secs(1);
@@ -30,7 +31,7 @@ const HANDLE_BYTES: usize = 256;
 
 /// A range of a GPU's memory. If this owns the range, dropping it frees it. Errors are reasons.
 pub trait GpuMemory: Send + Sync {
-    /// Tells the allocation from any other that has had its address.
+    /// An id that distinguishes the allocation from any other that has had its address.
     fn allocation(&self) -> u64;
 
     /// How long dropping its region waits for neighbours to unmap it.
@@ -55,7 +56,7 @@ pub trait GpuMemory: Send + Sync {
 pub enum Export {
     /// A dma-buf, and where the range starts in it.
     DmaBuf(OwnedFd, u64),
-    /// Nothing, for this reason.
+    /// Only the address, because there is no dma-buf for this reason.
     Address(String),
 }
 
@@ -66,7 +67,7 @@ pub type Mapper =
 
 /// The owner's side of some GPU memory.
 pub(crate) struct Exporter {
-    pub(crate) memory: Arc<dyn GpuMemory>,
+    memory: Arc<dyn GpuMemory>,
     handle: OnceLock<Option<Vec<u8>>>,
     leases: Mutex<Vec<UnixStream>>,
 }
@@ -76,7 +77,11 @@ impl Exporter {
         Exporter { memory, handle: OnceLock::new(), leases: Mutex::default() }
     }
 
-    /// The first request warns if there is none.
+    pub(super) fn memory(&self) -> &dyn GpuMemory {
+        &*self.memory
+    }
+
+    /// The handle for neighbours. The first request warns if there is none.
     pub(crate) fn handle(&self) -> Option<&[u8]> {
         let warn = |why: &String| tracing::warn!("GPU memory will be copied through slots: {why}");
         self.handle.get_or_init(|| self.memory.share().inspect_err(warn).ok()).as_deref()

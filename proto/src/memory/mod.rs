@@ -1,6 +1,6 @@
 //! Memory that links can use in place.
 //!
-//! A [`Region`] is a range whose owner has promised to keep it mapped. Live regions stand in one
+//! A [`Region`] is a range whose owner has promised to keep it mapped. Live regions are kept in one
 //! process-wide table, so that any sub-range, given to any communicator, finds its registration.
 
 mod gpu;

@@ -77,7 +77,7 @@ impl Pin {
 
 impl Export {
     /// Registers the exported range as a dma-buf, or failing that by its address, which needs
-    /// `nvidia-peermem`. In the second case it also says why the first was of no use.
+    /// `nvidia-peermem`. In the second case it also says why the first failed.
     ///
     /// # Errors
     ///

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use nix::sys::resource::{Resource, getrlimit};
-use parking_lot::{Mutex, RwLock};
+use parking_lot::{MappedMutexGuard, Mutex, MutexGuard, RwLock};
 
 use super::pin::Pin;
 use super::table::Table;
@@ -71,7 +71,7 @@ impl Region {
         Ok(Region::list(mapping.start(), bytes, Some(mapping), file, None))
     }
 
-    /// Lists the caller's own memory.
+    /// Adds the caller's own memory to the table of live regions.
     ///
     /// # Safety
     ///
@@ -81,7 +81,7 @@ impl Region {
         Region::list(start, bytes, None, None, None)
     }
 
-    /// Lists GPU memory.
+    /// Adds GPU memory to that table.
     ///
     /// # Safety
     ///
@@ -111,14 +111,14 @@ impl Region {
         LIVE.read().containing(range).find(|region| region.gpu.is_none()).cloned()
     }
 
-    /// The same in a GPU's allocation. A region whose memory has been freed under it is passed over.
+    /// The same in a GPU's allocation. A region whose memory has been freed under it is skipped.
     pub(crate) fn on_gpu_containing(
         start: *const u8,
         bytes: usize,
         allocation: u64,
     ) -> Option<Arc<Region>> {
         let range = start.addr()..start.addr().checked_add(bytes)?;
-        let is_current = |gpu: &Exporter| gpu.memory.allocation() == allocation;
+        let is_current = |gpu: &Exporter| gpu.memory().allocation() == allocation;
         LIVE.read().containing(range).find(|region| region.gpu().is_some_and(is_current)).cloned()
     }
 
@@ -147,7 +147,7 @@ impl Region {
 
     /// The region's keys in a domain. Pinning it must leave `headroom_bytes` of locked memory free.
     pub(crate) fn keys(&self, domain: &Arc<Domain>, headroom_bytes: usize) -> Option<Keys> {
-        self.with_pin(domain, headroom_bytes, |pin| pin.ok().map(Pin::keys))
+        self.pin(domain, headroom_bytes).as_ref().ok().map(Pin::keys)
     }
 
     /// Takes the region's keys away from every NIC for good, so that no queue pair can reach it.
@@ -169,33 +169,29 @@ impl Region {
     ///
     /// With the reason, if it cannot.
     pub fn gpu_route(&self, nic: &Nic) -> std::result::Result<String, String> {
-        self.with_pin(&nic.domain, 0, |pin| pin.map(Pin::route).map_err(Error::to_string))
+        self.pin(&nic.domain, 0).as_ref().map(Pin::route).map_err(Error::to_string)
     }
 
-    /// The first request for a domain registers the region, or warns that it cannot.
-    fn with_pin<T>(
-        &self,
-        domain: &Arc<Domain>,
-        headroom_bytes: usize,
-        read: impl FnOnce(std::result::Result<&Pin, &Error>) -> T,
-    ) -> T {
+    /// The region's registration in a domain. The first request registers the region, or warns that
+    /// it cannot.
+    fn pin(&self, domain: &Arc<Domain>, headroom: usize) -> MappedMutexGuard<'_, Result<Pin>> {
         let mut pins = self.pins.lock();
-        let at =
-            pins.iter().position(|(tried, _)| Arc::ptr_eq(tried, domain)).unwrap_or_else(|| {
-                // SAFETY: the memory stays in place while we live, and `drop` deregisters it first.
-                let pin = unsafe {
-                    match &self.gpu {
-                        Some(gpu) => Pin::on_gpu(domain, self.start, self.bytes, &*gpu.memory),
-                        None => Pin::on_host(domain, self.start, self.bytes, headroom_bytes),
-                    }
-                };
-                if let Err(error) = &pin {
-                    tracing::warn!("{} bytes will be copied through slots: {error}", self.bytes);
-                }
-                pins.push((Arc::clone(domain), pin));
-                pins.len() - 1
-            });
-        read(pins[at].1.as_ref())
+        if let Some(at) = pins.iter().position(|(tried, _)| Arc::ptr_eq(tried, domain)) {
+            return MutexGuard::map(pins, |pins| &mut pins[at].1);
+        }
+        // SAFETY: the memory stays in place while we live, and `drop` deregisters it first.
+        let pin = unsafe {
+            match &self.gpu {
+                Some(gpu) => Pin::on_gpu(domain, self.start, self.bytes, gpu.memory()),
+                None => Pin::on_host(domain, self.start, self.bytes, headroom),
+            }
+        };
+        if let Err(error) = &pin {
+            tracing::warn!("{} bytes will be copied through slots: {error}", self.bytes);
+        }
+        let at = pins.len();
+        pins.push((Arc::clone(domain), pin));
+        MutexGuard::map(pins, |pins| &mut pins[at].1)
     }
 }
 
