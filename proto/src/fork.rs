@@ -1,8 +1,8 @@
 //! Keeps a rank's sockets out of its forked children.
 //!
 //! Peers learn of a rank's death from the closing of its sockets, which a child that inherited them
-//! would prevent. So a child closes them as it starts. There they may be dropped but never used,
-//! which [`Generation`] lets their owner see to.
+//! would prevent. So a child closes them as it starts. In the child they may be dropped but must
+//! never be used, and their owner checks that with [`Generation`].
 
 use std::cell::RefCell;
 use std::collections::BTreeSet;
@@ -16,7 +16,7 @@ static SOCKETS: Mutex<BTreeSet<RawFd>> = Mutex::new(BTreeSet::new());
 static FORKS: AtomicU32 = AtomicU32::new(0);
 
 thread_local! {
-    /// Held across a fork, so that the child finds the set whole.
+    /// Held across a fork, so that the child never sees the set in the middle of a change.
     static FORKING: RefCell<Option<ManuallyDrop<Sockets>>> = const { RefCell::new(None) };
 }
 
@@ -70,16 +70,20 @@ impl Generation {
 
 /// A socket that forked children do not keep.
 #[derive(Debug)]
-pub struct Private<T: AsRawFd>(ManuallyDrop<T>, Generation);
+pub struct Private<T: AsRawFd> {
+    socket: ManuallyDrop<T>,
+    generation: Generation,
+}
 
 impl<T: AsRawFd> Private<T> {
-    /// No fork can come between the making of the socket and its listing, so `open` must not block.
+    /// Makes a socket and records it under one lock, so that no fork can come in between. `open`
+    /// must not block, since forks wait for it.
     pub(crate) fn open<E>(open: impl FnOnce() -> Result<T, E>) -> Result<Private<T>, E> {
         let generation = Generation::current();
         let mut sockets = sockets();
         let socket = open()?;
         sockets.insert(socket.as_raw_fd());
-        Ok(Private(ManuallyDrop::new(socket), generation))
+        Ok(Private { socket: ManuallyDrop::new(socket), generation })
     }
 
     /// Takes over a socket that is open already.
@@ -93,26 +97,26 @@ impl<T: AsRawFd> Deref for Private<T> {
     type Target = T;
 
     fn deref(&self) -> &T {
-        &self.0
+        &self.socket
     }
 }
 
 impl<T: AsRawFd> DerefMut for Private<T> {
     fn deref_mut(&mut self) -> &mut T {
-        &mut self.0
+        &mut self.socket
     }
 }
 
 impl<T: AsRawFd> Drop for Private<T> {
     fn drop(&mut self) {
         // The child has closed it already, and its number may be another file's by now.
-        if self.1.is_inherited() {
+        if self.generation.is_inherited() {
             return;
         }
         let mut sockets = sockets();
-        sockets.remove(&self.0.as_raw_fd());
+        sockets.remove(&self.socket.as_raw_fd());
         // SAFETY: the field is not used again.
-        unsafe { ManuallyDrop::drop(&mut self.0) };
+        unsafe { ManuallyDrop::drop(&mut self.socket) };
     }
 }
 
@@ -130,7 +134,7 @@ mod tests {
         let file = File::open("/dev/null").unwrap();
         let fd = file.as_raw_fd();
         let parents = Generation(Generation::current().0.wrapping_sub(1));
-        drop(Private(ManuallyDrop::new(file), parents));
+        drop(Private { socket: ManuallyDrop::new(file), generation: parents });
         let open = std::fs::read_link(format!("/proc/self/fd/{fd}")).ok();
         assert_eq!(open, Some("/dev/null".into()));
     }

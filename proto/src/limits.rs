@@ -7,7 +7,7 @@ pub const WIRE_VERSION: u32 = 3;
 pub const MAX_RANKS: u32 = 1 << 20;
 /// A message up to this size is copied and sent at once, on every link.
 pub const EAGER_BYTES: u64 = 4096;
-/// So many such messages can be sent to a peer that receives none of them, and makes no call.
+/// This many such messages can be sent to a peer that receives none of them, and makes no call.
 pub const UNRECEIVED_SENDS: u8 = 8;
 /// The longest range that is copied once and lent to many readers, and how many readers that takes.
 /// With fewer, a copy for each is as fast.
@@ -19,7 +19,8 @@ pub const MAX_NICS: usize = 8;
 /// The most queue pairs in one connection.
 pub const MAX_QUEUE_PAIRS: usize = 16;
 
-/// Links cut messages only at multiples of this, so a chunk holds whole elements of any number.
+/// Links cut messages only at multiples of this, so a chunk holds whole elements of every numeric
+/// type.
 pub(crate) const CUT_BYTES: u64 = 64;
 /// Counters start here, so that every job crosses their wrap early and a fault there cannot hide.
 pub(crate) const FIRST_COUNT: u32 = u32::MAX - 99;
@@ -67,8 +68,8 @@ pub mod shm {
     pub(crate) const CELLS: u32 = 16;
     /// Payload of a cell.
     pub const SLOT_BYTES: u64 = 32 << 10;
-    /// How many slots a long message has on their way at once. A sender that ran further ahead would
-    /// use up those that are in its cache, and leave itself none to trade.
+    /// How many slots a long message has on their way at once. A sender that ran further ahead
+    /// would use up the slots that are in its cache, and have none left to exchange with its peer.
     pub(crate) const WINDOW: u32 = 4;
     /// The most that one cell lends.
     pub(crate) const LEND_BYTES: u64 = 512 << 10;
@@ -105,7 +106,7 @@ pub(crate) mod verbs {
     pub(crate) const SEND_DEPTH: u32 = 64;
     /// At least one request in this many is signalled.
     pub(crate) const SIGNAL_EVERY: u32 = 32;
-    /// Requests behind one doorbell.
+    /// Work requests that are posted with one doorbell.
     pub(crate) const SEND_BATCH: usize = 4;
     pub(crate) const RECV_DEPTH: u32 = 128;
     /// Receives are replaced this many at a time.

@@ -39,8 +39,8 @@ impl Domain {
         Ok(domain)
     }
 
-    /// Takes this much locked memory until the result is dropped. Only trying tells whether there
-    /// is that much, since the limit does not bind a privileged process.
+    /// Reserves this much locked memory until the result is dropped. Trying is the only way to find
+    /// out whether that much is available, since the limit does not bind a privileged process.
     pub(crate) fn hold(&self, bytes: usize) -> Result<MemoryRegion> {
         Ok(self.pd.alloc(bytes, Access::LOCAL_WRITE)?)
     }
