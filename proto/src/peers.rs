@@ -6,7 +6,7 @@ use nix::unistd::{SysconfVar, gethostname, sysconf};
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
-/// A random name for one communicator, which keeps out connections meant for another.
+/// A random id for one communicator, which keeps out connections meant for another.
 pub type JobId = [u8; 16];
 
 /// The other end of a connection.
@@ -74,9 +74,9 @@ impl PeerInfo {
 }
 
 /// The members of a job.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct PeerTable {
-    /// The job's name.
+    /// The job's id.
     pub job: JobId,
     /// One for each rank, in order.
     pub peers: Vec<PeerInfo>,
@@ -88,7 +88,7 @@ impl PeerTable {
         u32::try_from(self.peers.len()).unwrap_or(u32::MAX)
     }
 
-    /// The name of the group that the collective `seq` of this one splits off for a colour.
+    /// The id of the group that the collective `seq` of this one splits off for a colour.
     pub fn name_subgroup(&self, seq: u64, color: u64) -> JobId {
         let hash =
             Sha256::digest([&self.job[..], &seq.to_le_bytes(), &color.to_le_bytes()].concat());

@@ -1,28 +1,31 @@
 //! The control plane's connections: accepts and dials them, runs their handshakes, and dials again
-//! until a host has been out of reach for [`SILENCE`].
+//! until a host has been out of reach for [`OUTAGE_TIME`].
 //!
-//! Each connection has a *role*, which belongs to the caller and comes back with all news of it.
+//! Each connection has a *role*, which says what it is for and comes back with every update about
+//! it. An accepted connection is *pending* until the caller admits it to a role.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::io::{self, ErrorKind};
-use std::net::SocketAddr;
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::time::Duration;
 
+use super::interface::{Action, ConnectionId, Handle, Identity, Random, Target};
 use super::message::{Intro, Message};
-use super::net::{EARLIEST_TIMEOUT, SILENCE};
+use super::net::{EARLIEST_TIMEOUT, OUTAGE_TIME};
 use super::session::{Key, Received, Refusal, Session, frame, key};
 use crate::limits::control::{FRAME_BYTES, PEER_INFO_BYTES};
+use crate::{JobId, Lane};
 
-/// How long a connection may stay without saying who it is.
+/// How long an accepted connection may stay pending.
 const HANDSHAKE_TIME: Duration = Duration::from_secs(10);
-/// How many connections may stay that have not even greeted.
-const SILENT_STRANGERS: usize = 16;
-/// A member that was stopped in mid-handshake is dropped as a stranger. So an acceptor must hang up
-/// this many times before that counts as a refusal.
-const HANG_UPS: u8 = 5;
+/// The most pending connections that have not sent a greeting. The oldest is closed first.
+const MAX_SILENT: usize = 16;
+/// An acceptor closes the connection of a member that was stopped in mid-handshake, as it would any
+/// that stays pending. So a dialler takes this many such closes before it counts one as a refusal.
+const MAX_RESETS: u8 = 5;
 /// The kernel sends its SYNs ever more rarely, so an attempt to connect is replaced after this long.
 const ATTEMPT_TIME: Duration = Duration::from_secs(5);
-/// The time of the attempt that starts when [`SILENCE`] is over.
+/// The time of the attempt that starts when [`OUTAGE_TIME`] is over.
 const LAST_ATTEMPT_TIME: Duration = Duration::from_secs(1);
 const FIRST_PAUSE: Duration = Duration::from_millis(1);
 
@@ -32,67 +35,63 @@ pub(super) fn longest_pause(size: u32) -> Duration {
     Duration::from_millis(100) + Duration::from_micros(50) * size
 }
 
-/// Names a connection. One that is dialled keeps its number through all its attempts.
-pub type ConnectionId = usize;
-
-/// Gives bytes that nobody can predict.
-pub type Random = Box<dyn FnMut() -> [u8; 16] + Send>;
-
-/// Where a connection is dialled to.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Target {
-    /// The rendezvous address, which is dialled for as long as the caller likes.
-    Root,
-    /// A parent in the rendezvous. Such a connection cannot be replaced, so the kernel must hold on
-    /// to it through an outage.
-    Parent(SocketAddr),
-    /// A member of the job. The kernel should report an outage early, so that dialling can resume.
-    Member(SocketAddr),
+/// What a connection is for.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Role {
+    /// Accepted, but not admitted yet.
+    Pending,
+    Rendezvous,
+    /// Messages to the process with this rank in the job.
+    Outgoing(u32),
+    /// Messages from that process.
+    Incoming(u32),
+    /// For the TCP link to this member.
+    Stream(Member, Lane),
+    /// Dialled to poll this member in an election.
+    Poll(Member),
+    /// Accepted to answer a poll in the group with this id.
+    Polled(JobId),
 }
 
-/// What the control plane asks of its driver.
-#[derive(Debug)]
-pub enum Action {
-    /// Start to connect.
-    Dial(ConnectionId, Target),
-    /// Write these bytes, after any earlier ones. While some have yet to reach the kernel, the end
-    /// of this process must reset the connection, and not close it in order.
-    Write(ConnectionId, Vec<u8>),
-    /// Write what can be written at once, and close.
-    Close(ConnectionId),
-    /// Stop listening at the rendezvous address, so that another job may use it.
-    EndRendezvous,
+/// A rank of one of this process's groups.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) struct Member {
+    pub(super) handle: Handle,
+    pub(super) rank: u32,
 }
 
-/// News of a connection that has a role.
-pub(super) enum News {
+/// An update, and the connection that it is about.
+pub(super) struct Input {
+    pub(super) id: ConnectionId,
+    pub(super) role: Role,
+    pub(super) update: Update,
+}
+
+/// What has happened on a connection.
+pub(super) enum Update {
+    /// The host at the other end has answered a dial, though its process may not have.
+    Connected,
     /// The dialler must now `introduce` itself.
     Greeted,
     /// The acceptor has proved itself.
     Opened,
     Message(Message),
     /// An attempt to dial has failed, and another follows unless the connection is closed.
-    Setback(Setback),
+    Retry(DialError),
     /// The connection no longer exists.
     Ended(End),
-}
-
-/// News of an accepted connection that has no role yet.
-pub(super) enum Visit {
-    /// It knows the secret, and must be admitted or closed.
+    /// A pending connection has proved that it knows the secret, and must be admitted or closed.
     Intro(Intro),
-    /// It has been refused for its secret. This is what it claimed to be.
+    /// A pending connection had the wrong secret, and is closed. This is what it claimed to be.
     Unproven(Intro),
-    /// It has been refused for something else.
+    /// A pending connection has failed the handshake in another way, and is closed.
     Refused(Refusal),
 }
 
-pub(super) enum Heard<Role> {
-    Member(ConnectionId, Role, News),
-    Stranger(ConnectionId, Visit),
-}
-
-pub(super) enum Setback {
+/// Why an attempt to dial has failed.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub(super) enum DialError {
     /// Nothing listens there, or a firewall says so.
     Refused(io::Error),
     /// What listens there has failed the handshake.
@@ -102,24 +101,20 @@ pub(super) enum Setback {
     Other(io::Error),
 }
 
-impl std::fmt::Display for Setback {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        match self {
-            Setback::Handshake(refusal) => refusal.fmt(f),
-            Setback::Refused(error) | Setback::Shortage(error) | Setback::Other(error) => {
-                error.fmt(f)
-            }
-        }
-    }
-}
-
+/// How a connection has ended.
 pub(super) enum End {
     /// The peer has closed it in order, and all that it had written has been read.
     Closed,
-    /// It was reset, has timed out, or has carried something that is no message.
+    /// It was reset, has timed out, or has carried something that is not a message.
     Broken(io::Error),
-    /// No attempt to dial has succeeded in [`SILENCE`]. This was the fate of the last.
-    GivenUp(Setback),
+    /// No attempt to dial has succeeded in [`OUTAGE_TIME`]. This is why the last one failed.
+    GivenUp(DialError),
+}
+
+impl End {
+    pub(super) fn is_timeout(&self) -> bool {
+        matches!(self, End::Broken(error) if error.kind() == ErrorKind::TimedOut)
+    }
 }
 
 /// Whether a socket call failed for want of something on this host, whatever the peer's state.
@@ -127,25 +122,26 @@ pub(super) fn is_shortage(error: &io::Error) -> bool {
     matches!(error.raw_os_error(), Some(libc::EMFILE | libc::ENFILE | libc::ENOBUFS | libc::ENOMEM))
 }
 
-pub(super) struct Connections<Role> {
+pub(super) struct Connections {
     key: Key,
     version: u32,
     size: u32,
     random: Random,
     now: Duration,
-    table: BTreeMap<ConnectionId, Connection<Role>>,
+    /// Rank 0's address as this process reaches it.
+    root_ip: IpAddr,
+    table: BTreeMap<ConnectionId, Connection>,
     next_id: ConnectionId,
     /// Dialled connections that are not open yet.
     dials: BTreeMap<ConnectionId, Dial>,
     /// Accepted connections with their deadlines, oldest first.
-    strangers: VecDeque<(Duration, ConnectionId)>,
+    pending: VecDeque<(Duration, ConnectionId)>,
     actions: VecDeque<Action>,
 }
 
-struct Connection<Role> {
+struct Connection {
     session: Session,
-    /// `None` for a stranger.
-    role: Option<Role>,
+    role: Role,
     /// Frames that wait for the handshake.
     queued: Vec<u8>,
 }
@@ -153,44 +149,46 @@ struct Connection<Role> {
 struct Dial {
     target: Target,
     stage: Stage,
-    /// When the target will have been out of reach for [`SILENCE`].
+    /// When the pause or the attempt to connect ends.
+    until: Duration,
+    /// When the target will have been out of reach for [`OUTAGE_TIME`].
     limit: Duration,
     is_last_attempt: bool,
     pause: Duration,
-    hang_ups: u8,
+    resets: u8,
 }
 
 #[derive(Clone, Copy, PartialEq)]
 enum Stage {
-    PausedUntil(Duration),
-    ConnectingUntil(Duration),
+    Paused,
+    Connecting,
     /// Its host has answered. A process that is stopped may take any time over the handshake.
     Connected,
 }
 
-impl Stage {
-    fn due(self) -> Option<Duration> {
-        match self {
-            Stage::PausedUntil(at) | Stage::ConnectingUntil(at) => Some(at),
-            Stage::Connected => None,
-        }
-    }
-}
-
-impl<Role: Copy> Connections<Role> {
-    pub(super) fn new(secret: &[u8], version: u32, size: u32, random: Random) -> Self {
+impl Connections {
+    pub(super) fn new(identity: &Identity, random: Random) -> Self {
         Connections {
-            key: key(secret),
-            version,
-            size,
+            key: key(&identity.secret),
+            version: identity.version,
+            size: identity.size,
             random,
             now: Duration::ZERO,
+            root_ip: Ipv4Addr::LOCALHOST.into(),
             table: BTreeMap::new(),
             next_id: 0,
             dials: BTreeMap::new(),
-            strangers: VecDeque::new(),
+            pending: VecDeque::new(),
             actions: VecDeque::new(),
         }
+    }
+
+    pub(super) fn now(&self) -> Duration {
+        self.now
+    }
+
+    pub(super) fn set_root_ip(&mut self, ip: IpAddr) {
+        self.root_ip = ip;
     }
 
     pub(super) fn random(&mut self) -> [u8; 16] {
@@ -205,88 +203,95 @@ impl<Role: Copy> Connections<Role> {
         self.actions.push_back(Action::EndRendezvous);
     }
 
-    /// Every connection with its role, which a stranger lacks.
-    pub(super) fn roles(&self) -> impl Iterator<Item = (ConnectionId, Option<Role>)> {
-        self.table.iter().map(|(id, connection)| (*id, connection.role))
+    /// The role of each connection.
+    pub(super) fn roles(&self) -> impl Iterator<Item = Role> {
+        self.table.values().map(|connection| connection.role)
     }
 
     pub(super) fn poll_timeout(&self) -> Option<Duration> {
-        let stranger = self.strangers.front().map(|(deadline, _)| *deadline);
-        self.dials.values().filter_map(|dial| dial.stage.due()).chain(stranger).min()
+        let pending = self.pending.front().map(|(deadline, _)| *deadline);
+        let dials = self.dials.values().filter(|dial| dial.stage != Stage::Connected);
+        dials.map(|dial| dial.until).chain(pending).min()
     }
 
-    pub(super) fn handle_time(&mut self, now: Duration) -> Vec<Heard<Role>> {
+    pub(super) fn handle_time(&mut self, now: Duration) -> Vec<Input> {
         self.now = now;
-        while let Some(&(deadline, id)) = self.strangers.front() {
+        while let Some(&(deadline, id)) = self.pending.front() {
             match self.table.get(&id).map(|connection| connection.role) {
-                Some(None) if deadline > now => break,
-                Some(None) => self.close(id),
+                Some(Role::Pending) if deadline > now => break,
+                Some(Role::Pending) => self.close(id),
                 _ => {}
             }
-            self.strangers.pop_front();
+            self.pending.pop_front();
         }
-        let due = self.dials.iter().filter(|(_, it)| it.stage.due().is_some_and(|at| at <= now));
-        let mut heard = Vec::new();
-        for (id, stage) in Vec::from_iter(due.map(|(id, dial)| (*id, dial.stage))) {
-            match stage {
-                Stage::PausedUntil(_) => self.attempt(id),
-                _ => {
-                    heard.extend(self.fail_attempt(id, Setback::Other(ErrorKind::TimedOut.into())))
-                }
+        let due =
+            self.dials.iter().filter(|(_, it)| it.stage != Stage::Connected && it.until <= now);
+        let mut inputs = Vec::new();
+        for id in Vec::from_iter(due.map(|(id, _)| *id)) {
+            if self.is_paused(id) {
+                self.attempt(id);
+            } else {
+                inputs.extend(self.fail_attempt(id, DialError::Other(ErrorKind::TimedOut.into())));
             }
         }
-        heard
+        inputs
     }
 
-    fn add(&mut self, role: Option<Role>) -> ConnectionId {
+    fn add(&mut self, role: Role) -> ConnectionId {
         let id = self.next_id;
         self.next_id += 1;
-        let session = Session::new(role.is_some(), self.version, self.random());
+        let session = Session::new(role != Role::Pending, self.version, self.random());
         self.table.insert(id, Connection { session, role, queued: Vec::new() });
         id
     }
 
     pub(super) fn accept(&mut self) -> ConnectionId {
-        if self.silent_strangers().nth(SILENT_STRANGERS - 1).is_some() {
-            self.evict_stranger();
+        if self.silent().nth(MAX_SILENT - 1).is_some() {
+            self.evict_silent();
         }
-        let id = self.add(None);
-        self.strangers.push_back((self.now.saturating_add(HANDSHAKE_TIME), id));
+        let id = self.add(Role::Pending);
+        self.pending.push_back((self.now.saturating_add(HANDSHAKE_TIME), id));
         id
     }
 
-    fn silent_strangers(&self) -> impl Iterator<Item = ConnectionId> {
+    fn silent(&self) -> impl Iterator<Item = ConnectionId> {
         let is_silent = |id: &_| self.table.get(id).is_some_and(|it| !it.session.is_greeted());
-        self.strangers.iter().map(|(_, id)| *id).filter(is_silent)
+        self.pending.iter().map(|(_, id)| *id).filter(is_silent)
     }
 
     /// Closes the oldest connection that has not greeted, and says whether there was one.
-    pub(super) fn evict_stranger(&mut self) -> bool {
-        let oldest = self.silent_strangers().next();
+    pub(super) fn evict_silent(&mut self) -> bool {
+        let oldest = self.silent().next();
         oldest.map(|id| self.close(id)).is_some()
     }
 
     pub(super) fn dial(&mut self, role: Role, target: Target) -> ConnectionId {
-        self.dial_after(role, target, None)
+        self.redial(role, target, false)
     }
 
-    /// Dials in place of a connection that has ended, whose outage counts towards [`SILENCE`].
-    pub(super) fn dial_after(
+    /// Dials in place of a connection that has ended. If that one `has_timed_out`, the time that
+    /// the kernel took to report it counts towards [`OUTAGE_TIME`].
+    pub(super) fn redial(
         &mut self,
         role: Role,
-        target: Target,
-        end: Option<&End>,
+        mut target: Target,
+        has_timed_out: bool,
     ) -> ConnectionId {
-        let id = self.add(Some(role));
-        let has_timed_out =
-            matches!(end, Some(End::Broken(it)) if it.kind() == ErrorKind::TimedOut);
+        // A wildcard address stands for rank 0's host.
+        if let Target::Parent(addr) | Target::Member(addr) = &mut target
+            && addr.ip().is_unspecified()
+        {
+            *addr = SocketAddr::new(self.root_ip, addr.port());
+        }
+        let id = self.add(role);
         let dial = Dial {
             target,
-            stage: Stage::PausedUntil(self.now),
+            stage: Stage::Paused,
+            until: self.now,
             limit: limit(target, self.now, has_timed_out),
             is_last_attempt: false,
             pause: FIRST_PAUSE,
-            hang_ups: 0,
+            resets: 0,
         };
         self.dials.insert(id, dial);
         self.attempt(id);
@@ -296,75 +301,67 @@ impl<Role: Copy> Connections<Role> {
     fn attempt(&mut self, id: ConnectionId) {
         let Some(dial) = self.dials.get_mut(&id) else { return };
         dial.is_last_attempt = self.now >= dial.limit;
-        dial.stage = Stage::ConnectingUntil(match dial.is_last_attempt {
+        dial.stage = Stage::Connecting;
+        dial.until = match dial.is_last_attempt {
             true => self.now.saturating_add(LAST_ATTEMPT_TIME),
             false => self.now.saturating_add(ATTEMPT_TIME).min(dial.limit),
-        });
+        };
         self.actions.push_back(Action::Dial(id, dial.target));
         self.emit(id);
     }
 
-    /// Gives the connection's role.
-    pub(super) fn handle_connected(&mut self, id: ConnectionId) -> Option<Role> {
-        let is_connecting = |dial: &&mut Dial| matches!(dial.stage, Stage::ConnectingUntil(_));
-        if let Some(dial) = self.dials.get_mut(&id).filter(is_connecting) {
+    pub(super) fn handle_connected(&mut self, id: ConnectionId) -> Option<Input> {
+        if let Some(dial) = self.dials.get_mut(&id).filter(|dial| dial.stage == Stage::Connecting) {
             dial.stage = Stage::Connected;
         }
-        self.table.get(&id)?.role
+        Some(Input { id, role: self.table.get(&id)?.role, update: Update::Connected })
     }
 
-    fn fail_attempt(&mut self, id: ConnectionId, setback: Setback) -> Option<Heard<Role>> {
+    fn fail_attempt(&mut self, id: ConnectionId, error: DialError) -> Option<Input> {
         let nonce = self.random();
         let (dial, connection) = (self.dials.get_mut(&id)?, self.table.get_mut(&id)?);
-        let role = connection.role?;
+        let role = connection.role;
         let is_new_outage = dial.stage == Stage::Connected
-            && matches!(&setback, Setback::Other(it) if it.kind() == ErrorKind::TimedOut);
-        if is_new_outage || matches!(setback, Setback::Shortage(_)) {
+            && matches!(&error, DialError::Other(it) if it.kind() == ErrorKind::TimedOut);
+        if is_new_outage || matches!(error, DialError::Shortage(_)) {
             dial.limit = limit(dial.target, self.now, is_new_outage);
         } else if dial.is_last_attempt {
             self.close(id);
-            return Some(Heard::Member(id, role, News::Ended(End::GivenUp(setback))));
+            return Some(Input { id, role, update: Update::Ended(End::GivenUp(error)) });
         }
         connection.session = Session::new(true, self.version, nonce);
-        dial.stage = Stage::PausedUntil(self.now.saturating_add(dial.pause).min(dial.limit));
+        dial.stage = Stage::Paused;
+        dial.until = self.now.saturating_add(dial.pause).min(dial.limit);
         dial.pause = longest_pause(self.size).min(dial.pause + dial.pause / 2);
         self.actions.push_back(Action::Close(id));
-        Some(Heard::Member(id, role, News::Setback(setback)))
+        Some(Input { id, role, update: Update::Retry(error) })
     }
 
-    /// Takes the end of a socket, which with no error was in order.
+    /// Takes the end of a socket. With no error, the peer has closed it gracefully.
     pub(super) fn handle_close(
         &mut self,
         id: ConnectionId,
         error: Option<io::Error>,
-    ) -> Option<Heard<Role>> {
+    ) -> Option<Input> {
         let Some(dial) = self.dials.get_mut(&id) else {
-            let role = self.table.remove(&id)?.role?;
-            return Some(Heard::Member(
-                id,
-                role,
-                News::Ended(error.map_or(End::Closed, End::Broken)),
-            ));
+            let role = self.table.remove(&id)?.role;
+            let update = Update::Ended(error.map_or(End::Closed, End::Broken));
+            return (role != Role::Pending).then_some(Input { id, role, update });
         };
-        if matches!(dial.stage, Stage::PausedUntil(_)) {
+        if dial.stage == Stage::Paused {
             return None;
         }
         let hung_up = || io::Error::new(ErrorKind::ConnectionReset, "it closed the connection");
         let error = error.unwrap_or_else(hung_up);
-        let setback = match error.kind() {
-            _ if is_shortage(&error) => Setback::Shortage(error),
-            ErrorKind::ConnectionRefused => Setback::Refused(error),
-            ErrorKind::ConnectionReset | ErrorKind::BrokenPipe => {
-                dial.hang_ups = dial.hang_ups.saturating_add(1);
-                if dial.hang_ups > HANG_UPS {
-                    Setback::Refused(error)
-                } else {
-                    Setback::Other(error)
-                }
-            }
-            _ => Setback::Other(error),
+        let is_reset = matches!(error.kind(), ErrorKind::ConnectionReset | ErrorKind::BrokenPipe);
+        dial.resets = dial.resets.saturating_add(is_reset.into());
+        let error = match error.kind() {
+            _ if is_shortage(&error) => DialError::Shortage(error),
+            ErrorKind::ConnectionRefused => DialError::Refused(error),
+            _ if is_reset && dial.resets > MAX_RESETS => DialError::Refused(error),
+            _ => DialError::Other(error),
         };
-        self.fail_attempt(id, setback)
+        self.fail_attempt(id, error)
     }
 
     /// The most that the driver may read from a connection at once.
@@ -383,40 +380,40 @@ impl<Role: Copy> Connections<Role> {
     }
 
     fn is_paused(&self, id: ConnectionId) -> bool {
-        self.dials.get(&id).is_some_and(|dial| matches!(dial.stage, Stage::PausedUntil(_)))
+        self.dials.get(&id).is_some_and(|dial| dial.stage == Stage::Paused)
     }
 
-    pub(super) fn poll(&mut self, id: ConnectionId) -> Option<Heard<Role>> {
+    pub(super) fn poll(&mut self, id: ConnectionId) -> Option<Input> {
         let connection = self.table.get_mut(&id)?;
         let role = connection.role;
         let max_bytes = FRAME_BYTES + PEER_INFO_BYTES * self.size as usize;
         let received = connection.session.poll(&self.key, max_bytes).transpose();
         self.emit(id);
-        let news = match received? {
-            Ok(Received::Intro(intro)) => return Some(Heard::Stranger(id, Visit::Intro(intro))),
+        let update = match received? {
+            Ok(Received::Intro(intro)) => Update::Intro(intro),
             Ok(Received::Unproven(intro)) => {
                 self.close(id);
-                return Some(Heard::Stranger(id, Visit::Unproven(intro)));
+                Update::Unproven(intro)
             }
-            Ok(Received::Greeting) => News::Greeted,
+            Ok(Received::Greeting) => Update::Greeted,
             Ok(Received::Admitted) => {
                 self.dials.remove(&id);
-                News::Opened
+                Update::Opened
             }
-            Ok(Received::Message(message)) => News::Message(message),
+            Ok(Received::Message(message)) => Update::Message(message),
             Err(refusal) if self.dials.contains_key(&id) => {
-                return self.fail_attempt(id, Setback::Handshake(refusal));
+                return self.fail_attempt(id, DialError::Handshake(refusal));
             }
             Err(refusal) => {
                 tracing::debug!("closing a control connection: {refusal}");
                 self.close(id);
-                if role.is_none() {
-                    return Some(Heard::Stranger(id, Visit::Refused(refusal)));
+                match role {
+                    Role::Pending => Update::Refused(refusal),
+                    _ => Update::Ended(End::Broken(io::Error::other(refusal))),
                 }
-                News::Ended(End::Broken(io::Error::other(refusal)))
             }
         };
-        Some(Heard::Member(id, role?, news))
+        Some(Input { id, role, update })
     }
 
     pub(super) fn introduce(&mut self, id: ConnectionId, intro: &Intro) {
@@ -426,10 +423,10 @@ impl<Role: Copy> Connections<Role> {
         }
     }
 
-    /// Completes a stranger's handshake, and says whether it was still there.
+    /// Completes the handshake of a pending connection, and says whether it still existed.
     pub(super) fn admit(&mut self, id: ConnectionId, role: Role) -> bool {
         let Some(connection) = self.table.get_mut(&id) else { return false };
-        connection.role = Some(role);
+        connection.role = role;
         connection.session.admit(&self.key);
         self.emit(id);
         true
@@ -451,12 +448,20 @@ impl<Role: Copy> Connections<Role> {
     fn emit(&mut self, id: ConnectionId) {
         let is_paused = self.is_paused(id);
         let Some(connection) = self.table.get_mut(&id).filter(|_| !is_paused) else { return };
-        let mut bytes = std::mem::take(&mut connection.session.output);
+        let mut bytes = connection.session.take_output();
         if connection.session.is_open() {
             bytes.append(&mut connection.queued);
         }
         if !bytes.is_empty() {
             self.actions.push_back(Action::Write(id, bytes));
+        }
+    }
+
+    /// Closes every connection whose role passes the test.
+    pub(super) fn close_where(&mut self, test: impl Fn(Role) -> bool) {
+        let matching = self.table.iter().filter(|(_, it)| test(it.role));
+        for id in Vec::from_iter(matching.map(|(id, _)| *id)) {
+            self.close(id);
         }
     }
 
@@ -477,7 +482,7 @@ impl<Role: Copy> Connections<Role> {
 fn limit(target: Target, now: Duration, has_timed_out: bool) -> Duration {
     match target {
         Target::Root => Duration::MAX,
-        _ if has_timed_out => now.saturating_add(SILENCE - EARLIEST_TIMEOUT),
-        _ => now.saturating_add(SILENCE),
+        _ if has_timed_out => now.saturating_add(OUTAGE_TIME - EARLIEST_TIMEOUT),
+        _ => now.saturating_add(OUTAGE_TIME),
     }
 }

@@ -1,25 +1,23 @@
 //! Runs a [`Control`] on real sockets, on a thread that sleeps until there is something to do.
 
 use std::collections::BTreeMap;
-use std::io::{self, Read, Write};
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, TcpListener};
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
+use std::io::{self, Read};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
 
-use mio::net::TcpStream;
-use mio::unix::SourceFd;
+use mio::net::{TcpListener, TcpStream};
 use mio::{Interest, Token};
 use nix::sys::eventfd::{EfdFlags, EventFd};
 use socket2::SockRef;
 
-use super::connections::{Action, ConnectionId, Target, is_shortage};
+use super::connections::is_shortage;
 use super::failure::{Cause, Failure};
-use super::interface::{Command, Event, Handle, Identity};
+use super::interface::{Action, Command, ConnectionId, Event, Handle, Identity, Target};
 use super::net::{
-    Address, Interfaces, accept, prepare_control, prepare_listener, prepare_stream,
-    report_outages_early,
+    Address, Interfaces, accept, prepare_control, prepare_listener, prepare_stream, write_available,
 };
 use super::plane::Control;
 use crate::error::During;
@@ -30,8 +28,8 @@ use crate::{Error, Lane, Result, Stream};
 pub(super) const OTHER: Token = Token(usize::MAX);
 /// How soon to accept again after running out of descriptors.
 const ACCEPT_RETRY: Duration = Duration::from_millis(50);
-/// How long the last words may take to leave.
-const LEAVE_TIME: Duration = Duration::from_secs(2);
+/// How long a thread that is told to stop keeps writing its unsent messages.
+const FLUSH_TIME: Duration = Duration::from_secs(2);
 
 /// Where a job meets.
 pub struct Meeting {
@@ -40,10 +38,11 @@ pub struct Meeting {
     /// Where this rank may listen for its peers.
     pub interfaces: Interfaces,
     /// Rank 0's listener, if it has one already.
-    pub listener: Option<TcpListener>,
+    pub listener: Option<std::net::TcpListener>,
     /// Set on a rank 0 that knows of another at `root`, with the error that it is to end with.
     pub conflict: Option<String>,
-    /// What leads ranks to `root`. It is dropped before any of them learns how the start-up ended.
+    /// Whatever advertises `root` to the other ranks, such as a beacon. It is dropped before any of
+    /// them learns how the start-up ended.
     pub guide: Option<Box<dyn Send>>,
 }
 
@@ -95,10 +94,16 @@ impl Doorbell {
     }
 }
 
+/// Where a group's notices go.
+pub(super) struct Subscriber {
+    pub(super) outbox: mpsc::Sender<Notice>,
+    pub(super) bell: Doorbell,
+}
+
 /// What ranks ask of the thread.
 pub(super) enum Request {
     /// Send a group's notices here.
-    Subscribe(Handle, mpsc::Sender<Notice>, Doorbell),
+    Subscribe(Handle, Subscriber),
     Command(Handle, Command),
     Stop,
 }
@@ -108,16 +113,15 @@ pub(super) struct Driver {
     /// When the control plane's clock was zero.
     origin: Instant,
     poll: mio::Poll,
-    root: Address,
-    interfaces: Interfaces,
+    /// Its listener and its conflict have been taken.
+    meeting: Meeting,
     /// Attempts to reach rank 0, which take its addresses in turn.
     root_dials: usize,
-    /// Rank 0's listener at the rendezvous address, and what leads ranks there.
+    /// Rank 0's listener at the rendezvous address.
     rendezvous_listener: Option<Private<TcpListener>>,
-    guide: Option<Box<dyn Send>>,
     listener: Option<Private<TcpListener>>,
     sockets: BTreeMap<ConnectionId, Socket>,
-    subscribers: BTreeMap<Handle, (mpsc::Sender<Notice>, Doorbell)>,
+    subscribers: BTreeMap<Handle, Subscriber>,
 }
 
 struct Socket {
@@ -132,13 +136,13 @@ struct Socket {
 
 impl Driver {
     /// On rank 0, this listens for the others.
-    pub(super) fn new(identity: Identity, meeting: Meeting, poll: mio::Poll) -> Result<Driver> {
+    pub(super) fn new(identity: Identity, mut meeting: Meeting, poll: mio::Poll) -> Result<Driver> {
         let action = "start the control plane";
-        let Meeting { root, interfaces, listener, mut conflict, guide } = meeting;
-        let listener = match listener {
+        let mut conflict = meeting.conflict.take();
+        let listener = match meeting.listener.take() {
             Some(listener) => Some(prepare_listener(listener).during("use the given listener")?),
             None if identity.rank != 0 || conflict.is_some() => None,
-            None => match root.listen() {
+            None => match meeting.root.listen() {
                 Err(error) if may_be_another_root(&error) => {
                     conflict = Some(error.to_string());
                     None
@@ -156,21 +160,20 @@ impl Driver {
             control: Control::new(identity, Box::new(random), conflict),
             origin: Instant::now(),
             poll,
-            root,
-            interfaces,
+            meeting,
             root_dials: 0,
             rendezvous_listener: None,
-            guide,
             listener: None,
             sockets: BTreeMap::new(),
             subscribers: BTreeMap::new(),
         };
-        if let Some(listener) = listener.map(Private::adopt) {
+        if let Some(mut listener) = listener.map(TcpListener::from_std).map(Private::adopt) {
             let ip = listener.local_addr().during(action)?.ip();
             let loopback: IpAddr =
                 if ip.is_ipv4() { Ipv4Addr::LOCALHOST.into() } else { Ipv6Addr::LOCALHOST.into() };
             driver.listen(ip, loopback)?;
-            driver.watch(&listener).during(action)?;
+            let registry = driver.poll.registry();
+            registry.register(&mut *listener, OTHER, Interest::READABLE).during(action)?;
             driver.rendezvous_listener = Some(listener);
         }
         Ok(driver)
@@ -179,7 +182,7 @@ impl Driver {
     pub(super) fn run(mut self, requests: &mpsc::Receiver<Request>) {
         let origin = self.origin;
         let mut events = mio::Events::with_capacity(64);
-        let (mut leave_by, mut must_accept) = (None, true);
+        let (mut stop_by, mut must_accept) = (None, true);
         loop {
             let now = origin.elapsed();
             self.control.handle_time(now);
@@ -189,19 +192,18 @@ impl Driver {
             }
             for request in requests.try_iter() {
                 match request {
-                    Request::Subscribe(handle, notices, bell) => {
-                        self.subscribers.insert(handle, (notices, bell));
-                    }
+                    Request::Subscribe(handle, to) => drop(self.subscribers.insert(handle, to)),
                     Request::Command(handle, command) => {
                         if matches!(command, Command::Leave(_)) {
                             self.subscribers.remove(&handle);
                         }
                         self.control.handle_command(handle, command);
                     }
-                    Request::Stop => leave_by = Some(now + LEAVE_TIME),
+                    Request::Stop => stop_by = Some(now + FLUSH_TIME),
                 }
             }
-            // What has been decided so far needs its descriptors before any newcomer does.
+            // Carry out the queued dials and closes before accepting, so that if descriptors are
+            // short, new connections do not take those that the dials need.
             self.act();
             let accepting = must_accept && self.control.accepts();
             if accepting {
@@ -211,11 +213,11 @@ impl Driver {
             self.act();
             self.deliver();
             let sent = || self.sockets.values().all(|it| it.unsent.is_empty() || !it.is_connected);
-            if leave_by.is_some_and(|by| now >= by || sent()) {
+            if stop_by.is_some_and(|by| now >= by || sent()) {
                 return;
             }
             let retry = (accepting && must_accept).then(|| now + ACCEPT_RETRY);
-            let until = [self.control.poll_timeout(), leave_by, retry].into_iter().flatten().min();
+            let until = [self.control.poll_timeout(), stop_by, retry].into_iter().flatten().min();
             match self.poll.poll(&mut events, until.map(|at| at.saturating_sub(origin.elapsed()))) {
                 Err(error) if error.kind() != io::ErrorKind::Interrupted => {
                     return tracing::error!("the control thread cannot wait: {error}");
@@ -225,18 +227,12 @@ impl Driver {
         }
     }
 
-    fn watch(&self, listener: &TcpListener) -> io::Result<()> {
-        self.poll.registry().register(
-            &mut SourceFd(&listener.as_raw_fd()),
-            OTHER,
-            Interest::READABLE,
-        )
-    }
-
     fn listen(&mut self, default: IpAddr, root: IpAddr) -> Result<()> {
-        let listener = Private::open(|| self.interfaces.listen(default))?;
-        self.watch(&listener).during("listen for peers")?;
-        self.control.set_addresses(listener.local_addr().during("listen for peers")?, root);
+        let action = "listen for peers";
+        let open = || self.meeting.interfaces.listen(default).map(TcpListener::from_std);
+        let mut listener = Private::open(open)?;
+        self.poll.registry().register(&mut *listener, OTHER, Interest::READABLE).during(action)?;
+        self.control.set_addresses(listener.local_addr().during(action)?, root);
         self.listener = Some(listener);
         Ok(())
     }
@@ -252,7 +248,7 @@ impl Driver {
                 };
                 let id = self.control.handle_accept();
                 let outcome = self.adopt(id, stream, None).and_then(|()| self.read(id));
-                self.settle(id, outcome);
+                self.close_on_error(id, outcome);
                 self.act();
             }
         }
@@ -266,10 +262,7 @@ impl Driver {
         mut stream: Stream,
         dialled: Option<Target>,
     ) -> io::Result<()> {
-        prepare_control(&SockRef::from(&*stream))?;
-        if let Some(Target::Member(_)) = dialled {
-            report_outages_early(&SockRef::from(&*stream))?;
-        }
+        prepare_control(&SockRef::from(&*stream), matches!(dialled, Some(Target::Member(_))))?;
         let interest = Interest::READABLE | Interest::WRITABLE;
         self.poll.registry().register(&mut *stream, Token(id), interest)?;
         let socket = Socket {
@@ -287,7 +280,7 @@ impl Driver {
         let addr = match target {
             Target::Parent(addr) | Target::Member(addr) => addr,
             Target::Root => {
-                let all = self.root.resolve();
+                let all = self.meeting.root.resolve();
                 self.control.handle_delay(self.origin.elapsed());
                 let all = all?;
                 self.root_dials += 1;
@@ -298,21 +291,21 @@ impl Driver {
     }
 
     /// Ends a connection on which something failed.
-    fn settle(&mut self, id: ConnectionId, outcome: io::Result<()>) {
+    fn close_on_error(&mut self, id: ConnectionId, outcome: io::Result<()>) {
         if let Err(mut error) = outcome {
-            if self.sockets.remove(&id).is_some_and(|socket| socket.to_root) && !is_shortage(&error)
-            {
-                error = io::Error::new(error.kind(), format!("{}: {error}", self.root));
+            let to_root = self.sockets.remove(&id).is_some_and(|socket| socket.to_root);
+            if to_root && !is_shortage(&error) {
+                error = io::Error::new(error.kind(), format!("{}: {error}", self.meeting.root));
             }
             let is_in_order = error.kind() == io::ErrorKind::UnexpectedEof;
             self.control.handle_close(id, (!is_in_order).then_some(error));
         }
     }
 
-    /// Reads first, so that a peer's last words are heard even if it can no longer be written to.
+    /// Reads first, so that a peer's last messages arrive even if writing to it now fails.
     fn serve(&mut self, id: ConnectionId) {
         let outcome = self.read(id).and_then(|()| self.write(id));
-        self.settle(id, outcome);
+        self.close_on_error(id, outcome);
     }
 
     fn read(&mut self, id: ConnectionId) -> io::Result<()> {
@@ -335,7 +328,7 @@ impl Driver {
                 }
                 socket.to_root = false;
                 self.listener = None;
-                if let Err(error) = self.listen(self.root.widen(own.ip()), root.ip()) {
+                if let Err(error) = self.listen(self.meeting.root.widen(own.ip()), root.ip()) {
                     let failure = Failure::at_startup(Cause::Startup(error.to_string()));
                     self.control.handle_command(Handle::FIRST, Command::Fail(failure));
                 }
@@ -347,16 +340,14 @@ impl Driver {
 
     fn write(&mut self, id: ConnectionId) -> io::Result<()> {
         let Some(socket) = self.sockets.get_mut(&id) else { return Ok(()) };
-        while !socket.unsent.is_empty() {
-            match socket.stream.write(&socket.unsent) {
-                Err(error) if error.kind() == io::ErrorKind::WouldBlock => break,
-                written => drop(socket.unsent.drain(..written?)),
-            }
-            if !std::mem::replace(&mut socket.is_connected, true) {
-                self.control.handle_connected(id);
-            }
+        let queued = socket.unsent.len();
+        let written = write_available(&mut socket.stream, &mut socket.unsent);
+        if socket.unsent.len() < queued && !std::mem::replace(&mut socket.is_connected, true) {
+            self.control.handle_connected(id);
         }
-        // A peer takes a close in order as proof that it has read everything.
+        written?;
+        // A peer takes a graceful close as proof that it has read all that we sent. So while bytes
+        // are unsent, the socket is set to send a reset if this process dies.
         let is_behind = socket.is_connected && !socket.unsent.is_empty();
         if std::mem::replace(&mut socket.is_abortive, is_behind) != is_behind {
             SockRef::from(&*socket.stream).set_linger(is_behind.then_some(Duration::ZERO))?;
@@ -369,7 +360,7 @@ impl Driver {
             match action {
                 Action::Dial(id, target) => {
                     let outcome = self.dial(id, target);
-                    self.settle(id, outcome);
+                    self.close_on_error(id, outcome);
                 }
                 Action::Write(id, bytes) => {
                     if let Some(socket) = self.sockets.get_mut(&id) {
@@ -377,11 +368,13 @@ impl Driver {
                     }
                     if let Err(error) = self.write(id) {
                         let _ = self.read(id);
-                        self.settle(id, Err(error));
+                        self.close_on_error(id, Err(error));
                     }
                 }
                 Action::Close(id) => drop(self.sockets.remove(&id)),
-                Action::EndRendezvous => (self.guide, self.rendezvous_listener) = (None, None),
+                Action::EndRendezvous => {
+                    (self.meeting.guide, self.rendezvous_listener) = (None, None)
+                }
             }
         }
     }
@@ -400,8 +393,8 @@ impl Driver {
                 }
                 event => Notice::Event(event),
             };
-            if let Some((notices, bell)) = self.subscribers.get(&handle) {
-                let _ = notices.send(notice);
+            if let Some(Subscriber { outbox, bell }) = self.subscribers.get(&handle) {
+                let _ = outbox.send(notice);
                 bell.ring();
             }
         }

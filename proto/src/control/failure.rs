@@ -148,7 +148,7 @@ pub enum Departure {
     Left(Option<u64>),
     /// It has ended its process, having finished the collectives before this number.
     Exited(u64),
-    /// Its connection was closed without a word.
+    /// Its connection was closed without a goodbye message.
     Died,
     /// Its address refuses connections.
     Refused,

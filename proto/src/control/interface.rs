@@ -1,6 +1,7 @@
-//! What a rank and its control plane say to each other.
+//! What a control plane exchanges with its ranks, and with the driver of its sockets.
 
 use std::collections::BTreeMap;
+use std::net::SocketAddr;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
@@ -23,8 +24,8 @@ pub struct Identity {
     pub key_file: Option<KeyFile>,
     /// The job's name, or nothing. Two ranks whose names differ belong to different jobs.
     pub job_name: String,
-    /// Nothing tells this job from another that the user may start at the same address. Rank 0 then
-    /// waits a moment after the last rank has come, in case one comes twice.
+    /// Set if nothing distinguishes this job from another that the user may start at the same
+    /// address. Rank 0 then waits a moment after the last rank has come, in case one comes twice.
     pub settles: bool,
     /// Rank 0 is known to have listened, so a refusal means that it has stopped.
     pub is_root_up: bool,
@@ -60,7 +61,8 @@ impl Identity {
 /// A secret that comes from a user's key file, which the hosts of a job may turn out not to share.
 #[derive(Clone, Copy)]
 pub struct KeyFile {
-    /// The user. A refused rank that gives another one is a stranger, and fails nobody's start-up.
+    /// The user. A refused process that names another user is unrelated to this job, and does not
+    /// fail its start-up.
     pub user: u32,
     /// How long rank 0 waits for the real rank, once only refused ones are missing.
     pub patience: Duration,
@@ -196,7 +198,7 @@ pub struct Volunteer {
     pub timeout: Duration,
 }
 
-/// How the group that goes on relates to the one before.
+/// How a shrunk group relates to the one that it replaces.
 #[derive(Debug)]
 pub struct Survivors {
     /// The number that each member had before.
@@ -218,15 +220,15 @@ pub enum Event {
         /// The counter that the rank must keep up to date.
         activity: Activity,
     },
-    /// This rank and its neighbours would now witness each other's deaths, or have had their time
-    /// to arrange that. It follows every `Started` within seconds.
+    /// This rank and its neighbours are connected, so that each would see the other die, or else
+    /// the time allowed for connecting has passed. It follows every `Started` within seconds.
     Linked,
     /// A peer's transport has taken a step in making a connection.
     Handshake(u32, Lane, Vec<u8>),
     /// A peer has relayed a message, or a receipt.
     Relay(u32, Relay),
     /// The driver must give the connection of this number to the TCP link, for this peer and lane.
-    Stream(u32, Lane, usize),
+    Stream(u32, Lane, ConnectionId),
     /// A peer makes no more calls, but what it has sent may still arrive. The number is that of its
     /// last `send` to this rank.
     Leaving(u32, Departure, Option<u64>),
@@ -244,4 +246,36 @@ pub enum Event {
     Fault(Error),
     /// The outcome of [`Command::Shrink`]. After `Ok`, the next event starts the new group.
     Shrunk(Result<Survivors, Cause>),
+}
+
+/// Names a connection. One that is dialled keeps its number through all its attempts.
+pub type ConnectionId = usize;
+
+/// Gives bytes that nobody can predict.
+pub type Random = Box<dyn FnMut() -> [u8; 16] + Send>;
+
+/// Where a connection is dialled to.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Target {
+    /// The rendezvous address, which is dialled for as long as the caller likes.
+    Root,
+    /// A parent in the rendezvous. Such a connection cannot be replaced, so the kernel must hold on
+    /// to it through an outage.
+    Parent(SocketAddr),
+    /// A member of the job. The kernel should report an outage early, so that dialling can resume.
+    Member(SocketAddr),
+}
+
+/// What the control plane asks of its driver.
+#[derive(Debug)]
+pub enum Action {
+    /// Start to connect.
+    Dial(ConnectionId, Target),
+    /// Write these bytes, after any earlier ones. While some have yet to reach the kernel, the end
+    /// of this process must reset the connection, and not close it in order.
+    Write(ConnectionId, Vec<u8>),
+    /// Write what can be written at once, and close.
+    Close(ConnectionId),
+    /// Stop listening at the rendezvous address, so that another job may use it.
+    EndRendezvous,
 }

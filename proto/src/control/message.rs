@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use super::failure::{Cause, Departure, Failure, Suspect};
 use super::interface::Relay;
-use super::vote::{Ballot, Plan, Standing, Vote};
+use super::vote::{Ballot, Poll, Status, View, Vote};
 use crate::{JobId, Lane, PeerInfo, PeerTable, Tag};
 
 /// The dialler's first frame, which says what the connection is for.
@@ -55,12 +55,12 @@ pub(super) enum Message {
     Retract(JobId),
     /// Something for a group, with a number by which a repeat is recognised.
     Numbered(u64, JobId, Content),
-    /// Follow this ballot unless there is a higher one, and accept its plan if it has one.
-    Poll(Ballot, Option<Arc<Plan>>),
+    /// Promise this ballot unless there is a higher one, and accept its view if it has one.
+    Poll(Poll),
     /// The answer to a poll.
-    Standing(Box<Standing>),
-    /// The answer of a process that is not in the group, with the plan that ended it if there was one.
-    NotInGroup(Option<Arc<Plan>>),
+    Status(Box<Status>),
+    /// The answer of a process that is not in the group, with the view that replaced it, if any.
+    NotInGroup(Option<Arc<View>>),
     /// The sender has had the receiver's numbered messages up to this one.
     Acknowledge(u64),
 }
@@ -68,17 +68,24 @@ pub(super) enum Message {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(super) enum Step {
     /// Rank 0's answer to `Join`. With no `parent`, this connection is the tree's edge.
-    Admit { job: JobId, parent: Option<(u32, SocketAddr)> },
+    Admit { job: JobId, parent: Option<Parent> },
     /// Up the tree: this rank is in it.
     Attached(u32),
     /// Up the tree: some rank has seen no progress for as long as its timeout.
-    Impatient(Duration),
-    /// Down the tree, in answer to `Impatient`: the last rank came only this long ago.
-    Gathering(Duration),
+    TimedOut(Duration),
+    /// Down the tree, in answer to `TimedOut`: the last rank came only this long ago.
+    Progress(Duration),
     /// Down the tree: everyone is here.
     PeerTable(Arc<PeerTable>),
     /// Along every edge: the start-up has failed.
     Failed(Cause),
+}
+
+/// A rank's parent in the rendezvous's tree.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub(super) struct Parent {
+    pub(super) rank: u32,
+    pub(super) addr: SocketAddr,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -86,7 +93,7 @@ pub(super) enum Content {
     /// From this rank of the group.
     From(u32, GroupMessage),
     /// As [`Message::NotInGroup`], in answer to a message that expects something of its receiver.
-    NotInGroup(Option<Arc<Plan>>),
+    NotInGroup(Option<Arc<View>>),
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -99,7 +106,8 @@ pub(super) enum GroupMessage {
     Ask(Option<Tag>),
     /// The answer: whether the rank is in any call, and the last collective that it completed.
     Answer { in_call: bool, last_call: u64 },
-    /// Flooded: a deadline has passed, so whoever can explain a wait should, in this round.
+    /// Flooded: a deadline has passed. This starts the round of that number, in which any rank that
+    /// can explain a wait does so.
     Expired(u32),
     /// Flooded: such an explanation.
     Suspect(u32, Suspect),
@@ -118,8 +126,8 @@ pub(super) enum GroupMessage {
     Ballot(Ballot),
     /// Flooded: this ballot has found no majority.
     Conceded(Ballot, Cause),
-    /// Flooded: this group goes on.
-    Decided(Arc<Plan>),
+    /// Flooded: the election has decided on this view.
+    Decided(Arc<View>),
 }
 
 impl GroupMessage {

@@ -9,14 +9,16 @@
 //! |---|---|
 //! | `session`, `connections` | Authenticate connections, and dial again when that fails |
 //! | `rendezvous` | Find the job's ranks |
-//! | `peers` | Carry messages to other processes in order, and witness their ends |
+//! | `peers` | Carry messages to other processes in order, and detect their exits |
 //! | `group` | Spread a group's failure, find who holds up a call, and elect the survivors |
-//! | `plane` | Route between these |
+//! | `groups` | Share the connections to other processes among a process's groups |
+//! | `plane` | Keep the clock, and route updates to the rendezvous or the groups |
 
 mod connections;
 mod driver;
 mod failure;
 mod group;
+mod groups;
 mod interface;
 mod message;
 pub(crate) mod net;
@@ -29,14 +31,14 @@ mod session;
 pub mod sim;
 mod vote;
 
-pub use connections::{Action, ConnectionId, Random, Target};
 pub use driver::{Doorbell, Meeting, Notice};
 pub use failure::{Abort, Cause, Departure, Failure, Stall, Suspect, Timeout};
 pub use interface::{
-    Activity, Command, Event, Handle, Identity, KeyFile, Relay, Survivors, Volunteer, Wait,
+    Action, Activity, Command, ConnectionId, Event, Handle, Identity, KeyFile, Random, Relay,
+    Survivors, Target, Volunteer, Wait,
 };
 pub use net::{Address, Interfaces};
-pub(crate) use net::{accept, prepare_control, prepare_listener, prepare_stream};
+
 pub use plane::Control;
 pub use service::Service;
 pub(crate) use session::{Key, Received, Refusal, Session, frame, key};

@@ -1,7 +1,8 @@
 //! Addresses and sockets for the control plane.
 
+use std::collections::BTreeSet;
 use std::fmt;
-use std::io;
+use std::io::{self, Write};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, ToSocketAddrs};
 use std::ops::RangeInclusive;
 use std::os::fd::{AsFd, AsRawFd};
@@ -18,12 +19,13 @@ use crate::{Error, NameFilter, Result, Stream};
 
 /// A host that has not answered for this long is lost. The kernel of a host whose rank is merely
 /// stopped does answer.
-pub(super) const SILENCE: Duration = Duration::from_secs(20);
+pub(super) const OUTAGE_TIME: Duration = Duration::from_secs(20);
 /// The kernel probes a connection to a member when it has been idle for this long.
 const IDLE_TIME: Duration = Duration::from_secs(2);
 /// It reports an outage of that connection no sooner than this.
 pub(super) const EARLIEST_TIMEOUT: Duration = Duration::from_secs(4);
-/// How long it holds on to a connection that cannot be replaced. That is well over [`SILENCE`], since
+/// How long it holds on to a connection that cannot be replaced. That is well over [`OUTAGE_TIME`],
+/// since
 /// it waits ever longer between retransmissions: the first after 20 s comes at about 26 s.
 pub(super) const HOLD_TIME: Duration = Duration::from_secs(28);
 /// How long the kernel keeps a connection that has sent nothing from being accepted.
@@ -110,11 +112,10 @@ impl Address {
     pub fn listen(&self) -> Result<TcpListener> {
         let action = format_args!("listen at {self} as rank 0");
         let mut outcome = Err(io::ErrorKind::NotFound.into());
-        let (found, own) = (self.resolve().during(action)?, own_addresses().unwrap_or_default());
-        let (bridged, direct): (Vec<_>, Vec<_>) = found
-            .into_iter()
-            .partition(|addr| own.iter().any(|(name, ip)| *ip == addr.ip() && is_bridge(name)));
-        for mut addr in direct.into_iter().chain(bridged) {
+        let mut found = self.resolve().during(action)?;
+        let own = own_addresses().unwrap_or_default();
+        found.sort_by_key(|addr| own.iter().any(|(name, ip)| *ip == addr.ip() && is_bridge(name)));
+        for mut addr in found {
             addr.set_ip(self.widen(addr.ip()));
             outcome = listen(addr);
             if outcome.as_ref().err().is_none_or(|error| error.kind() == io::ErrorKind::AddrInUse) {
@@ -155,7 +156,8 @@ impl Interfaces {
         }
     }
 
-    /// Takes `like` itself if the list admits it and it leads anywhere. Otherwise loopback and
+    /// Takes `like` itself if the list admits it and it is not a loopback address. Otherwise
+    /// loopback and
     /// container bridges come last, and then addresses of the other family.
     fn choose(&self, like: IpAddr) -> Result<IpAddr> {
         let own = own_addresses().during("list the network interfaces")?;
@@ -164,20 +166,13 @@ impl Interfaces {
             (ip.is_loopback(), *ip != like, is_bridge(name), ip.is_ipv4() != like.is_ipv4())
         };
         admitted.min_by_key(rank).map(|(_, ip)| *ip).ok_or_else(|| {
-            let mut names = Vec::from_iter(own.iter().map(|(name, _)| name.clone()));
-            names.sort();
-            names.dedup();
+            let names = Vec::from_iter(BTreeSet::from_iter(own.iter().map(|(name, _)| name)));
             Error::Unavailable(format!(
                 "RINGSPAN_IFNAME is `{}`, but the interfaces that are up are {names:?}",
                 self.names
             ))
         })
     }
-}
-
-/// Where to dial a rank that listens at `addr`. A wildcard address stands for rank 0's host.
-pub(super) fn reachable(addr: SocketAddr, root_ip: IpAddr) -> SocketAddr {
-    if addr.ip().is_unspecified() { (root_ip, addr.port()).into() } else { addr }
 }
 
 /// The interfaces that are up, each once for every address that is more than link-local.
@@ -192,7 +187,8 @@ pub(crate) fn own_addresses() -> io::Result<Vec<(String, IpAddr)>> {
     Ok(usable.collect())
 }
 
-/// Whether containers or virtual machines hang on this interface. Its address is then the same on
+/// Whether this interface is a bridge for containers or virtual machines. Its address is then the
+/// same on
 /// many hosts, and leads to none of them.
 pub(crate) fn is_bridge(name: &str) -> bool {
     ["docker", "br-", "podman", "cni", "virbr", "lxcbr", "lxdbr"]
@@ -227,7 +223,7 @@ pub(crate) fn prepare_listener(listener: TcpListener) -> io::Result<TcpListener>
 }
 
 /// Takes a connection from a listener that does not block.
-pub(crate) fn accept(listener: &TcpListener) -> io::Result<Stream> {
+pub(crate) fn accept(listener: &mio::net::TcpListener) -> io::Result<Stream> {
     Private::open(|| {
         // With no descriptor to give, the kernel says so even if nobody is waiting.
         let mut waiting = [PollFd::new(listener.as_fd(), PollFlags::POLLIN)];
@@ -235,23 +231,30 @@ pub(crate) fn accept(listener: &TcpListener) -> io::Result<Stream> {
             Ok(0) => io::ErrorKind::WouldBlock.into(),
             _ => error,
         })?;
-        stream.set_nonblocking(true)?;
-        Ok(mio::net::TcpStream::from_std(stream))
+        Ok(stream)
     })
 }
 
-/// Sets up a connection that must outlast an outage.
-pub(crate) fn prepare_control(socket: &SockRef<'_>) -> io::Result<()> {
-    socket.set_tcp_nodelay(true)?;
-    let probes = TcpKeepalive::new().with_time(SILENCE / 4).with_interval(Duration::from_secs(1));
-    socket.set_tcp_keepalive(&probes)?;
-    socket.set_tcp_user_timeout(Some(HOLD_TIME))
+/// Writes as much of `unsent` as the socket takes without blocking, and removes that part.
+pub(crate) fn write_available(stream: &mut Stream, unsent: &mut Vec<u8>) -> io::Result<()> {
+    while !unsent.is_empty() {
+        match stream.write(unsent) {
+            Err(error) if error.kind() == io::ErrorKind::WouldBlock => break,
+            written => drop(unsent.drain(..written?)),
+        }
+    }
+    Ok(())
 }
 
-/// Makes a prepared connection fail early in an outage, for a dialler that will replace it.
-pub(super) fn report_outages_early(socket: &SockRef<'_>) -> io::Result<()> {
-    socket.set_tcp_keepalive(&TcpKeepalive::new().with_time(IDLE_TIME))?;
-    socket.set_tcp_user_timeout(Some(IDLE_TIME + EARLIEST_TIMEOUT))
+/// Sets up a control connection. One that `is_replaceable` fails early in an outage, so that its
+/// dialler can start again. Any other must outlast the outage.
+pub(crate) fn prepare_control(socket: &SockRef<'_>, is_replaceable: bool) -> io::Result<()> {
+    let idle = if is_replaceable { IDLE_TIME } else { OUTAGE_TIME / 4 };
+    let timeout = if is_replaceable { IDLE_TIME + EARLIEST_TIMEOUT } else { HOLD_TIME };
+    socket.set_tcp_nodelay(true)?;
+    let probes = TcpKeepalive::new().with_time(idle).with_interval(Duration::from_secs(1));
+    socket.set_tcp_keepalive(&probes)?;
+    socket.set_tcp_user_timeout(Some(timeout))
 }
 
 /// A late receiver may keep a data connection full for as long as it likes, and the control plane
@@ -261,7 +264,8 @@ pub(super) fn report_outages_early(socket: &SockRef<'_>) -> io::Result<()> {
 /// such as BBR, only adds timers and stalls, so it gets Reno, which by default every user may choose.
 pub(crate) fn prepare_stream(socket: &SockRef<'_>) -> io::Result<()> {
     socket.set_tcp_user_timeout(None)?;
-    let probes = TcpKeepalive::new().with_time(SILENCE).with_interval(SILENCE).with_retries(30);
+    let probes =
+        TcpKeepalive::new().with_time(OUTAGE_TIME).with_interval(OUTAGE_TIME).with_retries(30);
     socket.set_tcp_keepalive(&probes)?;
     match (socket.local_addr()?.as_socket(), socket.peer_addr()?.as_socket()) {
         (Some(own), Some(peer)) if stays_on_host(own.ip(), peer.ip()) => {

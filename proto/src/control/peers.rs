@@ -1,8 +1,9 @@
-//! Carries a process's messages to the other processes of its job, and witnesses their ends.
+//! Carries a process's messages to the other processes of its job, and detects when they exit.
 //!
 //! A process writes only to connections that it has dialled, and reads only from those that it has
 //! accepted. A socket with unread input is reset when its process dies, and a reset proves nothing,
-//! since a firewall can send one. A socket that never has input is closed in order instead. Its
+//! since a firewall can send one. A socket that never has input is closed gracefully, with a FIN,
+//! instead. Its
 //! reader then knows that the process has ended, and has read all that it ever wrote there.
 //!
 //! So each process *publishes* its vote in every group on these connections, before it acts on that
@@ -14,26 +15,32 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::net::SocketAddr;
 
-use super::connections::{ConnectionId, Connections, End, Target};
+use super::connections::{Connections, End, Role};
+use super::interface::{ConnectionId, Target};
 use super::message::{Content, Message};
 use super::session::frame;
 use super::vote::Vote;
 use crate::JobId;
 
-/// A reader acknowledges this many messages at a time, so a writer keeps few more than that.
+/// A reader acknowledges this many messages at a time, so a writer keeps only about that many.
 const ACKNOWLEDGE_EVERY: u64 = 8;
 
+/// A process's vote in each of its groups.
+type Votes = BTreeMap<JobId, Vote>;
+
 /// The other processes, by their ranks in the job.
-pub(super) struct Peers<Role> {
+#[derive(Default)]
+pub(super) struct Peers {
     peers: BTreeMap<u32, Peer>,
-    /// The role of the connection that is dialled to a peer.
-    role: fn(u32) -> Role,
 }
 
 #[derive(Default)]
 struct Peer {
     outgoing: Option<Outgoing>,
-    incoming: Option<Incoming>,
+    incoming: Option<ConnectionId>,
+    /// The votes that have come on `incoming`. `None` until its first frame, because before that the
+    /// dialler may close it for having given up on the handshake.
+    votes: Option<Votes>,
     /// The frames of the last messages to the peer, whether or not they have been written.
     unacknowledged: VecDeque<Vec<u8>>,
     /// The number of the last message to the peer, and of the last from it.
@@ -41,7 +48,7 @@ struct Peer {
     received: u64,
     /// The last number that the peer has been told was received.
     acknowledged: u64,
-    published: BTreeMap<JobId, Vote>,
+    published: Votes,
     has_ended: bool,
 }
 
@@ -52,29 +59,13 @@ struct Outgoing {
     is_open: bool,
 }
 
-struct Incoming {
-    id: ConnectionId,
-    /// `None` until the first frame. Before that, the dialler may close because it has given up on
-    /// the handshake.
-    votes: Option<BTreeMap<JobId, Vote>>,
-}
-
 impl Peer {
     fn open_connection(&self) -> Option<ConnectionId> {
         self.outgoing.filter(|it| it.is_open).map(|it| it.id)
     }
-
-    fn handle_acknowledgement(&mut self, number: u64) {
-        let kept = crate::limits::to_usize(self.sent.saturating_sub(number));
-        self.unacknowledged.drain(..self.unacknowledged.len().saturating_sub(kept));
-    }
 }
 
-impl<Role: Copy> Peers<Role> {
-    pub(super) fn new(role: fn(u32) -> Role) -> Self {
-        Peers { peers: BTreeMap::new(), role }
-    }
-
+impl Peers {
     /// The peers to which there is a connection, or is about to be.
     pub(super) fn connected(&self) -> impl Iterator<Item = u32> {
         self.peers.iter().filter(|(_, peer)| peer.outgoing.is_some()).map(|(rank, _)| *rank)
@@ -84,41 +75,30 @@ impl<Role: Copy> Peers<Role> {
         self.peers.get(&rank).is_some_and(|peer| peer.has_ended)
     }
 
-    /// Whether the peer's own connection is intact, so that its end would be witnessed here.
-    pub(super) fn is_heard(&self, rank: u32) -> bool {
-        self.votes(rank).is_some()
+    /// Whether the peer's own connection is intact, so that this process would see it exit.
+    pub(super) fn is_watched(&self, rank: u32) -> bool {
+        self.peers.get(&rank).is_some_and(|peer| peer.votes.is_some())
     }
 
     /// Whether each of the two processes has published its vote in a group to the other.
     pub(super) fn is_linked(&self, rank: u32, group: JobId) -> bool {
-        self.votes(rank).is_some_and(|votes| votes.contains_key(&group))
-            && self.peers.get(&rank).and_then(Peer::open_connection).is_some()
-    }
-
-    fn votes(&self, rank: u32) -> Option<&BTreeMap<JobId, Vote>> {
-        self.peers.get(&rank)?.incoming.as_ref()?.votes.as_ref()
+        let Some(peer) = self.peers.get(&rank) else { return false };
+        let has_voted = peer.votes.as_ref().is_some_and(|votes| votes.contains_key(&group));
+        has_voted && peer.open_connection().is_some()
     }
 
     /// Dials a peer, unless there is a connection already or it has ended.
-    pub(super) fn connect(&mut self, io: &mut Connections<Role>, rank: u32, addr: SocketAddr) {
+    pub(super) fn connect(&mut self, io: &mut Connections, rank: u32, addr: SocketAddr) {
         let peer = self.peers.entry(rank).or_default();
         if peer.outgoing.is_none() && !peer.has_ended {
-            let id = io.dial((self.role)(rank), Target::Member(addr));
+            let id = io.dial(Role::Outgoing(rank), Target::Member(addr));
             peer.outgoing = Some(Outgoing { id, addr, is_open: false });
         }
     }
 
     /// Sends a message. One for a peer that is out of reach is kept, in case that comes back.
-    pub(super) fn send(
-        &mut self,
-        io: &mut Connections<Role>,
-        rank: u32,
-        group: JobId,
-        content: Content,
-    ) {
-        let Some(peer) = self.peers.get_mut(&rank).filter(|it| !it.has_ended) else {
-            return;
-        };
+    pub(super) fn send(&mut self, io: &mut Connections, rank: u32, group: JobId, content: Content) {
+        let Some(peer) = self.peers.get_mut(&rank).filter(|it| !it.has_ended) else { return };
         peer.sent += 1;
         let frame = frame(&Message::Numbered(peer.sent, group, content));
         peer.open_connection().into_iter().for_each(|id| io.send_frame(id, &frame));
@@ -126,13 +106,7 @@ impl<Role: Copy> Peers<Role> {
     }
 
     /// Tells a peer this process's vote in a group, now and on every later connection.
-    pub(super) fn publish(
-        &mut self,
-        io: &mut Connections<Role>,
-        rank: u32,
-        group: JobId,
-        vote: &Vote,
-    ) {
+    pub(super) fn publish(&mut self, io: &mut Connections, rank: u32, group: JobId, vote: &Vote) {
         let peer = self.peers.entry(rank).or_default();
         peer.published.insert(group, vote.clone());
         if let Some(id) = peer.open_connection() {
@@ -141,7 +115,7 @@ impl<Role: Copy> Peers<Role> {
     }
 
     /// Takes back the votes in a group that this process is no longer in.
-    pub(super) fn retract(&mut self, io: &mut Connections<Role>, group: JobId) {
+    pub(super) fn retract(&mut self, io: &mut Connections, group: JobId) {
         for peer in self.peers.values_mut() {
             if let (Some(_), Some(id)) = (peer.published.remove(&group), peer.open_connection()) {
                 io.send(id, &Message::Retract(group));
@@ -149,7 +123,7 @@ impl<Role: Copy> Peers<Role> {
         }
     }
 
-    pub(super) fn handle_opened(&mut self, io: &mut Connections<Role>, rank: u32) {
+    pub(super) fn handle_opened(&mut self, io: &mut Connections, rank: u32) {
         let Some(peer) = self.peers.get_mut(&rank) else { return };
         let Some(outgoing) = &mut peer.outgoing else { return };
         outgoing.is_open = true;
@@ -159,79 +133,78 @@ impl<Role: Copy> Peers<Role> {
     }
 
     /// Dials again after the open connection to a peer has ended.
-    pub(super) fn redial(&mut self, io: &mut Connections<Role>, rank: u32, end: &End) {
+    pub(super) fn redial(&mut self, io: &mut Connections, rank: u32, end: &End) {
         if let Some(outgoing) = self.peers.get_mut(&rank).and_then(|it| it.outgoing.as_mut()) {
-            outgoing.id =
-                io.dial_after((self.role)(rank), Target::Member(outgoing.addr), Some(end));
+            let target = Target::Member(outgoing.addr);
+            outgoing.id = io.redial(Role::Outgoing(rank), target, end.is_timeout());
             outgoing.is_open = false;
         }
     }
 
     /// Stops dialling a peer. There must be no open connection to it, unless it has ended:
     /// closing one would tell it that this process has.
-    pub(super) fn hang_up(&mut self, io: &mut Connections<Role>, rank: u32) {
-        let Some(peer) = self.peers.get_mut(&rank) else { return };
-        peer.outgoing.take().into_iter().for_each(|outgoing| io.close(outgoing.id));
+    pub(super) fn disconnect(&mut self, io: &mut Connections, rank: u32) {
+        if let Some(outgoing) = self.peers.get_mut(&rank).and_then(|peer| peer.outgoing.take()) {
+            io.close(outgoing.id);
+        }
     }
 
     /// Takes a connection that a peer has dialled. It has given up on any earlier one.
-    pub(super) fn handle_accepted(
-        &mut self,
-        io: &mut Connections<Role>,
-        rank: u32,
-        id: ConnectionId,
-    ) {
-        let old =
-            self.peers.entry(rank).or_default().incoming.replace(Incoming { id, votes: None });
-        old.into_iter().for_each(|old| io.close(old.id));
+    pub(super) fn handle_accepted(&mut self, io: &mut Connections, rank: u32, id: ConnectionId) {
+        let peer = self.peers.entry(rank).or_default();
+        peer.votes = None;
+        if let Some(old) = peer.incoming.replace(id) {
+            io.close(old);
+        }
     }
 
-    /// Takes a frame from a peer. Gives the group that it names and what it holds for that, unless
-    /// it is a repeat.
-    pub(super) fn handle_message(
+    /// Takes a frame from a peer. Gives it back if it concerns a group and is not a repeat.
+    pub(super) fn receive(
         &mut self,
-        io: &mut Connections<Role>,
+        io: &mut Connections,
         rank: u32,
         message: Message,
-    ) -> Option<(JobId, Option<Content>)> {
-        let peer = self.peers.get_mut(&rank)?;
-        let votes = peer.incoming.as_mut()?.votes.get_or_insert_default();
+    ) -> Option<Message> {
+        let peer = self.peers.get_mut(&rank).filter(|peer| peer.incoming.is_some())?;
+        let votes = peer.votes.get_or_insert_default();
         match message {
-            Message::Vote(group, vote) => {
-                votes.insert(group, vote);
-                Some((group, None))
+            Message::Vote(group, ref vote) => {
+                votes.insert(group, vote.clone());
+                return Some(message);
             }
-            Message::Retract(group) => votes.remove(&group).and(None),
-            Message::Numbered(number, group, content) if number > peer.received => {
+            Message::Retract(group) => drop(votes.remove(&group)),
+            Message::Numbered(number, ..) if number > peer.received => {
                 peer.received = number;
                 let is_due = number - peer.acknowledged >= ACKNOWLEDGE_EVERY;
                 if let Some(id) = peer.open_connection().filter(|_| is_due) {
                     io.send(id, &Message::Acknowledge(number));
                     peer.acknowledged = number;
                 }
-                Some((group, Some(content)))
+                return Some(message);
             }
             Message::Acknowledge(number) => {
-                peer.handle_acknowledgement(number);
-                None
+                let kept = crate::limits::to_usize(peer.sent.saturating_sub(number));
+                peer.unacknowledged.drain(..peer.unacknowledged.len().saturating_sub(kept));
             }
-            _ => None,
+            _ => {}
         }
+        None
     }
 
     /// Takes the end of a peer's connection. If that proves the end of its process, this gives its
     /// last votes.
-    pub(super) fn handle_incoming_end(
+    pub(super) fn handle_end(
         &mut self,
-        io: &mut Connections<Role>,
+        io: &mut Connections,
         rank: u32,
         end: &End,
-    ) -> Option<BTreeMap<JobId, Vote>> {
+    ) -> Option<Votes> {
         let peer = self.peers.get_mut(&rank)?;
-        let votes = peer.incoming.take()?.votes.filter(|_| matches!(end, End::Closed))?;
+        peer.incoming = None;
+        let votes = peer.votes.take().filter(|_| matches!(end, End::Closed))?;
         peer.has_ended = true;
         peer.unacknowledged = VecDeque::new();
-        self.hang_up(io, rank);
+        self.disconnect(io, rank);
         Some(votes)
     }
 }

@@ -7,7 +7,7 @@ use std::sync::{Arc, mpsc};
 use std::thread::JoinHandle;
 use std::time::Duration;
 
-use super::driver::{Doorbell, Driver, Meeting, Notice, OTHER, Request};
+use super::driver::{Doorbell, Driver, Meeting, Notice, OTHER, Request, Subscriber};
 use super::failure::{Cause, Departure, Failure};
 use super::interface::{Command, Event, Handle, Identity};
 use crate::error::During;
@@ -51,14 +51,17 @@ impl Service {
         let poll = mio::Poll::new().during(ACTION)?;
         let waker = mio::Waker::new(poll.registry(), OTHER).during(ACTION)?;
         let bell = Doorbell::new().during(ACTION)?;
-        // Under a limit that all ranks share, all then fail at once, and none waits for another.
+        // Check now that enough descriptors are free. If all ranks have the same open-file limit,
+        // they then all fail here at once, and none waits for another.
         let spares = SPARE_DESCRIPTORS - usize::from(meeting.listener.is_some());
         let spares = (0..spares).map(|_| bell.arm().try_clone_to_owned());
         spares.collect::<io::Result<Vec<_>>>().during(ACTION)?;
 
         let driver = Driver::new(identity, meeting, poll)?;
-        let ((requests, inbox), (outbox, notices)) = (mpsc::channel(), mpsc::channel());
-        let _ = requests.send(Request::Subscribe(Handle::FIRST, outbox, bell.clone()));
+        let (requests, inbox) = mpsc::channel();
+        let (outbox, notices) = mpsc::channel();
+        let _ = requests
+            .send(Request::Subscribe(Handle::FIRST, Subscriber { outbox, bell: bell.clone() }));
         let builder = std::thread::Builder::new().name("ringspan-control".into());
         let running = Some(builder.spawn(move || driver.run(&inbox)).during(ACTION)?);
         let next_handle = AtomicU64::new(Handle::FIRST.0 + 1);
@@ -75,7 +78,7 @@ impl Service {
         let bell = Doorbell::new().during("make a group")?;
         let (thread, (outbox, notices)) = (Arc::clone(&self.thread), mpsc::channel());
         let handle = Handle(thread.next_handle.fetch_add(1, Ordering::Relaxed));
-        thread.request(Request::Subscribe(handle, outbox, bell.clone()));
+        thread.request(Request::Subscribe(handle, Subscriber { outbox, bell: bell.clone() }));
         thread.request(Request::Command(handle, Command::Open(rank, peer_table)));
         Ok(Service { thread, handle, notices, bell })
     }

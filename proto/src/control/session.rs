@@ -8,7 +8,8 @@
 //! ```
 //!
 //! A proof is the HMAC-SHA256, under the job's secret, of a byte for the role (1 for the dialler)
-//! and both greetings. The dialler proves first, so a stranger gets nothing to guess against. This
+//! and both greetings. The dialler proves first, so that a client without the secret gets nothing
+//! to test guesses against. This
 //! much is the same in every wire version, which lets ranks that differ say so to each other.
 //!
 //! A frame is its length as a little-endian `u32`, then a value in the `postcard` encoding: the
@@ -33,7 +34,7 @@ pub(crate) fn key(secret: &[u8]) -> Key {
 
 pub(crate) fn frame(value: &impl Serialize) -> Vec<u8> {
     let mut bytes = postcard::to_extend(value, vec![0; 4]).expect("a vector takes any message");
-    let length = u32::try_from(bytes.len() - 4).expect("the largest roster is far below 4 GiB");
+    let length = u32::try_from(bytes.len() - 4).expect("the largest peer table is far below 4 GiB");
     bytes[..4].copy_from_slice(&length.to_le_bytes());
     bytes
 }
@@ -53,7 +54,7 @@ pub(crate) enum Received<Intro, Message> {
 #[derive(Debug, PartialEq, thiserror::Error)]
 pub(crate) enum Refusal {
     #[error("it does not speak Ringspan's protocol")]
-    Stranger,
+    Protocol,
     #[error(
         "it has another secret; unless it belongs to another job, give both one RINGSPAN_SECRET"
     )]
@@ -86,7 +87,7 @@ pub(crate) struct Session {
     theirs: [u8; GREETING_BYTES],
     input: Vec<u8>,
     /// Bytes for the driver to write.
-    pub(crate) output: Vec<u8>,
+    output: Vec<u8>,
 }
 
 impl Session {
@@ -113,6 +114,11 @@ impl Session {
             Stage::Proof if self.dialler => PROOF_BYTES - self.input.len(),
             _ => usize::MAX,
         }
+    }
+
+    /// Takes the bytes of the handshake that the caller must write.
+    pub(crate) fn take_output(&mut self) -> Vec<u8> {
+        std::mem::take(&mut self.output)
     }
 
     pub(crate) fn handle_bytes(&mut self, bytes: &[u8]) {
@@ -148,7 +154,7 @@ impl Session {
         match self.stage {
             Stage::Greeting => {
                 if !self.input.iter().zip(MAGIC).all(|(theirs, ours)| theirs == ours) {
-                    return Err(Refusal::Stranger);
+                    return Err(Refusal::Protocol);
                 }
                 let Some(greeting) = self.take() else { return Ok(None) };
                 (self.theirs, self.stage) = (greeting, Stage::Proof);
@@ -163,7 +169,8 @@ impl Session {
                 let is_proven = self.proof(key, !self.dialler).verify_slice(&proof).is_ok();
                 let [ours, theirs] = [self.ours, self.theirs].map(version_in);
                 if ours != theirs {
-                    // A release that has no secret by default hears our version only under none.
+                    // A release whose default is the empty secret reports our version only if our
+                    // proof is valid under that secret, so use it for a peer that is unproven.
                     self.prove(&if is_proven { key.clone() } else { self::key(b"") });
                     return Err(Refusal::Version { ours, theirs, is_member: is_proven });
                 }
@@ -185,7 +192,7 @@ impl Session {
                 Ok(Some(if is_proven { Received::Intro(intro) } else { Received::Unproven(intro) }))
             }
             Stage::Introduced if self.input.is_empty() => Ok(None),
-            Stage::Introduced => Err(Refusal::Stranger),
+            Stage::Introduced => Err(Refusal::Protocol),
             Stage::Open => Ok(self.take_frame(max_bytes)?.map(Received::Message)),
         }
     }
@@ -200,10 +207,10 @@ impl Session {
         let Some((length, rest)) = self.input.split_first_chunk() else { return Ok(None) };
         let length = u32::from_le_bytes(*length) as usize;
         if length > max_bytes {
-            return Err(Refusal::Stranger);
+            return Err(Refusal::Protocol);
         }
         let Some(body) = rest.get(..length) else { return Ok(None) };
-        let value = postcard::from_bytes(body).map_err(|_| Refusal::Stranger)?;
+        let value = postcard::from_bytes(body).map_err(|_| Refusal::Protocol)?;
         self.input = self.input.split_off(4 + length);
         Ok(Some(value))
     }
@@ -261,7 +268,7 @@ mod tests {
     fn a_stranger_is_refused_at_its_first_byte_and_told_nothing() {
         let mut session = Session::new(false, 1, [0; 16]);
         session.handle_bytes(b"G");
-        assert_eq!(session.poll::<Intro, Message>(&key(b""), 64).err(), Some(Refusal::Stranger));
+        assert_eq!(session.poll::<Intro, Message>(&key(b""), 64).err(), Some(Refusal::Protocol));
         assert!(session.output.is_empty());
     }
 
@@ -270,6 +277,6 @@ mod tests {
         let mut session = Session::new(false, 1, [0; 16]);
         session.admit(&key(b""));
         session.handle_bytes(&65u32.to_le_bytes());
-        assert_eq!(session.poll::<Intro, Message>(&key(b""), 64).err(), Some(Refusal::Stranger));
+        assert_eq!(session.poll::<Intro, Message>(&key(b""), 64).err(), Some(Refusal::Protocol));
     }
 }

@@ -6,41 +6,45 @@ use std::net::TcpListener;
 use std::os::fd::AsFd;
 use std::time::{Duration, Instant};
 
-use super::Uplink;
 use super::job::{Culprit, Job, Layout};
-use super::line::{Heard, Line};
 use super::message::{Hello, Intro, Message, TreeFailure};
-use crate::control::{Address, Key, accept, key, prepare_listener};
+use super::socket::Socket;
+use super::uplink::Uplink;
+use crate::control::net::{accept, prepare_listener};
+use crate::control::{Address, Received, key};
 use crate::error::During;
 use crate::fork::Private;
 use crate::limits::MAX_RANKS;
 use crate::limits::tree::{MAX_CHILDREN, MAX_TREES};
 use crate::transport::Transports;
-use crate::{Peer, Result};
+use crate::{Error, Peer};
 
 const HANDSHAKE_TIME: Duration = Duration::from_secs(10);
-/// How many connections may stay that have not even greeted: two for each child.
-const SILENT_STRANGERS: usize = 2 * MAX_CHILDREN as usize;
-/// How long after a child has left its job gives way, so that nodes below can finish the last call.
-const SPENT_TIME: Duration = Duration::from_secs(2);
+/// The most accepted connections that have not sent a greeting: two for each child.
+const MAX_SILENT: usize = 2 * MAX_CHILDREN as usize;
 
 /// The part of an aggregation node that knows nothing of collectives.
 pub struct Hub {
     name: String,
     secret: Vec<u8>,
-    key: Key,
-    listener: Private<TcpListener>,
+    listener: Private<mio::net::TcpListener>,
     parent: Option<Address>,
     tcp: bool,
-    /// Each with its deadline, oldest first.
-    strangers: VecDeque<(Instant, Line)>,
-    pub(super) job: Option<Job>,
-    /// The listener is readable, but there is no descriptor for what waits there.
+    /// Oldest first.
+    pending: VecDeque<Pending>,
+    job: Option<Job>,
+    /// The listener is readable, but the process has no descriptor to accept with.
     is_full: bool,
 }
 
+/// An accepted connection that has not sent its intro yet.
+struct Pending {
+    socket: Socket,
+    deadline: Instant,
+}
+
 /// Opens the transports for a new job.
-type OpenTransports<'a> = &'a dyn Fn() -> Result<Transports>;
+type OpenTransports<'a> = &'a dyn Fn() -> Result<Transports, Error>;
 
 impl Hub {
     /// A node with no job. It may use TCP for data only if `tcp`.
@@ -53,22 +57,22 @@ impl Hub {
         parent: Option<Address>,
         secret: &[u8],
         tcp: bool,
-    ) -> Result<Hub> {
-        let listener = Private::adopt(prepare_listener(listener).during("listen for children")?);
+    ) -> Result<Hub, Error> {
+        let listener = prepare_listener(listener).during("listen for children")?;
+        let listener = Private::adopt(mio::net::TcpListener::from_std(listener));
         let addr = listener.local_addr().during("listen for children")?;
-        let name = match addr.ip().is_unspecified() {
+        let host = match addr.ip().is_unspecified() {
             true => format!("{}:{}", crate::PeerInfo::new(None, Ok(0)).host, addr.port()),
             false => addr.to_string(),
         };
-        let (name, key, secret) =
-            (format!("aggregation node {name}"), key(secret), secret.to_vec());
-        let (strangers, job, is_full) = Default::default();
-        Ok(Hub { name, secret, key, listener, parent, tcp, strangers, job, is_full })
+        let name = format!("aggregation node {host}");
+        let (secret, pending) = (secret.to_vec(), VecDeque::new());
+        Ok(Hub { name, secret, listener, parent, tcp, pending, job: None, is_full: false })
     }
 
     /// The links of the current job, once [`Hub::take_layout`] has announced it.
     pub fn transports(&mut self) -> Option<&mut Transports> {
-        self.job.as_mut().filter(|job| job.is_announced).map(|job| &mut job.transports)
+        self.job.as_mut()?.transports_mut()
     }
 
     /// Whether a child has left. That ends the job only if something more is needed from it.
@@ -77,7 +81,7 @@ impl Hub {
     }
 
     /// Serves the sockets. A job that a child has left gives way to a new one, unless `in_call`.
-    pub fn poll(&mut self, in_call: bool, open_transports: OpenTransports<'_>) {
+    pub fn poll(&mut self, in_call: bool, open: OpenTransports<'_>) {
         // The job comes first, so that one that has just ended does not turn the next away.
         if let Some(Err(failure)) = self.job.as_mut().map(Job::poll) {
             self.end(&failure);
@@ -85,112 +89,79 @@ impl Hub {
         if self.job.take_if(|job| job.departures().all(|has_left| has_left)).is_some() {
             tracing::info!("the job has ended");
         }
-        let now = Instant::now();
-        for (deadline, line) in std::mem::take(&mut self.strangers) {
-            self.hear(deadline, line, in_call, open_transports);
+        let deadline = Instant::now() + HANDSHAKE_TIME;
+        for pending in std::mem::take(&mut self.pending) {
+            self.poll_pending(pending, in_call, open);
         }
         self.is_full = loop {
-            match accept(&self.listener).and_then(|stream| Line::new(stream, &self.key, None)) {
-                Ok(line) => self.hear(now + HANDSHAKE_TIME, line, in_call, open_transports),
+            match accept(&self.listener)
+                .and_then(|stream| Socket::new(stream, key(&self.secret), None))
+            {
+                Ok(socket) => self.poll_pending(Pending { socket, deadline }, in_call, open),
                 Err(error) => break error.kind() != std::io::ErrorKind::WouldBlock,
             }
             let mut silent =
-                (0..self.strangers.len()).filter(|at| !self.strangers[*at].1.is_greeted());
-            if let (Some(oldest), Some(_)) = (silent.next(), silent.nth(SILENT_STRANGERS - 1)) {
-                self.strangers.remove(oldest);
+                (0..self.pending.len()).filter(|at| !self.pending[*at].socket.is_greeted());
+            if let (Some(oldest), Some(_)) = (silent.next(), silent.nth(MAX_SILENT - 1)) {
+                self.pending.remove(oldest);
             }
         };
     }
 
-    fn hear(
-        &mut self,
-        deadline: Instant,
-        mut line: Line,
-        in_call: bool,
-        open_transports: OpenTransports<'_>,
-    ) {
-        match line.poll() {
-            Ok(Some(Heard::Intro(Intro::Child(hello)))) => {
-                line.admit();
-                self.greet(line, hello, in_call, open_transports);
+    fn poll_pending(&mut self, mut pending: Pending, in_call: bool, open: OpenTransports<'_>) {
+        match pending.socket.poll() {
+            Ok(Some(Received::Intro(Intro::Child(hello)))) => {
+                self.admit(pending.socket, hello, in_call, open)
             }
-            Ok(Some(Heard::Intro(Intro::Data(ticket)))) => {
+            Ok(Some(Received::Intro(Intro::Data(ticket)))) => {
                 if let Some(job) = &mut self.job {
-                    job.adopt(ticket, line);
+                    job.adopt(ticket, pending.socket);
                 }
             }
-            Ok(None) if Instant::now() < deadline => self.strangers.push_back((deadline, line)),
-            Err(error) if line.is_greeted() => tracing::warn!("refusing a connection: {error}"),
+            Ok(None) if Instant::now() < pending.deadline => self.pending.push_back(pending),
+            Err(error) if pending.socket.is_greeted() => {
+                tracing::warn!("refusing a connection: {error}")
+            }
             _ => {}
         }
     }
 
-    fn greet(
-        &mut self,
-        mut line: Line,
-        hello: Hello,
-        in_call: bool,
-        open_transports: OpenTransports<'_>,
-    ) {
-        let is_spent =
-            |job: &Job| !in_call && job.first_departure.is_some_and(|at| at.elapsed() > SPENT_TIME);
-        if self.job.as_ref().is_some_and(|job| job.hello.job != hello.job && is_spent(job)) {
+    /// Passes a new child to the current job, or begins the child's job if the node is free.
+    fn admit(&mut self, mut socket: Socket, hello: Hello, in_call: bool, open: OpenTransports<'_>) {
+        socket.admit();
+        if !in_call && self.job.as_ref().is_some_and(|job| job.gives_way_to(&hello)) {
             self.end(&TreeFailure::new(&self.name, "has taken another job, since a rank had left"));
         }
-        let tcp = self.tcp;
-        match self.job_for(&hello, open_transports) {
-            Err(refusal) => line.send(&Message::Broken(refusal)),
-            Ok(job) => {
-                if let Err(failure) = job.admit(hello, line, tcp) {
-                    self.end(&failure);
-                }
-            }
-        }
-    }
-
-    /// The job of a child that has said this, which is begun if the node is free.
-    fn job_for(
-        &mut self,
-        hello: &Hello,
-        open_transports: OpenTransports<'_>,
-    ) -> std::result::Result<&mut Job, TreeFailure> {
-        let job = match self.job.take() {
-            Some(job) => job,
-            None => self.begin(hello, open_transports)?,
+        let job = match self.job.take().map_or_else(|| self.begin(&hello, open), Ok) {
+            Ok(job) => self.job.insert(job),
+            Err(refusal) => return socket.send(&Message::Broken(refusal)),
         };
-        let job = self.job.insert(job);
-        let Hello { size, tree, name, .. } = &job.hello;
-        if job.hello.job != hello.job {
-            let reason = format!("is busy with another job, of {size} ranks, among them {name}");
-            Err(TreeFailure { is_passing: true, ..TreeFailure::new(&self.name, reason) })
-        } else if (*size, *tree) != (hello.size, hello.tree) {
-            Err(TreeFailure::new(&self.name, "is in two of the job's trees, which must be apart"))
-        } else {
-            Ok(job)
+        if let Err(failure) = job.admit(hello, socket) {
+            self.end(&failure);
         }
     }
 
-    fn begin(
-        &self,
-        first: &Hello,
-        open_transports: OpenTransports<'_>,
-    ) -> std::result::Result<Job, TreeFailure> {
+    fn begin(&self, first: &Hello, open: OpenTransports<'_>) -> Result<Job, TreeFailure> {
+        let refuse = |reason: &str| TreeFailure::new(&self.name, reason);
         let (tree, trees) = first.tree;
         if first.size > MAX_RANKS || tree >= trees || trees as usize > MAX_TREES {
-            return Err(TreeFailure::new(
-                &self.name,
-                "was asked for a job that is beyond the limits",
-            ));
+            return Err(refuse("was asked for a job that is beyond the limits"));
         }
-        let transports = open_transports().map_err(|error| {
-            TreeFailure::new(&self.name, format!("cannot take the job: {error}"))
-        })?;
-        let (name, verbs) = (self.name.clone(), transports.nics().next().is_some());
-        let hello = Hello { name, rank: None, verbs, tcp: self.tcp, ..first.clone() };
-        let dial = |parent| Uplink::dial(parent, &self.secret, hello, Peer::Tree(0));
+        let transports =
+            open().map_err(|error| refuse(&format!("cannot take the job: {error}")))?;
+        let verbs = transports.nics().next().is_some();
+        let first = Hello { verbs, tcp: self.tcp, ..first.clone() };
+        let own = Hello { name: self.name.clone(), rank: None, ..first.clone() };
+        let dial = |parent| Uplink::dial(parent, &self.secret, own, Peer::Tree(0));
         let uplink = self.parent.as_ref().map(dial).transpose()?;
         tracing::info!("taking a job of {} ranks, from {}", first.size, first.name);
-        Ok(Job::new(&self.name, first.clone(), transports, uplink))
+        Ok(Job::new(&self.name, first, transports, uplink))
+    }
+
+    /// Sends each child a frame with this body.
+    #[cfg(fuzzing)]
+    pub fn inject(&mut self, body: &[u8]) {
+        self.job.iter_mut().flat_map(Job::child_sockets).for_each(|socket| socket.inject(body));
     }
 
     /// Gives each job's layout once, when its tree has become ready.
@@ -217,15 +188,13 @@ impl Hub {
     /// # Errors
     ///
     /// If the system refuses to wait.
-    pub fn sleep(&self, most: Duration) -> Result<()> {
-        let strangers = self.strangers.iter().map(|(_, line)| line);
-        let lines: Vec<&Line> = self.job.iter().flat_map(Job::lines).chain(strangers).collect();
-        let is_writing = lines.iter().any(|line| line.has_output());
+    pub fn sleep(&self, most: Duration) -> Result<(), Error> {
+        let pending = self.pending.iter().map(|pending| &pending.socket);
+        let sockets: Vec<&Socket> = self.job.iter().flat_map(Job::sockets).chain(pending).collect();
+        let is_writing = sockets.iter().any(|socket| socket.has_output());
         let most = if is_writing { most.min(Duration::from_millis(1)) } else { most };
         let listener = (!self.is_full).then(|| self.listener.as_fd());
-        let fds = lines.iter().map(|line| line.fd()).chain(listener);
-        let transports =
-            self.job.as_ref().filter(|job| job.is_announced).map(|job| &job.transports);
-        crate::transport::sleep(transports, fds, most)
+        let fds = sockets.iter().map(|socket| socket.fd()).chain(listener);
+        crate::transport::sleep(self.job.as_ref().and_then(Job::transports), fds, most)
     }
 }

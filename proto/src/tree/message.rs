@@ -42,7 +42,7 @@ pub(super) enum Message {
     Ranks(Vec<u32>),
     /// Down: all ranks are in the tree.
     Ready,
-    /// Both ways: the tree is no more.
+    /// Both ways: the tree has failed.
     Broken(TreeFailure),
 }
 
@@ -56,7 +56,7 @@ pub struct TreeFailure {
     pub reason: String,
     /// A rank that it has lost, whose own fate is the likely cause.
     pub rank: Option<u32>,
-    /// Another attempt may soon succeed.
+    /// The fault is transient, so another attempt may soon succeed.
     pub is_passing: bool,
 }
 

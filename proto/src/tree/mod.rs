@@ -9,12 +9,10 @@
 //! The first socket stays open, so that each end learns of the other's death, and carries the news
 //! of a failure. Every socket starts with the control plane's handshake.
 
-#[cfg(fuzzing)]
-mod fuzzing;
 mod hub;
 mod job;
-mod line;
 mod message;
+mod socket;
 mod uplink;
 
 pub use hub::Hub;

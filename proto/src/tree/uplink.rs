@@ -3,13 +3,13 @@
 use std::io;
 use std::net::SocketAddr;
 
-use super::line::{Heard, Line};
 use super::message::{Hello, Intro, Message, TreeFailure};
-use crate::control::{Address, Key, key};
+use super::socket::Socket;
+use crate::control::{Address, Key, Received, key};
 use crate::transport::{Setup, Transports, tcp, verbs};
 use crate::{Lane, Peer};
 
-/// So many ranks fit a frame with room to spare.
+/// This many ranks fit a frame with room to spare.
 const RANKS_PER_MESSAGE: usize = 4096;
 
 /// A rank's or a node's membership of a tree. Dropping it leaves the tree.
@@ -21,7 +21,7 @@ pub struct Uplink {
     name: String,
     /// The parent's addresses that have not been tried.
     untried: Vec<SocketAddr>,
-    pub(super) line: Line,
+    socket: Socket,
     stage: Stage,
     /// Ranks that the parent has yet to be told of.
     unreported: Vec<u32>,
@@ -30,7 +30,7 @@ pub struct Uplink {
 enum Stage {
     Dialling,
     /// The data socket is in its handshake.
-    Linking(Box<Line>),
+    Linking(Box<Socket>),
     Linked,
     Ready,
 }
@@ -49,9 +49,9 @@ impl Uplink {
     ) -> Result<Uplink, TreeFailure> {
         let (name, key) = (format!("aggregation node {parent}"), key(secret));
         let mut untried = parent.resolve().map_err(|error| unreachable(&name, &error))?;
-        let line = dial_next(&mut untried, &key, &hello).map_err(|it| unreachable(&name, &it))?;
-        let (stage, unreported) = (Stage::Dialling, Vec::new());
-        Ok(Uplink { key, hello, peer, name, untried, line, stage, unreported })
+        let socket = dial_next(&mut untried, &key, &hello).map_err(|it| unreachable(&name, &it))?;
+        let stage = Stage::Dialling;
+        Ok(Uplink { key, hello, peer, name, untried, socket, stage, unreported: Vec::new() })
     }
 
     /// What the parent is called.
@@ -59,7 +59,7 @@ impl Uplink {
         &self.name
     }
 
-    /// Whether the parent has taken the job, and the data link is as good as made.
+    /// Whether the parent has taken the job, and the data link needs nothing more from the caller.
     pub fn is_linked(&self) -> bool {
         matches!(self.stage, Stage::Linked | Stage::Ready)
     }
@@ -81,11 +81,11 @@ impl Uplink {
     /// If the tree cannot be formed, or has ended.
     pub fn poll(&mut self, transports: &mut Transports) -> Result<(), TreeFailure> {
         loop {
-            match self.line.poll() {
-                Ok(Some(Heard::Message(message))) => self.handle(message, transports)?,
+            match self.socket.poll() {
+                Ok(Some(Received::Message(message))) => self.handle(message, transports)?,
                 Ok(Some(_)) => {}
                 Ok(None) => break,
-                Err(error) if self.line.is_open() => {
+                Err(error) if self.socket.is_open() => {
                     return Err(TreeFailure::new(&self.name, format!("is lost: {error}")));
                 }
                 Err(error) if self.untried.is_empty() => {
@@ -93,7 +93,7 @@ impl Uplink {
                 }
                 Err(_) => {
                     let next = dial_next(&mut self.untried, &self.key, &self.hello);
-                    self.line = next.map_err(|error| unreachable(&self.name, &error))?;
+                    self.socket = next.map_err(|error| unreachable(&self.name, &error))?;
                 }
             }
         }
@@ -107,7 +107,7 @@ impl Uplink {
         }
         if self.is_linked() {
             for ranks in std::mem::take(&mut self.unreported).chunks(RANKS_PER_MESSAGE) {
-                self.line.send(&Message::Ranks(ranks.to_vec()));
+                self.socket.send(&Message::Ranks(ranks.to_vec()));
             }
         }
         Ok(())
@@ -120,8 +120,8 @@ impl Uplink {
                 if self.hello.tcp =>
             {
                 self.name = name;
-                let data = (self.line.peer_addr())
-                    .and_then(|addr| Line::dial(addr, &self.key, Intro::Data(ticket)));
+                let data = (self.socket.peer_addr())
+                    .and_then(|addr| Socket::dial(addr, &self.key, Intro::Data(ticket)));
                 let data = data.map_err(|error| unreachable(&self.name, &error))?;
                 self.stage = Stage::Linking(Box::new(data));
                 transports.connect_by(self.peer, tcp::NAME).map(drop)
@@ -139,39 +139,44 @@ impl Uplink {
             }
             _ => return Err(TreeFailure::new(&self.name, "has broken the protocol")),
         };
-        self.line.send_handshakes(transports, self.peer);
+        self.socket.send_handshakes(transports, self.peer);
         let cannot_link = |error| format!("cannot be linked to {}: {error}", self.hello.name);
         linked.map_err(|error| TreeFailure::new(&self.name, cannot_link(error)))
     }
 
-    pub(super) fn tell(&mut self, failure: &TreeFailure) {
-        if self.line.is_open() {
-            self.line.send(&Message::Broken(failure.clone()));
+    /// Sends the parent a frame with this body.
+    #[cfg(fuzzing)]
+    pub fn inject(&mut self, body: &[u8]) {
+        self.socket.inject(body);
+    }
+
+    pub(super) fn report_failure(&mut self, failure: &TreeFailure) {
+        if self.socket.is_open() {
+            self.socket.send(&Message::Broken(failure.clone()));
         }
     }
 
-    pub(super) fn lines(&self) -> impl Iterator<Item = &Line> {
+    pub(super) fn sockets(&self) -> impl Iterator<Item = &Socket> {
         let data = if let Stage::Linking(data) = &self.stage { Some(&**data) } else { None };
-        data.into_iter().chain([&self.line])
+        data.into_iter().chain([&self.socket])
     }
 }
 
-fn dial_next(untried: &mut Vec<SocketAddr>, key: &Key, hello: &Hello) -> io::Result<Line> {
+/// Dials the next address for which a socket can be had.
+fn dial_next(untried: &mut Vec<SocketAddr>, key: &Key, hello: &Hello) -> io::Result<Socket> {
     let mut outcome = Err(io::ErrorKind::NotFound.into());
     while outcome.is_err() && !untried.is_empty() {
-        outcome = Line::dial(untried.remove(0), key, Intro::Child(hello.clone()));
+        outcome = Socket::dial(untried.remove(0), key, Intro::Child(hello.clone()));
     }
     outcome
 }
 
 /// A node that is started along with its job may not listen yet.
 fn unreachable(name: &str, error: &io::Error) -> TreeFailure {
-    let failure = match error.kind() {
-        io::ErrorKind::InvalidData => TreeFailure::new(name, format!("cannot be joined: {error}")),
-        _ => TreeFailure::new(
-            name,
-            format!("cannot be reached: {error}; does `ringspan aggregator` run there?"),
-        ),
+    let reason = match error.kind() {
+        io::ErrorKind::InvalidData => format!("cannot be joined: {error}"),
+        _ => format!("cannot be reached: {error}; does `ringspan aggregator` run there?"),
     };
+    let failure = TreeFailure::new(name, reason);
     TreeFailure { is_passing: error.kind() == io::ErrorKind::ConnectionRefused, ..failure }
 }

@@ -20,20 +20,26 @@ use crate::{Lane, Tag, precedes};
 const WARN_AFTER: Duration = Duration::from_secs(10);
 /// A peer that has not answered for this long is silent.
 const ANSWER_TIME: Duration = Duration::from_millis(500);
-/// A rank whose deadline passes this soon after a round began makes do with that round.
+/// A rank whose deadline passes this soon after a round began uses that round, and starts no new
+/// one.
 const FRESH_TIME: Duration = Duration::from_millis(250);
 const ROUND_TIME: Duration = Duration::from_millis(1250);
 
 pub(super) enum Output {
     Tell(u32, GroupMessage),
     Flood(GroupMessage),
-    /// For the rank, whose deadline has passed.
+    /// Report this suspect to the local rank, whose deadline has passed.
     Suspect(Suspect),
     Fail(Failure),
-    /// The rank has waited this long for a peer, of which the last part is true.
-    Warn(Duration, u32, &'static str),
+    /// Log a long wait for a peer. `what` completes a sentence about it, such as "does not answer".
+    Warn {
+        waited: Duration,
+        peer: u32,
+        what: &'static str,
+    },
 }
 
+#[derive(Default)]
 pub(super) struct Inquiry {
     rank: u32,
     activity: Activity,
@@ -59,18 +65,7 @@ struct Round {
 
 impl Inquiry {
     pub(super) fn new(rank: u32, activity: Activity, now: Duration) -> Inquiry {
-        Inquiry {
-            rank,
-            activity,
-            now,
-            wait: None,
-            unanswered: BTreeMap::new(),
-            warned: None,
-            round_number: 0,
-            round: None,
-            expired: None,
-            outputs: VecDeque::new(),
-        }
+        Inquiry { rank, activity, now, ..Inquiry::default() }
     }
 
     pub(super) fn poll_output(&mut self) -> Option<Output> {
@@ -169,7 +164,7 @@ impl Inquiry {
         };
         let is_expected = is_endless && (lane == Lane::Pair || self.warned.is_some());
         if waited >= WARN_AFTER && !is_expected && self.warned.replace(activity) != Some(activity) {
-            self.outputs.push_back(Output::Warn(waited, peer, what));
+            self.outputs.push_back(Output::Warn { waited, peer, what });
         }
     }
 
@@ -211,7 +206,8 @@ impl Inquiry {
         }
     }
 
-    /// Spreads a suspect if a round is under way, and has had none of as good a kind.
+    /// Floods a suspect if a round is under way and has not yet found one of the same or a better
+    /// kind.
     fn suspect(&mut self, suspect: Suspect) {
         let is_better = |best: &Suspect| {
             suspect < *best && std::mem::discriminant(&suspect) != std::mem::discriminant(best)
@@ -256,7 +252,7 @@ mod tests {
             }
             activity.toggle();
         }
-        inquiry.outputs.iter().filter(|output| matches!(output, Output::Warn(..))).count()
+        inquiry.outputs.iter().filter(|output| matches!(output, Output::Warn { .. })).count()
     }
 
     #[test]

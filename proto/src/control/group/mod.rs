@@ -19,8 +19,8 @@ use inquiry::Inquiry;
 
 use super::failure::{Cause, Departure, Failure, Stall};
 use super::interface::{Activity, Command, Event, Relay, Survivors};
-use super::message::GroupMessage;
-use super::vote::{Ballot, Plan, Standing, Vote};
+use super::message::{GroupMessage, Message};
+use super::vote::{Poll, View, Vote};
 use crate::{Error, JobId, Lane, PeerInfo, PeerTable, precedes};
 
 /// How long a new group waits to be linked to its neighbours. One of them may be stopped.
@@ -31,16 +31,17 @@ pub(super) enum Output {
     /// Connect to this member, if that is not done already, and publish this vote to it.
     Publish(u32, Vote),
     Send(u32, GroupMessage),
-    Poll(u32, Ballot, Option<Arc<Plan>>),
+    Poll(u32, Poll),
     CancelPolls,
     Stream(u32, Lane),
     Event(Event),
-    /// This rank is a member of the group that goes on, which takes this one's place.
-    GoOn(Arc<Plan>),
+    /// Replace this group with the one that the view describes, of which this rank is a member.
+    Install(Arc<View>),
     /// This rank has left the group.
     Left,
 }
 
+#[derive(Default)]
 pub(super) struct Group {
     rank: u32,
     peer_table: Arc<PeerTable>,
@@ -60,7 +61,7 @@ pub(super) struct Group {
     election: Election,
     election_timeout: Option<Duration>,
     published: Vote,
-    decided: Option<Arc<Plan>>,
+    decided: Option<Arc<View>>,
     outputs: VecDeque<Output>,
 }
 
@@ -73,20 +74,11 @@ impl Group {
         let mut group = Group {
             rank,
             peer_table,
-            contacts: BTreeMap::new(),
-            gone: BTreeSet::new(),
-            has_departures: false,
             linking: Some((now.saturating_add(LINK_TIME), neighbours.clone())),
-            failure: None,
-            has_reported_fault: false,
-            last_rejected: None,
-            leaving: None,
             inquiry,
             election: Election::new(rank, size, now),
-            election_timeout: None,
-            published: Vote::default(),
-            decided: None,
             outputs: VecDeque::from([Output::Event(started)]),
+            ..Group::default()
         };
         neighbours.into_iter().for_each(|neighbour| group.contact(neighbour));
         group
@@ -112,8 +104,8 @@ impl Group {
 
     /// The rank here of any other member.
     pub(super) fn find(&self, job_rank: u32) -> Option<u32> {
-        (0..self.peer_table.size())
-            .find(|rank| self.peer(*rank).is_some_and(|it| it.job_rank == job_rank))
+        let is_match = |rank: &u32| self.peer(*rank).is_some_and(|it| it.job_rank == job_rank);
+        self.contact_for(job_rank).or_else(|| (0..self.peer_table.size()).find(is_match))
     }
 
     pub(super) fn is_gone(&self, rank: u32) -> bool {
@@ -123,13 +115,8 @@ impl Group {
     /// Whether a member whose address refuses connections should be taken for dead. In a running
     /// group some neighbour would have seen that. Until one has, it is more likely that a firewall
     /// is in the way, perhaps not for long.
-    pub(super) fn believes_refusals(&self) -> bool {
+    pub(super) fn trusts_refusals(&self) -> bool {
         self.has_departures || self.linking.is_some()
-    }
-
-    /// The plan by which the others have gone on without this rank.
-    pub(super) fn excluded_by(&self) -> Option<&Arc<Plan>> {
-        self.decided.as_ref()
     }
 
     pub(super) fn poll_timeout(&self) -> Option<Duration> {
@@ -140,7 +127,7 @@ impl Group {
     pub(super) fn handle_time(&mut self, now: Duration) {
         self.inquiry.handle_time(now);
         self.election.set_time(now);
-        if let Some((_, neighbours)) = self.linking.as_mut().filter(|it| now >= it.0) {
+        if let Some((_, neighbours)) = self.linking.as_mut().filter(|(until, _)| now >= *until) {
             neighbours.clear();
         }
     }
@@ -198,7 +185,7 @@ impl Group {
         self.outputs.extend(contacts.map(|rank| Output::Send(*rank, message.clone())));
     }
 
-    /// `random` is called if the command needs a new name.
+    /// `random` is called if the command needs a new group id.
     pub(super) fn handle_command(&mut self, command: Command, random: impl FnOnce() -> JobId) {
         match command {
             Command::Handshake(peer, lane, bytes) => {
@@ -207,10 +194,9 @@ impl Group {
             Command::Relay(peer, relay) => self.tell(peer, GroupMessage::Relay(relay)),
             Command::Stream { peer, lane } => self.outputs.push_back(Output::Stream(peer, lane)),
             Command::Inquire(wait) => {
-                let job_rank =
-                    |rank: u32| self.peer_table.peers.get(rank as usize).map(|it| it.job_rank);
+                let info = |rank: u32| self.peer_table.peers.get(rank as usize);
                 let is_contact =
-                    |rank| job_rank(rank).is_some_and(|it| self.contacts.contains_key(&it));
+                    |rank| info(rank).is_some_and(|it| self.contacts.contains_key(&it.job_rank));
                 self.inquiry.inquire(wait, is_contact);
             }
             Command::Expire => self.inquiry.expire(),
@@ -239,7 +225,7 @@ impl Group {
 
     /// `peer` must be another member.
     pub(super) fn handle_message(&mut self, peer: u32, message: GroupMessage) {
-        self.handle_sign_of_life(peer);
+        self.handle_alive(peer);
         if message.expects_receiver() {
             self.contact(peer);
         }
@@ -265,8 +251,8 @@ impl Group {
             GroupMessage::Bye(how, vote) => self.handle_departure(peer, how, Some(&vote)),
             GroupMessage::Departures => self.note_departures(),
             GroupMessage::Ballot(ballot) => self.election.handle_ballot(ballot),
-            GroupMessage::Conceded(ballot, cause) => self.election.handle_concession(ballot, cause),
-            GroupMessage::Decided(plan) => self.decide(&plan),
+            GroupMessage::Conceded(ballot, cause) => self.election.concede(ballot, cause),
+            GroupMessage::Decided(view) => self.decide(&view),
         }
     }
 
@@ -285,7 +271,7 @@ impl Group {
     }
 
     /// Takes back the loss of a member that was only out of reach, now that it has been heard again.
-    pub(super) fn handle_sign_of_life(&mut self, peer: u32) {
+    pub(super) fn handle_alive(&mut self, peer: u32) {
         if !self.election.has_ended(peer) && self.gone.remove(&peer) {
             self.inquiry.forget_question(peer);
             self.emit(Event::Back(peer));
@@ -335,7 +321,7 @@ impl Group {
                 inquiry::Output::Flood(message) => self.flood(&message),
                 inquiry::Output::Suspect(suspect) => self.emit(Event::Suspect(suspect)),
                 inquiry::Output::Fail(failure) => self.fail(failure),
-                inquiry::Output::Warn(waited, peer, what) => {
+                inquiry::Output::Warn { waited, peer, what } => {
                     let Some(PeerInfo { host, pid, .. }) = self.peer(peer) else { continue };
                     let (rank, seconds) = (self.rank, waited.as_secs());
                     tracing::warn!(
@@ -346,12 +332,17 @@ impl Group {
         }
     }
 
-    /// The outputs must be carried out before the answer is sent, since they publish its vote.
-    pub(super) fn handle_poll(&mut self, ballot: Ballot, plan: Option<Arc<Plan>>) -> Standing {
-        self.election.handle_poll(ballot, plan)
+    /// Answers a poll. The outputs must be carried out before the answer is sent, since they
+    /// publish its vote.
+    pub(super) fn answer(&mut self, poll: Poll) -> Message {
+        match &self.decided {
+            // The others have gone on without this rank.
+            Some(view) => Message::NotInGroup(Some(Arc::clone(view))),
+            None => Message::Status(Box::new(self.election.handle_poll(poll))),
+        }
     }
 
-    /// Takes the news that a member's host has accepted the connection for a poll.
+    /// Notes that a member's host has accepted the connection for a poll.
     pub(super) fn handle_reached(&mut self, peer: u32) {
         self.election.handle_reached(peer);
     }
@@ -369,22 +360,16 @@ impl Group {
         }
         while let Some(output) = self.election.poll_output() {
             match output {
-                election::Output::Poll(peer, ballot, plan) => {
-                    self.outputs.push_back(Output::Poll(peer, ballot, plan));
-                }
+                election::Output::Poll(to, poll) => self.outputs.push_back(Output::Poll(to, poll)),
                 election::Output::CancelPolls => self.outputs.push_back(Output::CancelPolls),
-                election::Output::Announce(ballot) => self.flood(&GroupMessage::Ballot(ballot)),
-                election::Output::Decide(plan) => self.decide(&plan),
-                election::Output::Concede(ballot, cause) => {
-                    self.flood(&GroupMessage::Conceded(ballot, cause.clone()));
-                    self.end_candidacy(cause);
-                }
-                election::Output::GiveUp(cause) => self.end_candidacy(cause),
+                election::Output::Flood(message) => self.flood(&message),
+                election::Output::Decide(view) => self.decide(&view),
+                election::Output::GiveUp(cause) => self.stop_proposing(cause),
             }
         }
     }
 
-    fn end_candidacy(&mut self, cause: Cause) {
+    fn stop_proposing(&mut self, cause: Cause) {
         if self.election.is_volunteer() {
             self.election.withdraw();
             self.election_timeout = None;
@@ -393,44 +378,44 @@ impl Group {
         }
     }
 
-    /// Takes the news that some process uses the name of a group. If that is the plan that this rank
-    /// has accepted, the plan is final.
-    pub(super) fn notice_group(&mut self, id: JobId) -> bool {
-        let accepted = self.election.vote().accepted.as_ref().map(|(_, plan)| Arc::clone(plan));
-        accepted.filter(|plan| plan.group == id).inspect(|plan| self.decide(plan)).is_some()
+    /// Notes that some process uses a group id. If it is that of the view that this rank has
+    /// accepted, the view must have been decided, and this returns true.
+    pub(super) fn handle_group_id(&mut self, id: JobId) -> bool {
+        let accepted = self.election.vote().accepted.clone().filter(|it| it.view.group == id);
+        accepted.inspect(|accepted| self.decide(&accepted.view)).is_some()
     }
 
-    pub(super) fn decide(&mut self, plan: &Arc<Plan>) {
+    pub(super) fn decide(&mut self, view: &Arc<View>) {
         if self.decided.is_some() {
             return;
         }
-        self.decided = Some(Arc::clone(plan));
-        self.flood(&GroupMessage::Decided(Arc::clone(plan)));
-        if self.election.is_volunteer() && !plan.absent.contains(&self.rank) {
+        self.decided = Some(Arc::clone(view));
+        self.flood(&GroupMessage::Decided(Arc::clone(view)));
+        if self.election.is_volunteer() && !view.absent.contains(&self.rank) {
             self.election.withdraw();
-            self.outputs.push_back(Output::GoOn(Arc::clone(plan)));
+            self.outputs.push_back(Output::Install(Arc::clone(view)));
         } else {
             self.fail(Failure::at_startup(Cause::Excluded));
-            self.end_candidacy(Cause::Excluded);
+            self.stop_proposing(Cause::Excluded);
         }
     }
 
-    /// The group that goes on by a plan, of which this rank is a member.
-    pub(super) fn successor(&self, plan: &Plan, now: Duration) -> (Group, Survivors) {
-        let is_member = |rank: &u32| !plan.absent.contains(rank);
+    /// The group that a view describes. This rank must be a member of it.
+    pub(super) fn successor(&self, view: &View, now: Duration) -> (Group, Survivors) {
+        let is_member = |rank: &u32| !view.absent.contains(rank);
         let old_ranks = Vec::from_iter((0..self.peer_table.size()).filter(is_member));
         let info = |rank: &u32| {
             let old = &self.peer_table.peers[*rank as usize];
-            let rdma_gbps = plan.rdma_gbps.get(rank).unwrap_or(&old.rdma_gbps).clone();
+            let rdma_gbps = view.rdma_gbps.get(rank).unwrap_or(&old.rdma_gbps).clone();
             PeerInfo { rdma_gbps, ..old.clone() }
         };
-        let peer_table = PeerTable { job: plan.group, peers: old_ranks.iter().map(info).collect() };
+        let peer_table = PeerTable { job: view.group, peers: old_ranks.iter().map(info).collect() };
         let rank = (0..self.rank).filter(is_member).fold(0, |rank, _| rank + 1);
         let mut group = Group::new(rank, Arc::new(peer_table), now);
         // A member that ended before it could go on has never voted in the new group.
         for (rank, _) in (0..).zip(&old_ranks).filter(|(_, old)| self.election.has_ended(**old)) {
             group.handle_departure(rank, Departure::Died, Some(&Vote::default()));
         }
-        (group, Survivors { old_ranks, last_call: plan.last_call })
+        (group, Survivors { old_ranks, last_call: view.last_call })
     }
 }

@@ -1,6 +1,6 @@
 //! Which ranks of a group stay connected to each other, whether or not they exchange data.
 //!
-//! Neighbours witness each other's deaths, and floods travel over them.
+//! Neighbours detect each other's deaths, and floods travel over them.
 
 use std::collections::BTreeSet;
 

@@ -5,12 +5,13 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::edges::{Edges, GRACE, Io, Outcome, hash_name};
-use crate::control::connections::{ConnectionId, End, News, Setback, Target};
+use super::edges::{Edges, GRACE, hash_name, send};
+use super::{Outcome, Rendezvous};
+use crate::control::connections::{Connections, DialError, End, Input, Role, Update};
 use crate::control::failure::Cause;
-use crate::control::interface::Identity;
-use crate::control::message::{Intro, Join, Message, Purpose, Step};
-use crate::control::net::reachable;
+use crate::control::interface::{ConnectionId, Identity, Target};
+use crate::control::message::{Intro, Join, Message, Parent, Purpose, Step};
+
 use crate::control::session::Refusal;
 use crate::{Error, JobId, PeerTable};
 
@@ -19,120 +20,55 @@ const RESOLVE_TIME: Duration = Duration::from_secs(30);
 /// How long a second rank 0 tries to tell the first.
 const CLAIM_TIME: Duration = Duration::from_secs(2);
 
-pub(super) struct Joiner {
+pub(in crate::control) struct Joiner {
     identity: Identity,
+    edges: Edges,
     /// Set if this is a rank 0 that cannot listen. It comes only to say that it exists.
     listen_error: Option<String>,
     deadline: Duration,
     last_error: String,
-    /// Rank 0's name has had an address, so a failure to find one is a passing one.
+    /// Rank 0's host name has resolved before, so a failure to resolve it now is transient.
     has_resolved: bool,
     place: Option<Place>,
-    is_impatient: bool,
+    /// It has sent `TimedOut` up the tree, and waits for the answer.
+    has_timed_out: bool,
     peer_table: Option<Arc<PeerTable>>,
 }
 
-/// Where rank 0 has hung this rank in the tree.
+/// Where rank 0 has placed this rank in the tree.
 #[derive(Clone, Copy)]
 struct Place {
     job: JobId,
     edge: ConnectionId,
-    /// `None` for rank 0.
-    parent: Option<(u32, SocketAddr)>,
+    /// `None` if the parent is rank 0.
+    parent: Option<Parent>,
 }
 
 impl Joiner {
-    pub(super) fn new<R: Copy>(
-        io: &mut Io<'_, R>,
-        edges: &mut Edges,
+    /// `listen_error` is set on a rank 0 that has found its address taken, or on another host.
+    pub(in crate::control) fn new(
+        io: &mut Connections,
         identity: Identity,
         listen_error: Option<String>,
     ) -> Joiner {
-        edges.dial(io, Target::Root, None);
+        let mut edges = Edges::default();
+        edges.dial_root(io);
         Joiner {
             deadline: if listen_error.is_some() { CLAIM_TIME } else { identity.timeout },
             identity,
+            edges,
             listen_error,
             last_error: "it has not answered".to_owned(),
             has_resolved: false,
             place: None,
-            is_impatient: false,
+            has_timed_out: false,
             peer_table: None,
         }
     }
 
-    pub(super) fn job(&self) -> Option<JobId> {
-        self.place.map(|place| place.job)
-    }
-
-    pub(super) fn set_own_address(&mut self, addr: SocketAddr) {
-        self.identity.info.addr = addr;
-    }
-
-    pub(super) fn poll_timeout(&self) -> Duration {
-        self.deadline
-    }
-
-    pub(super) fn poll<R: Copy>(
-        &mut self,
-        io: &mut Io<'_, R>,
-        edges: &mut Edges,
-    ) -> Option<Outcome> {
-        if let Some(peer_table) = self.peer_table.take() {
-            return Some(Ok(peer_table));
-        }
-        let timeout = self.identity.timeout;
-        match self.place {
-            _ if io.now < self.deadline => {}
-            Some(Place { edge, .. }) if !self.is_impatient => {
-                self.is_impatient = true;
-                self.deadline = io.now.saturating_add(GRACE);
-                io.send(edge, Step::Impatient(timeout));
-            }
-            _ => {
-                let reason = format!("no word from rank 0 in {timeout:?}: {}", self.last_error);
-                self.fail(io, edges, Cause::Startup(reason));
-            }
-        }
-        edges.failure().cloned().map(Err)
-    }
-
     /// Fails for a reason that this rank has found itself.
-    fn fail<R: Copy>(&self, io: &mut Io<'_, R>, edges: &mut Edges, cause: Cause) {
-        edges.fail(io, self.listen_error.clone().map_or(cause, Cause::System));
-    }
-
-    /// Rank 0 has closed the connection after the handshake, without admitting this rank.
-    pub(super) fn handle_hang_up<R: Copy>(&mut self, io: &mut Io<'_, R>, edges: &mut Edges) {
-        if self.place.is_none() && edges.failure().is_none() {
-            self.last_error = "it closed the connection".to_owned();
-            edges.dial(io, Target::Root, None);
-        }
-    }
-
-    pub(super) fn handle_news<R: Copy>(
-        &mut self,
-        io: &mut Io<'_, R>,
-        edges: &mut Edges,
-        id: ConnectionId,
-        news: News,
-    ) {
-        let place = self.place.filter(|place| place.edge == id);
-        match (news, place) {
-            (News::Greeted, _) => io.connections.introduce(id, &self.intro(place)),
-            // The line to rank 0 was kept in case the parent never answered.
-            (News::Opened, Some(_)) => edges.close_unplaced(io),
-            (News::Message(Message::Rendezvous(step)), _) if edges.failure().is_none() => {
-                self.handle_step(io, edges, id, step);
-            }
-            (News::Setback(Setback::Other(_)), Some(_)) => {}
-            (News::Setback(setback) | News::Ended(End::GivenUp(setback)), _) => {
-                if let Some(cause) = self.judge(io.now, setback, place.and_then(|it| it.parent)) {
-                    self.fail(io, edges, cause);
-                }
-            }
-            _ => {}
-        }
+    fn give_up(&mut self, io: &mut Connections, cause: Cause) {
+        self.edges.fail(io, self.listen_error.clone().map_or(cause, Cause::System));
     }
 
     fn intro(&self, place: Option<Place>) -> Intro {
@@ -150,89 +86,146 @@ impl Joiner {
         }
     }
 
-    /// The failure that a failed dial to the parent, or else to rank 0, amounts to. Rank 0 may not
-    /// be up yet, or may still be ending an earlier job at the same address.
-    fn judge(
-        &mut self,
-        now: Duration,
-        setback: Setback,
-        parent: Option<(u32, SocketAddr)>,
-    ) -> Option<Cause> {
+    /// Fails the start-up if a failed dial to the parent, or else to rank 0, is not worth retrying.
+    /// Rank 0 may not be up yet, or may still be ending an earlier job at the same address.
+    fn dial_failed(&mut self, io: &mut Connections, error: DialError, place: Option<Place>) {
         let Identity { rank, info, is_root_up, .. } = &self.identity;
-        let reason = match (setback, parent) {
-            (Setback::Shortage(error), _) => {
+        let reason = match (error, place.and_then(|place| place.parent)) {
+            (DialError::Shortage(error), _) => {
                 format!("rank {rank} ({}) {}", info.host, Error::system("connect to a peer", error))
             }
-            (setback, Some((parent, addr))) => format!(
-                "rank {rank} cannot reach rank {parent} at {addr}: {setback}; if that rank is \
+            (error, Some(Parent { rank: parent, addr })) => format!(
+                "rank {rank} cannot reach rank {parent} at {addr}: {error}; if that rank is \
                  running, check RINGSPAN_IFNAME and RINGSPAN_PORTS"
             ),
-            (Setback::Handshake(Refusal::Secret), _) => {
-                return Some(Cause::Secret(format!(
-                    "rank {rank} and the process at rank 0's address have no secret in common"
-                )));
+            (DialError::Handshake(Refusal::Secret), _) => {
+                let pair = format!("rank {rank} and the process at rank 0's address");
+                return self.give_up(io, Cause::Secret(pair + " have no secret in common"));
             }
-            (Setback::Handshake(refusal), _) => {
+            (DialError::Handshake(refusal), _) => {
                 format!("rank {rank} refuses the process at rank 0's address: {refusal}")
             }
-            (Setback::Refused(error), _) if *is_root_up || self.listen_error.is_some() => format!(
-                "rank 0 has started without this rank {rank}, or has failed, or a firewall \
-                 refuses its port: {error}"
-            ),
-            (Setback::Refused(error) | Setback::Other(error), _) => {
+            (DialError::Refused(error), _) if *is_root_up || self.listen_error.is_some() => {
+                format!(
+                    "rank 0 has started without this rank {rank}, or has failed, or a firewall \
+                     refuses its port: {error}"
+                )
+            }
+            (DialError::Refused(error) | DialError::Other(error), _) => {
                 self.has_resolved |= error.kind() != ErrorKind::NotFound;
                 self.last_error = error.to_string();
-                if self.has_resolved || now <= RESOLVE_TIME {
-                    return None;
+                if self.has_resolved || io.now() <= RESOLVE_TIME {
+                    return;
                 }
                 error.to_string()
             }
         };
-        Some(Cause::Startup(reason))
+        self.give_up(io, Cause::Startup(reason));
     }
 
-    fn handle_step<R: Copy>(
-        &mut self,
-        io: &mut Io<'_, R>,
-        edges: &mut Edges,
-        id: ConnectionId,
-        step: Step,
-    ) {
+    fn handle_step(&mut self, io: &mut Connections, id: ConnectionId, step: Step) {
         let Identity { rank, size, timeout, .. } = self.identity;
         match (step, self.place) {
             (Step::Admit { job, parent }, None)
-                if rank != 0 && parent.is_none_or(|(it, _)| it < size && it != rank) =>
+                if rank != 0 && parent.is_none_or(|it| it.rank < size && it.rank != rank) =>
             {
-                let edge = match parent {
-                    Some((parent, addr)) => {
-                        edges.dial(io, Target::Parent(reachable(addr, io.root_ip)), Some(parent))
-                    }
-                    None => {
-                        edges.adopt(id, 0);
-                        id
-                    }
-                };
+                // With rank 0 as the parent, the connection that this rank joined on is the edge.
+                let edge =
+                    parent.map_or(id, |it| io.dial(Role::Rendezvous, Target::Parent(it.addr)));
+                self.edges.adopt(edge, parent.map_or(0, |it| it.rank));
                 self.place = Some(Place { job, edge, parent });
                 self.last_error = "it admitted this rank, and then fell silent".to_owned();
-                self.deadline = io.now.saturating_add(timeout);
-                io.send(edge, Step::Attached(rank));
+                self.deadline = io.now().saturating_add(timeout);
+                send(io, edge, Step::Attached(rank));
             }
-            (step @ (Step::Attached(_) | Step::Impatient(_)), Some(place)) => {
-                io.send(place.edge, step);
+            (step @ (Step::Attached(_) | Step::TimedOut(_)), Some(place)) => {
+                send(io, place.edge, step);
             }
-            (Step::Gathering(quiet), Some(place)) => {
-                self.is_impatient = false;
-                self.deadline = io.now.saturating_add(timeout.saturating_sub(quiet));
-                edges.send_down(io, &Step::Gathering(quiet), Some(place.edge));
+            (Step::Progress(quiet), Some(place)) => {
+                self.has_timed_out = false;
+                self.deadline = io.now().saturating_add(timeout.saturating_sub(quiet));
+                self.edges.send_down(io, &Step::Progress(quiet), Some(place.edge));
             }
             (Step::PeerTable(peer_table), Some(place))
                 if (peer_table.size(), peer_table.job) == (size, place.job)
                     && (0..).zip(&peer_table.peers).all(|(rank, info)| info.job_rank == rank) =>
             {
-                // The child closes an edge, since the parent may not have written all of the peer table.
-                io.connections.close(place.edge);
-                edges.send_down(io, &Step::PeerTable(Arc::clone(&peer_table)), Some(place.edge));
+                // It is the child that closes an edge. A parent that did so could cut off the part
+                // of the peer table that it has yet to write.
+                io.close(place.edge);
+                let step = Step::PeerTable(Arc::clone(&peer_table));
+                self.edges.send_down(io, &step, Some(place.edge));
                 self.peer_table = Some(peer_table);
+            }
+            _ => {}
+        }
+    }
+}
+
+impl Rendezvous for Joiner {
+    fn job(&self) -> Option<JobId> {
+        self.place.map(|place| place.job)
+    }
+
+    fn set_own_address(&mut self, addr: SocketAddr) {
+        self.identity.info.addr = addr;
+    }
+
+    fn has_transient_connections(&self) -> bool {
+        false
+    }
+
+    fn poll_timeout(&self) -> Duration {
+        self.deadline
+    }
+
+    fn poll(&mut self, io: &mut Connections) -> Option<Outcome> {
+        if let Some(peer_table) = self.peer_table.take() {
+            return Some(Ok(peer_table));
+        }
+        let timeout = self.identity.timeout;
+        match self.place {
+            _ if io.now() < self.deadline => {}
+            Some(Place { edge, .. }) if !self.has_timed_out => {
+                self.has_timed_out = true;
+                self.deadline = io.now().saturating_add(GRACE);
+                send(io, edge, Step::TimedOut(timeout));
+            }
+            _ => {
+                let reason = format!("no word from rank 0 in {timeout:?}: {}", self.last_error);
+                self.give_up(io, Cause::Startup(reason));
+            }
+        }
+        self.edges.failure().cloned().map(Err)
+    }
+
+    fn fail(&mut self, io: &mut Connections, cause: Cause) {
+        self.edges.fail(io, cause);
+    }
+
+    fn handle(&mut self, io: &mut Connections, input: Input) {
+        let id = input.id;
+        let Some(update) = self.edges.filter(io, input) else { return };
+        let has_failed = self.edges.failure().is_some();
+        let is_joining = self.place.is_none() && !has_failed;
+        let place = self.place.filter(|place| place.edge == id);
+        match (update, place) {
+            // Only rank 0 admits new ranks.
+            (Update::Intro(_), _) => io.close(id),
+            (Update::Greeted, _) => io.introduce(id, &self.intro(place)),
+            // The connection to rank 0 was kept in case the parent never answered.
+            (Update::Opened, Some(_)) => self.edges.close_unplaced(io),
+            // Rank 0 has closed the connection after the handshake, without admitting this rank.
+            (Update::Ended(End::Closed | End::Broken(_)), _) if is_joining => {
+                self.last_error = "it closed the connection".to_owned();
+                self.edges.dial_root(io);
+            }
+            (Update::Message(Message::Rendezvous(step)), _) if !has_failed => {
+                self.handle_step(io, id, step);
+            }
+            (Update::Retry(DialError::Other(_)), Some(_)) => {}
+            (Update::Retry(error) | Update::Ended(End::GivenUp(error)), _) => {
+                self.dial_failed(io, error, place);
             }
             _ => {}
         }

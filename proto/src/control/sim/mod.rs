@@ -12,8 +12,7 @@ use std::time::Duration;
 pub use tcp::Outage;
 use tcp::{Input, Report, Socket, Tcp};
 
-use super::connections::{Action, ConnectionId, Random, Target};
-use super::interface::{Command, Event, Handle, Identity};
+use super::interface::{Action, Command, ConnectionId, Event, Handle, Identity, Random, Target};
 use super::plane::Control;
 use crate::PeerTable;
 
@@ -48,7 +47,6 @@ enum Owner {
 pub struct Network {
     tcp: Tcp,
     random: fastrand::Rng,
-    now: Duration,
     processes: Vec<Process>,
     owners: Vec<Owner>,
     timers: BTreeSet<(Duration, usize)>,
@@ -64,7 +62,7 @@ impl Network {
         Network {
             tcp: Tcp::new(random.u64(..), max_delay),
             random,
-            now: Duration::ZERO,
+
             processes: Vec::new(),
             owners: Vec::new(),
             timers: BTreeSet::new(),
@@ -86,11 +84,15 @@ impl Network {
         let mut bytes = self.random.fork();
         let random: Random = Box::new(move || bytes.u128(..).to_le_bytes());
         let (mut control, starts_at) = match peer_table {
-            Some(peer_table) => (Control::with_peer_table(&identity, random, peer_table), self.now),
+            Some(peer_table) => {
+                let mut control = Control::idle(&identity, random);
+                control.start(peer_table);
+                (control, self.now())
+            }
             None => {
                 let is_taken = host == 0 && *self.root.get_or_insert(number) != number;
                 let listen_error = is_taken.then(|| "the address is in use".to_owned());
-                (Control::new(identity, random, listen_error), self.now + 10 * self.tcp.delay())
+                (Control::new(identity, random, listen_error), self.now() + 10 * self.tcp.delay())
             }
         };
         let addr = Network::address(number);
@@ -163,7 +165,7 @@ impl Network {
 
     /// The virtual time.
     pub fn now(&self) -> Duration {
-        self.now
+        self.tcp.now()
     }
 
     /// When something next happens.
@@ -175,7 +177,7 @@ impl Network {
     pub fn advance(&mut self, to: Duration) {
         let mut reports = Vec::new();
         while let Some(next) = self.next_event().filter(|next| *next <= to) {
-            self.set_time(next);
+            self.tcp.set_time(next);
             if self.tcp.next_event() == Some(next) {
                 self.tcp.step(&mut reports);
                 reports.drain(..).for_each(|report| self.handle_report(&report));
@@ -184,12 +186,7 @@ impl Network {
                 self.run(number);
             }
         }
-        self.set_time(to);
-    }
-
-    fn set_time(&mut self, now: Duration) {
-        self.now = self.now.max(now);
-        self.tcp.set_time(self.now);
+        self.tcp.set_time(to);
     }
 
     fn wake_at(&mut self, number: usize, at: Duration) {
@@ -201,10 +198,10 @@ impl Network {
     }
 
     fn handle_report(&mut self, report: &Report) {
-        let (Report::Knock(socket) | Report::Readable(socket)) = *report;
+        let (Report::Syn(socket) | Report::Readable(socket)) = *report;
         match (report, self.owners[socket]) {
-            (Report::Knock(_), Owner::Dialled(number)) => {
-                let is_up = |it: &Process| it.is_alive && it.starts_at <= self.now;
+            (Report::Syn(_), Owner::Dialled(number)) => {
+                let is_up = |it: &Process| it.is_alive && it.starts_at <= self.now();
                 let number =
                     number.or(self.root).filter(|it| self.processes.get(*it).is_some_and(is_up));
                 self.tcp.answer(socket, number.is_some());
@@ -227,10 +224,10 @@ impl Network {
         else {
             return;
         };
-        if self.now < stopped_until {
+        if self.now() < stopped_until {
             return self.wake_at(number, stopped_until);
         }
-        self.processes[number].control.handle_time(self.now - starts_at);
+        self.processes[number].control.handle_time(self.tcp.now() - starts_at);
         loop {
             self.act(number);
             let process = &mut self.processes[number];
@@ -253,7 +250,7 @@ impl Network {
         self.notified.extend((process.events.len() > known).then_some(number));
         let due = process.control.poll_timeout().map(|due| due.saturating_add(starts_at));
         if let Some(due) = due.filter(|due| *due != Duration::MAX) {
-            self.wake_at(number, due.max(self.now));
+            self.wake_at(number, due.max(self.now()));
         }
     }
 

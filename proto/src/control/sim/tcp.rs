@@ -39,7 +39,7 @@ pub(super) enum Input {
 /// What the model has for its caller.
 pub(super) enum Report {
     /// The dialler's first packet has reached this end's host. The caller must `answer` it.
-    Knock(Socket),
+    Syn(Socket),
     /// The socket has input.
     Readable(Socket),
 }
@@ -57,10 +57,11 @@ enum Timer {
     Heal(usize),
 }
 
+#[derive(Default)]
 struct State {
     host: usize,
     /// The kernel reports an outage within seconds.
-    is_impatient: bool,
+    times_out_early: bool,
     /// It takes no more input: it is closed or has failed.
     is_dead: bool,
     input: VecDeque<Input>,
@@ -92,8 +93,13 @@ impl Tcp {
         }
     }
 
+    pub(super) fn now(&self) -> Duration {
+        self.now
+    }
+
+    /// The clock never goes back.
     pub(super) fn set_time(&mut self, now: Duration) {
-        self.now = now;
+        self.now = self.now.max(now);
     }
 
     pub(super) fn delay(&mut self) -> Duration {
@@ -109,16 +115,10 @@ impl Tcp {
         self.timers.insert((at, self.timers_set), timer);
     }
 
-    pub(super) fn dial(&mut self, from: usize, to: usize, is_impatient: bool) -> Socket {
-        let state = |host, is_impatient| State {
-            host,
-            is_impatient,
-            is_dead: false,
-            input: VecDeque::new(),
-            in_flight: VecDeque::new(),
-        };
+    pub(super) fn dial(&mut self, from: usize, to: usize, times_out_early: bool) -> Socket {
         let socket = self.sockets.len();
-        self.sockets.extend([state(from, is_impatient), state(to, false)]);
+        self.sockets.push(State { host: from, times_out_early, ..State::default() });
+        self.sockets.push(State { host: to, ..State::default() });
         self.transmit(socket, Packet::Connect);
         socket
     }
@@ -154,16 +154,12 @@ impl Tcp {
             state.in_flight.clear();
             self.sockets[socket ^ 1].is_dead = true;
         } else if has_unread {
-            self.reset_peer(socket);
+            // The reset replaces whatever is still in flight.
+            state.in_flight.clear();
+            self.transmit(socket, Packet::Input(Input::End(Some(ErrorKind::ConnectionReset))));
         } else {
             self.transmit(socket, Packet::Input(Input::End(None)));
         }
-    }
-
-    /// Discards what a socket has in flight, and sends a reset in its place.
-    fn reset_peer(&mut self, socket: Socket) {
-        self.sockets[socket].in_flight.clear();
-        self.transmit(socket, Packet::Input(Input::End(Some(ErrorKind::ConnectionReset))));
     }
 
     fn transmit(&mut self, socket: Socket, packet: Packet) {
@@ -183,7 +179,7 @@ impl Tcp {
             if !self.is_cut_by(socket, number) {
                 continue;
             }
-            let wait = match (outage, self.sockets[socket].is_impatient) {
+            let wait = match (outage, self.sockets[socket].times_out_early) {
                 (Outage::Reject, _) => Duration::ZERO,
                 (_, true) => EARLIEST_TIMEOUT,
                 (_, false) => HOLD_TIME - 2 * PROBE_TIME,
@@ -226,9 +222,9 @@ impl Tcp {
     /// The kernel gives up on a socket. Its peer gets a reset once the network lets one through.
     fn fail(&mut self, socket: Socket, kind: ErrorKind, reports: &mut Vec<Report>) {
         let (at, state) = (self.now, &mut self.sockets[socket]);
-        let has_knocked = !matches!(state.in_flight.front(), Some((_, Packet::Connect)));
+        let has_sent_syn = !matches!(state.in_flight.front(), Some((_, Packet::Connect)));
         let reset = Packet::Input(Input::End(Some(ErrorKind::ConnectionReset)));
-        state.in_flight = VecDeque::from_iter(has_knocked.then_some((at, reset)));
+        state.in_flight = VecDeque::from_iter(has_sent_syn.then_some((at, reset)));
         if !std::mem::replace(&mut state.is_dead, true) {
             state.input.push_back(Input::End(Some(kind)));
             reports.push(Report::Readable(socket));
@@ -253,7 +249,11 @@ impl Tcp {
             }
             let (packet, peer) = (self.sockets[socket].in_flight.pop_front(), socket ^ 1);
             match packet {
-                Some((_, Packet::Connect)) => return self.knock(socket, reports),
+                Some((_, Packet::Connect)) => {
+                    // What the dialler has written waits until the caller has answered.
+                    reports.push(Report::Syn(peer));
+                    return self.set(self.now, Timer::Arrival(socket));
+                }
                 Some((_, Packet::Input(input))) if !self.sockets[peer].is_dead => {
                     self.sockets[peer].is_dead = matches!(input, Input::End(Some(_)));
                     self.sockets[peer].input.push_back(input);
@@ -263,11 +263,5 @@ impl Tcp {
                 _ => {}
             }
         }
-    }
-
-    /// What the dialler has written waits until the caller has answered.
-    fn knock(&mut self, socket: Socket, reports: &mut Vec<Report>) {
-        reports.push(Report::Knock(socket ^ 1));
-        self.set(self.now, Timer::Arrival(socket));
     }
 }
