@@ -402,3 +402,39 @@ pub unsafe extern "C" fn ringspanBarrier(comm: ringspanComm_t) -> ringspanResult
     // SAFETY: the header's contract.
     guard(|| Ok(unsafe { ringspanComm::lock("barrier", comm) }?.barrier()?))
 }
+
+#[cfg(test)]
+mod tests {
+    use std::net::TcpListener;
+
+    use ringspan::{Communicator, Config};
+
+    use super::*;
+    use crate::ringspanCommDestroy;
+
+    #[test]
+    fn a_c_rank_agrees_with_a_rust_rank_that_broadcasts_floats_or_their_bytes() {
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        let [first, second] =
+            [0, 1].map(|rank| Config::new(rank, 2, listener.local_addr().unwrap()));
+        let rust = std::thread::spawn(move || {
+            let mut comm = Communicator::with_listener(first, listener).unwrap();
+            comm.broadcast(&mut [1.5f32; 3], 0).unwrap();
+            comm.broadcast(&mut [2.5f32.to_ne_bytes(); 3], 0).unwrap();
+        });
+        let comm = ringspanComm::wrap(Communicator::new(second).unwrap());
+        for expected in [1.5, 2.5] {
+            let mut data = [0f32; 3];
+            let (start, host) =
+                (data.as_mut_ptr().cast(), std::ptr::without_provenance_mut(usize::MAX));
+            let float = MaybeUninit::new(ringspanDataType_t::ringspanFloat32);
+            // SAFETY: the buffer is three floats, and the communicator is live.
+            let result = unsafe { ringspanBroadcast(start, start, 3, float, 0, comm, host) };
+            assert!(matches!(result, ringspanResult_t::ringspanSuccess));
+            assert_eq!(data, [expected; 3]);
+        }
+        rust.join().unwrap();
+        // SAFETY: it is not used again.
+        unsafe { ringspanCommDestroy(comm) };
+    }
+}

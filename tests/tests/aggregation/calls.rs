@@ -123,6 +123,22 @@ fn nodes_on_simulated_nics_do_not_hide_a_disagreement() {
 }
 
 #[test]
+fn a_leader_that_moves_plain_bytes_agrees_with_typed_ones() {
+    for tree in TREES {
+        Rig::Tcp.job(4).through(tree).run(|mut comm| {
+            let mut data = [comm.rank() as f32 + 1.0; 1000];
+            match comm.rank() {
+                2 => comm.broadcast(bytemuck::cast_slice_mut::<f32, [u8; 4]>(&mut data), 0),
+                _ => comm.broadcast(&mut data, 0),
+            }
+            .unwrap();
+            assert_eq!(data, [1.0; 1000]);
+            assert_eq!(comm.last_algorithm(), Some(Algorithm::Aggregation));
+        });
+    }
+}
+
+#[test]
 fn nodes_on_tcp_do_not_hide_a_disagreement() {
     disagreements_are_caught(Rig::Tcp, Tree::OneLevel);
 }

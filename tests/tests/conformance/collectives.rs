@@ -16,6 +16,7 @@ on_every_rig!(
     lengths_around_the_limits_of_the_links,
     large_calls,
     odd_element_types,
+    types_that_agree,
     forced_algorithms,
     counters_wrap,
     messages_keep_their_order,
@@ -104,6 +105,33 @@ fn odd_element_types(rig: Rig) {
                 checker.moves::<[u64; 1024]>(call, 3);
             }
             comm.all_gather(&[(); 5], &mut vec![(); 5 * comm.size()]).unwrap();
+        });
+    }
+}
+
+/// `usize` is `u64`, and a type that is no number agrees with any other on its bytes alone.
+fn types_that_agree(rig: Rig) {
+    for job in rig.jobs(&[3]) {
+        job.run(|mut comm| {
+            let (mut size, mut word) = ([comm.rank()], [comm.rank() as u64]);
+            match comm.rank() {
+                1 => comm.all_reduce_in_place(&mut size, Op::Sum).map(|()| assert_eq!(size, [3])),
+                _ => comm.all_reduce_in_place(&mut word, Op::Sum).map(|()| assert_eq!(word, [3])),
+            }
+            .unwrap();
+            for len in [2, 100_000] {
+                let (own, mut all) = (vec![comm.rank() as f32; len], vec![9.0f32; 3 * len]);
+                match comm.rank() {
+                    1 => comm.all_gather_v::<[u8; 2]>(
+                        bytemuck::cast_slice::<f32, [u8; 2]>(&own),
+                        bytemuck::cast_slice_mut::<f32, [u8; 2]>(&mut all),
+                        &[2 * len; 3],
+                    ),
+                    _ => comm.all_gather_v(&own, &mut all, &[len; 3]),
+                }
+                .unwrap();
+                assert_eq!(all, [0.0, 1.0, 2.0].map(|rank| vec![rank; len]).concat());
+            }
         });
     }
 }

@@ -45,7 +45,7 @@ fn a_receiver_sees_a_disagreement(rig: Rig) {
     });
 }
 
-/// Types that are not numbers have no name in a digest, so only their sizes can tell them apart.
+/// Types that are not numbers have no name in a signature, so only their sizes can tell them apart.
 #[test]
 fn records_of_different_sizes_disagree() {
     Rig::SimulatedInfiniBand.job(2).run(|mut comm| {

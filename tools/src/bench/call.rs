@@ -51,7 +51,7 @@ impl<'a, T: Number> Call<'a, T> {
             output: place(output.len()),
             data: if input.len() == whole { input } else { output },
         };
-        self.case.collective.has_in_place().then_some(Self { buffers, ..self })
+        self.case.has_in_place().then_some(Self { buffers, ..self })
     }
 
     /// Whether making the call again gives the same output.
@@ -133,7 +133,7 @@ fn in_place<T: Number>(
         Collective::ReduceScatter => comm.reduce_scatter_in_place(data, case.op),
         Collective::AllGather => comm.all_gather_in_place(data),
         Collective::Broadcast => comm.broadcast(data, case.root),
-        collective => unreachable!("{collective} has no in-place form"),
+        collective => unreachable!("{collective:?} has no in-place form"),
     }
 }
 
@@ -157,5 +157,6 @@ fn apart<T: Number, A: Input<T> + Output<T> + ?Sized>(
             comm.send_recv(input, (rank + 1) % ranks, output, (rank + ranks - 1) % ranks)
         }
         Collective::Barrier => comm.barrier(),
+        uneven => unreachable!("{uneven:?} has no benchmark"),
     }
 }

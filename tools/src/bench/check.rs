@@ -39,7 +39,7 @@ impl Check {
     }
 
     pub(super) fn count_wrong(&self, output: &[u8]) -> u64 {
-        let width = self.case.dtype.bytes();
+        let width = self.case.dtype.size_of();
         let mut wrong = 0;
         for (index, shard) in output.chunks(self.shard_bytes()).enumerate() {
             let expected = self.expected(index);
@@ -64,6 +64,7 @@ impl Check {
             Collective::Broadcast => (Some(root), 0),
             Collective::Scatter => (Some(root), my_shard),
             Collective::SendRecv => (Some((self.rank + ranks - 1) % ranks), 0),
+            uneven => unreachable!("{uneven:?} has no benchmark"),
         };
         self.one_period(self.shard_bytes(), |position| match sender {
             Some(sender) => self.pattern.payload(sender, start + position),
@@ -73,7 +74,7 @@ impl Check {
 
     /// The first period of an array of `bytes`, or all of it if it is shorter.
     fn one_period(&self, bytes: usize, value: impl Fn(usize) -> Element) -> Vec<u8> {
-        let width = self.case.dtype.bytes();
+        let width = self.case.dtype.size_of();
         let mut period = vec![0; bytes.min(self.pattern.period() * width)];
         for (position, element) in period.chunks_mut(width).enumerate() {
             element.copy_from_slice(&value(position)[..width]);
@@ -83,7 +84,7 @@ impl Check {
 
     /// Not zero even for a barrier, since it is used to cut slices.
     fn shard_bytes(&self) -> usize {
-        self.count.max(1) * self.case.dtype.bytes()
+        self.count.max(1) * self.case.dtype.size_of()
     }
 }
 

@@ -9,7 +9,7 @@ use super::call::Call;
 use super::memory::{Array, Memory};
 use super::trace::Trace;
 use crate::report::{Row, Timing};
-use crate::sweep::{Case, Dtype};
+use crate::sweep::{Case, Dtype, Named};
 
 /// The calls whose time decides how many make a batch.
 const PROBE_CALLS: u32 = 2;
@@ -157,7 +157,7 @@ impl<'a> Meter<'a> {
         let mut call = Call::new(case, rank, input, output, gpu);
         let out_of_place = self.time_and_check(&mut call)?;
         if let Some(trace) = &mut self.trace {
-            let name = format!("{} of {} bytes", case.collective, case.bytes());
+            let name = format!("{} of {} bytes", case.collective.spelling(), case.bytes());
             trace.record(self.comm, &name, |comm| call.make(comm))?;
         }
         let in_place = call.into_in_place().filter(|_| self.args.method == Method::Nccl);

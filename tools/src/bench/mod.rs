@@ -19,7 +19,7 @@ use self::measure::{MeasureArgs, Meter};
 use self::memory::{Memory, ensure_room};
 use crate::launch::{self, Bind, RunArgs};
 use crate::report::{Header, Report, outlive_the_report};
-use crate::sweep::{Case, SweepArgs, name_of};
+use crate::sweep::{Case, Named, SweepArgs, name_of};
 use crate::units::parse_seconds;
 use crate::{UsageError, complain, log};
 
@@ -191,7 +191,7 @@ fn describe(args: &BenchArgs, comm: &Communicator, reproducible: bool) -> Header
     let summary = comm.summary();
     Header {
         command: "bench",
-        collective: args.sweep.collective.to_string(),
+        collective: args.sweep.collective.spelling().to_owned(),
         ranks: comm.size(),
         transport: summary.transport,
         kernel: summary.kernel.to_owned(),

@@ -39,7 +39,7 @@ pub(super) struct Pattern {
 
 impl Pattern {
     pub(super) fn new(case: &Case, salt: u32) -> Self {
-        let window = match (case.op, case.dtype.precision()) {
+        let window = match (case.op, precision(case.dtype)) {
             (Op::Min | Op::Max | Op::BitAnd | Op::BitOr, _) => 1,
             (Op::Prod, Some(_)) => 8,
             (_, Some(precision)) => MAX_WINDOW.min(1 << (precision - 4).min(16)),
@@ -94,7 +94,7 @@ impl Pattern {
     /// The value of the rank at `place` in the window. Leaving it out changes the result.
     fn term(&self, place: usize, position: usize) -> i64 {
         let hash = self.hash(place, position);
-        match (self.op, self.dtype.precision()) {
+        match (self.op, precision(self.dtype)) {
             (Op::Min, _) => self.below_middle(hash),
             (Op::Max, _) => self.above_middle(hash),
             (Op::BitAnd, _) => hash & !1,
@@ -139,7 +139,7 @@ impl Pattern {
 
     fn middle(&self) -> i64 {
         let unsigned = matches!(self.dtype, Dtype::U8 | Dtype::U16 | Dtype::U32 | Dtype::U64);
-        i64::from(unsigned) << (8 * self.dtype.bytes() - 1)
+        i64::from(unsigned) << (8 * self.dtype.size_of() - 1)
     }
 
     fn hash(&self, stream: usize, position: usize) -> i64 {
@@ -159,12 +159,23 @@ fn scramble(key: u64) -> u64 {
 /// `value` in `dtype`.
 #[expect(clippy::cast_possible_truncation, reason = "integers wrap")]
 pub(super) fn encode(dtype: Dtype, value: i64) -> Element {
-    match (dtype.precision(), dtype.bytes()) {
+    match (precision(dtype), dtype.size_of()) {
         (Some(_), _) => encode_float(dtype, value as f64),
         (None, 1) => element(value as i8),
         (None, 2) => element(value as i16),
         (None, 4) => element(value as i32),
         (None, _) => element(value),
+    }
+}
+
+/// The significant bits of a float; `None` for an integer.
+fn precision(dtype: Dtype) -> Option<u32> {
+    match dtype {
+        Dtype::F16 => Some(ringspan::f16::MANTISSA_DIGITS),
+        Dtype::Bf16 => Some(ringspan::bf16::MANTISSA_DIGITS),
+        Dtype::F32 => Some(f32::MANTISSA_DIGITS),
+        Dtype::F64 => Some(f64::MANTISSA_DIGITS),
+        _ => None,
     }
 }
 

@@ -109,10 +109,13 @@ fn check_interfaces(config: &Config, findings: &mut Findings) {
     if let Err(error) = interfaces.listen(Ipv4Addr::LOCALHOST.into()) {
         const IFNAME: &str = "RINGSPAN_IFNAME";
         let what = error.to_string().replace(IFNAME, &source(IFNAME));
-        let fix = match config.ifname.is_empty() || what.contains("RINGSPAN_PORTS") {
-            true => "unset or correct RINGSPAN_PORTS".to_owned(),
-            false => format!("correct {}, or {}", source(IFNAME), reset(IFNAME)),
-        };
+        // If any port will do, the fault lies with the range of ports.
+        let any_port = Interfaces { ports: None, ..interfaces };
+        let fix =
+            match config.ifname.is_empty() || any_port.listen(Ipv4Addr::LOCALHOST.into()).is_ok() {
+                true => "unset or correct RINGSPAN_PORTS".to_owned(),
+                false => format!("correct {}, or {}", source(IFNAME), reset(IFNAME)),
+            };
         findings.add(Severity::Problem, "interface", what, fix);
     }
 }

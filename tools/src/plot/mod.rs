@@ -13,7 +13,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, bail, ensure};
 
 use self::series::{Row, Run};
-use crate::sweep::{Dtype, name_of};
+use crate::sweep::{Dtype, Named};
 use crate::{UsageError, complain, print};
 
 const MAX_FILE_BYTES: u64 = 128 << 20;
@@ -49,6 +49,7 @@ pub(crate) struct PlotArgs {
 
     /// Draw only the rows of this element type
     #[arg(short, long, value_name = "TYPE", ignore_case = true, hide_possible_values = true)]
+    #[arg(value_parser = Dtype::parser())]
     datatype: Option<Dtype>,
 
     /// Draw only the rows of this operator
@@ -128,7 +129,7 @@ fn names(args: &PlotArgs) -> Vec<String> {
 }
 
 fn is_wanted(args: &PlotArgs, row: &Row) -> bool {
-    args.datatype.is_none_or(|dtype| name_of(&dtype) == row.call.dtype)
+    args.datatype.is_none_or(|dtype| dtype.spelling() == row.call.dtype)
         && args.op.as_ref().is_none_or(|op| op.trim().eq_ignore_ascii_case(&row.call.op))
 }
 

@@ -2,9 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use clap::ValueEnum;
-
-use crate::sweep::Collective;
+use crate::sweep::{Collective, Named};
 
 /// One table. What a file does not say is empty or 0.
 #[derive(Debug, Default, PartialEq)]
@@ -62,7 +60,7 @@ pub(super) struct Curve {
 pub(super) fn collective_of(program: &str) -> String {
     let name = program.rsplit('/').next().unwrap_or_default();
     let name = name.split("_perf").next().unwrap_or_default();
-    Collective::from_str(name, true).map_or(name.to_owned(), |known| known.to_string())
+    Collective::from_spelling(name).map_or(name, |known| known.spelling()).to_owned()
 }
 
 /// A curve for each kind of call in each run. It stops soon after there are more than `most`.

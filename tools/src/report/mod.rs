@@ -99,7 +99,7 @@ impl Row {
         let bytes = self.case.bytes() as f64;
         // A coarse clock can measure no time at all.
         let algorithm = if timing.seconds > 0.0 { bytes / timing.seconds / 1e9 } else { 0.0 };
-        (algorithm, algorithm * self.case.collective.bus_factor(self.case.ranks))
+        (algorithm, algorithm * self.case.bus_factor())
     }
 }
 
@@ -288,7 +288,7 @@ mod tests {
         Row {
             case: case.resized(4_000_000),
             out_of_place: timing(1e-3, "ring"),
-            in_place: collective.has_in_place().then(|| timing(2e-3, "tree")),
+            in_place: case.has_in_place().then(|| timing(2e-3, "tree")),
             arrays: None,
         }
     }

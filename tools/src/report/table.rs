@@ -4,7 +4,7 @@
 use std::fmt::Display;
 
 use super::{Arrays, Header, Row, Timing, Totals};
-use crate::sweep::{Case, Collective, op_name};
+use crate::sweep::{Case, Collective, Named, op_name};
 
 const NOT_APPLICABLE: &str = "N/A";
 /// A larger job has its ranks listed only in the JSON.
@@ -96,9 +96,13 @@ pub(super) fn footer(totals: &Totals) -> String {
 pub(super) fn labels(case: &Case) -> (String, String, i64) {
     let none = || "none".to_owned();
     (
-        if case.collective == Collective::Barrier { none() } else { case.dtype.to_string() },
+        if case.collective == Collective::Barrier {
+            none()
+        } else {
+            case.dtype.spelling().to_owned()
+        },
         if case.collective.reduces() { op_name(case.op) } else { none() },
-        i64::try_from(case.root).ok().filter(|_| case.collective.has_root()).unwrap_or(-1),
+        i64::try_from(case.root).ok().filter(|_| case.collective.is_rooted()).unwrap_or(-1),
     )
 }
 

@@ -82,6 +82,7 @@ fn request<'a, T: Number>(
         Collective::SendRecv => {
             Request::send_recv(input, (rank + 1) % ranks, output, (rank + ranks - 1) % ranks)
         }
-        Collective::Barrier | Collective::Broadcast => Request::barrier(),
+        Collective::Barrier => Request::barrier(),
+        other => unreachable!("{other:?} is not timed out of place"),
     }
 }

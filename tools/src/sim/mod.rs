@@ -12,7 +12,7 @@ use ringspan::sim::{Cluster, Unbacked};
 pub(crate) use self::model::Model;
 use crate::UsageError;
 use crate::report::{Arrays, Header, Report, Row};
-use crate::sweep::{Case, Collective, SweepArgs, name_of};
+use crate::sweep::{Case, Collective, Named, SweepArgs, name_of};
 
 // These bound the memory and the time of a run. The first two count NICs, on all ranks together.
 const MAX_NICS: usize = 8192;
@@ -83,6 +83,7 @@ fn check_limits(args: &SimArgs, cases: &[Case]) -> Result<(), UsageError> {
     let collective = args.sweep.collective;
     let most = if collective == Collective::AllToAll { MAX_ALL_TO_ALL_NICS } else { MAX_NICS };
     if ranks * nics > most {
+        let collective = collective.spelling();
         return Err(UsageError(format!(
             "--ranks {ranks} times --nics {nics} is over {most}, the limit for {collective}"
         )));
@@ -116,7 +117,7 @@ fn simulate(args: &SimArgs, cases: &[Case], report: &mut Report) -> Result<()> {
             }
             let mut time = |in_place| call::time(&mut cluster, &mut memory, case, in_place);
             let out_of_place = time(false)?;
-            let in_place = (args.in_place && case.collective.has_in_place()).then(|| time(true));
+            let in_place = (args.in_place && case.has_in_place()).then(|| time(true));
             // The root has the most, where ranks differ. A call on slices registers nothing.
             let registered = match (kind, case.buffer_bytes(case.root)) {
                 (Memory::Buffer, (input, output)) => input + output,
@@ -142,7 +143,7 @@ fn simulate(args: &SimArgs, cases: &[Case], report: &mut Report) -> Result<()> {
 fn describe(args: &SimArgs, cluster: &Cluster, kinds: &[Memory]) -> Header {
     Header {
         command: "sim",
-        collective: args.sweep.collective.to_string(),
+        collective: args.sweep.collective.spelling().to_owned(),
         ranks: args.ranks.into(),
         transport: "verbs".to_owned(),
         kernel: "none".to_owned(),

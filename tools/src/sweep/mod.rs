@@ -1,13 +1,15 @@
 //! Turns the flags of nccl-tests into the list of calls to benchmark. It measures nothing.
 
 mod case;
+mod names;
 
 use std::iter::successors;
 
-use clap::ValueEnum;
 use ringspan::Op;
+pub(crate) use ringspan::untyped::{Collective, Dtype};
 
-pub(crate) use self::case::{Case, Collective, Dtype, name_of, op_name};
+pub(crate) use self::case::Case;
+pub(crate) use self::names::{Named, name_of, op_name};
 use crate::UsageError;
 use crate::units::parse_bytes;
 
@@ -23,6 +25,7 @@ const MAX_CASES: usize = 100_000;
 pub(crate) struct SweepArgs {
     /// The collective
     #[arg(value_name = "OP", ignore_case = true, help_heading = None)]
+    #[arg(value_parser = Collective::parser())]
     pub(crate) collective: Collective,
 
     /// Smallest size; K, M and G are powers of 1024 [default: 8]
@@ -111,17 +114,18 @@ impl SweepArgs {
             && !dtype.supports(op)
         {
             let needs = if op == Op::Avg { "a float" } else { "an integer" };
-            return Err(UsageError(format!("-o {} needs {needs} type, not {dtype}", op_name(op))));
+            let (op, dtype) = (op_name(op), dtype.spelling());
+            return Err(UsageError(format!("-o {op} needs {needs} type, not {dtype}")));
         }
         let ops = op.among(Op::ALL.iter().copied());
-        let dtypes = self.dtype.among(Dtype::value_variants().iter().copied());
+        let dtypes = self.dtype.among(Dtype::ALL);
         let pairs = dtypes.into_iter().flat_map(|dtype| ops.iter().map(move |&op| (dtype, op)));
         Ok(pairs.filter(|&(dtype, op)| dtype.supports(op)).collect())
     }
 
     fn roots(&self, ranks: usize) -> Result<Vec<usize>, UsageError> {
         match self.root {
-            _ if !self.collective.has_root() => Ok(vec![0]),
+            _ if !self.collective.is_rooted() => Ok(vec![0]),
             Choice::One(root) if root >= ranks => {
                 Err(UsageError(format!("-r {root} is not one of the ranks 0 to {}", ranks - 1)))
             }
@@ -156,8 +160,7 @@ impl<T> Choice<T> {
 }
 
 fn parse_dtype(text: &str) -> Result<Choice<Dtype>, String> {
-    let names: Vec<_> = Dtype::value_variants().iter().map(name_of).collect();
-    Choice::parse(text, Dtype::from_str(text, true).ok(), &names.join(", "))
+    Choice::parse(text, Dtype::from_spelling(text), &Dtype::ALL.map(Dtype::spelling).join(", "))
 }
 
 fn parse_op(text: &str) -> Result<Choice<Op>, String> {

@@ -1,17 +1,14 @@
 //! The check against plain sequential collectives, both right and broken.
 
 use bytemuck::{Pod, bytes_of, pod_read_unaligned};
-use clap::ValueEnum;
 use ringspan::{Op, bf16, f16};
 
 use super::Check;
-use crate::sweep::{Case, Collective, Dtype};
+use crate::sweep::{Case, Collective, Dtype, Named};
 
 /// Every type with every operator that it has.
 fn reductions(ranks: usize, count: u64) -> impl Iterator<Item = Case> {
-    let pairs = Dtype::value_variants()
-        .iter()
-        .flat_map(|&dtype| Op::ALL.iter().map(move |&op| (dtype, op)));
+    let pairs = Dtype::ALL.iter().flat_map(|&dtype| Op::ALL.iter().map(move |&op| (dtype, op)));
     let collective = Collective::AllReduce;
     pairs.filter(|(dtype, op)| dtype.supports(*op)).map(move |(dtype, op)| Case {
         collective,
@@ -103,6 +100,7 @@ fn perform(case: &Case, rank: usize, inputs: &[Vec<u8>]) -> Vec<u8> {
         Collective::Scatter => shard(&inputs[case.root]),
         Collective::AllToAll => inputs.iter().flat_map(|input| shard(input)).collect(),
         Collective::SendRecv => inputs[rank.checked_sub(1).unwrap_or(case.ranks - 1)].clone(),
+        uneven => unreachable!("{uneven:?} has no benchmark"),
     }
 }
 
@@ -130,7 +128,7 @@ fn a_missing_shifted_or_stale_contribution_is_caught() {
                 assert!(wrong(&case, 0, &reduce(&case, &inputs)) > 0, "{fault} {culprit} {case:?}");
             };
             catches("missing", &|inputs| drop(inputs.remove(culprit)));
-            catches("shifted", &|inputs| inputs[culprit].rotate_left(case.dtype.bytes()));
+            catches("shifted", &|inputs| inputs[culprit].rotate_left(case.dtype.size_of()));
             catches("stale", &|inputs| inputs[culprit] = stale[culprit].clone());
             if matches!(case.op, Op::Sum | Op::Prod | Op::Avg | Op::BitXor) {
                 catches("doubled", &|inputs| inputs.push(right[culprit].clone()));
@@ -151,7 +149,7 @@ fn in_a_small_job_every_rank_counts_in_every_element_of_a_sum() {
 fn each_collective_accepts_its_own_output_and_no_other() {
     // Lengths below the period, equal to it, and past it with a remainder.
     for (&collective, count) in
-        Collective::value_variants().iter().flat_map(|each| [1, 1021, 2500].map(|n| (each, n)))
+        Collective::NAMES.iter().flat_map(|(each, _)| [1, 1021, 2500].map(|n| (each, n)))
     {
         let count = if collective == Collective::Barrier { 0 } else { count };
         let case = Case { collective, ranks: 3, dtype: Dtype::I32, op: Op::Sum, root: 1, count };
