@@ -13,9 +13,9 @@ use arbitrary::Arbitrary;
 use ringspan::fuzzing::explain;
 use ringspan_proto::control::{
     Action, Activity, Cause, Command, ConnectionId, Control, Departure, Event, Failure, Handle,
-    Identity, Target, Volunteer, Wait,
+    Identity, Relay, Target, Volunteer, Wait,
 };
-use ringspan_proto::{Lane, Note, PeerInfo, PeerTable, Relay, Tag};
+use ringspan_proto::{Lane, PeerInfo, PeerTable, Tag};
 
 const TIMEOUT: Duration = Duration::from_secs(30);
 
@@ -37,7 +37,7 @@ enum Move {
 
 #[derive(Arbitrary, Debug)]
 enum Request {
-    Note(u8),
+    Handshake(u8),
     Relay(u8),
     Stream(u8),
     Inquire(u8, u8),
@@ -228,7 +228,7 @@ impl Host {
                 Event::Failed(failure) | Event::Rejected(failure) => {
                     _ = explain(failure, peer_table)
                 }
-                Event::Note { peer, .. }
+                Event::Handshake(peer, ..)
                 | Event::Relay(peer, _)
                 | Event::Stream(peer, ..)
                 | Event::Leaving(peer, ..)
@@ -255,10 +255,7 @@ impl Host {
         self.control.handle_command(
             Handle::FIRST,
             match request {
-                Request::Note(pick) => {
-                    let note = Note::Offer { paths: vec![vec![0; 32]], addr: 1, rkey: 2 };
-                    Command::Note { peer: peer(pick), lane, note }
-                }
+                Request::Handshake(pick) => Command::Handshake(peer(pick), lane, vec![0; 32]),
                 Request::Relay(pick) => {
                     Command::Relay(peer(pick), Relay::Message(Tag::default(), vec![1]))
                 }

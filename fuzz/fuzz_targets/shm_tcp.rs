@@ -1,4 +1,4 @@
-//! The shared-memory link against a neighbour that posts any letters and writes anything into both
+//! The shared-memory link against a neighbour that posts any descriptors and writes anything into both
 //! rings, and the TCP link against any stream of bytes.
 
 #![no_main]
@@ -6,9 +6,12 @@
 use std::io::{Read, Write};
 
 use arbitrary::Arbitrary;
-use ringspan_fuzz::{Length, PEER, Rank, Step, TAG, peer_table};
-use ringspan_proto::fuzzing::{Enclosure, Neighbour, stream_pair};
-use ringspan_proto::{Lane, Links, Mailbox, Transports};
+use ringspan_fuzz::{Length, PEER, PEER_RANK, Rank, Step, TAG, peer_table};
+use ringspan_proto::Lane;
+use ringspan_proto::transport::shm::fuzzing::{Enclosure, Neighbour, stream_pair};
+use ringspan_proto::transport::shm::{Mailbox, Shm};
+use ringspan_proto::transport::tcp::Tcp;
+use ringspan_proto::transport::{Setup, Transport, Transports};
 
 #[derive(Arbitrary, Debug)]
 enum Input {
@@ -56,10 +59,9 @@ enum TcpMove {
     Close,
 }
 
-fn new_rank(mailbox: Option<Mailbox>, nodes: [Option<(u64, u64)>; 3]) -> Rank {
-    let links = Links { mailbox, nics: Vec::new(), pairs_per_nic: 1 };
-    let mut transports = Transports::new(0, peer_table(nodes), links).unwrap();
-    let channel = transports.channel(PEER, Lane::Collective).unwrap();
+fn new_rank(transport: impl Transport + 'static) -> Rank {
+    let mut transports = Transports::new(vec![Box::new(transport)]);
+    let channel = transports.connect(PEER, Lane::Collective, true).unwrap();
     Rank::new(transports, channel)
 }
 
@@ -67,13 +69,15 @@ fn shm(moves: Vec<ShmMove>) {
     let [own, theirs] = [(); 2].map(|()| Mailbox::open().unwrap());
     let nodes = [Some(own.identity()), Some(theirs.identity()), None];
     let mut peer = Neighbour::new(theirs, own.identity().1, peer_table(nodes).job);
-    let mut rank = new_rank(Some(own), nodes);
+    let mut rank = new_rank(Shm::new(own, peer_table(nodes), 0, 0));
     for action in moves {
         match action {
             ShmMove::Rank(step) if !rank.step(&step) => return,
             ShmMove::Rank(_) => {}
-            ShmMove::Open => peer.post((PEER, 0, 1), [peer.ring_address(), 0], Enclosure::Ring),
-            ShmMove::Share(id) => peer.post((PEER, 0, 2), [id.into(), 0], Enclosure::Region),
+            ShmMove::Open => {
+                peer.post((PEER_RANK, 0, 1), [peer.ring_address(), 0], Enclosure::Ring)
+            }
+            ShmMove::Share(id) => peer.post((PEER_RANK, 0, 2), [id.into(), 0], Enclosure::Region),
             ShmMove::DescriptorMessage { from, lane, kind, arguments, enclosure } => {
                 let all = [Enclosure::Ring, Enclosure::Region, Enclosure::Socket];
                 peer.post((from, lane, kind), arguments, all[usize::from(enclosure) % all.len()]);
@@ -95,9 +99,9 @@ fn shm(moves: Vec<ShmMove>) {
 
 /// A socket that is full or empty takes or gives nothing, which is no fault of the rank's.
 fn tcp(moves: Vec<TcpMove>) {
-    let mut rank = new_rank(None, [None; 3]);
+    let mut rank = new_rank(Tcp::new(0));
     let (stream, mut peer) = stream_pair();
-    rank.transports.handle_stream(PEER, Lane::Collective, stream);
+    rank.transports.handle_setup(PEER, Lane::Collective, Setup::Stream(stream)).unwrap();
     for action in moves {
         let _ = match action {
             TcpMove::Rank(step) if !rank.step(&step) => return,

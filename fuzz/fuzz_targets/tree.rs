@@ -8,10 +8,14 @@ use std::sync::LazyLock;
 
 use arbitrary::Arbitrary;
 use ringspan::{Aggregator, Config, Transport};
-use ringspan_fuzz::{Copier, Length, peer_table};
+use ringspan_fuzz::{Length, PlainCopier};
 use ringspan_proto::memory::Memory;
-use ringspan_proto::tree::{self, Hello, Uplink};
-use ringspan_proto::{Lane, Links, Signature, Tag, Transfer, Transports};
+use ringspan_proto::transport::tcp::Tcp;
+use ringspan_proto::transport::{Transfer, Transports};
+use ringspan_proto::tree::{Hello, Uplink};
+use ringspan_proto::{Lane, Peer, Signature, Tag};
+
+const PARENT: Peer = Peer::Tree(0);
 
 #[derive(Arbitrary, Debug)]
 enum Move {
@@ -55,19 +59,18 @@ fn address(node: usize) -> String {
 }
 
 fn join(node: usize, hello: Hello, ranks: &[u32]) -> Option<Child> {
-    let links = Links { mailbox: None, nics: Vec::new(), pairs_per_nic: 1 };
-    let mut uplink =
-        Uplink::dial(&address(node).parse().unwrap(), b"", hello, tree::peer(0)).ok()?;
+    let mut uplink = Uplink::dial(&address(node).parse().unwrap(), b"", hello, PARENT).ok()?;
     uplink.report(ranks);
-    Some(Child { transports: Transports::new(0, peer_table([None; 3]), links).unwrap(), uplink })
+    Some(Child { transports: Transports::new(vec![Box::new(Tcp::new(0))]), uplink })
 }
 
 fn send(child: &mut Child, tag: &Tag, bytes: u64) {
     let (start, memory) = (PAYLOAD.as_ptr().cast_mut(), &Memory::default());
     let transfer = Transfer { tag, bytes, start, memory, is_reduced: false };
-    let channel = child.transports.channel(tree::peer(0), Lane::Collective).unwrap();
+    let channel = child.transports.connect(PARENT, Lane::Collective, true).unwrap();
     // SAFETY: no length is beyond the payload, which never changes.
-    let _ = unsafe { child.transports.send(channel, &transfer, 0, bytes, &mut Copier) };
+    let _ =
+        unsafe { child.transports.channel(&channel).send(&transfer, 0, bytes, &mut PlainCopier) };
 }
 
 libfuzzer_sys::fuzz_target!(|moves: Vec<Move>| {

@@ -7,9 +7,8 @@ use std::sync::Arc;
 
 use arbitrary::Arbitrary;
 use ringspan_proto::memory::{Memory, Region, RegionGuard};
-use ringspan_proto::{
-    Channel, Copier, PeerInfo, PeerTable, Result, Signature, Tag, Transfer, Transports,
-};
+use ringspan_proto::transport::{ChannelId, Copier, Target, Transfer, Transports};
+use ringspan_proto::{Peer, PeerInfo, PeerTable, Result, Signature, Tag};
 
 /// The call that every message of the rank belongs to.
 pub const TAG: Tag = Tag {
@@ -17,7 +16,8 @@ pub const TAG: Tag = Tag {
     signature: Signature { len: 0, root: 0, collective: 0, dtype: 0, op: 0, purpose: 0 },
 };
 /// The rank under test is rank 0.
-pub const PEER: u32 = 1;
+pub const PEER_RANK: u32 = 1;
+pub const PEER: Peer = Peer::Rank(PEER_RANK);
 
 /// A job whose ranks have these places in shared memory.
 pub fn peer_table(nodes: [Option<(u64, u64)>; 3]) -> Arc<PeerTable> {
@@ -81,7 +81,7 @@ struct Message {
 }
 
 impl Message {
-    fn new(transports: &Transports, Shape { length, kind, consumed }: Shape) -> Message {
+    fn new(transports: &Transports, Shape { length, kind, is_reduced }: Shape) -> Message {
         let (len, bytes) = (length.bytes() as usize, length.bytes().into());
         let mut heap = vec![0; len];
         let region = match kind {
@@ -100,7 +100,7 @@ impl Message {
             _heap,
             start,
             bytes,
-            consumed,
+            is_reduced,
             available,
             granted,
             done,
@@ -109,8 +109,8 @@ impl Message {
     }
 
     fn transfer(&self) -> Transfer<'_> {
-        let Message { ref memory, start, bytes, consumed, .. } = *self;
-        Transfer { tag: &TAG, bytes, start, memory, consumed }
+        let Message { ref memory, start, bytes, is_reduced, .. } = *self;
+        Transfer { tag: &TAG, bytes, start, memory, is_reduced }
     }
 
     fn advance(&mut self, bytes: u64) {
@@ -136,12 +136,13 @@ fn current<'a>(
 }
 
 /// Copies as a link asks.
-pub struct Copier;
+pub struct PlainCopier;
 
-impl Copier for Copier {
-    unsafe fn copy(&mut self, to: *mut u8, from: *const u8, bytes: usize, _: bool) {
+impl Copier for PlainCopier {
+    unsafe fn copy(&mut self, to: *mut u8, from: *const u8, bytes: usize, _: Target) -> bool {
         // SAFETY: the caller's promise is passed on.
         unsafe { to.copy_from_nonoverlapping(from, bytes) };
+        false
     }
 }
 
@@ -149,13 +150,13 @@ impl Copier for Copier {
 pub struct Rank {
     /// Declared first, so that its transfers end before their memory is freed.
     pub transports: Transports,
-    channel: Channel,
+    channel: ChannelId,
     outgoing: Vec<Message>,
     incoming: Vec<Message>,
 }
 
 impl Rank {
-    pub fn new(transports: Transports, channel: Channel) -> Rank {
+    pub fn new(transports: Transports, channel: ChannelId) -> Rank {
         Rank { transports, channel, outgoing: Vec::new(), incoming: Vec::new() }
     }
 
@@ -178,11 +179,16 @@ impl Rank {
             let transfer = message.transfer();
             // SAFETY: the message's memory is never changed, and outlives the transports.
             let sent = unsafe {
-                self.transports.send(self.channel, &transfer, done, available, &mut Copier)?
+                self.transports.channel(&self.channel).send(
+                    &transfer,
+                    done,
+                    available,
+                    &mut PlainCopier,
+                )?
             };
             sent.into_iter().for_each(|sent| message.advance(sent.bytes));
         }
-        self.transports.released(self.channel).map(drop)
+        self.transports.channel(&self.channel).released().map(drop)
     }
 
     fn receive(&mut self, shape: Shape, more: Length) -> Result<()> {
@@ -191,21 +197,26 @@ impl Rank {
         if self.channel.needs_grants(bytes) && granted < bytes {
             // SAFETY: the message's memory has no other use, and outlives the transports.
             message.granted += unsafe {
-                self.transports.grant(self.channel, &message.transfer(), granted, available)?
+                self.transports.channel(&self.channel).grant(
+                    &message.transfer(),
+                    granted,
+                    available,
+                )?
             };
         }
         let transfer = message.transfer();
         // SAFETY: as above.
-        let arrival = unsafe { self.transports.recv(self.channel, &transfer, done, available)? };
+        let arrival =
+            unsafe { self.transports.channel(&self.channel).recv(&transfer, done, available)? };
         let Some(arrival) = arrival else { return Ok(()) };
-        assert!(arrival.data.is_some() || !message.consumed, "an operand was overwritten");
+        assert!(arrival.data.is_some() || !message.is_reduced, "an operand was overwritten");
         if let Some(data) = arrival.data {
             assert!(done + arrival.bytes == bytes || arrival.bytes % 64 == 0, "an element is cut");
             // SAFETY: this is the link's promise, and the sanitizer checks it.
             let chunk = unsafe { std::slice::from_raw_parts(data, arrival.bytes as usize) };
             std::hint::black_box(chunk.to_vec());
         }
-        self.transports.release(self.channel, &transfer)?;
+        self.transports.channel(&self.channel).release(&transfer)?;
         message.advance(arrival.bytes);
         Ok(())
     }
