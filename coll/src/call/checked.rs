@@ -8,7 +8,8 @@ use ringspan_proto::Signature;
 use ringspan_proto::limits::to_usize;
 
 use super::array::{Array, Place};
-use super::request::{Arguments, Operation, Request};
+use super::operation::{Arguments, Operation};
+use super::request::Request;
 use crate::schedule::{Collective, Layout, Shape};
 
 /// A range of the caller's memory.

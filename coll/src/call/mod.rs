@@ -6,12 +6,16 @@
 pub(crate) mod array;
 mod checked;
 mod element;
+mod operation;
 mod request;
 mod stats;
+mod typed;
 
 pub use array::{Array, Input, Output, Place};
 pub(crate) use checked::{Call, RankInfo, Span};
 pub use element::{Element, Number};
-pub use request::{Arguments, Operation, Request};
-pub(crate) use request::{Purpose, RepeatKey};
+pub(crate) use operation::Purpose;
+pub use operation::{Arguments, Operation};
+pub(crate) use request::RepeatKey;
+pub use request::Request;
 pub use stats::Stats;

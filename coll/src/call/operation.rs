@@ -1,0 +1,99 @@
+//! What a call does: its collective, its operator, and its ranks or counts.
+
+use ringspan_element::Op;
+
+use crate::schedule::Collective;
+
+/// What a call does, apart from its arrays and their type.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Operation<'a> {
+    /// The kind of call.
+    pub collective: Collective,
+    /// The operator, which a collective has exactly if it reduces.
+    pub op: Option<Op>,
+    /// What else the collective takes.
+    pub arguments: Arguments<'a>,
+}
+
+/// The ranks and counts of a call.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[allow(missing_docs)]
+pub enum Arguments<'a> {
+    None,
+    /// For a broadcast, a reduce, a gather or a scatter.
+    Root(usize),
+    /// The length of each rank's shard, for an uneven allgather or reduce-scatter.
+    Counts(&'a [usize]),
+    /// For an uneven all-to-all.
+    PairCounts {
+        send: &'a [usize],
+        recv: &'a [usize],
+    },
+    /// For a send, a receive or both.
+    Peers {
+        to: Option<usize>,
+        from: Option<usize>,
+    },
+}
+
+impl<'a> Operation<'a> {
+    /// A collective with no operator and no further arguments.
+    #[inline]
+    pub fn new(collective: Collective) -> Self {
+        Operation { collective, op: None, arguments: Arguments::None }
+    }
+
+    /// Adds the operator.
+    #[inline]
+    pub fn reducing(self, op: Op) -> Self {
+        Operation { op: Some(op), ..self }
+    }
+
+    /// Adds the ranks or counts.
+    #[inline]
+    pub fn with(self, arguments: Arguments<'a>) -> Self {
+        Operation { arguments, ..self }
+    }
+
+    /// The name of the method of [`Communicator`](crate::Communicator), without `_in_place`.
+    pub fn name(&self) -> &'static str {
+        self.purpose().name(self.collective)
+    }
+
+    pub(super) fn purpose(&self) -> Purpose {
+        match self.arguments {
+            Arguments::Peers { from: None, .. } => Purpose::Send,
+            Arguments::Peers { to: None, .. } => Purpose::Recv,
+            _ => Purpose::Itself,
+        }
+    }
+}
+
+/// The method that a user has called, where the collective does not say. Its discriminant is sent.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Purpose {
+    Itself,
+    Split,
+    Send,
+    Recv,
+}
+
+impl Purpose {
+    /// Every purpose, at the index of its discriminant.
+    pub(crate) const ALL: [Purpose; 4] = [Self::Itself, Self::Split, Self::Send, Self::Recv];
+
+    pub(crate) fn name(self, collective: Collective) -> &'static str {
+        [collective.name(), "split", "send", "recv"][self as usize]
+    }
+
+    /// The inverse of [`Purpose::name`]. An unknown name counts as a barrier.
+    pub(crate) fn of_method(name: &str) -> (Purpose, Collective) {
+        let collective = Collective::ALL.into_iter().find(|it| it.name() == name);
+        match name {
+            "split" => (Purpose::Split, Collective::AllGather),
+            "send" => (Purpose::Send, Collective::SendRecv),
+            "recv" => (Purpose::Recv, Collective::SendRecv),
+            _ => (Purpose::Itself, collective.unwrap_or(Collective::Barrier)),
+        }
+    }
+}
