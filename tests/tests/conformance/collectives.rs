@@ -113,24 +113,28 @@ fn odd_element_types(rig: Rig) {
 fn types_that_agree(rig: Rig) {
     for job in rig.jobs(&[3]) {
         job.run(|mut comm| {
-            let (mut size, mut word) = ([comm.rank()], [comm.rank() as u64]);
-            match comm.rank() {
-                1 => comm.all_reduce_in_place(&mut size, Op::Sum).map(|()| assert_eq!(size, [3])),
-                _ => comm.all_reduce_in_place(&mut word, Op::Sum).map(|()| assert_eq!(word, [3])),
+            let (rank, ranks) = (comm.rank(), comm.size());
+            if rank == 1 {
+                let mut sum = [1usize];
+                comm.all_reduce_in_place(&mut sum, Op::Sum).unwrap();
+                assert_eq!(sum, [ranks]);
+            } else {
+                let mut sum = [1u64];
+                comm.all_reduce_in_place(&mut sum, Op::Sum).unwrap();
+                assert_eq!(sum, [ranks as u64]);
             }
-            .unwrap();
             for len in [2, 100_000] {
-                let (own, mut all) = (vec![comm.rank() as f32; len], vec![9.0f32; 3 * len]);
-                match comm.rank() {
+                let (own, mut all) = (vec![rank as f32; len], vec![-1.0f32; ranks * len]);
+                match rank {
                     1 => comm.all_gather_v::<[u8; 2]>(
                         bytemuck::cast_slice::<f32, [u8; 2]>(&own),
                         bytemuck::cast_slice_mut::<f32, [u8; 2]>(&mut all),
-                        &[2 * len; 3],
+                        &vec![2 * len; ranks],
                     ),
-                    _ => comm.all_gather_v(&own, &mut all, &[len; 3]),
+                    _ => comm.all_gather_v(&own, &mut all, &vec![len; ranks]),
                 }
                 .unwrap();
-                assert_eq!(all, [0.0, 1.0, 2.0].map(|rank| vec![rank; len]).concat());
+                assert_eq!(all, Vec::from_iter((0..ranks * len).map(|at| (at / len) as f32)));
             }
         });
     }
