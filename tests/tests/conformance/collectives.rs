@@ -16,6 +16,7 @@ on_every_rig!(
     lengths_around_the_limits_of_the_links,
     large_calls,
     odd_element_types,
+    types_that_agree,
     forced_algorithms,
     counters_wrap,
     messages_keep_their_order,
@@ -104,6 +105,37 @@ fn odd_element_types(rig: Rig) {
                 checker.moves::<[u64; 1024]>(call, 3);
             }
             comm.all_gather(&[(); 5], &mut vec![(); 5 * comm.size()]).unwrap();
+        });
+    }
+}
+
+/// `usize` is `u64`, and a type that is no number agrees with any other on its bytes alone.
+fn types_that_agree(rig: Rig) {
+    for job in rig.jobs(&[3]) {
+        job.run(|mut comm| {
+            let (rank, ranks) = (comm.rank(), comm.size());
+            if rank == 1 {
+                let mut sum = [1usize];
+                comm.all_reduce_in_place(&mut sum, Op::Sum).unwrap();
+                assert_eq!(sum, [ranks]);
+            } else {
+                let mut sum = [1u64];
+                comm.all_reduce_in_place(&mut sum, Op::Sum).unwrap();
+                assert_eq!(sum, [ranks as u64]);
+            }
+            for len in [2, 100_000] {
+                let (own, mut all) = (vec![rank as f32; len], vec![-1.0f32; ranks * len]);
+                match rank {
+                    1 => comm.all_gather_v::<[u8; 2]>(
+                        bytemuck::cast_slice::<f32, [u8; 2]>(&own),
+                        bytemuck::cast_slice_mut::<f32, [u8; 2]>(&mut all),
+                        &vec![2 * len; ranks],
+                    ),
+                    _ => comm.all_gather_v(&own, &mut all, &vec![len; ranks]),
+                }
+                .unwrap();
+                assert_eq!(all, Vec::from_iter((0..ranks * len).map(|at| (at / len) as f32)));
+            }
         });
     }
 }
