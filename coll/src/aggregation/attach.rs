@@ -143,24 +143,21 @@ fn wrong_answers(claimed: &Capabilities, proven: &Capabilities) -> impl Iterator
 }
 
 fn describe(name: &str, capabilities: &Capabilities, limits: &[String]) -> String {
-    let served =
-        Stream::COLLECTIVES.into_iter().filter(|it| capabilities.has(*it)).map(|it| it.name());
+    let served = capabilities.collectives().map(Collective::name);
     let served = format!("{name} serves {}", Vec::from_iter(served).join(" "));
     [&[served], &reductions(capabilities)[..], limits].concat().join("; ")
 }
 
 /// Such as `Sum Min of i8 u8`, with one entry for each set of operators.
 fn reductions(capabilities: &Capabilities) -> Vec<String> {
-    let mut groups: Vec<(u8, Vec<&str>)> = Vec::new();
-    for (dtype, ops) in Dtype::ALL.into_iter().zip(capabilities.ops).filter(|(_, ops)| *ops != 0) {
-        match groups.iter_mut().find(|(theirs, _)| *theirs == ops) {
+    let mut dtypes_by_ops: Vec<(String, Vec<&str>)> = Vec::new();
+    for dtype in Dtype::ALL {
+        let ops = Vec::from_iter(capabilities.ops(dtype).map(|op| op.to_string())).join(" ");
+        match dtypes_by_ops.iter_mut().find(|(theirs, _)| *theirs == ops) {
             Some((_, dtypes)) => dtypes.push(dtype.name()),
-            None => groups.push((ops, vec![dtype.name()])),
+            None if ops.is_empty() => {}
+            None => dtypes_by_ops.push((ops, vec![dtype.name()])),
         }
     }
-    let reductions = groups.iter().map(|(ops, dtypes)| {
-        let ops = Op::ALL.iter().filter(|op| ops >> **op as u8 & 1 == 1).map(Op::to_string);
-        format!("{} of {}", Vec::from_iter(ops).join(" "), dtypes.join(" "))
-    });
-    reductions.collect()
+    dtypes_by_ops.iter().map(|(ops, dtypes)| format!("{ops} of {}", dtypes.join(" "))).collect()
 }

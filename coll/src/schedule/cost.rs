@@ -1,24 +1,26 @@
 //! The latency and bandwidth model that ranks the algorithms. Groups with one rank on each node have
 //! a closer one, in `network`. Each algorithm's formula is in its own file.
 //!
-//! Every rank must reach the same verdict, so all of them use only the floating-point operations that
-//! IEEE 754 defines to the bit. Times are in nanoseconds.
+//! Every rank must choose the same algorithm, so the formulas use only the floating-point
+//! operations whose results IEEE 754 defines exactly. Times are in nanoseconds.
 
 use super::group::{depth, rounds};
 use super::shape::Collective;
 use super::topology::{LinkCost, Topology};
 use super::tree::TreeModel;
 
-/// The rate of the work that reducing adds to receiving.
+/// How fast a rank reduces, counting only the time that this adds to a plain receive.
 const REDUCE_BYTES_PER_NS: f64 = 32.0;
 /// The rate of a copy within one rank.
 pub(super) const COPY_BYTES_PER_NS: f64 = 16.0;
-/// A typical chunk: what must arrive before anything can be reduced or forwarded.
+/// The size of a typical chunk, all of which must arrive before any is reduced or forwarded.
 pub(super) const CHUNK_BYTES: f64 = 65536.0;
-/// How much longer bytes take when they go beyond a neighbour, or outgrow the cache on their way.
+/// The factor by which a transfer is slower if it goes to a rank other than a ring neighbour, or
+/// does not stay in the cache.
 const SCATTERED: f64 = 1.05;
 
-/// A call that the table weighs an algorithm for.
+/// A call whose cost is to be estimated.
+#[derive(Clone, Copy)]
 pub(super) struct Case<'a> {
     pub(super) topology: &'a Topology,
     pub(super) collective: Collective,
@@ -28,11 +30,17 @@ pub(super) struct Case<'a> {
     pub(super) wide: bool,
     /// The aggregation tree, if that can serve the call.
     pub(super) tree_model: Option<&'a TreeModel>,
-    /// How much of the scratch the algorithm's piece takes.
+    /// The bytes of scratch that one of the algorithm's pieces takes. `Method::estimate` sets it.
     pub(super) scratch_piece_bytes: u64,
 }
 
-impl Case<'_> {
+impl<'a> Case<'a> {
+    /// A call that no tree serves, and whose partial results are not wide.
+    pub(super) fn new(topology: &'a Topology, collective: Collective, bytes: u64) -> Self {
+        Case { topology, collective, bytes, wide: false, tree_model: None, scratch_piece_bytes: 0 }
+    }
+
+    /// The size of the whole vector, for use in formulas.
     pub(super) fn whole(&self) -> f64 {
         self.bytes as f64
     }
@@ -41,7 +49,7 @@ impl Case<'_> {
         if self.wide { 2.0 } else { 1.0 }
     }
 
-    /// How much of the vector the algorithm's piece holds.
+    /// The bytes of input that one of the algorithm's pieces covers.
     pub(super) fn piece_bytes(&self) -> u64 {
         self.scratch_piece_bytes >> u32::from(self.wide)
     }
@@ -52,8 +60,8 @@ impl Case<'_> {
         (self.whole() / (piece * f64::from(pieces))).ceil().max(1.0)
     }
 
-    /// Their time, given that of one by its bytes. Passes overlap little where they are worth
-    /// taking, so each is charged in full.
+    /// The total time of those passes, where `cost` gives the time of one pass from its bytes. At
+    /// the sizes that need several passes they overlap little, so each is charged in full.
     pub(super) fn in_passes(&self, pieces: u32, cost: impl Fn(f64) -> f64) -> f64 {
         let passes = self.passes(pieces);
         passes * cost(self.whole() / passes)
@@ -72,6 +80,7 @@ pub(super) struct Net {
 }
 
 impl Net {
+    /// The ranks of the largest node, over shared memory.
     pub(super) fn inside(case: &Case) -> Net {
         let (topology, widening) = (case.topology, case.widening());
         Net { size: topology.largest_node, link: topology.local, shared_memory: true, widening }
@@ -84,6 +93,7 @@ impl Net {
         Net { size, link, shared_memory: false, widening: case.widening() }
     }
 
+    /// All ranks, for an algorithm that ignores their placement.
     pub(super) fn flat(case: &Case) -> Net {
         match case.topology.nodes() {
             1 => Net::inside(case),
@@ -91,7 +101,8 @@ impl Net {
         }
     }
 
-    /// A ring in node order has its average hop's latency and its slowest hop's rate.
+    /// All ranks in a ring that goes node by node. It has the average latency of its hops, and the
+    /// bandwidth of the slowest.
     pub(super) fn ring(case: &Case) -> Net {
         let topology = case.topology;
         if topology.nodes() == 1 {
@@ -115,7 +126,7 @@ impl Net {
         depth(self.size).into()
     }
 
-    /// The wait for a message that does not grow with its length.
+    /// The latency of a message, including the wait for a grant if it is too long to be eager.
     pub(super) fn delay(self, bytes: f64) -> f64 {
         self.link.latency_ns * if bytes > self.link.eager_bytes as f64 { 2.0 } else { 1.0 }
     }
@@ -131,7 +142,7 @@ impl Net {
         self.delay(bytes) + self.busy(bytes, reduced)
     }
 
-    /// The same for a message of a steady stream, in which each chunk overlaps the next.
+    /// Like `busy`, for a message in a steady stream, in which each chunk overlaps the next.
     pub(super) fn streamed(self, bytes: f64, reduced: bool) -> f64 {
         let reducing =
             if reduced && self.shared_memory { bytes / REDUCE_BYTES_PER_NS } else { 0.0 };
@@ -143,7 +154,8 @@ impl Net {
         self.delay(bytes) + self.busy(bytes.min(CHUNK_BYTES), reduced)
     }
 
-    /// The size of a message of partial results. The first of two ranks' is a plain contribution.
+    /// The size of a message once its elements have been widened to partial results. With two ranks
+    /// only input elements are sent, so nothing is widened.
     pub(super) fn on_wire(self, bytes: f64, reduced: bool) -> f64 {
         if reduced && self.size > 2 { bytes * self.widening } else { bytes }
     }
@@ -156,7 +168,7 @@ impl Net {
         self.depth() * self.message(self.on_wire(bytes, reduced), reduced)
     }
 
-    /// A reduce-scatter or allgather with one message in each round.
+    /// The time of a reduce-scatter or an allgather that sends one message in each round.
     pub(super) fn log_phase(self, bytes: f64, reduced: bool) -> f64 {
         let block = self.on_wire(bytes, reduced) / self.ranks();
         rounds(self.size)
@@ -164,9 +176,10 @@ impl Net {
             .sum()
     }
 
-    /// A message of `bytes` to or from every peer.
+    /// The time to exchange a message of `bytes` with every peer.
     pub(super) fn direct(self, bytes: f64, reduced: bool) -> f64 {
-        // In the fixed tree, every other operand waits in scratch for its sibling.
+        // In the fixed tree, every second operand is first copied to scratch, where it waits for
+        // the one that it is added to.
         let parked = if reduced { f64::from((self.size / 2).saturating_sub(1)) } else { 0.0 };
         self.delay(bytes)
             + (self.ranks() - 1.0) * self.busy(bytes, reduced)

@@ -1,11 +1,10 @@
 //! How a vector is cut into passes, and into one block for each member of a group.
 
-use super::shape::{Layout, Shape};
-use super::topology::Topology;
+use super::topology::{Topology, index};
 
 /// Long ranges are cut at multiples of this many elements, which keeps cache lines whole.
 const GRAIN: u64 = 64;
-/// Parts shorter than this are cut to the element, since a grain would unbalance them.
+/// Parts shorter than this may be cut at any element, since whole grains would unbalance them.
 const COARSE: u64 = 16 * GRAIN;
 
 /// A range of elements.
@@ -27,6 +26,19 @@ impl Span {
     pub(super) fn overlap(self, other: Span) -> Span {
         Span::between(self.start.max(other.start), self.end().min(other.end()))
     }
+
+    /// Part `index` of this range when it is cut into `parts` near-equal ones.
+    pub(super) fn part(self, parts: u64, index: u64) -> Span {
+        let part = part(self.elems, parts, index);
+        Span { start: self.start + part.start, ..part }
+    }
+}
+
+/// Which of a call's passes this is.
+#[derive(Clone, Copy)]
+pub(super) struct Pass {
+    pub(super) index: u64,
+    pub(super) count: u64,
 }
 
 /// Where part `index` starts when `elems` are cut into `parts` near-equal ones, longest first.
@@ -48,7 +60,7 @@ pub(super) fn part(elems: u64, parts: u64, index: u64) -> Span {
     Span::between(boundary(elems, parts, index), boundary(elems, parts, index + 1))
 }
 
-/// The longest part to plan for when there is room for `elems`.
+/// The longest part that fits in `elems` elements, allowing for the rounding to grains.
 pub(super) fn fit(elems: u64) -> u64 {
     if elems >= COARSE { elems / GRAIN * GRAIN } else { elems.max(1) }
 }
@@ -56,18 +68,13 @@ pub(super) fn fit(elems: u64) -> u64 {
 /// Where each rank's shard lies in the whole vector.
 #[derive(Clone, Copy)]
 pub(super) enum Shards<'a> {
+    /// Every shard has this many elements.
     Even(u64),
+    /// The offset of each shard, and then the total length.
     Uneven(&'a [u64]),
 }
 
-impl<'a> Shards<'a> {
-    pub(super) fn new(shape: &Shape, layout: Layout<'a>) -> Self {
-        match layout {
-            Layout::Uneven(offsets) => Shards::Uneven(offsets),
-            _ => Shards::Even(shape.elems),
-        }
-    }
-
+impl Shards<'_> {
     fn start(self, rank: u32) -> u64 {
         match self {
             Shards::Even(elems) => elems * u64::from(rank),
@@ -79,69 +86,71 @@ impl<'a> Shards<'a> {
         Span::between(self.start(rank), self.start(rank + 1))
     }
 
-    /// The lengths of the shortest and the longest shard.
-    pub(super) fn extremes(self) -> (u64, u64) {
-        match self {
-            Shards::Even(elems) => (elems, elems),
-            Shards::Uneven(offsets) => offsets
-                .windows(2)
-                .map(|pair| pair[1] - pair[0])
-                .fold((u64::MAX, 0), |(least, most), elems| (least.min(elems), most.max(elems))),
-        }
+    /// The length of each shard. Equal shards are listed only once.
+    pub(super) fn lengths(self) -> impl Iterator<Item = u64> {
+        let listed = match self {
+            Shards::Even(_) => 1,
+            Shards::Uneven(offsets) => index(offsets.len() - 1),
+        };
+        (0..listed).map(move |rank| self.of(rank).elems)
     }
 }
 
+/// The contiguous ranges of which a [`Cut`] makes its blocks.
 #[derive(Clone, Copy)]
 enum Items<'a> {
+    /// A vector of `elems` in `owners` near-equal slices. Any further items are empty.
     Slices { elems: u64, owners: u32 },
-    Pieces { shards: Shards<'a>, pass: u64, passes: u64, order: Option<&'a [u32]> },
+    /// The piece of each shard that belongs to one pass. `order` lists the shards' ranks, unless
+    /// they are in rank order.
+    Pieces { shards: Shards<'a>, pass: Pass, order: Option<&'a [u32]> },
 }
 
-/// One block of a vector for each member of a group. A block may be empty.
+/// A partition of a vector into one block for each member of a group. A block may be empty.
 #[derive(Clone, Copy)]
 pub(super) struct Cut<'a> {
     items: Items<'a>,
+    /// The number of items.
     count: u32,
-    /// The first item of each block, where a block is more than one item.
+    /// The index of the first item of each block. `None` if every block is a single item.
     firsts: Option<&'a [u32]>,
 }
 
 impl<'a> Cut<'a> {
-    /// Shares `elems` among the first `owners` of `members`.
+    /// Divides `elems` among the first `owners` of `members`. The other members get empty blocks.
     pub(super) fn slices(elems: u64, owners: u32, members: u32) -> Self {
         Cut { items: Items::Slices { elems, owners }, count: members, firsts: None }
     }
 
-    /// Gives each rank the piece of its shard that belongs to `pass`.
-    pub(super) fn pieces(shards: Shards<'a>, ranks: u32, pass: u64, passes: u64) -> Self {
-        Cut {
-            items: Items::Pieces { shards, pass, passes, order: None },
-            count: ranks,
-            firsts: None,
-        }
-    }
-
-    /// The same pieces, for the members of `Group::by_node`.
-    pub(super) fn by_node(mut self, topology: &'a Topology) -> Self {
-        if let Items::Pieces { order, .. } = &mut self.items {
-            *order = (topology.runs > 1).then_some(&topology.order);
-        }
-        self
+    /// Gives each of `ranks` ranks the piece of its shard that belongs to `pass`. `order` lists the
+    /// ranks in the order of the group's members, unless that is rank order.
+    pub(super) fn pieces(
+        shards: Shards<'a>,
+        ranks: u32,
+        pass: Pass,
+        order: Option<&'a [u32]>,
+    ) -> Self {
+        Cut { items: Items::Pieces { shards, pass, order }, count: ranks, firsts: None }
     }
 
     /// Gives each node the shards of all its ranks.
     pub(super) fn nodes(shards: Shards<'a>, topology: &'a Topology) -> Self {
-        let ranks = Cut::pieces(shards, topology.size(), 0, 1).by_node(topology);
+        let ranks = Cut::pieces(
+            shards,
+            topology.size(),
+            Pass { index: 0, count: 1 },
+            topology.permutation(),
+        );
         Cut { firsts: Some(&topology.starts), ..ranks }
     }
 
     /// The block of `member`, in a cut whose blocks are single ranges.
     pub(super) fn block(&self, member: u32) -> Span {
-        self.stretch(member, 1).0
+        self.adjacent_items(member, 1).0
     }
 
-    /// The ranges that make up `blocks` blocks from `first` on, wrapping round after the last.
-    /// None is empty, and those that meet are merged.
+    /// The ranges that make up `blocks` consecutive blocks from `first` on, wrapping round after
+    /// the last block. Empty ranges are left out, and adjacent ones are merged.
     pub(super) fn runs(&self, first: u32, blocks: u32) -> impl Iterator<Item = Span> + use<'a> {
         let (mut next, mut left) = match self.firsts {
             None => (first, blocks),
@@ -155,7 +164,7 @@ impl<'a> Cut<'a> {
         std::iter::from_fn(move || {
             let mut run = Span { start: 0, elems: 0 };
             while left > 0 {
-                let (span, items) = cut.stretch(next, left.min(cut.count - next));
+                let (span, items) = cut.adjacent_items(next, left.min(cut.count - next));
                 if run.elems == 0 {
                     run = span;
                 } else if span.elems == 0 || span.start == run.end() {
@@ -170,25 +179,25 @@ impl<'a> Cut<'a> {
         })
     }
 
-    /// The number of elements in the same blocks.
+    /// The number of elements in `blocks` consecutive blocks from `first` on.
     pub(super) fn elems(&self, first: u32, blocks: u32) -> u64 {
         self.runs(first, blocks).map(|run| run.elems).sum()
     }
 
-    /// The range of up to `most` items from `first` on that are known to meet, and their number.
-    fn stretch(&self, first: u32, most: u32) -> (Span, u32) {
+    /// Takes as many items from `first` on as are known to be adjacent, but at most `most`. Returns
+    /// the range that they cover, and their number.
+    fn adjacent_items(&self, first: u32, most: u32) -> (Span, u32) {
         match self.items {
             Items::Slices { elems, owners } => {
                 let start = |item: u32| boundary(elems, owners.into(), item.into());
                 (Span::between(start(first), start(first + most)), most)
             }
-            Items::Pieces { shards, passes: 1, order: None, .. } => {
+            Items::Pieces { shards, pass: Pass { count: 1, .. }, order: None } => {
                 (Span::between(shards.start(first), shards.start(first + most)), most)
             }
-            Items::Pieces { shards, pass, passes, order } => {
+            Items::Pieces { shards, pass, order } => {
                 let shard = shards.of(order.map_or(first, |order| order[first as usize]));
-                let piece = part(shard.elems, passes, pass);
-                (Span { start: shard.start + piece.start, ..piece }, 1)
+                (shard.part(pass.count, pass.index), 1)
             }
         }
     }

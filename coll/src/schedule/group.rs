@@ -1,11 +1,12 @@
-//! The ranks that run a phase together, numbered from zero.
+//! The ranks that run one phase of an algorithm together. They are its *members*, and are numbered
+//! from zero.
 
 use super::topology::{Topology, index};
 
 #[derive(Clone, Copy)]
 enum Members<'a> {
     All,
-    RegionGuard(&'a [u32]),
+    Listed(&'a [u32]),
     Lane(&'a Topology, u32),
 }
 
@@ -25,23 +26,15 @@ impl<'a> Group<'a> {
         Group { members: Members::All, first: 0, size: topology.size(), me: rank }
     }
 
-    /// Every rank, node by node, so that a ring enters each node once.
-    pub(super) fn by_node(topology: &'a Topology, rank: u32) -> Self {
-        let members = Members::RegionGuard(&topology.order);
-        Group { members, first: 0, size: topology.size(), me: topology.position(rank) }
+    /// The given ranks, as the one at index `me` sees them.
+    pub(super) fn listed(ranks: &'a [u32], me: u32) -> Self {
+        Group { members: Members::Listed(ranks), first: 0, size: index(ranks.len()), me }
     }
 
-    /// The ranks that share a node with `rank`.
-    pub(super) fn node(topology: &'a Topology, rank: u32) -> Self {
-        let (node, me) = topology.locate(rank);
-        let ranks = topology.ranks_of(node);
-        Group { members: Members::RegionGuard(ranks), first: 0, size: index(ranks.len()), me }
-    }
-
-    /// The `lane`-th rank of each node, counting round again on a node that has too few.
-    pub(super) fn lane(topology: &'a Topology, rank: u32, lane: u32) -> Self {
-        let members = Members::Lane(topology, lane);
-        Group { members, first: 0, size: topology.nodes(), me: topology.locate(rank).0 }
+    /// The `lane`-th rank of each node, as the one on `node` sees them. On a node that has too few
+    /// ranks, the count wraps round.
+    pub(super) fn lane(topology: &'a Topology, node: u32, lane: u32) -> Self {
+        Group { members: Members::Lane(topology, lane), first: 0, size: topology.nodes(), me: node }
     }
 
     /// The same cycle of ranks, numbered from the one that now has index `root`.
@@ -53,7 +46,7 @@ impl<'a> Group<'a> {
         let member = self.wrap(self.first, member);
         match self.members {
             Members::All => member,
-            Members::RegionGuard(ranks) => ranks[member as usize],
+            Members::Listed(ranks) => ranks[member as usize],
             Members::Lane(topology, lane) => {
                 let ranks = topology.ranks_of(member);
                 ranks[lane as usize % ranks.len()]
@@ -79,7 +72,7 @@ impl<'a> Group<'a> {
 
 /// The rounds of the circulant graph on `size` members, as `(skip, reach)`, shortest first.
 ///
-/// A round spreads what `skip` consecutive members know over `reach` of them: `skip` is half of
+/// A round spreads what `skip` consecutive members know over `reach` of them. `skip` is half of
 /// `reach`, rounded up, and the last `reach` is `size`. Barriers, broadcasts from every root and
 /// the circulant algorithms all use these distances, and so share their connections.
 pub(super) fn rounds(size: u32) -> impl DoubleEndedIterator<Item = (u32, u32)> {
@@ -92,7 +85,8 @@ pub(super) fn depth(size: u32) -> u32 {
     u32::BITS - (size - 1).leading_zeros()
 }
 
-/// An edge of the binomial tree that member zero spans in the circulant graph.
+/// An edge of the binomial tree that is rooted at member zero and uses only the distances of
+/// [`rounds`].
 #[derive(Clone, Copy)]
 pub(super) struct Branch {
     pub(super) parent: u32,
@@ -102,15 +96,18 @@ pub(super) struct Branch {
 }
 
 impl Group<'_> {
-    /// This member's edges in that tree: to its parent, then to its children, largest first.
+    /// This member's edges in the binomial tree: first the one to its parent, and then those to its
+    /// children, from the largest subtree to the smallest.
     pub(super) fn branches(&self) -> impl DoubleEndedIterator<Item = Branch> + use<> {
         let mut found = [None; u32::BITS as usize];
+        // Descend from the root towards this member. The current subtree is `held` members from
+        // `parent` on, and each round splits off the part of it that lies beyond `skip`.
         let (mut parent, mut held) = (0, self.size);
-        for ((skip, _), slot) in rounds(self.size).rev().zip(&mut found) {
+        for ((skip, _), entry) in rounds(self.size).rev().zip(&mut found) {
             if held > skip {
                 let (child, members) = (parent + skip, held - skip);
                 if self.me == parent || self.me == child {
-                    *slot = Some(Branch { parent, child, members });
+                    *entry = Some(Branch { parent, child, members });
                 }
                 (parent, held) = if self.me < child { (parent, skip) } else { (child, members) };
             }

@@ -1,21 +1,22 @@
-//! What an algorithm's file says about it.
+//! The trait that every algorithm implements.
 
 use super::cost::Case;
-use super::cut::fit;
+use super::cut::{Pass, fit};
 use super::network::Network;
-use super::plan::{Pass, Plan};
+use super::plan::Plan;
 use super::program::{Program, Slots};
 use super::shape::Collective;
+use super::step::SCRATCH_BYTES;
 use super::topology::Topology;
 
 /// One algorithm: its conditions, its passes, its steps and its cost.
 ///
 /// All ranks must get the same answer from every method but `steps`.
 pub(super) trait Method {
-    /// The calls that it is written for.
+    /// The collectives that the algorithm implements.
     fn collectives(&self) -> &'static [Collective];
 
-    /// Whether it serves a call of one of those kinds.
+    /// Whether it can run this particular call of one of those collectives.
     fn serves(&self, _case: &Case) -> bool {
         true
     }
@@ -25,8 +26,9 @@ pub(super) trait Method {
         false
     }
 
-    /// The longest range that it handles at once: a block where it cuts the vector among the ranks,
-    /// and otherwise a window of the vector.
+    /// The length of a *piece*, which is the longest range that the algorithm handles at once. A
+    /// piece is one block if the algorithm divides the vector among the ranks, and otherwise a
+    /// window of the whole vector.
     fn piece_elems(&self, topology: &Topology, scratch_elems: u64) -> u64 {
         fit(slot_elems(topology, scratch_elems))
     }
@@ -39,16 +41,17 @@ pub(super) trait Method {
     /// Appends this rank's steps for one pass.
     fn steps(&self, plan: &Plan, pass: Pass, p: &mut Program);
 
-    /// Whether `passes` and `steps` also take a call without data and a group of one, and never
-    /// need a barrier. Otherwise the first is just a barrier, and the second a copy.
+    /// Whether `passes` and `steps` also handle a call without data and a group of one rank, and
+    /// never need a barrier. If not, a call without data runs only `barrier`, and a group of one
+    /// copies its input to its output.
     fn is_self_contained(&self, _collective: Collective) -> bool {
         false
     }
 
-    /// Whether its data alone would not carry every signature to every rank, so that `barrier` must run
-    /// beside the first pass.
+    /// Whether `barrier` must run beside the first pass, because the data messages alone would not
+    /// carry every rank's signature to every other rank.
     fn needs_barrier(&self, plan: &Plan) -> bool {
-        plan.shape.collective.is_rooted() || plan.shards().extremes().0 == 0
+        plan.shape.collective.is_rooted() || plan.shards().lengths().any(|elems| elems == 0)
     }
 
     /// Carries every rank's signature to every other.
@@ -59,13 +62,15 @@ pub(super) trait Method {
     /// The time of a call in nanoseconds, by the model of `cost`.
     fn cost(&self, case: &Case) -> f64;
 
-    /// The same by the closer model of `network`, where it has a formula for that.
+    /// The time of a call by the closer model of `network`, if the algorithm has a formula for it.
     fn close_cost(&self, _case: &Case, _net: Network) -> Option<f64> {
         None
     }
 
     /// The time of a call, by the closest model that there is for it.
     fn estimate(&self, case: &Case) -> f64 {
+        let scratch_piece_bytes = self.piece_elems(case.topology, SCRATCH_BYTES);
+        let case = &Case { scratch_piece_bytes, ..*case };
         let close = Network::of(case).and_then(|net| self.close_cost(case, net));
         close.unwrap_or_else(|| self.cost(case))
     }

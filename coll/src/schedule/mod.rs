@@ -1,8 +1,9 @@
 //! Pure schedules, and the table that chooses among them.
 //!
 //! A schedule is a function of the rank, the topology and the shape of a call, and touches no
-//! buffer. `algorithms` has a file for each way to write one, `table` picks the way whose cost is
-//! lowest, and `passes` asks it for the steps, a pass at a time.
+//! buffer. `algorithms` has one file for each algorithm, and `table` picks the one with the lowest
+//! modelled cost. `passes` then asks that algorithm for its steps, one pass at a time. A *pass* is
+//! a part of the call that is small enough for its partial results to fit in the scratch memory.
 
 mod algorithms;
 #[cfg(test)]
@@ -27,7 +28,7 @@ pub(crate) use passes::Schedule;
 pub use shape::Collective;
 pub(crate) use shape::{Layout, Shape};
 pub(crate) use step::{Loc, Place, SCRATCH_BYTES, Step};
-pub(crate) use stream::{Framing, Piece, Stream};
+pub(crate) use stream::{Framing, Piece, Stream, TreeCall};
 pub(crate) use table::Table;
 pub(crate) use topology::{LinkCost, Topology};
 pub(crate) use tree::{Capabilities, TreeModel};

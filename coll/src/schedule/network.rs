@@ -1,9 +1,10 @@
-//! The model for groups in which every rank is a node of its own.
+//! The close cost model, for groups that have one rank on each node.
 //!
-//! There the NIC moves the bytes while the rank reduces, and grants go out at the start of a call,
-//! so a round costs one latency, or its bytes if those take longer. A rank's messages to different
-//! peers take turns on its link. The broadcasts' formulas follow those turns; what the other
-//! schedules lose to them is in their files' constants, fitted to `ringspan sim` for 2 to 100 ranks.
+//! In such a group the NIC moves the bytes while the rank reduces, and grants go out at the start
+//! of a call. A round therefore costs one latency, or the time of its bytes on the wire if that is
+//! longer. A rank's messages to different peers take turns on its link. The formulas for broadcasts
+//! model those turns one by one. The other algorithms account for them with constants in their own
+//! files, which were fitted to `ringspan sim` for 2 to 100 ranks.
 //!
 //! Like `cost`, this uses only operations that IEEE 754 defines to the bit. Times are nanoseconds.
 
@@ -11,9 +12,9 @@ use super::cost::Case;
 use super::group::{depth, rounds};
 use super::topology::{LinkCost, Topology};
 
-/// What must arrive before any of it can be reduced or forwarded.
-pub(super) const CHUNK_BYTES: f64 = 131_072.0;
-/// How much one message sends before the next that shares its link has a turn.
+/// This many bytes of a message must arrive before any can be reduced or forwarded.
+pub(super) const NETWORK_CHUNK_BYTES: f64 = 131_072.0;
+/// When messages share a link, each sends this many bytes before the next has its turn.
 pub(super) const TURN_BYTES: f64 = 65_536.0;
 
 /// Ranks that all send at once, each over a link of its own.
@@ -25,34 +26,36 @@ pub(super) struct Network {
     pub(super) widening: f64,
 }
 
-/// How a call falls into passes.
+/// How a call is divided into passes.
 pub(super) struct Passes {
     pub(super) count: f64,
-    /// The most of the vector that one can take.
+    /// The most bytes of the vector that one pass can cover.
     pub(super) window_bytes: u64,
-    /// The bytes of each, as contributions and as partial results.
+    /// The bytes in each pass, counted as input elements.
     pub(super) plain: f64,
+    /// The bytes in each pass, counted as partial results, which may be wider.
     pub(super) partial: f64,
 }
 
 impl Network {
-    /// Whether there are several nodes, with one rank each. The model then follows the schedules
-    /// closely enough to say at which byte the best one changes.
+    /// Whether this model applies, which needs several nodes with one rank each. It is then
+    /// accurate enough to say at which byte the best algorithm changes.
     pub(super) fn models(topology: &Topology) -> bool {
         topology.size() > 1 && topology.largest_node == 1
     }
 
     pub(super) fn of(case: &Case) -> Option<Network> {
         let (size, link) = (case.topology.size(), case.topology.remote);
-        // The first of two ranks' partial results is a plain contribution.
+        // With two ranks, only input elements are sent, and never a partial result.
         let widening = if size > 2 { case.widening() } else { 1.0 };
         Network::models(case.topology).then_some(Network { size, link, widening })
     }
 
-    /// The passes of a call, if each holds this many pieces.
+    /// Divides a call into passes that each hold `pieces` pieces.
     pub(super) fn passes(self, case: &Case, pieces: u32) -> Passes {
         let window_bytes = case.piece_bytes().saturating_mul(pieces.into());
-        // Rounding up many passes would only make near ties change hands at each one.
+        // Beyond two passes the count stays fractional. If it were rounded up, two algorithms of
+        // nearly equal cost would swap places at every additional pass.
         let windows = case.whole() / window_bytes as f64;
         let count = if windows > 2.0 { windows } else { windows.ceil().max(1.0) };
         let plain = case.whole() / count;
@@ -64,8 +67,8 @@ impl Network {
         depth(self.size).into()
     }
 
-    /// One if two of the rounds do not wait for each other, as in a group of at most three quarters
-    /// of a power of two, and otherwise zero.
+    /// The number of rounds whose latency is hidden. It is one in a group of at most three quarters
+    /// of a power of two, where two of the rounds do not wait for each other, and otherwise zero.
     pub(super) fn spared_rounds(self) -> f64 {
         f64::from(u8::from(4 * u64::from(self.size) <= 3 << depth(self.size)))
     }
@@ -77,16 +80,18 @@ impl Network {
 
     /// The time until the receiver can start to forward a message.
     pub(super) fn hop(self, bytes: f64) -> f64 {
-        self.link.latency_ns + self.wire(bytes.min(CHUNK_BYTES))
+        self.link.latency_ns + self.wire(bytes.min(NETWORK_CHUNK_BYTES))
     }
 
-    /// The time of a message that the next one waits for, chunk by chunk.
+    /// The time of a round, whose message the next round forwards chunk by chunk. `loss` is the
+    /// fraction by which contention slows the bytes after the first chunk.
     pub(super) fn round(self, bytes: f64, loss: f64) -> f64 {
-        let lost = loss * (bytes - CHUNK_BYTES).max(0.0) / self.link.bytes_per_ns;
+        let lost = loss * (bytes - NETWORK_CHUNK_BYTES).max(0.0) / self.link.bytes_per_ns;
         self.hop(bytes).max(self.wire(bytes)) + lost
     }
 
-    /// What a call's first message waits for its grant, or its last for its acknowledgement.
+    /// The extra latency at either end of a call whose messages are too long to be eager: the first
+    /// message waits for its grant, and the last for its acknowledgement.
     pub(super) fn edge(self, bytes: f64) -> f64 {
         if bytes > self.link.eager_bytes as f64 { self.link.latency_ns } else { 0.0 }
     }
@@ -95,12 +100,13 @@ impl Network {
         self.depth() * self.hop(0.0)
     }
 
-    /// The messages of a reduce-scatter or allgather that has one in each round.
+    /// The message sizes of a reduce-scatter or an allgather that sends one message in each round.
     pub(super) fn messages(self, bytes: f64) -> impl Iterator<Item = f64> {
         let block = bytes / f64::from(self.size);
         rounds(self.size).map(move |(skip, reach)| block * f64::from(reach - skip))
     }
 
+    /// The time of such a reduce-scatter or allgather.
     pub(super) fn log_phase(self, bytes: f64, loss: f64) -> f64 {
         self.messages(bytes).map(|message| self.round(message, loss)).sum()
     }

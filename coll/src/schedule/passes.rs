@@ -1,8 +1,9 @@
 //! One rank's schedule for a call, in passes that fit in scratch.
 
 use super::algorithms::Algorithm;
+use super::cut::Pass;
 use super::group::Group;
-use super::plan::{Pass, Plan};
+use super::plan::Plan;
 use super::program::{INPUT, OUTPUT, Program};
 use super::shape::{Collective, Layout, Shape};
 use super::step::Step;
@@ -63,12 +64,12 @@ impl Schedule {
         self.algorithm
     }
 
-    /// The most steps that should be under way, if the engine has room for them.
+    /// The most steps that the engine should have in flight, if it has room for that many.
     pub(crate) fn steps_at_once(&self) -> usize {
         self.framing.map_or(usize::MAX, |framing| framing.steps_at_once)
     }
 
-    /// At least one. A pass may have no steps on some ranks.
+    /// The number of passes, which is at least one. A pass may have no steps on some ranks.
     pub(crate) fn passes(&self) -> u64 {
         self.passes
     }

@@ -1,6 +1,6 @@
 //! What an algorithm is told about the call that it writes steps for.
 
-use super::cut::{Cut, Shards, Span, part};
+use super::cut::{Cut, Pass, Shards, Span, part};
 use super::group::Group;
 use super::program::{INPUT, OUTPUT, SCRATCH, Slots};
 use super::shape::{Layout, Shape};
@@ -17,17 +17,10 @@ pub(super) struct Plan<'a> {
     /// The length of the whole vector.
     pub(super) elems: u64,
     pub(super) scratch_elems: u64,
-    /// What the algorithm's own `piece_elems` gave.
+    /// The result of the algorithm's `Method::piece_elems`.
     pub(super) piece_elems: u64,
-    /// For a call through a tree, how that cuts it.
+    /// How the call is cut into messages, if it runs through an aggregation tree.
     pub(super) framing: Option<Framing>,
-}
-
-/// Which of a call's passes this is.
-#[derive(Clone, Copy)]
-pub(super) struct Pass {
-    pub(super) index: u64,
-    pub(super) count: u64,
 }
 
 impl<'a> Plan<'a> {
@@ -36,27 +29,30 @@ impl<'a> Plan<'a> {
     }
 
     pub(super) fn shards(&self) -> Shards<'a> {
-        Shards::new(&self.shape, self.layout)
+        match self.layout {
+            Layout::Uneven(offsets) => Shards::Uneven(offsets),
+            _ => Shards::Even(self.shape.elems),
+        }
     }
 
-    /// How many passes take the vector from front to back, if each holds this many pieces.
+    /// The number of passes if each covers one contiguous window of up to `pieces` pieces.
     pub(super) fn window_passes(&self, pieces: u32) -> u64 {
         self.elems.div_ceil(self.piece_elems.saturating_mul(pieces.into()))
     }
 
-    /// The part of the vector in such a pass.
+    /// The window of the vector that such a pass covers.
     pub(super) fn window(&self, pass: Pass) -> Span {
         part(self.elems, pass.count, pass.index)
     }
 
     /// How many passes there are if each takes a piece of every shard.
     pub(super) fn shard_passes(&self) -> u64 {
-        self.shards().extremes().1.div_ceil(self.piece_elems)
+        self.shards().lengths().max().unwrap_or(0).div_ceil(self.piece_elems)
     }
 
-    /// The blocks of such a pass.
+    /// The piece of each rank's shard that such a pass covers, in rank order.
     pub(super) fn pieces(&self, pass: Pass) -> Cut<'a> {
-        Cut::pieces(self.shards(), self.size(), pass.index, pass.count)
+        Cut::pieces(self.shards(), self.size(), pass, None)
     }
 
     /// Where a reduce-scatter leaves this rank's piece.
@@ -73,14 +69,26 @@ impl<'a> Plan<'a> {
         part(self.shards().of(self.rank).elems, pass.count, pass.index).start
     }
 
-    /// Scratch in slots of a piece each.
+    /// Divides the scratch into slots of one piece each. The rotation of the slots carries on from
+    /// the earlier passes, each of which took `turns_per_pass` turns.
     pub(super) fn slots(&self, pass: Pass, turns_per_pass: u32) -> Slots {
         let used = pass.index.wrapping_mul(turns_per_pass.into());
         Slots { first: SCRATCH, elems: self.piece_elems, used }
     }
 
-    /// Every rank, node by node.
+    /// Every rank, node by node, so that a ring enters each node once.
     pub(super) fn by_node(&self) -> Group<'a> {
-        Group::by_node(self.topology, self.rank)
+        Group::listed(&self.topology.order, self.topology.position(self.rank))
+    }
+
+    /// The ranks that share this rank's node.
+    pub(super) fn node(&self) -> Group<'a> {
+        let (node, me) = self.topology.locate(self.rank);
+        Group::listed(self.topology.ranks_of(node), me)
+    }
+
+    /// The `lane`-th rank of each node.
+    pub(super) fn lane(&self, lane: u32) -> Group<'a> {
+        Group::lane(self.topology, self.topology.locate(self.rank).0, lane)
     }
 }

@@ -1,4 +1,4 @@
-//! The vocabulary in which phases write their steps.
+//! The builder with which algorithms write their steps.
 
 use ringspan_proto::Peer;
 
@@ -68,7 +68,7 @@ impl<'a> Program<'a> {
         self.send_operand(to, elems, from, false);
     }
 
-    /// Sends a range, which the peer reduces on arrival if `reduced`.
+    /// Sends a range. If `reduced`, the peer reduces it on arrival.
     pub(super) fn send_operand(&mut self, to: u32, elems: u64, from: Loc, reduced: bool) {
         if elems > 0 {
             self.steps.push(Step::Send { peer: self.peer(to), elems, from, reduced });
@@ -80,6 +80,8 @@ impl<'a> Program<'a> {
         self.recv_operand(from, elems, false, None, into);
     }
 
+    /// Receives a range into `into`, reducing it with `with` if there is one. `partial` says that
+    /// the peer sends it from its scratch.
     pub(super) fn recv_operand(
         &mut self,
         from: u32,

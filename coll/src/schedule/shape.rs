@@ -67,26 +67,27 @@ impl Collective {
         matches!(self, Self::Broadcast | Self::Reduce | Self::Gather | Self::Scatter)
     }
 
-    /// Whether its vector has one equal shard for each rank. Its length is then that of a shard.
+    /// Whether its vector has one equal shard for each rank. The length of a call then counts the
+    /// elements of one shard.
     pub fn counts_a_shard(self) -> bool {
         use Collective::{AllGather, AllToAll, Gather, ReduceScatter, Scatter};
         matches!(self, ReduceScatter | AllGather | Gather | Scatter | AllToAll)
     }
 }
 
-/// The facts of a call that fit in a few words. All ranks agree on them, except `in_place`.
+/// The fixed-size description of a call. All ranks agree on every field except `in_place`.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct Shape {
     pub(crate) collective: Collective,
-    /// One shard where all shards are equal, zero where only pairs know their lengths, and
-    /// otherwise the whole vector.
+    /// The length of one shard if all shards are equal, zero if only each pair of ranks knows its
+    /// own length, and otherwise the length of the whole vector.
     pub(crate) elems: u64,
-    /// One for calls that only move data.
+    /// The size of an element. It is one for calls that only move data.
     pub(crate) elem_bytes: u64,
-    /// An element of scratch takes twice `elem_bytes`.
+    /// Partial results are kept in a wider type, so an element of scratch takes twice `elem_bytes`.
     pub(crate) wide: bool,
     pub(crate) root: u32,
-    /// Known only to this rank, so it never changes the messages that peers see.
+    /// Only this rank knows this, so it must never change the messages that peers see.
     pub(crate) in_place: bool,
 }
 

@@ -35,16 +35,19 @@ pub(crate) struct Loc {
 /// One instruction, over `elems` elements, which is never zero.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Step {
-    /// Sends a range. `reduced` tells the link that the receiver has a `with`.
+    /// Sends a range. `reduced` tells the link that the receiver will reduce the data on arrival,
+    /// because its `Recv` has a `with`.
     Send { peer: Peer, elems: u64, from: Loc, reduced: bool },
     /// Stores the peer's next message, reduced with `with` if there is one. `partial` says that the
     /// peer sends from its scratch. `with` is either `into` itself or does not overlap it.
     Recv { peer: Peer, elems: u64, partial: bool, with: Option<Loc>, into: Loc },
-    /// The same with a local source, which is also either `into` itself or apart from it.
+    /// Copies `from`, or reduces it with `with` if there is one. Each source is either `into`
+    /// itself or does not overlap it.
     Local { elems: u64, from: Loc, with: Option<Loc>, into: Loc },
-    /// Sends the call's signature alone, once every earlier `Await` has finished. A `claim` replaces
-    /// the length in the signature, for calls whose length differs from pair to pair.
+    /// Sends the call's signature without data, once every earlier `Await` has finished. In calls
+    /// whose length differs from one pair of ranks to another, `claim` is the length for this pair,
+    /// and replaces the one in the signature.
     Signal { peer: Peer, claim: Option<u64> },
-    /// Receives a `Signal`, whose claim must be the same.
+    /// Receives a `Signal`, and checks that it has the same `claim`.
     Await { peer: Peer, claim: Option<u64> },
 }

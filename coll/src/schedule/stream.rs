@@ -1,23 +1,25 @@
 //! The messages that a call exchanges with aggregation trees.
 //!
-//! Ranks, aggregation nodes and the SHARP adaptor each derive them from the call's signature. A call is
-//! cut into *passes*, which take the trees in turn. A pass covers one window of the vector, or of
-//! every shard, and has one *piece* for each: a message that goes up from its source, is reduced on
-//! the way if all are sources, and comes down to its sink.
+//! Ranks, aggregators and the SHARP transport each derive the messages from the call's signature. A
+//! call is cut into *passes*, which are dealt out to the trees in turn. A pass covers one window of
+//! the vector, and has one *piece*; or it covers one window of every shard, and has a piece for
+//! each. A piece is a message that goes up the tree from its source and comes down to its sink. If
+//! every rank is a source, it is reduced on the way up.
 //!
-//! An empty piece opens the call on each tree. It tells a node what is to come, and by the time it
-//! is back every rank's signature has been seen. A short allreduce does both with its data. Another
-//! empty piece closes a call in which a rank could otherwise leave with its data still on the way.
+//! An empty piece opens the call on each tree. It tells the aggregators what is to come, and by the
+//! time it comes back down, every rank's signature has been compared. A short allreduce needs no
+//! opening piece, since its one piece of data does both. Another empty piece closes any call that a
+//! rank could otherwise leave while its data is still on the way.
 
-use ringspan_proto::Signature;
+use ringspan_element::{Dtype, Op, Reduction};
 use ringspan_proto::limits::{EAGER_BYTES, MAX_RANKS};
+use ringspan_proto::{Signature, Tag};
 
 use super::cut::Span;
 use super::shape::Collective::{self, *};
 use super::shape::Shape;
-use ringspan_element::{Dtype, Op, Reduction};
 
-/// How a back end wants its calls cut.
+/// How a kind of tree needs its calls to be cut into messages.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct Framing {
     pub(crate) trees: u32,
@@ -26,19 +28,22 @@ pub(crate) struct Framing {
     pub(crate) shard_piece_bytes: u64,
     /// Nothing of a pass comes down until all of it has gone up.
     pub(crate) is_batched: bool,
-    /// The most steps that this rank has under way. It changes no message.
+    /// The most steps that this rank keeps in flight. It does not affect the messages.
     pub(crate) steps_at_once: usize,
 }
 
+/// One message of a [`Stream`].
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct Piece {
     pub(crate) elems: u64,
-    /// `None` for every rank.
+    /// The rank that supplies the data, or `None` if every rank contributes to it.
     pub(crate) source: Option<u32>,
-    /// `None` for every rank, except those on the source's node if there is one source.
+    /// The rank that needs the result, or `None` if all do. The node of a single source has the
+    /// data already, and is not sent it.
     pub(crate) sink: Option<u32>,
 }
 
+/// The sequence of pieces that one call sends through its trees.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Stream {
     pub(crate) shape: Shape,
@@ -59,51 +64,27 @@ impl Stream {
         Stream { shape, framing, piece_elems: (bytes / shape.scratch_elem_bytes()).max(1), size }
     }
 
-    /// The stream of a peer's call, with its type and operator if it reduces. `None` unless the
-    /// signature is that of a call that a tree can serve.
-    pub(crate) fn decode(
-        signature: &Signature,
-        size: u32,
-        framing: Framing,
-    ) -> Option<(Stream, Option<(Dtype, Op)>)> {
-        let is_named = |collective: &Collective| *collective as u8 == signature.collective;
-        let collective = Stream::COLLECTIVES.into_iter().find(is_named)?;
-        let dtype = Dtype::ALL.get(usize::from(signature.dtype)).copied();
-        let unit_bytes = dtype.filter(|_| collective.reduces()).map_or(1, Dtype::bytes);
-        // This keeps every length and count of pieces far from overflowing.
-        let bytes = signature.len.checked_mul(unit_bytes)?;
-        bytes.checked_mul(4 * u64::from(if collective.counts_a_shard() { size } else { 1 }))?;
-        let root = Some(signature.root).filter(|root| *root < size && size <= MAX_RANKS)?;
-        let mut shape =
-            Shape { collective, elems: bytes, elem_bytes: 1, wide: false, root, in_place: false };
-        let mut arithmetic = None;
-        if collective.reduces() {
-            let (dtype, op) =
-                *arithmetic.insert((dtype?, *Op::ALL.get(usize::from(signature.op))?));
-            let wide = Reduction::new(dtype, op, size, false)?.is_wide();
-            shape = Shape { elems: signature.len, elem_bytes: unit_bytes, wide, ..shape };
-        }
-        Some((Stream::new(shape, size, framing), arithmetic))
-    }
-
     pub(crate) fn passes(&self) -> u64 {
         self.shape.elems.div_ceil(self.piece_elems)
     }
 
     /// The call uses this many trees, from the first on.
     pub(super) fn trees(&self) -> u32 {
-        u32::try_from(self.passes()).map_or(u32::MAX, |it| it.max(1)).min(self.framing.trees)
+        u32::try_from(self.passes()).unwrap_or(u32::MAX).max(1).min(self.framing.trees)
     }
 
-    pub(crate) fn is_opened(&self) -> bool {
+    /// Whether an empty piece opens the call.
+    pub(crate) fn has_opening_piece(&self) -> bool {
         let bytes = self.shape.elems.saturating_mul(self.shape.scratch_elem_bytes());
         self.shape.collective != AllReduce || !(1..=EAGER_BYTES).contains(&bytes)
     }
 
-    pub(super) fn is_closed(&self) -> bool {
+    /// Whether an empty piece closes the call.
+    pub(super) fn has_closing_piece(&self) -> bool {
         self.shape.collective != AllReduce && self.passes() > 0
     }
 
+    /// The range of the vector, or of each shard, that a pass covers.
     pub(super) fn window(&self, pass: u64) -> Span {
         let start = pass * self.piece_elems;
         Span { start, elems: self.piece_elems.min(self.shape.elems - start) }
@@ -113,28 +94,56 @@ impl Stream {
         if self.shape.collective.counts_a_shard() { self.size } else { 1 }
     }
 
-    /// The piece of a pass for one shard, or with 0 for the vector.
-    pub(crate) fn piece_of(&self, pass: u64, shard: u32) -> Piece {
-        let (source, sink) = match self.shape.collective {
-            ReduceScatter => (None, Some(shard)),
-            AllGather => (Some(shard), None),
-            Broadcast => (Some(self.shape.root), None),
-            _ => (None, None),
-        };
-        Piece { elems: self.window(pass).elems, source, sink }
-    }
-
     /// The `index`-th piece on one tree, empty ones included, or `None` after the last.
     pub(crate) fn piece(&self, tree: u32, index: u64) -> Option<Piece> {
-        let Some(index) = index.checked_sub(self.is_opened().into()) else {
+        let Some(index) = index.checked_sub(self.has_opening_piece().into()) else {
             return Some(Stream::EMPTY);
         };
         let (trees, per_pass) = (u64::from(self.framing.trees), u64::from(self.pieces_per_pass()));
         let pieces = self.passes().saturating_sub(tree.into()).div_ceil(trees) * per_pass;
-        if index < pieces {
-            let shard = u32::try_from(index % per_pass).ok()?;
-            return Some(self.piece_of(index / per_pass * trees + u64::from(tree), shard));
+        if index >= pieces {
+            return (index == pieces && self.has_closing_piece()).then_some(Stream::EMPTY);
         }
-        (index == pieces && self.is_closed()).then_some(Stream::EMPTY)
+        let elems = self.window(index / per_pass * trees + u64::from(tree)).elems;
+        let shard = u32::try_from(index % per_pass).ok()?;
+        Some(match self.shape.collective {
+            ReduceScatter => Piece { elems, source: None, sink: Some(shard) },
+            AllGather => Piece { elems, source: Some(shard), sink: None },
+            Broadcast => Piece { elems, source: Some(self.shape.root), sink: None },
+            _ => Piece { elems, source: None, sink: None },
+        })
+    }
+}
+
+/// A call as a tree sees it, which is only through the tags of its messages.
+#[derive(Clone, Copy)]
+pub(crate) struct TreeCall {
+    pub(crate) tag: Tag,
+    pub(crate) stream: Stream,
+    /// `None` if the call only moves data. It accumulates 16-bit floats in `f32`.
+    pub(crate) reduction: Option<Reduction>,
+}
+
+impl TreeCall {
+    /// Decodes a tag from a peer in a group of `size` ranks. Returns `None` unless it is that of a
+    /// call that a tree can serve.
+    pub(crate) fn decode(tag: Tag, size: u32, framing: Framing) -> Option<TreeCall> {
+        let Signature { len: elems, root, collective, dtype, op, .. } = tag.signature;
+        let collective = Stream::COLLECTIVES.into_iter().find(|it| *it as u8 == collective)?;
+        let mut shape =
+            Shape { collective, elems, elem_bytes: 1, wide: false, root, in_place: false };
+        let mut reduction = None;
+        if collective.reduces() {
+            let (dtype, op) =
+                (*Dtype::ALL.get(usize::from(dtype))?, *Op::ALL.get(usize::from(op))?);
+            shape.elem_bytes = dtype.bytes();
+            // The messages are cut as outside reproducible mode, which sends no floats to a tree.
+            shape.wide = Reduction::new(dtype, op, size, false)?.is_wide();
+            reduction = Reduction::new(dtype, op, size, true);
+        }
+        // This margin keeps every length and count of pieces far from overflowing.
+        shape.vector_elems(size).checked_mul(4 * shape.elem_bytes)?;
+        let is_valid = root < size && size <= MAX_RANKS;
+        is_valid.then(|| TreeCall { tag, stream: Stream::new(shape, size, framing), reduction })
     }
 }

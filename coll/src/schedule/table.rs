@@ -1,8 +1,9 @@
 //! The one place that chooses an algorithm.
 //!
-//! The first call of a collective asks the model for the best algorithm at four sizes to each power
-//! of two. Where the model is close enough, it then looks between them for the size at which the
-//! answer changes. Later calls look their size up in the resulting ranges.
+//! The first call of each collective builds that collective's *row*: a list of size ranges, each
+//! with its algorithm. It asks the cost model for the best algorithm at four sizes between each
+//! power of two and the next. If the close model applies, it then bisects for the exact size at
+//! which the answer changes. Later calls only look their size up in the row.
 
 use std::fmt;
 use std::sync::{Arc, OnceLock};
@@ -21,18 +22,21 @@ use super::tree::TreeModel;
 
 /// The model is asked about sizes up to 2 to this power, and the last range has no end.
 const TOP_POWER: u32 = 40;
-/// A range ends at a size of this many significant bits, if that loses no more than the factor.
-const ROUND_END: (u32, f64) = (7, 1.01);
+/// To keep the table readable, the end of a range is rounded down to this many significant bits.
+const ROUND_END_BITS: u32 = 7;
+/// The end is not rounded if that would make a call slower by more than this factor.
+const ROUND_END_SLOWDOWN: f64 = 1.01;
 
-/// An algorithm, and the longest vector that takes it.
+/// An algorithm, and the size in bytes of the longest vector for which it is chosen.
 #[derive(Clone, Copy, PartialEq)]
 struct Range {
     end: u64,
     algorithm: Algorithm,
 }
 
-/// The sizes after 1 at which the model is asked, in ascending order. Costs jump just above round
-/// sizes, where a message stops being eager or takes another chunk, so `and_next` adds those.
+/// The sizes above 1 at which the model is asked, in ascending order. Costs jump just above round
+/// sizes, where a message stops being eager or takes another chunk. With `and_next`, each size from
+/// 16 on is therefore followed by the one that is a byte longer.
 fn probes(and_next: bool) -> impl Iterator<Item = u64> {
     let quarters = (0..TOP_POWER - 2).flat_map(|power| (5..=8).map(move |it: u64| it << power));
     (2..=4).chain(quarters).flat_map(move |it| it..=it + u64::from(and_next && it >= 16))
@@ -44,23 +48,9 @@ pub(crate) struct Table {
     reproducible: bool,
     forced: Option<Algorithm>,
     tree_model: Option<TreeModel>,
-    /// For each collective, with narrow and with wide partial results, without and with the tree.
+    /// Indexed by the collective, by whether partial results are wide, and by whether the tree can
+    /// serve the call.
     rows: [[[OnceLock<Vec<Range>>; 2]; 2]; Collective::ALL.len()],
-}
-
-/// The calls that share a row of the table.
-#[derive(Clone, Copy)]
-struct Kind {
-    collective: Collective,
-    wide: bool,
-    /// The tree can serve them.
-    has_tree: bool,
-}
-
-impl Kind {
-    fn on_hosts(shape: &Shape) -> Kind {
-        Kind { collective: shape.collective, wide: shape.wide, has_tree: false }
-    }
 }
 
 impl Table {
@@ -76,25 +66,27 @@ impl Table {
         &self.topology
     }
 
-    /// All ranks must change these between the same two calls.
+    /// All ranks must make this change, like that of `set_tree`, between the same two calls.
     pub(crate) fn force(&mut self, algorithm: Option<Algorithm>) {
-        (self.forced, self.rows) = (algorithm, Default::default());
+        self.forced = algorithm;
+        self.rows = Default::default();
     }
 
     pub(crate) fn set_tree(&mut self, tree_model: Option<TreeModel>) {
-        (self.tree_model, self.rows) = (tree_model, Default::default());
+        self.tree_model = tree_model;
+        self.rows = Default::default();
     }
 
     /// The choice for a call that no tree can serve.
     #[cfg(test)]
     pub(crate) fn choose(&self, shape: &Shape) -> Algorithm {
-        self.look_up(Kind::on_hosts(shape), shape)
+        self.look_up(self.case(shape))
     }
 
     /// The algorithms that can serve such a call, and so can be forced on it.
     #[cfg(test)]
     pub(crate) fn candidates(&self, shape: &Shape) -> Vec<Algorithm> {
-        self.serving(Kind::on_hosts(shape), self.bytes(shape)).collect()
+        self.serving(self.case(shape)).collect()
     }
 
     pub(crate) fn schedule(
@@ -104,12 +96,10 @@ impl Table {
         shape: Shape,
         layout: Layout<'_>,
     ) -> Schedule {
-        let serves = |it: &&TreeModel| {
-            it.capabilities.has(shape.collective) && it.capabilities.computes(signature)
-        };
-        let tree_model = self.tree_model.as_ref().filter(serves);
-        let kind = Kind { has_tree: tree_model.is_some(), ..Kind::on_hosts(&shape) };
-        let algorithm = self.look_up(kind, &shape);
+        let tree_model = self.tree_model.as_ref();
+        let tree_model =
+            tree_model.filter(|it| it.capabilities.serves(shape.collective, signature));
+        let algorithm = self.look_up(Case { tree_model, ..self.case(&shape) });
         let framing =
             tree_model.filter(|_| algorithm == Algorithm::Aggregation).map(|it| it.framing);
         Schedule::new(algorithm, framing, &self.topology, SCRATCH_BYTES, rank, shape, layout)
@@ -117,36 +107,43 @@ impl Table {
 
     /// The model's time for an allreduce on the hosts.
     pub(crate) fn host_time(&self, bytes: u64) -> f64 {
-        let kind = Kind { collective: AllReduce, wide: false, has_tree: false };
-        self.cost(kind, self.best(kind, bytes), bytes)
+        let case = Case::new(&self.topology, AllReduce, bytes);
+        self.best(case).method().estimate(&case)
     }
 
-    fn look_up(&self, kind: Kind, shape: &Shape) -> Algorithm {
-        let (row, bytes) = (self.row(kind), self.bytes(shape));
-        row[row.partition_point(|range| range.end < bytes)].algorithm
+    /// Describes a call to the cost model, as if no tree could serve it.
+    fn case(&self, shape: &Shape) -> Case<'_> {
+        let bytes = shape.vector_elems(self.topology.size()).saturating_mul(shape.elem_bytes);
+        Case { wide: shape.wide, ..Case::new(&self.topology, shape.collective, bytes) }
     }
 
-    fn bytes(&self, shape: &Shape) -> u64 {
-        shape.vector_elems(self.topology.size()).saturating_mul(shape.elem_bytes)
+    fn look_up(&self, case: Case) -> Algorithm {
+        let row = self.row(case);
+        row[row.partition_point(|range| range.end < case.bytes)].algorithm
     }
 
-    fn row(&self, kind: Kind) -> &[Range] {
-        self.rows[kind.collective as usize][usize::from(kind.wide)][usize::from(kind.has_tree)]
-            .get_or_init(|| self.ranges(kind))
+    /// The row for the calls that differ from `case` only in size.
+    fn row(&self, case: Case) -> &[Range] {
+        let rows = &self.rows[case.collective as usize][usize::from(case.wide)];
+        rows[usize::from(case.tree_model.is_some())].get_or_init(|| self.build_row(case))
     }
 
-    fn ranges(&self, kind: Kind) -> Vec<Range> {
+    fn build_row(&self, case: Case) -> Vec<Range> {
         let is_close = Network::models(&self.topology);
-        let (mut row, mut reached, mut algorithm) = (Vec::new(), 1, self.best(kind, 1));
+        let mut row = Vec::new();
+        // The current range belongs to `algorithm`, and extends at least to the size `reached`.
+        let mut reached = 1;
+        let mut algorithm = self.best(Case { bytes: reached, ..case });
         for probe in probes(is_close) {
-            let at_probe = self.best(kind, probe);
+            let at_probe = self.best(Case { bytes: probe, ..case });
             while algorithm != at_probe {
                 let (end, next) = match is_close {
-                    true => self.cross_over(kind, algorithm, reached, probe),
+                    true => self.crossover(case, algorithm, reached, probe),
                     false => (reached, at_probe),
                 };
                 row.push(Range { end, algorithm });
-                (reached, algorithm) = (end + 1, next);
+                reached = end + 1;
+                algorithm = next;
             }
             reached = probe;
         }
@@ -154,64 +151,46 @@ impl Table {
         row
     }
 
-    fn case(&self, kind: Kind, algorithm: Algorithm, bytes: u64) -> Case<'_> {
-        let tree_model = self.tree_model.as_ref().filter(|_| kind.has_tree);
-        let topology = &*self.topology;
-        let scratch_piece_bytes = algorithm.method().piece_elems(topology, SCRATCH_BYTES);
-        Case {
-            topology,
-            collective: kind.collective,
-            bytes,
-            wide: kind.wide,
-            tree_model,
-            scratch_piece_bytes,
-        }
-    }
-
-    fn cost(&self, kind: Kind, algorithm: Algorithm, bytes: u64) -> f64 {
-        algorithm.method().estimate(&self.case(kind, algorithm, bytes))
-    }
-
-    /// Where to end the range of `algorithm`, which is taken at `from` and is not the best at `to`,
-    /// and what follows it.
-    fn cross_over(&self, kind: Kind, algorithm: Algorithm, from: u64, to: u64) -> (u64, Algorithm) {
+    /// Bisects for the end of the range of `algorithm`, which is chosen at the size `from` and is not
+    /// the best at the size `to`. Returns that end, and the algorithm of the next range.
+    fn crossover(&self, case: Case, algorithm: Algorithm, from: u64, to: u64) -> (u64, Algorithm) {
         let (mut last, mut beyond) = (from, to);
         while beyond - last > 1 {
-            let middle = last.midpoint(beyond);
-            let wins = self.best(kind, middle) == algorithm;
-            *(if wins { &mut last } else { &mut beyond }) = middle;
+            match last.midpoint(beyond) {
+                bytes if self.best(Case { bytes, ..case }) == algorithm => last = bytes,
+                bytes => beyond = bytes,
+            }
         }
-        let next = self.best(kind, beyond);
-        let dropped = (last.ilog2() + 1).saturating_sub(ROUND_END.0);
-        let round = last >> dropped << dropped;
-        let cost = |it, bytes| self.cost(kind, it, bytes);
-        let is_near = |bytes| cost(next, bytes) <= ROUND_END.1 * cost(algorithm, bytes);
+        let next = self.best(Case { bytes: beyond, ..case });
+        let dropped_bits = (last.ilog2() + 1).saturating_sub(ROUND_END_BITS);
+        let round = last >> dropped_bits << dropped_bits;
+        let cost = |it: Algorithm, bytes| it.method().estimate(&Case { bytes, ..case });
+        let is_near = |bytes| cost(next, bytes) <= ROUND_END_SLOWDOWN * cost(algorithm, bytes);
         (if round >= from && is_near(round + 1) && is_near(last) { round } else { last }, next)
     }
 
-    fn best(&self, kind: Kind, bytes: u64) -> Algorithm {
-        let serving = || self.serving(kind, bytes);
-        if let Some(forced) = self.forced.filter(|&forced| serving().any(|it| it == forced)) {
+    /// The forced algorithm if it can run the call, and otherwise the cheapest one that can.
+    fn best(&self, case: Case) -> Algorithm {
+        if let Some(forced) = self.serving(case).find(|it| Some(*it) == self.forced) {
             return forced;
         }
-        let cost = |algorithm| self.cost(kind, algorithm, bytes);
-        // Rounding must not decide between algorithms that take the same steps.
-        let cheaper = |best: (Algorithm, f64), next: (Algorithm, f64)| {
-            if next.1 < best.1 * (1.0 - 1e-9) { next } else { best }
-        };
-        let best = serving().map(|next| (next, cost(next))).reduce(cheaper);
+        let costs = self.serving(case).map(|it| (it, it.method().estimate(&case)));
+        // The margin stops rounding errors from deciding between algorithms with the same steps.
+        let best =
+            costs.reduce(|best, next| if next.1 < best.1 * (1.0 - 1e-9) { next } else { best });
         best.expect("every collective has an algorithm without conditions").0
     }
 
-    fn serving(&self, kind: Kind, bytes: u64) -> impl Iterator<Item = Algorithm> {
-        // Two contributions have only one sum.
+    /// The algorithms that can run the call.
+    fn serving(&self, case: Case) -> impl Iterator<Item = Algorithm> {
+        // Two contributions can be added in only one way, so every algorithm is then reproducible.
         let any_order =
-            !(self.reproducible && kind.collective.reduces()) || self.topology.size() <= 2;
+            !(self.reproducible && case.collective.reduces()) || self.topology.size() <= 2;
         Algorithm::ALL.iter().copied().filter(move |&algorithm| {
             let method = algorithm.method();
-            method.collectives().contains(&kind.collective)
+            method.collectives().contains(&case.collective)
                 && (any_order || method.is_reproducible())
-                && method.serves(&self.case(kind, algorithm, bytes))
+                && method.serves(&case)
         })
     }
 }
@@ -220,11 +199,9 @@ impl Table {
 impl fmt::Display for Table {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         for collective in Collective::ALL {
-            let has_tree = self
-                .tree_model
-                .as_ref()
-                .is_some_and(|tree_model| tree_model.capabilities.has(collective));
-            let row = |wide| self.row(Kind { collective, wide, has_tree });
+            let tree_model = self.tree_model.as_ref().filter(|it| it.capabilities.has(collective));
+            let case = Case { tree_model, ..Case::new(&self.topology, collective, 0) };
+            let row = |wide| self.row(Case { wide, ..case });
             let narrow = row(false);
             writeln!(f, "{}", collective.name())?;
             write_row(f, if collective == Barrier { &narrow[..1] } else { narrow })?;

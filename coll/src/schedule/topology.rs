@@ -5,11 +5,12 @@ use std::collections::HashMap;
 /// The model of one kind of link.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct LinkCost {
-    /// One way.
+    /// The one-way latency.
     pub(crate) latency_ns: f64,
     /// CPU time for each message.
     pub(crate) message_ns: f64,
-    /// Between nodes, the ranks of a node are taken to share this rate.
+    /// The bandwidth. For a link between nodes, the model assumes that the ranks of a node share
+    /// it.
     pub(crate) bytes_per_ns: f64,
     /// A longer message pays one more latency for its grant.
     pub(crate) eager_bytes: u64,
@@ -26,10 +27,12 @@ pub(crate) struct Topology {
     pub(super) starts: Vec<u32>,
     /// Where each rank is in `order`.
     positions: Vec<u32>,
-    /// How many runs of consecutive ranks `order` has.
+    /// How many runs of consecutive ranks `order` has. It has one if it is rank order.
     pub(super) runs: u32,
+    /// The numbers of ranks on the smallest and on the largest node.
     pub(super) smallest_node: u32,
     pub(crate) largest_node: u32,
+    /// The links within a node, and those between nodes.
     pub(super) local: LinkCost,
     pub(crate) remote: LinkCost,
 }
@@ -37,32 +40,30 @@ pub(crate) struct Topology {
 impl Topology {
     /// Ranks with equal labels in `node_of` share memory. There is at least one rank.
     pub(crate) fn new(node_of: &[u32], local: LinkCost, remote: LinkCost) -> Topology {
-        let mut lowest = HashMap::new();
-        let mut by_node: Vec<(u32, u32)> = (0..=u32::MAX)
+        // Sort the ranks by their leaders. The leader of a node is its lowest rank.
+        let mut leaders = HashMap::new();
+        let mut by_leader: Vec<(u32, u32)> = (0..=u32::MAX)
             .zip(node_of)
-            .map(|(rank, label)| (*lowest.entry(label).or_insert(rank), rank))
+            .map(|(rank, label)| (*leaders.entry(label).or_insert(rank), rank))
             .collect();
-        by_node.sort_unstable();
+        by_leader.sort_unstable();
 
-        let mut positions = vec![0; by_node.len()];
-        let mut starts = Vec::with_capacity(lowest.len() + 1);
-        let mut size = 0;
-        for &(first, rank) in &by_node {
-            if rank == first {
-                starts.push(size);
+        let (mut order, mut starts) = (Vec::new(), Vec::new());
+        let mut positions = vec![0; node_of.len()];
+        for (position, (leader, rank)) in (0..).zip(by_leader) {
+            if rank == leader {
+                starts.push(position);
             }
-            positions[rank as usize] = size;
-            size += 1;
+            positions[rank as usize] = position;
+            order.push(rank);
         }
-        starts.push(size);
+        starts.push(index(order.len()));
 
-        let order: Vec<u32> = by_node.iter().map(|&(_, rank)| rank).collect();
-        let breaks: u32 = order.windows(2).map(|pair| u32::from(pair[0] + 1 != pair[1])).sum();
         let node_sizes = || starts.windows(2).map(|pair| pair[1] - pair[0]);
         Topology {
             smallest_node: node_sizes().min().unwrap_or(1),
             largest_node: node_sizes().max().unwrap_or(1),
-            runs: breaks + 1,
+            runs: index(order.chunk_by(|rank, next| rank + 1 == *next).count()),
             order,
             starts,
             positions,
@@ -79,6 +80,12 @@ impl Topology {
         index(self.starts.len() - 1)
     }
 
+    /// The ranks node by node, or `None` if that is the same as rank order.
+    pub(super) fn permutation(&self) -> Option<&[u32]> {
+        (self.runs > 1).then_some(&self.order)
+    }
+
+    /// Where `rank` is when the ranks are listed node by node.
     pub(super) fn position(&self, rank: u32) -> u32 {
         self.positions[rank as usize]
     }
@@ -90,13 +97,20 @@ impl Topology {
         (index(node), position - self.starts[node])
     }
 
-    /// The ranks of a node, if this rank is its lowest and so its leader, and otherwise none.
+    /// The index of `other` among the ranks of the node of `rank`, if they share that node.
+    pub(crate) fn local_index(&self, rank: u32, other: u32) -> Option<u32> {
+        let (node, member) = self.locate(other);
+        (node == self.locate(rank).0).then_some(member)
+    }
+
+    /// All ranks of the node of `rank` if it is that node's leader (its lowest rank), and otherwise
+    /// none.
     pub(crate) fn led_by(&self, rank: u32) -> &[u32] {
         let (node, member) = self.locate(rank);
         if member == 0 { self.ranks_of(node) } else { &[] }
     }
 
-    /// The leader of the next node, or after the last of the first.
+    /// The leader of the node after that of `rank`. The first node follows the last.
     pub(crate) fn next_leader(&self, rank: u32) -> u32 {
         self.ranks_of((self.locate(rank).0 + 1) % self.nodes())[0]
     }

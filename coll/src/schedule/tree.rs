@@ -1,38 +1,38 @@
-//! What an aggregation back end serves, and what that costs. All ranks agree on it.
+//! What an aggregation tree serves, and what that costs. All ranks agree on both.
 
+use ringspan_element::{Dtype, Op};
 use ringspan_proto::Signature;
 
 use super::shape::Collective;
 use super::stream::{Framing, Stream};
-use ringspan_element::{Dtype, Op};
 
-/// What each further message adds to a tree's time, as a share of its latency.
-const MESSAGE_SHARE: f64 = 0.02;
-
+/// A tree as the table sees it.
 #[derive(Clone, Debug)]
 pub(crate) struct TreeModel {
     pub(crate) capabilities: Capabilities,
     pub(crate) framing: Framing,
-    /// The time of an allreduce, in the table's own nanoseconds: for no data, and for each byte.
+    /// The time of an allreduce without data, and the time that each byte adds. Both are scaled to
+    /// compare with the cost model's times for the other algorithms.
     pub(crate) latency_ns: f64,
     pub(crate) ns_per_byte: f64,
-    /// How many times a piece is stored whole before it goes on, where that is known.
+    /// The number of store-and-forward stages that a piece goes through, or zero if that is
+    /// unknown.
     pub(crate) stages: f64,
 }
 
-/// The calls that a tree serves, as sets with a bit for each discriminant. Ranks agree on them by a
-/// bitwise and.
+/// The calls that a tree serves. Each set has one bit for each discriminant, so that ranks can find
+/// what they have in common with a bitwise and.
 #[derive(Clone, Copy, Debug, PartialEq, bytemuck::Pod, bytemuck::Zeroable)]
 #[repr(C)]
 pub(crate) struct Capabilities {
-    pub(crate) collectives: u16,
+    collectives: u16,
     /// For each type, its operators.
-    pub(crate) ops: [u8; Dtype::ALL.len()],
+    ops: [u8; Dtype::ALL.len()],
 }
 
 impl Capabilities {
-    /// Serves the collectives that a tree can and that pass one test, and the reductions that exist
-    /// and pass another.
+    /// The collectives for which `has` holds, among those that a tree can serve at all, and the
+    /// valid reductions for which `reduces` holds.
     pub(crate) fn new(
         has: impl Fn(Collective) -> bool,
         reduces: impl Fn(Dtype, Op) -> bool,
@@ -54,35 +54,20 @@ impl Capabilities {
         self.ops[dtype as usize] >> op as u8 & 1 == 1
     }
 
-    /// Whether it serves the type and operator of a call, which it does if there is no operator.
-    pub(super) fn computes(&self, signature: &Signature) -> bool {
-        match (Dtype::ALL.get(usize::from(signature.dtype)), Op::ALL.get(usize::from(signature.op)))
-        {
-            (Some(dtype), Some(op)) => self.reduces(*dtype, *op),
-            _ => true,
-        }
+    /// The collectives that the tree serves.
+    pub(crate) fn collectives(&self) -> impl Iterator<Item = Collective> {
+        Stream::COLLECTIVES.into_iter().filter(|it| self.has(*it))
     }
-}
 
-impl TreeModel {
-    /// The time of a call on a whole vector of `bytes`. Each is an allreduce in one direction at
-    /// least, and a call with shards has a message for each.
-    pub(super) fn estimate(
-        &self,
-        collective: Collective,
-        bytes: u64,
-        size: u32,
-        wide: bool,
-    ) -> f64 {
-        let messages = match collective {
-            _ if self.framing.is_batched => 0,
-            Collective::ReduceScatter | Collective::AllGather => size,
-            _ => 0,
-        };
-        let is_bracketed = !matches!(collective, Collective::AllReduce | Collective::Barrier);
-        let rounds = 1.0 + f64::from(u8::from(is_bracketed)) + MESSAGE_SHARE * f64::from(messages);
-        let stored = self.stages * bytes.min(self.framing.piece_bytes) as f64;
-        rounds * self.latency_ns
-            + self.ns_per_byte * (bytes as f64 + stored) * if wide { 2.0 } else { 1.0 }
+    /// The operators that the tree applies to `dtype`.
+    pub(crate) fn ops(&self, dtype: Dtype) -> impl Iterator<Item = Op> {
+        Op::ALL.iter().copied().filter(move |op| self.reduces(dtype, *op))
+    }
+
+    /// Whether the tree serves the collective and, if the call has them, its type and operator.
+    pub(super) fn serves(&self, collective: Collective, signature: &Signature) -> bool {
+        let dtype = Dtype::ALL.get(usize::from(signature.dtype));
+        let op = Op::ALL.get(usize::from(signature.op));
+        self.has(collective) && dtype.zip(op).is_none_or(|(dtype, op)| self.reduces(*dtype, *op))
     }
 }

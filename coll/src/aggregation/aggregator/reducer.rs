@@ -19,7 +19,7 @@ use ringspan_proto::{Error, Tag};
 
 use super::ring::{Outlet, Ring, Wire};
 use crate::engine::{Backend, Typed, Work};
-use crate::schedule::{Framing, Piece, Stream};
+use crate::schedule::{Framing, Piece, Stream, TreeCall};
 
 /// Enough to keep a link of 400 Gb/s busy over a few microseconds.
 const CHILD_SLOTS: usize = 4;
@@ -227,17 +227,14 @@ impl Reducer {
             Some((child.number, transports.channel(&child.inlet.channel).next_tag().ok()?))
         };
         let Some((child, Some(tag))) = children.find_map(next_tag) else { return Ok(None) };
-        let Some((stream, arithmetic)) =
-            Stream::decode(&tag.signature, self.size, framing(self.tree.1))
+        let Some(TreeCall { stream, reduction, .. }) =
+            TreeCall::decode(tag, self.size, framing(self.tree.1))
         else {
             return Err((
                 Culprit::Child(child),
                 Error::Link("it has made a call that no tree serves".into()),
             ));
         };
-        // The reproducible kernels are the ones that keep sums of 16-bit floats in `f32`.
-        let reduction =
-            arithmetic.and_then(|(dtype, op)| Reduction::new(dtype, op, self.size, true));
         let inlets = self.children.iter_mut().map(|child| &mut child.inlet);
         inlets.chain(self.parent.as_mut().map(|it| &mut it.inlet)).for_each(|it| it.next = Some(0));
         Ok(Some(Call { tag, stream, reduction, next: Some(0), summed: 0 }))

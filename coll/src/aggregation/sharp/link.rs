@@ -18,8 +18,7 @@ use ringspan_proto::{Error, Lane, Peer, Result, Tag};
 use super::session::Session;
 use super::shared::{Fault, HEADER_BYTES, Operation, SLOTS, Work, slot_of};
 use crate::call::RankInfo;
-use crate::schedule::{Collective, Framing, Piece, Stream, Topology};
-use ringspan_element::{Dtype, Op};
+use crate::schedule::{Collective, Framing, Piece, Topology, TreeCall};
 
 /// This transport's name.
 pub(in crate::aggregation) const NAME: &str = "sharp";
@@ -32,19 +31,13 @@ pub(super) struct Link {
     topology: Arc<Topology>,
     own: RankInfo,
     framing: Framing,
-    call: Option<Call>,
+    call: Option<TreeCall>,
     /// How many operations have been posted, and how many have had their results taken.
     posted: u64,
     taken: u64,
     /// The indices of the next pieces to go up and to come down, or `None` after the last.
     up: Option<u64>,
     down: Option<u64>,
-}
-
-struct Call {
-    tag: Tag,
-    stream: Stream,
-    arithmetic: Option<(Dtype, Op)>,
 }
 
 impl Link {
@@ -93,7 +86,7 @@ impl Link {
     /// The number of a piece's operation within its call.
     fn operation(&self, index: Option<u64>) -> Option<u64> {
         let stream = &self.call.as_ref()?.stream;
-        let index = index?.checked_sub(stream.is_opened().into());
+        let index = index?.checked_sub(stream.has_opening_piece().into());
         Some(index.map_or(0, |index| 1 + index / u64::from(stream.pieces_per_pass())))
     }
 
@@ -103,7 +96,7 @@ impl Link {
     }
 
     /// How many elements each node has in a pass whose pieces have `elems`.
-    fn node_elems(&self, call: &Call, elems: u64) -> u64 {
+    fn node_elems(&self, call: &TreeCall, elems: u64) -> u64 {
         let elems = elems * u64::from(self.topology.largest_node);
         let least_gathered = STREAMING_BYTES / u64::from(self.topology.nodes()) + 1;
         match call.stream.shape.collective {
@@ -122,9 +115,9 @@ impl Link {
     }
 
     fn post(&mut self, call_starts: bool, elems: u64) {
-        let Some(call @ Call { tag, stream, arithmetic }) = &self.call else { return };
+        let Some(call @ TreeCall { tag, stream, reduction }) = &self.call else { return };
         let per_node = self.node_elems(call, elems);
-        let work = match (stream.shape.collective, *arithmetic) {
+        let work = match (stream.shape.collective, reduction.map(|it| (it.dtype(), it.op()))) {
             _ if elems == 0 => Work::Barrier,
             (Collective::AllReduce, Some((dtype, op))) => Work::AllReduce { dtype, op, elems },
             (_, Some((dtype, op))) => Work::ReduceScatter { dtype, op, elems_per_leader: per_node },
@@ -187,9 +180,7 @@ impl Transport for Link {
     ) -> Result<Option<Sent>> {
         self.completed()?;
         if self.up.is_none() && self.down.is_none() {
-            let decoded = Stream::decode(&transfer.tag.signature, self.own.size, self.framing);
-            self.call =
-                decoded.map(|(stream, arithmetic)| Call { tag: *transfer.tag, stream, arithmetic });
+            self.call = TreeCall::decode(*transfer.tag, self.own.size, self.framing);
             (self.up, self.down) = (Some(0), Some(0));
         }
         let (Some(index), Some(piece), Some(call)) = (self.up, self.piece(self.up), &self.call)

@@ -1,29 +1,27 @@
 //! Calls that run through aggregation trees.
 //!
-//! **Steps.** The lowest rank of each node leads it. For each piece of the [`Stream`], the node's
-//! ranks bring their part to the leader along a binomial tree, the leader sends it up, and what comes
-//! down spreads the same way. Many pieces are on their way at once.
+//! **Steps.** The lowest rank of each node is its leader. For each piece of the [`Stream`], the
+//! node's ranks bring their data to the leader along a binomial tree, and the leader sends it up
+//! the aggregation tree. The leader then passes what comes down to the node's ranks, again along a
+//! binomial tree. Many pieces are in flight at once.
 //!
 //! **Cost.** Each node sends the vector once and receives it once, or less. The latency is that of
 //! the tree's depth, and of 2 log2 g rounds in shared memory.
 //!
-//! **Order.** A binomial tree inside each node, and then whatever the back end does.
+//! **Order.** A binomial tree inside each node, and then whatever the aggregation tree does.
 
 use ringspan_proto::Peer;
 
+use self::Direction::{Down, Up};
 use super::hierarchical::barrier_through_leader;
-use crate::schedule::cost::Case;
-use crate::schedule::group::{Branch, Group};
-use crate::schedule::method::Method;
-use crate::schedule::plan::{Pass, Plan};
-use crate::schedule::program::{INPUT, OUTPUT, Program, SCRATCH};
-use crate::schedule::shape::Collective::{self, *};
-use crate::schedule::step::{Loc, Step};
-use crate::schedule::stream::Stream;
-use crate::schedule::topology::Topology;
+use super::prelude::*;
 
-/// The most steps of a reduce-scatter or an allgather that are planned at once.
+/// A pass of the stream has a piece for every shard of a reduce-scatter or an allgather. To bound the
+/// steps that are planned at once, it is split into *parts* of this many pieces. Each part is one
+/// pass of the schedule.
 const SHARDS_PER_PART: u32 = 32;
+/// The fraction of a tree's latency that each further message adds to the time of a call.
+const MESSAGE_SHARE: f64 = 0.02;
 
 pub(super) struct Aggregation;
 
@@ -36,7 +34,7 @@ impl Method for Aggregation {
         case.tree_model.is_some()
     }
 
-    /// In that mode, a back end offers only the reductions whose order does not matter.
+    /// In reproducible mode, a tree is given only the reductions whose order does not matter.
     fn is_reproducible(&self) -> bool {
         true
     }
@@ -46,19 +44,46 @@ impl Method for Aggregation {
     }
 
     fn passes(&self, plan: &Plan) -> u64 {
-        parts(&stream(plan))
+        let stream = stream(plan);
+        (stream.passes() * parts_per_sweep(&stream) * sweeps(&stream)).max(1)
     }
 
-    fn steps(&self, plan: &Plan, pass: Pass, p: &mut Program) {
-        let Plan { topology, rank, scratch_elems, .. } = *plan;
-        Aggregated { stream: &stream(plan), topology, rank, scratch_elems }.part(pass.index, p);
+    fn steps(&self, plan: &Plan, part: Pass, p: &mut Program) {
+        let stream = &stream(plan);
+        let p = &mut p.among(plan.node());
+        if part.index == 0 && stream.has_opening_piece() {
+            barrier(p, stream);
+        }
+        let per_sweep = parts_per_sweep(stream);
+        let per_pass = per_sweep * sweeps(stream);
+        let (pass, within_pass) = (part.index / per_pass, part.index % per_pass);
+        let directions: &[Direction] = match stream.framing.is_batched {
+            false => &[Up, Down],
+            true if within_pass < per_sweep => &[Up],
+            true => &[Down],
+        };
+        let first = u32::try_from(within_pass % per_sweep).unwrap_or(0) * SHARDS_PER_PART;
+        let shards = first..stream.pieces_per_pass().min(first + SHARDS_PER_PART);
+        // A call without data has one part, but no pass and so no pieces.
+        for shard in shards.filter(|_| pass < stream.passes()) {
+            directions.iter().for_each(|it| piece(p, plan, stream, pass, shard, *it));
+        }
+        if part.index + 1 == part.count && stream.has_closing_piece() {
+            barrier(p, stream);
+        }
     }
 
+    /// Every call moves as many bytes as an allreduce in at least one direction. Those that have
+    /// shards also send a message for each shard, unless the tree takes a whole pass at once.
     fn cost(&self, case: &Case) -> f64 {
-        let Case { collective, bytes, wide, .. } = *case;
-        let size = case.topology.size();
-        case.tree_model
-            .map_or(f64::INFINITY, |tree_model| tree_model.estimate(collective, bytes, size, wide))
+        let Some(tree) = case.tree_model else { return f64::INFINITY };
+        let is_sharded = case.collective.counts_a_shard() && !tree.framing.is_batched;
+        let messages = if is_sharded { case.topology.size() } else { 0 };
+        // The other collectives make a second round trip, for their closing piece.
+        let round_trips = if matches!(case.collective, AllReduce | Barrier) { 1.0 } else { 2.0 };
+        let stored = tree.stages * case.bytes.min(tree.framing.piece_bytes) as f64;
+        (round_trips + MESSAGE_SHARE * f64::from(messages)) * tree.latency_ns
+            + tree.ns_per_byte * (case.whole() + stored) * case.widening()
     }
 }
 
@@ -67,124 +92,97 @@ fn stream(plan: &Plan) -> Stream {
     Stream::new(plan.shape, plan.size(), framing)
 }
 
-/// One rank's part in a stream, produced a few pieces at a time.
-struct Aggregated<'a> {
-    stream: &'a Stream,
-    topology: &'a Topology,
-    rank: u32,
-    scratch_elems: u64,
-}
-
-/// The halves of a piece's way. They are taken together unless the back end needs whole passes.
+/// The way that a piece travels in the tree.
 #[derive(Clone, Copy, PartialEq)]
-enum Half {
+enum Direction {
     Up,
     Down,
 }
 
-/// How many parts each pass has for each half that is taken apart, and how many in all.
-fn parts_per_pass(stream: &Stream) -> (u64, u64) {
-    let parts = u64::from(stream.pieces_per_pass().div_ceil(SHARDS_PER_PART));
-    (parts, parts << u32::from(stream.framing.is_batched))
+/// How many parts it takes to go once through the pieces of a pass.
+fn parts_per_sweep(stream: &Stream) -> u64 {
+    stream.pieces_per_pass().div_ceil(SHARDS_PER_PART).into()
 }
 
-fn parts(stream: &Stream) -> u64 {
-    (stream.passes() * parts_per_pass(stream).1).max(1)
+/// How many times the schedule goes through the pieces of a pass. A batched tree needs them all sent
+/// up before any is received. Otherwise each piece's steps for both directions are written together.
+fn sweeps(stream: &Stream) -> u64 {
+    if stream.framing.is_batched { 2 } else { 1 }
 }
 
-impl Aggregated<'_> {
-    fn part(&self, index: u64, p: &mut Program) {
-        let stream = self.stream;
-        let p = &mut p.among(Group::node(self.topology, self.rank));
-        if index == 0 && stream.is_opened() {
-            self.barrier(p);
-        }
-        let (per_half, per_pass) = parts_per_pass(stream);
-        let (pass, part) = (index / per_pass, index % per_pass);
-        let halves: &[Half] = match (stream.framing.is_batched, part < per_half) {
-            (false, _) => &[Half::Up, Half::Down],
-            (true, true) => &[Half::Up],
-            (true, false) => &[Half::Down],
-        };
-        let first = u32::try_from(part % per_half).unwrap_or(0) * SHARDS_PER_PART;
-        let shards = first..stream.pieces_per_pass().min(first + SHARDS_PER_PART);
-        for shard in shards.filter(|_| pass < stream.passes()) {
-            halves.iter().for_each(|half| self.piece(p, pass, shard, *half));
-        }
-        if index + 1 == parts(stream) && stream.is_closed() {
-            self.barrier(p);
-        }
-    }
+/// The steps of an opening or a closing piece, which act as a barrier through every tree in use.
+fn barrier(p: &mut Program, stream: &Stream) {
+    barrier_through_leader(p, |p| {
+        let trees = (0..stream.trees()).map(Peer::Tree);
+        trees.clone().for_each(|peer| p.push(Step::Signal { peer, claim: None }));
+        trees.for_each(|peer| p.push(Step::Await { peer, claim: None }));
+    });
+}
 
-    fn barrier(&self, p: &mut Program) {
-        barrier_through_leader(p, |p| {
-            let trees = (0..self.stream.trees()).map(Peer::Tree);
-            trees.clone().for_each(|peer| p.push(Step::Signal { peer, claim: None }));
-            trees.for_each(|peer| p.push(Step::Await { peer, claim: None }));
-        });
-    }
+/// This rank's steps for one direction of one piece. The program's group is the rank's node.
+fn piece(p: &mut Program, plan: &Plan, stream: &Stream, pass: u64, shard: u32, way: Direction) {
+    let Stream { shape, framing, piece_elems, .. } = *stream;
+    let (window @ Span { elems, .. }, node) = (stream.window(pass), p.group);
+    let in_vector = u64::from(shard) * shape.elems + window.start;
+    let peer = Peer::Tree(u32::try_from(pass % u64::from(framing.trees)).unwrap_or(0));
+    let send = |p: &mut Program, from| p.push(Step::Send { peer, elems, from, reduced: false });
+    let recv = |p: &mut Program, partial, into| {
+        p.push(Step::Recv { peer, elems, partial, with: None, into });
+    };
+    // Sums on their way up rotate through the slots in the first half of the scratch. Results that
+    // the leader relays rotate through those in the second half.
+    let slots = (plan.scratch_elems / 2 / piece_elems).max(1);
+    let turn = (pass * u64::from(stream.pieces_per_pass()) + u64::from(shard)) % slots;
+    let first_slot = if way == Up { 0 } else { slots };
+    let slot = SCRATCH.plus((first_slot + turn) * piece_elems);
+    // A batched tree is SHARP, whose switches do not make NaNs canonical as our kernels do. Its
+    // results are received as partial ones, so that our kernels finish them.
+    let needs_finishing = framing.is_batched;
+    // The member that supplies or needs the piece, if that rank is on this node.
+    let owner = if shape.collective == Broadcast { shape.root } else { shard };
+    let owner = plan.topology.local_index(plan.rank, owner);
+    let (leads, owns, result) = (node.me == 0, owner == Some(node.me), OUTPUT.plus(in_vector));
 
-    fn piece(&self, p: &mut Program, pass: u64, shard: u32, half: Half) {
-        let Stream { shape, framing, piece_elems, .. } = *self.stream;
-        let (window, node) = (self.stream.window(pass), p.group);
-        let (elems, whole) = (window.elems, u64::from(shard) * shape.elems + window.start);
-        let peer = Peer::Tree(u32::try_from(pass % u64::from(framing.trees)).unwrap_or(0));
-        let send = |p: &mut Program, from| p.push(Step::Send { peer, elems, from, reduced: false });
-        let recv = |p: &mut Program, partial, into| {
-            p.push(Step::Recv { peer, elems, partial, with: None, into });
-        };
-        // Sums on their way up take one half of the scratch in turn, and relayed results the other.
-        let turns = (self.scratch_elems / 2 / piece_elems).max(1);
-        let turn = (pass * u64::from(self.stream.pieces_per_pass()) + u64::from(shard)) % turns;
-        let slot = SCRATCH.plus((turn + turns * u64::from(half == Half::Down)) * piece_elems);
-        let local = |rank| {
-            let (theirs, member) = self.topology.locate(rank);
-            (theirs == self.topology.locate(self.rank).0).then_some(member)
-        };
-        // A result that our kernels have not made is finished like a partial one, for the sake of NaNs.
-        let is_foreign = framing.is_batched;
-        let owner = local(if shape.collective == Broadcast { shape.root } else { shard });
-        let (leads, owns, result) = (node.me == 0, owner == Some(node.me), OUTPUT.plus(whole));
-
-        match (shape.collective, half, owner) {
-            (AllReduce | ReduceScatter, Half::Up, _) => {
-                let sum = reduce(p, elems, INPUT.plus(whole), slot);
-                sum.into_iter().for_each(|sum| send(p, sum));
+    match (shape.collective, way, owner) {
+        (AllReduce | ReduceScatter, Up, _) => {
+            let sum = reduce(p, elems, INPUT.plus(in_vector), slot);
+            if leads {
+                send(p, sum);
             }
-            (ReduceScatter, Half::Down, Some(owner)) => match (leads, owns) {
-                (true, true) => recv(p, shape.wide || is_foreign, OUTPUT.plus(window.start)),
-                (true, false) => {
-                    recv(p, shape.wide, slot);
-                    p.send(owner, elems, slot);
-                }
-                (false, true) => p.recv_operand(0, elems, true, None, OUTPUT.plus(window.start)),
-                (false, false) => {}
-            },
-            (AllGather | Broadcast, Half::Up, Some(owner)) => {
-                let own =
-                    if shape.collective == AllGather { INPUT.plus(window.start) } else { result };
-                let from = if owns { own } else { result };
-                spread(&mut p.among(node.rooted_at(owner)), elems, from, result);
-                if leads {
-                    send(p, from);
-                }
-                if owns && shape.collective == AllGather {
-                    p.copy(elems, own, result);
-                }
-            }
-            (AllReduce, Half::Down, _) | (AllGather | Broadcast, Half::Down, None) => {
-                if leads {
-                    recv(p, is_foreign && shape.collective == AllReduce, result);
-                }
-                spread(p, elems, result, result);
-            }
-            _ => {}
         }
+        (ReduceScatter, Down, Some(owner)) => match (leads, owns) {
+            (true, true) => recv(p, shape.wide || needs_finishing, OUTPUT.plus(window.start)),
+            (true, false) => {
+                recv(p, shape.wide, slot);
+                p.send(owner, elems, slot);
+            }
+            (false, true) => p.recv_operand(0, elems, true, None, OUTPUT.plus(window.start)),
+            (false, false) => {}
+        },
+        (AllGather | Broadcast, Up, Some(owner)) => {
+            let own = if shape.collective == AllGather { INPUT.plus(window.start) } else { result };
+            let from = if owns { own } else { result };
+            broadcast(&mut p.among(node.rooted_at(owner)), elems, from, result);
+            if leads {
+                send(p, from);
+            }
+            if owns && shape.collective == AllGather {
+                p.copy(elems, own, result);
+            }
+        }
+        (AllReduce, Down, _) | (AllGather | Broadcast, Down, None) => {
+            if leads {
+                recv(p, needs_finishing && shape.collective == AllReduce, result);
+            }
+            broadcast(p, elems, result, result);
+        }
+        _ => {}
     }
 }
 
-/// Sums the members' `source` on member zero, and there gives where the sum is.
-fn reduce(p: &mut Program, elems: u64, source: Loc, slot: Loc) -> Option<Loc> {
+/// Sums the members' `source` along the binomial tree, using `slot`. Returns where the sum of this
+/// member's subtree is, which on member zero is the total.
+fn reduce(p: &mut Program, elems: u64, source: Loc, slot: Loc) -> Loc {
     let (me, mut held) = (p.group.me, source);
     for Branch { parent, child, members } in p.group.branches().rev() {
         if child == me {
@@ -194,11 +192,12 @@ fn reduce(p: &mut Program, elems: u64, source: Loc, slot: Loc) -> Option<Loc> {
             held = slot;
         }
     }
-    (me == 0).then_some(held)
+    held
 }
 
-/// Brings member zero's range to `into` on all others. Each passes on what it has at `from`.
-fn spread(p: &mut Program, elems: u64, from: Loc, into: Loc) {
+/// Broadcasts from member zero along the binomial tree. A member receives into `into`, and sends
+/// from `from`.
+fn broadcast(p: &mut Program, elems: u64, from: Loc, into: Loc) {
     for Branch { parent, child, .. } in p.group.branches() {
         if child == p.group.me { p.recv(parent, elems, into) } else { p.send(child, elems, from) }
     }

@@ -1,9 +1,10 @@
 //! Reduce-scatter and allgather on a circulant graph.
 //!
-//! **Steps.** Each member counts the blocks from its own. In reduce-scatter it still answers for
-//! `reach` of them, sends those from `skip` on to the member `skip` ahead, and adds what comes from
-//! `skip` behind to its first ones. Allgather runs the same rounds backwards. Allreduce is one
-//! and then the other.
+//! **Steps.** Each member numbers the blocks starting from its own. At the start of a round of the
+//! reduce-scatter, it holds partial results for its first `reach` blocks. It sends those from
+//! `skip` on to the member `skip` ahead, and adds what it receives from the member `skip` behind to
+//! its first blocks. The allgather runs the same rounds backwards. An allreduce is a reduce-scatter
+//! and then an allgather.
 //!
 //! **Cost.** For any number p of members and n bytes, ⌈log2 p⌉ rounds and n(p - 1)/p bytes. Blocks
 //! that are apart in the user's buffer travel as separate messages. Reduce-scatter keeps ⌈p/2⌉
@@ -13,31 +14,26 @@
 //!
 //! With a cut in which one member owns everything, these are a binomial reduce and broadcast.
 
-use crate::schedule::cost::{COPY_BYTES_PER_NS, Case, Net};
-use crate::schedule::cut::{Cut, Span, fit};
-use crate::schedule::group::rounds;
-use crate::schedule::method::Method;
-use crate::schedule::network::{CHUNK_BYTES, Network, TURN_BYTES};
-use crate::schedule::plan::{Pass, Plan};
-use crate::schedule::program::{INPUT, OUTPUT, Program, SCRATCH};
-use crate::schedule::shape::Collective::{self, *};
-use crate::schedule::step::{Loc, SCRATCH_BYTES};
-use crate::schedule::topology::Topology;
+use super::prelude::*;
 
-/// No element of a reduction takes more in scratch.
+/// The most bytes that one element of a reduction takes in scratch.
 const MAX_ELEM_BYTES: u64 = 16;
 
-/// The share of a message, after its first chunk, that is lost where circulant rounds that overlap
-/// meet at a port. A ring has one peer each way, and loses nothing.
+/// The fraction by which the bytes after the first chunk are slowed when the messages of
+/// overlapping rounds contend for a port. A ring has only one peer in each direction, and has no
+/// such loss.
 const LOSS: f64 = 0.15;
-/// The same where a rank always has something else to send meanwhile.
+/// The loss when a rank always has another message to send in the meantime.
 const LOSS_WHEN_BUSY: f64 = 0.05;
-/// The turns that an allgather's round of several chunks waits, while blocks are shorter than one.
+/// How many turns on the link are lost by each round of an allgather that sends several chunks,
+/// when a block is shorter than one chunk.
 pub(super) const STALLED_TURNS: f64 = 1.4;
-/// The time of a circulant allreduce's later passes against its first, with blocks that take
-/// whole turns, and with others.
-const LATER_PASSES: (f64, f64) = (0.9, 1.3);
-/// The elements of an allreduce, whose width the table does not know, are taken to be `f32`.
+/// The time of each later pass of an allreduce relative to the first, if a block is a whole number
+/// of turns on the link.
+const LATER_PASS_ALIGNED: f64 = 0.9;
+/// The same ratio for blocks of any other length.
+const LATER_PASS_UNALIGNED: f64 = 1.3;
+/// The table does not know the element type of an allreduce, and assumes `f32`.
 const ELEM_BYTES: u64 = 4;
 
 pub(super) struct Circulant;
@@ -61,8 +57,9 @@ impl Method for Circulant {
             AllReduce => plan.window_passes(plan.size()),
             AllGather | AllGatherV => 1,
             _ if plan.elems <= plan.scratch_elems => 1,
-            // One long shard among short ones is better judged by the total. Rounding makes each
-            // piece longer by at most an element or a sixteenth.
+            // If one shard is much longer than the rest, the total length gives fewer passes than
+            // the longest shard does. Only half the scratch is counted, since rounding lengthens
+            // each piece by up to one element or one sixteenth.
             _ if plan.scratch_elems >= 4 * u64::from(plan.size()) => {
                 plan.shard_passes().min(plan.elems.div_ceil(plan.scratch_elems / 2))
             }
@@ -73,8 +70,8 @@ impl Method for Circulant {
     fn steps(&self, plan: &Plan, pass: Pass, p: &mut Program) {
         match plan.shape.collective {
             AllReduce => {
-                // Every pass but the last fills the scratch. Where that makes a block a power of
-                // two, a round forwards whole chunks of the one before it.
+                // Every pass but the last fills the scratch. If that makes the length of a block a
+                // power of two, each round forwards whole chunks of the previous round.
                 let full = plan.piece_elems.saturating_mul(plan.size().into());
                 let start = pass.index * full;
                 let elems = full.min(plan.elems - start);
@@ -107,13 +104,14 @@ impl Method for Circulant {
         let (ranks, whole) = (f64::from(net.size), case.whole());
         let passes = net.passes(case, net.size);
         Some(match case.collective {
-            // It is the ring under another name.
+            // With two ranks the steps are those of the ring, so leave the call to the ring.
             _ if net.size == 2 => f64::INFINITY,
             AllReduce => {
-                // A pass starts while the last one ends, so a short one adds only its share.
+                // A pass overlaps the end of the previous one, so a short last pass adds time only
+                // in proportion to its length.
                 let later = (whole / passes.window_bytes as f64 - 1.0).max(0.0);
-                let is_whole = case.piece_bytes() as f64 % TURN_BYTES == 0.0;
-                let pace = if is_whole { LATER_PASSES.0 } else { LATER_PASSES.1 };
+                let is_aligned = case.piece_bytes() as f64 % TURN_BYTES == 0.0;
+                let pace = if is_aligned { LATER_PASS_ALIGNED } else { LATER_PASS_UNALIGNED };
                 let bytes = case.bytes.min(passes.window_bytes);
                 let first = close_phase_cost(net, bytes as f64 * net.widening, LOSS)
                     + close_all_gather_cost(net, bytes as f64, LOSS)
@@ -123,7 +121,7 @@ impl Method for Circulant {
             AllGather | AllGatherV => {
                 let block = whole / ranks;
                 // With a chunk to send in every round from the start, the link never waits.
-                let rounds = match block > CHUNK_BYTES {
+                let rounds = match block > NETWORK_CHUNK_BYTES {
                     true => net.wire((whole - block) * (1.0 + LOSS_WHEN_BUSY)),
                     false => close_all_gather_cost(net, whole, 0.0),
                 };
@@ -144,15 +142,15 @@ impl Method for Circulant {
     }
 }
 
-/// Reduces `source` into `into` on every member. Partial results are packed from `sums` on.
+/// Reduces `source` into `into` on every member. Partial results are stored from `sums` on.
 pub(super) fn all_reduce(p: &mut Program, elems: u64, source: Loc, into: Loc, sums: Loc) {
     let cut = Cut::slices(elems, p.group.size, p.group.size);
     reduce_scatter(p, cut, source, into.plus(cut.block(p.group.me).start), sums);
     all_gather(p, cut, None, into);
 }
 
-/// Reduces each block of `source`, and leaves this member's own in `into`, with its runs packed.
-/// Partial results are packed from `sums` on.
+/// Reduces each block of `source`, and leaves this member's own block in `into`, with its ranges
+/// one after another. Partial results are stored without gaps from `sums` on.
 pub(super) fn reduce_scatter(p: &mut Program, cut: Cut, source: Loc, into: Loc, sums: Loc) {
     let group = p.group;
     let mut rounds = rounds(group.size).rev();
@@ -168,7 +166,7 @@ pub(super) fn reduce_scatter(p: &mut Program, cut: Cut, source: Loc, into: Loc, 
         p.recv_operand(from, back.elems, source.in_scratch(), Some(source.plus(back.start)), next);
         next = next.plus(back.elems);
     }
-    // In an odd group, one block was neither sent nor added to.
+    // In a group of odd size, one block was neither sent nor added to, and must be copied.
     pack(p, cut.runs(group.ahead(skip - 1), reach % 2), source, next);
 
     for (skip, reach) in rounds {
@@ -181,15 +179,22 @@ pub(super) fn reduce_scatter(p: &mut Program, cut: Cut, source: Loc, into: Loc, 
 
 /// Fills `all` with every block. This member's own is in `own`, or else already in its place.
 pub(super) fn all_gather(p: &mut Program, cut: Cut, own: Option<Loc>, all: Loc) {
-    spread(p, cut, own, all, None);
+    all_gather_rounds(p, cut, own, all, None);
 }
 
 /// An allgather that leaves out the messages to member zero, which has everything already.
 pub(super) fn all_gather_from_root(p: &mut Program, cut: Cut, all: Loc) {
-    spread(p, cut, None, all, Some(0));
+    all_gather_rounds(p, cut, None, all, Some(0));
 }
 
-fn spread(p: &mut Program, cut: Cut, mut own: Option<Loc>, all: Loc, complete: Option<u32>) {
+/// The rounds of an allgather. Nothing is sent to the member `complete`, if there is one.
+fn all_gather_rounds(
+    p: &mut Program,
+    cut: Cut,
+    mut own: Option<Loc>,
+    all: Loc,
+    complete: Option<u32>,
+) {
     let group = p.group;
     for (skip, reach) in rounds(group.size) {
         let (to, from) = (group.behind(skip), group.ahead(skip));
@@ -206,6 +211,7 @@ fn spread(p: &mut Program, cut: Cut, mut own: Option<Loc>, all: Loc, complete: O
     }
 }
 
+/// Copies the `runs` of `source` to `into`, one after another.
 fn pack(p: &mut Program, runs: impl Iterator<Item = Span>, source: Loc, mut into: Loc) {
     for run in runs {
         p.copy(run.elems, source.plus(run.start), into);
@@ -236,11 +242,12 @@ fn close_phase_cost(net: Network, bytes: f64, loss: f64) -> f64 {
     net.log_phase(bytes, loss) + wrapped - net.spared_rounds() * net.hop(0.0)
 }
 
-/// A round's first chunk can leave before the round before it has ended, and holds that up.
+/// The time of an allgather in the close model. The first chunk of a round can leave before the
+/// previous round has ended, and then delays that round.
 pub(super) fn close_all_gather_cost(net: Network, bytes: f64, loss: f64) -> f64 {
-    let stalled = match bytes / f64::from(net.size) > CHUNK_BYTES {
+    let stalled = match bytes / f64::from(net.size) > NETWORK_CHUNK_BYTES {
         true => 0,
-        false => net.messages(bytes).filter(|&message| message > CHUNK_BYTES).count(),
+        false => net.messages(bytes).filter(|&message| message > NETWORK_CHUNK_BYTES).count(),
     };
     let stalls = stalled as f64 * STALLED_TURNS * TURN_BYTES / net.link.bytes_per_ns;
     close_phase_cost(net, bytes, loss) + stalls
@@ -251,7 +258,8 @@ fn half(net: Network, bytes: f64) -> f64 {
     bytes / f64::from(net.size) * f64::from(net.size / 2)
 }
 
-/// The same where the schedule cuts the vector, into blocks that may differ.
+/// The longest message of a circulant phase when the schedule itself cuts the vector, into blocks
+/// that may differ in length.
 pub(super) fn ragged_half(net: Network, bytes: u64, elem_bytes: u64) -> f64 {
     let cut = Cut::slices(bytes.div_ceil(elem_bytes), net.size, net.size);
     (cut.elems(0, net.size / 2) * elem_bytes) as f64

@@ -5,17 +5,13 @@
 //!
 //! **Cost.** ⌈log2 p⌉ latencies for p ranks.
 
-use crate::schedule::cost::{Case, Net};
-use crate::schedule::method::Method;
-use crate::schedule::plan::{Pass, Plan};
-use crate::schedule::program::Program;
-use crate::schedule::shape::Collective;
+use super::prelude::*;
 
 pub(super) struct Dissemination;
 
 impl Method for Dissemination {
     fn collectives(&self) -> &'static [Collective] {
-        &[Collective::Barrier]
+        &[Barrier]
     }
 
     fn is_self_contained(&self, _: Collective) -> bool {

@@ -9,22 +9,18 @@
 //!
 //! **Order.** A member adds its left subtree to its own contribution, and then its right one.
 
-use crate::schedule::cost::{CHUNK_BYTES, Case, Net};
-use crate::schedule::cut::{Span, part};
-use crate::schedule::method::Method;
-use crate::schedule::network::{self, Network};
-use crate::schedule::plan::{Pass, Plan};
-use crate::schedule::program::{INPUT, OUTPUT, Program, Slots};
-use crate::schedule::shape::Collective;
+use super::prelude::*;
 
-/// The loss of a tree, once a half is long enough to wait for room in scratch.
-const LONG_TREE: (f64, f64) = (4_194_304.0, 0.1);
+/// Beyond this length, the half that one tree carries has to wait for room in scratch.
+const LONG_HALF_BYTES: f64 = 4_194_304.0;
+/// The fraction by which the bytes beyond that length are slowed.
+const LONG_HALF_LOSS: f64 = 0.1;
 
 pub(super) struct DoubleTree;
 
 impl Method for DoubleTree {
     fn collectives(&self) -> &'static [Collective] {
-        &[Collective::AllReduce]
+        &[AllReduce]
     }
 
     fn passes(&self, plan: &Plan) -> u64 {
@@ -51,16 +47,17 @@ impl Method for DoubleTree {
 }
 
 /// One member's neighbours in one tree.
-struct Node {
+struct Neighbours {
     parent: Option<u32>,
     /// Each child, and whether it has children too.
     children: [Option<(u32, bool)>; 2],
 }
 
-impl Node {
-    /// Members are labelled from 1 in order, and a label's trailing zeros are its height. The
-    /// second tree moves every label on by one, which swaps odd and even.
-    fn new(p: &Program, tree: u32) -> Node {
+impl Neighbours {
+    /// The members are labelled from 1 in an in-order traversal, so the number of trailing zeros in
+    /// a label is its height in the tree. The second tree shifts every label by one, which swaps
+    /// the leaves (odd labels) with the inner members (even labels).
+    fn new(p: &Program, tree: u32) -> Neighbours {
         let size = u64::from(p.group.size);
         let member = |label: u64| {
             let member = (label - 1 + size - u64::from(tree)) % size;
@@ -73,32 +70,28 @@ impl Node {
             .find(|&parent| parent <= size);
         let left = height.checked_sub(1).map(|below| label - (1 << below));
         let right = (0..height).rev().map(|below| label + (1 << below)).find(|&next| next <= size);
-        Node {
+        Neighbours {
             parent: parent.map(member),
             children: [left, right].map(|child| child.map(|at| (member(at), at % 2 == 0))),
         }
     }
 }
 
-fn half(piece: Span, tree: u32) -> Span {
-    let half = part(piece.elems, 2, tree.into());
-    Span { start: piece.start + half.start, ..half }
-}
-
 /// Sums each half of `piece` into the output of its tree's root.
 fn up(p: &mut Program, piece: Span, slots: Slots) {
     for tree in 0..2 {
-        let (node, Span { start, elems }) = (Node::new(p, tree), half(piece, tree));
+        let neighbours = Neighbours::new(p, tree);
+        let Span { start, elems } = piece.part(2, tree.into());
         let mut sum = INPUT.plus(start);
-        let mut children = node.children.into_iter().flatten().peekable();
+        let mut children = neighbours.children.into_iter().flatten().peekable();
         while let Some((child, partial)) = children.next() {
-            let finished = node.parent.is_none() && children.peek().is_none();
+            let finished = neighbours.parent.is_none() && children.peek().is_none();
             // No member has children in both trees, so one slot serves the pass.
             let into = if finished { OUTPUT.plus(start) } else { slots.turn(0) };
             p.recv_operand(child, elems, partial, Some(sum), into);
             sum = into;
         }
-        if let Some(parent) = node.parent {
+        if let Some(parent) = neighbours.parent {
             p.send_operand(parent, elems, sum, true);
         }
     }
@@ -107,11 +100,12 @@ fn up(p: &mut Program, piece: Span, slots: Slots) {
 /// Copies each half of `piece` from its tree's root to every output.
 fn down(p: &mut Program, piece: Span) {
     for tree in 0..2 {
-        let (node, Span { start, elems }) = (Node::new(p, tree), half(piece, tree));
-        if let Some(parent) = node.parent {
+        let neighbours = Neighbours::new(p, tree);
+        let Span { start, elems } = piece.part(2, tree.into());
+        if let Some(parent) = neighbours.parent {
             p.recv(parent, elems, OUTPUT.plus(start));
         }
-        for (child, _) in node.children.into_iter().flatten() {
+        for (child, _) in neighbours.children.into_iter().flatten() {
             p.send(child, elems, OUTPUT.plus(start));
         }
     }
@@ -123,12 +117,13 @@ fn phase_cost(net: Net, bytes: f64, reduced: bool) -> f64 {
     net.depth() * level + 2.0 * net.busy((half - CHUNK_BYTES).max(0.0), reduced)
 }
 
-/// One way through both trees, each of which carries `half`.
+/// The time of one direction through both trees, each of which carries `half` bytes.
 fn close_phase_cost(net: Network, half: f64) -> f64 {
     let levels = f64::from(net.size.ilog2());
     // The levels at which a second child shares the link.
     let forks = levels - if net.size.is_power_of_two() { 1.0 } else { 0.5 };
-    let rest = (half - network::CHUNK_BYTES).max(0.0) + LONG_TREE.1 * (half - LONG_TREE.0).max(0.0);
-    let first = levels * net.hop(half) + forks * net.wire(half.min(network::CHUNK_BYTES));
+    let rest =
+        (half - NETWORK_CHUNK_BYTES).max(0.0) + LONG_HALF_LOSS * (half - LONG_HALF_BYTES).max(0.0);
+    let first = levels * net.hop(half) + forks * net.wire(half.min(NETWORK_CHUNK_BYTES));
     first + 2.0 * rest / net.link.bytes_per_ns + net.edge(half)
 }

@@ -1,44 +1,42 @@
-//! The order of reproducible mode, and what the algorithms that exchange along it share.
+//! The *fixed tree*, which is the order of summation in reproducible mode, and the code that
+//! recursive doubling and halving-doubling share.
 //!
-//! Of p = 2^k + e members, the first 2e are added in pairs, and the 2^k values that remain in a
-//! perfect binary tree, in rank order. That depends on p alone. The even member of a pair acts for
-//! both, and hands the result back at the end.
+//! With p = 2^k + e members, the first 2e are added in pairs. That leaves 2^k values, which are
+//! added in a perfect binary tree in rank order, so the order depends on p alone. Each of those
+//! values belongs to a *virtual rank*, which is either one member or a pair. The even member of a
+//! pair acts for both, and hands the result back to the odd one at the end.
 
-use crate::schedule::cost::{COPY_BYTES_PER_NS, Case, Net};
-use crate::schedule::cut::Span;
-use crate::schedule::network::Network;
-use crate::schedule::plan::{Pass, Plan};
-use crate::schedule::program::{INPUT, OUTPUT, Program};
-use crate::schedule::shape::Collective::{self, *};
-use crate::schedule::step::Loc;
+use super::prelude::*;
 
 /// The calls that `reduce` serves.
 pub(super) const REDUCTIONS: &[Collective] = &[AllReduce, ReduceScatter, ReduceScatterV, Reduce];
 
-/// The fixed tree, whose 2^k *seats* each hold one member or a pair.
+/// Maps the members of a group to virtual ranks, and back.
 #[derive(Clone, Copy)]
-pub(super) struct Seating {
-    pub(super) seats: u32,
+pub(super) struct FixedTree {
+    /// The largest power of two that does not exceed the number of members.
+    pub(super) virtual_ranks: u32,
+    /// How many virtual ranks, from the first on, are pairs.
     pairs: u32,
 }
 
-impl Seating {
-    pub(super) fn new(members: u32) -> Seating {
-        let seats = 1 << members.ilog2();
-        Seating { seats, pairs: members - seats }
+impl FixedTree {
+    pub(super) fn new(members: u32) -> FixedTree {
+        let virtual_ranks = 1 << members.ilog2();
+        FixedTree { virtual_ranks, pairs: members - virtual_ranks }
     }
 
-    pub(super) fn seat_of(self, member: u32) -> u32 {
+    pub(super) fn virtual_rank(self, member: u32) -> u32 {
         member - self.pairs.min(member.div_ceil(2))
     }
 
-    /// The first member in `seat`.
-    pub(super) fn holder(self, seat: u32) -> u32 {
-        seat + seat.min(self.pairs)
+    /// The member that acts for a virtual rank, which in a pair is the first.
+    pub(super) fn member(self, virtual_rank: u32) -> u32 {
+        virtual_rank + virtual_rank.min(self.pairs)
     }
 
-    pub(super) fn is_pair(self, seat: u32) -> bool {
-        seat < self.pairs
+    pub(super) fn is_pair(self, virtual_rank: u32) -> bool {
+        virtual_rank < self.pairs
     }
 }
 
@@ -52,8 +50,9 @@ pub(super) struct Reduction {
     pub(super) aliased: bool,
 }
 
-/// One pass of any reduction, given an allreduce. Unless that is the call, it runs into `spare`, and
-/// a rank copies out what it keeps. This keeps the order, and needs no barrier.
+/// Writes one pass of any reducing collective in terms of `all_reduce`. For a reduce or a
+/// reduce-scatter, the allreduce leaves its result in `spare`, and each rank copies out the part
+/// that it keeps. All these collectives thus sum in the same order, and none needs a barrier.
 pub(super) fn reduce(
     plan: &Plan,
     pass: Pass,
@@ -68,9 +67,8 @@ pub(super) fn reduce(
             let (into, aliased) = (OUTPUT.plus(start), plan.shape.in_place);
             return all_reduce(p, Reduction { elems, source, into, aliased });
         }
-        Reduce => {
-            Span { start: 0, elems: if plan.rank == plan.shape.root { plan.elems } else { 0 } }
-        }
+        Reduce if plan.rank == plan.shape.root => Span::between(0, plan.elems),
+        Reduce => Span::between(0, 0),
         _ => plan.shards().of(plan.rank),
     };
     all_reduce(p, Reduction { elems, source, into: spare, aliased: false });
@@ -78,39 +76,42 @@ pub(super) fn reduce(
     p.copy(part.elems, spare.plus(part.start - start), OUTPUT.plus(part.start - kept.start));
 }
 
-/// The seat that this member acts for.
+/// The virtual rank that this member acts for.
 #[derive(Clone, Copy)]
-pub(super) struct RankInfo {
-    pub(super) seating: Seating,
+pub(super) struct VirtualRank {
+    pub(super) tree: FixedTree,
     pub(super) index: u32,
     source_in_scratch: bool,
 }
 
-impl RankInfo {
+impl VirtualRank {
     /// The member to exchange with at `distance`, and whether it sends from its scratch.
     pub(super) fn partner(self, distance: u32) -> (u32, bool) {
         let other = self.index ^ distance;
-        let partial = self.source_in_scratch || distance > 1 || self.seating.is_pair(other);
-        (self.seating.holder(other), partial)
+        let partial = self.source_in_scratch || distance > 1 || self.tree.is_pair(other);
+        (self.tree.member(other), partial)
     }
 }
 
-/// Adds each pair into `pair_sum`, runs `rounds` on the holders, and hands the result back.
-/// The group has at least two members.
-pub(super) fn seated(
+/// Runs an allreduce that needs a power of two of participants on a group of two or more members.
+///
+/// Each pair first adds its contributions into `pair_sum` on its first member. `rounds` then runs on
+/// each member that acts for a virtual rank, and is told where that virtual rank's contribution is.
+/// Last, the first member of each pair sends the result to the second.
+pub(super) fn fold_pairs(
     p: &mut Program,
     job: Reduction,
     pair_sum: Loc,
-    rounds: impl FnOnce(&mut Program, RankInfo, Loc),
+    rounds: impl FnOnce(&mut Program, VirtualRank, Loc),
 ) {
-    let (me, seating) = (p.group.me, Seating::new(p.group.size));
-    let index = seating.seat_of(me);
-    let seat = RankInfo { seating, index, source_in_scratch: job.source.in_scratch() };
-    if !seating.is_pair(index) {
-        rounds(p, seat, job.source);
-    } else if me == seating.holder(index) {
+    let (me, tree) = (p.group.me, FixedTree::new(p.group.size));
+    let index = tree.virtual_rank(me);
+    let own = VirtualRank { tree, index, source_in_scratch: job.source.in_scratch() };
+    if !tree.is_pair(index) {
+        rounds(p, own, job.source);
+    } else if me == tree.member(index) {
         p.recv_operand(me + 1, job.elems, job.source.in_scratch(), Some(job.source), pair_sum);
-        rounds(p, seat, pair_sum);
+        rounds(p, own, pair_sum);
         p.send(me + 1, job.elems, job.into);
     } else {
         p.send_operand(me - 1, job.elems, job.source, true);
@@ -119,7 +120,7 @@ pub(super) fn seated(
 }
 
 /// The time that `reduce` takes to copy out what a rank keeps.
-pub(super) fn keeping_cost(case: &Case) -> f64 {
+pub(super) fn copy_out_cost(case: &Case) -> f64 {
     match case.collective {
         AllReduce => 0.0,
         Reduce => case.whole() / COPY_BYTES_PER_NS,
@@ -127,17 +128,14 @@ pub(super) fn keeping_cost(case: &Case) -> f64 {
     }
 }
 
-/// What the pairs of the fixed tree add when the size is not a power of two.
+/// The time that [`fold_pairs`] adds when the size is not a power of two.
 pub(super) fn pairing_cost(net: Net, bytes: f64) -> f64 {
     let both_ways = net.message(bytes, true) + net.message(bytes, false);
     if net.size.is_power_of_two() { 0.0 } else { both_ways }
 }
 
-/// What the pairs of the fixed tree add when the size is not a power of two.
+/// Like [`pairing_cost`], in the close model.
 pub(super) fn close_pairing_cost(net: Network, bytes: f64) -> f64 {
-    let both_ways = 2.0 * net.round(bytes, 0.0);
-    match net.size.is_power_of_two() {
-        true => 0.0,
-        false => both_ways - net.spared_rounds() * net.link.latency_ns,
-    }
+    let both_ways = 2.0 * net.round(bytes, 0.0) - net.spared_rounds() * net.link.latency_ns;
+    if net.size.is_power_of_two() { 0.0 } else { both_ways }
 }

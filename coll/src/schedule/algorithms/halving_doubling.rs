@@ -1,27 +1,19 @@
 //! Halving and then doubling.
 //!
-//! **Steps.** The 2^k seats of the fixed tree exchange at distances 1, 2, 4 and so on. Each gives
-//! away half of what it has left in each round, and then retraces the rounds to gather the results.
+//! **Steps.** The 2^k virtual ranks of the fixed tree exchange at distances 1, 2, 4 and so on. In
+//! each round a virtual rank sends half of its remaining range to its partner, and reduces the
+//! other half. It then goes through the rounds in reverse to gather the results.
 //!
-//! **Cost.** For n bytes, 2k rounds and under 2n bytes in all, and two more rounds of n bytes if
-//! some seats hold pairs.
+//! **Cost.** For n bytes, 2k rounds and under 2n bytes in all. If the number of ranks is not a
+//! power of two, there are two more rounds of n bytes.
 //!
 //! **Order.** The fixed tree.
 
-use super::fixed_tree::{
-    self, RankInfo, Reduction, close_pairing_cost, keeping_cost, pairing_cost, seated,
-};
-use crate::schedule::cost::{Case, Net};
-use crate::schedule::cut::fit;
-use crate::schedule::method::Method;
-use crate::schedule::network::Network;
-use crate::schedule::plan::{Pass, Plan};
-use crate::schedule::program::{Program, SCRATCH};
-use crate::schedule::shape::Collective;
-use crate::schedule::step::Loc;
-use crate::schedule::topology::Topology;
+use super::fixed_tree::{self, *};
+use super::prelude::*;
 
-/// The share of a message, after its first chunk, that is lost where rounds meet at a port.
+/// The fraction by which the bytes after the first chunk are slowed when the messages of several
+/// rounds contend for a port.
 const LOSS: f64 = 0.45;
 
 pub(super) struct HalvingDoubling;
@@ -49,46 +41,49 @@ impl Method for HalvingDoubling {
 
     fn steps(&self, plan: &Plan, pass: Pass, p: &mut Program) {
         fixed_tree::reduce(plan, pass, p, SCRATCH, |p, job| {
-            seated(p, job, SCRATCH, |p, seat, source| {
-                halve(p, seat, 1, Reduction { source, ..job }, SCRATCH);
+            fold_pairs(p, job, SCRATCH, |p, own, source| {
+                halve(p, own, 1, Reduction { source, ..job }, SCRATCH);
             });
         });
     }
 
     fn cost(&self, case: &Case) -> f64 {
         let net = Net::flat(case);
-        let seats = Net { size: 1 << net.size.ilog2(), ..net };
+        let folded = Net { size: 1 << net.size.ilog2(), ..net };
         let pass = |bytes| {
-            seats.log_phase(bytes, true) + seats.log_phase(bytes, false) + pairing_cost(net, bytes)
+            folded.log_phase(bytes, true)
+                + folded.log_phase(bytes, false)
+                + pairing_cost(net, bytes)
         };
-        case.in_passes(1, pass) + keeping_cost(case)
+        case.in_passes(1, pass) + copy_out_cost(case)
     }
 
     fn close_cost(&self, case: &Case, net: Network) -> Option<f64> {
-        let (passes, seats) = (net.passes(case, 1), Network { size: 1 << net.size.ilog2(), ..net });
+        let (passes, folded) =
+            (net.passes(case, 1), Network { size: 1 << net.size.ilog2(), ..net });
         let first = if net.size.is_power_of_two() { passes.plain / 2.0 } else { passes.plain };
-        let phases = seats.log_phase(passes.partial, LOSS) + seats.log_phase(passes.plain, LOSS);
-        Some(
-            passes.count * (phases + close_pairing_cost(net, passes.plain) + 2.0 * net.edge(first)),
-        )
+        let phases = folded.log_phase(passes.partial, LOSS) + folded.log_phase(passes.plain, LOSS);
+        let pass = phases + close_pairing_cost(net, passes.plain) + 2.0 * net.edge(first);
+        Some(passes.count * pass)
     }
 }
 
-/// The rounds from `distance` on. `sums` has room for the whole vector, and may be `job.into`.
-fn halve(p: &mut Program, seat: RankInfo, distance: u32, job: Reduction, sums: Loc) {
-    let (peer, partial) = seat.partner(distance);
-    let (low, high) = ((0, job.elems / 2), (job.elems / 2, job.elems - job.elems / 2));
-    let ((kept_at, kept), (given_at, given)) =
-        if seat.index & distance == 0 { (low, high) } else { (high, low) };
-    let (sums, into) = (sums.plus(kept_at), job.into.plus(kept_at));
-    let last = distance == seat.seating.seats / 2;
+/// Writes the halving round at `distance`, recurses for the later ones, and then writes the
+/// matching doubling round. `sums` has room for all of `job`, and may be `job.into`.
+fn halve(p: &mut Program, own: VirtualRank, distance: u32, job: Reduction, sums: Loc) {
+    let (peer, partial) = own.partner(distance);
+    let (low, high) = (Span::between(0, job.elems / 2), Span::between(job.elems / 2, job.elems));
+    let (kept, given) = if own.index & distance == 0 { (low, high) } else { (high, low) };
+    let (sums, into) = (sums.plus(kept.start), job.into.plus(kept.start));
+    let last = distance == own.tree.virtual_ranks / 2;
 
-    p.send_operand(peer, given, job.source.plus(given_at), true);
-    let with = Some(job.source.plus(kept_at));
-    p.recv_operand(peer, kept, partial, with, if last { into } else { sums });
+    p.send_operand(peer, given.elems, job.source.plus(given.start), true);
+    let with = Some(job.source.plus(kept.start));
+    p.recv_operand(peer, kept.elems, partial, with, if last { into } else { sums });
     if !last {
-        halve(p, seat, 2 * distance, Reduction { elems: kept, source: sums, into, ..job }, sums);
+        let rest = Reduction { elems: kept.elems, source: sums, into, ..job };
+        halve(p, own, 2 * distance, rest, sums);
     }
-    p.send(peer, kept, into);
-    p.recv_operand(peer, given, into.in_scratch(), None, job.into.plus(given_at));
+    p.send(peer, kept.elems, into);
+    p.recv_operand(peer, given.elems, into.in_scratch(), None, job.into.plus(given.start));
 }

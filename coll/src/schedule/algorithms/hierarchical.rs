@@ -11,16 +11,8 @@
 //! circulant algorithm's for reduce-scatter.
 
 use super::fixed_tree::Reduction;
+use super::prelude::*;
 use super::{circulant, knomial, recursive_doubling};
-use crate::schedule::cost::{Case, Net};
-use crate::schedule::cut::{Cut, Shards, Span, fit};
-use crate::schedule::group::{Branch, Group};
-use crate::schedule::method::Method;
-use crate::schedule::plan::{Pass, Plan};
-use crate::schedule::program::{INPUT, OUTPUT, Program, SCRATCH, Slots};
-use crate::schedule::shape::Collective::{self, *};
-use crate::schedule::step::{Loc, SCRATCH_BYTES};
-use crate::schedule::topology::Topology;
 
 /// A reduce-scatter takes one pass, and keeps up to this many copies of the vector in scratch.
 const REDUCE_SCATTER_COPIES: u64 = 3;
@@ -48,19 +40,19 @@ impl Method for Hierarchical {
     }
 
     fn steps(&self, plan: &Plan, pass: Pass, p: &mut Program) {
-        let (hierarchy, elems) = (Hierarchy::new(plan), plan.piece_elems);
         match plan.shape.collective {
-            AllReduce => hierarchy.all_reduce(p, plan.window(pass), 1, elems, |p, job, first| {
-                recursive_doubling::all_reduce(p, job, Slots { first, elems, used: 0 });
+            AllReduce => all_reduce(p, plan, pass, 1, |p, job, first| {
+                let slots = Slots { first, elems: plan.piece_elems, used: 0 };
+                recursive_doubling::all_reduce(p, job, slots);
             }),
-            AllGather | AllGatherV => hierarchy.all_gather(p, plan.shards(), plan.elems),
-            Broadcast => hierarchy.broadcast(p, plan.shape.root, plan.elems),
-            _ => hierarchy.reduce_scatter(p, plan.shards(), plan.elems),
+            AllGather | AllGatherV => all_gather(&mut p.among(plan.node()), plan),
+            Broadcast => broadcast(p, plan),
+            _ => reduce_scatter(&mut p.among(plan.node()), plan),
         }
     }
 
     fn barrier(&self, plan: &Plan, p: &mut Program) {
-        Hierarchy::new(plan).barrier(p);
+        barrier_through_leader(&mut p.among(plan.node()), |p| p.among(plan.lane(0)).barrier());
     }
 
     fn cost(&self, case: &Case) -> f64 {
@@ -91,107 +83,85 @@ pub(super) fn slice_elems(scratch_elems: u64, lanes: u32) -> u64 {
     fit(scratch_elems / (u64::from(lanes) + 1 + Slots::COUNT))
 }
 
-/// One rank's place in the hierarchy.
-#[derive(Clone, Copy)]
-pub(super) struct Hierarchy<'a> {
-    topology: &'a Topology,
-    rank: u32,
-    node: Group<'a>,
+/// One pass of an allreduce. The node first reduces the pass's window, leaving one slice on each of
+/// its first `lanes` ranks. Each of those then runs `across` among the ranks of its lane, with the
+/// start of the scratch that is still free. Last, the results are gathered on every rank of the node.
+pub(super) fn all_reduce(
+    p: &mut Program,
+    plan: &Plan,
+    pass: Pass,
+    lanes: u32,
+    across: impl FnOnce(&mut Program, Reduction, Loc),
+) {
+    let (node, window) = (plan.node(), plan.window(pass));
+    let cut = Cut::slices(window.elems, lanes, node.size);
+    let (input, output) = (INPUT.plus(window.start), OUTPUT.plus(window.start));
+    let (total, sums) = (SCRATCH, SCRATCH.plus(plan.piece_elems));
+    let spare = sums.plus(u64::from(lanes) * plan.piece_elems);
+
+    circulant::reduce_scatter(&mut p.among(node), cut, input, total, sums);
+    if node.me < lanes {
+        let Span { start, elems } = cut.block(node.me);
+        let job = Reduction { elems, source: total, into: output.plus(start), aliased: false };
+        across(&mut p.among(plan.lane(node.me)), job, spare);
+    }
+    circulant::all_gather(&mut p.among(node), cut, None, output);
 }
 
-impl<'a> Hierarchy<'a> {
-    pub(super) fn new(&Plan { topology, rank, .. }: &Plan<'a>) -> Self {
-        Hierarchy { topology, rank, node: Group::node(topology, rank) }
+/// Reduces on the leader, scatters among the leaders, and sends each rank its shard. The program's
+/// group is the node.
+fn reduce_scatter(p: &mut Program, plan: &Plan) {
+    let (node, shards, elems) = (p.group, plan.shards(), plan.elems);
+    let (total, sums, mut result) = (SCRATCH, SCRATCH.plus(elems), SCRATCH.plus(2 * elems));
+    circulant::reduce_scatter(p, Cut::slices(elems, 1, node.size), INPUT, total, sums);
+    if node.me != 0 {
+        return p.recv_operand(0, shards.of(plan.rank).elems, true, None, OUTPUT);
     }
-
-    fn lane(&self, lane: u32) -> Group<'a> {
-        Group::lane(self.topology, self.rank, lane)
-    }
-
-    /// Reduces `window` to a slice of it on each of the node's first `lanes` ranks, runs `across` on
-    /// each lane with scratch that it may use, and spreads the results.
-    pub(super) fn all_reduce(
-        self,
-        p: &mut Program,
-        window: Span,
-        lanes: u32,
-        slice_elems: u64,
-        across: impl FnOnce(&mut Program, Reduction, Loc),
-    ) {
-        let cut = Cut::slices(window.elems, lanes, self.node.size);
-        let (input, output) = (INPUT.plus(window.start), OUTPUT.plus(window.start));
-        let (total, sums) = (SCRATCH, SCRATCH.plus(slice_elems));
-        let spare = sums.plus(u64::from(lanes) * slice_elems);
-
-        circulant::reduce_scatter(&mut p.among(self.node), cut, input, total, sums);
-        if self.node.me < lanes {
-            let Span { start, elems } = cut.block(self.node.me);
-            let job = Reduction { elems, source: total, into: output.plus(start), aliased: false };
-            across(&mut p.among(self.lane(self.node.me)), job, spare);
-        }
-        circulant::all_gather(&mut p.among(self.node), cut, None, output);
-    }
-
-    fn reduce_scatter(self, p: &mut Program, shards: Shards, elems: u64) {
-        let (total, sums, mut result) = (SCRATCH, SCRATCH.plus(elems), SCRATCH.plus(2 * elems));
-        let p = &mut p.among(self.node);
-        circulant::reduce_scatter(p, Cut::slices(elems, 1, self.node.size), INPUT, total, sums);
-        if self.node.me != 0 {
-            return p.recv_operand(0, shards.of(self.rank).elems, true, None, OUTPUT);
-        }
-        let cut = Cut::nodes(shards, self.topology);
-        circulant::reduce_scatter(&mut p.among(self.lane(0)), cut, total, result, sums);
-        for member in 0..self.node.size {
-            let elems = shards.of(self.node.rank(member)).elems;
-            if member == 0 {
-                p.copy(elems, result, OUTPUT);
-            } else {
-                p.send(member, elems, result);
-            }
-            result = result.plus(elems);
-        }
-    }
-
-    fn all_gather(self, p: &mut Program, shards: Shards, elems: u64) {
-        let p = &mut p.among(self.node);
-        let own = shards.of(self.rank);
-        if self.node.me == 0 {
-            p.copy(own.elems, INPUT, OUTPUT.plus(own.start));
-            for member in 1..self.node.size {
-                let shard = shards.of(self.node.rank(member));
-                p.recv(member, shard.elems, OUTPUT.plus(shard.start));
-            }
-            let cut = Cut::nodes(shards, self.topology);
-            circulant::all_gather(&mut p.among(self.lane(0)), cut, None, OUTPUT);
+    let cut = Cut::nodes(shards, plan.topology);
+    circulant::reduce_scatter(&mut p.among(plan.lane(0)), cut, total, result, sums);
+    for member in 0..node.size {
+        let elems = shards.of(node.rank(member)).elems;
+        if member == 0 {
+            p.copy(elems, result, OUTPUT);
         } else {
-            p.send(0, own.elems, INPUT);
+            p.send(member, elems, result);
         }
-        circulant::all_gather(p, Cut::slices(elems, 1, self.node.size), None, OUTPUT);
-    }
-
-    /// Broadcasts along the root's own lane.
-    fn broadcast(self, p: &mut Program, root: u32, elems: u64) {
-        let (root_node, lane) = self.topology.locate(root);
-        let node = self.node.rooted_at(lane % self.node.size);
-        if node.me == 0 {
-            knomial::broadcast(
-                &mut p.among(self.lane(lane).rooted_at(root_node)),
-                elems,
-                false,
-                false,
-            );
-        }
-        knomial::broadcast(&mut p.among(node), elems, false, false);
-    }
-
-    pub(super) fn barrier(self, p: &mut Program) {
-        barrier_through_leader(&mut p.among(self.node), |p| {
-            p.among(self.lane(0)).barrier();
-        });
+        result = result.plus(elems);
     }
 }
 
-/// A barrier of a node's ranks, in the middle of which member zero meets the other nodes.
+/// Gathers on the leader, then among the leaders, and broadcasts the vector within the node. The
+/// program's group is the node.
+fn all_gather(p: &mut Program, plan: &Plan) {
+    let (node, shards) = (p.group, plan.shards());
+    let own = shards.of(plan.rank);
+    if node.me == 0 {
+        p.copy(own.elems, INPUT, OUTPUT.plus(own.start));
+        for member in 1..node.size {
+            let shard = shards.of(node.rank(member));
+            p.recv(member, shard.elems, OUTPUT.plus(shard.start));
+        }
+        let cut = Cut::nodes(shards, plan.topology);
+        circulant::all_gather(&mut p.among(plan.lane(0)), cut, None, OUTPUT);
+    } else {
+        p.send(0, own.elems, INPUT);
+    }
+    circulant::all_gather(p, Cut::slices(plan.elems, 1, node.size), None, OUTPUT);
+}
+
+/// Broadcasts along the root's own lane, and then within each node.
+fn broadcast(p: &mut Program, plan: &Plan) {
+    let (root_node, lane) = plan.topology.locate(plan.shape.root);
+    let node = plan.node().rooted_at(lane % plan.node().size);
+    if node.me == 0 {
+        let lane = plan.lane(lane).rooted_at(root_node);
+        knomial::broadcast(&mut p.among(lane), plan.elems, false, false);
+    }
+    knomial::broadcast(&mut p.among(node), plan.elems, false, false);
+}
+
+/// A barrier of a node's ranks. Once they have all arrived, member zero runs `meet` to wait for the
+/// other nodes, and then releases them.
 pub(super) fn barrier_through_leader(p: &mut Program, meet: impl FnOnce(&mut Program)) {
     let node = p.group;
     for Branch { parent, child, .. } in node.branches().rev() {

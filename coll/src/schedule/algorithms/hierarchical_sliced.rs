@@ -10,14 +10,8 @@
 //! **Order.** That of the circulant algorithm, inside each node and then between them.
 
 use super::circulant;
-use super::hierarchical::{Hierarchy, slice_elems};
-use crate::schedule::cost::{Case, Net};
-use crate::schedule::group::depth;
-use crate::schedule::method::Method;
-use crate::schedule::plan::{Pass, Plan};
-use crate::schedule::program::Program;
-use crate::schedule::shape::Collective;
-use crate::schedule::topology::Topology;
+use super::hierarchical::{self, Hierarchical, slice_elems};
+use super::prelude::*;
 
 /// More lanes would only make the slices shorter.
 const MAX_LANES: u32 = 64;
@@ -26,7 +20,7 @@ pub(super) struct HierarchicalSliced;
 
 impl Method for HierarchicalSliced {
     fn collectives(&self) -> &'static [Collective] {
-        &[Collective::AllReduce]
+        &[AllReduce]
     }
 
     fn serves(&self, case: &Case) -> bool {
@@ -42,20 +36,19 @@ impl Method for HierarchicalSliced {
     }
 
     fn steps(&self, plan: &Plan, pass: Pass, p: &mut Program) {
-        let (window, lanes) = (plan.window(pass), lanes(plan.topology));
-        Hierarchy::new(plan).all_reduce(p, window, lanes, plan.piece_elems, |p, job, spare| {
+        hierarchical::all_reduce(p, plan, pass, lanes(plan.topology), |p, job, spare| {
             circulant::all_reduce(p, job.elems, job.source, job.into, spare);
         });
     }
 
     fn barrier(&self, plan: &Plan, p: &mut Program) {
-        Hierarchy::new(plan).barrier(p);
+        Hierarchical.barrier(plan, p);
     }
 
     fn cost(&self, case: &Case) -> f64 {
         let lanes = lanes(case.topology);
         let (node, lane) = (Net::inside(case), Net::across(case, case.topology.nodes(), lanes));
-        // The ranks beyond the smallest node's add whole slices to the lanes' work.
+        // A node with more ranks than there are lanes needs extra rounds, which move whole slices.
         let crowding = node.depth() / f64::from(depth(lanes).max(1));
         case.in_passes(lanes, |bytes| {
             let phase = |reduced| {

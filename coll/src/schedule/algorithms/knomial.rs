@@ -8,15 +8,7 @@
 //! messages of n bytes. Its barrier runs beside it in log2 p rounds, so a radix above 4 would gain
 //! nothing. Gather and scatter take log2 p rounds and n bytes.
 
-use crate::schedule::cost::{COPY_BYTES_PER_NS, Case, Net};
-use crate::schedule::cut::{Span, part};
-use crate::schedule::group::{Branch, depth, rounds};
-use crate::schedule::method::Method;
-use crate::schedule::network::{CHUNK_BYTES, Network, TURN_BYTES};
-use crate::schedule::plan::{Pass, Plan};
-use crate::schedule::program::{INPUT, OUTPUT, Program};
-use crate::schedule::shape::Collective::{self, *};
-use crate::schedule::step::{Loc, SCRATCH_BYTES};
+use super::prelude::*;
 
 pub(super) struct Knomial;
 
@@ -61,26 +53,29 @@ impl Method for Knomial {
     }
 }
 
-/// A round of a k-nomial broadcast, which takes the data from `near` members to `reach`.
+/// A round of a k-nomial broadcast. The first `near` members have the data before it, and the first
+/// `reach` members have it afterwards.
 #[derive(Clone, Copy)]
-struct Spread {
+struct Round {
     near: u32,
-    /// Radix 4 is two rounds of radix 2 at once, of which the first would reach this far.
+    /// A round of radix 4 is two rounds of radix 2 at once, and this is the `reach` of the first of
+    /// them. With radix 2 it equals `reach`.
     middle: u32,
     reach: u32,
 }
 
-impl Spread {
-    fn all(size: u32, radix_four: bool) -> impl Iterator<Item = Spread> {
+impl Round {
+    fn all(size: u32, radix_four: bool) -> impl Iterator<Item = Round> {
         let mut rounds = rounds(size);
         std::iter::from_fn(move || {
             let (near, middle) = rounds.next()?;
             let second = if radix_four { rounds.next() } else { None };
-            Some(Spread { near, middle, reach: second.map_or(middle, |(_, reach)| reach) })
+            Some(Round { near, middle, reach: second.map_or(middle, |(_, reach)| reach) })
         })
     }
 
-    /// Whom `member` sends to. With radix 4, a holder also serves its first child's child.
+    /// The members that `member` sends to. With radix 4, a member that has the data also sends to
+    /// the child of its first child.
     fn children(self, member: u32) -> impl Iterator<Item = u32> {
         let holder = Some(member).filter(|&holder| holder < self.near);
         let child = holder.map(|it| it + self.near).filter(|&child| child < self.middle);
@@ -93,17 +88,18 @@ impl Spread {
 pub(super) fn broadcast(p: &mut Program, elems: u64, radix_four: bool, with_barrier: bool) {
     let group = p.group;
     let me = group.me;
-    for spread @ Spread { near, middle, reach } in Spread::all(group.size, radix_four) {
+    for round @ Round { near, middle, reach } in Round::all(group.size, radix_four) {
         if (near..reach).contains(&me) {
             p.recv(me % middle % near, elems, OUTPUT);
         }
-        for child in spread.children(me) {
+        for child in round.children(me) {
             p.send(child, elems, OUTPUT);
         }
 
         let skips = [Some(near), (middle < reach).then_some(middle)];
         for skip in skips.into_iter().flatten().filter(|_| with_barrier) {
-            // The root's first signal would carry only its own signature, as the data does.
+            // The root's first signal would carry only its own signature, which its data carries
+            // too, so that signal is left out.
             if (skip, me) != (1, 0) {
                 p.signal(group.ahead(skip), None);
             }
@@ -114,7 +110,7 @@ pub(super) fn broadcast(p: &mut Program, elems: u64, radix_four: bool, with_barr
     }
 }
 
-/// The lengths of the shards below the root's, and of the rest.
+/// The total length of the shards before the root's, and that of the remaining shards.
 fn around_root(plan: &Plan) -> [u64; 2] {
     let lower = u64::from(plan.shape.root) * plan.shape.elems;
     [lower, plan.elems - lower]
@@ -152,7 +148,8 @@ impl Relay {
         Relay { shard_elems: plan.shape.elems, window, store }
     }
 
-    /// How many elements of the shards of `members` members from `first` on move, and where to.
+    /// The part of the window that belongs to the `members` members from `first` on: its length,
+    /// and where this member stores it.
     fn share(self, first: u32, members: u32) -> (u64, Loc) {
         let start = u64::from(first) * self.shard_elems;
         let share =
@@ -160,7 +157,7 @@ impl Relay {
         (share.elems, self.store.plus(share.start - self.window.start))
     }
 
-    /// Where the part of `member`'s shard that moves starts within that shard.
+    /// The offset within `member`'s shard of the part that this pass moves.
     fn offset(self, member: u32) -> u64 {
         self.window.start.saturating_sub(u64::from(member) * self.shard_elems)
     }
@@ -206,14 +203,7 @@ impl Relay {
 /// Whether a broadcast is faster with radix 4 than with 2.
 fn prefers_radix_four(plan: &Plan) -> bool {
     let bytes = plan.elems.saturating_mul(plan.shape.elem_bytes);
-    let case = Case {
-        topology: plan.topology,
-        collective: Broadcast,
-        bytes,
-        wide: false,
-        tree_model: None,
-        scratch_piece_bytes: Knomial.piece_elems(plan.topology, SCRATCH_BYTES),
-    };
+    let case = Case::new(plan.topology, Broadcast, bytes);
     match Network::of(&case) {
         Some(net) => close_prefers_radix_four(net, case.whole()),
         None => {
@@ -234,29 +224,31 @@ fn close_prefers_radix_four(net: Network, bytes: f64) -> bool {
     net.wire(bytes) < net.link.latency_ns + net.edge(bytes)
 }
 
-/// Follows the first children down from the root, as they have the most children of their own.
-/// A parent's children take turns on its link, and each forwards a chunk once it has all of it.
+/// The time of a broadcast in the close model. It follows the chain of first children down from the
+/// root, since they have the most children of their own. A parent's messages to its children take
+/// turns on its link, and a child forwards each chunk once it has all of it.
 fn close_broadcast_cost(net: Network, bytes: f64) -> f64 {
     let radix_four = close_prefers_radix_four(net, bytes);
     let time = |bytes: f64| bytes / net.link.bytes_per_ns;
-    let body = ((bytes / CHUNK_BYTES).ceil() - 1.0).max(0.0) * CHUNK_BYTES;
+    let body = ((bytes / NETWORK_CHUNK_BYTES).ceil() - 1.0).max(0.0) * NETWORK_CHUNK_BYTES;
     let tail = bytes - body;
-    // When the parent has the first chunk, the whole body, and the last chunk.
+    // The times at which the parent has the first chunk, the *body* (all chunks but the last), and
+    // the *tail* (the last chunk).
     let (mut has_first, mut has_body, mut has_tail) = (0.0, 0.0, 0.0f64);
     let (mut parent, mut end) = (0, 0.0f64);
     loop {
         let mut children =
-            Spread::all(net.size, radix_four).flat_map(|spread| spread.children(parent));
+            Round::all(net.size, radix_four).flat_map(|round| round.children(parent));
         let Some(first) = children.next() else { return end + 2.0 * net.edge(bytes) };
         let others = children.count() as f64;
         let (all, their_turns) = (others + 1.0, others * time(TURN_BYTES));
         let body_sent = match body > 0.0 {
-            true => (has_first + all * time(body)).max(has_body + all * time(CHUNK_BYTES)),
+            true => (has_first + all * time(body)).max(has_body + all * time(NETWORK_CHUNK_BYTES)),
             false => 0.0,
         };
         let tail_starts = has_tail.max(body_sent);
         end = end.max(tail_starts + all * net.wire(tail) + net.link.latency_ns);
-        has_first += net.hop(CHUNK_BYTES) + their_turns;
+        has_first += net.hop(NETWORK_CHUNK_BYTES) + their_turns;
         has_body = body_sent - their_turns + net.hop(0.0);
         has_tail = tail_starts + net.hop(tail) + if tail > TURN_BYTES { their_turns } else { 0.0 };
         parent = first;

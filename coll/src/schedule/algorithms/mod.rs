@@ -3,9 +3,9 @@
 //! Each is one file that implements [`Method`], and one row below. A file's *phases* run over any
 //! `Group` of ranks and any `Cut` of a vector, so other algorithms may use them as parts.
 //!
-//! Every phase keeps rule 1 of `step` in the same way. Its messages have one order that all ranks
-//! share, each place in that order holds at most one send and one receive of a rank, and those two
-//! never touch the same memory.
+//! Every phase avoids deadlock (rule 1 of `step`) in the same way. All ranks put its messages in
+//! the same order. At each position in that order a rank has at most one send and one receive, and
+//! those two never touch the same memory.
 
 mod aggregation;
 mod circulant;
@@ -18,6 +18,7 @@ mod hierarchical_sliced;
 mod knomial;
 mod one_shot;
 mod pairwise;
+mod prelude;
 mod recursive_doubling;
 mod ring;
 mod ring_direct;
@@ -64,7 +65,7 @@ macro_rules! algorithms {
     };
 }
 
-// Of two that cost the same, the earlier is chosen.
+// If two algorithms cost the same, the table chooses the earlier one.
 algorithms! {
     /// A tree of radix 2 or 4 around the root of a broadcast, gather or scatter.
     knomial::Knomial,

@@ -7,26 +7,20 @@
 //! **Cost.** One latency, but p - 1 messages and connections, so this serves only a few ranks that
 //! share memory. A reduction keeps about log2 p blocks in scratch.
 //!
-//! **Order.** The fixed tree. Each member walks it from its own leaf outwards, so that two members
-//! reach each other's leaves at the same point of their walks.
+//! **Order.** The fixed tree. Each member walks the tree from its own leaf outwards. Any two
+//! members thus reach each other's leaves at the same point of their walks, and exchange their
+//! blocks then.
 
-use super::fixed_tree::Seating;
-use crate::schedule::cost::{Case, Net};
-use crate::schedule::cut::{Cut, Span, fit};
-use crate::schedule::group::depth;
-use crate::schedule::method::{Method, slot_elems};
-use crate::schedule::plan::{Pass, Plan};
-use crate::schedule::program::{INPUT, OUTPUT, Program, SCRATCH};
-use crate::schedule::shape::Collective::{self, *};
-use crate::schedule::step::Loc;
-use crate::schedule::topology::Topology;
+use super::fixed_tree::FixedTree;
+use super::prelude::*;
 
-/// To connect every pair is worth it only for this many ranks.
+/// Connecting every pair of ranks pays off only in groups of up to this many.
 pub(in crate::schedule) const MAX_DIRECT_RANKS: u32 = 32;
 /// From this size on, all peers read a block of an allgather from one copy.
-const SHARED_BYTES: f64 = 32768.0;
-/// The part of its time that it then takes. As nothing is forwarded, all can bypass the cache too.
-const SHARED: f64 = 0.6;
+const SHARED_COPY_BYTES: f64 = 32768.0;
+/// The factor by which that shortens the allgather. It also reflects that nothing is forwarded, so
+/// that every rank can use non-temporal stores.
+const SHARED_COPY_FACTOR: f64 = 0.6;
 
 pub(super) struct OneShot;
 
@@ -66,20 +60,13 @@ impl Method for OneShot {
     }
 
     fn steps(&self, plan: &Plan, pass: Pass, p: &mut Program) {
-        let Plan { shape, piece_elems, .. } = *plan;
+        let shape = plan.shape;
         match shape.collective {
             AllReduce => {
                 let window = plan.window(pass);
-                reduce(
-                    p,
-                    &|_| window,
-                    INPUT,
-                    OUTPUT.plus(window.start),
-                    shape.in_place,
-                    piece_elems,
-                );
+                reduce(p, plan, &|_| window, INPUT, OUTPUT.plus(window.start), shape.in_place);
             }
-            Broadcast => hand_out(p, shape.root, plan.elems, |_| OUTPUT),
+            Broadcast => send_from_root(p, shape.root, plan.elems, |_| OUTPUT),
             Gather => gather(p, shape.root, shape.elems),
             Scatter => scatter(p, shape.root, shape.elems),
             AllGather | AllGatherV => {
@@ -87,7 +74,7 @@ impl Method for OneShot {
             }
             _ => {
                 let (cut, into) = (plan.pieces(pass), plan.own_output(pass));
-                reduce(p, &|rank| cut.block(rank), INPUT, into, false, piece_elems);
+                reduce(p, plan, &|rank| cut.block(rank), INPUT, into, false);
             }
         }
     }
@@ -107,36 +94,39 @@ impl Method for OneShot {
 /// The time of an allgather of a whole vector of `bytes`.
 pub(super) fn gather_cost(net: Net, bytes: f64) -> f64 {
     let block = bytes / net.ranks();
-    net.direct(block, false) * if block >= SHARED_BYTES && net.size > 2 { SHARED } else { 1.0 }
+    net.direct(block, false)
+        * if block >= SHARED_COPY_BYTES && net.size > 2 { SHARED_COPY_FACTOR } else { 1.0 }
 }
 
 /// Reduces `block(m)` of `source` on each member `m`, and leaves this member's in `into`.
 /// `into_is_sent` says that `into` is also memory that goes to the peers.
 pub(super) fn reduce(
     p: &mut Program,
+    plan: &Plan,
     block: &dyn Fn(u32) -> Span,
     source: Loc,
     into: Loc,
     into_is_sent: bool,
-    slot_elems: u64,
 ) {
-    let (me, seating) = (p.group.me, Seating::new(p.group.size));
-    let seat = seating.seat_of(me);
-    let leaf = 2 * seat + (me - seating.holder(seat));
-    let walk = Walk { seating, leaf, block, source, own: block(me), slot_elems };
-    // Only in a group of two or three can the last receive write the result.
+    let (me, tree) = (p.group.me, FixedTree::new(p.group.size));
+    let virtual_rank = tree.virtual_rank(me);
+    let leaf = 2 * virtual_rank + (me - tree.member(virtual_rank));
+    let walk = Walk { tree, leaf, block, source, own: block(me), slot_elems: plan.piece_elems };
+    // In a group of two or three, the last receive would write `into` while the send beside it
+    // still reads that memory, so the result goes through scratch.
     if into_is_sent && p.group.size <= 3 {
-        let sum = walk.sum(p, 0, 2 * seating.seats, 0, SCRATCH);
+        let sum = walk.sum(p, 0, 2 * tree.virtual_ranks, 0, SCRATCH);
         p.copy(walk.own.elems, sum, into);
     } else {
-        walk.sum(p, 0, 2 * seating.seats, 0, into);
+        walk.sum(p, 0, 2 * tree.virtual_ranks, 0, into);
     }
 }
 
-/// The fixed tree with two leaves for each seat, of which the second may be vacant. Position `i`
-/// of the walk is leaf `self.leaf ^ i`, so aligned ranges of positions are subtrees.
+/// One member's walk through the fixed tree. Here the tree has two leaves for each virtual rank, of
+/// which the second is vacant unless the virtual rank is a pair. Position `i` of the walk is leaf
+/// `self.leaf ^ i`, so every aligned range of positions is a subtree.
 struct Walk<'a> {
-    seating: Seating,
+    tree: FixedTree,
     leaf: u32,
     block: &'a dyn Fn(u32) -> Span,
     source: Loc,
@@ -149,7 +139,7 @@ impl Walk<'_> {
     fn single(&self, first: u32, width: u32) -> Option<u32> {
         match width {
             1 => Some(first),
-            2 if !self.seating.is_pair((self.leaf ^ first) / 2) => Some(first | (self.leaf & 1)),
+            2 if !self.tree.is_pair((self.leaf ^ first) / 2) => Some(first | (self.leaf & 1)),
             _ => None,
         }
     }
@@ -174,11 +164,12 @@ impl Walk<'_> {
         into
     }
 
+    /// Sends the member at `position` its block, and receives its contribution to ours.
     fn exchange(&self, p: &mut Program, position: u32, with: Option<Loc>, into: Loc) {
         let leaf = self.leaf ^ position;
-        let peer = self.seating.holder(leaf / 2) + leaf % 2;
+        let peer = self.tree.member(leaf / 2) + leaf % 2;
         // The peer reduces on arrival if this member is the far half of a subtree in its walk.
-        let reduced = if self.seating.is_pair(self.leaf / 2) { position } else { position / 2 };
+        let reduced = if self.tree.is_pair(self.leaf / 2) { position } else { position / 2 };
         let block = (self.block)(peer);
         p.send_operand(peer, block.elems, self.source.plus(block.start), reduced % 2 == 1);
         p.recv_operand(peer, self.own.elems, false, with, into);
@@ -213,13 +204,14 @@ fn gather(p: &mut Program, root: u32, shard_elems: u64) {
 
 fn scatter(p: &mut Program, root: u32, shard_elems: u64) {
     let shard = |member: u32| INPUT.plus(u64::from(member) * shard_elems);
-    hand_out(p, root, shard_elems, shard);
+    send_from_root(p, root, shard_elems, shard);
     if p.group.me == root {
         p.copy(shard_elems, shard(root), OUTPUT);
     }
 }
 
-fn hand_out(p: &mut Program, root: u32, elems: u64, source: impl Fn(u32) -> Loc) {
+/// The root sends `source(peer)` to each peer, which receives it into its output.
+fn send_from_root(p: &mut Program, root: u32, elems: u64, source: impl Fn(u32) -> Loc) {
     if p.group.me != root {
         return p.recv(root, elems, OUTPUT);
     }

@@ -4,29 +4,24 @@
 //! one d behind. The rounds depend on the number of ranks alone. Each has one sender for each
 //! receiver, so the engine's window of steps bounds the incast.
 //!
-//! The uneven form starts each round with a signal that claims the pair's count, zero or not. A
-//! signal waits for earlier signals but not for data, so a second sweep sends one more behind each
-//! transfer. The barrier that closes the call then starts on a rank only once its data has
-//! arrived, and one pair's failure fails every rank.
+//! The uneven all-to-all starts each round with a signal that carries the pair's count, even if
+//! that is zero, so that both ends can compare it. A signal waits for earlier signals but not for
+//! data, so a second sweep over the peers sends one more signal behind each transfer. A rank
+//! therefore enters the closing barrier only once all its data has arrived, and the failure of one
+//! pair fails the call on every rank.
 //!
 //! **Cost.** For p ranks, p - 1 messages, which overlap. The uneven form takes up to 2(p - 1)
 //! latencies for its signals, and log2 p for the barrier.
 
 use std::ops::Range;
 
-use crate::schedule::cost::{Case, Net};
-use crate::schedule::cut::Shards;
-use crate::schedule::method::Method;
-use crate::schedule::plan::{Pass, Plan};
-use crate::schedule::program::{INPUT, OUTPUT, Program};
-use crate::schedule::shape::Collective::{self, *};
-use crate::schedule::shape::Layout;
+use super::prelude::*;
 
 /// Keeps the steps of one pass few, however many ranks there are.
 const ROUNDS_PER_PASS: u32 = 64;
 
-/// The longest message between two ranks that goes without a claim ahead of it.
-const UNCLAIMED_ELEMS: u64 = 4096;
+/// A longer message between two ranks is preceded by a signal that carries its length.
+const UNANNOUNCED_ELEMS: u64 = 4096;
 
 pub(super) struct Pairwise;
 
@@ -74,7 +69,7 @@ fn distances(size: u32, pass: u64) -> Range<u32> {
     at(pass).max(1)..at(pass + 1).min(size)
 }
 
-/// One pass of the sweep that moves the data.
+/// One pass of the sweep that moves the data. With `claim`, each pair first compares its count.
 fn all_to_all(p: &mut Program, send: Shards, recv: Shards, claim: bool, pass: u64) {
     let group = p.group;
     for distance in distances(group.size, pass) {
@@ -114,17 +109,18 @@ fn all_to_all_v(p: &mut Program, send: Shards, recv: Shards, pass: u64) {
     }
 }
 
-/// Sends, receives or both. A claim stands in for an empty message, and lets the ends of a long one
-/// compare lengths before either commits memory to it.
+/// Sends, receives or does both. A signal that carries the length takes the place of an empty
+/// message. One also precedes a long message, so that both ends compare lengths before either
+/// commits memory to it.
 fn send_recv(p: &mut Program, send: Option<(u32, u64)>, recv: Option<(u32, u64)>) {
     if let Some((_, elems)) = send.filter(|&(to, _)| to == p.group.me) {
         return p.copy(elems, INPUT, OUTPUT);
     }
-    let claimed = |&(_, elems): &(u32, u64)| elems == 0 || elems > UNCLAIMED_ELEMS;
-    if let Some((to, elems)) = send.filter(claimed) {
+    let is_announced = |&(_, elems): &(u32, u64)| elems == 0 || elems > UNANNOUNCED_ELEMS;
+    if let Some((to, elems)) = send.filter(is_announced) {
         p.signal(to, Some(elems));
     }
-    if let Some((from, elems)) = recv.filter(claimed) {
+    if let Some((from, elems)) = recv.filter(is_announced) {
         p.wait(from, Some(elems));
     }
     if let Some((to, elems)) = send {

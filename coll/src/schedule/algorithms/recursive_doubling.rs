@@ -1,22 +1,19 @@
 //! Recursive doubling.
 //!
-//! **Steps.** The 2^k seats of the fixed tree exchange the whole vector at distances 1, 2, 4 and so
-//! on.
+//! **Steps.** The 2^k virtual ranks of the fixed tree exchange the whole vector at distances 1, 2,
+//! 4 and so on.
 //!
-//! **Cost.** For n bytes, k rounds of n bytes, and two more if some seats hold pairs.
+//! **Cost.** For n bytes, k rounds of n bytes, and two more if the number of ranks is not a power
+//! of two.
 //!
 //! **Order.** The fixed tree.
 
-use super::fixed_tree::{self, Reduction, close_pairing_cost, keeping_cost, pairing_cost, seated};
-use crate::schedule::cost::{Case, Net};
-use crate::schedule::method::Method;
-use crate::schedule::network::Network;
-use crate::schedule::plan::{Pass, Plan};
-use crate::schedule::program::{Program, Slots};
-use crate::schedule::shape::Collective;
+use super::fixed_tree::{self, *};
+use super::prelude::*;
 
-/// The close model charges only what this algorithm reduces beyond the others, at this rate.
-/// The table may not know who reduces, so this lies between a CPU core's rate and a GPU's.
+/// The close model charges only for the bytes that this algorithm reduces in excess of the others,
+/// and does so at this rate. The table does not know whether a CPU or a GPU will reduce, so the
+/// rate lies between theirs.
 const REDUCE_BYTES_PER_NS: f64 = 160.0;
 /// The rate at which a core reduces what it has just taken from a socket, and stores the result.
 const SOCKET_REDUCE_BYTES_PER_NS: f64 = 4.0;
@@ -49,7 +46,7 @@ impl Method for RecursiveDoubling {
     fn cost(&self, case: &Case) -> f64 {
         let net = Net::flat(case);
         case.in_passes(1, |bytes| all_reduce_cost(net, bytes))
-            + keeping_cost(case)
+            + copy_out_cost(case)
             + exposed_cost(case)
     }
 
@@ -64,10 +61,10 @@ impl Method for RecursiveDoubling {
 }
 
 pub(super) fn all_reduce(p: &mut Program, job: Reduction, slots: Slots) {
-    seated(p, job, slots.turn(0), |p, seat, mut sum| {
-        let rounds = seat.seating.seats.ilog2();
+    fold_pairs(p, job, slots.turn(0), |p, own, mut sum| {
+        let rounds = own.tree.virtual_ranks.ilog2();
         for round in 0..rounds {
-            let (peer, partial) = seat.partner(1 << round);
+            let (peer, partial) = own.partner(1 << round);
             let last = round + 1 == rounds;
             let slot = slots.turn(round + 1);
             p.send_operand(peer, job.elems, sum, true);
@@ -89,8 +86,9 @@ pub(super) fn all_reduce_cost(net: Net, bytes: f64) -> f64 {
     f64::from(net.size.ilog2()) * round + pairing_cost(net, bytes)
 }
 
-/// This algorithm reduces the whole vector in each round, and the others under once in all. A core
-/// that also drives the link between nodes cannot hide the surplus.
+/// The time of this algorithm's extra reductions, when the core that reduces also drives the link
+/// between nodes and so cannot overlap the two. It reduces the whole vector in every round, whereas
+/// the other algorithms reduce less than one whole vector in total.
 fn exposed_cost(case: &Case) -> f64 {
     let topology = case.topology;
     if topology.nodes() == 1 || !topology.remote.is_driven_by_cpu {

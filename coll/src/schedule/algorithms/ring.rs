@@ -10,14 +10,7 @@
 //!
 //! **Order.** Left to right round the ring, ending with the owner of the block.
 
-use crate::schedule::cost::{CHUNK_BYTES, Case, Net};
-use crate::schedule::cut::{Cut, Span};
-use crate::schedule::method::Method;
-use crate::schedule::network::{self, Network};
-use crate::schedule::plan::{Pass, Plan};
-use crate::schedule::program::{INPUT, OUTPUT, Program, Slots};
-use crate::schedule::shape::Collective::{self, *};
-use crate::schedule::step::Loc;
+use super::prelude::*;
 
 pub(super) struct Ring;
 
@@ -38,21 +31,21 @@ impl Method for Ring {
     fn steps(&self, plan: &Plan, pass: Pass, p: &mut Program) {
         let p = &mut p.among(plan.by_node());
         let chain = || plan.by_node().rooted_at(plan.topology.position(plan.shape.root));
-        let pieces = || plan.pieces(pass).by_node(plan.topology);
+        let pieces = || Cut::pieces(plan.shards(), plan.size(), pass, plan.topology.permutation());
         let slots = plan.slots(pass, plan.size() - 2);
         match plan.shape.collective {
             AllReduce => {
                 let Span { start, elems } = plan.window(pass);
-                let (cut, into) =
-                    (Cut::slices(elems, plan.size(), plan.size()), OUTPUT.plus(start));
+                let cut = Cut::slices(elems, plan.size(), plan.size());
+                let into = OUTPUT.plus(start);
                 let own = into.plus(cut.block(p.group.me).start);
                 reduce_scatter(p, cut, INPUT.plus(start), own, slots);
                 all_gather(p, cut, None, into);
             }
             Broadcast => broadcast(&mut p.among(chain()), plan.elems, OUTPUT),
             Reduce => {
-                let (Span { start, elems }, slot) =
-                    (plan.window(pass), plan.slots(pass, 1).turn(0));
+                let Span { start, elems } = plan.window(pass);
+                let slot = plan.slots(pass, 1).turn(0);
                 reduce(&mut p.among(chain()), elems, INPUT.plus(start), OUTPUT.plus(start), slot);
             }
             AllGather | AllGatherV => all_gather(p, pieces(), plan.own_input(pass), OUTPUT),
@@ -146,7 +139,7 @@ fn reduce(p: &mut Program, elems: u64, source: Loc, into: Loc, slot: Loc) {
     }
 }
 
-/// A reduce-scatter or allgather round the ring.
+/// The time of a reduce-scatter or an allgather round the ring.
 pub(super) fn phase_cost(net: Net, bytes: f64, reduced: bool) -> f64 {
     let block = net.on_wire(bytes, reduced) / net.ranks();
     (net.ranks() - 1.0) * net.streamed(block, reduced).max(net.hop(block, reduced))
@@ -159,6 +152,6 @@ fn chain_cost(net: Net, bytes: f64, reduced: bool) -> f64 {
 }
 
 fn close_chain_cost(net: Network, bytes: f64) -> f64 {
-    let rest = (bytes - network::CHUNK_BYTES).max(0.0) / net.link.bytes_per_ns;
+    let rest = (bytes - NETWORK_CHUNK_BYTES).max(0.0) / net.link.bytes_per_ns;
     f64::from(net.size - 1) * net.hop(bytes) + rest + 2.0 * net.edge(bytes)
 }

@@ -2,26 +2,21 @@
 //!
 //! **Steps.** The ring's reduce-scatter, and then a one-shot allgather.
 //!
-//! **Cost.** For p members and n bytes, p hops. The ring reads each partial result once, where the
-//! fixed tree parks half of them, and the allgather forwards nothing, so a member touches about 2n
-//! bytes. It connects every pair.
+//! **Cost.** For p members and n bytes, p hops. A member touches only about 2n bytes: the ring
+//! reads each partial result once, whereas the fixed tree first copies half of them to scratch, and
+//! the allgather forwards nothing. Every pair of members is connected.
 //!
 //! **Order.** The ring's.
 
 use super::one_shot::{self, OneShot};
+use super::prelude::*;
 use super::ring;
-use crate::schedule::cost::{Case, Net};
-use crate::schedule::cut::{Cut, Span};
-use crate::schedule::method::Method;
-use crate::schedule::plan::{Pass, Plan};
-use crate::schedule::program::{INPUT, OUTPUT, Program};
-use crate::schedule::shape::Collective;
 
 pub(super) struct RingDirect;
 
 impl Method for RingDirect {
     fn collectives(&self) -> &'static [Collective] {
-        &[Collective::AllReduce]
+        &[AllReduce]
     }
 
     fn serves(&self, case: &Case) -> bool {

@@ -6,23 +6,16 @@
 //! **Cost.** For p members and n bytes, 2 log2 p rounds and 2n bytes.
 
 use super::circulant::{self, STALLED_TURNS};
-use crate::schedule::cost::{Case, Net};
-use crate::schedule::cut::Cut;
-use crate::schedule::group::{Branch, rounds};
-use crate::schedule::method::Method;
-use crate::schedule::network::{Network, TURN_BYTES};
-use crate::schedule::plan::{Pass, Plan};
-use crate::schedule::program::{OUTPUT, Program};
-use crate::schedule::shape::Collective;
+use super::prelude::*;
 
-/// The share of the vector that a scatter still has to relay once it has left the root.
+/// The fraction of the vector that still has to be relayed after the scatter has left the root.
 const RELAYED_SCATTER: f64 = 0.35;
 
 pub(super) struct ScatterAllGather;
 
 impl Method for ScatterAllGather {
     fn collectives(&self) -> &'static [Collective] {
-        &[Collective::Broadcast]
+        &[Broadcast]
     }
 
     fn steps(&self, plan: &Plan, _: Pass, p: &mut Program) {
@@ -63,8 +56,9 @@ impl Method for ScatterAllGather {
     }
 }
 
-/// The root has all that it sends in the allgather from the start, so those messages take turns
-/// with the scatter's. These are the blocks that it has sent once its largest child has its share.
+/// How many blocks the root has sent by the time its largest child has its share of the scatter.
+/// The root holds everything that it sends in the allgather from the start, so those messages take
+/// turns on its link with those of the scatter.
 fn blocks_before_largest_share(net: Network) -> u32 {
     let largest = net.size / 2;
     let both_ways = |(skip, reach): (u32, u32)| {

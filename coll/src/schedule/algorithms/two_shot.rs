@@ -7,19 +7,13 @@
 //! **Order.** The fixed tree.
 
 use super::one_shot::{self, OneShot};
-use crate::schedule::cost::{Case, Net};
-use crate::schedule::cut::{Cut, Span};
-use crate::schedule::method::Method;
-use crate::schedule::plan::{Pass, Plan};
-use crate::schedule::program::{INPUT, OUTPUT, Program};
-use crate::schedule::shape::Collective;
-use crate::schedule::topology::Topology;
+use super::prelude::*;
 
 pub(super) struct TwoShot;
 
 impl Method for TwoShot {
     fn collectives(&self) -> &'static [Collective] {
-        &[Collective::AllReduce]
+        &[AllReduce]
     }
 
     fn serves(&self, case: &Case) -> bool {
@@ -43,7 +37,7 @@ impl Method for TwoShot {
         let (source, into) = (INPUT.plus(start), OUTPUT.plus(start));
         let cut = Cut::slices(elems, plan.size(), plan.size());
         let own = into.plus(cut.block(plan.rank).start);
-        one_shot::reduce(p, &|member| cut.block(member), source, own, false, plan.piece_elems);
+        one_shot::reduce(p, plan, &|member| cut.block(member), source, own, false);
         one_shot::all_gather(p, cut, None, into);
     }
 

@@ -163,14 +163,15 @@ impl<'a> Machine<'a> {
             ];
             let is_source = shape.collective == Collective::Broadcast && rank == shape.root;
             let (address, elems) = places[usize::from(is_source)];
-            let (mut memory, digests) = (Memory::default(), Ranks::only(rank));
+            let (mut memory, signatures) = (Memory::default(), Ranks::only(rank));
             if elems > 0 {
-                let data = Data { elems, tree: rank as Tree, index: 0, finished: false, digests };
+                let data =
+                    Data { elems, tree: rank as Tree, index: 0, finished: false, signatures };
                 memory.write(address, data);
             }
             let mut rest = program.iter();
             let window = rest.by_ref().take(rules.window).copied().collect();
-            Rank { rest, window, memory, places, awaited: digests, heard: digests }
+            Rank { rest, window, memory, places, awaited: signatures, heard: signatures }
         };
         let ranks = (0..).zip(programs).map(start).collect();
         Machine { call, rules, ranks, trees: Trees::new(call.size()) }
@@ -255,21 +256,21 @@ impl<'a> Machine<'a> {
         (receiver, received): (u32, Step),
     ) -> Result<(), Fault> {
         require(agree(sent, received), Fault::Mismatch)?;
-        let mut digests = Ranks::default();
+        let mut signatures = Ranks::default();
         if let (Step::Send { elems, from, .. }, Step::Recv { with, into, .. }) = (sent, received) {
             let mut data = self.read(sender, from, elems)?;
             for piece in &mut data {
-                piece.digests = piece.digests.union(Ranks::only(sender));
-                digests = digests.union(piece.digests);
+                piece.signatures = piece.signatures.union(Ranks::only(sender));
+                signatures = signatures.union(piece.signatures);
             }
             self.store(receiver, data, with, into)?;
         } else {
-            digests = self.ranks[sender as usize].awaited;
+            signatures = self.ranks[sender as usize].awaited;
             let awaited = &mut self.ranks[receiver as usize].awaited;
-            *awaited = awaited.union(digests);
+            *awaited = awaited.union(signatures);
         }
         let heard = &mut self.ranks[receiver as usize].heard;
-        *heard = heard.union(digests);
+        *heard = heard.union(signatures);
         Ok(())
     }
 
@@ -312,7 +313,7 @@ impl<'a> Machine<'a> {
             for b in self.read(me, with, a.elems)? {
                 require(a.index == b.index, Fault::Misaligned)?;
                 let tree = self.trees.sum(a.tree, b.tree).ok_or(Fault::Duplicate)?;
-                sums.push(Data { tree, digests: a.digests.union(b.digests), ..b });
+                sums.push(Data { tree, signatures: a.signatures.union(b.signatures), ..b });
                 a = a.skip(b.elems);
                 with.offset += b.elems;
             }

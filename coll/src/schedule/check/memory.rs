@@ -76,7 +76,7 @@ pub(super) struct Data {
     /// It has been narrowed and divided, as writing the result of a reduction does.
     pub(super) finished: bool,
     /// The ranks whose signatures it waited for.
-    pub(super) digests: Ranks,
+    pub(super) signatures: Ranks,
 }
 
 impl Data {

@@ -83,8 +83,9 @@ fn prove(collective: Collective) {
     for (size, algorithm) in (1..=MAX_RANKS)
         .flat_map(|size| algorithms(collective).into_iter().map(move |it| (size, it)))
     {
-        // Small groups have the most special cases, and large ones are dear. The table never offers
-        // those the direct algorithms, and the uneven forms share the phases of the even ones.
+        // Small groups have the most special cases, and large ones are slow to check, so some large
+        // ones are skipped. The table never gives them the direct algorithms, and the uneven
+        // collectives use the same phases as the even ones.
         let is_optional = matches!(algorithm, OneShot | TwoShot | RingDirect)
             || matches!(collective, AllGatherV | ReduceScatterV);
         let (rounds, pass_counts): (_, &[u64]) = match algorithm {
