@@ -4,19 +4,23 @@ use std::time::Duration;
 
 use ringspan_element::{Dtype, Op};
 
-use super::vote::{Agreed, StartedTree, intersect, replace_timeout};
+use super::vote::{Objection, StartError, StartedTree, intersect, reject, replace_timeout};
 use super::{nodes, sharp, trial};
 use crate::bootstrap::{self, Aggregation, Config, Group};
 use crate::driver::{AbortHandle, Driver};
-use crate::error::{Error, Result};
+use crate::error::Error;
 use crate::failure::report::FIRST_STARTUP_SEQ;
-use crate::schedule::{Algorithm, Capabilities, Collective, Stream, TreeModel};
+use crate::schedule::{Algorithm, Capabilities, Collective, TreeModel};
 
 /// The longest that a tree may take over one step of its start.
 const STEP_TIME: Duration = Duration::from_secs(30);
 
-/// Takes a group that has made no call yet, and gives it back with what a tree serves, in words.
-pub(crate) fn attach(mut group: Group, abort: Option<AbortHandle>) -> Result<(Group, String)> {
+/// Starts the trees for a group that has made no call yet. Returns the group, and a description of
+/// what the trees serve.
+pub(crate) fn attach(
+    mut group: Group,
+    abort: Option<AbortHandle>,
+) -> Result<(Group, String), Error> {
     if let Some(why) = why_unused(&group) {
         let is_asked_for =
             !matches!(group.config.aggregation, Aggregation::Auto | Aggregation::Off);
@@ -27,7 +31,7 @@ pub(crate) fn attach(mut group: Group, abort: Option<AbortHandle>) -> Result<(Gr
     }
     group.driver.set_startup_abort(abort);
     group.driver.rank_mut().renumber(FIRST_STARTUP_SEQ);
-    // The other ranks wait in a vote while a leader takes a step.
+    // While a leader takes a step, the other ranks wait in a vote, which must not time out.
     replace_timeout(&mut group.driver, group.config.timeout.max(2 * STEP_TIME));
     let description = match start_or_do_without(&mut group) {
         Ok(description) => description,
@@ -36,7 +40,7 @@ pub(crate) fn attach(mut group: Group, abort: Option<AbortHandle>) -> Result<(Gr
             return Err(error);
         }
     };
-    // To its user, the group has made no call.
+    // Restart the numbering, since from its user's point of view the group has made no call.
     group.driver.set_startup_abort(None);
     group.driver.rank_mut().renumber(1);
     group.driver.rank_mut().force(group.config.algorithm);
@@ -55,13 +59,13 @@ fn why_unused(group: &Group) -> Option<&'static str> {
     }
 }
 
-fn start_or_do_without(group: &mut Group) -> Result<String> {
+fn start_or_do_without(group: &mut Group) -> Result<String, Error> {
     let is_optional = group.config.aggregation == Aggregation::Auto;
     let objection = match start(&mut group.driver, &group.config) {
-        Ok(Ok(description)) => return Ok(description),
-        Ok(Err(objection)) => objection,
-        // A call that is stuck in a tree has poisoned the group, which all ranks then make again.
-        Err(Error::Aggregation { node, reason, .. }) if is_optional => {
+        Ok(description) => return Ok(description),
+        Err(StartError::Rejected(objection)) => objection,
+        // A call that got stuck in the tree has poisoned the group, so all ranks form it again.
+        Err(StartError::Failed(Error::Aggregation { node, reason, .. })) if is_optional => {
             let size = group.config.size;
             (*group, _) =
                 bootstrap::shrink(&mut group.driver, &group.config, group.mailbox.take())?;
@@ -69,9 +73,9 @@ fn start_or_do_without(group: &mut Group) -> Result<String> {
                 let reason = "a rank was lost while SHARP was tried".into();
                 return Err(Error::Startup { reason });
             }
-            format!("{node} {reason}").into()
+            Objection::new(format!("{node} {reason}"))
         }
-        Err(error) => return Err(error),
+        Err(StartError::Failed(error)) => return Err(error),
     };
     let (config, reason) = (&group.config, objection.reason);
     if !is_optional {
@@ -90,17 +94,14 @@ fn start_or_do_without(group: &mut Group) -> Result<String> {
     Ok(format!("none: {reason}"))
 }
 
-/// Starts a tree, proves it and times it. Gives a description of what it serves.
-fn start(driver: &mut Driver, config: &Config) -> Agreed<String> {
+/// Starts a tree, tests it and times it. Returns a description of what it serves.
+fn start(driver: &mut Driver, config: &Config) -> Result<String, StartError> {
     let patience = STEP_TIME.min(config.timeout);
     let started = match config.aggregation {
         Aggregation::Nodes(_) => nodes::start(driver, config, patience)?,
         _ => sharp::start(driver, config, patience)?,
     };
-    let StartedTree { name, capabilities, framing, mut limits, has_our_kernels } = match started {
-        Ok(tree) => tree,
-        Err(objection) => return Ok(Err(objection)),
-    };
+    let StartedTree { name, capabilities, framing, mut limits, has_our_kernels } = started;
     let mut claimed = intersect(driver, capabilities)?;
     if config.reproducible {
         let is_exact = |dtype: Dtype, op| claimed.reduces(dtype, op) && !dtype.is_float();
@@ -108,47 +109,28 @@ fn start(driver: &mut Driver, config: &Config) -> Agreed<String> {
         limits.push("floats stay on the hosts, since a tree has its own order of summation".into());
     }
     if !claimed.reduces(Dtype::I32, Op::Sum) {
-        return Ok(Err(format!("{name} cannot add 32-bit integers").into()));
+        return reject(format!("{name} cannot add 32-bit integers"));
     }
-    // Until it has been timed, a tree counts as free.
-    let mut model = TreeModel {
-        capabilities: claimed,
-        framing,
-        latency_ns: 0.0,
-        ns_per_byte: 0.0,
-        stages: 0.0,
-    };
+    let model = TreeModel::untimed(claimed, framing);
     let proven = trial::prove(driver, &model, !has_our_kernels, patience / 3)?;
     let proven = intersect(driver, proven)?;
-    model.capabilities = proven;
-    limits.extend(wrong_answers(&claimed, &proven));
+    let wrong = claimed.without(&proven);
+    let wrong = wrong.collectives().map(|it| it.name().to_owned()).chain(reductions(&wrong));
+    limits.extend(wrong.map(|name| format!("{name} gave a wrong answer")));
     if !proven.has(Collective::AllReduce) || !proven.reduces(Dtype::I32, Op::Sum) {
-        return Ok(Err(format!("{name} cannot be trusted: {}", limits.join("; ")).into()));
+        return reject(format!("{name} cannot be trusted: {}", limits.join("; ")));
     }
+    let mut model = TreeModel::untimed(proven, framing);
     if config.algorithm != Some(Algorithm::Aggregation) {
         replace_timeout(driver, patience);
         trial::time(driver, &mut model)?;
     }
     driver.rank_mut().set_tree(Some(model));
-    Ok(Ok(describe(&name, &proven, &limits)))
+    let served = Vec::from_iter(proven.collectives().map(Collective::name)).join(" ");
+    Ok([vec![format!("{name} serves {served}")], reductions(&proven), limits].concat().join("; "))
 }
 
-fn wrong_answers(claimed: &Capabilities, proven: &Capabilities) -> impl Iterator<Item = String> {
-    let is_wrong = |dtype, op| claimed.reduces(dtype, op) && !proven.reduces(dtype, op);
-    let collectives =
-        Stream::COLLECTIVES.into_iter().filter(|it| claimed.has(*it) && !proven.has(*it));
-    let names = collectives.map(|collective| collective.name().to_owned());
-    let reductions = reductions(&Capabilities::new(|_| false, is_wrong));
-    names.chain(reductions).map(|name| format!("{name} gave a wrong answer"))
-}
-
-fn describe(name: &str, capabilities: &Capabilities, limits: &[String]) -> String {
-    let served = capabilities.collectives().map(Collective::name);
-    let served = format!("{name} serves {}", Vec::from_iter(served).join(" "));
-    [&[served], &reductions(capabilities)[..], limits].concat().join("; ")
-}
-
-/// Such as `Sum Min of i8 u8`, with one entry for each set of operators.
+/// Describes the reductions, with one entry for each set of operators, such as `Sum Min of i8 u8`.
 fn reductions(capabilities: &Capabilities) -> Vec<String> {
     let mut dtypes_by_ops: Vec<(String, Vec<&str>)> = Vec::new();
     for dtype in Dtype::ALL {

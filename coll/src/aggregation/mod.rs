@@ -1,13 +1,14 @@
 //! Collectives that run inside the network.
 //!
-//! A tree is a peer of each node's leader, which takes a call's [pieces](crate::schedule::Stream)
-//! and gives back results, so the engine runs its calls as it does any other. What is particular to
-//! one is how it starts. All ranks then take the same steps:
+//! An aggregation tree is a peer of each node's leader. It takes a call's
+//! [pieces](crate::schedule::Piece) and sends back results, so the engine runs such a call like any
+//! other. Each kind of tree starts in its own way, after which all ranks take the same steps:
 //!
 //! 1. The tree says what it serves, and the ranks vote.
-//! 2. A call with a known answer proves each collective, and each reduction that a switch
-//!    computes, under a deadline. They vote again.
-//! 3. They time an allreduce through the tree and on the hosts, which tells the table when to use it.
+//! 2. Calls with known answers test each collective, and each reduction that a switch computes,
+//!    under a deadline. The ranks vote again.
+//! 3. They time an allreduce through the tree and on the hosts, which tells the table when to use
+//!    the tree.
 
 mod aggregator;
 mod attach;

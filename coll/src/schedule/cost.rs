@@ -83,12 +83,12 @@ impl Net {
     /// The ranks of the largest node, over shared memory.
     pub(super) fn inside(case: &Case) -> Net {
         let (topology, widening) = (case.topology, case.widening());
-        Net { size: topology.largest_node, link: topology.local, shared_memory: true, widening }
+        Net { size: topology.largest_node(), link: topology.local(), shared_memory: true, widening }
     }
 
     /// `size` ranks, of which `senders` on each node share its link.
     pub(super) fn across(case: &Case, size: u32, senders: u32) -> Net {
-        let remote = case.topology.remote;
+        let remote = case.topology.remote();
         let link = LinkCost { bytes_per_ns: remote.bytes_per_ns / f64::from(senders), ..remote };
         Net { size, link, shared_memory: false, widening: case.widening() }
     }
@@ -97,7 +97,7 @@ impl Net {
     pub(super) fn flat(case: &Case) -> Net {
         match case.topology.nodes() {
             1 => Net::inside(case),
-            _ => Net::across(case, case.topology.size(), case.topology.largest_node),
+            _ => Net::across(case, case.topology.size(), case.topology.largest_node()),
         }
     }
 
@@ -109,9 +109,9 @@ impl Net {
             return Net::inside(case);
         }
         let mut net = Net::across(case, topology.size(), 1);
-        if topology.largest_node > 1 {
+        if topology.largest_node() > 1 {
             let remote = f64::from(topology.nodes()) / net.ranks();
-            let local = topology.local;
+            let local = topology.local();
             net.link.latency_ns = remote * net.link.latency_ns + (1.0 - remote) * local.latency_ns;
             net.link.bytes_per_ns = net.link.bytes_per_ns.min(local.bytes_per_ns);
         }

@@ -135,13 +135,9 @@ impl<'a> Cut<'a> {
 
     /// Gives each node the shards of all its ranks.
     pub(super) fn nodes(shards: Shards<'a>, topology: &'a Topology) -> Self {
-        let ranks = Cut::pieces(
-            shards,
-            topology.size(),
-            Pass { index: 0, count: 1 },
-            topology.permutation(),
-        );
-        Cut { firsts: Some(&topology.starts), ..ranks }
+        let whole = Pass { index: 0, count: 1 };
+        let ranks = Cut::pieces(shards, topology.size(), whole, topology.permutation());
+        Cut { firsts: Some(topology.starts()), ..ranks }
     }
 
     /// The block of `member`, in a cut whose blocks are single ranges.

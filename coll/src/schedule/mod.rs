@@ -28,7 +28,7 @@ pub(crate) use passes::Schedule;
 pub use shape::Collective;
 pub(crate) use shape::{Layout, Shape};
 pub(crate) use step::{Loc, Place, SCRATCH_BYTES, Step};
-pub(crate) use stream::{Framing, Piece, Stream, TreeCall};
+pub(crate) use stream::{Framing, Piece, TreeCall};
 pub(crate) use table::Table;
 pub(crate) use topology::{LinkCost, Topology};
 pub(crate) use tree::{Capabilities, TreeModel};

@@ -41,11 +41,11 @@ impl Network {
     /// Whether this model applies, which needs several nodes with one rank each. It is then
     /// accurate enough to say at which byte the best algorithm changes.
     pub(super) fn models(topology: &Topology) -> bool {
-        topology.size() > 1 && topology.largest_node == 1
+        topology.size() > 1 && topology.largest_node() == 1
     }
 
     pub(super) fn of(case: &Case) -> Option<Network> {
-        let (size, link) = (case.topology.size(), case.topology.remote);
+        let (size, link) = (case.topology.size(), case.topology.remote());
         // With two ranks, only input elements are sent, and never a partial result.
         let widening = if size > 2 { case.widening() } else { 1.0 };
         Network::models(case.topology).then_some(Network { size, link, widening })

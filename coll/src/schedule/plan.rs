@@ -78,7 +78,7 @@ impl<'a> Plan<'a> {
 
     /// Every rank, node by node, so that a ring enters each node once.
     pub(super) fn by_node(&self) -> Group<'a> {
-        Group::listed(&self.topology.order, self.topology.position(self.rank))
+        Group::listed(self.topology.order(), self.topology.position(self.rank))
     }
 
     /// The ranks that share this rank's node.

@@ -1,62 +1,44 @@
 //! What a schedule needs to know about a call.
 
-/// The kinds of call. A discriminant is the code that messages carry.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[repr(u8)]
-#[allow(missing_docs, reason = "the names are those of the methods")]
-pub enum Collective {
-    AllReduce,
-    ReduceScatter,
-    AllGather,
-    Broadcast,
-    Barrier,
-    Reduce,
-    Gather,
-    Scatter,
-    AllToAll,
-    AllGatherV,
-    ReduceScatterV,
-    AllToAllV,
-    SendRecv,
+/// Declares `Collective`, with a variant for each row and the name of its method.
+macro_rules! collectives {
+    ($($variant:ident => $name:literal,)*) => {
+        /// The kinds of call. A discriminant is the code that messages carry.
+        #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+        #[repr(u8)]
+        pub enum Collective {
+            $(#[doc = concat!("A call of `", $name, "`.")] $variant,)*
+        }
+
+        impl Collective {
+            /// Every collective, each at the index of its discriminant.
+            pub const ALL: [Collective; [$($name),*].len()] = [$(Self::$variant),*];
+
+            /// The name of its method.
+            pub fn name(self) -> &'static str {
+                [$($name),*][self as usize]
+            }
+        }
+    };
+}
+
+collectives! {
+    AllReduce => "all_reduce",
+    ReduceScatter => "reduce_scatter",
+    AllGather => "all_gather",
+    Broadcast => "broadcast",
+    Barrier => "barrier",
+    Reduce => "reduce",
+    Gather => "gather",
+    Scatter => "scatter",
+    AllToAll => "all_to_all",
+    AllGatherV => "all_gather_v",
+    ReduceScatterV => "reduce_scatter_v",
+    AllToAllV => "all_to_all_v",
+    SendRecv => "send_recv",
 }
 
 impl Collective {
-    /// Every collective, each at the index of its discriminant.
-    pub const ALL: [Collective; 13] = [
-        Self::AllReduce,
-        Self::ReduceScatter,
-        Self::AllGather,
-        Self::Broadcast,
-        Self::Barrier,
-        Self::Reduce,
-        Self::Gather,
-        Self::Scatter,
-        Self::AllToAll,
-        Self::AllGatherV,
-        Self::ReduceScatterV,
-        Self::AllToAllV,
-        Self::SendRecv,
-    ];
-
-    /// The name of its method.
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::AllReduce => "all_reduce",
-            Self::ReduceScatter => "reduce_scatter",
-            Self::AllGather => "all_gather",
-            Self::Broadcast => "broadcast",
-            Self::Barrier => "barrier",
-            Self::Reduce => "reduce",
-            Self::Gather => "gather",
-            Self::Scatter => "scatter",
-            Self::AllToAll => "all_to_all",
-            Self::AllGatherV => "all_gather_v",
-            Self::ReduceScatterV => "reduce_scatter_v",
-            Self::AllToAllV => "all_to_all_v",
-            Self::SendRecv => "send_recv",
-        }
-    }
-
     /// Whether the call combines elements, rather than only moving them.
     pub fn reduces(self) -> bool {
         matches!(self, Self::AllReduce | Self::ReduceScatter | Self::Reduce | Self::ReduceScatterV)

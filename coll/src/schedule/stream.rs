@@ -11,7 +11,7 @@
 //! opening piece, since its one piece of data does both. Another empty piece closes any call that a
 //! rank could otherwise leave while its data is still on the way.
 
-use ringspan_element::{Dtype, Op, Reduction};
+use ringspan_element::{Dtype, Form, Op, Reduction};
 use ringspan_proto::limits::{EAGER_BYTES, MAX_RANKS};
 use ringspan_proto::{Signature, Tag};
 
@@ -46,7 +46,7 @@ pub(crate) struct Piece {
 /// The sequence of pieces that one call sends through its trees.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Stream {
-    pub(crate) shape: Shape,
+    pub(super) shape: Shape,
     pub(super) framing: Framing,
     pub(super) piece_elems: u64,
     size: u32,
@@ -54,17 +54,38 @@ pub(crate) struct Stream {
 
 impl Stream {
     /// The collectives that a tree can serve.
-    pub(crate) const COLLECTIVES: [Collective; 5] =
+    pub(super) const COLLECTIVES: [Collective; 5] =
         [Barrier, AllReduce, Broadcast, AllGather, ReduceScatter];
     const EMPTY: Piece = Piece { elems: 0, source: None, sink: None };
 
-    pub(crate) fn new(shape: Shape, size: u32, framing: Framing) -> Stream {
+    pub(super) fn new(shape: Shape, size: u32, framing: Framing) -> Stream {
         let is_sharded = shape.collective.counts_a_shard();
         let bytes = if is_sharded { framing.shard_piece_bytes } else { framing.piece_bytes };
         Stream { shape, framing, piece_elems: (bytes / shape.scratch_elem_bytes()).max(1), size }
     }
 
-    pub(crate) fn passes(&self) -> u64 {
+    pub(crate) fn collective(&self) -> Collective {
+        self.shape.collective
+    }
+
+    /// The form of a reduced piece on its way up. `is_single` says that it holds the contribution
+    /// of only one rank.
+    pub(crate) fn form_up(&self, is_single: bool) -> Form {
+        if self.shape.wide && !is_single { Form::Partial } else { Form::Plain }
+    }
+
+    /// The form of a piece on its way down. The result for one shard stays partial, because the
+    /// leader relays it through its scratch, which holds only partial results.
+    pub(crate) fn form_down(&self, piece: &Piece) -> Form {
+        self.form_up(piece.sink.is_none())
+    }
+
+    /// The size of `elems` elements in the given form.
+    pub(crate) fn bytes(&self, elems: u64, form: Form) -> u64 {
+        (elems * self.shape.elem_bytes) << u32::from(form == Form::Partial)
+    }
+
+    pub(super) fn passes(&self) -> u64 {
         self.shape.elems.div_ceil(self.piece_elems)
     }
 

@@ -22,19 +22,16 @@ pub(crate) struct LinkCost {
 #[derive(Debug)]
 pub(crate) struct Topology {
     /// The ranks node by node, with nodes in the order of their lowest ranks.
-    pub(super) order: Vec<u32>,
+    order: Vec<u32>,
     /// Where each node starts in `order`, and then the length of `order`.
-    pub(super) starts: Vec<u32>,
+    starts: Vec<u32>,
     /// Where each rank is in `order`.
     positions: Vec<u32>,
-    /// How many runs of consecutive ranks `order` has. It has one if it is rank order.
-    pub(super) runs: u32,
-    /// The numbers of ranks on the smallest and on the largest node.
-    pub(super) smallest_node: u32,
-    pub(crate) largest_node: u32,
-    /// The links within a node, and those between nodes.
-    pub(super) local: LinkCost,
-    pub(crate) remote: LinkCost,
+    runs: u32,
+    smallest_node: u32,
+    largest_node: u32,
+    local: LinkCost,
+    remote: LinkCost,
 }
 
 impl Topology {
@@ -72,7 +69,7 @@ impl Topology {
         }
     }
 
-    pub(super) fn size(&self) -> u32 {
+    pub(crate) fn size(&self) -> u32 {
         self.starts[self.starts.len() - 1]
     }
 
@@ -80,9 +77,44 @@ impl Topology {
         index(self.starts.len() - 1)
     }
 
+    /// The number of ranks on the smallest node.
+    pub(super) fn smallest_node(&self) -> u32 {
+        self.smallest_node
+    }
+
+    /// The number of ranks on the largest node.
+    pub(crate) fn largest_node(&self) -> u32 {
+        self.largest_node
+    }
+
+    /// The links within a node.
+    pub(super) fn local(&self) -> LinkCost {
+        self.local
+    }
+
+    /// The links between nodes.
+    pub(crate) fn remote(&self) -> LinkCost {
+        self.remote
+    }
+
+    /// How many runs of consecutive ranks [`order`](Self::order) has. Rank order has one.
+    pub(super) fn runs(&self) -> u32 {
+        self.runs
+    }
+
     /// The ranks node by node, or `None` if that is the same as rank order.
     pub(super) fn permutation(&self) -> Option<&[u32]> {
         (self.runs > 1).then_some(&self.order)
+    }
+
+    /// The ranks node by node.
+    pub(super) fn order(&self) -> &[u32] {
+        &self.order
+    }
+
+    /// Where each node starts in [`order`](Self::order), and then the number of ranks.
+    pub(super) fn starts(&self) -> &[u32] {
+        &self.starts
     }
 
     /// Where `rank` is when the ranks are listed node by node.

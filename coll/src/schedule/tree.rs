@@ -20,6 +20,13 @@ pub(crate) struct TreeModel {
     pub(crate) stages: f64,
 }
 
+impl TreeModel {
+    /// A tree that has not been timed, and so counts as free.
+    pub(crate) fn untimed(capabilities: Capabilities, framing: Framing) -> TreeModel {
+        TreeModel { capabilities, framing, latency_ns: 0.0, ns_per_byte: 0.0, stages: 0.0 }
+    }
+}
+
 /// The calls that a tree serves. Each set has one bit for each discriminant, so that ranks can find
 /// what they have in common with a bitwise and.
 #[derive(Clone, Copy, Debug, PartialEq, bytemuck::Pod, bytemuck::Zeroable)]
@@ -52,6 +59,12 @@ impl Capabilities {
 
     pub(crate) fn reduces(&self, dtype: Dtype, op: Op) -> bool {
         self.ops[dtype as usize] >> op as u8 & 1 == 1
+    }
+
+    /// The collectives and reductions that `other` lacks.
+    pub(crate) fn without(&self, other: &Capabilities) -> Capabilities {
+        let ops = std::array::from_fn(|dtype| self.ops[dtype] & !other.ops[dtype]);
+        Capabilities { collectives: self.collectives & !other.collectives, ops }
     }
 
     /// The collectives that the tree serves.

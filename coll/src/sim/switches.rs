@@ -34,7 +34,7 @@ impl Switch {
                 Err(fault) => {
                     self.transports.abort(&[]);
                     self.reducer = None;
-                    return Some(fault.reason);
+                    return Some(fault.error.to_string());
                 }
             }
         }
@@ -127,7 +127,7 @@ impl Cluster {
         let is_exact = |dtype: Dtype| !self.options.reproducible || !dtype.is_float();
         let capabilities = Capabilities::new(|_| true, |dtype, _| is_exact(dtype));
         for rank in self.hosts.iter_mut().flat_map(|host| &mut host.rank) {
-            let (link, hops) = (rank.engine().topology().remote, f64::from(2 * depth));
+            let (link, hops) = (rank.engine().topology().remote(), f64::from(2 * depth));
             let (latency_ns, ns_per_byte) =
                 (hops * (link.latency_ns + link.message_ns), 1.0 / link.bytes_per_ns);
             rank.name_trees(vec![Tree {

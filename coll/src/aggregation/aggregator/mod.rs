@@ -1,4 +1,4 @@
-//! An aggregation node: a service that reduces what its children send it.
+//! An aggregator: a service that reduces what its children send it.
 
 #[allow(unsafe_code)]
 mod reducer;
@@ -11,6 +11,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
 pub(crate) use reducer::{Reducer, framing};
+use ringspan_proto::transport::Transports;
 use ringspan_proto::transport::tcp::Tcp;
 use ringspan_proto::tree::{Culprit, Hub};
 
@@ -21,7 +22,7 @@ use crate::error::{Error, Result};
 
 /// How long to keep yielding after the last work. Waking a sleeper costs tens of microseconds.
 const YIELD_TIME: Duration = Duration::from_millis(1);
-/// How often a busy node looks at its sockets.
+/// How often a busy aggregator looks at its control sockets.
 const POLL_TIME: Duration = Duration::from_millis(20);
 const LONGEST_SLEEP: Duration = Duration::from_millis(100);
 
@@ -35,9 +36,9 @@ pub struct Aggregator {
 }
 
 impl Aggregator {
-    /// A node that listens for its children, below the node at the `host:port` of `parent` or else at
-    /// the root. Of `config` it uses the transport, the choice of NICs and the secret, which is
-    /// by default the user's key.
+    /// Makes an aggregator that accepts its children on `listener`. `parent` is the `host:port` of
+    /// the aggregator above it, or `None` at the root. Of `config` it uses only the transport, the
+    /// choice of NICs and the secret, which is by default the user's key.
     ///
     /// # Errors
     ///
@@ -50,12 +51,8 @@ impl Aggregator {
             let reason = format!("a node needs tcp or a working NIC. {why}");
             return Err(Error::setting("RINGSPAN_TRANSPORT", config.transport, reason.trim_end()));
         }
-        let hub = Hub::new(
-            listener,
-            parent,
-            Secret::of(&config.secret)?.as_bytes(),
-            config.transport.tcp,
-        );
+        let secret = Secret::of(&config.secret)?;
+        let hub = Hub::new(listener, parent, secret.as_bytes(), config.transport.tcp);
         Ok(Aggregator { hub: hub.map_err(Error::system)?, reducer: None, config })
     }
 
@@ -63,13 +60,13 @@ impl Aggregator {
     ///
     /// # Errors
     ///
-    /// The same.
+    /// As for [`Aggregator::new`].
     pub fn from_env(listener: TcpListener, parent: Option<&str>) -> Result<Aggregator> {
         Aggregator::new(listener, parent, env::read_outside_a_group()?)
     }
 
     /// Serves one job after another. Within 100 ms of `stop` being set it tells the current job, if
-    /// there is one, and returns. A job's failure is logged, and is no failure of the node.
+    /// there is one, and returns. A job's failure is only logged, and does not end the service.
     ///
     /// # Errors
     ///
@@ -82,13 +79,12 @@ impl Aggregator {
                 worked = now;
             } else if now - worked < YIELD_TIME {
                 std::thread::yield_now();
-            } else if let Some(Err(error)) =
-                self.hub.transports().map(|transports| transports.arm())
-            {
+            } else if let Some(Err(error)) = self.hub.transports().map(Transports::arm) {
                 self.hub.fail(Culprit::Node, format_args!("has failed: {error}"));
             } else if !self.sweep() {
                 self.hub.sleep(LONGEST_SLEEP).map_err(Error::system)?;
-                // Data that has woken the node comes first.
+                // Handle any data that ended the sleep first. If there is none, the control
+                // sockets may have ended it, so make their poll due at once.
                 if self.sweep() {
                     worked = Instant::now();
                 } else {
@@ -109,7 +105,7 @@ impl Aggregator {
             return false;
         };
         reducer.sweep(transports).unwrap_or_else(|fault| {
-            self.hub.fail(fault.culprit, fault.reason);
+            self.hub.fail(fault.culprit, fault.error);
             false
         })
     }
@@ -117,12 +113,8 @@ impl Aggregator {
     fn poll(&mut self) {
         let open = || {
             let nics = Nics::open(&self.config).ok().and_then(|nics| nics.required().ok());
-            open_transports(
-                None,
-                nics.unwrap_or_default(),
-                self.config.queue_pairs,
-                Some(Tcp::new(0)),
-            )
+            let tcp = Some(Tcp::new(0));
+            open_transports(None, nics.unwrap_or_default(), self.config.queue_pairs, tcp)
         };
         self.hub.poll(self.reducer.as_ref().is_some_and(Reducer::is_in_call), &open);
         if self.hub.transports().is_none() {

@@ -1,60 +1,51 @@
-//! The data path of an aggregation node, as a state machine that never blocks.
+//! The data path of an aggregator, as a state machine that never blocks.
 //!
 //! ```text
 //! child ─> its ring ─┐                           ┌─> child
 //! child ─> its ring ─┴─> sums ─> parent ─> results ─> child
 //! ```
 //!
-//! At the root the sums are the results. A slot is granted as soon as it is free, so a node's memory
-//! depends on its number of children alone. A piece is summed in the order of the children's lowest
-//! ranks, each operand as soon as it and those before it have come.
+//! At the root, the sums are the results. A slot is granted as soon as it is free, so an
+//! aggregator's memory depends only on its number of children. The operands of a piece are added in
+//! the order of the children's lowest ranks, each as soon as it and those before it have arrived.
 
-use ringspan_element::{Form, Reduction};
+use std::ops::Range;
+
+use ringspan_element::Form;
+use ringspan_proto::Error;
 use ringspan_proto::limits::to_usize;
 use ringspan_proto::limits::tree::PIECE_BYTES;
 use ringspan_proto::memory::{Memory, Region, RegionGuard};
-use ringspan_proto::transport::{ChannelId, Transports};
+use ringspan_proto::transport::Transports;
 use ringspan_proto::tree::{Culprit, Layout};
-use ringspan_proto::{Error, Tag};
 
-use super::ring::{Outlet, Ring, Wire};
-use crate::engine::{Backend, Typed, Work};
-use crate::schedule::{Framing, Piece, Stream, TreeCall};
+use super::ring::{Fault, Link, Ring, Sweep};
+use crate::engine::{Backend, Work};
+use crate::schedule::{Framing, Piece, TreeCall};
 
 /// Enough to keep a link of 400 Gb/s busy over a few microseconds.
 const CHILD_SLOTS: usize = 4;
+/// The length of the ring of sums, and of the ring of results from the parent.
 const SHARED_SLOTS: usize = 8;
-/// A sum of 16-bit floats is kept in twice their width.
+/// A running sum of 16-bit floats is kept in twice their width.
 const ACCUMULATOR_SLOTS: usize = 2;
-/// Bounds the time that a sweep spends passing over the pieces of other children.
-const PIECES_PER_SWEEP: u64 = 1024;
 
-/// How calls are cut for this many trees of nodes.
+/// How calls are cut into messages for this many trees of aggregators.
 pub(crate) fn framing(trees: u32) -> Framing {
     let (piece_bytes, shard_piece_bytes) = (PIECE_BYTES, PIECE_BYTES);
     Framing { trees, piece_bytes, shard_piece_bytes, is_batched: false, steps_at_once: usize::MAX }
 }
 
-/// Why a job cannot go on, and whom that concerns.
-pub(crate) struct Fault {
-    pub(crate) culprit: Culprit,
-    pub(crate) reason: String,
-}
-
 pub(crate) struct Reducer {
-    /// It must do its work at once.
+    /// It must finish its work before it returns, and not queue it.
     backend: Box<dyn Backend>,
     size: u32,
-    tree: (u32, u32),
-    /// In the order of their lowest ranks.
-    children: Vec<Child>,
-    parent: Option<Parent>,
-    /// For each rank that is below this node, its place in `children`.
-    owners: Vec<Option<u16>>,
-    sums: Ring,
-    accumulator: *mut u8,
-    call: Option<Call>,
-    /// The children are in different calls, which their ranks will find out and report.
+    /// Which of the job's trees this is, and how many there are.
+    tree: u32,
+    trees: u32,
+    stages: Stages,
+    call: Option<TreeCall>,
+    /// The children are in different calls. Their ranks will find that out and report it.
     is_stalled: bool,
     memory: Memory,
     _region: RegionGuard,
@@ -63,77 +54,28 @@ pub(crate) struct Reducer {
 // SAFETY: all pointers lead into the region that the reducer owns.
 unsafe impl Send for Reducer {}
 
-/// Where the pieces of one link come in.
-struct Inlet {
-    channel: ChannelId,
-    ring: Ring,
-    /// The index of the first piece that has not been looked at, or `None` after the last.
-    next: Option<u64>,
-}
-
-struct Child {
-    /// Its place in the layout.
-    number: usize,
-    inlet: Inlet,
-    outlet: Outlet,
-    is_rank: bool,
-    /// Whether it speaks for one rank, and so sends no partial result.
-    is_single: bool,
-    has_left: bool,
-}
-
-struct Parent {
-    inlet: Inlet,
-    outlet: Outlet,
-}
-
-struct Call {
-    tag: Tag,
-    stream: Stream,
-    reduction: Option<Reduction>,
-    /// The index of the piece that is being summed, and how many children are in that sum.
-    next: Option<u64>,
+/// The links and rings in the diagram above.
+struct Stages {
+    /// In the order of their lowest ranks.
+    children: Vec<Child>,
+    parent: Option<Link>,
+    /// For each rank that is below this aggregator, the index of its child in `children`.
+    owners: Vec<Option<u16>>,
+    sums: Ring,
+    accumulator: *mut u8,
+    /// The index of the piece that is being summed, and how many operands are in that sum so far.
+    next: u64,
     summed: usize,
 }
 
-impl Call {
-    /// The form of a reduced piece on its way up.
-    fn form_up(&self, is_single: bool) -> Form {
-        if self.stream.shape.wide && !is_single { Form::Partial } else { Form::Plain }
-    }
-
-    /// A leader passes a shard's result on through its scratch, which holds only partial results.
-    fn form_down(&self, piece: &Piece) -> Form {
-        self.form_up(piece.sink.is_none())
-    }
-
-    fn bytes(&self, piece: &Piece, form: Form) -> u64 {
-        (piece.elems * self.stream.shape.elem_bytes) << u32::from(form == Form::Partial)
-    }
-}
-
-impl Inlet {
-    /// Gives slots to the next pieces that have a length by `bytes_of`, and says whether it got on.
-    fn admit(&mut self, call: &Call, tree: u32, bytes_of: impl Fn(&Piece) -> Option<u64>) -> bool {
-        let first = self.next;
-        while let Some(index) =
-            self.next.filter(|index| first > index.checked_sub(PIECES_PER_SWEEP))
-        {
-            let piece = call.stream.piece(tree, index);
-            if let Some((piece, bytes)) = piece.and_then(|it| Some((it, bytes_of(&it)?))) {
-                if !self.ring.has_room() {
-                    break;
-                }
-                self.ring.push(piece, bytes, false);
-            }
-            self.next = piece.map(|_| index + 1);
-        }
-        self.next != first
-    }
-
-    fn is_done(&self) -> bool {
-        self.next.is_none() && self.ring.is_empty()
-    }
+struct Child {
+    /// Its index in the layout.
+    number: usize,
+    link: Link,
+    is_rank: bool,
+    /// It stands for only one rank, and so sends no partial results.
+    is_single: bool,
+    has_left: bool,
 }
 
 impl Reducer {
@@ -152,43 +94,18 @@ impl Reducer {
         if !memory.is_pinned() && channels.any(|channel| channel.needs_grants(PIECE_BYTES)) {
             return Err(format!("cannot pin {bytes} bytes of slots; raise ulimit -l"));
         }
-        let mut free = region.start();
-        let mut take = |slots: usize| {
-            let next = free.wrapping_add(slots * to_usize(PIECE_BYTES));
-            std::mem::replace(&mut free, next)
-        };
-        let accumulator = take(ACCUMULATOR_SLOTS);
-        // SAFETY: the rings take the region's slots in turn, and the region lives as long as they.
-        let mut ring = |slots| unsafe { Ring::new(take(slots), slots) };
-        let sums = ring(SHARED_SLOTS);
-        let mut inlet = |channel, slots| Inlet { channel, ring: ring(slots), next: None };
-        let parent = layout.parent.map(|channel| inlet(channel, SHARED_SLOTS));
-
-        let mut order = Vec::from_iter(layout.children.iter().enumerate());
-        order.sort_by_key(|(_, child)| child.ranks.iter().min());
-        let (mut children, mut owners) = (Vec::new(), vec![None; layout.size as usize]);
-        for (place, (number, child)) in (0..).zip(order) {
-            child.ranks.iter().for_each(|rank| owners[*rank as usize] = Some(place));
-            children.push(Child {
-                number,
-                inlet: inlet(child.channel, CHILD_SLOTS),
-                outlet: Outlet::default(),
-                is_rank: child.is_rank,
-                is_single: child.ranks.len() == 1,
-                has_left: false,
-            });
-        }
+        let Layout { size, tree: (tree, trees), .. } = layout;
+        // SAFETY: the region has room for these slots, and the reducer drops it after the stages.
+        let stages = unsafe { Stages::new(&layout, region.start()) };
+        let (call, is_stalled) = (None, false);
         Ok(Reducer {
             backend,
-            size: layout.size,
-            tree: layout.tree,
-            children,
-            parent: parent.map(|inlet| Parent { inlet, outlet: Outlet::default() }),
-            owners,
-            sums,
-            accumulator,
-            call: None,
-            is_stalled: false,
+            size,
+            tree,
+            trees,
+            stages,
+            call,
+            is_stalled,
             memory,
             _region: region,
         })
@@ -199,216 +116,207 @@ impl Reducer {
     }
 
     pub(crate) fn note_departures(&mut self, has_left: impl Fn(usize) -> bool) {
-        self.children.iter_mut().for_each(|child| child.has_left = has_left(child.number));
+        self.stages.children.iter_mut().for_each(|child| child.has_left = has_left(child.number));
     }
 
-    /// Does all that can be done without waiting, and says whether that was anything.
+    /// Does all that can be done without waiting, and returns whether it made progress.
     pub(crate) fn sweep(&mut self, transports: &mut Transports) -> Result<bool, Fault> {
-        let outcome = match transports.progress() {
-            Ok(moved) if self.is_stalled => Ok(moved),
-            Ok(moved) => self.advance(transports).map(|more| moved || more),
-            Err(error) => Err((Culprit::Node, error)),
-        };
-        match outcome {
-            Err((_, Error::Mismatch(_))) => {
+        match self.advance(transports) {
+            Err(Fault { error: Error::Mismatch(_), .. }) => {
                 self.is_stalled = true;
                 Ok(false)
             }
-            Err((culprit, error)) => Err(Fault { culprit, reason: error.to_string() }),
-            Ok(moved) => Ok(moved),
+            outcome => outcome,
         }
     }
 
-    /// Starts the call that the first child has opened, if it has.
-    fn open(&mut self, transports: &mut Transports) -> Result<Option<Call>, (Culprit, Error)> {
+    fn advance(&mut self, transports: &mut Transports) -> Result<bool, Fault> {
+        let moved = transports.progress().map_err(own_fault)?;
+        let call = match self.call.take() {
+            _ if self.is_stalled => None,
+            None => self.start_call(transports)?,
+            call => call,
+        };
+        let Some(call) = &call else { return Ok(moved) };
+        let Reducer { backend, memory, stages, tree, .. } = self;
+        let sweep =
+            &mut Sweep { transports, backend: &mut **backend, memory, call, tree: *tree, moved };
+        stages.receive(sweep)?;
+        stages.sum(sweep).map_err(own_fault)?;
+        stages.send(sweep)?;
+        let is_done = stages.is_done(sweep);
+        self.call = (!is_done).then_some(*call);
+        Ok(sweep.moved || is_done)
+    }
+
+    /// Starts the call that the first child has opened, if it has opened one.
+    fn start_call(&mut self, transports: &mut Transports) -> Result<Option<TreeCall>, Fault> {
+        let Stages { children, parent, next, .. } = &mut self.stages;
         // A link that has ended between calls is no failure until another child wants to go on.
-        let mut children = self.children.iter().filter(|child| !child.has_left);
-        let next_tag = |child: &Child| {
-            Some((child.number, transports.channel(&child.inlet.channel).next_tag().ok()?))
+        let mut links = children.iter().filter(|it| !it.has_left).map(|it| &it.link);
+        let first = links.find_map(|link| Some((link, link.next_tag(transports).ok()?)));
+        let Some((link, Some(tag))) = first else { return Ok(None) };
+        let Some(call) = TreeCall::decode(tag, self.size, framing(self.trees)) else {
+            return Err(link.blame(Error::Link("it has made a call that no tree serves".into())));
         };
-        let Some((child, Some(tag))) = children.find_map(next_tag) else { return Ok(None) };
-        let Some(TreeCall { stream, reduction, .. }) =
-            TreeCall::decode(tag, self.size, framing(self.tree.1))
-        else {
-            return Err((
-                Culprit::Child(child),
-                Error::Link("it has made a call that no tree serves".into()),
-            ));
-        };
-        let inlets = self.children.iter_mut().map(|child| &mut child.inlet);
-        inlets.chain(self.parent.as_mut().map(|it| &mut it.inlet)).for_each(|it| it.next = Some(0));
-        Ok(Some(Call { tag, stream, reduction, next: Some(0), summed: 0 }))
-    }
-
-    fn advance(&mut self, transports: &mut Transports) -> Result<bool, (Culprit, Error)> {
-        let Some(mut call) =
-            self.call.take().map_or_else(|| self.open(transports), |it| Ok(Some(it)))?
-        else {
-            return Ok(false);
-        };
-        let moved = self.gather(&call, transports)?
-            | self.sum(&mut call).map_err(|error| (Culprit::Node, error))?
-            | self.pass_on(&call, transports)?;
-        let is_done = call.next.is_none()
-            && self.sums.is_empty()
-            && self.children.iter().all(|child| child.inlet.is_done())
-            && self.parent.as_ref().is_none_or(|parent| parent.inlet.is_done());
-        self.call = Some(call).filter(|_| !is_done);
-        Ok(moved || is_done)
-    }
-
-    /// Receives from the children and from the parent.
-    fn gather(
-        &mut self,
-        call: &Call,
-        transports: &mut Transports,
-    ) -> Result<bool, (Culprit, Error)> {
-        let copier = &mut *self.backend;
-        let wire =
-            &mut Wire { transports, tag: &call.tag, memory: &self.memory, copier, moved: false };
-        let (owners, tree) = (&self.owners, self.tree.0);
-        for (place, child) in (0..).zip(&mut self.children) {
-            let Child { inlet, is_single, .. } = child;
-            wire.moved |= inlet.admit(call, tree, |piece| {
-                let is_source = piece.source.is_none_or(|it| owners[it as usize] == Some(place));
-                is_source.then(|| call.bytes(piece, call.form_up(*is_single)))
-            });
-            inlet
-                .ring
-                .receive(&inlet.channel, wire)
-                .map_err(|error| (Culprit::Child(child.number), error))?;
-            // No child can finish before the last sum has been made.
-            if child.has_left && call.next.is_some() {
-                return Err(left(child));
-            }
-        }
-        if let Some(Parent { inlet, .. }) = &mut self.parent {
-            wire.moved |= inlet.admit(call, tree, |piece| {
-                let is_sink = piece.sink.is_none_or(|it| owners[it as usize].is_some());
-                is_sink.then(|| call.bytes(piece, call.form_down(piece)))
-            });
-            inlet.ring.receive(&inlet.channel, wire).map_err(|error| (Culprit::Parent, error))?;
-        }
-        Ok(wire.moved)
-    }
-
-    /// Moves pieces from the children's rings to that of the sums.
-    fn sum(&mut self, call: &mut Call) -> Result<bool, Error> {
-        let before = (call.next, call.summed);
-        while let Some(index) =
-            call.next.filter(|index| before.0 > index.checked_sub(PIECES_PER_SWEEP))
-        {
-            let piece = call.stream.piece(self.tree.0, index);
-            let operands = match piece.map(|piece| piece.source) {
-                Some(None) => 0..self.children.len(),
-                Some(Some(rank)) => {
-                    self.owners[rank as usize].map_or(0..0, |it| it.into()..usize::from(it) + 1)
-                }
-                None => 0..0,
-            };
-            if let Some(piece) = piece.filter(|_| !operands.is_empty())
-                && !self.add(call, piece, operands)?
-            {
-                break;
-            }
-            (call.next, call.summed) = (piece.map(|_| index + 1), 0);
-        }
-        Ok((call.next, call.summed) != before)
-    }
-
-    /// Adds as many of these children's parts of a piece as have come, and says whether that was all.
-    fn add(
-        &mut self,
-        call: &mut Call,
-        piece: Piece,
-        operands: std::ops::Range<usize>,
-    ) -> Result<bool, Error> {
-        let Some(slot) = self.sums.vacancy() else { return Ok(false) };
-        let children = &mut self.children[operands];
-        let is_relay = self.parent.is_some() && children.len() == 1;
-        let form = match self.parent {
-            Some(_) => call.form_up(is_relay && children[0].is_single),
-            None => call.form_down(&piece),
-        };
-        let operand =
-            |child: &Child| Some((child.inlet.ring.front()?, call.form_up(child.is_single)));
-        let mut summed = call.summed;
-        while summed < children.len() {
-            // The first operand stays in its slot until there is a second to add it to.
-            let taken = summed..children.len().min((summed + 1).max(2));
-            let Some(from) = operand(&children[taken.end - 1]) else { break };
-            let with: Option<Typed<*const u8>> = match taken.len() {
-                2 => operand(&children[0]),
-                _ => (summed > 0).then_some((self.accumulator, Form::Partial)),
-            };
-            if taken.len() == 2 && with.is_none() {
-                break;
-            }
-            let is_last = taken.end == children.len();
-            let into = if is_last { (slot, form) } else { (self.accumulator, Form::Partial) };
-            let (elems, bytes) = (piece.elems, call.bytes(&piece, from.1));
-            let reduction = call.reduction.as_ref().filter(|_| !is_relay);
-            let work = Work {
-                task: 0,
-                bytes,
-                elems,
-                reduction: reduction.copied(),
-                into,
-                from,
-                with,
-                is_reused: true,
-            };
-            if elems > 0 {
-                // SAFETY: the operands are whole, and stay in their slots until they are popped below.
-                // A piece fits a slot in the form in which it travels, and the accumulator in any.
-                unsafe { self.backend.run(&work)? };
-            }
-            summed = taken.end;
-            children[taken].iter_mut().for_each(|child| child.inlet.ring.pop());
-        }
-        call.summed = summed;
-        if summed == children.len() {
-            self.sums.push(piece, call.bytes(&piece, form), true);
-        }
-        Ok(summed == children.len())
-    }
-
-    /// Sends the sums up and the results down.
-    fn pass_on(
-        &mut self,
-        call: &Call,
-        transports: &mut Transports,
-    ) -> Result<bool, (Culprit, Error)> {
-        let copier = &mut *self.backend;
-        let wire =
-            &mut Wire { transports, tag: &call.tag, memory: &self.memory, copier, moved: false };
-        let results = match &mut self.parent {
-            Some(Parent { inlet, outlet }) => {
-                let unused = outlet.send(&self.sums, |_| true, &inlet.channel, wire);
-                wire.moved |=
-                    self.sums.free_before(unused.map_err(|error| (Culprit::Parent, error))?);
-                &mut inlet.ring
-            }
-            None => &mut self.sums,
-        };
-        let mut unused = u64::MAX;
-        for (place, child) in (0..).zip(&mut self.children) {
-            let owns = |rank: u32| self.owners[rank as usize] == Some(place);
-            let is_rank = child.is_rank;
-            let wanted = |piece: &Piece| {
-                piece.sink.is_none_or(owns) && !(is_rank && piece.source.is_some_and(owns))
-            };
-            if !child.has_left {
-                let sent = child.outlet.send(results, wanted, &child.inlet.channel, wire);
-                unused = unused.min(sent.map_err(|error| (Culprit::Child(child.number), error))?);
-            } else if !child.outlet.skip(results, wanted) {
-                return Err(left(child));
-            }
-        }
-        Ok(results.free_before(unused) || wire.moved)
+        children.iter_mut().map(|it| &mut it.link).chain(parent).for_each(Link::start_call);
+        *next = 0;
+        Ok(Some(call))
     }
 }
 
-fn left(child: &Child) -> (Culprit, Error) {
-    (Culprit::Child(child.number), Error::Link("it has left the job".into()))
+impl Stages {
+    /// # Safety
+    ///
+    /// `start` must point to the slots of the accumulator, of both shared rings and of each child's
+    /// ring. Nothing else may use them, and they must outlive every transfer on them.
+    unsafe fn new(layout: &Layout, start: *mut u8) -> Stages {
+        let mut taken = ACCUMULATOR_SLOTS;
+        let mut ring = |slots| {
+            let first = start.wrapping_add(taken * to_usize(PIECE_BYTES));
+            taken += slots;
+            // SAFETY: the rings take the caller's slots in turn, after those of the accumulator.
+            unsafe { Ring::new(first, slots) }
+        };
+        let sums = ring(SHARED_SLOTS);
+        let parent = layout.parent.map(|it| Link::new(Culprit::Parent, it, ring(SHARED_SLOTS)));
+
+        let mut order = Vec::from_iter(layout.children.iter().enumerate());
+        order.sort_by_key(|(_, child)| child.ranks.iter().min());
+        let (mut children, mut owners) = (Vec::new(), vec![None; layout.size as usize]);
+        for (index, (number, child)) in (0..).zip(order) {
+            child.ranks.iter().for_each(|rank| owners[*rank as usize] = Some(index));
+            let link = Link::new(Culprit::Child(number), child.channel, ring(CHILD_SLOTS));
+            let is_single = child.ranks.len() == 1;
+            children.push(Child {
+                number,
+                link,
+                is_rank: child.is_rank,
+                is_single,
+                has_left: false,
+            });
+        }
+        Stages { children, parent, owners, sums, accumulator: start, next: 0, summed: 0 }
+    }
+
+    fn is_done(&self, sweep: &Sweep<'_>) -> bool {
+        let mut links = self.children.iter().map(|child| &child.link).chain(&self.parent);
+        self.sums.is_empty() && sweep.is_end(self.next) && links.all(|link| link.is_done(sweep))
+    }
+
+    /// Receives operands from the children, and results from the parent.
+    fn receive(&mut self, sweep: &mut Sweep<'_>) -> Result<(), Fault> {
+        let (stream, owner) = (&sweep.call.stream, |rank: u32| self.owners[rank as usize]);
+        for (index, child) in (0..).zip(&mut self.children) {
+            let form = stream.form_up(child.is_single);
+            let is_source = |piece: &Piece| piece.source.is_none_or(|it| owner(it) == Some(index));
+            child.link.receive(|piece| is_source(piece).then_some(form), sweep)?;
+            // No child can finish the call before the last sum has been made.
+            if child.has_left && !sweep.is_end(self.next) {
+                return Err(has_left(child));
+            }
+        }
+        let Some(parent) = &mut self.parent else { return Ok(()) };
+        let is_sink = |piece: &Piece| piece.sink.is_none_or(|it| owner(it).is_some());
+        parent.receive(|piece| is_sink(piece).then(|| stream.form_down(piece)), sweep)
+    }
+
+    /// Reduces pieces from the children's rings into the ring of sums.
+    fn sum(&mut self, sweep: &mut Sweep<'_>) -> Result<(), Error> {
+        for piece in sweep.pieces(self.next) {
+            let operands = match piece.source.map(|rank| self.owners[rank as usize]) {
+                None => 0..self.children.len(),
+                Some(Some(child)) => child.into()..usize::from(child) + 1,
+                // The piece's only source is not below this aggregator.
+                Some(None) => 0..0,
+            };
+            if !operands.is_empty() && !self.add(piece, operands, sweep)? {
+                break;
+            }
+            self.next += 1;
+            self.summed = 0;
+            sweep.moved = true;
+        }
+        Ok(())
+    }
+
+    /// Adds up as many operands of a piece as have arrived, one from each of the children in
+    /// `operands`. Returns whether the sum is complete.
+    fn add(
+        &mut self,
+        piece: Piece,
+        operands: Range<usize>,
+        sweep: &mut Sweep<'_>,
+    ) -> Result<bool, Error> {
+        let Some(slot) = self.sums.vacancy() else { return Ok(false) };
+        let (children, stream) = (&mut self.children[operands], &sweep.call.stream);
+        // A lone operand on its way to the parent is copied as it is.
+        let is_relay = self.parent.is_some() && children.len() == 1;
+        let reduction = sweep.call.reduction.filter(|_| !is_relay);
+        let form = match self.parent {
+            Some(_) => stream.form_up(is_relay && children[0].is_single),
+            None => stream.form_down(&piece),
+        };
+        let operand =
+            |it: &mut Child| Some((it.link.inbox().front()?, stream.form_up(it.is_single)));
+        while self.summed < children.len() {
+            // The first operand stays in its slot until there is a second to add it to.
+            let end = (self.summed + 1).max(2).min(children.len());
+            let Some(from) = operand(&mut children[end - 1]) else { return Ok(false) };
+            let with = match end {
+                1 => None,
+                2 => operand(&mut children[0]),
+                _ => Some((self.accumulator.cast_const(), Form::Partial)),
+            };
+            if end == 2 && with.is_none() {
+                return Ok(false);
+            }
+            let is_last = end == children.len();
+            let into = if is_last { (slot, form) } else { (self.accumulator, Form::Partial) };
+            let (elems, bytes) = (piece.elems, stream.bytes(piece.elems, from.1));
+            let work = Work { task: 0, bytes, elems, reduction, into, from, with, is_reused: true };
+            if elems > 0 {
+                // SAFETY: the operands are whole, and stay in their slots until they are popped below.
+                // A piece fits a slot in the form in which it travels, and the accumulator in any.
+                unsafe { sweep.backend.run(&work)? };
+            }
+            children[self.summed..end].iter_mut().for_each(|child| child.link.inbox().pop());
+            self.summed = end;
+            sweep.moved = true;
+        }
+        self.sums.push(piece, stream.bytes(piece.elems, form), true);
+        Ok(true)
+    }
+
+    /// Sends the sums up, and the results down.
+    fn send(&mut self, sweep: &mut Sweep<'_>) -> Result<(), Fault> {
+        let mut results = &mut self.sums;
+        if let Some(parent) = &mut self.parent {
+            let first_needed = parent.send(results, |_| true, sweep)?;
+            results.free_before(first_needed, sweep);
+            results = parent.inbox();
+        }
+        let mut first_needed = u64::MAX;
+        for (index, child) in (0..).zip(&mut self.children) {
+            let owns = |rank: u32| self.owners[rank as usize] == Some(index);
+            let wanted = |piece: &Piece| {
+                piece.sink.is_none_or(owns) && !(child.is_rank && piece.source.is_some_and(owns))
+            };
+            if !child.has_left {
+                first_needed = first_needed.min(child.link.send(results, wanted, sweep)?);
+            } else if !child.link.skip(results, wanted) {
+                return Err(has_left(child));
+            }
+        }
+        results.free_before(first_needed, sweep);
+        Ok(())
+    }
+}
+
+fn own_fault(error: Error) -> Fault {
+    Fault { culprit: Culprit::Node, error }
+}
+
+fn has_left(child: &Child) -> Fault {
+    child.link.blame(Error::Link("it has left the job".into()))
 }

@@ -1,25 +1,70 @@
-//! The fixed slots of an aggregation node, and the two ends of a link that fill and empty them.
+//! An aggregator's rings of slots, and the links that fill and empty them.
 
 use std::collections::VecDeque;
 
+use ringspan_element::Form;
 use ringspan_proto::limits::to_usize;
 use ringspan_proto::limits::tree::PIECE_BYTES;
 use ringspan_proto::memory::Memory;
-use ringspan_proto::transport::{ChannelId, Copier, Target, Transfer, Transports};
-use ringspan_proto::{Result, Tag};
+use ringspan_proto::transport::{ChannelId, Target, Transfer, Transports};
+use ringspan_proto::tree::Culprit;
+use ringspan_proto::{Error, Tag};
 
-use crate::schedule::Piece;
+use crate::engine::Backend;
+use crate::schedule::{Piece, TreeCall};
 
-/// A piece in a slot.
-pub(super) struct Entry {
-    pub(super) piece: Piece,
-    pub(super) bytes: u64,
-    granted: u64,
-    filled: u64,
-    pub(super) is_whole: bool,
+/// Bounds the time that a sweep spends passing over the pieces of other children.
+const PIECES_PER_SWEEP: u64 = 1024;
+
+/// Why a job cannot go on, and who is to blame.
+pub(crate) struct Fault {
+    pub(crate) culprit: Culprit,
+    pub(crate) error: Error,
 }
 
-/// Slots that are used in turn. A *position* counts the pieces that have ever entered.
+/// What every stage of one sweep over a call works with.
+pub(super) struct Sweep<'a> {
+    pub(super) transports: &'a mut Transports,
+    pub(super) backend: &'a mut dyn Backend,
+    /// The region in which all rings lie.
+    pub(super) memory: &'a Memory,
+    pub(super) call: &'a TreeCall,
+    /// Which of the job's trees this aggregator belongs to.
+    pub(super) tree: u32,
+    /// Set by any stage that makes progress.
+    pub(super) moved: bool,
+}
+
+impl<'a> Sweep<'a> {
+    /// This tree's pieces from index `first` on, but no more than one sweep should look at.
+    pub(super) fn pieces(&self, first: u64) -> impl Iterator<Item = Piece> + use<'a> {
+        let (stream, tree) = (&self.call.stream, self.tree);
+        (first..first + PIECES_PER_SWEEP).map_while(move |index| stream.piece(tree, index))
+    }
+
+    /// Whether `index` lies beyond the last of this tree's pieces.
+    pub(super) fn is_end(&self, index: u64) -> bool {
+        self.pieces(index).next().is_none()
+    }
+
+    fn transfer(&self, start: *mut u8, bytes: u64) -> Transfer<'a> {
+        Transfer { tag: &self.call.tag, bytes, start, memory: self.memory, is_reduced: false }
+    }
+}
+
+/// A piece in a slot.
+struct Entry {
+    piece: Piece,
+    bytes: u64,
+    /// How many of its bytes have been granted, and how many have arrived.
+    granted: u64,
+    filled: u64,
+    /// The piece has arrived. For an empty piece, `filled` cannot show that.
+    is_whole: bool,
+}
+
+/// Slots that are used in turn. The *position* of a piece is the number of pieces that entered the
+/// ring before it.
 pub(super) struct Ring {
     start: *mut u8,
     slots: usize,
@@ -28,36 +73,16 @@ pub(super) struct Ring {
     first: u64,
 }
 
-/// What all transfers of a call share.
-pub(super) struct Wire<'a> {
-    pub(super) transports: &'a mut Transports,
-    pub(super) tag: &'a Tag,
-    /// The region in which all rings lie.
-    pub(super) memory: &'a Memory,
-    pub(super) copier: &'a mut dyn Copier,
-    pub(super) moved: bool,
-}
-
-impl<'a> Wire<'a> {
-    fn transfer(&self, start: *mut u8, bytes: u64) -> Transfer<'a> {
-        Transfer { tag: self.tag, bytes, start, memory: self.memory, is_reduced: false }
-    }
-}
-
 impl Ring {
     /// # Safety
     ///
-    /// The memory of the slots must be the ring's alone, and outlive the transports's transfers.
+    /// Only this ring may use the memory of the slots, which must outlive every transfer on it.
     pub(super) unsafe fn new(start: *mut u8, slots: usize) -> Ring {
         Ring { start, slots, entries: VecDeque::with_capacity(slots), first: 0 }
     }
 
     pub(super) fn is_empty(&self) -> bool {
         self.entries.is_empty()
-    }
-
-    pub(super) fn has_room(&self) -> bool {
-        self.entries.len() < self.slots
     }
 
     fn slot(&self, position: u64) -> *mut u8 {
@@ -70,17 +95,18 @@ impl Ring {
 
     /// The slot that the next entry will have, if there is room for one.
     pub(super) fn vacancy(&self) -> Option<*mut u8> {
-        self.has_room().then(|| self.slot(self.end()))
+        (self.entries.len() < self.slots).then(|| self.slot(self.end()))
     }
 
-    /// Adds a piece that is in the vacant slot already, or else is yet to be received.
+    /// Adds a piece. If `is_whole` its bytes are in the vacant slot already, and otherwise they are
+    /// yet to be received.
     pub(super) fn push(&mut self, piece: Piece, bytes: u64, is_whole: bool) {
-        assert!(self.has_room() && bytes <= PIECE_BYTES, "a piece must have a slot that it fits");
+        assert!(self.vacancy().is_some() && bytes <= PIECE_BYTES, "a piece must fit a free slot");
         let filled = if is_whole { bytes } else { 0 };
         self.entries.push_back(Entry { piece, bytes, granted: filled, filled, is_whole });
     }
 
-    /// The oldest piece's bytes, once all have come.
+    /// The bytes of the oldest piece, once they have all arrived.
     pub(super) fn front(&self) -> Option<*const u8> {
         self.entries.front().filter(|it| it.is_whole).map(|_| self.slot(self.first).cast_const())
     }
@@ -89,113 +115,176 @@ impl Ring {
         self.first += u64::from(self.entries.pop_front().is_some());
     }
 
-    /// Frees the whole pieces before a position, and says whether there were any.
-    pub(super) fn free_before(&mut self, position: u64) -> bool {
-        let first = self.first;
+    /// Frees the slots of the whole pieces before a position.
+    pub(super) fn free_before(&mut self, position: u64, sweep: &mut Sweep<'_>) {
         while self.first < position && self.front().is_some() {
             self.pop();
+            sweep.moved = true;
         }
-        self.first > first
     }
 
-    /// Grants the slots of the pieces that are yet to come, and takes in what has come.
-    pub(super) fn receive(&mut self, channel: &ChannelId, wire: &mut Wire<'_>) -> Result<()> {
-        let (mut may_grant, mut is_next) = (true, true);
+    /// Grants the slots of the pieces that are yet to come, and takes in what has arrived. Both
+    /// happen in the order of the pieces.
+    fn receive(&mut self, id: &ChannelId, sweep: &mut Sweep<'_>) -> Result<(), Error> {
+        let (mut may_grant, mut may_receive) = (true, true);
         for (position, at) in (self.first..).zip(0..self.entries.len()) {
             let slot = self.slot(position);
             let entry = &mut self.entries[at];
-            let transfer = wire.transfer(slot, entry.bytes);
-            if may_grant && channel.needs_grants(entry.bytes) && entry.granted < entry.bytes {
+            let transfer = sweep.transfer(slot, entry.bytes);
+            if may_grant && id.needs_grants(entry.bytes) && entry.granted < entry.bytes {
+                let channel = sweep.transports.channel(id);
                 // SAFETY: the slot is this entry's, and nothing reads it beyond `filled`.
-                let more = unsafe {
-                    wire.transports.channel(channel).grant(&transfer, entry.granted, entry.bytes)?
-                };
+                let more = unsafe { channel.grant(&transfer, entry.granted, entry.bytes)? };
                 entry.granted += more;
-                (may_grant, wire.moved) = (entry.granted == entry.bytes, wire.moved || more > 0);
+                may_grant = entry.granted == entry.bytes;
+                sweep.moved |= more > 0;
             }
-            while is_next && !entry.is_whole {
+            while may_receive && !entry.is_whole {
+                let channel = sweep.transports.channel(id);
                 // SAFETY: as above.
-                let arrival = unsafe {
-                    wire.transports.channel(channel).recv(&transfer, entry.filled, entry.bytes)?
-                };
+                let arrival = unsafe { channel.recv(&transfer, entry.filled, entry.bytes)? };
                 let Some(arrival) = arrival else { break };
                 if let Some(data) = arrival.data {
                     let to = slot.wrapping_add(to_usize(entry.filled));
-                    // SAFETY: the link holds the chunk until the release, and it ends within the slot.
-                    unsafe { wire.copier.copy(to, data, to_usize(arrival.bytes), Target::Local) };
+                    // SAFETY: the link keeps the chunk until `release`, and it ends within the slot.
+                    unsafe { sweep.backend.copy(to, data, to_usize(arrival.bytes), Target::Local) };
                 }
-                wire.transports.channel(channel).release(&transfer)?;
+                sweep.transports.channel(id).release(&transfer)?;
                 entry.filled += arrival.bytes;
-                (entry.is_whole, wire.moved) = (entry.filled == entry.bytes, true);
+                entry.is_whole = entry.filled == entry.bytes;
+                sweep.moved = true;
             }
-            is_next = entry.is_whole && is_next;
+            may_receive &= entry.is_whole;
         }
         Ok(())
     }
 }
 
-/// Sends a ring's pieces over one link, as their bytes come in.
-#[derive(Default)]
-pub(super) struct Outlet {
-    /// The position of the piece that is being sent, and how much of it has been.
-    next: u64,
-    offset: u64,
-    /// Pieces that the link still reads, each with the position in its stream at which that ends.
-    loans: VecDeque<(u64, u64)>,
+/// A piece that has been sent, but whose slot the transport may still read.
+struct InFlight {
+    /// Its position in its ring.
+    position: u64,
+    /// The position in the channel's byte stream at which it ends.
+    stream_end: u64,
 }
 
-impl Outlet {
-    /// Sends what it can of the pieces that are `wanted`, and gives the position before which the
-    /// ring's slots are of no more use to it.
+/// How far a link has got in sending the pieces of a ring.
+#[derive(Default)]
+struct Sender {
+    /// The position of the piece that is being sent, and how many of its bytes have been.
+    next: u64,
+    offset: u64,
+    in_flight: VecDeque<InFlight>,
+}
+
+/// The link to a child or to the parent.
+pub(super) struct Link {
+    /// Who is at the other end, and so is blamed if the link fails.
+    peer: Culprit,
+    channel: ChannelId,
+    /// Where its pieces arrive.
+    inbox: Ring,
+    /// The index of the first piece of the call that has neither been given a slot in the inbox nor
+    /// been passed over.
+    next: u64,
+    sender: Sender,
+}
+
+impl Link {
+    pub(super) fn new(peer: Culprit, channel: ChannelId, inbox: Ring) -> Link {
+        Link { peer, channel, inbox, next: 0, sender: Sender::default() }
+    }
+
+    pub(super) fn inbox(&mut self) -> &mut Ring {
+        &mut self.inbox
+    }
+
+    pub(super) fn blame(&self, error: Error) -> Fault {
+        Fault { culprit: self.peer, error }
+    }
+
+    /// The tag of the next message, if one has arrived.
+    pub(super) fn next_tag(&self, transports: &mut Transports) -> Result<Option<Tag>, Error> {
+        transports.channel(&self.channel).next_tag()
+    }
+
+    pub(super) fn start_call(&mut self) {
+        self.next = 0;
+    }
+
+    /// Whether all its pieces of the call have arrived and been used.
+    pub(super) fn is_done(&self, sweep: &Sweep<'_>) -> bool {
+        self.inbox.is_empty() && sweep.is_end(self.next)
+    }
+
+    /// Gives free slots to the next pieces that this link brings, and receives into them. `form_of`
+    /// gives the form in which a piece arrives, or `None` if it does not come over this link.
+    pub(super) fn receive(
+        &mut self,
+        form_of: impl Fn(&Piece) -> Option<Form>,
+        sweep: &mut Sweep<'_>,
+    ) -> Result<(), Fault> {
+        for piece in sweep.pieces(self.next) {
+            match form_of(&piece) {
+                Some(_) if self.inbox.vacancy().is_none() => break,
+                Some(form) => {
+                    self.inbox.push(piece, sweep.call.stream.bytes(piece.elems, form), false)
+                }
+                None => {}
+            }
+            self.next += 1;
+            sweep.moved = true;
+        }
+        self.inbox.receive(&self.channel, sweep).map_err(|error| self.blame(error))
+    }
+
+    /// Sends what it can of the pieces in `ring` that are `wanted`, as their bytes come in. Returns
+    /// the position before which this link no longer needs the ring's slots.
     pub(super) fn send(
         &mut self,
         ring: &Ring,
         wanted: impl Fn(&Piece) -> bool,
-        channel: &ChannelId,
-        wire: &mut Wire<'_>,
-    ) -> Result<u64> {
-        while let Some(entry) = ring.entries.get(to_usize(self.next - ring.first)) {
+        sweep: &mut Sweep<'_>,
+    ) -> Result<u64, Fault> {
+        let Link { peer, channel: id, sender, .. } = self;
+        let blame = |error| Fault { culprit: *peer, error };
+        while let Some(entry) = ring.entries.get(to_usize(sender.next - ring.first)) {
             if wanted(&entry.piece) {
-                if !entry.is_whole && entry.filled == self.offset {
+                if !entry.is_whole && entry.filled == sender.offset {
                     break;
                 }
-                let transfer = wire.transfer(ring.slot(self.next), entry.bytes);
-                // SAFETY: the slot is final up to `filled`, and is kept until the loan has ended.
-                let sent = unsafe {
-                    wire.transports.channel(channel).send(
-                        &transfer,
-                        self.offset,
-                        entry.filled,
-                        wire.copier,
-                    )?
-                };
-                let Some(sent) = sent else { break };
-                (self.offset, wire.moved) = (self.offset + sent.bytes, true);
-                if self.offset < entry.bytes {
+                let transfer = sweep.transfer(ring.slot(sender.next), entry.bytes);
+                let (channel, ready) = (sweep.transports.channel(id), entry.filled);
+                // SAFETY: the slot is final up to `filled`, and is not freed while it is in flight.
+                let sent = unsafe { channel.send(&transfer, sender.offset, ready, sweep.backend) };
+                let Some(sent) = sent.map_err(blame)? else { break };
+                sender.offset += sent.bytes;
+                sweep.moved = true;
+                if sender.offset < entry.bytes {
                     continue;
                 }
-                self.loans.push_back((self.next, sent.position));
+                let (position, stream_end) = (sender.next, sent.position);
+                sender.in_flight.push_back(InFlight { position, stream_end });
             }
-            (self.next, self.offset) = (self.next + 1, 0);
+            sender.next += 1;
+            sender.offset = 0;
         }
-        if !self.loans.is_empty() {
-            let released = wire.transports.channel(channel).released()?;
-            while self
-                .loans
-                .front()
-                .is_some_and(|it| it.1.wrapping_sub(released).cast_signed() <= 0)
-            {
-                self.loans.pop_front();
+        if !sender.in_flight.is_empty() {
+            let released = sweep.transports.channel(id).released().map_err(blame)?;
+            let is_released =
+                |it: &InFlight| it.stream_end.wrapping_sub(released).cast_signed() <= 0;
+            while sender.in_flight.front().is_some_and(is_released) {
+                sender.in_flight.pop_front();
             }
         }
-        Ok(self.loans.front().map_or(self.next, |(position, _)| *position))
+        Ok(sender.in_flight.front().map_or(sender.next, |oldest| oldest.position))
     }
 
-    /// Passes over the ring's pieces without sending them, for a child that has left. Says whether
-    /// none of them was `wanted`.
+    /// Passes over the pieces in `ring` without sending them, for a child that has left. Returns
+    /// whether none of them was `wanted`.
     pub(super) fn skip(&mut self, ring: &Ring, wanted: impl Fn(&Piece) -> bool) -> bool {
-        let unsent = to_usize(std::mem::replace(&mut self.next, ring.end()) - ring.first);
-        self.loans.clear();
-        !ring.entries.iter().skip(unsent).any(|entry| wanted(&entry.piece))
+        let first_unsent = std::mem::replace(&mut self.sender.next, ring.end()) - ring.first;
+        self.sender.in_flight.clear();
+        !ring.entries.iter().skip(to_usize(first_unsent)).any(|entry| wanted(&entry.piece))
     }
 }

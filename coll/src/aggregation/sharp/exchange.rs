@@ -1,12 +1,14 @@
-//! SHARP's out-of-band callbacks. Each becomes a question from the SHARP thread to its rank, which
-//! carries it out among the leaders.
+//! SHARP's out-of-band callbacks. The SHARP thread passes each one to its rank, which carries it
+//! out among the leaders and answers with the result.
 
 use std::ffi::{c_int, c_void};
 use std::sync::mpsc::{Receiver, Sender};
 
 use parking_lot::Mutex;
 
-/// What SHARP claims to serve. Allreduce and barrier are always among it.
+use crate::aggregation::vote::Objection;
+
+/// What SHARP claims to serve, besides allreduce and barrier, which it always does.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Features {
     pub(crate) streaming: bool,
@@ -21,15 +23,16 @@ pub(crate) struct Features {
 /// The next event of a session's start-up.
 #[derive(Debug)]
 pub(crate) enum Start {
-    /// To be carried out among the leaders, and answered.
+    /// SHARP waits for the rank to carry this out among the leaders, and to answer.
     Exchange(Exchange),
     Ready(Features),
-    /// The shim cannot be loaded.
-    NoShim(String),
-    Failed(String),
 }
 
-/// Roots are leaders' numbers, and `bytes` is equally long on all leaders.
+/// What the SHARP thread tells its rank. An objection ends the start-up.
+pub(super) type Event = Result<Start, Objection>;
+
+/// A collective among the leaders. `root` is an index among the leaders, and `bytes` is equally long
+/// on all of them.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) enum Exchange {
     /// The answer is ignored.
@@ -40,31 +43,29 @@ pub(crate) enum Exchange {
     Gather { root: u32, bytes: Vec<u8> },
 }
 
-/// For events, and for the answers to them.
-type Ends = (Sender<Start>, Receiver<Vec<u8>>);
-
-/// The SHARP thread's line to its rank, and the context of the callbacks.
-pub(super) struct Line {
-    leader: u32,
-    leaders: u32,
-    /// Gone once the start-up is over, so that a later callback fails at once. The lock is there
-    /// because SHARP may call back from a thread of its own.
-    ends: Mutex<Option<Ends>>,
+/// The SHARP thread's ends of the two channels to its rank.
+pub(super) struct Channels {
+    pub(super) events: Sender<Event>,
+    pub(super) answers: Receiver<Vec<u8>>,
 }
 
-impl Line {
-    pub(super) fn new(
-        leader: u32,
-        leaders: u32,
-        events: Sender<Start>,
-        answers: Receiver<Vec<u8>>,
-    ) -> Line {
-        Line { leader, leaders, ends: Mutex::new(Some((events, answers))) }
+/// The context that SHARP passes to the callbacks.
+pub(super) struct OutOfBand {
+    leader: u32,
+    leaders: u32,
+    /// `None` once the start-up is over, so that a later callback fails at once. The lock is there
+    /// because SHARP may call back from a thread of its own.
+    channels: Mutex<Option<Channels>>,
+}
+
+impl OutOfBand {
+    pub(super) fn new(leader: u32, leaders: u32, channels: Channels) -> OutOfBand {
+        OutOfBand { leader, leaders, channels: Mutex::new(Some(channels)) }
     }
 
     /// Sends the start-up's last event.
-    pub(super) fn close(&self, outcome: Start) {
-        if let Some((events, _)) = self.ends.lock().take() {
+    pub(super) fn close(&self, outcome: Event) {
+        if let Some(Channels { events, .. }) = self.channels.lock().take() {
             // A rank that has given up no longer listens.
             _ = events.send(outcome);
         }
@@ -72,9 +73,9 @@ impl Line {
 
     /// Waits until the rank answers or drops its session.
     fn ask(&self, exchange: Exchange) -> Option<Vec<u8>> {
-        let ends = self.ends.lock();
-        let (events, answers) = ends.as_ref()?;
-        events.send(Start::Exchange(exchange)).ok()?;
+        let channels = self.channels.lock();
+        let Channels { events, answers } = channels.as_ref()?;
+        events.send(Ok(Start::Exchange(exchange))).ok()?;
         answers.recv().ok()
     }
 
@@ -84,15 +85,15 @@ impl Line {
     }
 }
 
-/// Runs a callback, and gives the status that SHARP expects.
+/// Runs a callback, and returns the status that SHARP expects.
 ///
 /// # Safety
 ///
-/// `line` must point to a live [`Line`].
-unsafe fn serve(line: *mut c_void, callback: impl FnOnce(&Line) -> Option<()>) -> c_int {
+/// `oob` must point to a live [`OutOfBand`].
+unsafe fn serve(oob: *mut c_void, callback: impl FnOnce(&OutOfBand) -> Option<()>) -> c_int {
     // SAFETY: the caller's promise.
-    let line = unsafe { line.cast::<Line>().as_ref() };
-    line.and_then(callback).map_or(-1, |()| 0)
+    let oob = unsafe { oob.cast::<OutOfBand>().as_ref() };
+    oob.and_then(callback).map_or(-1, |()| 0)
 }
 
 /// # Safety
@@ -116,44 +117,44 @@ unsafe fn write(to: *mut c_void, length: usize, answer: &[u8]) -> Option<()> {
     (answer.len() == length).then(|| unsafe { to.cast::<u8>().copy_from(answer.as_ptr(), length) })
 }
 
-pub(super) unsafe extern "C" fn barrier(line: *mut c_void) -> c_int {
-    // SAFETY: SHARP passes back the line that it was given, which outlives its context.
-    unsafe { serve(line, |line| line.ask(Exchange::Barrier).map(drop)) }
+pub(super) unsafe extern "C" fn barrier(oob: *mut c_void) -> c_int {
+    // SAFETY: SHARP passes back the `OutOfBand` that it was given, which outlives SHARP's context.
+    unsafe { serve(oob, |oob| oob.ask(Exchange::Barrier).map(drop)) }
 }
 
 pub(super) unsafe extern "C" fn broadcast(
-    line: *mut c_void,
+    oob: *mut c_void,
     data: *mut c_void,
     length: c_int,
     root: c_int,
 ) -> c_int {
-    // SAFETY: as in `barrier`, and SHARP lends `length` bytes at `data`, filled in at the root.
+    // SAFETY: as in `barrier`, and SHARP provides `length` bytes at `data`, filled in at the root.
     unsafe {
-        serve(line, |line| {
-            let (root, length) = line.root_and_length(root, length)?;
-            let is_root = root == line.leader;
+        serve(oob, |oob| {
+            let (root, length) = oob.root_and_length(root, length)?;
+            let is_root = root == oob.leader;
             let bytes = if is_root { read(data, length) } else { vec![0; length] };
-            let answer = line.ask(Exchange::Broadcast { root, bytes })?;
+            let answer = oob.ask(Exchange::Broadcast { root, bytes })?;
             if is_root { Some(()) } else { write(data, length, &answer) }
         })
     }
 }
 
 pub(super) unsafe extern "C" fn gather(
-    line: *mut c_void,
+    oob: *mut c_void,
     root: c_int,
     mine: *mut c_void,
     all: *mut c_void,
     length: c_int,
 ) -> c_int {
-    // SAFETY: as in `barrier`, and SHARP lends `length` bytes at `mine` and, at the root, as many
+    // SAFETY: as in `barrier`, and SHARP provides `length` bytes at `mine` and, at the root, as many
     // for each leader at `all`.
     unsafe {
-        serve(line, |line| {
-            let (root, length) = line.root_and_length(root, length)?;
-            let total = length.checked_mul(usize::try_from(line.leaders).ok()?)?;
-            let answer = line.ask(Exchange::Gather { root, bytes: read(mine, length) })?;
-            if root == line.leader { write(all, total, &answer) } else { Some(()) }
+        serve(oob, |oob| {
+            let (root, length) = oob.root_and_length(root, length)?;
+            let total = length.checked_mul(usize::try_from(oob.leaders).ok()?)?;
+            let answer = oob.ask(Exchange::Gather { root, bytes: read(mine, length) })?;
+            if root == oob.leader { write(all, total, &answer) } else { Some(()) }
         })
     }
 }

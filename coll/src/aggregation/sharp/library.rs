@@ -4,13 +4,14 @@
 //! recorded as that thread's activity.
 
 use std::ffi::{CStr, CString, c_char, c_int, c_void};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::ptr::{self, null_mut};
 
 use libloading::os::unix::{Library as Object, RTLD_LOCAL, RTLD_NOW};
 
-use super::exchange::{self, Features, Line, Start};
-use super::shared::{Shared, Work};
+use super::exchange::{Features, OutOfBand, barrier, broadcast, gather};
+use super::shared::{Shared, Slot, Work};
+use crate::aggregation::vote::Objection;
 
 const ABI_VERSION: u32 = 1;
 const HAS_STREAMING: u32 = 1;
@@ -28,7 +29,7 @@ type Gather = unsafe extern "C" fn(Handle, c_int, *mut c_void, *mut c_void, c_in
 
 macro_rules! functions {
     ($($name:ident($($argument:ty),*) -> $result:ty;)*) => {
-        /// The shim's functions, less their prefix.
+        /// The shim's functions, without their prefix.
         pub(super) struct Library {
             $($name: unsafe extern "C" fn($($argument),*) -> $result),*
         }
@@ -74,12 +75,11 @@ functions! {
 impl Library {
     /// Loads the shim, and with it libsharp_coll. Neither is ever unloaded, since SHARP's threads
     /// or an abandoned one of ours may be in them.
-    pub(super) fn load(shim: &Path) -> Result<Library, Start> {
-        let unusable = |error| {
-            Start::NoShim(format!(
-                "cannot load the SHARP shim {}: {error}; {REBUILD}",
-                shim.display()
-            ))
+    pub(super) fn load(shim: &Path) -> Result<Library, Objection> {
+        let path = shim.display();
+        let unusable = |error| Objection {
+            reason: format!("cannot load the SHARP shim {path}: {error}; {REBUILD}"),
+            is_not_installed: true,
         };
         // SAFETY: the user names this file as the shim, whose initialisers are SHARP's own.
         let object = unsafe { Object::open(Some(shim), RTLD_NOW | RTLD_LOCAL) };
@@ -88,10 +88,8 @@ impl Library {
         let abi = unsafe { object.get::<extern "C" fn() -> u32>(b"ringspan_sharp_abi") };
         let version = abi.map_err(unusable)?();
         if version != ABI_VERSION {
-            return Err(Start::Failed(format!(
-                "the SHARP shim {} has interface version {version}, not {ABI_VERSION}; {REBUILD}",
-                shim.display()
-            )));
+            let problem = format!("has interface version {version}, not {ABI_VERSION}");
+            return Err(Objection::new(format!("the SHARP shim {path} {problem}; {REBUILD}")));
         }
         // SAFETY: the version is right, and the object is never dropped.
         unsafe { Library::bind(&object) }.map_err(unusable)
@@ -108,13 +106,17 @@ impl Library {
     }
 }
 
-/// Who this leader is to SHARP.
-pub(super) struct Member {
-    pub(super) job: u64,
-    pub(super) leader: c_int,
-    pub(super) leaders: c_int,
-    /// As in `mlx5_0:1`.
-    pub(super) device: Option<CString>,
+/// How one leader joins SHARP.
+pub(crate) struct Options {
+    /// The path of `libringspan_sharp.so`. A bare name is looked for as any other library is.
+    pub(crate) shim: PathBuf,
+    /// The same on all leaders, and unlike that of any other session on the fabric.
+    pub(crate) job: u64,
+    /// This leader's index among the leaders, and their number.
+    pub(crate) leader: u32,
+    pub(crate) leaders: u32,
+    /// The device and port, as in `mlx5_0:1`. Without one, SHARP chooses.
+    pub(crate) device: Option<CString>,
 }
 
 /// An operation that SHARP has accepted, and that has not been freed.
@@ -123,20 +125,21 @@ pub(super) struct Request(Handle);
 /// A SHARP context, its one group and the registration of the slots. Each handle is null until it
 /// has been made.
 ///
-/// SHARP keeps pointers to what this borrows, so that must be leaked unless `close` succeeds.
+/// SHARP keeps pointers to what the group borrows, which must therefore be leaked unless
+/// `close` succeeds.
 pub(super) struct Group<'a> {
     library: Library,
     shared: &'a Shared,
-    member: &'a Member,
+    options: &'a Options,
     context: Handle,
     comm: Handle,
     region: Handle,
 }
 
 impl<'a> Group<'a> {
-    pub(super) fn new(library: Library, shared: &'a Shared, member: &'a Member) -> Group<'a> {
+    pub(super) fn new(library: Library, shared: &'a Shared, options: &'a Options) -> Group<'a> {
         let none = null_mut();
-        Group { library, shared, member, context: none, comm: none, region: none }
+        Group { library, shared, options, context: none, comm: none, region: none }
     }
 
     #[inline]
@@ -152,7 +155,7 @@ impl<'a> Group<'a> {
         }
     }
 
-    /// A call that gives a handle, which is not trusted if the call fails.
+    /// Makes a call that creates a handle. If the call fails, whatever it stored is ignored.
     #[inline]
     fn make(
         &self,
@@ -164,84 +167,82 @@ impl<'a> Group<'a> {
         Ok(handle)
     }
 
-    /// Joins the other leaders. Also says how many requests may be outstanding.
-    pub(super) fn open(&mut self, line: &'a Line) -> Result<(Features, usize), String> {
-        let &Member { job, leader, leaders, ref device } = self.member;
+    /// Joins the other leaders. Also returns how many requests may be outstanding.
+    pub(super) fn open(&mut self, oob: &'a OutOfBand) -> Result<(Features, usize), String> {
+        let &Options { job, leader, leaders, ref device, .. } = self.options;
+        let (leader, leaders) = (leader.cast_signed(), leaders.cast_signed());
         let device = device.as_deref().map_or(ptr::null(), CStr::as_ptr);
-        let line = ptr::from_ref(line).cast_mut().cast();
-        let (barrier, broadcast, gather) =
-            (exchange::barrier, exchange::broadcast, exchange::gather);
-        // SAFETY: the device and the line outlive the context, and the callbacks take a line.
+        let oob = ptr::from_ref(oob).cast_mut().cast();
+        // SAFETY: the device and `oob` outlive the context, and the callbacks take an `OutOfBand`.
         self.context = self.make(&"in sharp_coll_init", |shim, context| unsafe {
-            (shim.init)(job, leader, leaders, device, line, barrier, broadcast, gather, context)
+            (shim.init)(job, leader, leaders, device, oob, barrier, broadcast, gather, context)
         })?;
-        // SAFETY: the context is live, and the line outlives it.
+        // SAFETY: the context is live, and `oob` outlives it.
         self.comm = self.make(&"in sharp_coll_comm_init", |shim, comm| unsafe {
-            (shim.comm_init)(self.context, leader, leaders, line, comm)
+            (shim.comm_init)(self.context, leader, leaders, oob, comm)
         })?;
-        let memory = &self.shared.memory;
+        let memory = self.shared.memory();
         // SAFETY: the context is live, and the memory outlives it.
         self.region = self.make(&"in sharp_coll_reg_mr", |shim, region| unsafe {
             (shim.reg_mr)(self.context, memory.as_mut_ptr(), memory.len() as u64, region)
         })?;
 
-        let (mut features, mut dtypes, mut ops, mut requests) = (0, 0, 0, 0);
+        let (mut flags, mut dtypes, mut ops, mut requests) = (0, 0, 0, 0);
         // SAFETY: the context is live, and the results go to locals.
         self.call(&"in sharp_coll_caps_query", |shim| unsafe {
-            (shim.caps_query)(self.context, &mut features, &mut dtypes, &mut ops, &mut requests)
+            (shim.caps_query)(self.context, &mut flags, &mut dtypes, &mut ops, &mut requests)
         })?;
-        let capabilities = Features {
-            streaming: features & HAS_STREAMING != 0,
-            reduce_scatter: features & HAS_REDUCE_SCATTER != 0,
-            all_gather: features & HAS_ALL_GATHER != 0,
+        let features = Features {
+            streaming: flags & HAS_STREAMING != 0,
+            reduce_scatter: flags & HAS_REDUCE_SCATTER != 0,
+            all_gather: flags & HAS_ALL_GATHER != 0,
             dtypes,
             ops,
         };
         let requests = usize::try_from(requests).ok().filter(|&requests| requests > 0);
-        Ok((capabilities, requests.unwrap_or(DEFAULT_REQUESTS)))
+        Ok((features, requests.unwrap_or(DEFAULT_REQUESTS)))
     }
 
     /// # Safety
     ///
-    /// The group must be open. The areas must lie in the slots, be large enough for the work, and
+    /// The group must be open. The slot must be one of ours, be large enough for the work, and
     /// be left alone until the request is complete.
-    pub(super) unsafe fn post(
-        &self,
-        work: Work,
-        input: *mut u8,
-        output: *mut u8,
-    ) -> Result<Request, String> {
-        let (comm, region, leaders) = (self.comm, self.region, self.member.leaders);
+    pub(super) unsafe fn post(&self, work: Work, slot: Slot) -> Result<Request, String> {
+        let Slot { input, output } = slot;
+        let (comm, mr, size) = (self.comm, self.region, self.options.leaders.cast_signed());
+        let activity = match work {
+            Work::Barrier => &"in sharp_coll_do_barrier_nb",
+            Work::AllReduce { .. } => &"in sharp_coll_do_allreduce_nb",
+            Work::ReduceScatter { .. } => &"in sharp_coll_do_reduce_scatter_nb",
+            Work::AllGather { .. } => &"in sharp_coll_do_allgather_nb",
+        };
         // SAFETY: the caller's promise.
-        let request = unsafe {
+        let request = self.make(activity, |shim, request| unsafe {
             match work {
-                Work::Barrier => self.make(&"in sharp_coll_do_barrier_nb", |shim, request| {
-                    (shim.barrier)(comm, request)
-                }),
-                Work::AllReduce { dtype, op, elems } => {
-                    let (dtype, op) = (dtype as u8, op as u8);
-                    self.make(&"in sharp_coll_do_allreduce_nb", |shim, request| {
-                        (shim.all_reduce)(comm, region, input, output, dtype, op, elems, request)
-                    })
-                }
+                Work::Barrier => (shim.barrier)(comm, request),
+                Work::AllReduce { dtype, op, elems } => (shim.all_reduce)(
+                    comm,
+                    mr,
+                    input,
+                    output,
+                    dtype as u8,
+                    op as u8,
+                    elems,
+                    request,
+                ),
                 Work::ReduceScatter { dtype, op, elems_per_leader: elems } => {
                     let (dtype, op) = (dtype as u8, op as u8);
-                    self.make(&"in sharp_coll_do_reduce_scatter_nb", |shim, request| {
-                        let post = shim.reduce_scatter;
-                        post(comm, region, input, output, dtype, op, elems, leaders, request)
-                    })
+                    (shim.reduce_scatter)(comm, mr, input, output, dtype, op, elems, size, request)
                 }
-                Work::AllGather { bytes_per_leader: bytes } => {
-                    self.make(&"in sharp_coll_do_allgather_nb", |shim, request| {
-                        (shim.all_gather)(comm, region, input, output, bytes, leaders, request)
-                    })
+                Work::AllGather { bytes_per_leader } => {
+                    (shim.all_gather)(comm, mr, input, output, bytes_per_leader, size, request)
                 }
             }
-        };
+        });
         request.map(Request)
     }
 
-    /// Drives SHARP, and says whether the request is complete.
+    /// Drives SHARP, and returns whether the request is complete.
     pub(super) fn test(&self, request: &Request) -> Result<bool, String> {
         // SAFETY: a request shows that the group is open.
         self.call(&"in sharp_coll_progress", |shim| unsafe { (shim.progress)(self.context) })?;
@@ -257,7 +258,7 @@ impl<'a> Group<'a> {
         self.call(&"in sharp_coll_req_free", |shim| unsafe { (shim.req_free)(request.0) }).map(drop)
     }
 
-    /// Undoes as much as `open` did, and stops at the first failure.
+    /// Destroys whatever `open` created, and stops at the first failure.
     ///
     /// # Safety
     ///

@@ -1,75 +1,74 @@
 //! The SHARP thread. It makes every SHARP call of a session, from loading the library to the
-//! teardown, so that the rank can walk away from one that never returns.
+//! teardown, so that the rank can abandon a call that never returns.
 //!
-//! SHARP cannot cancel. Unless the teardown succeeds, this thread therefore leaks all that SHARP
-//! was ever shown, and a late write lands in memory that nothing else will use.
+//! SHARP cannot cancel. Unless the teardown succeeds, this thread therefore leaks everything
+//! that SHARP was given a pointer to, and a late write lands in memory that nothing else will use.
 
 use std::collections::VecDeque;
 use std::mem::ManuallyDrop;
-use std::path::Path;
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
 use std::thread;
 use std::time::{Duration, Instant};
 
-use super::exchange::{Line, Start};
-use super::library::{Group, Library, Member, Request};
-use super::shared::{Fault, HEADER_BYTES, Operation, SLOTS, Shared, Work, slot_of};
 use ringspan_element::{Dtype, Op};
+use ringspan_proto::{Error, Tag};
+
+use super::exchange::{OutOfBand, Start};
+use super::library::{Group, Library, Options, Request};
+use super::shared::{HEADER_BYTES, Operation, SLOTS, Shared, Work};
+use crate::aggregation::vote::Objection;
 
 /// Idle sweeps before the first yield. They are few, since the rank may share this core.
 const SPINS: u32 = 32;
 /// How long to keep yielding. Waking a sleeper costs tens of microseconds.
 const YIELD_TIME: Duration = Duration::from_millis(1);
-/// SHARP has nothing to sleep on, so a request is polled between naps. A nap is this fraction of
-/// the wait so far, up to `LONGEST_NAP`.
+/// SHARP has no descriptor to sleep on, so a request is polled between naps. A nap lasts the wait
+/// so far divided by this, up to `LONGEST_NAP`.
 const NAP_DIVISOR: u32 = 16;
 const LONGEST_NAP: Duration = Duration::from_millis(2);
 
 const HEADER_WORK: Work =
     Work::AllReduce { dtype: Dtype::U32, op: Op::Max, elems: (HEADER_BYTES / 4) as u64 };
 
-/// All that SHARP may keep a pointer to.
-pub(super) struct Lent {
+/// Everything that SHARP may keep a pointer to.
+pub(super) struct Referenced {
     pub(super) shared: Arc<Shared>,
-    pub(super) member: Member,
-    pub(super) line: Line,
+    pub(super) options: Options,
+    pub(super) oob: OutOfBand,
 }
 
-pub(super) fn run(shim: &Path, lent: Box<Lent>) {
-    let lent = ManuallyDrop::new(lent);
-    let is_clean = serve(shim, &lent);
-    lent.shared.set_activity(&"finished");
+pub(super) fn run(referenced: Box<Referenced>) {
+    let referenced = ManuallyDrop::new(referenced);
+    let is_clean = serve(&referenced);
+    referenced.shared.set_activity(&"finished");
     if is_clean {
-        drop(ManuallyDrop::into_inner(lent));
+        drop(ManuallyDrop::into_inner(referenced));
     }
 }
 
-/// Says whether SHARP has let go of all that it was lent.
-fn serve(shim: &Path, Lent { shared, member, line }: &Lent) -> bool {
+/// Runs a session from start to end. Returns whether SHARP has given up all its pointers.
+fn serve(Referenced { shared, options, oob }: &Referenced) -> bool {
     shared.set_activity(&"loading libsharp_coll");
-    let mut group = match Library::load(shim) {
-        Ok(library) => Group::new(library, shared, member),
-        Err(outcome) => {
-            line.close(outcome);
+    let mut group = match Library::load(&options.shim) {
+        Ok(library) => Group::new(library, shared, options),
+        Err(objection) => {
+            oob.close(Err(objection));
             return true;
         }
     };
-    match group.open(line) {
-        Ok((capabilities, requests)) => {
-            let mut pipeline = Pipeline::new(&group, shared, requests);
-            line.close(Start::Ready(capabilities));
-            if let Err(fault) = pipeline.run() {
-                _ = shared.fault.set(fault);
-                shared.ring();
-                // A request that SHARP refused may still have been begun.
-                return false;
-            }
-            if !pipeline.requests.is_empty() || pipeline.refusal.is_some() {
+    match group.open(oob) {
+        Ok((features, most_requests)) => {
+            let window = most_requests.min(2 * SLOTS);
+            let requests = VecDeque::with_capacity(window);
+            let mut pipeline = Pipeline { requests, window, ..Pipeline::default() };
+            oob.close(Ok(Start::Ready(features)));
+            let outcome = pipeline.run(&group, shared).map_err(|fault| shared.report(Err(fault)));
+            // Even a request that SHARP refused may have been begun.
+            if outcome.is_err() || !pipeline.requests.is_empty() || pipeline.refusal.is_some() {
                 return false;
             }
         }
-        Err(why) => line.close(Start::Failed(why)),
+        Err(why) => oob.close(Err(Objection::new(why))),
     }
     // SAFETY: no request was made, or all have been freed.
     unsafe { group.close() }.inspect_err(|why| tracing::debug!("{why}")).is_ok()
@@ -82,9 +81,9 @@ enum Part {
     Work(Work),
 }
 
-struct Pipeline<'a> {
-    group: &'a Group<'a>,
-    shared: &'a Shared,
+/// The requests that SHARP is working on.
+#[derive(Default)]
+struct Pipeline {
     /// Oldest first. It never outgrows `window`, and so never allocates.
     requests: VecDeque<(Request, Part)>,
     window: usize,
@@ -98,37 +97,24 @@ struct Pipeline<'a> {
     refusal: Option<String>,
 }
 
-impl<'a> Pipeline<'a> {
-    fn new(group: &'a Group<'a>, shared: &'a Shared, most_requests: usize) -> Pipeline<'a> {
-        let window = most_requests.min(2 * SLOTS);
-        let requests = VecDeque::with_capacity(window);
-        Pipeline {
-            group,
-            shared,
-            requests,
-            window,
-            started: 0,
-            completed: 0,
-            header_sent: false,
-            refusal: None,
-        }
-    }
-
+impl Pipeline {
     /// Serves operations until the session is dropped.
-    fn run(&mut self) -> Result<(), Fault> {
+    fn run(&mut self, group: &Group<'_>, shared: &Shared) -> Result<(), Error> {
         let (mut idle_sweeps, mut idle_since) = (0, None);
-        while !self.shared.closed.load(Ordering::Acquire) {
-            if self.post_next() || self.finish_next()? {
-                (idle_sweeps, idle_since) = (0, None);
+        while !shared.is_closed() {
+            if self.post_next(group, shared) || self.finish_next(group, shared)? {
+                idle_sweeps = 0;
+                idle_since = None;
                 continue;
             }
-            self.shared.set_activity(self.waiting());
+            shared.set_activity(self.waiting());
             if idle_sweeps < SPINS {
                 idle_sweeps += 1;
                 std::hint::spin_loop();
                 continue;
             }
-            // A post or a drop unparks this thread, and does so after it has stored its news.
+            // A post or a drop of the session stores its change first and then unparks this thread,
+            // so parking cannot miss one.
             match idle_since.get_or_insert_with(Instant::now).elapsed() {
                 idle if idle < YIELD_TIME => thread::yield_now(),
                 _ if self.requests.is_empty() => thread::park(),
@@ -152,26 +138,23 @@ impl<'a> Pipeline<'a> {
     }
 
     /// Gives SHARP the next request, if there is one and room for it.
-    fn post_next(&mut self) -> bool {
-        if self.started == self.shared.posted.0.load(Ordering::Acquire)
-            || self.requests.len() == self.window
-            || self.refusal.is_some()
-        {
+    fn post_next(&mut self, group: &Group<'_>, shared: &Shared) -> bool {
+        let has_room = self.requests.len() < self.window && self.refusal.is_none();
+        if !has_room || self.started == shared.posted() {
             return false;
         }
-        let index = slot_of(self.started);
-        // SAFETY: `posted` has passed this entry, and the rank leaves it until `completed` has.
-        let Operation { header, work } = unsafe { *self.shared.operations[index].get() };
-        let slot = self.shared.slot(index);
+        // SAFETY: the operation has been posted, and cannot complete before it has started.
+        let Operation { header, work } = unsafe { shared.operation(self.started) };
+        let number = self.started;
         self.header_sent = header && !self.header_sent;
-        let (part, work, input, output) = if self.header_sent {
-            (Part::Header, HEADER_WORK, slot.header_input, slot.header_output)
+        let (part, work, slot) = if self.header_sent {
+            (Part::Header, HEADER_WORK, shared.header(number))
         } else {
             self.started += 1;
-            (Part::Work(work), work, slot.input, slot.output)
+            (Part::Work(work), work, shared.slot(number))
         };
         // SAFETY: the group is open, `Session::post` checked the size, and the slot is ours too.
-        match unsafe { self.group.post(work, input, output) } {
+        match unsafe { group.post(work, slot) } {
             Ok(request) => self.requests.push_back((request, part)),
             Err(why) => self.refusal = Some(why),
         }
@@ -179,33 +162,26 @@ impl<'a> Pipeline<'a> {
     }
 
     /// Retires the oldest request, if it is complete.
-    fn finish_next(&mut self) -> Result<bool, Fault> {
+    fn finish_next(&mut self, group: &Group<'_>, shared: &Shared) -> Result<bool, Error> {
         let Some((oldest, _)) = self.requests.front() else {
-            return self.refusal.take().map_or(Ok(false), |why| Err(Fault::Failed(why)));
+            return self.refusal.take().map_or(Ok(false), |why| Err(Error::Link(why)));
         };
-        if !self.group.test(oldest).map_err(Fault::Failed)? {
+        if !group.test(oldest).map_err(Error::Link)? {
             return Ok(false);
         }
         let (request, part) = self.requests.pop_front().expect("it was just tested");
         // SAFETY: it is complete.
-        unsafe { self.group.free(request) }.map_err(Fault::Failed)?;
-        match part {
-            Part::Header => {
-                let slot = self.shared.slot(slot_of(self.completed));
-                // SAFETY: SHARP has finished with it, and the slot is not yet the rank's again.
-                let [values, complements] =
-                    unsafe { slot.header_output.cast::<[[u8; HEADER_BYTES / 2]; 2]>().read() };
-                if values.iter().zip(complements).any(|(value, complement)| value & complement != 0)
-                {
-                    return Err(Fault::Mismatch);
-                }
-            }
-            Part::Work(_) => {
-                self.completed += 1;
-                self.shared.completed.0.store(self.completed, Ordering::Release);
-                self.shared.ring();
-            }
+        unsafe { group.free(request) }.map_err(Error::Link)?;
+        if let Part::Work(_) = part {
+            self.completed += 1;
+            shared.report(Ok(self.completed));
+            return Ok(true);
         }
-        Ok(true)
+        let header = shared.header(self.completed).output;
+        // SAFETY: SHARP has finished with the header, and the slot is not yet the rank's again.
+        let [values, complements] = unsafe { header.cast::<[[u8; HEADER_BYTES / 2]; 2]>().read() };
+        let agree =
+            values.iter().zip(complements).all(|(value, complement)| value & complement == 0);
+        if agree { Ok(true) } else { Err(Error::Mismatch(Tag::default())) }
     }
 }

@@ -28,7 +28,7 @@ impl Method for Hierarchical {
         let copies = REDUCE_SCATTER_COPIES << u32::from(case.wide);
         let is_scattered = matches!(case.collective, ReduceScatter | ReduceScatterV);
         let fits = !is_scattered || case.bytes <= SCRATCH_BYTES / copies;
-        case.topology.nodes() > 1 && case.topology.largest_node > 1 && fits
+        case.topology.nodes() > 1 && case.topology.largest_node() > 1 && fits
     }
 
     fn piece_elems(&self, _: &Topology, scratch_elems: u64) -> u64 {
@@ -60,7 +60,7 @@ impl Method for Hierarchical {
         let (node, lane) = (Net::inside(case), Net::across(case, topology.nodes(), 1));
         let shards = node.direct(bytes / f64::from(topology.size()), false);
         // Shards that are neighbours on a node but not in the vector travel as separate messages.
-        let apart = f64::from(topology.runs - 1) * lane.link.message_ns;
+        let apart = f64::from(topology.runs() - 1) * lane.link.message_ns;
         let across = |reduced| circulant::phase_cost(lane, bytes, reduced);
         match case.collective {
             AllReduce => case.in_passes(1, |bytes| {

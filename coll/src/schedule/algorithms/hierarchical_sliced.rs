@@ -61,5 +61,5 @@ impl Method for HierarchicalSliced {
 }
 
 fn lanes(topology: &Topology) -> u32 {
-    topology.smallest_node.min(MAX_LANES)
+    topology.smallest_node().min(MAX_LANES)
 }

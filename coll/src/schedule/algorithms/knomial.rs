@@ -204,13 +204,11 @@ impl Relay {
 fn prefers_radix_four(plan: &Plan) -> bool {
     let bytes = plan.elems.saturating_mul(plan.shape.elem_bytes);
     let case = Case::new(plan.topology, Broadcast, bytes);
-    match Network::of(&case) {
-        Some(net) => close_prefers_radix_four(net, case.whole()),
-        None => {
-            let net = Net::flat(&case);
-            radix_four_cost(net, case.whole()) < net.binomial(case.whole(), false)
-        }
+    if let Some(net) = Network::of(&case) {
+        return close_prefers_radix_four(net, case.whole());
     }
+    let net = Net::flat(&case);
+    radix_four_cost(net, case.whole()) < net.binomial(case.whole(), false)
 }
 
 fn radix_four_cost(net: Net, bytes: f64) -> f64 {

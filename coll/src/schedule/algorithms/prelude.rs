@@ -8,4 +8,5 @@ pub(super) use crate::schedule::network::{NETWORK_CHUNK_BYTES, Network, TURN_BYT
 pub(super) use crate::schedule::plan::Plan;
 pub(super) use crate::schedule::program::{INPUT, OUTPUT, Program, SCRATCH, Slots};
 pub(super) use crate::schedule::shape::Collective::{self, *};
-pub(super) use crate::schedule::{Layout, Loc, SCRATCH_BYTES, Step, Stream, Topology};
+pub(super) use crate::schedule::stream::Stream;
+pub(super) use crate::schedule::{Layout, Loc, SCRATCH_BYTES, Step, Topology};

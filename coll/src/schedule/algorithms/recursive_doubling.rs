@@ -91,7 +91,7 @@ pub(super) fn all_reduce_cost(net: Net, bytes: f64) -> f64 {
 /// the other algorithms reduce less than one whole vector in total.
 fn exposed_cost(case: &Case) -> f64 {
     let topology = case.topology;
-    if topology.nodes() == 1 || !topology.remote.is_driven_by_cpu {
+    if topology.nodes() == 1 || !topology.remote().is_driven_by_cpu {
         return 0.0;
     }
     let surplus = f64::from(topology.size().ilog2()) - 1.0 + 1.0 / f64::from(topology.size());

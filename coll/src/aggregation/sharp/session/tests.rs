@@ -2,17 +2,18 @@
 
 use std::ffi::{CStr, c_char};
 use std::os::fd::AsRawFd;
+use std::path::PathBuf;
 use std::process::Command;
 use std::sync::LazyLock;
-use std::sync::atomic::AtomicU64;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Instant;
 
 use half::{bf16, f16};
 use libloading::Library;
+use ringspan_proto::Error;
 
-use super::super::exchange::Exchange;
-use super::super::exchange::Features;
-use super::super::shared::HEADER_BYTES;
+use super::super::exchange::{Exchange, Features, Start};
+use super::super::shared::{HEADER_BYTES, SLOTS};
 use super::*;
 use ringspan_element::{Dtype, Op};
 
@@ -43,7 +44,7 @@ fn job(leaders: u32, fault: &CStr) -> impl Iterator<Item = Options> {
         job,
         leader,
         leaders,
-        device: Some("mlx5_0".into()),
+        device: Some(c"mlx5_0:1".into()),
     })
 }
 
@@ -53,14 +54,16 @@ fn start(leaders: u32, fault: &CStr) -> Vec<(Session, Features)> {
     loop {
         let (mut answer, mut ready) = (Vec::new(), Vec::new());
         for (leader, session) in (0..).zip(&sessions) {
-            match session.poll_start(PATIENCE) {
+            match session
+                .poll_start(PATIENCE)
+                .unwrap_or_else(|why| panic!("leader {leader}: {why:?}"))
+            {
                 Start::Exchange(Exchange::Gather { bytes, .. }) => answer.extend(bytes),
                 Start::Exchange(Exchange::Broadcast { root, bytes }) if root == leader => {
                     answer = bytes;
                 }
                 Start::Exchange(_) => {}
                 Start::Ready(capabilities) => ready.push(capabilities),
-                Start::NoShim(why) | Start::Failed(why) => panic!("leader {leader}: {why}"),
             }
         }
         if !ready.is_empty() {
@@ -72,17 +75,17 @@ fn start(leaders: u32, fault: &CStr) -> Vec<(Session, Features)> {
 }
 
 /// Sleeps on the descriptor, so that a lost wake-up fails the test.
-fn wait(session: &Session, count: u64) -> Result<(), Fault> {
+fn wait(session: &Session, count: u64) -> Result<(), Error> {
     loop {
-        session.arm();
-        if session.completed()? >= count {
+        session.shared.arm();
+        if session.shared.completed()? >= count {
             return Ok(());
         }
         let mut fd =
-            libc::pollfd { fd: session.fd().as_raw_fd(), events: libc::POLLIN, revents: 0 };
+            libc::pollfd { fd: session.shared.fd().as_raw_fd(), events: libc::POLLIN, revents: 0 };
         // SAFETY: there is one entry.
         let ready = unsafe { libc::poll(&mut fd, 1, PATIENCE.as_millis().try_into().unwrap()) };
-        assert_ne!(ready, 0, "the SHARP thread is {}", session.activity());
+        assert_ne!(ready, 0, "the SHARP thread is {}", session.shared.activity());
     }
 }
 
@@ -96,13 +99,13 @@ fn eventually(what: &str, holds: impl Fn() -> bool) {
 
 /// Fills a free slot, with the tag and its complement as the header, and posts it.
 fn post(session: &mut Session, number: u64, tag: Option<u8>, work: Work, input: &[u8]) {
-    let slot = session.slot(slot_of(number));
+    let (slot, header) = (session.shared.slot(number), session.shared.header(number));
     assert!(input.len() <= SLOT_BYTES);
     // SAFETY: the slot is free and large enough.
     unsafe {
         slot.input.copy_from(input.as_ptr(), input.len());
-        slot.header_input.write_bytes(tag.unwrap_or(0), HEADER_BYTES / 2);
-        slot.header_input.add(HEADER_BYTES / 2).write_bytes(!tag.unwrap_or(0), HEADER_BYTES / 2);
+        header.input.write_bytes(tag.unwrap_or(0), HEADER_BYTES / 2);
+        header.input.add(HEADER_BYTES / 2).write_bytes(!tag.unwrap_or(0), HEADER_BYTES / 2);
     }
     session.post(Operation { header: tag.is_some(), work });
 }
@@ -193,7 +196,7 @@ fn pipelined_operations_give_the_right_answers_and_the_slots_are_freed() {
                 );
             }
             wait(&session, number + 1).unwrap();
-            let output = session.slot(slot_of(number)).output;
+            let output = session.shared.slot(number).output;
             // SAFETY: the slot's operation has completed.
             let output = unsafe { std::slice::from_raw_parts(output, expected.len()) };
             assert!(output == expected, "leader {me} got a wrong answer to {work:?}");
@@ -218,7 +221,7 @@ fn unequal_headers_are_a_mismatch_whether_the_work_hangs_or_is_refused() {
         post(session, 0, Some(tag), work, &[]);
     }
     for (session, _) in &job {
-        assert_eq!(wait(session, 1), Err(Fault::Mismatch));
+        assert!(matches!(wait(session, 1), Err(Error::Mismatch(_))));
     }
 }
 
@@ -226,26 +229,29 @@ fn unequal_headers_are_a_mismatch_whether_the_work_hangs_or_is_refused() {
 fn errors_name_the_call_and_give_sharps_text_and_a_fix() {
     let (mut session, _) = start(1, c"quota,after=1").remove(0);
     post(&mut session, 0, Some(1), Work::Barrier, &[]);
-    let Err(Fault::Failed(why)) = wait(&session, 1) else { panic!("the barrier was not refused") };
+    let Err(Error::Link(why)) = wait(&session, 1) else { panic!("the barrier was not refused") };
     for part in ["sharp_coll_do_barrier_nb", "the job is out of quota", "administrator"] {
         assert!(why.contains(part), "{why}");
     }
 
     let options = Options { shim: "/no/such/shim.so".into(), ..job(1, c"").next().unwrap() };
-    let outcome = Session::start(options).unwrap().poll_start(PATIENCE);
-    assert!(matches!(&outcome, Start::NoShim(why) if why.contains("sharp/build")), "{outcome:?}");
+    let objection = Session::start(options).unwrap().poll_start(PATIENCE).unwrap_err();
+    assert!(
+        objection.is_not_installed && objection.reason.contains("sharp/build"),
+        "{objection:?}"
+    );
 }
 
 #[test]
 fn a_start_up_can_be_left_inside_sharp_or_inside_a_callback() {
     let session = Session::start(job(1, c"block=init").next().unwrap()).unwrap();
-    eventually("the blocking call", || session.activity() == "in sharp_coll_init");
-    let outcome = session.poll_start(Duration::from_millis(10));
-    assert!(matches!(&outcome, Start::Failed(why) if why.contains("coll_init")), "{outcome:?}");
+    eventually("the blocking call", || session.shared.activity() == "in sharp_coll_init");
+    let objection = session.poll_start(Duration::from_millis(10)).unwrap_err();
+    assert!(!objection.is_not_installed && objection.reason.contains("coll_init"), "{objection:?}");
     drop(session);
 
     let session = Session::start(job(2, c"").next().unwrap()).unwrap();
-    assert!(matches!(session.poll_start(PATIENCE), Start::Exchange(_)));
+    assert!(matches!(session.poll_start(PATIENCE), Ok(Start::Exchange(_))));
     let shared = Arc::downgrade(&session.shared);
     drop(session);
     eventually("the thread end", || shared.strong_count() == 0);
@@ -260,7 +266,7 @@ fn slots_outlive_a_session_that_sharp_has_not_let_go_of() {
         let (mut session, _) = start(1, fault).remove(0);
         let work = Work::AllReduce { dtype: Dtype::I32, op: Op::Sum, elems: 1024 };
         post(&mut session, 0, None, work, &[]);
-        eventually(activity, || session.activity() == activity);
+        eventually(activity, || session.shared.activity() == activity);
         let shared = Arc::downgrade(&session.shared);
         drop(session);
         assert_eq!(shared.strong_count(), 1, "{fault:?}");
