@@ -1,62 +1,44 @@
 //! What a schedule needs to know about a call.
 
-/// The kinds of call. A discriminant is the code that messages carry.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[repr(u8)]
-#[allow(missing_docs, reason = "the names are those of the methods")]
-pub enum Collective {
-    AllReduce,
-    ReduceScatter,
-    AllGather,
-    Broadcast,
-    Barrier,
-    Reduce,
-    Gather,
-    Scatter,
-    AllToAll,
-    AllGatherV,
-    ReduceScatterV,
-    AllToAllV,
-    SendRecv,
+/// Declares `Collective`, with a variant for each row and the name of its method.
+macro_rules! collectives {
+    ($($variant:ident => $name:literal,)*) => {
+        /// The kinds of call. A discriminant is the code that messages carry.
+        #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+        #[repr(u8)]
+        pub enum Collective {
+            $(#[doc = concat!("A call of `", $name, "`.")] $variant,)*
+        }
+
+        impl Collective {
+            /// Every collective, each at the index of its discriminant.
+            pub const ALL: [Collective; [$($name),*].len()] = [$(Self::$variant),*];
+
+            /// The name of its method.
+            pub fn name(self) -> &'static str {
+                [$($name),*][self as usize]
+            }
+        }
+    };
+}
+
+collectives! {
+    AllReduce => "all_reduce",
+    ReduceScatter => "reduce_scatter",
+    AllGather => "all_gather",
+    Broadcast => "broadcast",
+    Barrier => "barrier",
+    Reduce => "reduce",
+    Gather => "gather",
+    Scatter => "scatter",
+    AllToAll => "all_to_all",
+    AllGatherV => "all_gather_v",
+    ReduceScatterV => "reduce_scatter_v",
+    AllToAllV => "all_to_all_v",
+    SendRecv => "send_recv",
 }
 
 impl Collective {
-    /// Every collective, each at the index of its discriminant.
-    pub const ALL: [Collective; 13] = [
-        Self::AllReduce,
-        Self::ReduceScatter,
-        Self::AllGather,
-        Self::Broadcast,
-        Self::Barrier,
-        Self::Reduce,
-        Self::Gather,
-        Self::Scatter,
-        Self::AllToAll,
-        Self::AllGatherV,
-        Self::ReduceScatterV,
-        Self::AllToAllV,
-        Self::SendRecv,
-    ];
-
-    /// The name of its method.
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::AllReduce => "all_reduce",
-            Self::ReduceScatter => "reduce_scatter",
-            Self::AllGather => "all_gather",
-            Self::Broadcast => "broadcast",
-            Self::Barrier => "barrier",
-            Self::Reduce => "reduce",
-            Self::Gather => "gather",
-            Self::Scatter => "scatter",
-            Self::AllToAll => "all_to_all",
-            Self::AllGatherV => "all_gather_v",
-            Self::ReduceScatterV => "reduce_scatter_v",
-            Self::AllToAllV => "all_to_all_v",
-            Self::SendRecv => "send_recv",
-        }
-    }
-
     /// Whether the call combines elements, rather than only moving them.
     pub fn reduces(self) -> bool {
         matches!(self, Self::AllReduce | Self::ReduceScatter | Self::Reduce | Self::ReduceScatterV)
@@ -67,26 +49,27 @@ impl Collective {
         matches!(self, Self::Broadcast | Self::Reduce | Self::Gather | Self::Scatter)
     }
 
-    /// Whether its vector has one equal shard for each rank. Its length is then that of a shard.
+    /// Whether its vector has one equal shard for each rank. The length of a call then counts the
+    /// elements of one shard.
     pub fn counts_a_shard(self) -> bool {
         use Collective::{AllGather, AllToAll, Gather, ReduceScatter, Scatter};
         matches!(self, ReduceScatter | AllGather | Gather | Scatter | AllToAll)
     }
 }
 
-/// The facts of a call that fit in a few words. All ranks agree on them, except `in_place`.
+/// The fixed-size description of a call. All ranks agree on every field except `in_place`.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct Shape {
     pub(crate) collective: Collective,
-    /// One shard where all shards are equal, zero where only pairs know their lengths, and
-    /// otherwise the whole vector.
+    /// The length of one shard if all shards are equal, zero if only each pair of ranks knows its
+    /// own length, and otherwise the length of the whole vector.
     pub(crate) elems: u64,
-    /// One for calls that only move data.
+    /// The size of an element. It is one for calls that only move data.
     pub(crate) elem_bytes: u64,
-    /// An element of scratch takes twice `elem_bytes`.
+    /// Partial results are kept in a wider type, so an element of scratch takes twice `elem_bytes`.
     pub(crate) wide: bool,
     pub(crate) root: u32,
-    /// Known only to this rank, so it never changes the messages that peers see.
+    /// Only this rank knows this, so it must never change the messages that peers see.
     pub(crate) in_place: bool,
 }
 
