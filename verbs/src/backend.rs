@@ -1,14 +1,14 @@
-//! The seam between the owning types and a device.
+//! The interface between the public types and a device, which is libibverbs or the simulator.
 //!
-//! It speaks in libibverbs' own structures, so everything above it (address choice, attribute
-//! masks, work request chains) runs unchanged on the simulator and is checked by it.
+//! It passes libibverbs' own structures. All code above it (address choice, attribute masks, work
+//! request chains) therefore runs unchanged on the simulator, which checks it.
 
 use std::any::Any;
 use std::os::fd::RawFd;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use crate::{AsyncEvent, Error, Result, ffi};
+use crate::{Access, AsyncEvent, Error, Result, ffi};
 
 /// The result of a call that fails with an errno.
 pub(crate) type Sys<T> = std::result::Result<T, i32>;
@@ -26,17 +26,36 @@ pub(crate) enum Kind {
     Qp,
 }
 
+/// The arguments of `ibv_reg_mr`, or of `ibv_reg_dmabuf_mr` if `dma_buf` is set.
+#[derive(Clone, Copy)]
+pub(crate) struct MrInit {
+    /// The address by which work requests name the first byte.
+    pub(crate) addr: u64,
+    pub(crate) bytes: usize,
+    pub(crate) access: Access,
+    pub(crate) dma_buf: Option<DmaBuf>,
+}
+
 pub(crate) struct Keys {
     pub(crate) local: u32,
     pub(crate) remote: u32,
 }
 
-#[derive(Clone, Copy)]
-pub(crate) struct QpParents {
+/// The arguments of `ibv_create_qp`.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct QpInit {
     pub(crate) pd: Handle,
     pub(crate) send_cq: Handle,
     pub(crate) recv_cq: Handle,
     pub(crate) srq: Option<Handle>,
+    pub(crate) cap: ffi::ibv_qp_cap,
+}
+
+/// A linked list of work requests that is being posted.
+pub(crate) struct Chain<R> {
+    pub(crate) first: *mut R,
+    /// A post that fails points this at the first request that it refused.
+    pub(crate) bad: *mut R,
 }
 
 /// Where a range lies in a dma-buf.
@@ -48,16 +67,15 @@ pub(crate) struct DmaBuf {
 
 /// One open device.
 ///
-/// The `unsafe` methods require each handle to be a live one, of the right kind, from this device,
-/// and each chain of work requests to be valid and end in null. A post that fails points `bad` at
-/// the first request that it refused.
+/// The `unsafe` methods require each handle to be a live one, of the right kind, from this device.
+/// Each chain of work requests must be valid and end in null. The posts return 0 or an errno.
 pub(crate) trait Backend: Any + Send + Sync {
     fn query_device(&self) -> Sys<ffi::ibv_device_attr>;
     fn query_port(&self, port: u8) -> Sys<ffi::ibv_port_attr>;
     fn query_gid(&self, port: u8, index: u8) -> Sys<ffi::ibv_gid_entry>;
-    /// In host order.
+    /// Returns the key in host byte order.
     fn query_pkey(&self, port: u8, index: u16) -> Sys<u16>;
-    /// The rate, if known more exactly than `ibv_port_attr` can say.
+    /// The port's rate, if the device knows it more exactly than `ibv_port_attr` can express.
     fn port_gbps(&self, port: u8) -> Option<f64>;
     fn sysfs_path(&self) -> Option<PathBuf>;
     /// Where this device's packet sequence numbers start.
@@ -66,53 +84,19 @@ pub(crate) trait Backend: Any + Send + Sync {
 
     fn alloc_pd(&self) -> Sys<Handle>;
     fn create_channel(&self) -> Sys<(Handle, Option<RawFd>)>;
-    unsafe fn register(
-        &self,
-        pd: Handle,
-        at: *mut u8,
-        bytes: usize,
-        access: u32,
-    ) -> Sys<(Handle, Keys)>;
-    /// A device that takes dma-bufs refuses a descriptor of -1 with `EBADF`.
-    unsafe fn register_dma_buf(
-        &self,
-        _pd: Handle,
-        _place: DmaBuf,
-        _addr: u64,
-        _bytes: usize,
-        _access: u32,
-    ) -> Sys<(Handle, Keys)> {
-        Err(libc::EOPNOTSUPP)
-    }
+    /// A device without dma-buf support fails any dma-buf with `EOPNOTSUPP` or `EPROTONOSUPPORT`.
+    /// One with that support fails a descriptor of -1 with `EBADF`.
+    unsafe fn register(&self, pd: Handle, init: MrInit) -> Sys<(Handle, Keys)>;
     unsafe fn create_cq(&self, depth: i32, channel: Option<Handle>) -> Sys<Handle>;
     unsafe fn create_srq(&self, pd: Handle, attr: ffi::ibv_srq_attr) -> Sys<Handle>;
-    /// Returns the queue pair's number too, and writes what was granted to `cap`.
-    unsafe fn create_qp(
-        &self,
-        parents: &QpParents,
-        cap: &mut ffi::ibv_qp_cap,
-    ) -> Sys<(Handle, u32)>;
+    /// Returns the queue pair's number too, and writes what was granted to `init.cap`.
+    unsafe fn create_qp(&self, init: &mut QpInit) -> Sys<(Handle, u32)>;
     unsafe fn modify_qp(&self, qp: Handle, attr: ffi::ibv_qp_attr, mask: u32) -> Sys<()>;
     unsafe fn destroy(&self, kind: Kind, handle: Handle) -> Sys<()>;
 
-    unsafe fn post_send(
-        &self,
-        qp: Handle,
-        first: *mut ffi::ibv_send_wr,
-        bad: &mut *mut ffi::ibv_send_wr,
-    ) -> i32;
-    unsafe fn post_recv(
-        &self,
-        qp: Handle,
-        first: *mut ffi::ibv_recv_wr,
-        bad: &mut *mut ffi::ibv_recv_wr,
-    ) -> i32;
-    unsafe fn post_srq_recv(
-        &self,
-        srq: Handle,
-        first: *mut ffi::ibv_recv_wr,
-        bad: &mut *mut ffi::ibv_recv_wr,
-    ) -> i32;
+    unsafe fn post_send(&self, qp: Handle, chain: &mut Chain<ffi::ibv_send_wr>) -> i32;
+    unsafe fn post_recv(&self, qp: Handle, chain: &mut Chain<ffi::ibv_recv_wr>) -> i32;
+    unsafe fn post_srq_recv(&self, srq: Handle, chain: &mut Chain<ffi::ibv_recv_wr>) -> i32;
     /// Returns how many entries it filled, or a negative number.
     unsafe fn poll_cq(&self, cq: Handle, into: &mut [ffi::ibv_wc]) -> i32;
     unsafe fn arm_cq(&self, cq: Handle) -> Sys<()>;
@@ -139,7 +123,7 @@ impl Object {
         Object { backend: Arc::clone(backend), handle, kind: Some(kind), parents }
     }
 
-    /// Stands for a handle that the program goes on owning.
+    /// Wraps a handle that the program goes on owning, and that is never destroyed here.
     pub(crate) fn borrowed(backend: &Arc<dyn Backend>, handle: Handle) -> Object {
         Object { backend: Arc::clone(backend), handle, kind: None, parents: Vec::new() }
     }

@@ -133,17 +133,26 @@ pub struct CompletionQueue {
     pub(crate) object: Arc<Object>,
 }
 
-impl CompletionQueue {
-    pub(crate) fn new(
-        device: &Device,
+impl Device {
+    /// Makes a completion queue of at least `depth` entries.
+    ///
+    /// Size it for every request that can be outstanding, signalled or not: an error completes
+    /// them all, and a queue that overruns is dead.
+    ///
+    /// # Errors
+    ///
+    /// If the depth is 0 or above the device's limit, the channel is another device's, or locked
+    /// memory has run out.
+    pub fn create_cq(
+        &self,
         depth: u32,
         channel: Option<&CompletionChannel>,
     ) -> Result<CompletionQueue> {
-        let (backend, channel) = (&device.backend, channel.map(|channel| &channel.object));
+        let (backend, channel) = (&self.backend, channel.map(|channel| &channel.object));
         if let Some(channel) = channel {
             channel.check_device(backend, "completion channel")?;
         }
-        let limit = device.limits().max_cqe;
+        let limit = self.limits().max_cqe;
         let created = match i32::try_from(depth) {
             // SAFETY: the channel is live, and is this device's.
             Ok(entries @ 1..) if depth <= limit => unsafe {
@@ -155,13 +164,29 @@ impl CompletionQueue {
             Error::call(
                 "ibv_create_cq",
                 errno,
-                format!("{depth} of at most {limit} entries on {}", device.name()),
+                format!("{depth} of at most {limit} entries on {}", self.name()),
             )
         })?;
         let parents = channel.into_iter().cloned().collect();
         Ok(CompletionQueue { object: Arc::new(Object::new(backend, Kind::Cq, handle, parents)) })
     }
 
+    /// Makes a channel on which a thread can sleep until a completion arrives.
+    ///
+    /// # Errors
+    ///
+    /// If the process is out of file descriptors.
+    pub fn create_channel(&self) -> Result<CompletionChannel> {
+        let (handle, fd) = self
+            .backend
+            .create_channel()
+            .map_err(|errno| Error::call("ibv_create_comp_channel", errno, self.name()))?;
+        let object = Arc::new(Object::new(&self.backend, Kind::Channel, handle, Vec::new()));
+        Ok(CompletionChannel { object, fd })
+    }
+}
+
+impl CompletionQueue {
     /// Moves waiting completions to the start of `into` and returns them, without blocking.
     ///
     /// The result borrows the array, so the next poll cannot overwrite what is still in use:
@@ -225,15 +250,6 @@ pub struct CompletionChannel {
 }
 
 impl CompletionChannel {
-    pub(crate) fn new(device: &Device) -> Result<CompletionChannel> {
-        let (handle, fd) = device
-            .backend
-            .create_channel()
-            .map_err(|errno| Error::call("ibv_create_comp_channel", errno, device.name()))?;
-        let object = Arc::new(Object::new(&device.backend, Kind::Channel, handle, Vec::new()));
-        Ok(CompletionChannel { object, fd })
-    }
-
     /// A descriptor that is readable from when an armed queue fires until [`Self::drain`].
     /// It is `None` only on a simulated fabric that is stepped.
     ///

@@ -1,4 +1,5 @@
-//! Opening a device, and making the objects that belong directly to it.
+//! Opens a device and describes it. The methods that make ports, queues and protection domains are
+//! in the modules of those types.
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -6,10 +7,7 @@ use std::sync::atomic::{AtomicU32, Ordering};
 use std::{fmt, fs};
 
 use crate::backend::Backend;
-use crate::{
-    AsyncEvent, CompletionChannel, CompletionQueue, Error, Port, PortOptions, PortStatus,
-    ProtectionDomain, Result, ibv,
-};
+use crate::{AsyncEvent, Error, Result, ibv};
 
 /// What a device can do, as it reports.
 #[derive(Clone, Debug)]
@@ -34,7 +32,8 @@ pub struct Limits {
     pub max_reads: u8,
 }
 
-/// Where a device sits in its host. Simulated and software devices sit nowhere.
+/// Where a device is attached in its host. Both fields are `None` for simulated and software
+/// devices.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Locality {
     /// The nearest NUMA node.
@@ -65,10 +64,10 @@ impl Locality {
 #[derive(Clone)]
 pub struct Device {
     pub(crate) backend: Arc<dyn Backend>,
-    facts: Arc<Facts>,
+    info: Arc<DeviceInfo>,
 }
 
-struct Facts {
+struct DeviceInfo {
     name: String,
     firmware: String,
     limits: Limits,
@@ -112,89 +111,27 @@ impl Device {
         };
         let psn = AtomicU32::new(backend.psn_seed());
         let firmware = ibv::text(&attr.fw_ver).to_string_lossy().into_owned();
-        Ok(Device { backend, facts: Arc::new(Facts { name, firmware, limits, psn }) })
+        Ok(Device { backend, info: Arc::new(DeviceInfo { name, firmware, limits, psn }) })
     }
 
     /// The device's name.
     pub fn name(&self) -> &str {
-        &self.facts.name
+        &self.info.name
     }
 
     /// The version of the device's firmware, which may be empty.
     pub fn firmware(&self) -> &str {
-        &self.facts.firmware
+        &self.info.firmware
     }
 
     /// The device's limits.
     pub fn limits(&self) -> &Limits {
-        &self.facts.limits
+        &self.info.limits
     }
 
     /// Where the device sits, read from sysfs.
     pub fn locality(&self) -> Locality {
         self.backend.sysfs_path().map(|sysfs| Locality::read(&sysfs)).unwrap_or_default()
-    }
-
-    /// Finds an active port and chooses its address, from the device's tables as they are now.
-    ///
-    /// # Errors
-    ///
-    /// If no port is active and has the GID and partition key asked for.
-    pub fn port(&self, options: &PortOptions) -> Result<Port> {
-        Port::choose(self, options)
-    }
-
-    /// Reads the state and the GID table of a port, usable or not. Ports are numbered from 1.
-    ///
-    /// # Errors
-    ///
-    /// If there is no such port, or the device has failed.
-    pub fn port_status(&self, number: u8) -> Result<PortStatus> {
-        PortStatus::read(self, number)
-    }
-
-    /// Asks whether a port of this device is still active.
-    ///
-    /// # Errors
-    ///
-    /// If it is not, or the device has failed.
-    pub fn check_port(&self, port: &Port) -> Result<()> {
-        port.check(self)
-    }
-
-    /// Makes a protection domain.
-    ///
-    /// # Errors
-    ///
-    /// If the device refuses.
-    pub fn alloc_pd(&self) -> Result<ProtectionDomain> {
-        ProtectionDomain::new(self)
-    }
-
-    /// Makes a channel on which a thread can sleep until a completion arrives.
-    ///
-    /// # Errors
-    ///
-    /// If the process is out of file descriptors.
-    pub fn create_channel(&self) -> Result<CompletionChannel> {
-        CompletionChannel::new(self)
-    }
-
-    /// Makes a completion queue of at least `depth` entries.
-    ///
-    /// Size it for every request that can be outstanding, signalled or not: an error completes
-    /// them all, and a queue that overruns is dead.
-    ///
-    /// # Errors
-    ///
-    /// If the depth is 0 or above the device's limit, the channel is another device's, or locked
-    /// memory has run out.
-    pub fn create_cq(
-        &self,
-        depth: u32,
-        channel: Option<&CompletionChannel>,
-    ) -> Result<CompletionQueue> {
-        CompletionQueue::new(self, depth, channel)
     }
 
     /// Takes the next asynchronous event, without blocking. On a real device this is a system call.
@@ -209,10 +146,11 @@ impl Device {
             .map_err(|errno| Error::call("ibv_get_async_event", errno, self.name()))
     }
 
-    /// A first packet sequence number far from the last, so that a late packet for a destroyed
-    /// queue pair does not fit a new one that has its number.
+    /// Picks the first packet sequence number (PSN) of a new queue pair. It is far from the
+    /// previous one, because a new queue pair may reuse the number of a destroyed one and must not
+    /// accept that one's late packets.
     pub(crate) fn next_psn(&self) -> u32 {
-        self.facts.psn.fetch_add(0x9e_3779, Ordering::Relaxed) & 0xff_ffff
+        self.info.psn.fetch_add(0x9e_3779, Ordering::Relaxed) & 0xff_ffff
     }
 }
 

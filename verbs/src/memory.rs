@@ -6,8 +6,8 @@ use std::sync::Arc;
 
 use memmap2::{MmapOptions, MmapRaw};
 
-use crate::backend::{DmaBuf, Handle, Keys, Kind, Object, Sys};
-use crate::{Device, Error, Port, PreparedQueuePair, QpOptions, Result, SharedReceiveQueue, ffi};
+use crate::backend::{DmaBuf, Keys, Kind, MrInit, Object};
+use crate::{Device, Error, Result, ffi};
 
 bitflags::bitflags! {
     /// What may be done to a region. The local device may always read it.
@@ -33,16 +33,23 @@ pub struct ProtectionDomain {
     pub(crate) device: Device,
 }
 
-impl ProtectionDomain {
-    pub(crate) fn new(device: &Device) -> Result<ProtectionDomain> {
-        let handle = device
+impl Device {
+    /// Makes a protection domain.
+    ///
+    /// # Errors
+    ///
+    /// If the device refuses.
+    pub fn alloc_pd(&self) -> Result<ProtectionDomain> {
+        let handle = self
             .backend
             .alloc_pd()
-            .map_err(|errno| Error::call("ibv_alloc_pd", errno, device.name()))?;
-        let object = Arc::new(Object::new(&device.backend, Kind::Pd, handle, Vec::new()));
-        Ok(ProtectionDomain { object, device: device.clone() })
+            .map_err(|errno| Error::call("ibv_alloc_pd", errno, self.name()))?;
+        let object = Arc::new(Object::new(&self.backend, Kind::Pd, handle, Vec::new()));
+        Ok(ProtectionDomain { object, device: self.clone() })
     }
+}
 
+impl ProtectionDomain {
     /// The device that this belongs to.
     pub fn device(&self) -> &Device {
         &self.device
@@ -65,17 +72,17 @@ impl ProtectionDomain {
         bytes: usize,
         access: Access,
     ) -> Result<MemoryRegion> {
-        self.region("ibv_reg_mr", start.expose_provenance(), bytes, || {
-            // SAFETY: the handle is live, and the caller answers for the memory.
-            unsafe { self.object.backend.register(self.object.handle, start, bytes, access.bits()) }
-        })
+        let addr = start.expose_provenance() as u64;
+        // SAFETY: the caller's promise is passed on.
+        unsafe { self.register_region(MrInit { addr, bytes, access, dma_buf: None }) }
     }
 
     /// Whether the device, its driver and the kernel can register a dma-buf.
     pub fn takes_dma_buf(&self) -> bool {
-        let (backend, nowhere) = (&self.object.backend, DmaBuf { fd: -1, offset: 0 });
-        // SAFETY: the handle is live, and no region comes of a descriptor that is not open.
-        let outcome = unsafe { backend.register_dma_buf(self.object.handle, nowhere, 0, 0, 0) };
+        let dma_buf = Some(DmaBuf { fd: -1, offset: 0 });
+        let probe = MrInit { addr: 0, bytes: 0, access: Access::empty(), dma_buf };
+        // SAFETY: the handle is live, and the descriptor is not open, so no region is made.
+        let outcome = unsafe { self.object.backend.register(self.object.handle, probe) };
         !matches!(outcome, Err(libc::EOPNOTSUPP | libc::EPROTONOSUPPORT))
     }
 
@@ -100,24 +107,24 @@ impl ProtectionDomain {
         bytes: usize,
         access: Access,
     ) -> Result<MemoryRegion> {
-        let (pd, place) = (self.object.handle, DmaBuf { fd: fd.as_raw_fd(), offset });
-        let start = usize::try_from(addr).unwrap_or(usize::MAX);
-        self.region("ibv_reg_dmabuf_mr", start, bytes, || {
-            // SAFETY: the handle is live, and the caller answers for the memory.
-            unsafe { self.object.backend.register_dma_buf(pd, place, addr, bytes, access.bits()) }
-        })
+        let dma_buf = Some(DmaBuf { fd: fd.as_raw_fd(), offset });
+        // SAFETY: the caller's promise is passed on.
+        unsafe { self.register_region(MrInit { addr, bytes, access, dma_buf }) }
     }
 
-    fn region(
-        &self,
-        call: &'static str,
-        start: usize,
-        bytes: usize,
-        register: impl FnOnce() -> Sys<(Handle, Keys)>,
-    ) -> Result<MemoryRegion> {
-        let is_range = bytes > 0 && start.checked_add(bytes).is_some();
-        let registered = if is_range { register() } else { Err(libc::EINVAL) };
+    /// # Safety
+    ///
+    /// As for [`Self::register`] or [`Self::register_dma_buf`].
+    unsafe fn register_region(&self, init: MrInit) -> Result<MemoryRegion> {
+        let (start, bytes) = (usize::try_from(init.addr).unwrap_or(usize::MAX), init.bytes);
+        let registered = if bytes > 0 && start.checked_add(bytes).is_some() {
+            // SAFETY: the handle is live, and the caller answers for the memory.
+            unsafe { self.object.backend.register(self.object.handle, init) }
+        } else {
+            Err(libc::EINVAL)
+        };
         let (handle, keys) = registered.map_err(|errno| {
+            let call = if init.dma_buf.is_some() { "ibv_reg_dmabuf_mr" } else { "ibv_reg_mr" };
             Error::call(call, errno, format!("{bytes} bytes on {}", self.device.name()))
         })?;
         let parents = vec![Arc::clone(&self.object)];
@@ -132,36 +139,14 @@ impl ProtectionDomain {
     /// If `bytes` is 0, or does not fit in memory or in the locked-memory limit.
     pub fn alloc(&self, bytes: usize, access: Access) -> Result<MemoryRegion> {
         let map = MmapOptions::new().len(bytes).map_anon().map_err(|error| {
-            Error::call(
-                "mmap",
-                error.raw_os_error().unwrap_or(libc::ENOMEM),
-                format!("{bytes} bytes"),
-            )
+            let errno = error.raw_os_error().unwrap_or(libc::ENOMEM);
+            Error::call("mmap", errno, format!("{bytes} bytes"))
         })?;
         let map = MmapRaw::from(map);
         // SAFETY: the region unmaps the memory only once deregistered, and lends no reference to it.
         let mut region = unsafe { self.register(map.as_mut_ptr(), bytes, access) }?;
         region.owned = Some(map);
         Ok(region)
-    }
-
-    /// Makes a receive queue for several queue pairs to share.
-    ///
-    /// # Errors
-    ///
-    /// If `depth` or `max_sge` is beyond the device's limits, or locked memory has run out.
-    pub fn create_srq(&self, depth: u32, max_sge: u32) -> Result<SharedReceiveQueue> {
-        SharedReceiveQueue::new(self, depth, max_sge)
-    }
-
-    /// Makes a reliable-connected queue pair on `port`, ready to have receives posted.
-    ///
-    /// # Errors
-    ///
-    /// If the port or a queue is another device's, an option is beyond the device's limits, or
-    /// locked memory has run out.
-    pub fn create_qp(&self, port: &Port, options: &QpOptions<'_>) -> Result<PreparedQueuePair> {
-        PreparedQueuePair::new(self, port, options)
     }
 }
 
@@ -246,7 +231,7 @@ impl MemoryRegion {
 
 impl Drop for MemoryRegion {
     fn drop(&mut self) {
-        // `deregister` is the way to hear of a failure.
+        // A caller that wants to see the error calls `deregister` instead.
         let _ = self.release();
     }
 }

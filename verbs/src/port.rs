@@ -3,7 +3,6 @@
 use std::fmt;
 use std::net::Ipv6Addr;
 
-use crate::port_status::query_port;
 use crate::{Device, Error, Gid, GidKind, PortState, PortStatus, Result, ffi};
 
 /// The bit of a partition key that marks full membership.
@@ -38,7 +37,7 @@ pub struct PortOptions {
 /// An active port with its address chosen. It displays as `mlx5_0:1`.
 #[derive(Clone, Debug)]
 pub struct Port {
-    pub(crate) device: String,
+    device: String,
     number: u8,
     link_layer: LinkLayer,
     mtu_bytes: u32,
@@ -54,8 +53,9 @@ pub struct Port {
     pub(crate) traffic_class: u8,
 }
 
+/// Queries a port, and says what is wrong unless it is active.
 fn query_active(device: &Device, number: u8) -> std::result::Result<ffi::ibv_port_attr, String> {
-    let attr = query_port(device, number).map_err(|error| format!("did not answer {error}"))?;
+    let attr = device.query_port(number).map_err(|error| format!("did not answer {error}"))?;
     match PortState::of(&attr) {
         PortState::Active => Ok(attr),
         PortState::Unconfigured => {
@@ -65,25 +65,23 @@ fn query_active(device: &Device, number: u8) -> std::result::Result<ffi::ibv_por
     }
 }
 
-impl Port {
-    pub(crate) fn check(&self, device: &Device) -> Result<()> {
-        query_active(device, self.number).map(drop).map_err(|reason| Error::NoPort {
-            device: device.name().into(),
-            reason: format!("port {self} {reason}"),
-        })
-    }
-
-    pub(crate) fn choose(device: &Device, options: &PortOptions) -> Result<Port> {
+impl Device {
+    /// Finds an active port and chooses its address, from the device's tables as they are now.
+    ///
+    /// # Errors
+    ///
+    /// If no port is active and has the GID and partition key asked for.
+    pub fn port(&self, options: &PortOptions) -> Result<Port> {
         if options.service_level > 15 {
             return Err(Error::invalid(format!(
                 "service level {} is above 15",
                 options.service_level
             )));
         }
-        let ports = device.limits().ports;
+        let ports = self.limits().ports;
         let mut reasons = Vec::new();
         for number in (1..=ports).filter(|&n| options.number.is_none_or(|wanted| wanted == n)) {
-            match Port::inspect(device, number, options) {
+            match Port::inspect(self, number, options) {
                 Ok(port) => return Ok(port),
                 Err(reason) => reasons.push(format!("port {number} {reason}")),
             }
@@ -92,9 +90,24 @@ impl Port {
             let wanted = options.number.unwrap_or(1);
             reasons.push(format!("there is no port {wanted}, only 1 to {ports}"));
         }
-        Err(Error::NoPort { device: device.name().into(), reason: reasons.join("; ") })
+        Err(Error::NoPort { device: self.name().into(), reason: reasons.join("; ") })
     }
 
+    /// Asks whether a port of this device is still active.
+    ///
+    /// # Errors
+    ///
+    /// If it is not, or the device has failed.
+    pub fn check_port(&self, port: &Port) -> Result<()> {
+        query_active(self, port.number).map(drop).map_err(|reason| Error::NoPort {
+            device: self.name().into(),
+            reason: format!("port {port} {reason}"),
+        })
+    }
+}
+
+impl Port {
+    /// Chooses the GID and the partition key on one port, or says why the port is unusable.
     fn inspect(
         device: &Device,
         number: u8,
@@ -190,7 +203,7 @@ impl fmt::Display for Port {
     }
 }
 
-/// Lower is better: the further the address can be routed.
+/// Ranks a GID by how far its packets can be routed. A lower number is better.
 fn preference(gid: &Gid) -> u8 {
     match gid.address.to_ipv4_mapped() {
         _ if gid.kind != GidKind::RoceV2 => 4,
@@ -214,8 +227,9 @@ fn choose_gid(gids: &[Gid], wanted: Option<u8>) -> std::result::Result<Gid, Stri
     })
 }
 
-/// Prefers a full member, because two limited members cannot talk to each other. Reading an entry
-/// is a file access, so it stops at the first.
+/// Returns the index and the value of the partition key to use. It prefers a full member, because
+/// two limited members cannot talk to each other. Reading an entry of the table is a file access,
+/// so the search stops at the first full member.
 fn choose_pkey(
     table: impl Iterator<Item = u16>,
     wanted: Option<u16>,

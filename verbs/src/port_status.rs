@@ -95,20 +95,27 @@ pub struct PortStatus {
     pub gids: Vec<Gid>,
 }
 
-pub(crate) fn query_port(device: &Device, number: u8) -> Result<ffi::ibv_port_attr> {
-    let attr = device.backend.query_port(number);
-    attr.map_err(|errno| Error::call("ibv_query_port", errno, device.name()))
-}
-
-impl PortStatus {
-    pub(crate) fn read(device: &Device, number: u8) -> Result<PortStatus> {
-        let (name, ports) = (device.name(), device.limits().ports);
+impl Device {
+    /// Reads the state and the GID table of a port, usable or not. Ports are numbered from 1.
+    ///
+    /// # Errors
+    ///
+    /// If there is no such port, or the device has failed.
+    pub fn port_status(&self, number: u8) -> Result<PortStatus> {
+        let (name, ports) = (self.name(), self.limits().ports);
         if !(1..=ports).contains(&number) {
             return Err(Error::invalid(format!("{name} has no port {number}, only 1 to {ports}")));
         }
-        Ok(PortStatus::new(device, number, &query_port(device, number)?))
+        Ok(PortStatus::new(self, number, &self.query_port(number)?))
     }
 
+    pub(crate) fn query_port(&self, number: u8) -> Result<ffi::ibv_port_attr> {
+        let attr = self.backend.query_port(number);
+        attr.map_err(|errno| Error::call("ibv_query_port", errno, self.name()))
+    }
+}
+
+impl PortStatus {
     pub(crate) fn new(device: &Device, number: u8, attr: &ffi::ibv_port_attr) -> PortStatus {
         let backend = &device.backend;
         let bytes = |mtu: ffi::ibv_mtu| 128 << mtu.clamp(ffi::IBV_MTU_256, ffi::IBV_MTU_4096);

@@ -3,7 +3,7 @@
 use std::fmt;
 use std::sync::Arc;
 
-use crate::backend::{Kind, Object, QpParents};
+use crate::backend::{Kind, Object, QpInit};
 use crate::request::post_chains;
 use crate::{
     CompletionQueue, Error, Port, ProtectionDomain, QpAddress, RecvRequest, Result, SendRequest,
@@ -32,7 +32,7 @@ pub struct QpOptions<'a> {
     pub recv_depth: u32,
     /// Scatter-gather entries in one request. By default 1.
     pub max_sge: u32,
-    /// The inline data wished for, which is halved until the device accepts. By default 64.
+    /// The inline data to ask for, which is halved until the device accepts. By default 64.
     pub inline_bytes: u32,
     /// Each of a packet's seven tries waits 4.096 µs times 2 to this power, from 1 to 31. The
     /// default, 18, reports a dead peer after about 7.5 s.
@@ -64,7 +64,7 @@ impl QpOptions<'_> {
         if let Some(srq) = self.srq {
             srq.object.check_device(backend, "shared receive queue")?;
         }
-        if port.device != device {
+        if port.device() != device {
             return Err(Error::invalid(format!("{port} is not a port of {device}")));
         }
         if !(1..=31).contains(&self.ack_timeout) || self.rnr_retries > 7 {
@@ -102,14 +102,16 @@ pub struct PreparedQueuePair {
     rnr_retries: u8,
 }
 
-impl PreparedQueuePair {
-    pub(crate) fn new(
-        pd: &ProtectionDomain,
-        port: &Port,
-        options: &QpOptions<'_>,
-    ) -> Result<PreparedQueuePair> {
-        options.check(pd, port)?;
-        let qp = QueuePair::create(pd, options)?;
+impl ProtectionDomain {
+    /// Makes a reliable-connected queue pair on `port`, ready to have receives posted.
+    ///
+    /// # Errors
+    ///
+    /// If the port or a queue is another device's, an option is beyond the device's limits, or
+    /// locked memory has run out.
+    pub fn create_qp(&self, port: &Port, options: &QpOptions<'_>) -> Result<PreparedQueuePair> {
+        options.check(self, port)?;
+        let qp = QueuePair::create(self, options)?;
         let attr = ffi::ibv_qp_attr {
             qp_state: ffi::IBV_QPS_INIT,
             pkey_index: port.pkey_index,
@@ -122,18 +124,20 @@ impl PreparedQueuePair {
         qp.modify(attr, mask, format_args!("to INIT on {port}"))?;
         let address = QpAddress {
             number: qp.number,
-            psn: pd.device().next_psn(),
+            psn: self.device().next_psn(),
             lid: port.lid(),
             gid: port.gid(),
             mtu_bytes: port.mtu_bytes(),
-            max_reads: pd.device().limits().max_reads,
+            max_reads: self.device().limits().max_reads,
             link_layer: port.link_layer(),
             needs_grh: port.needs_grh,
         };
         let &QpOptions { ack_timeout, rnr_retries, .. } = options;
         Ok(PreparedQueuePair { qp, port: port.clone(), address, ack_timeout, rnr_retries })
     }
+}
 
+impl PreparedQueuePair {
     /// What to tell the peer.
     pub fn address(&self) -> QpAddress {
         self.address
@@ -232,38 +236,38 @@ impl QueuePair {
     fn create(pd: &ProtectionDomain, options: &QpOptions<'_>) -> Result<QueuePair> {
         let &QpOptions { send_cq, recv_cq, srq, send_depth, recv_depth, max_sge, .. } = options;
         let backend = &pd.object.backend;
-        let parents = QpParents {
-            pd: pd.object.handle,
-            send_cq: send_cq.object.handle,
-            recv_cq: recv_cq.object.handle,
-            srq: srq.map(|srq| srq.object.handle),
-        };
-        // No query gives the inline limit, so it is found by trying. Providers do sums on the
+        // No query gives the inline limit, so it is found by trial. Providers do arithmetic on the
         // value in an `int`, so the search starts no higher than this.
-        let mut wish = options.inline_bytes.min(1 << 16);
+        let mut inline_bytes = options.inline_bytes.min(1 << 16);
         loop {
-            let mut cap = ffi::ibv_qp_cap {
-                max_send_wr: send_depth,
-                max_recv_wr: if srq.is_some() { 0 } else { recv_depth },
-                max_send_sge: max_sge,
-                max_recv_sge: if srq.is_some() { 0 } else { max_sge },
-                max_inline_data: wish,
+            let mut init = QpInit {
+                pd: pd.object.handle,
+                send_cq: send_cq.object.handle,
+                recv_cq: recv_cq.object.handle,
+                srq: srq.map(|srq| srq.object.handle),
+                cap: ffi::ibv_qp_cap {
+                    max_send_wr: send_depth,
+                    max_recv_wr: if srq.is_some() { 0 } else { recv_depth },
+                    max_send_sge: max_sge,
+                    max_recv_sge: if srq.is_some() { 0 } else { max_sge },
+                    max_inline_data: inline_bytes,
+                },
             };
             // SAFETY: the parents are live, and `QpOptions::check` found them to be this device's.
-            match unsafe { backend.create_qp(&parents, &mut cap) } {
+            match unsafe { backend.create_qp(&mut init) } {
                 Ok((handle, number)) => {
                     let held = [&pd.object, &send_cq.object, &recv_cq.object];
                     let held = held.into_iter().chain(srq.map(|srq| &srq.object)).map(Arc::clone);
                     return Ok(QueuePair {
                         object: Object::new(backend, Kind::Qp, handle, held.collect()),
                         number,
-                        inline_bytes: cap.max_inline_data,
+                        inline_bytes: init.cap.max_inline_data,
                         shares_receives: srq.is_some(),
                     });
                 }
                 // The errno does not tell whether the inline size was the cause, since Broadcom's
                 // bnxt_re sets none. Another cause fails the last try too, and is reported from there.
-                Err(_) if wish > 0 => wish /= 2,
+                Err(_) if inline_bytes > 0 => inline_bytes /= 2,
                 Err(errno) => {
                     let device = pd.device().name();
                     let context = format!(
@@ -308,9 +312,9 @@ impl QueuePair {
     /// before that one are live.
     #[inline(always)]
     pub unsafe fn post_send(&mut self, requests: &[SendRequest<'_>]) -> Result<()> {
-        post_chains("ibv_post_send", requests, |first, bad| {
+        post_chains("ibv_post_send", requests, |chain| {
             // SAFETY: the handle is live, the chain is valid, and the caller answers for the memory.
-            unsafe { self.object.backend.post_send(self.object.handle, first, bad) }
+            unsafe { self.object.backend.post_send(self.object.handle, chain) }
         })
     }
 
@@ -331,9 +335,9 @@ impl QueuePair {
         if self.shares_receives {
             return Err(Error::Post { call: "ibv_post_recv", errno: libc::EINVAL, accepted: 0 });
         }
-        post_chains("ibv_post_recv", requests, |first, bad| {
+        post_chains("ibv_post_recv", requests, |chain| {
             // SAFETY: the handle is live, the chain is valid, and the caller answers for the memory.
-            unsafe { self.object.backend.post_recv(self.object.handle, first, bad) }
+            unsafe { self.object.backend.post_recv(self.object.handle, chain) }
         })
     }
 

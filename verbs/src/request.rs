@@ -3,6 +3,7 @@
 use std::mem::{MaybeUninit, offset_of};
 use std::ptr;
 
+use crate::backend::Chain;
 use crate::{Error, Result, ffi};
 
 /// The most requests behind one doorbell. A longer batch is posted in parts.
@@ -20,7 +21,7 @@ pub struct Sge {
     pub lkey: u32,
 }
 
-// The device reads the caller's entries where they are.
+// The caller's entries are passed to the device without a copy, so the layouts must match.
 const _: () = assert!(
     size_of::<Sge>() == size_of::<ffi::ibv_sge>()
         && offset_of!(Sge, bytes) == offset_of!(ffi::ibv_sge, length)
@@ -87,7 +88,7 @@ pub struct RecvRequest<'a> {
     pub local: &'a [Sge],
 }
 
-/// A request that has a C form.
+/// A request that can be converted to its libibverbs structure.
 pub(crate) trait Request {
     type Raw;
 
@@ -150,7 +151,7 @@ fn entry_count(entries: &[Sge]) -> i32 {
 pub(crate) fn post_chains<R: Request>(
     call: &'static str,
     requests: &[R],
-    mut post: impl FnMut(*mut R::Raw, &mut *mut R::Raw) -> i32,
+    mut post: impl FnMut(&mut Chain<R::Raw>) -> i32,
 ) -> Result<()> {
     let mut storage = MaybeUninit::<[R::Raw; MAX_CHAIN]>::uninit();
     let first = storage.as_mut_ptr().cast::<R::Raw>();
@@ -163,11 +164,12 @@ pub(crate) fn post_chains<R: Request>(
             unsafe { slot.write(request.to_raw(next)) };
             next = slot;
         }
-        let mut bad = ptr::null_mut();
-        let errno = post(first, &mut bad);
+        let mut chain = Chain { first, bad: ptr::null_mut() };
+        let errno = post(&mut chain);
         if errno != 0 {
-            // A provider that queued everything and then failed to ring names no request.
-            let index = bad.addr().wrapping_sub(first.addr()) / size_of::<R::Raw>();
+            // A provider that queued every request and then failed to ring the doorbell leaves
+            // `bad` null. The index is then huge, so the whole batch counts as accepted.
+            let index = chain.bad.addr().wrapping_sub(first.addr()) / size_of::<R::Raw>();
             accepted += index.min(batch.len());
             return Err(Error::Post { call, errno: errno.saturating_abs(), accepted });
         }

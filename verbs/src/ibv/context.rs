@@ -8,52 +8,39 @@ use std::time::{SystemTime, UNIX_EPOCH};
 use std::{fs, io, process, ptr};
 
 use super::library::Library;
-use crate::backend::{Backend, DmaBuf, Handle, Keys, Kind, QpParents, Sys};
+use crate::backend::{Backend, Chain, DmaBuf, Handle, Keys, Kind, MrInit, QpInit, Sys};
 use crate::event::Subject;
 use crate::{AsyncEvent, Error, Result, ffi};
 
-/// The devices present when it was made.
-struct DeviceList {
-    library: &'static Library,
-    /// Null if the kernel has no RDMA support.
-    list: *mut *mut ffi::ibv_device,
-    len: usize,
-}
-
-impl DeviceList {
-    fn new() -> Result<DeviceList> {
-        let library = Library::get()?;
-        let mut len = 0;
-        // SAFETY: `len` is a valid place for the count.
-        match created(|| unsafe { (library.ibv_get_device_list)(&mut len) }) {
-            Ok(list) => Ok(DeviceList { library, list, len: usize::try_from(len).unwrap_or(0) }),
-            Err(libc::ENOSYS) => Ok(DeviceList { library, list: ptr::null_mut(), len: 0 }),
-            Err(errno) => Err(Error::call("ibv_get_device_list", errno, "all devices")),
-        }
-    }
-
-    fn iter(&self) -> impl Iterator<Item = (String, *mut ffi::ibv_device)> {
-        (0..self.len).map(|index| {
-            // SAFETY: the list holds `len` devices until it is dropped.
-            let (device, name) = unsafe { (*self.list.add(index), &(**self.list.add(index)).name) };
-            (text(name).to_string_lossy().into_owned(), device)
-        })
-    }
-}
-
-impl Drop for DeviceList {
-    fn drop(&mut self) {
-        if !self.list.is_null() {
-            // SAFETY: the list is ours. Devices opened from it stay valid.
-            unsafe { (self.library.ibv_free_device_list)(self.list) };
-        }
+/// Calls `visit` with the names and the addresses of this host's devices, in the same order. The
+/// addresses are valid only during that call, but a device that it opens stays valid.
+fn with_devices<T>(
+    visit: impl FnOnce(Vec<String>, &[*mut ffi::ibv_device]) -> Result<T>,
+) -> Result<T> {
+    let library = Library::get()?;
+    let mut len = 0;
+    // SAFETY: `len` is a valid place for the count.
+    let list = match created(|| unsafe { (library.ibv_get_device_list)(&mut len) }) {
+        Ok(list) => list,
+        // The kernel has no RDMA support.
+        Err(libc::ENOSYS) => return visit(Vec::new(), &[]),
+        Err(errno) => return Err(Error::call("ibv_get_device_list", errno, "all devices")),
+    };
+    // SAFETY: the list is ours, and holds `len` devices until it is freed at the end.
+    unsafe {
+        let devices = std::slice::from_raw_parts(list, usize::try_from(len).unwrap_or(0));
+        let names = devices.iter().map(|&it| text(&(*it).name).to_string_lossy().into_owned());
+        let result = visit(names.collect(), devices);
+        (library.ibv_free_device_list)(list);
+        result
     }
 }
 
 pub(crate) fn device_names() -> Result<Vec<String>> {
-    Ok(DeviceList::new()?.iter().map(|(name, _)| name).collect())
+    with_devices(|names, _| Ok(names))
 }
 
+/// An open `ibv_context`.
 pub(crate) struct Context {
     library: &'static Library,
     pub(crate) raw: *mut ffi::ibv_context,
@@ -62,7 +49,8 @@ pub(crate) struct Context {
     /// The provider's data path, which the C header reaches through inline functions.
     ops: DataPath,
     sysfs: PathBuf,
-    /// A forked child shares our kernel objects, so it must not destroy them.
+    /// The id of the process that made this. A forked child shares our kernel objects, so it must
+    /// not destroy them.
     owner: u32,
 }
 
@@ -96,16 +84,17 @@ unsafe impl Sync for Context {}
 
 impl Context {
     pub(crate) fn open(name: &str) -> Result<Context> {
-        let devices = DeviceList::new()?;
-        let library = devices.library;
-        let Some((_, device)) = devices.iter().find(|(other, _)| other == name) else {
-            let present = devices.iter().map(|(name, _)| name).collect();
-            return Err(Error::NoDevice { name: name.into(), present });
-        };
+        let library = Library::get()?;
         let fail = |errno| Error::call("ibv_open_device", errno, name);
-        // SAFETY: the list keeps `device` alive, and `raw` is used only if the open succeeded.
+        let raw = with_devices(|present, devices| {
+            let Some(index) = present.iter().position(|other| other == name) else {
+                return Err(Error::NoDevice { name: name.into(), present });
+            };
+            // SAFETY: the list keeps the device alive during this call.
+            created(|| unsafe { (library.ibv_open_device)(devices[index]) }).map_err(fail)
+        })?;
+        // SAFETY: `raw` is open. It is closed here on failure, or else when `context` is dropped.
         unsafe {
-            let raw = created(|| (library.ibv_open_device)(device)).map_err(fail)?;
             let (_, mut context) = Context::borrow(raw).inspect_err(|_| {
                 (library.ibv_close_device)(raw);
             })?;
@@ -115,7 +104,7 @@ impl Context {
         }
     }
 
-    /// Gives the device's name too, and changes nothing in the context.
+    /// Wraps an open context without changing anything in it, and returns its device's name too.
     ///
     /// # Safety
     ///
@@ -132,7 +121,8 @@ impl Context {
     }
 }
 
-/// Other devices have active ports too, and would fail only at the first connection.
+/// Refuses devices that are neither InfiniBand nor RoCE. They have active ports too, so without
+/// this check they would fail only at the first connection.
 fn check_transport(name: &str, transport: ffi::ibv_transport_type) -> Result<()> {
     let kind = match transport {
         ffi::IBV_TRANSPORT_IB => return Ok(()),
@@ -239,34 +229,19 @@ impl Backend for Context {
         }
     }
 
-    unsafe fn register(
-        &self,
-        pd: Handle,
-        at: *mut u8,
-        bytes: usize,
-        access: u32,
-    ) -> Sys<(Handle, Keys)> {
-        // Only this entry point drops optional flags, such as relaxed ordering, on old kernels.
-        let register = self.library.ibv_reg_mr_iova2;
-        // SAFETY: `pd` is live, and the kernel checks the range.
+    unsafe fn register(&self, pd: Handle, init: MrInit) -> Sys<(Handle, Keys)> {
+        let MrInit { addr, bytes, access, dma_buf } = init;
+        // SAFETY: `pd` is live, and the kernel checks the range and the descriptor.
         unsafe {
-            let mr = created(|| register(pd as _, at.cast(), bytes, at as u64, access))?;
-            Ok((mr as Handle, Keys { local: (*mr).lkey, remote: (*mr).rkey }))
-        }
-    }
-
-    unsafe fn register_dma_buf(
-        &self,
-        pd: Handle,
-        DmaBuf { fd, offset }: DmaBuf,
-        addr: u64,
-        bytes: usize,
-        access: u32,
-    ) -> Sys<(Handle, Keys)> {
-        let register = self.library.reg_dmabuf_mr.ok_or(libc::EOPNOTSUPP)?;
-        // SAFETY: `pd` is live, and the kernel checks the descriptor and the range.
-        unsafe {
-            let mr = created(|| register(pd as _, offset, bytes, addr, fd, access.cast_signed()))?;
+            let mr = if let Some(DmaBuf { fd, offset }) = dma_buf {
+                let register = self.library.reg_dmabuf_mr.ok_or(libc::EOPNOTSUPP)?;
+                created(|| register(pd as _, offset, bytes, addr, fd, access.bits().cast_signed()))?
+            } else {
+                // Only this entry point drops optional flags, such as relaxed ordering, on old
+                // kernels.
+                let register = self.library.ibv_reg_mr_iova2;
+                created(|| register(pd as _, addr as _, bytes, addr, access.bits()))?
+            };
             Ok((mr as Handle, Keys { local: (*mr).lkey, remote: (*mr).rkey }))
         }
     }
@@ -284,23 +259,19 @@ impl Backend for Context {
         Ok(created(|| unsafe { (self.library.ibv_create_srq)(pd as _, &mut init) })? as Handle)
     }
 
-    unsafe fn create_qp(
-        &self,
-        parents: &QpParents,
-        cap: &mut ffi::ibv_qp_cap,
-    ) -> Sys<(Handle, u32)> {
-        let mut init = ffi::ibv_qp_init_attr {
-            send_cq: parents.send_cq as _,
-            recv_cq: parents.recv_cq as _,
-            srq: parents.srq.unwrap_or(0) as _,
-            cap: *cap,
+    unsafe fn create_qp(&self, init: &mut QpInit) -> Sys<(Handle, u32)> {
+        let mut attr = ffi::ibv_qp_init_attr {
+            send_cq: init.send_cq as _,
+            recv_cq: init.recv_cq as _,
+            srq: init.srq.unwrap_or(0) as _,
+            cap: init.cap,
             qp_type: ffi::IBV_QPT_RC,
             ..Default::default()
         };
         // SAFETY: the parents are live, and the queue pair is read only if it was made.
         unsafe {
-            let qp = created(|| (self.library.ibv_create_qp)(parents.pd as _, &mut init))?;
-            *cap = init.cap;
+            let qp = created(|| (self.library.ibv_create_qp)(init.pd as _, &mut attr))?;
+            init.cap = attr.cap;
             Ok((qp as Handle, (*qp).qp_num))
         }
     }
@@ -330,34 +301,19 @@ impl Backend for Context {
         })
     }
 
-    unsafe fn post_send(
-        &self,
-        qp: Handle,
-        first: *mut ffi::ibv_send_wr,
-        bad: &mut *mut ffi::ibv_send_wr,
-    ) -> i32 {
+    unsafe fn post_send(&self, qp: Handle, chain: &mut Chain<ffi::ibv_send_wr>) -> i32 {
         // SAFETY: `qp` is live and the chain is valid.
-        unsafe { (self.ops.post_send)(qp as _, first, bad) }
+        unsafe { (self.ops.post_send)(qp as _, chain.first, &mut chain.bad) }
     }
 
-    unsafe fn post_recv(
-        &self,
-        qp: Handle,
-        first: *mut ffi::ibv_recv_wr,
-        bad: &mut *mut ffi::ibv_recv_wr,
-    ) -> i32 {
+    unsafe fn post_recv(&self, qp: Handle, chain: &mut Chain<ffi::ibv_recv_wr>) -> i32 {
         // SAFETY: `qp` is live and the chain is valid.
-        unsafe { (self.ops.post_recv)(qp as _, first, bad) }
+        unsafe { (self.ops.post_recv)(qp as _, chain.first, &mut chain.bad) }
     }
 
-    unsafe fn post_srq_recv(
-        &self,
-        srq: Handle,
-        first: *mut ffi::ibv_recv_wr,
-        bad: &mut *mut ffi::ibv_recv_wr,
-    ) -> i32 {
+    unsafe fn post_srq_recv(&self, srq: Handle, chain: &mut Chain<ffi::ibv_recv_wr>) -> i32 {
         // SAFETY: `srq` is live and the chain is valid.
-        unsafe { (self.ops.post_srq_recv)(srq as _, first, bad) }
+        unsafe { (self.ops.post_srq_recv)(srq as _, chain.first, &mut chain.bad) }
     }
 
     unsafe fn poll_cq(&self, cq: Handle, into: &mut [ffi::ibv_wc]) -> i32 {
@@ -386,6 +342,7 @@ impl Backend for Context {
     }
 }
 
+/// The text of a fixed-size C string field, up to its first NUL if it has one.
 pub(crate) fn text(field: &[c_char]) -> &OsStr {
     // SAFETY: `c_char` is one byte, whatever its sign.
     let bytes = unsafe { std::slice::from_raw_parts(field.as_ptr().cast::<u8>(), field.len()) };

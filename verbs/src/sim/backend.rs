@@ -1,18 +1,17 @@
 //! [`Backend`] on a simulated fabric. Each call holds the fabric's one lock.
 
-use std::os::fd::{BorrowedFd, RawFd};
+use std::os::fd::RawFd;
 use std::path::PathBuf;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
 
 use super::Call;
-use super::gpu::Window;
+use super::gpu::GpuMapping;
 use super::nic::Nic;
 use super::objects::Region;
-use super::pinning::PAGE_BYTES;
 use super::world::World;
-use crate::backend::{Backend, DmaBuf, Handle, Keys, Kind, QpParents, Sys};
+use crate::backend::{Backend, Chain, Handle, Keys, Kind, MrInit, QpInit, Sys};
 use crate::{Access, AsyncEvent, ffi};
 
 pub(super) struct SimDevice {
@@ -21,7 +20,7 @@ pub(super) struct SimDevice {
 }
 
 impl SimDevice {
-    /// Runs a call that may have made work for the fabric.
+    /// Runs a call that may have given the fabric new work, and then lets the fabric progress.
     fn drive<T>(&self, call: impl FnOnce(&mut World) -> T) -> T {
         let mut world = self.world.lock();
         let result = call(&mut world);
@@ -36,15 +35,15 @@ impl SimDevice {
 ///
 /// The chain is valid and ends in null.
 unsafe fn walk<R>(
-    mut request: *mut R,
-    bad: &mut *mut R,
+    chain: &mut Chain<R>,
     next: fn(&R) -> *mut R,
     mut post: impl FnMut(&R) -> Sys<()>,
 ) -> i32 {
+    let mut request = chain.first;
     // SAFETY: the caller's promise.
     while let Some(current) = unsafe { request.as_ref() } {
         if let Err(errno) = post(current) {
-            *bad = request;
+            chain.bad = request;
             return errno;
         }
         request = next(current);
@@ -76,11 +75,7 @@ impl Backend for SimDevice {
     }
 
     fn query_pkey(&self, _port: u8, index: u16) -> Sys<u16> {
-        self.world.lock().nics[self.index]
-            .pkeys()
-            .get(usize::from(index))
-            .copied()
-            .ok_or(libc::EINVAL)
+        self.world.lock().nics[self.index].pkey(index)
     }
 
     fn port_gbps(&self, _port: u8) -> Option<f64> {
@@ -108,46 +103,13 @@ impl Backend for SimDevice {
         self.world.lock().create_channel(self.index)
     }
 
-    unsafe fn register(
-        &self,
-        pd: Handle,
-        at: *mut u8,
-        bytes: usize,
-        access: u32,
-    ) -> Sys<(Handle, Keys)> {
-        let start = at.expose_provenance() as u64;
-        let access = Access::from_bits(access).ok_or(libc::EINVAL)?;
+    unsafe fn register(&self, pd: Handle, init: MrInit) -> Sys<(Handle, Keys)> {
         let mut world = self.world.lock();
-        let reach =
-            world.nics[self.index].options.gpu.filter(|it| it.peer_memory && (it.holds)(start));
-        let gpu = reach.map(|access| Window { access, dma_buf: None });
-        world.register(self.index, Region { pd, range: start..start + bytes as u64, access, gpu })
-    }
-
-    unsafe fn register_dma_buf(
-        &self,
-        pd: Handle,
-        place: DmaBuf,
-        addr: u64,
-        bytes: usize,
-        access: u32,
-    ) -> Sys<(Handle, Keys)> {
-        let mut world = self.world.lock();
-        let reach =
-            world.nics[self.index].options.gpu.filter(|it| it.dma_buf).ok_or(libc::EOPNOTSUPP)?;
-        if place.fd < 0 {
-            return Err(libc::EBADF);
-        } else if !(place.offset ^ addr).is_multiple_of(PAGE_BYTES) {
-            return Err(libc::EINVAL);
-        }
-        // SAFETY: the caller keeps the descriptor open during this call.
-        let fd = unsafe { BorrowedFd::borrow_raw(place.fd) }.try_clone_to_owned();
-        let dma_buf = Some((fd.map_err(|_| libc::EMFILE)?, place.offset));
-        let (access, gpu) = (
-            Access::from_bits(access).ok_or(libc::EINVAL)?,
-            Some(Window { access: reach, dma_buf }),
-        );
-        world.register(self.index, Region { pd, range: addr..addr + bytes as u64, access, gpu })
+        // SAFETY: the caller keeps a dma-buf's descriptor open during this call.
+        let gpu = unsafe { GpuMapping::new(world.nics[self.index].options.gpu, init) }?;
+        let access = Access::from_bits(init.access.bits()).ok_or(libc::EINVAL)?;
+        let range = init.addr..init.addr + init.bytes as u64;
+        world.register(self.index, Region { pd, range, access, gpu })
     }
 
     unsafe fn create_cq(&self, depth: i32, channel: Option<Handle>) -> Sys<Handle> {
@@ -158,12 +120,8 @@ impl Backend for SimDevice {
         self.world.lock().create_srq(self.index, pd, attr)
     }
 
-    unsafe fn create_qp(
-        &self,
-        parents: &QpParents,
-        cap: &mut ffi::ibv_qp_cap,
-    ) -> Sys<(Handle, u32)> {
-        self.world.lock().create_qp(self.index, *parents, cap)
+    unsafe fn create_qp(&self, init: &mut QpInit) -> Sys<(Handle, u32)> {
+        self.world.lock().create_qp(self.index, init)
     }
 
     unsafe fn modify_qp(&self, qp: Handle, attr: ffi::ibv_qp_attr, mask: u32) -> Sys<()> {
@@ -174,38 +132,23 @@ impl Backend for SimDevice {
         self.drive(|world| world.destroy(self.index, kind, handle))
     }
 
-    unsafe fn post_send(
-        &self,
-        qp: Handle,
-        first: *mut ffi::ibv_send_wr,
-        bad: &mut *mut ffi::ibv_send_wr,
-    ) -> i32 {
+    unsafe fn post_send(&self, qp: Handle, chain: &mut Chain<ffi::ibv_send_wr>) -> i32 {
         self.drive(|world| {
             world.nics[self.index].stats.doorbells += 1;
             // SAFETY: the chain and its requests are valid.
-            unsafe { walk(first, bad, |wr| wr.next, |wr| world.post_send(qp, wr)) }
+            unsafe { walk(chain, |wr| wr.next, |wr| world.post_send(qp, wr)) }
         })
     }
 
-    unsafe fn post_recv(
-        &self,
-        qp: Handle,
-        first: *mut ffi::ibv_recv_wr,
-        bad: &mut *mut ffi::ibv_recv_wr,
-    ) -> i32 {
+    unsafe fn post_recv(&self, qp: Handle, chain: &mut Chain<ffi::ibv_recv_wr>) -> i32 {
         // SAFETY: the chain and its requests are valid.
-        self.drive(|world| unsafe { walk(first, bad, |wr| wr.next, |wr| world.post_recv(qp, wr)) })
+        self.drive(|world| unsafe { walk(chain, |wr| wr.next, |wr| world.post_recv(qp, wr)) })
     }
 
-    unsafe fn post_srq_recv(
-        &self,
-        srq: Handle,
-        first: *mut ffi::ibv_recv_wr,
-        bad: &mut *mut ffi::ibv_recv_wr,
-    ) -> i32 {
+    unsafe fn post_srq_recv(&self, srq: Handle, chain: &mut Chain<ffi::ibv_recv_wr>) -> i32 {
         // SAFETY: the chain and its requests are valid.
         self.drive(|world| unsafe {
-            walk(first, bad, |wr| wr.next, |wr| world.enqueue_receive(self.index, srq, wr))
+            walk(chain, |wr| wr.next, |wr| world.enqueue_receive(srq, wr))
         })
     }
 

@@ -1,9 +1,7 @@
 //! Completions: making them, flushing, polling and waking.
 
-use std::io::{Read, Write};
-
 use super::Call;
-use super::objects::{Entry, Slots};
+use super::objects::{Entry, Qp, Slots};
 use super::post::Work;
 use super::world::{Event, World};
 use crate::backend::{Handle, Sys};
@@ -11,7 +9,8 @@ use crate::{Access, Opcode, SendFlags, Status, ffi};
 
 const POISON: u32 = 0xdead_beef;
 
-/// A completion whose undefined fields all hold what would mislead their reader most.
+/// A completion in which every field that verbs leaves undefined holds a misleading value, so that
+/// code which relies on one fails its tests.
 fn poisoned(id: u64, qp_num: u32, status: Status) -> ffi::ibv_wc {
     let mut wc = ffi::ibv_wc {
         wr_id: id,
@@ -48,23 +47,17 @@ impl World {
         let number = qp.sends.completed;
         let work = qp.sends.work(number);
         let (Some(peer), Opcode::Read(remote)) = (work.late_read, work.opcode) else { return };
-        let status = match self.qps.get(peer).filter(|peer| !peer.is_stopped()) {
-            _ if work.bytes == 0 => return,
-            None => Status::RETRIES_SPENT,
-            Some(peer)
-                if !self.permits_remote(
-                    peer.parents.pd,
-                    remote,
-                    work.bytes,
-                    Access::REMOTE_READ,
-                ) =>
-            {
-                Status::REMOTE_ACCESS
-            }
-            Some(_) if !self.permits_all(qp.parents.pd, &work.local, true) => {
-                Status::LOCAL_PROTECTION
-            }
-            Some(_) => return self.place_request(handle, number, peer, 0..work.bytes),
+        if work.bytes == 0 {
+            return;
+        }
+        let status = if self.qps.get(peer).is_none_or(Qp::is_stopped) {
+            Status::RETRIES_SPENT
+        } else if !self.permits_remote(peer, remote, work.bytes, Access::REMOTE_READ) {
+            Status::REMOTE_ACCESS
+        } else if !self.permits_all(qp.init.pd, &work.local, true) {
+            Status::LOCAL_PROTECTION
+        } else {
+            return self.place(handle, number, peer, 0..work.bytes);
         };
         self.qps[handle].sends.work_mut(number).status = status;
     }
@@ -86,11 +79,12 @@ impl World {
                 wc.byte_len = u32::try_from(work.bytes).unwrap_or(POISON);
             }
         }
-        let (cq, frees) = (qp.parents.send_cq, Slots::Sends(qp.sends.completed));
+        let (cq, frees) = (qp.init.send_cq, Slots::Sends(qp.sends.completed));
         self.push(cq, Entry { wc, qp: handle, frees });
     }
 
-    /// Completes the receive that a message has filled, which covers every earlier write.
+    /// Completes the receive that a message has filled. A receive completion makes all earlier
+    /// writes visible, so the bytes that were held back land first.
     pub(super) fn complete_receive(&mut self, handle: Handle, opcode: Opcode, bytes: u64) {
         self.land(handle);
         let qp = &mut self.qps[handle];
@@ -106,7 +100,7 @@ impl World {
             }
             _ => wc.wc_flags &= !ffi::IBV_WC_WITH_IMM,
         }
-        let cq = qp.parents.recv_cq;
+        let cq = qp.init.recv_cq;
         self.push(cq, Entry { wc, qp: handle, frees: Slots::OneReceive });
     }
 
@@ -114,7 +108,7 @@ impl World {
     pub(super) fn fail_receive(&mut self, handle: Handle, status: Status) {
         let qp = &mut self.qps[handle];
         if let Some(receive) = qp.filling.take() {
-            let (cq, wc) = (qp.parents.recv_cq, poisoned(receive.id, qp.number, status));
+            let (cq, wc) = (qp.init.recv_cq, poisoned(receive.id, qp.number, status));
             self.push(cq, Entry { wc, qp: handle, frees: Slots::OneReceive });
         }
     }
@@ -130,12 +124,11 @@ impl World {
         if std::mem::replace(&mut qp.state, ffi::IBV_QPS_ERR) == ffi::IBV_QPS_ERR {
             return;
         }
-        let (nic, number, queue, shared) =
-            (qp.nic, qp.number, qp.recv_queue, qp.parents.srq.is_some());
+        let Qp { nic, number, recv_queue, init, .. } = *qp;
         self.land(handle);
         self.flush(handle);
-        self.wake(queue);
-        if shared {
+        self.wake(recv_queue);
+        if init.srq.is_some() {
             self.raise(nic, ffi::IBV_EVENT_QP_LAST_WQE_REACHED, number);
         }
     }
@@ -148,7 +141,7 @@ impl World {
         loop {
             self.fail_receive(handle, Status::FLUSHED);
             let qp = &mut self.qps[handle];
-            if qp.parents.srq.is_none() {
+            if qp.init.srq.is_none() {
                 qp.filling = self.recv_queues[qp.recv_queue].posted.pop_front();
             }
             if qp.filling.is_none() {
@@ -157,6 +150,7 @@ impl World {
         }
     }
 
+    /// Adds a completion to a queue. If that overruns the queue, the entry's queue pair fails.
     fn push(&mut self, handle: Handle, entry: Entry) {
         self.trace([entry.qp as u64, entry.wc.status.into(), entry.wc.opcode.into()]);
         let cq = &mut self.cqs[handle];
@@ -184,9 +178,9 @@ impl World {
         if let Some(channel) = cq.channel {
             let channel = &mut self.channels[channel];
             channel.events.push_back(handle);
-            if let Some(bell) = &mut channel.bell {
+            if let Some(eventfd) = &channel.eventfd {
                 // An eventfd refuses a write only when it is already readable.
-                let _ = bell.write(&1u64.to_ne_bytes());
+                let _ = eventfd.write(1);
             }
         }
     }
@@ -194,8 +188,9 @@ impl World {
     pub(super) fn arm(&mut self, handle: Handle) -> Sys<()> {
         let cq = &mut self.cqs[handle];
         self.nics[cq.nic].admit(Call::Arm)?;
-        // mlx5 numbers these requests by the events taken, and the NIC ignores a number that it
-        // has already answered.
+        // mlx5 numbers each request to arm by the count of events taken so far, and the NIC ignores
+        // a number that it has already answered. So arming does nothing while this queue's last
+        // event is still in the channel.
         if cq.channel.is_some_and(|channel| self.channels[channel].events.contains(&handle)) {
             return Ok(());
         }
@@ -208,9 +203,9 @@ impl World {
         if channel.events.pop_front().is_none() {
             return false;
         }
-        if let (0, Some(bell)) = (channel.events.len(), &mut channel.bell) {
+        if let (0, Some(eventfd)) = (channel.events.len(), &channel.eventfd) {
             // An eventfd refuses a read only when it is already clear.
-            let _ = bell.read(&mut [0; 8]);
+            let _ = eventfd.read();
         }
         true
     }
@@ -223,7 +218,8 @@ impl World {
         }
         let mut count = cq.entries.len().min(into.len());
         if count > 0 && self.one_in(4) {
-            // To the caller, the rest have not arrived yet. So they must wake it when they do.
+            // Return only some of the completions. To the caller the rest have not arrived yet, so
+            // a later event must wake it for them.
             count = self.rng.usize(..count);
             self.schedule(self.now, Event::Announce, handle);
         }

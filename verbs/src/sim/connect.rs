@@ -7,9 +7,9 @@ use crate::backend::{Handle, Sys};
 use crate::ffi;
 use crate::port::FULL_MEMBER;
 
-/// What the changes of state have set.
+/// The attributes that `modify_qp` has set on a queue pair.
 #[derive(Clone, Copy, Default)]
-pub(super) struct Path {
+pub(super) struct Connection {
     pkey: u16,
     pub(super) access: u32,
     /// `None` if the route leads nowhere.
@@ -18,15 +18,17 @@ pub(super) struct Path {
     pub(super) mtu_bytes: u64,
     send_psn: u32,
     recv_psn: u32,
-    pub(super) reads_asked: u8,
-    pub(super) reads_answered: u8,
+    /// How many reads it may have in flight.
+    pub(super) max_rd_atomic: u8,
+    /// How many of the peer's reads it answers at once.
+    pub(super) max_dest_rd_atomic: u8,
     pub(super) timeout: u8,
     pub(super) retries: u8,
     pub(super) rnr_retries: u8,
 }
 
 /// Where a queue pair's packets end up.
-pub(super) enum Reach {
+pub(super) enum Destination {
     Peer(Handle),
     /// At a queue pair that drops them because it is not connected yet.
     Unconnected(Handle),
@@ -51,7 +53,8 @@ fn require(condition: bool) -> Sys<()> {
 }
 
 impl World {
-    /// Takes exactly the attributes that each step requires. A failure changes nothing.
+    /// Changes a queue pair's state. The mask must name exactly the attributes that the transition
+    /// requires. A failure changes nothing.
     pub(super) fn modify_qp(
         &mut self,
         handle: Handle,
@@ -60,12 +63,12 @@ impl World {
     ) -> Sys<()> {
         let qp = &self.qps[handle];
         self.nics[qp.nic].admit(Call::ModifyQp)?;
-        let (nic, mut path) = (&self.nics[qp.nic], qp.path);
+        let (nic, mut connection) = (&self.nics[qp.nic], qp.connection);
         match (qp.state, attr.qp_state, mask ^ ffi::IBV_QP_STATE) {
             (ffi::IBV_QPS_RESET, ffi::IBV_QPS_INIT, TO_INIT) => {
                 require(attr.port_num == 1)?;
-                path.pkey = *nic.pkeys().get(usize::from(attr.pkey_index)).ok_or(libc::EINVAL)?;
-                path.access = attr.qp_access_flags;
+                connection.pkey = nic.pkey(attr.pkey_index)?;
+                connection.access = attr.qp_access_flags;
             }
             (ffi::IBV_QPS_INIT, ffi::IBV_QPS_RTR, TO_RTR) => {
                 let route = &attr.ah_attr;
@@ -76,24 +79,24 @@ impl World {
                 })?;
                 require((ffi::IBV_MTU_256..=nic.mtu()).contains(&attr.path_mtu))?;
                 require(attr.max_dest_rd_atomic <= MAX_READS)?;
-                path.peer_nic = nic.resolve(route, &self.nics);
+                connection.peer_nic = nic.resolve(route, &self.nics);
                 // RoCE looks up the peer's MAC address now. InfiniBand finds out when it sends.
-                if nic.is_ethernet() && path.peer_nic.is_none() {
+                if nic.is_ethernet() && connection.peer_nic.is_none() {
                     return Err(libc::ETIMEDOUT);
                 }
-                path.peer_number = attr.dest_qp_num;
-                path.mtu_bytes = 128 << attr.path_mtu;
-                path.recv_psn = attr.rq_psn;
-                path.reads_answered = attr.max_dest_rd_atomic;
+                connection.peer_number = attr.dest_qp_num;
+                connection.mtu_bytes = 128 << attr.path_mtu;
+                connection.recv_psn = attr.rq_psn;
+                connection.max_dest_rd_atomic = attr.max_dest_rd_atomic;
             }
             (ffi::IBV_QPS_RTR, ffi::IBV_QPS_RTS, TO_RTS) => {
                 require(attr.max_rd_atomic <= MAX_READS && attr.timeout < 32)?;
                 require(attr.retry_cnt < 8 && attr.rnr_retry < 8)?;
-                path.send_psn = attr.sq_psn;
-                path.reads_asked = attr.max_rd_atomic;
-                path.timeout = attr.timeout;
-                path.retries = attr.retry_cnt;
-                path.rnr_retries = attr.rnr_retry;
+                connection.send_psn = attr.sq_psn;
+                connection.max_rd_atomic = attr.max_rd_atomic;
+                connection.timeout = attr.timeout;
+                connection.retries = attr.retry_cnt;
+                connection.rnr_retries = attr.rnr_retry;
             }
             (_, ffi::IBV_QPS_ERR, 0) => {
                 self.stop(handle);
@@ -102,32 +105,34 @@ impl World {
             _ => return Err(libc::EINVAL),
         }
         let qp = &mut self.qps[handle];
-        (qp.state, qp.path) = (attr.qp_state, path);
+        qp.state = attr.qp_state;
+        qp.connection = connection;
         let queue = qp.recv_queue;
         self.wake(queue);
         Ok(())
     }
 
-    pub(super) fn reach(&self, handle: Handle) -> Reach {
+    pub(super) fn destination(&self, handle: Handle) -> Destination {
         let qp = &self.qps[handle];
         let addressed = || {
-            let nic = &self.nics[qp.path.peer_nic?];
-            let peer = *nic.qps.get(qp.path.peer_number.checked_sub(FIRST_QP_NUMBER)? as usize)?;
+            let nic = &self.nics[qp.connection.peer_nic?];
+            let peer =
+                *nic.qps.get(qp.connection.peer_number.checked_sub(FIRST_QP_NUMBER)? as usize)?;
             (nic.is_up() && self.nics[qp.nic].is_up()).then_some((peer, self.qps.get(peer)?))
         };
-        let Some((found, peer)) = addressed() else { return Reach::Nowhere };
-        let (ours, theirs) = (&qp.path, &peer.path);
+        let Some((found, peer)) = addressed() else { return Destination::Nowhere };
+        let (ours, theirs) = (&qp.connection, &peer.connection);
         let one_partition = (ours.pkey ^ theirs.pkey) & !FULL_MEMBER == 0
             && (ours.pkey | theirs.pkey) & FULL_MEMBER != 0;
         let expects_us = theirs.peer_nic == Some(qp.nic)
             && theirs.peer_number == qp.number
             && theirs.recv_psn == ours.send_psn;
         match peer.state {
-            ffi::IBV_QPS_RESET | ffi::IBV_QPS_INIT => Reach::Unconnected(found),
+            ffi::IBV_QPS_RESET | ffi::IBV_QPS_INIT => Destination::Unconnected(found),
             ffi::IBV_QPS_RTR | ffi::IBV_QPS_RTS if one_partition && expects_us => {
-                Reach::Peer(found)
+                Destination::Peer(found)
             }
-            _ => Reach::Nowhere,
+            _ => Destination::Nowhere,
         }
     }
 }

@@ -3,8 +3,9 @@
 use std::ops::Range;
 use std::time::Duration;
 
-use super::connect::Reach;
-use super::post::total_bytes;
+use super::connect::Destination;
+use super::nic::RequestFault;
+use super::post::{Work, total_bytes};
 use super::world::{Event, Time, World, duration, picoseconds};
 use super::{Drive, Placed};
 use crate::backend::Handle;
@@ -14,7 +15,7 @@ const MAX_PIECES: usize = 4;
 const RNR_DELAY: Duration = Duration::from_micros(640);
 const ENDLESS_RNR_RETRIES: u8 = 7;
 
-/// How far the oldest arrived message has got.
+/// How far the delivery of a queue pair's oldest arrived message has got.
 #[derive(Default)]
 pub(super) struct Attempt {
     /// The byte ranges still to be placed, once it has begun.
@@ -22,13 +23,13 @@ pub(super) struct Attempt {
     timeouts: u8,
     rnr_retries: u8,
     /// Whether a real timer is running for it.
-    timed: bool,
+    has_timer: bool,
 }
 
 /// Why a message has not been delivered in this step.
-enum Halt {
-    Until(Time),
-    /// Until something changes at this receive queue.
+enum Undelivered {
+    RetryAt(Time),
+    /// It waits, with no timer, until something changes at this receive queue.
     Parked(Handle),
     Failed(Status),
 }
@@ -46,9 +47,11 @@ impl World {
         while self.qps[handle].sends.delivered < self.qps[handle].sends.arrived {
             let status = match self.try_delivery(handle) {
                 Ok(()) => Status::SUCCESS,
-                Err(Halt::Failed(status)) => status,
-                Err(Halt::Until(time)) => return self.schedule(time, Event::Deliver, handle),
-                Err(Halt::Parked(queue)) => {
+                Err(Undelivered::Failed(status)) => status,
+                Err(Undelivered::RetryAt(time)) => {
+                    return self.schedule(time, Event::Deliver, handle);
+                }
+                Err(Undelivered::Parked(queue)) => {
                     self.parked.insert((queue, handle));
                     return;
                 }
@@ -76,23 +79,24 @@ impl World {
     }
 
     /// Checks the message afresh and places one piece of it, as a NIC checks each packet.
-    fn try_delivery(&mut self, handle: Handle) -> Result<(), Halt> {
+    fn try_delivery(&mut self, handle: Handle) -> Result<(), Undelivered> {
         let qp = &self.qps[handle];
-        let work = qp.sends.work(qp.sends.delivered);
-        let (opcode, bytes, fault) = (work.opcode, work.bytes, work.fault);
+        let number = qp.sends.delivered;
+        let work = qp.sends.work(number);
+        let Work { opcode, bytes, fault, .. } = *work;
         if bytes > self.nics[qp.nic].options.max_message_bytes.into() {
-            return Err(Halt::Failed(Status::LOCAL_LENGTH));
+            return Err(Undelivered::Failed(Status::LOCAL_LENGTH));
         }
         if !work.flags.contains(SendFlags::INLINE)
-            && !self.permits_all(qp.parents.pd, &work.local, work.is_read())
+            && !self.permits_all(qp.init.pd, &work.local, work.is_read())
         {
-            return Err(Halt::Failed(Status::LOCAL_PROTECTION));
+            return Err(Undelivered::Failed(Status::LOCAL_PROTECTION));
         }
-        if let Some((status, Placed::Nothing)) = fault {
-            return Err(Halt::Failed(status));
+        if let Some(RequestFault { status, placed: Placed::Nothing, .. }) = fault {
+            return Err(Undelivered::Failed(status));
         }
         let peer = self.find_peer(handle)?;
-        self.check_request(handle, peer, opcode, bytes)?;
+        self.check_request(handle, peer)?;
         let takes_receive = !matches!(opcode, Opcode::Write(_) | Opcode::Read(_));
         if takes_receive {
             self.take_receive(handle, peer)?;
@@ -101,24 +105,23 @@ impl World {
             self.check_receive(peer, bytes)?;
         }
 
-        if let Some((status, Placed::Half)) = fault {
-            self.place(handle, peer, 0..bytes / 2);
-            return Err(Halt::Failed(status));
+        if let Some(RequestFault { status, placed: Placed::Half, .. }) = fault {
+            self.place(handle, number, peer, 0..bytes / 2);
+            return Err(Undelivered::Failed(status));
         }
         if matches!(opcode, Opcode::Read(_)) && fault.is_none() && self.one_in(2) {
-            let sends = &mut self.qps[handle].sends;
-            sends.work_mut(sends.delivered).late_read = Some(peer);
+            self.qps[handle].sends.work_mut(number).late_read = Some(peer);
             return Ok(());
         }
         let (piece, last) = self.next_piece(handle, bytes);
-        self.place(handle, peer, piece);
+        self.place(handle, number, peer, piece);
         if !last {
-            return Err(Halt::Until(self.now + self.jitter()));
+            return Err(Undelivered::RetryAt(self.now + self.jitter()));
         }
         if takes_receive {
             self.complete_receive(peer, opcode, bytes);
         }
-        fault.map_or(Ok(()), |(status, _)| Err(Halt::Failed(status)))
+        fault.map_or(Ok(()), |fault| Err(Undelivered::Failed(fault.status)))
     }
 
     /// The next range to place, and whether it is the last.
@@ -138,62 +141,61 @@ impl World {
         (pieces.pop().unwrap_or_default(), pieces.is_empty())
     }
 
-    fn find_peer(&mut self, handle: Handle) -> Result<Handle, Halt> {
-        let unconnected = match self.reach(handle) {
-            Reach::Peer(peer) => return Ok(peer),
-            Reach::Unconnected(peer) => Some(self.qps[peer].recv_queue),
-            Reach::Nowhere => None,
+    /// Returns the queue pair that the sender's packets reach, or else spends one of its retries.
+    fn find_peer(&mut self, handle: Handle) -> Result<Handle, Undelivered> {
+        let unconnected = match self.destination(handle) {
+            Destination::Peer(peer) => return Ok(peer),
+            Destination::Unconnected(peer) => Some(self.qps[peer].recv_queue),
+            Destination::Nowhere => None,
         };
         if unconnected.is_some() {
             self.not_ready(handle, "was not yet connected");
         }
         let qp = &mut self.qps[handle];
-        let (timeout, retries): (Time, _) = (4_096_000 << qp.path.timeout, qp.path.retries);
+        let (timeout, retries): (Time, _) =
+            (4_096_000 << qp.connection.timeout, qp.connection.retries);
         let attempt = &mut qp.sends.attempt;
         if attempt.timeouts > retries {
-            return Err(Halt::Failed(Status::RETRIES_SPENT));
+            return Err(Undelivered::Failed(Status::RETRIES_SPENT));
         }
         match unconnected {
-            // Virtual time would run out before the peer's thread had its chance to connect.
+            // The peer is a real thread, and the retries would run out in virtual time before it
+            // had its chance to connect. So this wait uses real time.
             Some(queue) if self.options.drive == Drive::OnCall => {
-                if !std::mem::replace(&mut attempt.timed, true) {
+                if !std::mem::replace(&mut attempt.has_timer, true) {
                     self.give_up_after(duration(timeout * Time::from(retries + 1)), queue, handle);
                 }
-                Err(Halt::Parked(queue))
+                Err(Undelivered::Parked(queue))
             }
             _ => {
                 attempt.timeouts += 1;
-                Err(Halt::Until(self.now + timeout))
+                Err(Undelivered::RetryAt(self.now + timeout))
             }
         }
     }
 
-    /// Spends all of a parked sender's retries after `patience` of real time, unless its message
+    /// Spends all of a parked sender's retries after `delay` of real time, unless its message
     /// has been delivered by then.
-    fn give_up_after(&mut self, patience: Duration, queue: Handle, handle: Handle) {
+    fn give_up_after(&mut self, delay: Duration, queue: Handle, handle: Handle) {
         let (this, message) = (self.this.clone(), self.qps[handle].sends.delivered);
-        let expire = move |world: &mut World| {
-            if world.qps.get(handle).is_some_and(|qp| qp.sends.delivered == message) {
-                world.qps[handle].sends.attempt.timeouts = u8::MAX;
-                world.wake(queue);
-            }
-        };
         let timer = std::thread::Builder::new().spawn(move || {
-            std::thread::sleep(patience);
+            std::thread::sleep(delay);
             if let Some(world) = this.upgrade() {
                 let mut world = world.lock();
-                expire(&mut world);
+                if world.qps.get(handle).is_some_and(|qp| qp.sends.delivered == message) {
+                    world.qps[handle].sends.attempt.timeouts = u8::MAX;
+                    world.wake(queue);
+                }
                 world.progress();
             }
         });
         if let Err(error) = timer {
-            self.violation(
-                self.qps[handle].nic,
-                format_args!("cannot start a retry timer: {error}"),
-            );
+            let nic = self.qps[handle].nic;
+            self.violation(nic, format_args!("cannot start a retry timer: {error}"));
         }
     }
 
+    /// Records a receiver-not-ready (RNR) event, if the options forbid those.
     fn not_ready(&mut self, handle: Handle, why: &str) {
         if self.options.forbid_rnr {
             let (nic, number) = (self.qps[handle].nic, self.qps[handle].number);
@@ -201,16 +203,12 @@ impl World {
         }
     }
 
-    /// The peer's checks of the request itself.
-    fn check_request(
-        &mut self,
-        handle: Handle,
-        peer: Handle,
-        opcode: Opcode,
-        bytes: u64,
-    ) -> Result<(), Halt> {
-        let (ours, responder) = (&self.qps[handle].path, &self.qps[peer]);
-        let theirs = &responder.path;
+    /// Makes the responder's checks of the request that is being delivered.
+    fn check_request(&mut self, handle: Handle, peer: Handle) -> Result<(), Undelivered> {
+        let sends = &self.qps[handle].sends;
+        let Work { opcode, bytes, .. } = *sends.work(sends.delivered);
+        let (ours, responder) = (&self.qps[handle].connection, &self.qps[peer]);
+        let theirs = &responder.connection;
         let target = match opcode {
             Opcode::Write(remote) | Opcode::WriteWithImm(remote, _) => {
                 Some((remote, Access::REMOTE_WRITE))
@@ -220,14 +218,14 @@ impl World {
         };
         if (ours.mtu_bytes != theirs.mtu_bytes && bytes > ours.mtu_bytes.min(theirs.mtu_bytes))
             || target.is_some_and(|(_, right)| theirs.access & right.bits() == 0)
-            || (matches!(opcode, Opcode::Read(_)) && ours.reads_asked > theirs.reads_answered)
+            || (matches!(opcode, Opcode::Read(_)) && ours.max_rd_atomic > theirs.max_dest_rd_atomic)
         {
             self.stop_with_event(peer, ffi::IBV_EVENT_QP_REQ_ERR);
-            return Err(Halt::Failed(Status::REMOTE_INVALID));
+            return Err(Undelivered::Failed(Status::REMOTE_INVALID));
         }
         let Some((remote, right)) = target.filter(|_| bytes > 0) else { return Ok(()) };
         let nic = responder.nic;
-        let mut allowed = self.permits_remote(responder.parents.pd, remote, bytes, right);
+        let mut allowed = self.permits_remote(peer, remote, bytes, right);
         if let Some(grants) = &self.nics[nic].grants
             && allowed
             && right == Access::REMOTE_WRITE
@@ -244,12 +242,13 @@ impl World {
         }
         if !allowed {
             self.stop_with_event(peer, ffi::IBV_EVENT_QP_ACCESS_ERR);
-            return Err(Halt::Failed(Status::REMOTE_ACCESS));
+            return Err(Undelivered::Failed(Status::REMOTE_ACCESS));
         }
         Ok(())
     }
 
-    fn take_receive(&mut self, handle: Handle, peer: Handle) -> Result<(), Halt> {
+    /// Gives the message the peer's next receive, or else applies the sender's RNR policy.
+    fn take_receive(&mut self, handle: Handle, peer: Handle) -> Result<(), Undelivered> {
         let responder = &mut self.qps[peer];
         let queue = responder.recv_queue;
         if responder.filling.is_none() {
@@ -260,18 +259,18 @@ impl World {
         }
         self.not_ready(handle, "had no receive posted");
         let qp = &mut self.qps[handle];
-        if qp.path.rnr_retries == ENDLESS_RNR_RETRIES {
-            return Err(Halt::Parked(queue));
+        if qp.connection.rnr_retries == ENDLESS_RNR_RETRIES {
+            return Err(Undelivered::Parked(queue));
         }
-        if qp.sends.attempt.rnr_retries == qp.path.rnr_retries {
-            return Err(Halt::Failed(Status::RNR_RETRIES_SPENT));
+        if qp.sends.attempt.rnr_retries == qp.connection.rnr_retries {
+            return Err(Undelivered::Failed(Status::RNR_RETRIES_SPENT));
         }
         qp.sends.attempt.rnr_retries += 1;
-        Err(Halt::Until(self.now + picoseconds(RNR_DELAY)))
+        Err(Undelivered::RetryAt(self.now + picoseconds(RNR_DELAY)))
     }
 
     /// Whether the receive that a send has taken can hold it.
-    fn check_receive(&mut self, peer: Handle, bytes: u64) -> Result<(), Halt> {
+    fn check_receive(&mut self, peer: Handle, bytes: u64) -> Result<(), Undelivered> {
         let responder = &self.qps[peer];
         let local = responder.filling.as_ref().map_or(&[][..], |receive| &receive.local);
         let (theirs, ours) = if total_bytes(local) < bytes {
@@ -285,7 +284,7 @@ impl World {
         };
         self.fail_receive(peer, theirs);
         self.stop(peer);
-        Err(Halt::Failed(ours))
+        Err(Undelivered::Failed(ours))
     }
 
     /// Lets the senders that wait on a receive queue try again.

@@ -2,9 +2,11 @@
 
 use std::ffi::c_int;
 use std::ops::Range;
-use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
 
+use super::pinning::PAGE_BYTES;
 use super::world::World;
+use crate::backend::{DmaBuf, MrInit, Sys};
 
 /// How a simulated device reaches a stand-in GPU of this process.
 ///
@@ -24,29 +26,50 @@ pub struct GpuAccess {
     pub write: unsafe extern "C" fn(c_int, u64, *const u8, usize) -> c_int,
 }
 
-/// The way to a region of GPU memory.
-pub(super) struct Window {
-    pub(super) access: GpuAccess,
-    /// With the offset of the region's first byte.
-    pub(super) dma_buf: Option<(OwnedFd, u64)>,
+/// How a device reaches one registered region of GPU memory.
+pub(super) struct GpuMapping {
+    access: GpuAccess,
+    /// The region's dma-buf, or `None` if it was registered by its address.
+    fd: Option<OwnedFd>,
+    /// The offset of the region's first byte in the dma-buf, or else its address.
+    start: u64,
+}
+
+impl GpuMapping {
+    /// Returns `None` for a registration of host memory. `gpu` is what the device can reach.
+    ///
+    /// # Safety
+    ///
+    /// A dma-buf's descriptor must be negative, or stay open during this call.
+    pub(super) unsafe fn new(gpu: Option<GpuAccess>, init: MrInit) -> Sys<Option<GpuMapping>> {
+        let Some(DmaBuf { fd, offset }) = init.dma_buf else {
+            let access = gpu.filter(|it| it.peer_memory && (it.holds)(init.addr));
+            return Ok(access.map(|access| GpuMapping { access, fd: None, start: init.addr }));
+        };
+        let access = gpu.filter(|it| it.dma_buf).ok_or(libc::EOPNOTSUPP)?;
+        if fd < 0 {
+            return Err(libc::EBADF);
+        } else if offset % PAGE_BYTES != init.addr % PAGE_BYTES {
+            return Err(libc::EINVAL);
+        }
+        // SAFETY: the caller keeps the descriptor open.
+        let fd = unsafe { BorrowedFd::borrow_raw(fd) }.try_clone_to_owned();
+        Ok(Some(GpuMapping { access, fd: Some(fd.map_err(|_| libc::EMFILE)?), start: offset }))
+    }
 }
 
 impl World {
-    /// The hooks, and their first two arguments, for a range of a registered GPU's memory.
+    /// If a range is registered GPU memory, returns the GPU's hooks and their first two arguments.
     fn gpu_place(&self, range: Range<u64>) -> Option<(GpuAccess, c_int, u64)> {
         let mut regions = self.gpu_regions.iter().map(|handle| &self.regions[*handle]);
         let region =
             regions.find(|it| it.range.start <= range.start && range.end <= it.range.end)?;
-        let Window { access, dma_buf } = region.gpu.as_ref()?;
-        Some(match dma_buf {
-            Some((fd, offset)) => {
-                (*access, fd.as_raw_fd(), offset + (range.start - region.range.start))
-            }
-            None => (*access, -1, range.start),
-        })
+        let GpuMapping { access, fd, start } = region.gpu.as_ref()?;
+        let fd = fd.as_ref().map_or(-1, AsRawFd::as_raw_fd);
+        Some((*access, fd, start + (range.start - region.range.start)))
     }
 
-    /// The bytes of a range, if it is a GPU's.
+    /// Reads a range if it is GPU memory, and otherwise returns `None`.
     pub(super) fn read_gpu(&mut self, nic: usize, range: Range<u64>) -> Option<Vec<u8>> {
         let (access, fd, at) = self.gpu_place(range.clone())?;
         let mut bytes = vec![0; range.count()];
@@ -57,7 +80,7 @@ impl World {
         Some(bytes)
     }
 
-    /// Writes at an address if it is a GPU's, and says whether it is.
+    /// Writes a range if it is GPU memory, and returns whether it is.
     ///
     /// # Safety
     ///

@@ -1,5 +1,5 @@
-//! A simulated fabric whose devices refuse what a NIC refuses, and take every liberty that a NIC
-//! may take.
+//! A simulated fabric. Its devices refuse what a NIC refuses, and delay, split and reorder whatever
+//! a NIC may.
 //!
 //! A [`Device`] from [`Fabric::add_device`] is used like a real one. Code that passes here under
 //! many seeds relies only on what verbs promise.
@@ -17,8 +17,8 @@
 //! ```
 
 // A request passes through `post`, `wire` (when its bytes travel), `deliver` (what happens when
-// they arrive), `place` (the bytes themselves) and `complete`. `world` holds the state and the
-// clock, and `backend` is the way in.
+// they arrive), `place` (the copy itself) and `complete`. Each of these stages adds methods to
+// `World`, which holds the fabric's state and its clock. `backend` is the entry point.
 mod backend;
 mod complete;
 mod connect;
@@ -99,7 +99,8 @@ impl Fabric {
         }
     }
 
-    /// Breaches of the contract that a NIC would punish silently or later, up to the first 100.
+    /// The first 100 violations of the verbs contract. These are mistakes that a real NIC would not
+    /// report, or not at once.
     pub fn violations(&self) -> Vec<String> {
         self.world.lock().violations.clone()
     }
@@ -126,22 +127,19 @@ impl Fabric {
 
     /// Lets `skip` more calls of this kind through, then fails one with `errno`.
     pub fn fail_call(&self, device: &Device, call: Call, skip: u64, errno: i32) {
-        self.with(device, |world, nic| world.nics[nic].call_faults.push((call, skip, errno)));
+        self.with(device, |world, nic| world.nics[nic].fail_call(call, skip, errno));
     }
 
     /// Lets `skip` more send requests through, then completes one with `status`, which stops its
     /// queue pair.
     pub fn fail_request(&self, device: &Device, skip: u64, status: Status, placed: Placed) {
-        self.with(device, |world, nic| {
-            let nic = &mut world.nics[nic];
-            nic.request_faults.push((nic.stats.work_requests.saturating_add(skip), status, placed));
-        });
+        self.with(device, |world, nic| world.nics[nic].fail_request(skip, status, placed));
     }
 
     /// Cuts `device` off for good, with no event. Whoever sends to or from it runs out of retries.
     pub fn kill(&self, device: &Device) {
         self.with(device, |world, nic| {
-            world.nics[nic].alive = false;
+            world.nics[nic].is_killed = true;
             world.wake_all();
             world.progress();
         });
@@ -151,7 +149,8 @@ impl Fabric {
     /// that run out of retries meanwhile fail.
     pub fn set_port_active(&self, device: &Device, active: bool) {
         self.with(device, |world, nic| {
-            if std::mem::replace(&mut world.nics[nic].active, active) != active {
+            let was_active = !std::mem::replace(&mut world.nics[nic].is_port_down, !active);
+            if active != was_active {
                 let kind =
                     if active { ffi::IBV_EVENT_PORT_ACTIVE } else { ffi::IBV_EVENT_PORT_ERR };
                 world.raise(nic, kind, 1);
@@ -167,6 +166,7 @@ impl Fabric {
         self.with(device, |world, nic| world.nics[nic].grants = Some(ranges.to_vec()));
     }
 
+    /// Runs `action` with the fabric's state and the index of `device` in it.
     fn with<T: Default>(&self, device: &Device, action: impl FnOnce(&mut World, usize) -> T) -> T {
         let mut world = self.world.lock();
         let backend: &dyn Any = &*device.backend;

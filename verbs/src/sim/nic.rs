@@ -18,65 +18,81 @@ pub(super) const FIRST_QP_NUMBER: u32 = 0x40;
 const LIDS_PER_SUBNET: usize = 0xbfff;
 const LINK_LOCAL: u128 = 0xfe80 << 112;
 
+#[derive(Default)]
 pub(super) struct Nic {
     index: usize,
     pub(super) options: DeviceOptions,
     pub(super) stats: DeviceStats,
-    pub(super) alive: bool,
-    pub(super) active: bool,
+    /// Set by [`Fabric::kill`](super::Fabric::kill).
+    pub(super) is_killed: bool,
+    pub(super) is_port_down: bool,
+    /// Whether it is in [`World::notified`](super::world::World::notified) already.
     pub(super) notified: bool,
     pub(super) events: VecDeque<AsyncEvent>,
-    /// By number, from `FIRST_QP_NUMBER`. As on real devices, other devices use the same numbers.
+    /// Its queue pairs, indexed by their number less `FIRST_QP_NUMBER`. As with real devices, every
+    /// device uses the same numbers.
     pub(super) qps: Vec<Handle>,
+    /// The ranges that peers may write, once a test has declared them.
     pub(super) grants: Option<Vec<Range<u64>>>,
-    /// The call, how many more of them succeed, and the errno.
-    pub(super) call_faults: Vec<(Call, u64, i32)>,
-    /// The errno of an injected fault, while the caller tries again with less inline data.
+    call_faults: Vec<CallFault>,
+    /// The errno of an injected `CreateQp` fault. It is kept while the caller tries again with less
+    /// inline data, so that those tries fail too.
     qp_fault: Option<i32>,
-    /// Each after the value that `stats.work_requests` has when its request is posted.
-    pub(super) request_faults: Vec<(u64, Status, Placed)>,
-    /// When it will have started every request posted so far.
+    request_faults: Vec<RequestFault>,
+    /// The time at which it will have started every request posted so far.
     pub(super) engine_free: Time,
     pub(super) outbound: Link,
     pub(super) inbound: Link,
 }
 
+/// An injected failure of a call.
+struct CallFault {
+    call: Call,
+    /// How many more calls of this kind succeed first.
+    skip: u64,
+    errno: i32,
+}
+
+/// An injected failure of a send request.
+#[derive(Clone, Copy)]
+pub(super) struct RequestFault {
+    /// The value that `stats.work_requests` has when the request is posted.
+    number: u64,
+    pub(super) status: Status,
+    pub(super) placed: Placed,
+}
+
 impl Nic {
     pub(super) fn new(index: usize, options: DeviceOptions) -> Nic {
-        Nic {
-            index,
-            options,
-            stats: DeviceStats::default(),
-            alive: true,
-            active: true,
-            notified: false,
-            events: VecDeque::new(),
-            qps: Vec::new(),
-            grants: None,
-            call_faults: Vec::new(),
-            qp_fault: None,
-            request_faults: Vec::new(),
-            engine_free: 0,
-            outbound: Link::default(),
-            inbound: Link::default(),
-        }
+        Nic { index, options, ..Nic::default() }
     }
 
-    /// Counts a call, and fails it if its turn has come.
+    pub(super) fn fail_call(&mut self, call: Call, skip: u64, errno: i32) {
+        self.call_faults.push(CallFault { call, skip, errno });
+    }
+
+    pub(super) fn fail_request(&mut self, skip: u64, status: Status, placed: Placed) {
+        let number = self.stats.work_requests.saturating_add(skip);
+        self.request_faults.push(RequestFault { number, status, placed });
+    }
+
+    /// Counts a send request, and returns the fault that was injected for it, if any.
+    pub(super) fn count_request(&mut self, bytes: u64, is_read: bool) -> Option<RequestFault> {
+        let stats = &mut self.stats;
+        let fault = self.request_faults.iter().position(|it| it.number == stats.work_requests);
+        stats.work_requests += 1;
+        stats.bytes_sent += if is_read { 0 } else { bytes };
+        stats.largest_request_bytes = stats.largest_request_bytes.max(bytes);
+        fault.map(|index| self.request_faults.remove(index))
+    }
+
+    /// Counts a call against the injected faults, and fails it if one of them is due.
     pub(super) fn admit(&mut self, call: Call) -> Sys<()> {
-        let mut result = Ok(());
-        self.call_faults.retain_mut(|(kind, skip, errno)| {
-            match skip.checked_sub(1) {
-                _ if *kind != call => {}
-                Some(fewer) => *skip = fewer,
-                None => {
-                    result = Err(if *errno > 0 { *errno } else { libc::EIO });
-                    return false;
-                }
-            }
-            true
-        });
-        result
+        let due = self.call_faults.extract_if(.., |it| it.call == call && it.skip == 0).last();
+        for fault in self.call_faults.iter_mut().filter(|it| it.call == call) {
+            fault.skip -= 1;
+        }
+        due.map_or(Ok(()), |fault| Err(if fault.errno > 0 { fault.errno } else { libc::EIO }))
     }
 
     /// As [`Nic::admit`], for a try to make a queue pair. A fault lasts until the caller's last try,
@@ -88,7 +104,7 @@ impl Nic {
     }
 
     pub(super) fn is_up(&self) -> bool {
-        self.alive && self.active
+        !self.is_killed && !self.is_port_down
     }
 
     pub(super) fn is_ethernet(&self) -> bool {
@@ -130,7 +146,7 @@ impl Nic {
             }
         };
         ffi::ibv_port_attr {
-            state: if self.active { ffi::IBV_PORT_ACTIVE } else { ffi::IBV_PORT_DOWN },
+            state: if self.is_port_down { ffi::IBV_PORT_DOWN } else { ffi::IBV_PORT_ACTIVE },
             max_mtu: ffi::IBV_MTU_4096,
             active_mtu: self.mtu(),
             gid_tbl_len: 12,
@@ -143,12 +159,18 @@ impl Nic {
         }
     }
 
-    /// On InfiniBand the first key is a limited member's, which cannot reach its like.
-    pub(super) fn pkeys(&self) -> &'static [u16] {
+    pub(super) fn pkey(&self, index: u16) -> Sys<u16> {
+        self.pkeys().get(usize::from(index)).copied().ok_or(libc::EINVAL)
+    }
+
+    /// The partition key table. On InfiniBand its first key is a limited member's. Two limited
+    /// members cannot reach each other, so code that blindly takes the first key fails.
+    fn pkeys(&self) -> &'static [u16] {
         if self.is_ethernet() { &[0xffff] } else { &[0x7fff, 0xffff, 0x8001, 0] }
     }
 
-    /// Every GID ends in the device's index plus one, in 24 bits.
+    /// The GID in a slot of the table, and its type. Every GID ends in the device's index plus one,
+    /// in 24 bits.
     pub(super) fn gid(&self, slot: u8) -> Option<(Ipv6Addr, ffi::ibv_gid_type)> {
         let host = self.index as u128 + 1;
         if !self.is_ethernet() {
@@ -156,7 +178,8 @@ impl Nic {
             return (slot == 0)
                 .then_some(((LINK_LOCAL | subnet << 64 | host).into(), ffi::IBV_GID_TYPE_IB));
         }
-        // Each address has a v1 and a v2 entry. The IPv4 pair moves about, as in containers.
+        // Each address has a RoCE v1 and a v2 entry. The position of the IPv4 pair differs from one
+        // device to the next, as it does in containers.
         let kind = if slot.is_multiple_of(2) {
             ffi::IBV_GID_TYPE_ROCE_V1
         } else {

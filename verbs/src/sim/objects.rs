@@ -1,22 +1,23 @@
 //! The objects of a fabric, and the rules for making and destroying them.
 
 use std::collections::VecDeque;
-use std::fs::File;
 use std::ops::{Index, IndexMut, Range};
-use std::os::fd::{AsRawFd, FromRawFd, RawFd};
+use std::os::fd::{AsRawFd, RawFd};
 
-use super::connect::Path;
-use super::gpu::Window;
+use nix::sys::eventfd::{EfdFlags, EventFd};
+
+use super::connect::Connection;
+use super::gpu::GpuMapping;
 use super::nic::{FIRST_QP_NUMBER, MAX_SGE, MAX_WR};
 use super::pinning::{cq_bytes, qp_bytes, region_bytes, send_queue_blocks, srq_bytes};
 use super::place::{self, HeldBytes};
 use super::post::SendQueue;
 use super::world::World;
 use super::{Call, Drive};
-use crate::backend::{Handle, Keys, Kind, QpParents, Sys};
+use crate::backend::{Handle, Keys, Kind, QpInit, Sys};
 use crate::{Access, Sge, ffi};
 
-/// Objects by handle. A handle is never used again, so dead keys stay dead.
+/// Objects by handle. A handle is never reused, so the key of a deregistered region stays invalid.
 pub(super) struct Table<T>(Vec<Option<Box<T>>>);
 
 impl<T> Table<T> {
@@ -57,22 +58,26 @@ impl<T> IndexMut<Handle> for Table<T> {
     }
 }
 
-/// Its local key is twice its handle and its remote key one more, so neither passes for the other.
+/// A memory region. Its local key is twice its handle and its remote key is one more, so that using
+/// one in place of the other fails.
 pub(super) struct Region {
     pub(super) pd: Handle,
     pub(super) range: Range<u64>,
     pub(super) access: Access,
-    pub(super) gpu: Option<Window>,
+    pub(super) gpu: Option<GpuMapping>,
 }
 
+/// A completion channel.
+#[derive(Default)]
 pub(super) struct Channel {
-    /// An eventfd that is readable while there are `events`.
-    pub(super) bell: Option<File>,
+    /// Readable while there are `events`. A stepped fabric has none.
+    pub(super) eventfd: Option<EventFd>,
     /// The queues that have fired.
     pub(super) events: VecDeque<Handle>,
     users: usize,
 }
 
+#[derive(Default)]
 pub(super) struct Cq {
     pub(super) nic: usize,
     pub(super) depth: usize,
@@ -83,6 +88,7 @@ pub(super) struct Cq {
     users: usize,
 }
 
+/// A completion that has not been polled yet.
 pub(super) struct Entry {
     pub(super) wc: ffi::ibv_wc,
     pub(super) qp: Handle,
@@ -92,18 +98,21 @@ pub(super) struct Entry {
 /// The queue slots that polling a completion frees.
 #[derive(Clone, Copy)]
 pub(super) enum Slots {
-    /// Those of the first so many send requests ever posted.
+    /// The slots of all send requests whose numbers are below this one.
     Sends(u64),
     OneReceive,
 }
 
 /// A queue pair's own receive queue, or a shared one.
+#[derive(Default)]
 pub(super) struct RecvQueue {
+    pub(super) nic: usize,
     pub(super) pd: Handle,
     pub(super) depth: u32,
     pub(super) max_sge: u32,
     pub(super) posted: VecDeque<Receive>,
-    /// Requests that are posted, or used up but not yet polled.
+    /// How many slots are taken, by requests that are posted or whose completions are not yet
+    /// polled.
     pub(super) occupied: u32,
     users: usize,
 }
@@ -113,14 +122,15 @@ pub(super) struct Receive {
     pub(super) local: Vec<Sge>,
 }
 
+#[derive(Default)]
 pub(super) struct Qp {
     pub(super) nic: usize,
     pub(super) number: u32,
-    pub(super) parents: QpParents,
-    pub(super) cap: ffi::ibv_qp_cap,
+    /// What it was made from, with the capacities that were granted.
+    pub(super) init: QpInit,
     pinned_bytes: u64,
     pub(super) state: ffi::ibv_qp_state,
-    pub(super) path: Path,
+    pub(super) connection: Connection,
     pub(super) sends: SendQueue,
     pub(super) recv_queue: Handle,
     /// The receive that the message now arriving has taken.
@@ -166,18 +176,13 @@ impl World {
 
     pub(super) fn create_channel(&mut self, nic: usize) -> Sys<(Handle, Option<RawFd>)> {
         self.nics[nic].admit(Call::CreateChannel)?;
-        let mut bell = None;
+        let mut channel = Channel::default();
         if self.options.drive == Drive::OnCall {
-            // SAFETY: the call touches no memory.
-            let fd = unsafe { libc::eventfd(0, libc::EFD_CLOEXEC | libc::EFD_NONBLOCK) };
-            if fd < 0 {
-                return Err(std::io::Error::last_os_error().raw_os_error().unwrap_or(libc::EIO));
-            }
-            // SAFETY: the descriptor is new, so nothing else owns it.
-            bell = Some(unsafe { File::from_raw_fd(fd) });
+            let eventfd = EventFd::from_flags(EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK);
+            channel.eventfd = Some(eventfd.map_err(|errno| errno as i32)?);
         }
-        let fd = bell.as_ref().map(File::as_raw_fd);
-        Ok((self.channels.insert(Channel { bell, events: VecDeque::new(), users: 0 }), fd))
+        let fd = channel.eventfd.as_ref().map(EventFd::as_raw_fd);
+        Ok((self.channels.insert(channel), fd))
     }
 
     pub(super) fn create_cq(
@@ -192,16 +197,7 @@ impl World {
         if let Some(channel) = channel {
             self.channels[channel].users += 1;
         }
-        let entries = VecDeque::new();
-        Ok(self.cqs.insert(Cq {
-            nic,
-            depth,
-            channel,
-            entries,
-            armed: false,
-            overrun: false,
-            users: 0,
-        }))
+        Ok(self.cqs.insert(Cq { nic, depth, channel, ..Cq::default() }))
     }
 
     pub(super) fn create_srq(
@@ -216,20 +212,15 @@ impl World {
         }
         self.nics[nic].pin(srq_bytes(attr.max_wr, attr.max_sge))?;
         self.pds[pd] += 1;
-        Ok(self.create_recv_queue(pd, attr.max_wr, attr.max_sge))
+        Ok(self.create_recv_queue(nic, pd, attr.max_wr, attr.max_sge))
     }
 
-    fn create_recv_queue(&mut self, pd: Handle, depth: u32, max_sge: u32) -> Handle {
-        let posted = VecDeque::new();
-        self.recv_queues.insert(RecvQueue { pd, depth, max_sge, posted, occupied: 0, users: 0 })
+    fn create_recv_queue(&mut self, nic: usize, pd: Handle, depth: u32, max_sge: u32) -> Handle {
+        self.recv_queues.insert(RecvQueue { nic, pd, depth, max_sge, ..RecvQueue::default() })
     }
 
-    pub(super) fn create_qp(
-        &mut self,
-        nic: usize,
-        parents: QpParents,
-        cap: &mut ffi::ibv_qp_cap,
-    ) -> Sys<(Handle, u32)> {
+    pub(super) fn create_qp(&mut self, nic: usize, init: &mut QpInit) -> Sys<(Handle, u32)> {
+        let cap = &mut init.cap;
         let max_inline = self.nics[nic].options.max_inline_bytes;
         if cap.max_inline_data > max_inline {
             return Err(self.nics[nic].options.inline_errno);
@@ -245,31 +236,22 @@ impl World {
         let number = number.ok().filter(|number| number >> 24 == 0).ok_or(libc::ENOMEM)?;
         let pinned_bytes = qp_bytes(cap);
         self.nics[nic].pin(pinned_bytes)?;
-        // Depths stay exact, since extra room would only hide an overflow.
+        // A NIC may grant more inline data than was asked for. It may grant deeper queues too, but
+        // that would only hide an overflow, so the depths stay exact.
         if self.one_in(2) {
             cap.max_inline_data = self.rng.u32(cap.max_inline_data..=max_inline);
         }
-        let recv_queue = match parents.srq {
+        let recv_queue = match init.srq {
             Some(srq) => srq,
-            None => self.create_recv_queue(parents.pd, cap.max_recv_wr, cap.max_recv_sge),
+            None => self.create_recv_queue(nic, init.pd, cap.max_recv_wr, cap.max_recv_sge),
         };
-        self.pds[parents.pd] += 1;
-        self.cqs[parents.send_cq].users += 1;
-        self.cqs[parents.recv_cq].users += 1;
+        self.pds[init.pd] += 1;
+        self.cqs[init.send_cq].users += 1;
+        self.cqs[init.recv_cq].users += 1;
         self.recv_queues[recv_queue].users += 1;
-        let handle = self.qps.insert(Qp {
-            nic,
-            number,
-            parents,
-            cap: *cap,
-            pinned_bytes,
-            state: ffi::IBV_QPS_RESET,
-            path: Path::default(),
-            sends: SendQueue::default(),
-            recv_queue,
-            filling: None,
-            held: Vec::new(),
-        });
+        // The default state is `IBV_QPS_RESET`.
+        let qp = Qp { nic, number, init: *init, pinned_bytes, recv_queue, ..Qp::default() };
+        let handle = self.qps.insert(qp);
         self.nics[nic].qps.push(handle);
         self.nics[nic].stats.queue_pairs += 1;
         Ok((handle, number))
@@ -324,7 +306,7 @@ impl World {
         self.land(handle);
         let qp = self.qps.remove(handle);
         self.wake(qp.recv_queue);
-        self.pds[qp.parents.pd] -= 1;
+        self.pds[qp.init.pd] -= 1;
         self.nics[qp.nic].stats.queue_pairs -= 1;
         self.nics[qp.nic].unpin(qp.pinned_bytes);
 
@@ -332,7 +314,7 @@ impl World {
         let queue = &mut self.recv_queues[qp.recv_queue];
         queue.users -= 1;
         queue.occupied -= u32::from(qp.filling.is_some());
-        for cq in [qp.parents.send_cq, qp.parents.recv_cq] {
+        for cq in [qp.init.send_cq, qp.init.recv_cq] {
             self.cqs[cq].users -= 1;
             self.cqs[cq].entries.retain(|entry| {
                 let ours = entry.qp == handle;
@@ -340,7 +322,7 @@ impl World {
                 !ours
             });
         }
-        if qp.parents.srq.is_none() {
+        if qp.init.srq.is_none() {
             self.recv_queues.remove(qp.recv_queue);
         }
     }

@@ -32,20 +32,21 @@ pub(super) fn region_bytes(range: &Range<u64>) -> u64 {
     (range.end.div_ceil(PAGE_BYTES) - range.start / PAGE_BYTES).saturating_mul(PAGE_BYTES)
 }
 
-/// Both the number of a ring's places and their size are powers of two.
-fn ring_bytes(places: u64, place_bytes: u64) -> u64 {
-    places.next_power_of_two() * place_bytes.next_power_of_two()
+/// mlx5 rounds both the number of a ring's slots and their size up to powers of two.
+fn ring_bytes(slots: u64, slot_bytes: u64) -> u64 {
+    slots.next_power_of_two() * slot_bytes.next_power_of_two()
 }
 
-/// One place stays empty.
+/// A completion queue keeps one slot empty.
 pub(super) fn cq_bytes(depth: usize) -> u64 {
     ring_bytes(depth as u64 + 1, BLOCK_BYTES).next_multiple_of(PAGE_BYTES)
 }
 
-/// One place stays empty, and each has a link to the next that is as long as an entry.
+/// A shared receive queue keeps one slot empty. Each slot starts with a link to the next, which is
+/// as long as a scatter-gather entry.
 pub(super) fn srq_bytes(depth: u32, max_sge: u32) -> u64 {
-    let place_bytes = ENTRY_BYTES * (1 + u64::from(max_sge.max(1)));
-    ring_bytes(u64::from(depth) + 1, place_bytes).next_multiple_of(PAGE_BYTES)
+    let slot_bytes = ENTRY_BYTES * (1 + u64::from(max_sge.max(1)));
+    ring_bytes(u64::from(depth) + 1, slot_bytes).next_multiple_of(PAGE_BYTES)
 }
 
 /// Each request has room for 192 bytes of headers.

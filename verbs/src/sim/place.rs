@@ -68,7 +68,8 @@ fn spans(entries: &[Sge], part: Range<u64>) -> impl Iterator<Item = Range<u64>> 
     })
 }
 
-/// Pairs up the same part of two lists as (source, destination, length).
+/// Lists the copies that move the bytes `part` of a message from one scatter-gather list to
+/// another. Each is (source address, destination address, length).
 fn moves(from: &[Sge], to: &[Sge], part: Range<u64>) -> Vec<(u64, u64, u64)> {
     let (mut moves, mut offset) = (Vec::new(), part.start);
     for source in spans(from, part) {
@@ -83,11 +84,13 @@ fn moves(from: &[Sge], to: &[Sge], part: Range<u64>) -> Vec<(u64, u64, u64)> {
 }
 
 impl World {
+    /// The region with this local or remote key, if it is in `pd` and covers the range.
     fn covering(&self, key: u32, pd: Handle, addr: u64, bytes: u64) -> Option<&Region> {
         let (region, end) = (self.regions.get(key as usize / 2)?, addr.checked_add(bytes)?);
         (region.pd == pd && region.range.start <= addr && end <= region.range.end).then_some(region)
     }
 
+    /// Whether each entry has the local key of a region that covers it and, if asked, is writable.
     pub(super) fn permits_all(&self, pd: Handle, entries: &[Sge], write: bool) -> bool {
         entries.iter().filter(|entry| entry.bytes > 0).all(|entry| {
             let region = self.covering(entry.lkey, pd, entry.addr, entry.bytes.into());
@@ -97,24 +100,27 @@ impl World {
         })
     }
 
+    /// Whether the remote key grants `right` on the range, to a request that arrives at `responder`.
     pub(super) fn permits_remote(
         &self,
-        pd: Handle,
+        responder: Handle,
         remote: Remote,
         bytes: u64,
         right: Access,
     ) -> bool {
-        let region = self.covering(remote.rkey, pd, remote.addr, bytes);
+        let region = self.covering(remote.rkey, self.qps[responder].init.pd, remote.addr, bytes);
         !remote.rkey.is_multiple_of(2) && region.is_some_and(|region| region.access.contains(right))
     }
 
-    fn touches(&self, request_bytes: u64) -> bool {
+    /// Whether the bytes of a request of this length are really copied.
+    fn moves_bytes(&self, request_bytes: u64) -> bool {
         self.options.move_payloads || request_bytes <= ALWAYS_MOVED_BYTES
     }
 
-    /// Whether a run for timing can leave out a request, however short. Its destination would
-    /// otherwise take a page of memory, or a huge one.
-    fn is_payload(&self, opcode: Opcode) -> bool {
+    /// Whether this is a write to a relaxed-ordering region on a fabric that moves no payloads.
+    /// Such a write is skipped however short it is, because touching its destination would commit a
+    /// page of memory, or even a huge page.
+    fn skips_write(&self, opcode: Opcode) -> bool {
         let (Opcode::Write(remote) | Opcode::WriteWithImm(remote, _)) = opcode else {
             return false;
         };
@@ -123,8 +129,9 @@ impl World {
             && region.is_some_and(|region| region.access.contains(Access::RELAXED_ORDERING))
     }
 
-    /// A NIC would go on using the pinned pages, and nobody would know. The check is a system
-    /// call, so a run for timing makes it only for long ranges.
+    /// Records a violation if registered memory has been unmapped. A real NIC would go on using the
+    /// pinned pages, and nobody would notice. The check is a system call, so without scrambling it
+    /// is made only for long ranges.
     fn check_mapped(&mut self, nic: usize, addr: u64, bytes: u64) -> bool {
         let mapped = (!self.options.scramble && bytes <= ALWAYS_MOVED_BYTES)
             || is_mapped(&(addr..addr + bytes));
@@ -149,7 +156,7 @@ impl World {
         inline: bool,
     ) -> Option<Vec<u8>> {
         let bytes = total_bytes(entries);
-        if !inline && !self.touches(bytes) {
+        if !inline && !self.moves_bytes(bytes) {
             return None;
         }
         let mut copy = Vec::with_capacity(length(bytes));
@@ -170,21 +177,11 @@ impl World {
         Some(copy)
     }
 
-    /// Moves `part` of the message that is being delivered, whose keys have just been checked.
-    pub(super) fn place(&mut self, handle: Handle, peer: Handle, part: Range<u64>) {
-        self.place_request(handle, self.qps[handle].sends.delivered, peer, part);
-    }
-
-    pub(super) fn place_request(
-        &mut self,
-        handle: Handle,
-        number: u64,
-        peer: Handle,
-        part: Range<u64>,
-    ) {
+    /// Moves the bytes `part` of a queue pair's request `number`, whose keys have just been checked.
+    pub(super) fn place(&mut self, handle: Handle, number: u64, peer: Handle, part: Range<u64>) {
         let (qp, responder) = (&self.qps[handle], &self.qps[peer]);
         let work = qp.sends.work(number);
-        if !self.touches(work.bytes) || self.is_payload(work.opcode) {
+        if !self.moves_bytes(work.bytes) || self.skips_write(work.opcode) {
             return;
         }
         let bytes = u32::try_from(work.bytes).expect("checked against the port's limit");
@@ -240,7 +237,7 @@ impl World {
         }
     }
 
-    /// Puts in memory all that a queue pair has held back.
+    /// Writes to memory all the bytes that a queue pair has held back.
     pub(super) fn land(&mut self, handle: Handle) {
         let nic = self.qps[handle].nic;
         for HeldBytes { addr, bytes, region } in std::mem::take(&mut self.qps[handle].held) {

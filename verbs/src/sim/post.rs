@@ -2,9 +2,10 @@
 
 use std::collections::VecDeque;
 
+use super::Call;
+use super::nic::RequestFault;
 use super::objects::Receive;
 use super::world::{Time, World, picoseconds};
-use super::{Call, Placed};
 use crate::backend::{Handle, Sys};
 use crate::{Opcode, Remote, SendFlags, Sge, Status, ffi};
 
@@ -20,8 +21,9 @@ pub(super) struct Work {
     pub(super) bytes: u64,
     /// The source as it was at the post, for inline data and early reads.
     pub(super) snapshot: Option<Vec<u8>>,
+    /// The earliest time at which its first byte may leave.
     pub(super) ready: Time,
-    pub(super) fault: Option<(Status, Placed)>,
+    pub(super) fault: Option<RequestFault>,
     pub(super) status: Status,
     /// For a read that fetches its bytes only when acknowledged: the peer that has them.
     pub(super) late_read: Option<Handle>,
@@ -45,12 +47,14 @@ pub(super) struct SendQueue {
     /// Requests whose slots polling has freed.
     pub(super) freed: u64,
 
-    /// Whether an event will look at request `sent`, and how much of that has left.
+    /// Whether an event is scheduled that will transmit request `sent`.
     pub(super) transmitting: bool,
+    /// How much of request `sent` has left.
     pub(super) sent_bytes: u64,
     pub(super) reads_in_flight: u8,
     pub(super) last_arrival: Time,
-    /// As [`super::nic::Nic::engine_free`], on a switch.
+    /// Stands in for [`super::nic::Nic::engine_free`] on a switch, where each queue pair has a port
+    /// of its own.
     pub(super) engine_free: Time,
     pub(super) last_acknowledgement: Time,
     /// Whether request `delivered` is being worked on, is waiting, or has failed.
@@ -123,29 +127,32 @@ impl World {
         let qp = &self.qps[handle];
         let nic = qp.nic;
         self.nics[nic].admit(Call::PostSend)?;
-        let (opcode, flags) =
-            (opcode(wr)?, SendFlags::from_bits(wr.send_flags).ok_or(libc::EINVAL)?);
-        let (inline, read) = (flags.contains(SendFlags::INLINE), matches!(opcode, Opcode::Read(_)));
+        let opcode = opcode(wr)?;
+        let flags = SendFlags::from_bits(wr.send_flags).ok_or(libc::EINVAL)?;
+        let inline = flags.contains(SendFlags::INLINE);
+        let read = matches!(opcode, Opcode::Read(_));
         if (qp.state != ffi::IBV_QPS_RTS && !qp.is_stopped())
-            || (read && (inline || qp.path.reads_asked == 0))
+            || (read && (inline || qp.connection.max_rd_atomic == 0))
         {
             return Err(libc::EINVAL);
         }
         // mlx5 gives one errno for a full queue and for a request that can never fit.
         // SAFETY: the caller's promise.
-        let local = unsafe { entries(wr.sg_list, wr.num_sge, qp.cap.max_send_sge, libc::ENOMEM) }?;
+        let local =
+            unsafe { entries(wr.sg_list, wr.num_sge, qp.init.cap.max_send_sge, libc::ENOMEM) }?;
         let bytes = total_bytes(&local);
-        let full = qp.sends.posted() - qp.sends.freed >= qp.cap.max_send_wr.into();
-        if full || (inline && bytes > qp.cap.max_inline_data.into()) {
+        let full = qp.sends.posted() - qp.sends.freed >= qp.init.cap.max_send_wr.into();
+        if full || (inline && bytes > qp.init.cap.max_inline_data.into()) {
             return Err(libc::ENOMEM);
         }
 
-        // A fenced request may depend on an earlier read, and so may all behind it.
+        // A NIC may read the source as early as the post, but not while a read is outstanding: a
+        // fenced request, and any behind it, may send what that read fetches.
         let early = !read
             && bytes <= EARLY_READ_BYTES
             && self.one_in(4)
             && self.qps[handle].sends.works.iter().all(|work| !work.is_read())
-            && self.permits_all(self.qps[handle].parents.pd, &local, false);
+            && self.permits_all(self.qps[handle].init.pd, &local, false);
         let snapshot = if inline || early {
             // SAFETY: the caller vouches for inline data, and other data lies in live regions.
             unsafe { self.snapshot(nic, &local, inline) }
@@ -155,13 +162,7 @@ impl World {
 
         let (delay, per_message) = (self.jitter(), picoseconds(self.options.timing.per_message));
         let device = &mut self.nics[nic];
-        let stats = &mut device.stats;
-        let fault = device.request_faults.iter().position(|fault| fault.0 == stats.work_requests);
-        let fault =
-            fault.map(|index| device.request_faults.remove(index)).map(|fault| (fault.1, fault.2));
-        stats.work_requests += 1;
-        stats.bytes_sent += if read { 0 } else { bytes };
-        stats.largest_request_bytes = stats.largest_request_bytes.max(bytes);
+        let fault = device.count_request(bytes, read);
         let free = match device.options.is_switch {
             true => &mut self.qps[handle].sends.engine_free,
             false => &mut device.engine_free,
@@ -171,9 +172,8 @@ impl World {
         let ready = *free + delay + if read { self.hop() } else { 0 };
         self.trace([handle as u64, wr.opcode.into(), bytes]);
 
-        let (id, status) = (wr.wr_id, Status::SUCCESS);
         let work = Work {
-            id,
+            id: wr.wr_id,
             opcode,
             flags,
             local,
@@ -181,7 +181,7 @@ impl World {
             snapshot,
             ready,
             fault,
-            status,
+            status: Status::SUCCESS,
             late_read: None,
         };
         self.qps[handle].sends.works.push_back(work);
@@ -198,11 +198,11 @@ impl World {
     /// The request's entries are readable.
     pub(super) unsafe fn post_recv(&mut self, handle: Handle, wr: &ffi::ibv_recv_wr) -> Sys<()> {
         let qp = &self.qps[handle];
-        if qp.state == ffi::IBV_QPS_RESET || qp.parents.srq.is_some() {
+        if qp.state == ffi::IBV_QPS_RESET || qp.init.srq.is_some() {
             return Err(libc::EINVAL);
         }
         // SAFETY: the caller's promise.
-        unsafe { self.enqueue_receive(qp.nic, qp.recv_queue, wr) }?;
+        unsafe { self.enqueue_receive(qp.recv_queue, wr) }?;
         if self.qps[handle].is_stopped() {
             self.flush(handle);
         }
@@ -214,12 +214,11 @@ impl World {
     /// The request's entries are readable.
     pub(super) unsafe fn enqueue_receive(
         &mut self,
-        nic: usize,
         handle: Handle,
         wr: &ffi::ibv_recv_wr,
     ) -> Sys<()> {
-        self.nics[nic].admit(Call::PostRecv)?;
         let queue = &mut self.recv_queues[handle];
+        self.nics[queue.nic].admit(Call::PostRecv)?;
         if queue.occupied >= queue.depth {
             return Err(libc::ENOMEM);
         }

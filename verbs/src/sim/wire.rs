@@ -1,10 +1,10 @@
 //! When a message's bytes travel.
 //!
-//! A message is cut into at most 16 segments. Each books the sender's outbound link, and as it
-//! leaves books the receiver's inbound link for the same length of time, so that with both free it
-//! cuts through. A queue pair books one segment at a time, so those that share a link take turns,
-//! and one whose receiver is congested slows down. Every hop is equally long, so booking a link at
-//! departure gives the order of arrival.
+//! A message is cut into at most 16 segments. Each segment reserves the sender's outbound link. As
+//! it leaves, it reserves the receiver's inbound link for the same length of time, so if both links
+//! are free it cuts through. A queue pair reserves one segment at a time. Queue pairs that share a
+//! link therefore take turns, and one whose receiver is congested slows down. Every hop is equally
+//! long, so reserving the inbound link at departure gives the order of arrival.
 
 use super::post::Work;
 use super::world::{Event, Time, World};
@@ -17,18 +17,20 @@ const MAX_SEGMENTS: u64 = 16;
 
 /// One direction of a port.
 ///
-/// A NIC takes turns by the packet, so a short message does not wait for a long segment. Here it
-/// overtakes longer ones after waiting as long as it would have shared the link, and what it used
-/// is taken from their next bookings.
+/// A real NIC interleaves flows packet by packet, so a short message does not wait for a long
+/// segment. The model lets it overtake longer ones, after waiting for as long as it would have
+/// shared the link. The time that it uses delays their next reservations.
 #[derive(Default)]
 pub(super) struct Link {
-    /// When all bookings end that are of one packet, of one smallest segment, and of any length.
+    /// When the link's reservations end, for three classes: messages of up to one packet, messages
+    /// of up to one smallest segment, and all messages.
     free: [Time; 3],
 }
 
 impl Link {
-    /// Books `length` of time for part of a message of `bytes`, and returns when that starts.
-    fn book(&mut self, now: Time, bytes: u64, length: Time, packet: Time) -> Time {
+    /// Reserves `length` of time for part of a message of `bytes`, and returns when that starts.
+    /// `packet` is the time that one packet takes.
+    fn reserve(&mut self, now: Time, bytes: u64, length: Time, packet: Time) -> Time {
         let class = usize::from(bytes > PACKET_BYTES) + usize::from(bytes > MIN_SEGMENT_BYTES);
         let overtaking = self.free[class].max(now + length.max(packet));
         let start = overtaking.min(self.free[2]).max(now);
@@ -43,6 +45,8 @@ impl Link {
 struct Segment {
     message_bytes: u64,
     bytes: u64,
+    /// The devices whose outbound and inbound links it reserves, or `None` where there is no
+    /// contention.
     from: Option<usize>,
     to: Option<usize>,
 }
@@ -63,7 +67,7 @@ impl World {
             .min(work.bytes - qp.sends.sent_bytes);
         // A queue pair sends one segment at a time, so a port of its own is never contended.
         let shared = |nic: Option<usize>| nic.filter(|nic| !self.nics[*nic].options.is_switch);
-        let (ours, theirs) = (shared(Some(qp.nic)), shared(qp.path.peer_nic));
+        let (ours, theirs) = (shared(Some(qp.nic)), shared(qp.connection.peer_nic));
         let (from, to) = if work.is_read() { (theirs, ours) } else { (ours, theirs) };
         Segment { message_bytes: work.bytes, bytes, from, to }
     }
@@ -80,7 +84,8 @@ impl World {
         let sends = &mut qp.sends;
         let may_start = |work: &&Work| {
             let fenced = work.flags.contains(SendFlags::FENCE) && sends.reads_in_flight > 0;
-            let too_many_reads = work.is_read() && sends.reads_in_flight >= qp.path.reads_asked;
+            let too_many_reads =
+                work.is_read() && sends.reads_in_flight >= qp.connection.max_rd_atomic;
             !fenced && !too_many_reads
         };
         let next = (sends.sent < sends.posted()).then(|| sends.work(sends.sent));
@@ -94,7 +99,7 @@ impl World {
     pub(super) fn transmit(&mut self, handle: Handle) {
         let Segment { message_bytes, bytes, from, .. } = self.segment(handle);
         let (now, length, packet) = (self.now, self.wire_time(bytes), self.wire_time(PACKET_BYTES));
-        match from.map(|nic| self.nics[nic].outbound.book(now, message_bytes, length, packet)) {
+        match from.map(|nic| self.nics[nic].outbound.reserve(now, message_bytes, length, packet)) {
             Some(start) if start > now => self.schedule(start, Event::Depart, handle),
             _ => self.depart(handle),
         }
@@ -103,8 +108,8 @@ impl World {
     pub(super) fn depart(&mut self, handle: Handle) {
         let Segment { message_bytes, bytes, to, .. } = self.segment(handle);
         let (now, length, packet) = (self.now, self.wire_time(bytes), self.wire_time(PACKET_BYTES));
-        let admitted =
-            to.map_or(now, |nic| self.nics[nic].inbound.book(now, message_bytes, length, packet));
+        let admitted = to
+            .map_or(now, |nic| self.nics[nic].inbound.reserve(now, message_bytes, length, packet));
         self.qps[handle].sends.sent_bytes += bytes;
         if self.qps[handle].sends.sent_bytes == message_bytes {
             let arrival = admitted + length + self.hop() + self.jitter();

@@ -54,6 +54,7 @@ pub(super) enum Event {
 
 pub(super) struct World {
     pub(super) options: FabricOptions,
+    /// Lets a real-time retry timer find the fabric again.
     pub(super) this: Weak<Mutex<World>>,
     pub(super) rng: fastrand::Rng,
     pub(super) now: Time,
@@ -62,16 +63,18 @@ pub(super) struct World {
     scheduled: u64,
     pub(super) digest: u64,
     pub(super) violations: Vec<String>,
+    /// The devices that have had a completion or an event since `Fabric::take_notified`.
     pub(super) notified: Vec<usize>,
     pub(super) armed_cqs: usize,
-    /// Senders that wait without a timer, each after the receive queue that it waits on.
+    /// The senders that wait without a timer, as (the receive queue waited on, the sending queue
+    /// pair).
     pub(super) parked: BTreeSet<(Handle, Handle)>,
 
     pub(super) nics: Vec<Nic>,
     /// How many objects each protection domain has.
     pub(super) pds: Table<usize>,
     pub(super) regions: Table<Region>,
-    /// Those of them that are GPU memory.
+    /// The regions that are GPU memory.
     pub(super) gpu_regions: Vec<Handle>,
     pub(super) channels: Table<Channel>,
     pub(super) cqs: Table<Cq>,
@@ -120,12 +123,13 @@ impl World {
         self.now = self.now.max(to);
     }
 
-    /// Makes the progress that a call owes on an `OnCall` fabric.
+    /// Runs some events on behalf of a post or a poll, unless the fabric is stepped.
     pub(super) fn progress(&mut self) {
         if self.options.drive == Drive::Stepped {
             return;
         }
-        // The owner of an armed queue may be asleep, and this may be the last call by anyone.
+        // The owner of an armed queue may be asleep, and nobody may call again. All events must
+        // then run now, or it would never be woken.
         let to_the_end = self.armed_cqs > 0 || !self.options.scramble;
         let steps = if to_the_end { usize::MAX } else { self.rng.usize(0..12) };
         for _ in 0..steps {
@@ -155,6 +159,7 @@ impl World {
         true
     }
 
+    /// Mixes an event into the digest by which tests check that a run replays exactly.
     pub(super) fn trace<const N: usize>(&mut self, words: [u64; N]) {
         #[expect(clippy::cast_possible_truncation, reason = "the low bits are enough for a hash")]
         let now = self.now as u64;
@@ -194,6 +199,7 @@ impl World {
         }
     }
 
+    /// Queues an asynchronous event on a device.
     pub(super) fn raise(&mut self, nic: usize, kind: u32, subject: u32) {
         self.trace([nic as u64, kind.into(), subject.into()]);
         self.nics[nic].events.push_back(AsyncEvent { kind, subject });

@@ -31,8 +31,8 @@ fn failing_silently() -> Context {
 #[test]
 fn no_call_reports_the_errno_of_an_earlier_one() {
     let context = failing_silently();
-    let parents = QpParents { pd: 0, send_cq: 0, recv_cq: 0, srq: None };
-    let dma_buf = DmaBuf { fd: -1, offset: 0 };
+    let plain = MrInit { addr: 0, bytes: 1, access: crate::Access::empty(), dma_buf: None };
+    let dma_buf = MrInit { dma_buf: Some(DmaBuf { fd: -1, offset: 0 }), ..plain };
     #[track_caller]
     fn check<T>(expected: i32, call: impl FnOnce() -> Sys<T>) {
         // SAFETY: the address is that of this thread's errno.
@@ -41,11 +41,11 @@ fn no_call_reports_the_errno_of_an_earlier_one() {
     }
     // SAFETY: none of this library's functions looks at its arguments.
     unsafe {
-        check(libc::EINVAL, || context.create_qp(&parents, &mut Default::default()));
+        check(libc::EINVAL, || context.create_qp(&mut QpInit::default()));
         check(libc::EINVAL, || context.alloc_pd());
         check(libc::EINVAL, || context.create_channel());
-        check(libc::EINVAL, || context.register(0, ptr::null_mut(), 1, 0));
-        check(libc::EINVAL, || context.register_dma_buf(0, dma_buf, 0, 1, 0));
+        check(libc::EINVAL, || context.register(0, plain));
+        check(libc::EINVAL, || context.register(0, dma_buf));
         check(libc::EINVAL, || context.create_cq(1, None));
         check(libc::EINVAL, || context.create_srq(0, Default::default()));
         check(libc::EIO, || context.query_device());
