@@ -3,20 +3,20 @@
 use std::ffi::{CStr, c_int};
 use std::marker::PhantomData;
 use std::ptr;
-use std::sync::{Mutex, PoisonError};
 
 use cudarc::driver::sys::{CUcontext, CUdevice, CUfunction, CUstreamCaptureMode};
+use parking_lot::Mutex;
 
 use crate::driver::{Driver, call};
-use crate::reduction::{KERNELS, PTX};
-use crate::{Device, Error, Result};
+use crate::reduction::{PTX, kernel_index, kernel_names};
+use crate::{Device, Error, Reduction, Result};
 
-/// What a process keeps of a device until it exits: to release a context or unload a module is to
-/// wait, without limit, for everyone's kernels.
+/// A device's context and kernels. They are kept until the process exits, because releasing a
+/// context or unloading a module waits for all running kernels, with no timeout.
 pub(crate) struct Context {
     pub(crate) driver: &'static Driver,
     pub(crate) raw: CUcontext,
-    pub(crate) kernels: [CUfunction; KERNELS.len()],
+    kernels: Vec<CUfunction>,
     pub(crate) device: CUdevice,
     pub(crate) ordinal: u32,
     pub(crate) pci_address: String,
@@ -28,7 +28,8 @@ unsafe impl Sync for Context {}
 /// Keeps a context current on this thread, and restores the caller's state when dropped.
 ///
 /// While any thread captures a graph, the driver by default forbids all others to allocate, free or
-/// query an event, and spoils the graph if they try. Our work is never part of one, so this opts out.
+/// query an event, and invalidates the graph if they try. Our work is never part of a graph, so
+/// this also switches the thread to the relaxed capture mode.
 pub(crate) struct Current {
     driver: &'static Driver,
     callers_mode: CUstreamCaptureMode,
@@ -48,7 +49,7 @@ impl Drop for Current {
 impl Context {
     pub(crate) fn get(ordinal: u32) -> Result<&'static Context> {
         static OPEN: Mutex<Vec<&'static Context>> = Mutex::new(Vec::new());
-        let mut open = OPEN.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut open = OPEN.lock();
         if let Some(context) = open.iter().find(|context| context.ordinal == ordinal) {
             return Ok(context);
         }
@@ -73,19 +74,25 @@ impl Context {
             CStr::from_ptr(pci.as_ptr().cast())
         };
         let pci_address = pci.to_string_lossy().to_ascii_lowercase();
-        let kernels = [ptr::null_mut(); KERNELS.len()];
-        let mut context = Context { driver, raw, kernels, device, ordinal, pci_address };
+        let mut context =
+            Context { driver, raw, kernels: Vec::new(), device, ordinal, pci_address };
 
         let (_current, mut module) = (context.enter()?, ptr::null_mut());
         // SAFETY: the text and the names end in a zero. Asking for a function also loads it, which
         // a lazy driver would otherwise do, synchronously, at its first launch.
         unsafe {
             call!(driver, cuModuleLoadData(&mut module, PTX.as_ptr().cast()))?;
-            for (kernel, name) in context.kernels.iter_mut().zip(KERNELS) {
-                call!(driver, cuModuleGetFunction(kernel, module, name.as_ptr()))?;
+            for name in kernel_names() {
+                let mut kernel = ptr::null_mut();
+                call!(driver, cuModuleGetFunction(&mut kernel, module, name.as_ptr().cast()))?;
+                context.kernels.push(kernel);
             }
         }
         Ok(context)
+    }
+
+    pub(crate) fn kernel(&self, reduction: &Reduction) -> CUfunction {
+        self.kernels[kernel_index(reduction)]
     }
 
     pub(crate) fn enter(&self) -> Result<Current> {

@@ -26,13 +26,11 @@ pub struct Capabilities {
 
 impl Capabilities {
     fn of(context: &Context) -> Result<Capabilities> {
-        let read = |attribute| {
+        let Context { driver, device, .. } = *context;
+        let read = |name| {
             let mut value = 0;
             // SAFETY: the pointer is to a local.
-            unsafe {
-                call!(context.driver, cuDeviceGetAttribute(&mut value, attribute, context.device))
-            }
-            .map(|()| value)
+            unsafe { call!(driver, cuDeviceGetAttribute(&mut value, name, device)) }.map(|()| value)
         };
         Ok(Capabilities {
             gpudirect_rdma: read(CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_SUPPORTED)? != 0,
@@ -54,7 +52,7 @@ impl Capabilities {
 #[derive(Clone)]
 pub struct Device {
     pub(crate) context: &'static Context,
-    pub(crate) timeout: Duration,
+    timeout: Duration,
     capabilities: Capabilities,
 }
 
@@ -118,7 +116,7 @@ impl Device {
         self.context.enter()
     }
 
-    /// Makes, under the deadline, driver calls that may wait for the whole device.
+    /// Runs driver calls that may wait for the whole device, and gives up at the timeout.
     pub(crate) fn blocking<T: Send + 'static>(
         &self,
         what: &'static str,
@@ -132,7 +130,8 @@ impl Device {
     }
 }
 
-/// The driver has no timeouts, so `work` gets a thread. A result that comes late is dropped there.
+/// Runs `work` on a thread of its own, because the driver has no timeouts. If the result comes too
+/// late, that thread drops it.
 fn within<T: Send + 'static>(
     timeout: Duration,
     what: &'static str,

@@ -121,13 +121,9 @@ impl Driver {
     }
 
     fn load() -> Result<Driver> {
-        let Some(library) = open(0) else {
-            return Err(Error::Unavailable(
-                "libcuda.so.1 cannot be loaded; install NVIDIA's driver, or add its folder to \
-                 LD_LIBRARY_PATH"
-                    .into(),
-            ));
-        };
+        let missing = "libcuda.so.1 cannot be loaded; install NVIDIA's driver, or add its folder to \
+                       LD_LIBRARY_PATH";
+        let library = open(0).ok_or_else(|| Error::Unavailable(missing.into()))?;
         let driver = Driver::resolve(&library)?;
         let mut version = 0;
         // SAFETY: the only pointer is to a local.

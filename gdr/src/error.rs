@@ -2,6 +2,8 @@
 
 use std::time::Duration;
 
+use cudarc::driver::sys::CUresult;
+
 /// The result of this crate's calls.
 pub type Result<T> = std::result::Result<T, Error>;
 
@@ -51,6 +53,13 @@ pub enum Error {
         /// What the system said.
         reason: String,
     },
+}
+
+impl Error {
+    /// Whether the driver has returned this status.
+    pub(crate) fn is_status(&self, status: CUresult) -> bool {
+        matches!(self, Error::Driver { code, .. } if *code == status as u32)
+    }
 }
 
 fn hint(code: u32) -> &'static str {

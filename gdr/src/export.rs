@@ -71,7 +71,7 @@ impl Device {
     /// [`crate::Error::Invalid`] unless the range lies in one allocation of this device, and
     /// others if the device has failed or stays busy past the deadline.
     pub fn export(&self, address: u64, bytes: u64, routes: Routes) -> Result<Export> {
-        let allocation = self.holder("export", address, bytes)?;
+        let allocation = self.allocation_for("export", address, bytes)?;
         let can = self.capabilities();
         let obstacle = if !can.gpudirect_rdma {
             Some("the GPU does not support GPUDirect RDMA")
@@ -94,12 +94,10 @@ impl Device {
                 Err(error) => error.to_string(),
             }
         };
-        Ok(match routes.peer_memory {
-            true => Export::PeerMemory { reason },
-            false => Export::Unavailable {
-                reason: format!("{reason}, and nvidia-peermem is not loaded"),
-            },
-        })
+        if routes.peer_memory {
+            return Ok(Export::PeerMemory { reason });
+        }
+        Ok(Export::Unavailable { reason: format!("{reason}, and nvidia-peermem is not loaded") })
     }
 
     fn dma_buf(&self, address: u64, bytes: u64) -> Result<Export> {

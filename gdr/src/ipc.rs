@@ -29,14 +29,15 @@ const HEADER_BYTES: usize = 40;
 /// for the work that uses the mapping.
 #[derive(Debug)]
 pub struct Mapping {
-    /// Who must close it. Memory of this process is not opened, but used where it is.
+    /// The device on which it must be closed. It is `None` for memory of this process, which is
+    /// used directly.
     opened_on: Option<Device>,
     base: u64,
     offset: u64,
     bytes: u64,
 }
 
-/// Process ids alone repeat across containers.
+/// A random number that identifies this process. The process id alone repeats across containers.
 fn this_process() -> u64 {
     static KEY: LazyLock<RandomState> = LazyLock::new(RandomState::new);
     KEY.hash_one(process::id())
@@ -50,7 +51,7 @@ impl Device {
     ///
     /// [`Error::Invalid`] unless the range lies in one exportable allocation of this device.
     pub fn share(&self, address: u64, bytes: u64) -> Result<[u8; IPC_HANDLE_BYTES]> {
-        let allocation = self.holder("share", address, bytes)?;
+        let allocation = self.allocation_for("share", address, bytes)?;
         if let Some(reason) = allocation.why_not_exportable() {
             return Err(Error::Invalid(format!("cannot share {address:#x}: {reason}")));
         }
@@ -80,7 +81,12 @@ impl Device {
         let [process, base, buffer_id, offset, bytes] =
             array::from_fn(|i| u64::from_le_bytes(words[i]));
         let mapping = if process == this_process() {
-            self.reach(base, buffer_id).map(|()| Mapping { opened_on: None, base, offset, bytes })
+            self.enable_local_access(base, buffer_id).map(|()| Mapping {
+                opened_on: None,
+                base,
+                offset,
+                bytes,
+            })
         } else {
             let reserved = array::from_fn(|i| c_char::from_le_bytes([handle[HEADER_BYTES + i]]));
             self.blocking("mapping a peer's memory", move |device| {
@@ -101,24 +107,21 @@ impl Device {
         Ok(mapping)
     }
 
-    /// Lets this device use an allocation of this process, whose handle the driver would refuse.
-    fn reach(&self, base: u64, buffer_id: u64) -> Result<()> {
-        let allocation = self.locate(base)?.filter(|found| found.buffer_id == buffer_id);
-        let allocation = allocation.ok_or_else(|| {
-            Error::Invalid(format!("cannot map the memory at {base:#x}: it has been freed"))
-        })?;
+    /// Lets this device use an allocation of this process. The driver refuses to open an IPC handle
+    /// in the process that made it.
+    fn enable_local_access(&self, base: u64, buffer_id: u64) -> Result<()> {
+        let Some(allocation) = self.locate(base)?.filter(|it| it.buffer_id == buffer_id) else {
+            let reason = format!("cannot map the memory at {base:#x}: it has been freed");
+            return Err(Error::Invalid(reason));
+        };
         if allocation.device == self.ordinal() {
             return Ok(());
         }
-        let owner = Device::open(allocation.device, self.timeout)?;
+        let owner = Device::open(allocation.device, self.timeout())?;
         self.blocking("enabling peer access", move |device| {
             // SAFETY: the owner's context is never released.
             match unsafe { call!(device.driver(), cuCtxEnablePeerAccess(owner.context.raw, 0)) } {
-                Err(Error::Driver { code, .. })
-                    if code == CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED as u32 =>
-                {
-                    Ok(())
-                }
+                Err(error) if error.is_status(CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED) => Ok(()),
                 result => result,
             }
         })
@@ -131,6 +134,7 @@ impl Device {
         unsafe { call!(self.driver(), cuIpcCloseMemHandle(base)) }
     }
 
+    /// Turns the statuses that mean that the owner is out of reach into [`Error::NoPeerAccess`].
     fn classify(&self, error: Error) -> Error {
         let out_of_reach = [
             CUDA_ERROR_PEER_ACCESS_UNSUPPORTED,
@@ -138,14 +142,10 @@ impl Device {
             CUDA_ERROR_INVALID_DEVICE,
             CUDA_ERROR_NOT_SUPPORTED,
         ];
-        match error {
-            Error::Driver { code, .. }
-                if out_of_reach.iter().any(|&known| known as u32 == code) =>
-            {
-                Error::NoPeerAccess { device: self.ordinal(), reason: error.to_string() }
-            }
-            _ => error,
+        if !out_of_reach.into_iter().any(|status| error.is_status(status)) {
+            return error;
         }
+        Error::NoPeerAccess { device: self.ordinal(), reason: error.to_string() }
     }
 }
 

@@ -2,9 +2,10 @@
 
 use std::collections::BTreeMap;
 use std::ptr;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+use std::sync::{Arc, Weak};
 
 use cudarc::driver::sys::{CU_MEMHOSTALLOC_DEVICEMAP, CU_MEMHOSTALLOC_PORTABLE};
+use parking_lot::Mutex;
 
 use crate::driver::call;
 use crate::{Device, Error, Queue, Result};
@@ -76,8 +77,8 @@ impl Device {
     pub fn alloc_pinned(&self, bytes: u64) -> Result<PinnedMemory> {
         let length = size(bytes)?.max(1);
         self.blocking("allocating pinned memory", move |device| {
-            let (mut at, flags) =
-                (ptr::null_mut(), CU_MEMHOSTALLOC_PORTABLE | CU_MEMHOSTALLOC_DEVICEMAP);
+            let mut at = ptr::null_mut();
+            let flags = CU_MEMHOSTALLOC_PORTABLE | CU_MEMHOSTALLOC_DEVICEMAP;
             // SAFETY: on success `at` is the start of `length` bytes that nobody else has.
             unsafe {
                 call!(device.driver(), cuMemHostAlloc(&mut at, length, flags))?;
@@ -134,23 +135,18 @@ enum Side {
 }
 
 /// Every live block by its first address, with the address of its end.
-type Blocks = BTreeMap<u64, (u64, Weak<Block>)>;
-
-fn blocks() -> MutexGuard<'static, Blocks> {
-    static BLOCKS: Mutex<Blocks> = Mutex::new(BTreeMap::new());
-    BLOCKS.lock().unwrap_or_else(PoisonError::into_inner)
-}
+static BLOCKS: Mutex<BTreeMap<u64, (u64, Weak<Block>)>> = Mutex::new(BTreeMap::new());
 
 impl Block {
     fn new(device: Device, base: u64, bytes: usize, side: Side) -> Arc<Block> {
         let block = Arc::new(Block { device, base, side });
-        blocks().insert(base, (base + bytes as u64, Arc::downgrade(&block)));
+        BLOCKS.lock().insert(base, (base + bytes as u64, Arc::downgrade(&block)));
         block
     }
 
     /// `None` if the address is not in memory that this crate has allocated.
     pub(crate) fn holding(address: u64) -> Option<Arc<Block>> {
-        let blocks = blocks();
+        let blocks = BLOCKS.lock();
         let (_, (end, block)) = blocks.range(..=address).next_back()?;
         if address < *end { block.upgrade() } else { None }
     }
@@ -164,7 +160,7 @@ impl Block {
 impl Drop for Block {
     fn drop(&mut self) {
         let base = self.base;
-        blocks().remove(&base);
+        BLOCKS.lock().remove(&base);
         // If this fails, the memory leaks.
         let _ = match self.side {
             Side::Device => self.device.blocking("freeing device memory", move |device| {

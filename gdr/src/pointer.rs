@@ -104,7 +104,12 @@ impl Device {
     }
 
     /// The allocation of this device that holds all of a range, which is not empty.
-    pub(crate) fn holder(&self, what: &str, address: u64, bytes: u64) -> Result<Allocation> {
+    pub(crate) fn allocation_for(
+        &self,
+        what: &str,
+        address: u64,
+        bytes: u64,
+    ) -> Result<Allocation> {
         let fault = match self.locate(address)? {
             _ if bytes == 0 => "the range is empty".into(),
             None => "that is not device memory".into(),
@@ -119,8 +124,8 @@ impl Device {
         Err(Error::Invalid(format!("cannot {what} {bytes} bytes at {address:#x}: {fault}")))
     }
 
-    /// Makes synchronous copies to an allocation end before they return, as a NIC needs. It waits
-    /// for those that have returned already.
+    /// Sets `SYNC_MEMOPS`, so that a synchronous copy to the allocation has finished when it returns,
+    /// as a NIC needs. This call waits for earlier copies that are still running.
     ///
     /// After a timeout the memory may be freed first. The late call then fails, or at worst slows
     /// copies to the next allocation at that address.

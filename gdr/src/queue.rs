@@ -16,8 +16,8 @@ use crate::reduction::{self, BLOCK_THREADS, Job};
 use crate::{Device, Error, Form, Reduction, Result};
 
 /// A wait yields for this long, and then sleeps.
-const EAGER: Duration = Duration::from_millis(2);
-const NAP: Duration = Duration::from_micros(100);
+const YIELD_TIME: Duration = Duration::from_millis(2);
+const SLEEP_TIME: Duration = Duration::from_micros(100);
 /// The driver clamps this to its highest, so our short kernels do not wait behind a model's.
 const PRIORITY: c_int = -100;
 
@@ -74,10 +74,7 @@ impl Queue {
         let mut queue =
             Queue { device: device.clone(), id, stream, events, issued: 0, finished: 0 };
         for _ in 0..depth {
-            let (mut event, flags) = (ptr::null_mut(), CUevent_flags::CU_EVENT_DISABLE_TIMING);
-            // SAFETY: the pointer is to a local.
-            unsafe { call!(driver, cuEventCreate(&mut event, flags as u32))? };
-            queue.events.push(event);
+            queue.events.push(create_event(driver)?);
         }
         Ok(queue)
     }
@@ -144,29 +141,17 @@ impl Queue {
         with: Option<(u64, Form)>,
         elems: u64,
     ) -> Result<Ticket> {
-        let kernel = self.device.context.kernels[reduction::kernel(reduction)];
-        let (mut job, blocks) =
-            (Job::new(reduction, into, from, with, elems), reduction::blocks(reduction, elems));
+        let kernel = self.device.context.kernel(reduction);
+        let blocks = reduction::blocks(reduction, elems);
+        let mut job = Job::new(reduction, into, from, with, elems);
         let mut arguments = [(&raw mut job).cast::<c_void>()];
         let (arguments, extra) = (arguments.as_mut_ptr(), ptr::null_mut());
         // SAFETY: the caller vouches for the operands, and the launch copies the argument.
         self.submit(|driver, stream, _| unsafe {
-            call!(
-                driver,
-                cuLaunchKernel(
-                    kernel,
-                    blocks,
-                    1,
-                    1,
-                    BLOCK_THREADS,
-                    1,
-                    1,
-                    0,
-                    stream,
-                    arguments,
-                    extra
-                )
-            )
+            let launch = driver.cuLaunchKernel;
+            let status =
+                launch(kernel, blocks, 1, 1, BLOCK_THREADS, 1, 1, 0, stream, arguments, extra);
+            driver.check("cuLaunchKernel", status)
         })
     }
 
@@ -209,7 +194,7 @@ impl Queue {
     ///
     /// As for [`Queue::poll`], and [`Error::Timeout`] once the device's timeout has passed.
     pub fn wait(&mut self, ticket: Ticket) -> Result<()> {
-        let (start, timeout) = (Instant::now(), self.device.timeout);
+        let (start, timeout) = (Instant::now(), self.device.timeout());
         loop {
             let waited = start.elapsed();
             if self.poll(ticket)? {
@@ -217,10 +202,10 @@ impl Queue {
             } else if waited >= timeout {
                 let device = self.device.ordinal();
                 return Err(Error::Timeout { what: "queued work", device, timeout });
-            } else if waited < EAGER {
+            } else if waited < YIELD_TIME {
                 thread::yield_now();
             } else {
-                thread::sleep(NAP);
+                thread::sleep(SLEEP_TIME);
             }
         }
     }
@@ -247,7 +232,15 @@ impl Queue {
     }
 }
 
-/// Waiting for a stream that is capturing would draw ours into its graph, where nothing runs.
+/// Makes an event in the current context.
+fn create_event(driver: &Driver) -> Result<CUevent> {
+    let (mut event, flags) = (ptr::null_mut(), CUevent_flags::CU_EVENT_DISABLE_TIMING);
+    // SAFETY: the pointer is to a local.
+    unsafe { call!(driver, cuEventCreate(&mut event, flags as u32)) }.map(|()| event)
+}
+
+/// Fails if `stream` is capturing a graph. Waiting for it would make our stream part of that
+/// capture, in which work is only recorded and does not run.
 ///
 /// # Safety
 ///

@@ -1,35 +1,15 @@
 //! Chooses a kernel of `kernels/reduce.cu`, and lays out its argument.
 
-use std::ffi::CStr;
-
 use ringspan_element::{Dtype, Form, Op, Reduction};
 
 /// The kernels, as text that the driver compiles for whatever GPU it has.
 pub(crate) const PTX: &str = concat!(include_str!("../kernels/reduce.ptx"), "\0");
 
-/// One for each [`Dtype`] in its order, then those with wide accumulators.
-pub(crate) const KERNELS: [&CStr; 18] = [
-    c"reduce_i8",
-    c"reduce_u8",
-    c"reduce_i16",
-    c"reduce_u16",
-    c"reduce_i32",
-    c"reduce_u32",
-    c"reduce_i64",
-    c"reduce_u64",
-    c"reduce_f16",
-    c"reduce_bf16",
-    c"reduce_f32",
-    c"reduce_f64",
-    c"reduce_wide_f16",
-    c"reduce_wide_bf16",
-    c"reduce_mean_f16",
-    c"reduce_mean_bf16",
-    c"reduce_mean_f32",
-    c"reduce_mean_f64",
-];
-const FIRST_WIDE: usize = 12;
-const FIRST_MEAN: usize = 14;
+/// Where each family of kernels starts in [`kernel_names`].
+const FIRST_WIDE: usize = Dtype::ALL.len();
+const FIRST_MEAN: usize = FIRST_WIDE + HALVES.len();
+const HALVES: [Dtype; 2] = [Dtype::F16, Dtype::Bf16];
+const FLOATS: [Dtype; 4] = [Dtype::F16, Dtype::Bf16, Dtype::F32, Dtype::F64];
 
 /// The kernels' launch bound.
 pub(crate) const BLOCK_THREADS: u32 = 256;
@@ -42,13 +22,24 @@ pub(crate) struct Job {
     operands: [u64; 3],
     elems: u64,
     op: u32,
+    /// One bit for each operand, set if its form is `Partial`.
     forms: u32,
     contributions: u32,
+    /// The largest power of two that is at most `1 / contributions`.
     shrink: f32,
 }
 
-/// The index in [`KERNELS`] of the one for a reduction.
-pub(crate) fn kernel(reduction: &Reduction) -> usize {
+/// The kernels' names, each ending in a NUL: one for every type, then those that sum 16-bit floats
+/// in `f32`, then those for means.
+pub(crate) fn kernel_names() -> impl Iterator<Item = String> {
+    let plain = Dtype::ALL.map(|dtype| format!("reduce_{}\0", dtype.name()));
+    let wide = HALVES.map(|dtype| format!("reduce_wide_{}\0", dtype.name()));
+    let mean = FLOATS.map(|dtype| format!("reduce_mean_{}\0", dtype.name()));
+    plain.into_iter().chain(wide).chain(mean)
+}
+
+/// The index in [`kernel_names`] of the kernel for a reduction.
+pub(crate) fn kernel_index(reduction: &Reduction) -> usize {
     let dtype = reduction.dtype() as usize;
     match reduction.op() {
         Op::Avg => FIRST_MEAN + dtype - Dtype::F16 as usize,
@@ -71,7 +62,8 @@ impl Job {
         with: Option<(u64, Form)>,
         elems: u64,
     ) -> Job {
-        // The numbers are those of the kernels' `enum`, whose last operator takes its first operand.
+        // The numbers are those of the kernels' `enum`. Operator 7 just takes its first operand, and
+        // so converts it.
         let op = match reduction.op() {
             _ if with.is_none() => 7,
             Op::Sum | Op::Avg => 0,

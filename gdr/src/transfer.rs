@@ -2,7 +2,8 @@
 
 use std::ffi::c_void;
 use std::ops::Range;
-use std::sync::{Mutex, PoisonError};
+
+use parking_lot::Mutex;
 
 use crate::{Device, PinnedMemory, Queue, Result};
 
@@ -20,7 +21,7 @@ impl Device {
     ///
     /// As for [`Queue::after`], and for the source of [`Queue::copy`].
     pub unsafe fn read(&self, address: u64, host: &mut [u8], stream: *mut c_void) -> Result<()> {
-        // SAFETY: the caller's promise is passed on, and the bounce is read once its copy is done.
+        // SAFETY: the caller's promise is passed on, and the bounce buffer is read once its copy is done.
         unsafe {
             self.in_parts(host.len(), stream, |queue, bounce, part| {
                 let ticket =
@@ -42,7 +43,7 @@ impl Device {
     ///
     /// As for [`Queue::after`], and for the destination of [`Queue::copy`].
     pub unsafe fn write(&self, address: u64, host: &[u8], stream: *mut c_void) -> Result<()> {
-        // SAFETY: the caller's promise is passed on, and the bounce is idle between the parts.
+        // SAFETY: the caller's promise is passed on, and the bounce buffer is idle between the parts.
         unsafe {
             self.in_parts(host.len(), stream, |queue, bounce, part| {
                 bounce.as_ptr().copy_from_nonoverlapping(host[part.clone()].as_ptr(), part.len());
@@ -53,6 +54,8 @@ impl Device {
         }
     }
 
+    /// Waits for `stream`, and then calls `copy` for each part that fits in a pinned bounce buffer.
+    ///
     /// # Safety
     ///
     /// As for [`Queue::after`].
@@ -64,17 +67,16 @@ impl Device {
     ) -> Result<()> {
         // Pinned memory is kept, since freeing it waits for the whole device.
         static IDLE: Mutex<Vec<PinnedMemory>> = Mutex::new(Vec::new());
-        let idle = || IDLE.lock().unwrap_or_else(PoisonError::into_inner);
         let mut queue = Queue::new(self, 2)?;
         // SAFETY: the caller vouches for the stream.
-        let gate = unsafe { queue.after(stream)? };
-        queue.wait(gate)?;
-        let kept = idle().pop();
+        let ticket = unsafe { queue.after(stream)? };
+        queue.wait(ticket)?;
+        let kept = IDLE.lock().pop();
         let bounce = kept.map_or_else(|| self.alloc_pinned(BOUNCE_BYTES as u64), Ok)?;
         for start in (0..bytes).step_by(BOUNCE_BYTES) {
             copy(&mut queue, &bounce, start..bytes.min(start + BOUNCE_BYTES))?;
         }
-        idle().push(bounce);
+        IDLE.lock().push(bounce);
         Ok(())
     }
 }

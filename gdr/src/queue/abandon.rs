@@ -2,17 +2,17 @@
 
 use std::ffi::c_void;
 use std::mem::ManuallyDrop;
+use std::thread;
 use std::time::Duration;
-use std::{ptr, thread};
 
-use cudarc::driver::sys::{CUevent, CUevent_flags, CUresult};
+use cudarc::driver::sys::{CUevent, CUresult};
 
-use super::{Queue, Ticket};
+use super::{Queue, Ticket, create_event};
 use crate::driver::call;
 use crate::memory::Block;
 use crate::{Device, Error, Result};
 
-/// How often the thread that keeps the work's memory looks whether the work has ended.
+/// How often the thread that keeps abandoned work's memory alive checks whether the work has ended.
 const POLL_TIME: Duration = Duration::from_millis(10);
 
 impl Queue {
@@ -38,16 +38,16 @@ impl Queue {
         kept: impl Send + 'static,
     ) -> Result<()> {
         let blocks = Vec::from_iter(addresses.iter().filter_map(|&it| Block::holding(it)));
-        // Every way out that does not see the work end leaks these.
+        // These are dropped only once the work is seen to have ended. Any early return leaks them.
         let kept = ManuallyDrop::new((blocks, kept));
         let mut ordered = Ok(());
         for &stream in streams {
             // SAFETY: the caller vouches for the stream.
             ordered = ordered.and(unsafe { self.before(stream) });
         }
-        let end = End::of(self)?;
+        let end = EndEvent::record(self)?;
         let watch = move || {
-            while !end.has_come() {
+            while !end.is_done() {
                 thread::sleep(POLL_TIME);
             }
             drop(ManuallyDrop::into_inner(kept));
@@ -92,29 +92,27 @@ impl Queue {
     }
 }
 
-/// An event behind a queue's work. It is not one of the queue's own, so it can outlive the queue.
-struct End {
+/// An event recorded after all of a queue's work. It is not in the queue's ring, so it can outlive
+/// the queue.
+struct EndEvent {
     device: Device,
     event: CUevent,
 }
 
 // SAFETY: an event may be used from any thread, and each call sets the context.
-unsafe impl Send for End {}
+unsafe impl Send for EndEvent {}
 
-impl End {
-    fn of(queue: &Queue) -> Result<End> {
+impl EndEvent {
+    fn record(queue: &Queue) -> Result<EndEvent> {
         let (_current, driver) = (queue.device.enter()?, queue.device.driver());
-        let (mut event, flags) = (ptr::null_mut(), CUevent_flags::CU_EVENT_DISABLE_TIMING);
-        // SAFETY: the pointer is to a local.
-        unsafe { call!(driver, cuEventCreate(&mut event, flags as u32))? };
-        let end = End { device: queue.device.clone(), event };
+        let end = EndEvent { device: queue.device.clone(), event: create_event(driver)? };
         // SAFETY: the event and the stream are ours.
-        unsafe { call!(driver, cuEventRecord(event, queue.stream))? };
+        unsafe { call!(driver, cuEventRecord(end.event, queue.stream))? };
         Ok(end)
     }
 
-    /// An error counts too. It means that the context is lost, and then no work runs any more.
-    fn has_come(&self) -> bool {
+    /// An error counts as done too, because it means that the context is lost and runs no more work.
+    fn is_done(&self) -> bool {
         let Ok(_current) = self.device.enter() else { return true };
         // SAFETY: the event is ours.
         let status = unsafe { (self.device.driver().cuEventQuery)(self.event) };
@@ -122,7 +120,7 @@ impl End {
     }
 }
 
-impl Drop for End {
+impl Drop for EndEvent {
     fn drop(&mut self) {
         let Ok(_current) = self.device.enter() else { return };
         // SAFETY: the event is ours, and is destroyed once.
