@@ -93,7 +93,7 @@ pub enum Error {
         call: CallId,
         /// The rank.
         rank: Member,
-        /// How it went.
+        /// How it was lost.
         reason: String,
     },
     /// A call made no progress until its deadline.
@@ -211,7 +211,7 @@ impl Error {
     }
 }
 
-/// A rank, with what finds its process.
+/// A rank, with the host and process id by which to find it.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Member {
@@ -227,12 +227,8 @@ pub struct Member {
 
 impl Member {
     pub(crate) fn new(rank: usize, info: &PeerInfo) -> Member {
-        Member {
-            rank,
-            job_rank: info.job_rank as usize,
-            host: info.host.as_str().into(),
-            pid: info.pid,
-        }
+        let PeerInfo { job_rank, ref host, pid, .. } = *info;
+        Member { rank, job_rank: job_rank as usize, host: host.as_str().into(), pid }
     }
 }
 
@@ -252,8 +248,8 @@ impl fmt::Display for Member {
 pub struct CallId {
     /// The collective.
     pub name: &'static str,
-    /// Collectives count from 1, and so do the messages from one rank to another. What has no number,
-    /// such as the start-up, has 0.
+    /// Collectives count from 1, and so do the messages from one rank to another. A call without a
+    /// number, such as the start-up, has 0.
     pub number: u64,
 }
 

@@ -3,20 +3,20 @@
 //! | Module | Job |
 //! |---|---|
 //! | `config`, `variables`, `launcher` | What the user and the launcher have said |
-//! | `nics`, `secret`, `meeting` | What a rank brings to the rendezvous, and the way there |
-//! | `wiring` | Which transports connect the group |
+//! | `nics`, `secret`, `rendezvous` | A rank's NICs and secret, and joining the job with them |
+//! | `transport_plan` | Which transports connect the group |
 //! | `start`, `regroup`, `split` | Building the rank |
 
 pub(crate) mod config;
 mod launcher;
-mod meeting;
 mod nics;
 mod regroup;
+mod rendezvous;
 mod secret;
 mod split;
 mod start;
+mod transport_plan;
 mod variables;
-mod wiring;
 
 pub use config::{Aggregation, Config, Transport};
 pub(crate) use nics::Nics;
@@ -24,10 +24,10 @@ pub use regroup::Lineage;
 pub(crate) use regroup::{shrink, split};
 pub(crate) use secret::Secret;
 pub(crate) use start::{Group, connect};
-pub(crate) use wiring::open_transports;
+pub(crate) use transport_plan::open_transports;
 #[cfg(feature = "sim")]
 pub(crate) use {
     regroup::volunteer,
-    split::{Subgroup, Wish},
-    wiring::Wiring,
+    split::{SplitInfo, Subgroup},
+    transport_plan::TransportPlan,
 };

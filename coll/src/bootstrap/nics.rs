@@ -11,7 +11,7 @@ pub(crate) struct Nics(std::result::Result<Vec<Nic>, String>);
 impl Nics {
     pub(crate) fn open(config: &Config) -> Result<Nics> {
         let (filter, options) = (config.device_filter()?, config.port_options());
-        // What a rank tells its peers has a size limit, and a reason with many devices in it can be long.
+        // The reason goes into the peer info, whose size is limited, and it may list many devices.
         let reason = |error: ringspan_proto::Error| error.to_string().chars().take(200).collect();
         if !config.transport.verbs {
             return Ok(Nics(Err(String::new())));
@@ -31,15 +31,13 @@ impl Nics {
         #[cfg(not(feature = "cuda"))]
         let gpu: Option<String> = None;
         match Nic::open(&filter, &options, gpu.as_deref()) {
-            // A site's list need not suit each of its nodes, and NCCL goes on without RDMA too.
-            Err(error @ ringspan_proto::Error::Unmatched(_))
-                if config.borrowed.has(nccl::DEVICE, &config.device) =>
-            {
-                let error = Error::setting(nccl::DEVICE.1, &config.device, error).to_string();
-                Ok(Nics(Err(reason(ringspan_proto::Error::Unavailable(error)))))
-            }
             Err(error @ ringspan_proto::Error::Unmatched(_)) => {
-                Err(Error::setting("RINGSPAN_DEVICE", &config.device, error))
+                if !config.inherited.has(nccl::DEVICE, &config.device) {
+                    return Err(Error::setting(nccl::DEVICE.ours, &config.device, error));
+                }
+                // A site's list need not suit each of its nodes, and NCCL goes on without RDMA too.
+                let error = Error::setting(nccl::DEVICE.nccl, &config.device, error).to_string();
+                Ok(Nics(Err(reason(ringspan_proto::Error::Unavailable(error)))))
             }
             nics => Ok(Nics(nics.map_err(reason))),
         }

@@ -7,11 +7,11 @@ use ringspan_proto::control::{Command, Survivors, Volunteer};
 use ringspan_proto::transport::shm::Mailbox;
 
 use super::config::{Aggregation, Config};
-use super::meeting::Membership;
 use super::nics::Nics;
-use super::split::{Subgroup, Wish};
+use super::rendezvous::Membership;
+use super::split::{SplitInfo, Subgroup};
 use super::start::{Group, start};
-use super::wiring::Wiring;
+use super::transport_plan::TransportPlan;
 use crate::call::Request;
 use crate::driver::Driver;
 use crate::error::{Error, Result};
@@ -62,12 +62,12 @@ pub(crate) fn shrink(
     Ok((group, lineage))
 }
 
-/// What a rank with these NICs brings to a group that shrinks. One that could not be connected any
-/// more must stay out, so that the others can go on.
+/// Builds this rank's request to join the shrunk group. It fails if the rank could no longer be
+/// connected with these NICs. The rank must then stay out, so that the others can go on.
 pub(crate) fn volunteer(rank: &Rank, nics: &Nics, config: &Config) -> Result<Volunteer> {
     let mut peer_table = PeerTable::clone(rank.peer_table());
     let old_gbps = std::mem::replace(&mut peer_table.peers[config.rank].rdma_gbps, nics.gbps());
-    Wiring::choose(&peer_table.into(), config.transport)
+    TransportPlan::choose(&peer_table.into(), config.transport)
         .map_err(|reason| Error::Startup { reason })?;
     let rdma_gbps = Some(nics.gbps()).filter(|new| *new != old_gbps);
     Ok(Volunteer { last_call: rank.last_call(), rdma_gbps, timeout: config.timeout })
@@ -82,14 +82,16 @@ pub(crate) fn split(
 ) -> Result<Option<Group>> {
     let opened = color.map(|_| open_like(parent.rank(), config)).transpose();
     let opened = opened.unwrap_or_else(|error| fail(parent, &error));
-    let wish = color.zip(opened.as_ref()).map_or_else(Wish::default, |(color, (mailbox, nics))| {
-        Wish::new(color, key, mailbox.as_ref().map(|it| it.identity().1), nics.gbps().ok())
-    });
+    let split_info =
+        color.zip(opened.as_ref()).map_or_else(SplitInfo::default, |(color, (mailbox, nics))| {
+            SplitInfo::new(color, key, mailbox.as_ref().map(|it| it.identity().1), nics.gbps().ok())
+        });
     let seq = parent.rank().next_collective();
-    let mut wishes = vec![Wish::default(); config.size];
-    parent.run(&Request::all_gather(&[wish], &mut wishes).for_split())?;
+    let mut gathered = vec![SplitInfo::default(); config.size];
+    parent.run(&Request::all_gather(&[split_info], &mut gathered).for_split())?;
 
-    let subgroup = Subgroup::of(parent.rank().own().rank, parent.rank().peer_table(), seq, &wishes);
+    let subgroup =
+        Subgroup::of(parent.rank().own().rank, parent.rank().peer_table(), seq, &gathered);
     let child = subgroup
         .as_ref()
         .zip(opened)
@@ -98,8 +100,8 @@ pub(crate) fn split(
     if let Err(error) = parent.run(&Request::barrier().for_split()) {
         let service = child.as_ref().and_then(|child| child.driver.service());
         if let Some((service, subgroup)) = service.zip(subgroup) {
-            service
-                .command(Command::Fail(subgroup.failure(parent.rank().watch().verdict(), &error)));
+            let failure = subgroup.failure(parent.rank().watch().verdict(), &error);
+            service.command(Command::Fail(failure));
         }
         return Err(error);
     }
@@ -112,7 +114,7 @@ fn fail<T>(parent: &mut Driver, error: &Error) -> Option<T> {
     None
 }
 
-/// A new group has the kinds of transport that its parent has.
+/// Opens a mailbox and NICs for a new group, which uses the same kinds of transport as its parent.
 fn open_like(parent: &Rank, config: &Config) -> Result<(Option<Mailbox>, Nics)> {
     let mailbox = parent.peer_table().peers[config.rank].node.map(|_| Mailbox::open());
     Ok((mailbox.transpose().map_err(Error::system)?, Nics::open(config)?))

@@ -10,17 +10,17 @@ use ringspan_proto::control::{
 use ringspan_proto::{PeerInfo, PeerTable};
 
 use super::config::{Config, nccl};
-use super::launcher::{self, Route, Seeker};
+use super::launcher::{Joiner, Locator};
 use super::secret::Secret;
 use crate::driver::ABORT_POLL;
 use crate::error::{Error, Result};
 use crate::failure::report;
 
-/// How long rank 0 waits for a better claimant, once all its missing ranks have been refused for
-/// their keys.
+/// Once rank 0 has refused a process for each of its missing ranks because of a wrong key, it waits
+/// this long for processes with the right key.
 const REFUSED_RANK_TIME: Duration = Duration::from_secs(3);
 
-/// A rank's place in a group that the control plane has started.
+/// What a rank has of a group once the control plane has started it.
 pub(crate) struct Membership {
     /// A group that starts as one rank has no control plane.
     pub(crate) service: Option<Service>,
@@ -63,7 +63,7 @@ pub(crate) fn join(
         false => Ok(()),
     };
     let own = config.rank_info()?;
-    let seeker = &Seeker {
+    let joiner = Joiner {
         rank: own.rank,
         size: own.size,
         job_name: &config.job_name,
@@ -71,23 +71,56 @@ pub(crate) fn join(
         timeout: config.timeout,
         abort: abort.clone(),
     };
-    check_borrowed_interfaces(config, &seeker.interfaces)?;
-    let lead = config.lead().filter(|_| listener.is_none());
-    let route = lead.map(|(by, lead)| launcher::follow(by, lead, seeker)).transpose();
-    let route = check_abort().and(route)?;
-    let attempt = Attempt { config, info, seeker, route: route.as_ref() };
-    let mut secret = match route.as_ref().and_then(Route::secret) {
+    check_inherited_interfaces(config, &joiner.interfaces)?;
+    let discovery = config.discovery().filter(|_| listener.is_none());
+    let located = discovery.map(|(launcher, how)| joiner.locate(launcher, how)).transpose();
+    let located = check_abort().and(located)?;
+    let locator = located.as_ref();
+    // The launcher, if it could distribute a secret to ranks whose keys turn out to differ.
+    let fallback =
+        |secret: &Secret| locator.filter(|it| secret.is_users_key() && it.can_fetch_secret());
+
+    let attempt = |secret: &Secret, listener: Option<TcpListener>| {
+        let patience = if fallback(secret).is_some() { Duration::ZERO } else { REFUSED_RANK_TIME };
+        let user = nix::unistd::geteuid().as_raw();
+        // A caller that binds a listener and chooses a secret does both for this job alone.
+        let is_distinct = !config.job_name.is_empty()
+            || locator.is_some_and(Locator::is_unique)
+            || listener.is_some() && !config.secret.is_empty();
+        let identity = Identity {
+            key_file: secret.is_users_key().then_some(KeyFile { user, patience }),
+            job_name: config.job_name().to_owned(),
+            settles: !is_distinct,
+            is_root_up: locator.is_some(),
+            settings: config.agreed_settings(),
+            ..Identity::new(own.rank, own.size, secret.as_bytes(), info.clone(), config.timeout)
+        };
+        let meeting = if let Some(locator) = locator {
+            // An abort ends the search with an error of its own, so check for one afterwards.
+            let found = locator.find_root();
+            check_abort().and(found)?
+        } else {
+            let root = config.root(listener.as_ref())?;
+            let interfaces = joiner.interfaces.clone();
+            Meeting { root, interfaces, listener, conflict: None, guide: None }
+        };
+        tracing::debug!("rank {} of {} meets the others at {}", own.rank, own.size, meeting.root);
+        let service = Service::start(identity, meeting).map_err(Error::system)?;
+        Membership::await_start(service, check_abort)
+    };
+
+    let mut secret = match locator.and_then(Locator::secret) {
         Some(text) if config.secret.is_empty() => Secret::given(text),
         _ => Secret::of(&config.secret)?,
     };
-    let mut outcome = attempt.meet(&secret, listener, check_abort)?;
+    let mut outcome = attempt(&secret, listener)?;
     // All ranks get this cause, and so all ask the launcher.
-    if let (Err(Cause::Secret(why)), Some(route)) = (&outcome, attempt.spare_route(&secret)) {
-        let fetched = route.fetch_secret(seeker).map_err(|failure| Error::Startup {
+    if let (Err(Cause::Secret(why)), Some(locator)) = (&outcome, fallback(&secret)) {
+        let fetched = locator.fetch_secret().map_err(|failure| Error::Startup {
             reason: format!("{why}, and {failure}; {}", secret.advice()),
         });
         secret = Secret::given(check_abort().and(fetched)?);
-        outcome = attempt.meet(&secret, None, check_abort)?;
+        outcome = attempt(&secret, None)?;
     }
     outcome.map_err(|cause| match cause {
         Cause::Secret(why) => Error::Startup { reason: format!("{why}; {}", secret.advice()) },
@@ -95,78 +128,12 @@ pub(crate) fn join(
     })
 }
 
-struct Attempt<'a> {
-    config: &'a Config,
-    info: &'a PeerInfo,
-    seeker: &'a Seeker<'a>,
-    route: Option<&'a Route>,
-}
-
-impl Attempt<'_> {
-    /// The launcher, if it could carry a secret to ranks whose keys turn out to differ.
-    fn spare_route(&self, secret: &Secret) -> Option<&Route> {
-        self.route.filter(|route| secret.is_users_key() && route.can_fetch_secret())
-    }
-
-    fn meet(
-        &self,
-        secret: &Secret,
-        listener: Option<TcpListener>,
-        check_abort: impl Fn() -> Result<()>,
-    ) -> Result<std::result::Result<Membership, Cause>> {
-        let Attempt { config, info, seeker, route } = *self;
-        let patience =
-            if self.spare_route(secret).is_some() { Duration::ZERO } else { REFUSED_RANK_TIME };
-        let user = nix::unistd::geteuid().as_raw();
-        // Whoever binds a listener and chooses a secret does both for this job alone.
-        let is_distinct = !config.job_name.is_empty()
-            || route.is_some_and(Route::is_unique)
-            || listener.is_some() && !config.secret.is_empty();
-        let identity = Identity {
-            key_file: secret.is_users_key().then_some(KeyFile { user, patience }),
-            job_name: config.job_name().to_owned(),
-            settles: !is_distinct,
-            is_root_up: route.is_some(),
-            settings: config.agreed_settings(),
-            ..Identity::new(
-                seeker.rank,
-                seeker.size,
-                secret.as_bytes(),
-                info.clone(),
-                config.timeout,
-            )
-        };
-        let meeting = match route {
-            Some(route) => {
-                let found = route.find_root(seeker);
-                check_abort().and(found)?
-            }
-            None => Meeting {
-                root: config.root(listener.as_ref())?,
-                interfaces: seeker.interfaces.clone(),
-                listener,
-                conflict: None,
-                guide: None,
-            },
-        };
-        tracing::debug!(
-            "rank {} of {} meets the others at {}",
-            seeker.rank,
-            seeker.size,
-            meeting.root
-        );
-        Membership::await_start(
-            Service::start(identity, meeting).map_err(Error::system)?,
-            check_abort,
-        )
-    }
-}
-
-/// The control plane would find this out too, but would blame our own variable.
-fn check_borrowed_interfaces(config: &Config, interfaces: &Interfaces) -> Result<()> {
-    let (ours, theirs) = nccl::IFNAME;
+/// Checks that an interface name taken from NCCL's variable matches something. The control plane
+/// would notice too, but its error would name our variable instead.
+fn check_inherited_interfaces(config: &Config, interfaces: &Interfaces) -> Result<()> {
+    let nccl::Alias { ours, nccl: theirs } = nccl::IFNAME;
     let named = Interfaces { names: interfaces.names.clone(), ports: None };
-    if config.borrowed.has(nccl::IFNAME, &config.ifname)
+    if config.inherited.has(nccl::IFNAME, &config.ifname)
         && let Err(ringspan_proto::Error::Unavailable(_)) = named.listen(Ipv4Addr::LOCALHOST.into())
     {
         let reason = format!("no interface that is up matches it; {ours}=auto overrides it");

@@ -49,26 +49,24 @@ impl Secret {
 
     /// What to do about processes that have no secret in common.
     pub(crate) fn advice(&self) -> String {
-        match &self.key_origin {
-            Some(origin) => format!(
-                "set RINGSPAN_SECRET to one private value on all ranks, or give their hosts one \
-                 home folder; this rank's key is {origin}"
-            ),
-            None => {
-                "unless that is another job, give all ranks the same RINGSPAN_SECRET".to_owned()
-            }
-        }
+        let Some(origin) = &self.key_origin else {
+            return "unless that is another job, give all ranks the same RINGSPAN_SECRET".into();
+        };
+        format!(
+            "set RINGSPAN_SECRET to one private value on all ranks, or give their hosts one home \
+             folder; this rank's key is {origin}"
+        )
     }
 }
 
-/// Text that nobody can guess.
-pub(crate) fn draw() -> io::Result<String> {
+/// Returns 256 random bits as hexadecimal text.
+pub(crate) fn random_text() -> io::Result<String> {
     let word = |_| Ok(format!("{:016x}", getrandom::u64()?));
     (0..4).map(word).collect()
 }
 
-/// The key in the first of these files that can be used. With none, it is one that no other process
-/// has, so that the launcher still gets its chance to carry a secret.
+/// Reads the key in the first of these files that can be used. If there is none, it makes up a key
+/// instead of failing, because the launcher may still be able to distribute a secret.
 fn first_key(paths: impl IntoIterator<Item = PathBuf>) -> Result<Secret> {
     let mut problems = String::new();
     for path in paths {
@@ -83,7 +81,7 @@ fn first_key(paths: impl IntoIterator<Item = PathBuf>) -> Result<Secret> {
             }
         }
     }
-    let text = draw().map_err(Error::system)?;
+    let text = random_text().map_err(Error::system)?;
     Ok(Secret { text, key_origin: Some(format!("its own alone{problems}")) })
 }
 
@@ -100,13 +98,13 @@ fn read(path: &Path) -> io::Result<String> {
     // Opening a pipe that someone has put in its place must not block.
     let file = OpenOptions::new().read(true).custom_flags(libc::O_NONBLOCK).open(path)?;
     let (about, mut text) = (file.metadata()?, String::new());
-    // In a folder that others may write to, their link could lead to a private file of known text.
+    // The owner of a symbolic link counts too. In a shared folder, another user could plant a link
+    // to a private file of ours whose text they know.
     if [about.uid(), fs::symlink_metadata(path)?.uid()] != [geteuid().as_raw(); 2] {
         return Err(io::Error::other("it belongs to another user"));
     } else if about.mode() & 0o077 != 0 {
-        return Err(io::Error::other(
-            "other users have access to it; delete it, or `chmod 600` it",
-        ));
+        let reason = "other users have access to it; delete it, or `chmod 600` it";
+        return Err(io::Error::other(reason));
     } else if !about.is_file() || about.len() > MAX_KEY_BYTES {
         return Err(io::Error::other(format!("it is no file of up to {MAX_KEY_BYTES} bytes")));
     }
@@ -117,10 +115,10 @@ fn read(path: &Path) -> io::Result<String> {
     }
 }
 
-/// Writes a draft and links it into place. Of ranks that race, even over NFS, one wins, and none
-/// sees a part of a key.
+/// Writes a temporary file and hard-links it into place. If several ranks race, even over NFS, only
+/// one link succeeds, and no rank reads a half-written key.
 fn make(path: &Path) -> io::Result<()> {
-    let (key, folder) = (draw()?, path.parent().unwrap_or(path));
+    let (key, folder) = (random_text()?, path.parent().unwrap_or(path));
     // Under `sudo`, root would leave a key that the home's owner cannot read.
     if geteuid().is_root() && fs::metadata(folder)?.uid() != 0 && path.ends_with(HOME_FILE) {
         return Err(io::Error::other("the folder belongs to another user"));
@@ -135,9 +133,10 @@ fn make(path: &Path) -> io::Result<()> {
     let linked = written.and_then(|()| fs::hard_link(&draft, path));
     drop(file);
     let _ = fs::remove_file(&draft);
-    linked.or_else(
-        |error| if error.kind() == io::ErrorKind::AlreadyExists { Ok(()) } else { Err(error) },
-    )
+    match linked {
+        Err(error) if error.kind() == io::ErrorKind::AlreadyExists => Ok(()),
+        outcome => outcome,
+    }
 }
 
 #[cfg(test)]
@@ -150,7 +149,8 @@ mod tests {
 
     impl Folder {
         fn new() -> Folder {
-            let path = std::env::temp_dir().join(format!("ringspan-test-{}", draw().unwrap()));
+            let path =
+                std::env::temp_dir().join(format!("ringspan-test-{}", random_text().unwrap()));
             fs::create_dir(&path).unwrap();
             Folder(path)
         }

@@ -1,7 +1,7 @@
 //! The arithmetic of `split`: what each rank tells the others, and the group that follows from that.
 //!
 //! A split is two collectives of the parent group, so it fails and is aborted as any call is. The
-//! first gathers every rank's [`Wish`]. Each member then opens the new group on the control plane
+//! first gathers every rank's [`SplitInfo`]. Each member then opens the new group on the control plane
 //! that it has already. The second is a barrier, after which all members are ready for messages.
 
 use std::sync::Arc;
@@ -12,10 +12,10 @@ use ringspan_proto::{PeerInfo, PeerTable};
 
 use crate::error::Error;
 
-/// What a rank brings to a split.
+/// What a rank tells the others in a split.
 #[derive(Clone, Copy, Default, Pod, Zeroable)]
 #[repr(C)]
-pub(crate) struct Wish {
+pub(crate) struct SplitInfo {
     color: u64,
     key: u64,
     /// The name of its mailbox in the new group.
@@ -28,10 +28,15 @@ pub(crate) struct Wish {
 
 const NO_NIC: u32 = u32::MAX;
 
-impl Wish {
-    pub(crate) fn new(color: usize, key: usize, mailbox: Option<u64>, gbps: Option<u32>) -> Wish {
+impl SplitInfo {
+    pub(crate) fn new(
+        color: usize,
+        key: usize,
+        mailbox: Option<u64>,
+        gbps: Option<u32>,
+    ) -> SplitInfo {
         let (mailbox, rdma_gbps) = (mailbox.unwrap_or(0), gbps.unwrap_or(NO_NIC));
-        Wish { color: color as u64, key: key as u64, mailbox, rdma_gbps, joins: 1 }
+        SplitInfo { color: color as u64, key: key as u64, mailbox, rdma_gbps, joins: 1 }
     }
 }
 
@@ -44,49 +49,48 @@ pub(crate) struct Subgroup {
 }
 
 impl Subgroup {
-    /// `seq` is the number of the collective that gathered the wishes.
-    pub(crate) fn of(own: u32, parent: &PeerTable, seq: u64, wishes: &[Wish]) -> Option<Subgroup> {
-        let color = wishes[own as usize].color;
+    /// `seq` is the number of the collective that gathered the infos.
+    pub(crate) fn of(
+        own: u32,
+        parent: &PeerTable,
+        seq: u64,
+        gathered: &[SplitInfo],
+    ) -> Option<Subgroup> {
+        let color = gathered[own as usize].color;
         let is_member = |rank: &u32| {
-            let wish = &wishes[*rank as usize];
-            wish.joins != 0 && wish.color == color
+            let split_info = &gathered[*rank as usize];
+            split_info.joins != 0 && split_info.color == color
         };
         let mut parent_ranks = Vec::from_iter((0..parent.size()).filter(is_member));
-        parent_ranks.sort_by_key(|rank| wishes[*rank as usize].key);
+        parent_ranks.sort_by_key(|rank| gathered[*rank as usize].key);
         let rank = (0..).zip(&parent_ranks).find(|(_, it)| **it == own)?.0;
         let info = |rank: &u32| {
-            let (old, wish) = (&parent.peers[*rank as usize], &wishes[*rank as usize]);
-            let rdma_gbps = match (wish.rdma_gbps, &old.rdma_gbps) {
+            let (old, split_info) = (&parent.peers[*rank as usize], &gathered[*rank as usize]);
+            let rdma_gbps = match (split_info.rdma_gbps, &old.rdma_gbps) {
                 (NO_NIC, Ok(_)) => Err("it could not open its NICs for another group".to_owned()),
                 (NO_NIC, reason) => reason.clone(),
                 (gbps, _) => Ok(gbps),
             };
-            PeerInfo {
-                node: old.node.map(|(node, _)| (node, wish.mailbox)),
-                rdma_gbps,
-                ..old.clone()
-            }
+            let node = old.node.map(|(node, _)| (node, split_info.mailbox));
+            PeerInfo { node, rdma_gbps, ..old.clone() }
         };
         let peers = parent_ranks.iter().map(info).collect();
         let peer_table = Arc::new(PeerTable { job: parent.name_subgroup(seq, color), peers });
         Some(Subgroup { rank, peer_table, parent_ranks })
     }
 
-    /// What to tell the new group if this rank's split has failed, since others' may not have.
-    pub(crate) fn failure(&self, parents: Option<&Failure>, error: &Error) -> Failure {
-        let here =
+    /// The failure to report to the new group if this rank's split has failed. The other members
+    /// must be told, because their splits may have succeeded.
+    pub(crate) fn failure(&self, parent_failure: Option<&Failure>, error: &Error) -> Failure {
+        let new_rank =
             |rank: u32| (0..).zip(&self.parent_ranks).find(|it| *it.1 == rank).map(|it| it.0);
-        let lost = match parents.map(|failure| &failure.cause) {
-            Some(Cause::Lost { rank, how }) => {
-                here(*rank).map(|rank| Cause::Lost { rank, how: how.clone() })
-            }
-            _ => None,
+        let cause = if let Some(Cause::Lost { rank, how }) = parent_failure.map(|it| &it.cause)
+            && let Some(rank) = new_rank(*rank)
+        {
+            Cause::Lost { rank, how: how.clone() }
+        } else {
+            Cause::Startup(format!("the parent group has failed: {error}"))
         };
-        let otherwise = || Cause::Startup(format!("the parent group has failed: {error}"));
-        Failure {
-            from_seq: 0,
-            call: parents.and_then(|it| it.call),
-            cause: lost.unwrap_or_else(otherwise),
-        }
+        Failure { from_seq: 0, call: parent_failure.and_then(|it| it.call), cause }
     }
 }

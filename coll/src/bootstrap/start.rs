@@ -10,9 +10,9 @@ use ringspan_proto::transport::shm::Mailbox;
 use ringspan_proto::{PeerInfo, PeerTable};
 
 use super::config::Config;
-use super::meeting::{self, Membership};
 use super::nics::Nics;
-use super::wiring::Wiring;
+use super::rendezvous::{self, Membership};
+use super::transport_plan::TransportPlan;
 use crate::backend::{self, cpu::Cpu};
 use crate::driver::{AbortHandle, Driver};
 use crate::engine::Engine;
@@ -33,7 +33,7 @@ pub(crate) struct Group {
 /// Joins a job.
 pub(crate) fn connect(config: Config, listener: Option<TcpListener>) -> Result<Group> {
     let (own, began) = (config.rank_info()?, Instant::now());
-    tracing::debug!("starting with {config:?}, and from NCCL's settings {:?}", config.borrowed);
+    tracing::debug!("starting with {config:?}, and from NCCL's settings {:?}", config.inherited);
     config.interfaces()?;
     let nics = Nics::open(&config)?;
     nics.log(own.rank);
@@ -48,7 +48,7 @@ pub(crate) fn connect(config: Config, listener: Option<TcpListener>) -> Result<G
     };
     let membership = match own.size {
         1 => Membership::alone(Arc::new(PeerTable { job: Default::default(), peers: vec![info] })),
-        _ => meeting::join(&config, &info, listener)?,
+        _ => rendezvous::join(&config, &info, listener)?,
     };
     tracing::debug!("rank {} has met the others after {:.1?}", own.rank, began.elapsed());
     let timeout = Timeout { time: config.timeout, is_overridden: false };
@@ -67,25 +67,24 @@ pub(super) fn start(
 ) -> Result<Group> {
     let own = config.rank_info()?;
     let Membership { service, peer_table, activity } = membership;
-    let wiring = Wiring::choose(&peer_table, config.transport)
+    let plan = TransportPlan::choose(&peer_table, config.transport)
         .map_err(|reason| Error::Startup { reason })?;
-    if let Some(why) = wiring.why_tcp().filter(|_| own.rank == 0) {
+    if let Some(why) = plan.why_tcp().filter(|_| own.rank == 0) {
         tracing::warn!("using TCP between nodes, since {why}");
     }
-    let machine = wiring.machine_of(own.rank);
-    let mailbox = mailbox.filter(|_| wiring.neighbours(own.rank) > 0);
+    let machine = plan.machine_of(own.rank);
+    let mailbox = mailbox.filter(|_| plan.neighbours(own.rank) > 0);
     let nics = nics.required().unwrap_or_default();
-    let parts =
-        wiring.transports(own.rank, mailbox.clone(), nics, &config).and_then(|transports| {
-            let cpu = Cpu::new(machine.cpu_profile());
-            Ok((cpu.with_scratch(wiring.scratch_bytes(own.rank), &transports)?, transports))
-        });
+    let parts = plan.transports(own.rank, mailbox.clone(), nics, &config).and_then(|transports| {
+        let cpu = Cpu::new(machine.cpu_profile());
+        Ok((cpu.with_scratch(plan.scratch_bytes(own.rank), &transports)?, transports))
+    });
     let (cpu, transports) = parts.map_err(|error| {
         let cause = Cause::Link { rank: own.rank, peer: None, reason: error.to_string() };
         service.iter().for_each(|it| it.fail_and_linger(Failure::at_startup(cause.clone())));
         Error::system(error)
     })?;
-    let table = Table::new(Arc::new(wiring.topology()), own.reproducible, config.algorithm);
+    let table = Table::new(Arc::new(plan.topology()), own.reproducible, config.algorithm);
     let engine = Engine::new(own.rank, table, backend::all(Box::new(cpu), config.gpu_direct));
     let watch = Watch::new(own.rank, timeout, activity);
     let rank = Rank::new(own, peer_table, transports, engine, watch, 1);

@@ -1,4 +1,4 @@
-//! Settles how a group's ranks are connected, from facts that all of them share.
+//! Chooses the transports that connect a group's ranks, from facts that all of them share.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -34,11 +34,10 @@ const TCP_COST: LinkCost = LinkCost {
 };
 
 fn verbs_cost(gbps: u32) -> LinkCost {
-    let bytes_per_ns = f64::from(gbps.max(1)) / 8.0;
     LinkCost {
         latency_ns: 1000.0,
         message_ns: 100.0,
-        bytes_per_ns,
+        bytes_per_ns: f64::from(gbps.max(1)) / 8.0,
         eager_bytes: EAGER_BYTES,
         is_driven_by_cpu: false,
     }
@@ -79,7 +78,7 @@ impl Machine {
 }
 
 /// How a job's ranks are connected.
-pub(crate) struct Wiring {
+pub(crate) struct TransportPlan {
     peer_table: Arc<PeerTable>,
     /// For each rank, the lowest one with which it shares memory.
     node_of: Vec<u32>,
@@ -90,12 +89,12 @@ pub(crate) struct Wiring {
     why_tcp: Option<String>,
 }
 
-impl Wiring {
+impl TransportPlan {
     /// A function of the peer table and an agreed setting, so every rank gets the same answer.
     pub(crate) fn choose(
         peer_table: &Arc<PeerTable>,
         transport: Transport,
-    ) -> Result<Wiring, String> {
+    ) -> Result<TransportPlan, String> {
         let mut leaders = BTreeMap::new();
         let leader = |(rank, info): (u32, &PeerInfo)| {
             info.node.map_or(rank, |(node, _)| *leaders.entry(node).or_insert(rank))
@@ -106,26 +105,26 @@ impl Wiring {
             machines.entry(machine).or_insert(Machine { ranks: 0, cpus }).ranks += 1;
         }
         let peer_table = Arc::clone(peer_table);
-        let mut wiring = Wiring { peer_table, node_of, machines, verbs_gbps: None, why_tcp: None };
-        let Some(remote) = wiring.node_of.iter().position(|leader| *leader != 0) else {
-            return Ok(wiring);
+        let mut plan =
+            TransportPlan { peer_table, node_of, machines, verbs_gbps: None, why_tcp: None };
+        let Some(remote) = plan.node_of.iter().position(|leader| *leader != 0) else {
+            return Ok(plan);
         };
-        match wiring.slowest_gbps() {
-            Ok(gbps) => wiring.verbs_gbps = Some(gbps),
-            Err(why) if transport.tcp => wiring.why_tcp = transport.verbs.then_some(why),
+        match plan.slowest_gbps() {
+            Ok(gbps) => plan.verbs_gbps = Some(gbps),
+            Err(why) if transport.tcp => plan.why_tcp = transport.verbs.then_some(why),
             Err(why) if transport.verbs => {
                 return Err(format!("the transport is `{transport}`, but {why}"));
             }
             Err(_) => {
+                let (remote, root) = (plan.name(remote), plan.name(0));
                 return Err(format!(
-                    "the transport is `{transport}`, but {} cannot share memory with {}; allow verbs or \
-                     tcp as well",
-                    wiring.name(remote),
-                    wiring.name(0)
+                    "the transport is `{transport}`, but {remote} cannot share memory with {root}; \
+                     allow verbs or tcp as well"
                 ));
             }
         }
-        Ok(wiring)
+        Ok(plan)
     }
 
     fn name(&self, rank: usize) -> String {
@@ -168,7 +167,7 @@ impl Wiring {
         SCRATCH_BYTES + if shares_copies { SHARED_COPY_ROOM_BYTES } else { 0 }
     }
 
-    /// Makes transports of those of a rank's mailbox and NICs that the job uses.
+    /// Builds a rank's transports from its mailbox and NICs. It drops the NICs if the job uses none.
     pub(crate) fn transports(
         &self,
         rank: u32,
@@ -194,24 +193,27 @@ mod tests {
     use crate::schedule::Table;
 
     /// A job in which each `(ranks, cpus)` is a node.
-    fn wiring(nodes: &[(usize, u32)]) -> Wiring {
+    fn plan(nodes: &[(usize, u32)]) -> TransportPlan {
         let peers = (0..).zip(nodes).flat_map(|(node, &(ranks, cpus))| {
             vec![PeerInfo { cpus, machine: node, ..PeerInfo::new(Some((node, 0)), Ok(100)) }; ranks]
         });
-        Wiring::choose(&PeerTable { job: [0; 16], peers: peers.collect() }.into(), Transport::VERBS)
-            .unwrap()
+        TransportPlan::choose(
+            &PeerTable { job: [0; 16], peers: peers.collect() }.into(),
+            Transport::VERBS,
+        )
+        .unwrap()
     }
 
     #[test]
     fn one_node_with_more_ranks_than_cpus_crowds_the_job() {
-        assert!(!wiring(&[(4, 4), (2, 2)]).is_crowded());
-        assert!(wiring(&[(4, 4), (3, 2)]).is_crowded());
+        assert!(!plan(&[(4, 4), (2, 2)]).is_crowded());
+        assert!(plan(&[(4, 4), (3, 2)]).is_crowded());
     }
 
     #[test]
     fn crowded_ranks_take_one_step_up_to_a_larger_size() {
         let table =
-            |cpus| Table::new(wiring(&[(8, cpus)]).topology().into(), false, None).to_string();
+            |cpus| Table::new(plan(&[(8, cpus)]).topology().into(), false, None).to_string();
         assert!(table(8).contains("reduce_scatter\n  up to 16 KiB    one_shot"), "{}", table(8));
         assert!(table(2).contains("reduce_scatter\n  up to 112 KiB   one_shot"), "{}", table(2));
     }

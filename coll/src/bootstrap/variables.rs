@@ -30,14 +30,12 @@ impl Variables {
         parse: impl Fn(&str) -> Parsed<T>,
     ) -> Result<Option<T>> {
         let Some(value) = self.raw(name) else {
-            return match self.0.iter().find(|(key, value)| is_mistyped(name, key, value)) {
-                Some((key, _)) => {
-                    Err(Error::setting(name, "", format!("{key:?} is set; correct its name")))
-                }
-                None => Ok(None),
-            };
+            if let Some((key, _)) = self.0.iter().find(|(key, it)| is_mistyped(name, key, it)) {
+                return Err(Error::setting(name, "", format!("{key:?} is set; correct its name")));
+            }
+            return Ok(None);
         };
-        // Errors end up in logs.
+        // The secret is hidden, because errors end up in logs.
         let shown = if name == "RINGSPAN_SECRET" { OsStr::new("...") } else { value };
         let text = value
             .to_str()
@@ -47,8 +45,8 @@ impl Variables {
     }
 }
 
-/// Whether a variable is one of ours but for its case and one slip. Other unknown names may belong to
-/// a script, or to a later release.
+/// Whether `key` differs from our variable only in case and by at most one typing error. Other
+/// unknown names are accepted, because they may belong to a script or to a later release.
 fn is_mistyped(ours: &str, key: &OsStr, value: &OsStr) -> bool {
     let (key, value) = (key.to_string_lossy(), value.to_string_lossy());
     // Kubernetes sets RINGSPAN_PORT=tcp://... wherever a service is named `ringspan`.

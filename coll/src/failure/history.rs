@@ -49,7 +49,7 @@ impl fmt::Display for CallRecord {
     }
 }
 
-/// Costs a call one store of its tag. It is put into words only when asked for.
+/// A ring of recent calls. A call only stores its tag; the text is made when it is asked for.
 #[derive(Default)]
 pub(crate) struct History {
     entries: [(Tag, Outcome); CALLS_KEPT],
@@ -71,13 +71,11 @@ impl History {
     pub(crate) fn records(&self) -> Vec<CallRecord> {
         let record = |index: usize| {
             let (tag, outcome) = self.entries[index % CALLS_KEPT];
-            let is_described = outcome != Outcome::Refused;
-            let arguments = is_described.then(|| report::arguments(&tag.signature));
-            CallRecord {
-                call: report::call_id(tag),
-                arguments: arguments.unwrap_or_default(),
-                outcome,
-            }
+            let arguments = match outcome {
+                Outcome::Refused => String::new(),
+                _ => report::arguments(&tag.signature),
+            };
+            CallRecord { call: report::call_id(tag), arguments, outcome }
         };
         (self.count.saturating_sub(CALLS_KEPT)..self.count).map(record).collect()
     }

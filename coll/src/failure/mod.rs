@@ -6,4 +6,4 @@ mod watch;
 
 pub(crate) use history::History;
 pub use history::{CallRecord, Outcome};
-pub(crate) use watch::{Awaited, Watch, Watched};
+pub(crate) use watch::{Awaited, CurrentCall, Watch};

@@ -1,4 +1,5 @@
-//! Puts a failure of the job into words. Its fields come from a peer, so none is trusted as an index.
+//! Turns a failure of the job into an [`Error`]. The failure's fields come from a peer, so none is
+//! trusted as an index.
 
 use ringspan_element::{Dtype, Op};
 use ringspan_proto::control::{Abort, Cause, Departure, Failure, Stall};
@@ -36,14 +37,11 @@ pub(crate) fn explain_shrink(cause: Cause, peer_table: Option<&PeerTable>) -> Er
 
 fn explain_in(call: CallId, cause: Cause, peer_table: Option<&PeerTable>) -> Error {
     let info = |rank: u32| peer_table.and_then(|peer_table| peer_table.peers.get(rank as usize));
-    let member = |rank: u32| match info(rank) {
-        Some(info) => Member::new(rank as usize, info),
-        None => Member {
-            rank: rank as usize,
-            job_rank: rank as usize,
-            host: "unknown host".into(),
-            pid: 0,
-        },
+    let member = |rank: u32| {
+        let number = rank as usize;
+        let unknown =
+            || Member { rank: number, job_rank: number, host: "unknown host".into(), pid: 0 };
+        info(rank).map_or_else(unknown, |info| Member::new(number, info))
     };
     match cause {
         Cause::Startup(reason) | Cause::Secret(reason) => Error::Startup { reason },
@@ -94,13 +92,8 @@ fn explain_in(call: CallId, cause: Cause, peer_table: Option<&PeerTable>) -> Err
         }
         Cause::Link { rank, peer, reason } => {
             let peer_job_rank = peer.and_then(info).map(|info| info.job_rank);
-            Error::Link {
-                call,
-                rank: member(rank),
-                peer: peer.map(|peer| peer as usize),
-                peer_job_rank,
-                reason,
-            }
+            let peer = peer.map(|peer| peer as usize);
+            Error::Link { call, rank: member(rank), peer, peer_job_rank, reason }
         }
         Cause::Aborted { rank, how } => {
             let reason = match how {
@@ -126,7 +119,7 @@ pub(crate) fn call_id(tag: Tag) -> CallId {
     CallId { name: method(&tag.signature).unwrap_or("call"), number: tag.seq }
 }
 
-/// What the user has called.
+/// The name of the method that the user has called.
 fn method(signature: &Signature) -> Option<&'static str> {
     Some(Purpose::ALL.get(usize::from(signature.purpose))?.name(collective(signature)?))
 }
@@ -159,7 +152,7 @@ pub(crate) fn arguments(signature: &Signature) -> String {
     }
 }
 
-/// The first thing in which two signatures differ, and how to put it.
+/// Names the first argument in which two signatures differ, and returns a function that prints it.
 fn difference(a: &Signature, b: &Signature) -> (&'static str, fn(&Signature) -> String) {
     let uneven = [Collective::AllGatherV, Collective::ReduceScatterV].map(Some);
     if (a.collective, a.purpose) != (b.collective, b.purpose) {

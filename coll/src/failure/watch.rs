@@ -1,9 +1,9 @@
 //! Decides when a call has failed, and why.
 //!
-//! Nothing here runs while a call makes progress. The first sign of trouble is seldom its cause: a
-//! broken link usually means that the peer has died or failed for a reason of its own. So a call
-//! waits a moment for the control plane to explain, and in the end reports the failure that the
-//! control plane heard of first.
+//! Nothing here runs while a call makes progress. The first symptom is seldom the cause: a broken
+//! link usually means that the peer has died, or has failed for a reason of its own. So a call waits
+//! briefly for the control plane to name the cause. In the end it reports the *verdict*, which is
+//! the first failure that the control plane heard of.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::time::Duration;
@@ -16,29 +16,30 @@ use ringspan_proto::{Lane, Peer, Tag, precedes};
 
 use crate::engine::Fault;
 
-/// A call that has waited this long asks its peers why, and again at growing intervals.
+/// A call that has stalled for this long asks the control plane about its peers. It repeats the
+/// inquiry at growing intervals.
 const FIRST_INQUIRY: Duration = Duration::from_millis(50);
 const LONGEST_INQUIRY_GAP: Duration = Duration::from_millis(500);
-/// How long the last data or words of a peer that is gone may take to arrive.
+/// How long the last data and control messages of a departed peer may take to arrive.
 const DEPARTURE_GRACE: Duration = Duration::from_millis(100);
 /// The same for a peer that said that it had finished the call, and so has sent all its data.
 const FINISHED_GRACE: Duration = Duration::from_secs(10);
-/// How long a call may stall before it takes the failure of a later call, or a link's error, for
-/// its own.
+/// How long a call may stall before it fails with a link's error, or with the group's failure in a
+/// later call.
 const EXPLANATION_GRACE: Duration = Duration::from_millis(400);
 /// How long to wait for a control plane that has been told to fail the job.
 const VERDICT_TIME: Duration = Duration::from_secs(3);
 /// After its deadline, how long a call waits for an explanation before it blames a deadlock.
 const DEADLOCK_TIME: Duration = Duration::from_secs(1);
-/// A call that looks again this much later than it meant to was not running meanwhile.
+/// If a call polls this much later than it was due to, its process was stopped in between.
 const PAUSE_TIME: Duration = Duration::from_millis(250);
-/// A longer timeout stands for none.
+/// A timeout of this length or more counts as infinite.
 const ENDLESS: Duration = Duration::from_secs(1 << 30);
 const REJECTIONS_KEPT: usize = 1024;
 
-/// The call that is being watched.
+/// The call that this rank is in, or has made last.
 #[derive(Clone, Copy)]
-pub(crate) struct Watched {
+pub(crate) struct CurrentCall {
     pub(crate) tag: Tag,
     pub(crate) lane: Lane,
     /// The number of this collective, or of the next one.
@@ -47,7 +48,7 @@ pub(crate) struct Watched {
     pub(crate) recv_seq: u64,
 }
 
-impl Watched {
+impl CurrentCall {
     pub(crate) fn failure(&self, cause: Cause) -> Failure {
         Failure { from_seq: self.collective_seq, call: Some(self.tag), cause }
     }
@@ -59,33 +60,34 @@ pub(crate) struct Awaited<'a> {
     pub(crate) is_send: bool,
     /// Its link will itself report the peer's end, after delivering all that the peer sent.
     pub(crate) reports_close: bool,
-    /// The call waits for this tree, and so for the peer only if the tree does.
+    /// Set if the call waits for an aggregation tree. It then depends on the peer only through that.
     pub(crate) tree: Option<&'a str>,
 }
 
-enum Trouble {
-    /// A link has failed, and this is the failure unless a better one turns up.
-    Suspected(Option<u32>, Cause),
-    /// The control plane has been told. If it says nothing by this time, this is the failure.
-    Reported(Option<Duration>, Failure),
+/// A failure that has halted the call, but has not been returned yet.
+enum PendingFailure {
+    /// A link has failed. This becomes the call's failure unless a better explanation turns up.
+    Suspected { peer: Option<u32>, cause: Cause },
+    /// The control plane has been told. If it gives no verdict by `until`, the call fails with this.
+    Reported { until: Option<Duration>, failure: Failure },
 }
 
-/// A time in which a call has made no progress. Time in which its process was stopped is left out.
+/// The timers of a call that makes no progress. They leave out time in which the process was stopped.
 #[derive(Clone, Copy)]
-struct Stalled {
+struct StallTimers {
     since: Duration,
-    /// How long after that it next asks why.
+    /// The next inquiry is due this long after `since`.
     next_inquiry: Duration,
-    /// How long after that its deadline was seen to have passed.
+    /// How long after `since` the call saw that its deadline had passed.
     expired_after: Option<Duration>,
-    /// When it means to look again.
+    /// When the call is next due to poll.
     due: Duration,
 }
 
 /// A peer that makes no more calls.
 struct Departed {
     how: Departure,
-    /// It is only leaving, and what it has sent may still arrive.
+    /// It has announced that it is leaving, but what it has sent may still arrive.
     is_flushing: bool,
     /// While it flushes, the number of its last `send` to this rank.
     last_send: Option<u64>,
@@ -100,10 +102,10 @@ pub(crate) struct Watch {
     commands: VecDeque<Command>,
     /// The call waits for its own GPU.
     is_on_gpu: bool,
-    stall: Option<Stalled>,
+    stall: Option<StallTimers>,
     /// The best explanation of a stall that has passed its deadline.
     suspect: Option<Suspect>,
-    trouble: Option<Trouble>,
+    pending: Option<PendingFailure>,
     departed: BTreeMap<u32, Departed>,
     rejections: VecDeque<Failure>,
     /// The group's failure, according to the control plane.
@@ -120,7 +122,7 @@ impl Watch {
             is_on_gpu: false,
             stall: None,
             suspect: None,
-            trouble: None,
+            pending: None,
             departed: BTreeMap::new(),
             rejections: VecDeque::new(),
             verdict: None,
@@ -175,7 +177,7 @@ impl Watch {
     /// Whether the call must do nothing more.
     #[inline]
     pub(crate) fn is_halted(&self) -> bool {
-        self.trouble.is_some()
+        self.pending.is_some()
     }
 
     pub(crate) fn stalled_for(&self, now: Duration) -> Duration {
@@ -196,12 +198,13 @@ impl Watch {
     }
 
     pub(crate) fn handle_departure(&mut self, peer: u32, how: Departure) {
-        // What a rank has said of itself is worth more than the end of its connection.
-        let said =
+        // The reason that a rank announced is more exact than the closing of its connection, so it
+        // is kept, unless the rank has become unreachable.
+        let announced =
             self.departed.remove(&peer).filter(|_| !matches!(how, Departure::Unreachable(_)));
-        let how = said.map_or(how, |said| said.how);
-        self.departed
-            .insert(peer, Departed { how, is_flushing: false, last_send: None, noticed: None });
+        let how = announced.map_or(how, |announced| announced.how);
+        let departed = Departed { how, is_flushing: false, last_send: None, noticed: None };
+        self.departed.insert(peer, departed);
         self.inquire_soon();
     }
 
@@ -230,7 +233,7 @@ impl Watch {
         }
     }
 
-    pub(crate) fn handle_fault(&mut self, call: &Watched, fault: &Fault) {
+    pub(crate) fn handle_fault(&mut self, call: &CurrentCall, fault: &Fault) {
         if self.is_halted() {
             return;
         }
@@ -249,16 +252,17 @@ impl Watch {
         }
     }
 
-    /// Takes a failure that the fate of a peer may yet explain.
+    /// Halts the call for a failure that a peer's departure may yet explain.
     pub(crate) fn suspect(&mut self, peer: Option<u32>, cause: Cause) {
-        if !matches!(self.trouble, Some(Trouble::Reported(..))) {
-            (self.stall, self.trouble) = (None, Some(Trouble::Suspected(peer, cause)));
+        if !matches!(self.pending, Some(PendingFailure::Reported { .. })) {
+            self.stall = None;
+            self.pending = Some(PendingFailure::Suspected { peer, cause });
         }
     }
 
-    /// Takes a failure that needs no further explanation.
-    pub(crate) fn handle_cause(&mut self, call: &Watched, cause: Cause) {
-        if !matches!(self.trouble, Some(Trouble::Reported(..))) {
+    /// Reports a failure whose cause is certain.
+    pub(crate) fn handle_cause(&mut self, call: &CurrentCall, cause: Cause) {
+        if !matches!(self.pending, Some(PendingFailure::Reported { .. })) {
             self.report(call.failure(cause));
         }
     }
@@ -271,23 +275,23 @@ impl Watch {
 
     fn report(&mut self, failure: Failure) {
         self.commands.push_back(Command::Fail(failure.clone()));
-        self.trouble = Some(Trouble::Reported(None, failure));
+        self.pending = Some(PendingFailure::Reported { until: None, failure });
     }
 
     /// The group's failure, if this call cannot succeed in spite of it.
     #[inline]
-    pub(crate) fn fatal_verdict(&self, call: &Watched) -> Option<&Failure> {
+    pub(crate) fn fatal_verdict(&self, call: &CurrentCall) -> Option<&Failure> {
         let verdict = self.verdict.as_ref()?;
         let is_hit = call.lane == Lane::Collective && !precedes(call.tag.seq, verdict.from_seq);
         (is_hit || self.is_halted()).then_some(verdict)
     }
 
-    /// Considers a call that can make no progress. Gives the time by which to look again, or the
-    /// failure with which the call ends.
+    /// Checks on a call that can make no progress. Returns the time by which to call this again, or
+    /// the failure with which the call ends.
     pub(crate) fn handle_idle<'a>(
         &mut self,
         now: Duration,
-        call: &Watched,
+        call: &CurrentCall,
         is_on_gpu: bool,
         awaited: impl Iterator<Item = Awaited<'a>>,
     ) -> Result<Duration, Failure> {
@@ -295,7 +299,7 @@ impl Watch {
         if let Some(verdict) = self.fatal_verdict(call) {
             return Err(verdict.clone());
         }
-        if let Some(Trouble::Reported(until, failure)) = &mut self.trouble {
+        if let Some(PendingFailure::Reported { until, failure }) = &mut self.pending {
             let until = *until.get_or_insert(now + VERDICT_TIME);
             return if now < until { Ok(until) } else { Err(failure.clone()) };
         }
@@ -305,7 +309,7 @@ impl Watch {
             return Ok(now);
         }
         let fresh =
-            Stalled { since: now, next_inquiry: FIRST_INQUIRY, expired_after: None, due: now };
+            StallTimers { since: now, next_inquiry: FIRST_INQUIRY, expired_after: None, due: now };
         let mut stall = self.stall.unwrap_or(fresh);
         if now > stall.due + PAUSE_TIME {
             stall.since += now - stall.due;
@@ -313,14 +317,15 @@ impl Watch {
         let waited = now.saturating_sub(stall.since);
         let next_step = match stall.expired_after {
             None => self.timeout.time,
-            Some(after) => after.saturating_add(time_to_believe(self.suspect.as_ref())),
+            Some(after) => after.saturating_add(blame_delay(self.suspect.as_ref())),
         };
         stall.due = stall.since.saturating_add(next_step.min(stall.next_inquiry));
         if now >= stall.due {
             let peers = self.inquire(now, waited, call, awaited.collect())?;
             match (peers, stall.expired_after) {
                 (Some(_), None) if waited >= next_step => {
-                    (stall.expired_after, self.suspect) = (Some(waited), None);
+                    stall.expired_after = Some(waited);
+                    self.suspect = None;
                     self.commands.push_back(Command::Expire);
                 }
                 (Some(peers), Some(_)) if waited >= next_step => {
@@ -330,7 +335,8 @@ impl Watch {
                 _ => {}
             }
             let gap = if self.departed.is_empty() { LONGEST_INQUIRY_GAP } else { DEPARTURE_GRACE };
-            (stall.next_inquiry, stall.due) = (waited + waited.min(gap), now);
+            stall.next_inquiry = waited + waited.min(gap);
+            stall.due = now;
         }
         self.stall = Some(stall);
         Ok(stall.due)
@@ -362,19 +368,19 @@ impl Watch {
         Cause::Timeout { rank, state, after }
     }
 
-    /// Reports the call's failure if that is clear by now. Otherwise has the control plane ask after
-    /// the peers that it waits for, and gives them.
+    /// Reports the call's failure and returns `None`, if the cause is clear by now. Otherwise asks
+    /// the control plane about the peers that the call waits for, and returns those peers.
     fn inquire(
         &mut self,
         now: Duration,
         waited: Duration,
-        call: &Watched,
+        call: &CurrentCall,
         mut awaited: Vec<Awaited<'_>>,
     ) -> Result<Option<Vec<u32>>, Failure> {
         if let Some(verdict) = self.verdict.as_ref().filter(|_| waited >= EXPLANATION_GRACE) {
             return Err(verdict.clone());
         }
-        if let Some(Trouble::Suspected(peer, _)) = self.trouble {
+        if let Some(PendingFailure::Suspected { peer, .. }) = self.pending {
             let broken = |peer| Awaited { peer, is_send: true, reports_close: false, tree: None };
             awaited = Vec::from_iter(peer.map(broken));
         }
@@ -385,12 +391,9 @@ impl Watch {
             (silence >= grace)
                 .then(|| Cause::Lost { rank: awaited.peer, how: departed.how.clone() })
         });
-        let suspected = match &self.trouble {
-            Some(Trouble::Suspected(_, cause))
-                if waited >= EXPLANATION_GRACE.min(self.timeout.time) =>
-            {
-                Some(cause.clone())
-            }
+        let is_overdue = waited >= EXPLANATION_GRACE.min(self.timeout.time);
+        let suspected = match &self.pending {
+            Some(PendingFailure::Suspected { cause, .. }) if is_overdue => Some(cause.clone()),
             _ => None,
         };
         if let Some(cause) = lost.or(suspected) {
@@ -414,9 +417,10 @@ impl Watch {
 }
 
 impl Departed {
-    /// How long a call may go without progress before it takes this peer for lost. That is `None` if
-    /// the peer's last data is still to come, and something else will say when it has.
-    fn grace(&self, call: &Watched, awaited: &Awaited<'_>) -> Option<Duration> {
+    /// How long a call may go without progress before it reports this peer as lost. It is `None` if
+    /// the peer's last data is still to come. The end of its flush or the closing of its link will
+    /// then be reported as an event.
+    fn grace(&self, call: &CurrentCall, awaited: &Awaited<'_>) -> Option<Duration> {
         let has_finished = call.lane == Lane::Collective && self.how.has_finished(call.tag.seq);
         let is_sent = self.last_send.is_some_and(|last| !precedes(last, call.recv_seq));
         let may_have_sent = has_finished || call.lane == Lane::Pair && !awaited.is_send && is_sent;
@@ -434,9 +438,9 @@ impl Departed {
     }
 }
 
-/// How long after its deadline a call that is still stuck settles for an explanation. The weaker
-/// ones wait for better, and for the call to get going again if a rank has only just come.
-fn time_to_believe(suspect: Option<&Suspect>) -> Duration {
+/// How long past its deadline a stuck call waits before it blames this suspect. A weaker suspect
+/// gets a longer wait: a better one may turn up, or a late rank may have just made the call.
+fn blame_delay(suspect: Option<&Suspect>) -> Duration {
     match suspect {
         Some(Suspect::Silent(_)) => Duration::ZERO,
         Some(Suspect::Late(_)) => DEADLOCK_TIME / 4,

@@ -21,7 +21,7 @@ pub(crate) use self::trouble::DRAIN_TIME;
 use crate::call::{Call, Purpose, RankInfo, RepeatKey, Request};
 use crate::engine::{Engine, Fault, Progress, Refusal, Tags};
 use crate::error::{Error, Result};
-use crate::failure::{CallRecord, History, Outcome, Watch, Watched};
+use crate::failure::{CallRecord, CurrentCall, History, Outcome, Watch};
 use crate::schedule::{Algorithm, Collective, Layout, TreeModel};
 
 /// An aggregation tree that a node's leader is linked to.
@@ -46,7 +46,7 @@ pub(crate) struct Rank {
     /// The numbers of the next messages to and from each peer.
     pair_seqs: BTreeMap<u32, [u64; 2]>,
     /// The current or last call.
-    watched: Watched,
+    watched: CurrentCall,
     /// Its arguments, if the engine can run it again without planning it.
     repeatable: Option<RepeatKey>,
     trees: Vec<Tree>,
@@ -84,7 +84,7 @@ impl Rank {
             is_linked: false,
             first_seq,
             pair_seqs: BTreeMap::new(),
-            watched: Watched {
+            watched: CurrentCall {
                 tag,
                 lane: Lane::Collective,
                 collective_seq: first_seq,

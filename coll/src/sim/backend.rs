@@ -9,6 +9,7 @@ use ringspan_proto::transport::{Copier, Sent, Target, Transports};
 use ringspan_verbs::Device;
 use ringspan_verbs::sim::Fabric;
 
+use super::Host;
 use super::model::{Options, Rates};
 use crate::backend::cpu::Cpu;
 use crate::call::{Call, Stats};
@@ -24,8 +25,9 @@ impl Cost {
     }
 }
 
-/// It also has a CPU do the work, if the fabric moves payloads.
-pub(super) struct Modelled {
+/// Charges virtual time for each copy and reduction. If the fabric moves payloads, it also has the
+/// CPU backend do the work.
+pub(super) struct ModelledBackend {
     cpu: Cpu,
     moves_payloads: bool,
     rates: Rates,
@@ -34,25 +36,26 @@ pub(super) struct Modelled {
     devices: Vec<Device>,
 }
 
-impl Modelled {
+impl ModelledBackend {
+    /// The backend of `host`, whose clock and NICs it delays.
     pub(super) fn new(
         cpu: Cpu,
         options: &Options,
-        cost: Cost,
         fabric: &Fabric,
-        devices: &[Device],
-    ) -> Modelled {
-        Modelled {
+        host: &Host,
+    ) -> ModelledBackend {
+        ModelledBackend {
             cpu,
             moves_payloads: options.fabric.move_payloads,
             rates: options.rates,
-            cost,
+            cost: host.cost.clone(),
             fabric: fabric.clone(),
-            devices: devices.to_vec(),
+            devices: host.devices.clone(),
         }
     }
 
-    /// A transport posts a chunk as soon as it has staged it, and that must wait for the copy too.
+    /// Adds the time that some work takes. The NICs' posts are delayed as well, because a transport
+    /// posts a chunk as soon as it has staged it, and the transfer must not start before the copy ends.
     fn charge(&mut self, bytes: u64, bytes_per_ns: f64) {
         let mut cost_ns = self.cost.0.lock();
         *cost_ns += bytes as f64 / bytes_per_ns;
@@ -61,7 +64,7 @@ impl Modelled {
     }
 }
 
-impl Copier for Modelled {
+impl Copier for ModelledBackend {
     unsafe fn copy(&mut self, to: *mut u8, from: *const u8, bytes: usize, target: Target) -> bool {
         self.charge(bytes as u64, self.rates.copy_bytes_per_ns);
         // SAFETY: the caller's promise is passed on.
@@ -69,7 +72,7 @@ impl Copier for Modelled {
     }
 }
 
-impl Backend for Modelled {
+impl Backend for ModelledBackend {
     fn serves(&self, call: &Call) -> bool {
         self.cpu.serves(call)
     }
@@ -86,7 +89,7 @@ impl Backend for Modelled {
         Ok(Manner { can_be_busy: true, ..manner })
     }
 
-    /// What follows the work must not be seen to happen before it has ended.
+    /// Holds the engine back until the charged time has passed, so that no later step starts early.
     fn is_busy(&self) -> bool {
         *self.cost.0.lock() > 0.0
     }

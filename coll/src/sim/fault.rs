@@ -1,4 +1,4 @@
-//! What can befall the ranks of a simulated job.
+//! The faults that can be injected into a simulated job.
 
 use std::time::Duration;
 
@@ -6,10 +6,10 @@ use ringspan_proto::control::sim::Outage;
 use ringspan_proto::control::{Command, Departure};
 
 use super::Cluster;
-use crate::call::{Array, Request};
 use crate::error::{Error, Result};
+use crate::rank::Rank;
 
-/// How often a process that is exiting looks whether its flush is over.
+/// How often an exiting process checks whether its flush has finished.
 const FLUSH_POLL: Duration = Duration::from_millis(20);
 
 /// Something that happens to a host, which is named by the rank that it had at the start.
@@ -43,10 +43,8 @@ impl Cluster {
     pub fn inject(&mut self, after: Duration, fault: Fault) -> Result<()> {
         let (hosts, nics) = (self.options.ranks, self.options.nics);
         let exists = match &fault {
-            Fault::Kill(host)
-            | Fault::Exit(host)
-            | Fault::Stop(host, _)
-            | Fault::Pause(host, _) => *host < hosts,
+            Fault::Kill(host) | Fault::Exit(host) => *host < hosts,
+            Fault::Stop(host, _) | Fault::Pause(host, _) => *host < hosts,
             Fault::PortDown(host, nic) => *host < hosts && *nic < nics,
             Fault::Isolate(group) | Fault::Partition(group, ..) => {
                 group.iter().all(|host| *host < hosts)
@@ -93,7 +91,7 @@ impl Cluster {
         }
     }
 
-    /// Takes one step of a process's exit. A call that is under way does so when it returns.
+    /// Takes one step of a process's exit. If it is in a call, the exit resumes when that returns.
     pub(super) fn exit(&mut self, index: usize) {
         // The events of a rank that has failed may be those of the group that follows.
         if self.hosts[index].rank.as_ref().is_some_and(|rank| !rank.is_poisoned()) {
@@ -105,11 +103,9 @@ impl Cluster {
             return;
         }
         let resumes = host.stopped_until;
-        let is_flushed = now >= resumes
-            && host
-                .rank
-                .as_mut()
-                .is_none_or(|it| it.poll_flush(now, &Departure::Exited(it.next_collective())));
+        let flush =
+            |rank: &mut Rank| rank.poll_flush(now, &Departure::Exited(rank.next_collective()));
+        let is_flushed = now >= resumes && host.rank.as_mut().is_none_or(flush);
         self.send_commands(index);
         match is_flushed {
             true => self.end(index, exited()),
@@ -117,9 +113,9 @@ impl Cluster {
         }
     }
 
-    /// Ends a process that gives up, after it has said goodbye.
+    /// Ends a process that cannot go on, after it has told its group that it is leaving.
     pub(super) fn give_up(&mut self, host: usize, error: Error) {
-        self.network.command(host, self.hosts[host].handle, Command::Leave(Departure::Left(None)));
+        self.command(host, Command::Leave(Departure::Left(None)));
         self.end(host, error);
     }
 
@@ -127,7 +123,8 @@ impl Cluster {
         let host = &mut self.hosts[index];
         if host.ended.is_none() {
             host.devices.iter().for_each(|device| self.fabric.kill(device));
-            (host.ended, host.stopped_until) = (Some(error), Duration::ZERO);
+            host.ended = Some(error);
+            host.stopped_until = Duration::ZERO;
             self.network.kill(index);
             self.wake(index, self.now());
         }
@@ -136,46 +133,4 @@ impl Cluster {
 
 pub(super) fn exited() -> Error {
     Error::system("this rank has exited")
-}
-
-/// The output of a call that has returned while others go on. It holds a pattern meanwhile, so that
-/// a transfer that still writes it is seen, and one that still reads it spoils a peer's result.
-pub(super) struct Returned {
-    output: Array,
-    saved: Vec<u8>,
-}
-
-impl Returned {
-    const PATTERN: u8 = 0xa5;
-
-    /// A request's output, in bytes. One on a GPU counts as empty, since the host cannot touch it.
-    pub(super) fn output_of(request: &Request<'_>) -> Array {
-        Some(request.output_bytes()).filter(|output| !output.is_on_gpu()).unwrap_or(Array::NONE)
-    }
-
-    /// # Safety
-    ///
-    /// The output must stay borrowed until `restore`.
-    pub(super) unsafe fn cover(output: Array) -> Returned {
-        let mut returned = Returned { output, saved: Vec::new() };
-        returned.saved = returned.bytes().to_vec();
-        returned.bytes().fill(Returned::PATTERN);
-        returned
-    }
-
-    /// Says whether the output was left alone.
-    pub(super) fn restore(mut self) -> bool {
-        let saved = std::mem::take(&mut self.saved);
-        let is_intact = self.bytes().iter().all(|byte| *byte == Returned::PATTERN);
-        self.bytes().copy_from_slice(&saved);
-        is_intact
-    }
-
-    fn bytes(&mut self) -> &mut [u8] {
-        if self.output.len == 0 {
-            return &mut [];
-        }
-        // SAFETY: the run has borrowed the output, and the fabric does not move during this borrow.
-        unsafe { std::slice::from_raw_parts_mut(self.output.start, self.output.len) }
-    }
 }

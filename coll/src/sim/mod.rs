@@ -15,6 +15,7 @@
 //! # Ok::<(), ringspan::Error>(())
 //! ```
 
+mod audit;
 mod backend;
 mod fault;
 mod model;
@@ -27,15 +28,15 @@ use std::collections::{BTreeSet, VecDeque};
 use std::fmt;
 use std::time::Duration;
 
+use audit::PoisonedOutput;
 use backend::Cost;
 use bytemuck::Pod;
 pub use fault::Fault;
-use fault::Returned;
 pub use model::{Options, Rates};
 use ringspan_proto::Peer;
-use ringspan_proto::control::Handle;
 use ringspan_proto::control::sim::Network;
 pub use ringspan_proto::control::sim::Outage;
+use ringspan_proto::control::{Command, Handle};
 pub use ringspan_verbs::sim::{
     DeviceOptions, DeviceStats, Drive, Fabric, FabricOptions, GpuAccess, Timing,
 };
@@ -61,10 +62,10 @@ pub struct Cluster {
     fabric: Fabric,
     network: Network,
     /// When each host that is in a call next runs.
-    agenda: BTreeSet<(Duration, usize)>,
+    run_queue: BTreeSet<(Duration, usize)>,
     /// In order of time.
     faults: VecDeque<(Duration, Fault)>,
-    /// The hosts that the last step of the clock has concerned.
+    /// The hosts that had a completion or a control event in the last step of the clock.
     woken: Vec<usize>,
     elapsed: Duration,
     groups_made: u64,
@@ -78,12 +79,13 @@ struct Host {
     rank: Option<Rank>,
     /// Names that rank's group to the control plane.
     handle: Handle,
-    /// During a split, the same for the group that is not running.
-    other: (Handle, Option<Rank>),
+    /// During a split the host is in two groups. These two fields hold the one that is not running.
+    other_rank: Option<Rank>,
+    other_handle: Handle,
     devices: Vec<Device>,
     /// Its rank and its output, during a call.
     call: Option<(usize, Array)>,
-    /// Its entry in the agenda.
+    /// Its entry in the run queue.
     due: Option<Duration>,
     cost: Cost,
     /// Its core is copying or reducing until then.
@@ -96,8 +98,8 @@ struct Host {
 
 impl Host {
     fn swap_groups(&mut self) {
-        std::mem::swap(&mut self.handle, &mut self.other.0);
-        std::mem::swap(&mut self.rank, &mut self.other.1);
+        std::mem::swap(&mut self.handle, &mut self.other_handle);
+        std::mem::swap(&mut self.rank, &mut self.other_rank);
     }
 }
 
@@ -136,25 +138,7 @@ impl Cluster {
                 results[rank] = unsafe { guard.0.start(rank, &request) };
             }
         }
-        let mut returned = Vec::new();
-        while let Some(&(due, host)) = guard.0.agenda.first() {
-            if guard.0.advance_towards(due) {
-                guard.0.agenda.remove(&(due, host));
-                guard.0.hosts[host].due = None;
-                if let Some(result) = guard.0.step(host)
-                    && let Some((rank, output)) = guard.0.hosts[host].call.take()
-                {
-                    results[rank] = result;
-                    // SAFETY: the output is borrowed for `'a`, and is restored below.
-                    let cover = || (rank, unsafe { Returned::cover(output) });
-                    returned.extend(guard.0.options.audit.then(cover));
-                    if guard.0.hosts[host].is_exiting {
-                        guard.0.exit(host);
-                    }
-                }
-                guard.0.send_commands(host);
-            }
-        }
+        let returned = guard.0.finish_calls(&mut results);
         drop(guard);
         let end = self.hosts.iter().map(|host| host.busy_until).fold(self.now(), Duration::max);
         self.elapsed = end - start;
@@ -167,6 +151,33 @@ impl Cluster {
             self.findings.extend((!output.restore()).then(finding));
         }
         results
+    }
+
+    /// Runs until every call has ended, and stores the results by rank. With the audit on, it
+    /// returns the ranks' outputs, which the caller must restore while they are still borrowed.
+    fn finish_calls(&mut self, results: &mut [Result<()>]) -> Vec<(usize, PoisonedOutput)> {
+        let mut returned = Vec::new();
+        while let Some(&(due, host)) = self.run_queue.first() {
+            if !self.advance_towards(due) {
+                continue;
+            }
+            self.run_queue.remove(&(due, host));
+            self.hosts[host].due = None;
+            if let Some(result) = self.step(host)
+                && let Some((rank, output)) = self.hosts[host].call.take()
+            {
+                results[rank] = result;
+                if self.options.audit {
+                    // SAFETY: `run` has borrowed the output, and restores it before it returns.
+                    returned.extend(unsafe { PoisonedOutput::new(output) }.map(|it| (rank, it)));
+                }
+                if self.hosts[host].is_exiting {
+                    self.exit(host);
+                }
+            }
+            self.send_commands(host);
+        }
+        returned
     }
 
     /// # Safety
@@ -182,7 +193,7 @@ impl Cluster {
         let Some(member) = &mut host.rank else { return Ok(()) };
         // SAFETY: the caller's promise is passed on.
         let started = unsafe { member.start(request) };
-        host.call = started.is_ok().then(|| (rank, Returned::output_of(request)));
+        host.call = started.is_ok().then(|| (rank, request.output_bytes()));
         self.wake(index, self.now());
         self.send_commands(index);
         started
@@ -213,7 +224,8 @@ impl Cluster {
         self.fabric.advance(now);
         self.network.advance(now);
         while self.faults.front().is_some_and(|(at, _)| *at <= now) {
-            self.faults.pop_front().into_iter().for_each(|(_, fault)| self.apply(fault));
+            let (_, fault) = self.faults.pop_front().expect("a fault is due");
+            self.apply(fault);
         }
         let mut woken = std::mem::take(&mut self.woken);
         woken.clear();
@@ -244,9 +256,9 @@ impl Cluster {
         let at = at.max(host.busy_until).max(host.stopped_until);
         if host.call.is_some() && host.due.is_none_or(|due| at < due) {
             if let Some(due) = host.due.replace(at) {
-                self.agenda.remove(&(due, index));
+                self.run_queue.remove(&(due, index));
             }
-            self.agenda.insert((at, index));
+            self.run_queue.insert((at, index));
         }
     }
 
@@ -259,8 +271,13 @@ impl Cluster {
 
     fn send_commands(&mut self, index: usize) {
         while let Some(command) = self.hosts[index].rank.as_mut().and_then(Rank::poll_command) {
-            self.network.command(index, self.hosts[index].handle, command);
+            self.command(index, command);
         }
+    }
+
+    /// Gives a command to the control plane of the group that a host is running.
+    fn command(&mut self, index: usize, command: Command) {
+        self.network.command(index, self.hosts[index].handle, command);
     }
 
     /// Runs one sweep of a rank, and gives the result of its call if that has ended.
@@ -301,7 +318,7 @@ impl Cluster {
         &self.members
     }
 
-    /// Breaches of the devices' rules, and what the audit has found.
+    /// Violations of the devices' rules, and what the audit has found.
     pub fn violations(&self) -> Vec<String> {
         [self.fabric.violations(), self.findings.clone()].concat()
     }
@@ -361,11 +378,8 @@ impl Cluster {
     /// How many connections the ranks have asked for, each end counted. A call that adds to this
     /// spends most of its time on them.
     pub fn connections(&self) -> usize {
-        self.hosts
-            .iter()
-            .flat_map(|host| &host.rank)
-            .map(|rank| rank.transports().peers().count())
-            .sum()
+        let ranks = self.hosts.iter().flat_map(|host| &host.rank);
+        ranks.map(|rank| rank.transports().peers().count()).sum()
     }
 
     /// How many other ranks a rank has a queue pair or a control connection with.

@@ -7,7 +7,7 @@ use ringspan_proto::control::{Abort, Command, Departure, Event, Handle};
 
 use super::start::{Started, hang};
 use super::{Cluster, Host};
-use crate::bootstrap::{self, Lineage, Nics, Subgroup, Wish};
+use crate::bootstrap::{self, Lineage, Nics, SplitInfo, Subgroup};
 use crate::call::Request;
 use crate::error::Result;
 use crate::failure::report;
@@ -19,17 +19,19 @@ impl Cluster {
     pub fn split(&mut self, colors: &[usize]) -> Vec<Result<()>> {
         let (start, members) = (self.now(), self.members.clone());
         let gbps = |host: &usize| self.nics(*host).ok()?.gbps().ok();
-        let wish = |(color, host): (&usize, &usize)| [Wish::new(*color, 0, None, gbps(host))];
-        let own = Vec::from_iter(colors.iter().zip(&members).map(wish));
-        let mut wishes = vec![vec![Wish::default(); members.len()]; members.len()];
+        let split_info =
+            |(color, host): (&usize, &usize)| [SplitInfo::new(*color, 0, None, gbps(host))];
+        let own = Vec::from_iter(colors.iter().zip(&members).map(split_info));
+        let mut gathered = vec![vec![SplitInfo::default(); members.len()]; members.len()];
         let gather = |(own, all)| Request::all_gather(own, all).for_split();
-        let mut results = self.run(own.iter().zip(&mut wishes).map(gather));
+        let mut results = self.run(own.iter().zip(&mut gathered).map(gather));
 
         let mut subgroups = BTreeMap::new();
         for (rank, &host) in members.iter().enumerate().filter(|it| results[it.0].is_ok()) {
             let Some(parent) = &self.hosts[host].rank else { continue };
             let seq = parent.next_collective().wrapping_sub(1);
-            let subgroup = Subgroup::of(parent.own().rank, parent.peer_table(), seq, &wishes[rank]);
+            let subgroup =
+                Subgroup::of(parent.own().rank, parent.peer_table(), seq, &gathered[rank]);
             subgroups.extend(subgroup.map(|subgroup| (host, subgroup)));
         }
         let opened = self.open(&subgroups);
@@ -46,13 +48,9 @@ impl Cluster {
             if !is_done {
                 self.hosts[host].swap_groups();
             }
-            self.network.command(
-                host,
-                self.hosts[host].handle,
-                Command::Leave(Departure::Left(None)),
-            );
+            self.command(host, Command::Leave(Departure::Left(None)));
             self.hosts[host].swap_groups();
-            self.hosts[host].other.1 = None;
+            self.hosts[host].other_rank = None;
         }
         if is_done {
             let joined = members.iter().zip(colors).filter(|(_, color)| **color == colors[0]);
@@ -67,14 +65,14 @@ impl Cluster {
         self.groups_made += 1;
         let handle = Handle(self.groups_made);
         for (&host, subgroup) in subgroups {
-            self.hosts[host].other = (handle, None);
+            self.hosts[host].other_handle = handle;
+            self.hosts[host].other_rank = None;
             self.hosts[host].swap_groups();
-            let open = Command::Open(subgroup.rank, Arc::clone(&subgroup.peer_table));
-            self.network.command(host, handle, open);
+            self.command(host, Command::Open(subgroup.rank, Arc::clone(&subgroup.peer_table)));
         }
         let mut opened = Vec::new();
-        for (host, started) in self.await_events(subgroups.keys().copied().collect(), Started::from)
-        {
+        let hosts = subgroups.keys().copied().collect();
+        for (host, started) in self.await_events(hosts, Started::from) {
             match self.nics(host).and_then(|nics| self.build_rank(host, started, nics, &mut None)) {
                 Ok(()) => opened.push(host),
                 Err(error) => self.give_up(host, error),
@@ -120,9 +118,8 @@ impl Cluster {
             self.members = lineage.old_ranks.iter().map(|rank| members[*rank]).collect();
             let next = self.network.poll_event(*host, self.hosts[*host].handle);
             let started = next.and_then(Started::from).unwrap_or_else(|| Err(hang()));
-            if let Err(error) =
-                started.and_then(|it| self.build_rank(*host, it, nics, &mut topology))
-            {
+            let built = started.and_then(|it| self.build_rank(*host, it, nics, &mut topology));
+            if let Err(error) = built {
                 self.give_up(*host, error);
             }
             Ok(lineage)
@@ -135,9 +132,9 @@ impl Cluster {
 
     fn volunteer(&mut self, host: usize) -> Result<Nics> {
         let nics = self.nics(host)?;
-        if let Host { rank: Some(rank), handle, .. } = &self.hosts[host] {
+        if let Some(rank) = &self.hosts[host].rank {
             let volunteer = bootstrap::volunteer(rank, &nics, &self.config(host))?;
-            self.network.command(host, *handle, Command::Shrink(volunteer));
+            self.command(host, Command::Shrink(volunteer));
         }
         Ok(nics)
     }

@@ -11,13 +11,11 @@ use ringspan_proto::limits::tree::MAX_CHILDREN;
 use ringspan_proto::{PeerInfo, PeerTable};
 use ringspan_verbs::sim::{Drive, Fabric, FabricOptions};
 
-use super::backend::Modelled;
+use super::backend::ModelledBackend;
 use super::{Cluster, Fault, Host, Options};
-use crate::backend::{
-    self,
-    cpu::{Cpu, CpuProfile},
-};
-use crate::bootstrap::{Config, Nics, Transport, Wiring, open_transports};
+use crate::backend;
+use crate::backend::cpu::{Cpu, CpuProfile};
+use crate::bootstrap::{Config, Nics, Transport, TransportPlan, open_transports};
 use crate::call::RankInfo;
 use crate::engine::Engine;
 use crate::error::{Error, Result};
@@ -69,7 +67,7 @@ impl Cluster {
             network: start_control(options, size),
             options: options.clone(),
             fabric,
-            agenda: BTreeSet::new(),
+            run_queue: BTreeSet::new(),
             faults: VecDeque::new(),
             woken: Vec::new(),
             elapsed: Duration::ZERO,
@@ -80,16 +78,14 @@ impl Cluster {
         let mut topology = None;
         for (host, started) in cluster.await_events(cluster.members.clone(), Started::from) {
             cluster.check_one_job(host, &started.peer_table);
-            match cluster
-                .nics(host)
-                .and_then(|nics| cluster.build_rank(host, started, nics, &mut topology))
-            {
+            let nics = cluster.nics(host);
+            match nics.and_then(|nics| cluster.build_rank(host, started, nics, &mut topology)) {
                 Err(error) if !options.faults.is_empty() => cluster.give_up(host, error),
-                seated => seated?,
+                built => built?,
             }
         }
         cluster.await_links(&cluster.members.clone());
-        options.fan_in.map(|fan_in| cluster.build_tree(fan_in)).transpose()?;
+        options.fan_in.map(|fan_in| cluster.build_tree(size, fan_in as usize)).transpose()?;
         Ok(cluster)
     }
 
@@ -98,7 +94,8 @@ impl Cluster {
         let (first, size) = (self.network.size(), self.options.check().unwrap_or(0));
         for rank in 0..size {
             let mut identity = identity(&self.options, rank, size);
-            (identity.info.pid, identity.settles) = (1 + u32::try_from(first).unwrap_or(0), true);
+            identity.info.pid = 1 + u32::try_from(first).unwrap_or(0);
+            identity.settles = true;
             self.network.add(identity, None);
         }
     }
@@ -114,11 +111,12 @@ impl Cluster {
         }
     }
 
-    /// The processes of one job have one id.
+    /// Records a finding if a group mixes two jobs. All processes of one simulated job have the same
+    /// process id.
     fn check_one_job(&mut self, process: usize, peer_table: &PeerTable) {
         let has_second_job = self.network.size() > self.hosts.len();
-        if has_second_job && peer_table.peers.iter().any(|info| info.pid != peer_table.peers[0].pid)
-        {
+        let peers = &peer_table.peers;
+        if has_second_job && peers.iter().any(|info| info.pid != peers[0].pid) {
             self.findings.push(format!("process {process} is in a group of two jobs' ranks"));
         }
     }
@@ -126,7 +124,8 @@ impl Cluster {
     pub(super) fn config(&self, host: usize) -> Config {
         let rank = self.hosts[host].rank.as_ref().map_or(0, |rank| rank.own().rank as usize);
         let mut config = Config::new(rank, self.options.ranks, "");
-        (config.transport, config.timeout) = (Transport::VERBS, self.options.timeout);
+        config.transport = Transport::VERBS;
+        config.timeout = self.options.timeout;
         config.simulated_devices.clone_from(&self.hosts[host].devices);
         config
     }
@@ -147,8 +146,8 @@ impl Cluster {
         }
     }
 
-    /// Runs until each of these hosts has ended, or has had an event that `outcome` takes for its
-    /// last. One whose outcome is an error exits.
+    /// Runs until each of these hosts has ended, or has had an event for which `outcome` returns
+    /// something. A host whose outcome is an error exits.
     pub(super) fn await_events<T>(
         &mut self,
         hosts: Vec<usize>,
@@ -179,7 +178,7 @@ impl Cluster {
         outcomes
     }
 
-    /// Builds a rank. The `topology` of its group is worked out once.
+    /// Builds a rank. `topology` caches that of its group, which is the same for all its ranks.
     pub(super) fn build_rank(
         &mut self,
         host: usize,
@@ -189,29 +188,22 @@ impl Cluster {
     ) -> Result<()> {
         let options = &self.options;
         let topology = match topology {
-            Some(topology) => Arc::clone(topology),
+            Some(topology) => topology,
             None => {
-                let wiring =
-                    Wiring::choose(&peer_table, Transport::VERBS).map_err(Error::system)?;
-                Arc::clone(topology.insert(Arc::new(wiring.topology())))
+                let plan = TransportPlan::choose(&peer_table, Transport::VERBS);
+                topology.insert(Arc::new(plan.map_err(Error::system)?.topology()))
             }
         };
         let nics = nics.required().map_err(Error::system)?;
         let transports =
             open_transports(None, nics, options.queue_pairs, None).map_err(Error::system)?;
         let cpu = Cpu::new(CpuProfile::of_host(1, 1)).with_scratch(SCRATCH_BYTES, &transports);
-        let Host { cost, devices, .. } = &self.hosts[host];
-        let modelled = Modelled::new(
-            cpu.map_err(Error::system)?,
-            options,
-            cost.clone(),
-            &self.fabric,
-            devices,
-        );
-        let table = Table::new(topology, options.reproducible, options.algorithm);
+        let cpu = cpu.map_err(Error::system)?;
+        let modelled = ModelledBackend::new(cpu, options, &self.fabric, &self.hosts[host]);
+        let table = Table::new(Arc::clone(topology), options.reproducible, options.algorithm);
         let engine = Engine::new(rank, table, backend::all(Box::new(modelled), false));
-        let watch =
-            Watch::new(rank, Timeout { time: options.timeout, is_overridden: false }, activity);
+        let timeout = Timeout { time: options.timeout, is_overridden: false };
+        let watch = Watch::new(rank, timeout, activity);
         let own = RankInfo { rank, size: peer_table.size(), reproducible: options.reproducible };
         self.hosts[host].rank =
             Some(Rank::new(own, peer_table, transports, engine, watch, options.first_call));
@@ -224,19 +216,17 @@ pub(super) fn hang() -> Error {
 }
 
 impl Options {
-    /// Gives the number of ranks.
+    /// Checks the options, and returns the number of ranks.
     fn check(&self) -> Result<u32> {
         let mut config = Config::new(0, self.ranks, "");
-        (config.queue_pairs, config.timeout) = (self.queue_pairs, self.timeout);
+        config.queue_pairs = self.queue_pairs;
+        config.timeout = self.timeout;
         if !(1..=MAX_NICS).contains(&self.nics) {
             return Err(Error::setting("nics", self.nics, format!("a rank has 1 to {MAX_NICS}")));
         }
         if let Some(fan_in) = self.fan_in.filter(|it| !(2..=MAX_CHILDREN).contains(it)) {
-            return Err(Error::setting(
-                "fan_in",
-                fan_in,
-                format!("a switch has 2 to {MAX_CHILDREN} children"),
-            ));
+            let reason = format!("a switch has 2 to {MAX_CHILDREN} children");
+            return Err(Error::setting("fan_in", fan_in, reason));
         }
         for (name, rate) in [
             ("link_gbps", self.fabric.timing.link_gbps),
@@ -252,7 +242,8 @@ impl Options {
 }
 
 fn identity(options: &Options, rank: u32, size: u32) -> Identity {
-    // The table learns what a real job's would: the NICs' rate, and no other part of the model.
+    // The algorithm table gets only what a real job's would: the NICs' rate, but no other part of
+    // the timing model.
     #[expect(clippy::cast_possible_truncation, reason = "the rate has been checked")]
     let gbps = (options.fabric.timing.link_gbps * options.nics as f64).round() as u32;
     let info = PeerInfo {
@@ -266,7 +257,8 @@ fn identity(options: &Options, rank: u32, size: u32) -> Identity {
         rdma_gbps: Ok(gbps),
         may_offload: false,
     };
-    // A job that another may meet in its start-up has no name, as they would not mix otherwise.
+    // If a second job will start, this one acts as a job without a name. Named jobs never mix, so
+    // there would be nothing to test.
     let settles = options.faults.iter().any(|(_, fault)| matches!(fault, Fault::SecondJob));
     Identity { settles, ..Identity::new(rank, size, b"", info, options.timeout) }
 }

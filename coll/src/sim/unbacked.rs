@@ -3,16 +3,18 @@
 use std::fmt;
 use std::ops::{Deref, DerefMut};
 
+use memmap2::{MmapMut, MmapOptions};
 use ringspan_proto::memory::{Region, RegionGuard};
 
 use crate::{Error, Result};
 
 /// Zeroed, page-aligned bytes that take no memory until they are written, so there can be far more
-/// of them than the host has. One of these can hold the arrays of all ranks.
+/// of them than the host has. One of these can hold the arrays of all ranks. A simulated device
+/// touches them only during a call that borrows them.
 pub struct Unbacked {
-    start: *mut u8,
-    bytes: usize,
+    /// Declared before the mapping, so that the region ends before its memory is unmapped.
     region: Option<RegionGuard>,
+    map: MmapMut,
 }
 
 impl Unbacked {
@@ -22,18 +24,10 @@ impl Unbacked {
     ///
     /// If there is not that much address space.
     pub fn plain(bytes: usize) -> Result<Unbacked> {
-        let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_NORESERVE;
-        let protection = libc::PROT_READ | libc::PROT_WRITE;
-        // SAFETY: the kernel chooses the place, so no existing memory changes.
-        let start =
-            unsafe { libc::mmap(std::ptr::null_mut(), bytes.max(1), protection, flags, -1, 0) };
-        if start == libc::MAP_FAILED {
-            let error = std::io::Error::last_os_error();
-            return Err(Error::system(format!(
-                "cannot reserve {bytes} bytes of addresses: {error}"
-            )));
-        }
-        Ok(Unbacked { start: start.cast(), bytes, region: None })
+        let map = MmapOptions::new().len(bytes).no_reserve_swap().map_anon().map_err(|error| {
+            Error::system(format!("cannot reserve {bytes} bytes of addresses: {error}"))
+        })?;
+        Ok(Unbacked { region: None, map })
     }
 
     /// Bytes that calls treat as a [`crate::Buffer`].
@@ -43,15 +37,15 @@ impl Unbacked {
     /// If there is not that much address space.
     pub fn registered(bytes: usize) -> Result<Unbacked> {
         let mut memory = Unbacked::plain(bytes)?;
-        // SAFETY: `drop` ends the region before it unmaps the range, and a call borrows `memory`.
-        memory.region = Some(unsafe { Region::borrow(memory.start, bytes) });
+        // SAFETY: the region is dropped before the mapping, and a call borrows `memory`.
+        memory.region = Some(unsafe { Region::borrow(memory.map.as_mut_ptr(), bytes) });
         Ok(memory)
     }
 }
 
 impl fmt::Debug for Unbacked {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Unbacked({} bytes)", self.bytes)
+        write!(f, "Unbacked({} bytes)", self.map.len())
     }
 }
 
@@ -59,23 +53,12 @@ impl Deref for Unbacked {
     type Target = [u8];
 
     fn deref(&self) -> &[u8] {
-        // SAFETY: the mapping is ours, and a device writes to it only during a call that borrows it
-        // mutably.
-        unsafe { std::slice::from_raw_parts(self.start, self.bytes) }
+        &self.map
     }
 }
 
 impl DerefMut for Unbacked {
     fn deref_mut(&mut self) -> &mut [u8] {
-        // SAFETY: as in `deref`; and a device reads it only during a call that borrows it.
-        unsafe { std::slice::from_raw_parts_mut(self.start, self.bytes) }
-    }
-}
-
-impl Drop for Unbacked {
-    fn drop(&mut self) {
-        self.region = None;
-        // SAFETY: the range is ours, and nothing borrows it any more.
-        unsafe { libc::munmap(self.start.cast(), self.bytes.max(1)) };
+        &mut self.map
     }
 }

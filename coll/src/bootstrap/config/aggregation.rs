@@ -37,7 +37,7 @@ impl Aggregation {
         nodes.iter().map(parse).collect()
     }
 
-    /// What all ranks must have alike.
+    /// The part of this setting that must be equal on all ranks.
     pub(crate) fn kind(&self) -> String {
         match self {
             Aggregation::Nodes(nodes) => format!("a list of {} nodes", nodes.len()),

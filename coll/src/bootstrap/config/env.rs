@@ -6,20 +6,20 @@ use std::time::Duration;
 
 use ringspan_proto::NameFilter;
 
-use super::Config;
-use super::nccl::{self, Borrowed};
+use super::nccl::{self, Inherited};
+use super::{Config, LEVEL_RULE, PORTS_RULE};
 use crate::bootstrap::launcher::{self, Ancestor};
 use crate::bootstrap::variables::{Parsed, Variables, number};
 use crate::error::{Error, Result};
 
-/// The environment of this process, and after it what NCCL's files hold.
+/// This process's environment, followed by the variables in NCCL's configuration files.
 fn own_variables() -> Variables {
     let is_stale = |name: &_| name == "SLURM_STEP_ID" && launcher::is_in_a_batch_script();
     std::env::vars_os().filter(|(name, _)| !is_stale(name)).chain(nccl::from_files()).collect()
 }
 
 pub(super) fn read_own() -> Result<Config> {
-    of_a_rank(&own_variables(), launcher::ancestors())
+    read_for_rank(&own_variables(), launcher::ancestors())
 }
 
 /// Reads these variables as if they were the environment.
@@ -27,12 +27,12 @@ pub(super) fn read_own() -> Result<Config> {
 pub(crate) fn read(
     variables: impl IntoIterator<Item = (std::ffi::OsString, std::ffi::OsString)>,
 ) -> Result<Config> {
-    of_a_rank(&variables.into_iter().collect(), std::iter::empty())
+    read_for_rank(&variables.into_iter().collect(), std::iter::empty())
 }
 
-fn of_a_rank(env: &Variables, ancestors: impl Iterator<Item = Ancestor>) -> Result<Config> {
+fn read_for_rank(env: &Variables, ancestors: impl Iterator<Item = Ancestor>) -> Result<Config> {
     let launched = launcher::detect(env, ancestors)?;
-    let mut config = settings(env, (launched.rank, launched.size))?;
+    let mut config = settings(env, launched.rank, launched.size)?;
     config.launched = Some(launched);
     // With no address, the caller may yet supply one, or a listener.
     if config.size > 1 && !config.addr.is_empty() {
@@ -41,38 +41,38 @@ fn of_a_rank(env: &Variables, ancestors: impl Iterator<Item = Ancestor>) -> Resu
     Ok(config)
 }
 
-/// The settings of a process that is no rank, whatever job its environment belongs to.
+/// Reads the settings of a process that is not a rank. Any launcher's variables are ignored.
 pub(crate) fn read_outside_a_group() -> Result<Config> {
-    settings(&own_variables(), (0, 1))
+    settings(&own_variables(), 0, 1)
 }
 
-fn settings(env: &Variables, (rank, size): (usize, usize)) -> Result<Config> {
+fn settings(env: &Variables, rank: usize, size: usize) -> Result<Config> {
     let text = |name| env.text(name).map(Option::unwrap_or_default);
     let defaults = Config::new(rank, size, text("RINGSPAN_ADDR")?);
     let algorithm =
         |text: &str| (!text.eq_ignore_ascii_case("auto")).then(|| keyword(text)).transpose();
-    let mut site = Borrowed::default();
+    let mut inherited = Inherited::default();
     let config = Config {
         secret: text("RINGSPAN_SECRET")?,
         job_name: text("RINGSPAN_JOB_NAME")?,
         timeout: env.get("RINGSPAN_TIMEOUT", seconds)?.unwrap_or(defaults.timeout),
         transport: env.get("RINGSPAN_TRANSPORT", keyword)?.unwrap_or_default(),
-        device: site.get(env, nccl::DEVICE, names)?.unwrap_or_default(),
-        ifname: site.get(env, nccl::IFNAME, names)?.unwrap_or_default(),
+        device: inherited.get(env, nccl::DEVICE, names)?.unwrap_or_default(),
+        ifname: inherited.get(env, nccl::IFNAME, names)?.unwrap_or_default(),
         ports: env.get("RINGSPAN_PORTS", ports)?,
         reproducible: env.get("RINGSPAN_REPRODUCIBLE", switch)?.unwrap_or_default(),
         algorithm: env.get("RINGSPAN_ALGORITHM", algorithm)?.flatten(),
         aggregation: env.get("RINGSPAN_AGGREGATION", keyword)?.unwrap_or_default(),
         sharp_shim: env.get("RINGSPAN_SHARP_SHIM", |path| Ok(path.into()))?,
         queue_pairs: env.get("RINGSPAN_QUEUE_PAIRS", number)?.unwrap_or(defaults.queue_pairs),
-        gid_index: site.get(env, nccl::GID_INDEX, number)?,
+        gid_index: inherited.get(env, nccl::GID_INDEX, number)?,
         pkey: env.get("RINGSPAN_PKEY", number)?,
-        service_level: site.get(env, nccl::SERVICE_LEVEL, service_level)?.unwrap_or_default(),
-        traffic_class: site.get(env, nccl::TRAFFIC_CLASS, number)?,
+        service_level: inherited.get(env, nccl::SERVICE_LEVEL, service_level)?.unwrap_or_default(),
+        traffic_class: inherited.get(env, nccl::TRAFFIC_CLASS, number)?,
         gpu: env.get("RINGSPAN_GPU", number)?,
         gpu_direct: env.get("RINGSPAN_GPU_DIRECT", switch)?.unwrap_or(true),
         fork_safe: true,
-        borrowed: site,
+        inherited,
         ..defaults
     };
     config.rank_info()?;
@@ -80,7 +80,8 @@ fn settings(env: &Variables, (rank, size): (usize, usize)) -> Result<Config> {
     Ok(config)
 }
 
-/// A setting that has a type of its own, whose error gets the variable's name.
+/// Parses a setting that has a type of its own. It keeps only the reason of an error, so that the
+/// caller can name the variable.
 fn keyword<T: FromStr<Err = Error>>(text: &str) -> Parsed<T> {
     text.parse().map_err(|error| match error {
         Error::Setting { reason, .. } => reason,
@@ -93,7 +94,7 @@ fn names(text: &str) -> Parsed<String> {
 }
 
 fn service_level(text: &str) -> Parsed<u8> {
-    number(text).ok().filter(|level| *level < 16).ok_or("it must be from 0 to 15".to_owned())
+    number(text).ok().filter(|level| *level < 16).ok_or(LEVEL_RULE.to_owned())
 }
 
 fn seconds(text: &str) -> Parsed<Duration> {
@@ -116,7 +117,7 @@ fn switch(text: &str) -> Parsed<bool> {
 fn ports(text: &str) -> Parsed<RangeInclusive<u16>> {
     let (first, last) = text.split_once(['-', ':']).unwrap_or((text, text));
     let ends = number(first.trim()).and_then(|first| Ok(first..=number(last.trim())?));
-    ends.map_err(|_| "write it as first-last, from 1 to 65535".to_owned())
+    ends.map_err(|_| PORTS_RULE.to_owned())
 }
 
 #[cfg(test)]

@@ -18,11 +18,14 @@ use ringspan_proto::limits::{MAX_QUEUE_PAIRS, MAX_RANKS};
 use ringspan_verbs::PortOptions;
 pub use transport::Transport;
 
-use super::launcher::{Launched, Lead};
+use super::launcher::{Discovery, LaunchInfo};
 use crate::call::RankInfo;
 use crate::driver::AbortHandle;
 use crate::error::{Error, Result};
 use crate::schedule::Algorithm;
+
+const LEVEL_RULE: &str = "it must be from 0 to 15";
+const PORTS_RULE: &str = "write it as first-last, from 1 to 65535";
 
 /// The settings of a communicator. Each field names the variable that [`Config::from_env`] reads it
 /// from. `size`, `transport`, `reproducible`, `algorithm` and the kind of `aggregation` must be the
@@ -90,8 +93,8 @@ pub struct Config {
     /// Devices of a simulated fabric, to use in place of the host's.
     #[cfg(feature = "sim")]
     pub simulated_devices: Vec<ringspan_verbs::Device>,
-    pub(super) launched: Option<Launched>,
-    pub(super) borrowed: nccl::Borrowed,
+    pub(super) launched: Option<LaunchInfo>,
+    pub(super) inherited: nccl::Inherited,
 }
 
 impl Config {
@@ -124,7 +127,7 @@ impl Config {
             #[cfg(feature = "sim")]
             simulated_devices: Vec::new(),
             launched: None,
-            borrowed: nccl::Borrowed::default(),
+            inherited: nccl::Inherited::default(),
         }
     }
 
@@ -149,15 +152,12 @@ impl Config {
         Ok(Config { rank, size, addr: addr.to_string(), ..env::read_outside_a_group()? })
     }
 
-    /// Checks the numbers, and gives this rank's place in the group.
+    /// Checks the numeric settings, and returns this rank's number and its group's size.
     pub(crate) fn rank_info(&self) -> Result<RankInfo> {
         let size = u32::try_from(self.size).ok().filter(|size| (1..=MAX_RANKS).contains(size));
         let Some(size) = size else {
-            return Err(Error::setting(
-                "RINGSPAN_SIZE",
-                self.size,
-                format!("a group has 1 to {MAX_RANKS} ranks"),
-            ));
+            let reason = format!("a group has 1 to {MAX_RANKS} ranks");
+            return Err(Error::setting("RINGSPAN_SIZE", self.size, reason));
         };
         let Some(rank) = u32::try_from(self.rank).ok().filter(|rank| *rank < size) else {
             let reason = format!("a group of {size} has ranks 0 to {}", size - 1);
@@ -168,42 +168,35 @@ impl Config {
             return Err(Error::setting("RINGSPAN_QUEUE_PAIRS", self.queue_pairs, reason));
         }
         if self.service_level > 15 {
-            return Err(Error::setting(
-                "RINGSPAN_SERVICE_LEVEL",
-                self.service_level,
-                "it must be from 0 to 15",
-            ));
+            return Err(Error::setting("RINGSPAN_SERVICE_LEVEL", self.service_level, LEVEL_RULE));
         }
         if self.timeout.is_zero() {
-            return Err(Error::setting(
-                "RINGSPAN_TIMEOUT",
-                0,
-                "it must be above 0; `inf` waits for ever",
-            ));
+            let reason = "it must be above 0; `inf` waits for ever";
+            return Err(Error::setting("RINGSPAN_TIMEOUT", 0, reason));
         }
-        self.aggregation
-            .nodes()
-            .map_err(|why| Error::setting("RINGSPAN_AGGREGATION", &self.aggregation, why))?;
+        let nodes = self.aggregation.nodes();
+        nodes.map_err(|why| Error::setting("RINGSPAN_AGGREGATION", &self.aggregation, why))?;
         Ok(RankInfo { rank, size, reproducible: self.reproducible })
     }
 
-    /// What the launcher has said, unless the program has since given this rank another place.
-    fn launch(&self) -> Option<&Launched> {
+    /// What the launcher has said, unless the program has since changed the rank or the size.
+    fn launch(&self) -> Option<&LaunchInfo> {
         self.launched.as_ref().filter(|it| (it.rank, it.size) == (self.rank, self.size))
     }
 
-    /// The launcher and what it offers, if this rank depends on that to find rank 0.
-    pub(super) fn lead(&self) -> Option<(&'static str, &Lead)> {
-        let Launched { by, lead, .. } = self.launch().filter(|_| self.addr.is_empty())?;
-        Some((*by, lead.as_ref()?))
+    /// The launcher's name and its way to find rank 0, if no address has been set.
+    pub(super) fn discovery(&self) -> Option<(&'static str, &Discovery)> {
+        let launch = self.launch().filter(|_| self.addr.is_empty())?;
+        Some((launch.launcher, launch.discovery.as_ref()?))
     }
 
-    /// The user's name for the job, or else the launcher's, or nothing.
+    /// The user's name for the job, or else the launcher's. It may be empty.
     pub(crate) fn job_name(&self) -> &str {
-        let launchers = self.launch().filter(|_| self.job_name.is_empty());
-        launchers.map_or(&self.job_name, |launched| &launched.name)
+        let launch = self.launch().filter(|_| self.job_name.is_empty());
+        launch.map_or(&self.job_name, |launch| &launch.name)
     }
 
+    /// The address at which rank 0 listens.
     pub(crate) fn root(&self, listener: Option<&TcpListener>) -> Result<Address> {
         let addr = match listener {
             Some(listener) => listener.local_addr().map_err(Error::system)?.to_string(),
@@ -220,23 +213,14 @@ impl Config {
     pub(crate) fn interfaces(&self) -> Result<Interfaces> {
         if let Some(ports) = self.ports.as_ref().filter(|it| it.is_empty() || *it.start() == 0) {
             let value = format!("{}-{}", ports.start(), ports.end());
-            return Err(Error::setting(
-                "RINGSPAN_PORTS",
-                value,
-                "write it as first-last, from 1 to 65535",
-            ));
+            return Err(Error::setting("RINGSPAN_PORTS", value, PORTS_RULE));
         }
-        let names = self
-            .ifname
-            .parse()
-            .map_err(|why| Error::setting("RINGSPAN_IFNAME", &self.ifname, why))?;
+        let names = name_filter("RINGSPAN_IFNAME", &self.ifname)?;
         Ok(Interfaces { names, ports: self.ports.clone() })
     }
 
     pub(crate) fn device_filter(&self) -> Result<NameFilter> {
-        self.device
-            .parse()
-            .map_err(|reason| Error::setting("RINGSPAN_DEVICE", &self.device, reason))
+        name_filter("RINGSPAN_DEVICE", &self.device)
     }
 
     pub(crate) fn port_options(&self) -> PortOptions {
@@ -244,6 +228,7 @@ impl Config {
         PortOptions { number: None, gid_index, pkey, service_level, traffic_class }
     }
 
+    /// The settings that must be equal on all ranks, as names and values.
     pub(crate) fn agreed_settings(&self) -> Vec<(String, String)> {
         let settings = [
             ("RINGSPAN_TRANSPORT", self.transport.to_string()),
@@ -255,6 +240,10 @@ impl Config {
     }
 }
 
+fn name_filter(variable: &'static str, text: &str) -> Result<NameFilter> {
+    text.parse().map_err(|reason| Error::setting(variable, text, reason))
+}
+
 /// Leaves out the secret, since configurations end up in logs.
 impl fmt::Debug for Config {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -263,7 +252,7 @@ impl fmt::Debug for Config {
             .field("size", &self.size)
             .field("addr", &self.addr)
             .field("job_name", &self.job_name)
-            .field("launcher", &self.launched.as_ref().map(|launched| launched.by))
+            .field("launcher", &self.launched.as_ref().map(|launched| launched.launcher))
             .field("timeout", &self.timeout)
             .field("transport", &self.transport)
             .field("device", &self.device)

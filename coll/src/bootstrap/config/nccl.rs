@@ -8,41 +8,46 @@ use std::path::PathBuf;
 use crate::bootstrap::variables::{Parsed, Variables};
 use crate::error::Result;
 
-/// One of our variables, and its counterpart.
-pub(crate) type Pair = (&'static str, &'static str);
+/// One of our variables, and NCCL's counterpart.
+pub(crate) struct Alias {
+    pub(crate) ours: &'static str,
+    pub(crate) nccl: &'static str,
+}
 
-pub(crate) const DEVICE: Pair = ("RINGSPAN_DEVICE", "NCCL_IB_HCA");
-pub(crate) const IFNAME: Pair = ("RINGSPAN_IFNAME", "NCCL_SOCKET_IFNAME");
-pub(super) const GID_INDEX: Pair = ("RINGSPAN_GID_INDEX", "NCCL_IB_GID_INDEX");
-pub(super) const SERVICE_LEVEL: Pair = ("RINGSPAN_SERVICE_LEVEL", "NCCL_IB_SL");
-pub(super) const TRAFFIC_CLASS: Pair = ("RINGSPAN_TRAFFIC_CLASS", "NCCL_IB_TC");
+pub(crate) const DEVICE: Alias = Alias { ours: "RINGSPAN_DEVICE", nccl: "NCCL_IB_HCA" };
+pub(crate) const IFNAME: Alias = Alias { ours: "RINGSPAN_IFNAME", nccl: "NCCL_SOCKET_IFNAME" };
+pub(super) const GID_INDEX: Alias = Alias { ours: "RINGSPAN_GID_INDEX", nccl: "NCCL_IB_GID_INDEX" };
+pub(super) const SERVICE_LEVEL: Alias =
+    Alias { ours: "RINGSPAN_SERVICE_LEVEL", nccl: "NCCL_IB_SL" };
+pub(super) const TRAFFIC_CLASS: Alias =
+    Alias { ours: "RINGSPAN_TRAFFIC_CLASS", nccl: "NCCL_IB_TC" };
 
 const MAX_FILE_BYTES: u64 = 1 << 20;
 
 /// The values that were taken from NCCL's variables, so that a message can name the true source.
 #[derive(Clone, Debug, Default)]
-pub(crate) struct Borrowed(Vec<(&'static str, String)>);
+pub(crate) struct Inherited(Vec<(&'static str, String)>);
 
-impl Borrowed {
+impl Inherited {
     /// Reads our variable, or else NCCL's. Either may ask for the default, with `auto` or -1.
     pub(super) fn get<T>(
         &mut self,
         env: &Variables,
-        (ours, theirs): Pair,
+        alias: Alias,
         parse: impl Fn(&str) -> Parsed<T>,
     ) -> Result<Option<T>> {
         let is_default = |text: &str| text == "-1" || text.eq_ignore_ascii_case("auto");
         let parse = |text: &str| (!is_default(text)).then(|| parse(text)).transpose();
-        if let Some(value) = env.get(ours, parse)? {
+        if let Some(value) = env.get(alias.ours, parse)? {
             return Ok(value);
         }
-        self.0.extend(env.text(theirs)?.map(|text| (theirs, text)));
-        Ok(env.get(theirs, parse)?.flatten())
+        self.0.extend(env.text(alias.nccl)?.map(|text| (alias.nccl, text)));
+        Ok(env.get(alias.nccl, parse)?.flatten())
     }
 
     /// Whether a setting's value is still the one from NCCL's variable.
-    pub(crate) fn has(&self, (_, theirs): Pair, value: &str) -> bool {
-        self.0.iter().any(|(name, text)| *name == theirs && text == value)
+    pub(crate) fn has(&self, alias: Alias, value: &str) -> bool {
+        self.0.iter().any(|(name, text)| *name == alias.nccl && text == value)
     }
 }
 
@@ -51,14 +56,12 @@ impl Borrowed {
 pub(super) fn from_files() -> impl Iterator<Item = (OsString, OsString)> {
     let named = std::env::var_os("NCCL_CONF_FILE").filter(|path| !path.is_empty());
     let own = named.map(PathBuf::from).or_else(|| Some(std::env::home_dir()?.join(".nccl.conf")));
-    own.into_iter().chain(["/etc/nccl.conf".into()]).filter(|path| path.is_file()).flat_map(
-        |path| {
-            let mut bytes = Vec::new();
-            let _ =
-                File::open(path).and_then(|file| file.take(MAX_FILE_BYTES).read_to_end(&mut bytes));
-            assignments(&String::from_utf8_lossy(&bytes))
-        },
-    )
+    let paths = own.into_iter().chain(["/etc/nccl.conf".into()]);
+    paths.filter(|path| path.is_file()).flat_map(|path| {
+        let mut bytes = Vec::new();
+        let _ = File::open(path).and_then(|file| file.take(MAX_FILE_BYTES).read_to_end(&mut bytes));
+        assignments(&String::from_utf8_lossy(&bytes))
+    })
 }
 
 fn assignments(text: &str) -> Vec<(OsString, OsString)> {

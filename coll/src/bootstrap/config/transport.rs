@@ -32,11 +32,6 @@ impl Transport {
     /// TCP only, also inside a node.
     pub const TCP: Transport = Transport { tcp: true, ..Transport::NONE };
     pub(crate) const NONE: Transport = Transport { shm: false, verbs: false, tcp: false };
-
-    pub(crate) fn list(self) -> String {
-        let links = [(self.shm, "shm"), (self.verbs, "verbs"), (self.tcp, "tcp")];
-        links.iter().filter(|link| link.0).map(|link| link.1).collect::<Vec<_>>().join(",")
-    }
 }
 
 impl Default for Transport {
@@ -69,6 +64,9 @@ impl FromStr for Transport {
 
 impl fmt::Display for Transport {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        if *self == Transport::AUTO { f.pad("auto") } else { f.pad(&self.list()) }
+        let links =
+            [self.shm.then_some("shm"), self.verbs.then_some("verbs"), self.tcp.then_some("tcp")];
+        let list = Vec::from_iter(links.into_iter().flatten()).join(",");
+        f.pad(if *self == Transport::AUTO { "auto" } else { &list })
     }
 }

@@ -1,15 +1,16 @@
 //! Tells a job's ranks the port at which their rank 0 listens.
 //!
 //! A job's name gives a few ports. Rank 0 holds the first that is free, and the others ask at each in
-//! turn until something answers to the name. So neither another job nor a stranger is in the way.
+//! turn until a beacon answers to the name. So a port that another job or program holds does no harm.
 //!
 //! ```text
 //! question   "WHERE IS", hash of the name (u64), 12 zeros      little-endian
 //! answer     "FOUND AT", port (u16)
 //! ```
 //!
-//! This is the same in every wire version, so that ranks that differ meet and say so. The beacon goes
-//! out before any rank learns how the start-up has ended, and so never leads to an earlier group.
+//! The format is the same in every wire version, so that ranks of different versions still meet and
+//! can report the mismatch. The beacon stops before any rank learns how the start-up has ended, so
+//! it never leads a rank to an earlier group.
 
 use std::io::{self, ErrorKind, Read, Write};
 use std::net::{SocketAddr, TcpListener, TcpStream};
@@ -24,7 +25,7 @@ use nix::sys::eventfd::{EfdFlags, EventFd};
 use ringspan_proto::control::Address;
 
 use super::Job;
-use super::patience::Patience;
+use super::deadline::Deadline;
 
 const QUESTION: &[u8; 8] = b"WHERE IS";
 const ANSWER: &[u8; 8] = b"FOUND AT";
@@ -32,9 +33,10 @@ const ANSWER: &[u8; 8] = b"FOUND AT";
 const DEFAULT_PORTS: RangeInclusive<u16> = 61_000..=65_535;
 const CANDIDATES: u64 = 8;
 /// How long a port may stay silent at first. It doubles, in case the beacon is only busy.
-const FIRST_PATIENCE: Duration = Duration::from_millis(500);
-const LAST_PATIENCE: Duration = Duration::from_secs(2);
-/// The pause between rounds grows up to this, and by a share for each rank that may be asking too.
+const FIRST_REPLY_TIME: Duration = Duration::from_millis(500);
+const LAST_REPLY_TIME: Duration = Duration::from_secs(2);
+/// The pause between rounds grows up to this, plus `PAUSE_PER_RANK` for each rank that may be
+/// asking too.
 const LAST_PAUSE: Duration = Duration::from_millis(100);
 const PAUSE_PER_RANK: Duration = Duration::from_micros(50);
 /// How long a name may fail to resolve. Some clusters publish it only once the host is up.
@@ -86,81 +88,80 @@ impl Search {
                 outcome => return outcome.map(Claim::Free).map_err(|error| error.to_string()),
             }
             let mut holders = address.resolve().unwrap_or_default().into_iter();
-            if let Some(port) = holders.find_map(|addr| self.ask(addr, FIRST_PATIENCE).ok()) {
+            if let Some(port) = holders.find_map(|addr| self.ask(addr, FIRST_REPLY_TIME).ok()) {
                 return Ok(Claim::Taken(port));
             }
         }
         Err(format!("none of the ports {:?} is free; RINGSPAN_PORTS moves them", self.ports))
     }
 
-    /// Tells `port` to the ranks that ask at `post`.
-    pub(super) fn light(&self, post: TcpListener, port: u16) -> io::Result<Beacon> {
+    /// Tells `port` to the ranks that ask at `socket`.
+    pub(super) fn start_beacon(&self, socket: TcpListener, port: u16) -> io::Result<Beacon> {
         let stop = Arc::new(EventFd::from_flags(EfdFlags::EFD_CLOEXEC)?);
         let (hash, stopped) = (self.hash, Arc::clone(&stop));
-        let keeper = Keeper { hash, port };
         let thread = thread::Builder::new().name("ringspan-beacon".into());
-        Ok(Beacon { stop, thread: Some(thread.spawn(move || keeper.serve(&post, &stopped))?) })
+        let thread = thread.spawn(move || serve(&socket, &stopped, hash, port))?;
+        Ok(Beacon { stop, thread: Some(thread) })
     }
 
     /// Asks until the beacon answers, and gives the port that it tells.
-    pub(super) fn find(&self, size: u32, wait: &Patience) -> Result<u16, String> {
+    pub(super) fn find(&self, size: u32, deadline: &Deadline) -> Result<u16, String> {
         let host = self.address(1)?;
-        self.find_at(|| host.resolve().unwrap_or_default(), size, wait)
+        self.find_at(|| host.resolve().unwrap_or_default(), size, deadline)
     }
 
-    /// `resolve` gives the host's addresses, or none if it fails. The last that it gave then stand.
+    /// `resolve` returns the host's addresses, or none if it fails. Its previous answer is then used.
     fn find_at(
         &self,
         mut resolve: impl FnMut() -> Vec<SocketAddr>,
         size: u32,
-        wait: &Patience,
+        deadline: &Deadline,
     ) -> Result<u16, String> {
         let mut found = Vec::new();
-        let (mut pause, mut patience) = (Duration::from_millis(1), FIRST_PATIENCE);
-        let mut outlook = "no port was tried".to_owned();
-        while wait.left().is_some() {
+        let (mut pause, mut reply_time) = (Duration::from_millis(1), FIRST_REPLY_TIME);
+        let mut last_error = "no port was tried".to_owned();
+        while deadline.left().is_some() {
             let fresh = resolve();
             if !fresh.is_empty() {
                 found = fresh;
             } else if found.is_empty() {
-                outlook = "that name cannot be resolved".to_owned();
-                if wait.elapsed() > RESOLVE_TIME {
+                last_error = "that name cannot be resolved".to_owned();
+                if deadline.elapsed() > RESOLVE_TIME {
                     break;
                 }
             }
-            let mut met_silence = false;
+            let mut timed_out = false;
             for (turn, &port) in self.ports.iter().enumerate() {
-                for addr in &found {
-                    let Some(left) = wait.left() else { break };
-                    let mut addr = *addr;
+                for mut addr in found.iter().copied() {
+                    let Some(left) = deadline.left() else { break };
                     addr.set_port(port);
-                    let error = match self.ask(addr, patience.min(left)) {
+                    let error = match self.ask(addr, reply_time.min(left)) {
                         Ok(port) => return Ok(port),
                         Err(error) => error,
                     };
-                    met_silence |= error.kind() == ErrorKind::TimedOut;
-                    if turn == 0 && wait.left().is_some() {
-                        outlook = format!("{addr}: {error}");
+                    timed_out |= error.kind() == ErrorKind::TimedOut;
+                    if turn == 0 && deadline.left().is_some() {
+                        last_error = format!("{addr}: {error}");
                     }
                 }
             }
-            patience = LAST_PATIENCE.min(patience * (1 + u32::from(met_silence)));
-            thread::sleep(pause.min(wait.left().unwrap_or_default()));
+            reply_time = LAST_REPLY_TIME.min(reply_time * (1 + u32::from(timed_out)));
+            thread::sleep(pause.min(deadline.left().unwrap_or_default()));
             pause = (LAST_PAUSE + PAUSE_PER_RANK * size).min(pause * 2);
         }
         Err(format!(
-            "no word from rank 0 on {} in {:.0?} ({outlook}); if it is running, open the ports \
+            "no word from rank 0 on {} in {:.0?} ({last_error}); if it is running, open the ports \
              {:?} or set RINGSPAN_PORTS",
             self.host,
-            wait.elapsed(),
+            deadline.elapsed(),
             self.ports
         ))
     }
 
-    fn ask(&self, at: SocketAddr, most: Duration) -> io::Result<u16> {
-        let mut stream = TcpStream::connect_timeout(&at, most)?;
+    fn ask(&self, at: SocketAddr, timeout: Duration) -> io::Result<u16> {
+        let mut stream = TcpStream::connect_timeout(&at, timeout)?;
         stream.write_all(&[QUESTION, &self.hash.to_le_bytes()[..], &[0; 12]].concat())?;
-        match receive::<10>(&mut stream, most)? {
+        match receive::<10>(&mut stream, timeout)? {
             [ref word @ .., low, high] if word == ANSWER => Ok(u16::from_le_bytes([low, high])),
             _ => Err(not_ours()),
         }
@@ -172,9 +173,9 @@ fn not_ours() -> io::Error {
 }
 
 /// Takes a message from one `read`, since it was sent with one small `write`.
-fn receive<const N: usize>(stream: &mut TcpStream, most: Duration) -> io::Result<[u8; N]> {
+fn receive<const N: usize>(stream: &mut TcpStream, timeout: Duration) -> io::Result<[u8; N]> {
     let mut bytes = [0; N];
-    stream.set_read_timeout(Some(most))?;
+    stream.set_read_timeout(Some(timeout))?;
     loop {
         return match stream.read(&mut bytes).map_err(|error| error.kind()) {
             Ok(count) if count == N => Ok(bytes),
@@ -199,33 +200,27 @@ impl Drop for Beacon {
     }
 }
 
-struct Keeper {
-    hash: u64,
-    port: u16,
-}
-
-impl Keeper {
-    fn serve(&self, post: &TcpListener, stop: &EventFd) {
-        loop {
-            let mut fds = [stop.as_fd(), post.as_fd()].map(|fd| PollFd::new(fd, PollFlags::POLLIN));
-            let _ = poll(&mut fds, PollTimeout::NONE);
-            if fds[0].any() == Some(true) {
-                return;
-            }
-            match post.accept() {
-                Ok((stream, _)) => _ = self.answer(stream),
-                // A shortage of descriptors leaves the listener readable.
-                Err(_) => thread::sleep(Duration::from_millis(10)),
-            }
+/// Tells `port` to each rank that asks for the job whose name has this `hash`, until `stop` is set.
+fn serve(socket: &TcpListener, stop: &EventFd, hash: u64, port: u16) {
+    loop {
+        let mut fds = [stop.as_fd(), socket.as_fd()].map(|fd| PollFd::new(fd, PollFlags::POLLIN));
+        let _ = poll(&mut fds, PollTimeout::NONE);
+        if fds[0].any() == Some(true) {
+            return;
+        }
+        match socket.accept() {
+            Ok((stream, _)) => _ = answer(stream, hash, port),
+            // A shortage of descriptors leaves the listener readable, so pause instead of spinning.
+            Err(_) => thread::sleep(Duration::from_millis(10)),
         }
     }
+}
 
-    fn answer(&self, mut stream: TcpStream) -> Option<()> {
-        // The kernel hands over a connection only once it has spoken.
-        let question = receive::<28>(&mut stream, Duration::from_millis(100)).ok()?;
-        question.strip_prefix(QUESTION)?.strip_prefix(&self.hash.to_le_bytes())?;
-        stream.write_all(&[ANSWER, &self.port.to_le_bytes()[..]].concat()).ok()
-    }
+fn answer(mut stream: TcpStream, hash: u64, port: u16) -> Option<()> {
+    // A short wait is enough: the kernel hands over a connection only once it has data.
+    let question = receive::<28>(&mut stream, Duration::from_millis(100)).ok()?;
+    question.strip_prefix(QUESTION)?.strip_prefix(&hash.to_le_bytes())?;
+    stream.write_all(&[ANSWER, &port.to_le_bytes()[..]].concat()).ok()
 }
 
 #[cfg(test)]
@@ -233,8 +228,8 @@ mod tests {
     use super::*;
     use crate::bootstrap::launcher::LOOPBACK;
 
-    fn patience() -> Patience {
-        Patience::new(Duration::from_secs(60), &crate::AbortHandle::new())
+    fn deadline() -> Deadline {
+        Deadline::new(Duration::from_secs(60), &crate::AbortHandle::new())
     }
 
     /// Listeners that never answer, on ports that the test therefore owns.
@@ -256,25 +251,26 @@ mod tests {
         let [silent, first, second] = strangers();
         let ports = [&silent, &first, &second].map(port);
         let (a, b) = (search("a", &ports), search("b", &ports));
-        let _lit = [a.light(first, 1111).unwrap(), b.light(second, 2222).unwrap()];
-        assert_eq!((a.find(2, &patience()), b.find(2, &patience())), (Ok(1111), Ok(2222)));
+        let _beacons =
+            [a.start_beacon(first, 1111).unwrap(), b.start_beacon(second, 2222).unwrap()];
+        assert_eq!((a.find(2, &deadline()), b.find(2, &deadline())), (Ok(1111), Ok(2222)));
         assert!(matches!(a.claim(), Ok(Claim::Taken(1111))));
         assert!(search("c", &ports).claim().unwrap_err().contains("RINGSPAN_PORTS"));
     }
 
     #[test]
     fn a_name_that_has_resolved_once_may_fail_later() {
-        let [post] = strangers();
-        let (job, mut once) = (search("a", &[port(&post)]), post.local_addr().ok());
-        let (mut post, mut lit) = (Some(post), Vec::new());
+        let [socket] = strangers();
+        let (job, mut once) = (search("a", &[port(&socket)]), socket.local_addr().ok());
+        let (mut socket, mut beacons) = (Some(socket), Vec::new());
         let resolve = || {
             if once.is_none() {
-                lit.extend(post.take().map(|post| job.light(post, 1111).unwrap()));
+                beacons.extend(socket.take().map(|socket| job.start_beacon(socket, 1111).unwrap()));
             }
             Vec::from_iter(once.take())
         };
-        assert_eq!(job.find_at(resolve, 2, &patience()), Ok(1111));
-        assert_eq!(lit.len(), 1);
+        assert_eq!(job.find_at(resolve, 2, &deadline()), Ok(1111));
+        assert_eq!(beacons.len(), 1);
     }
 
     #[test]

@@ -4,15 +4,15 @@ use std::time::{Duration, Instant};
 
 use crate::driver::{ABORT_POLL, AbortHandle};
 
-pub(super) struct Patience {
+pub(super) struct Deadline {
     start: Instant,
     timeout: Duration,
     abort: AbortHandle,
 }
 
-impl Patience {
-    pub(super) fn new(timeout: Duration, abort: &AbortHandle) -> Patience {
-        Patience { start: Instant::now(), timeout, abort: abort.clone() }
+impl Deadline {
+    pub(super) fn new(timeout: Duration, abort: &AbortHandle) -> Deadline {
+        Deadline { start: Instant::now(), timeout, abort: abort.clone() }
     }
 
     pub(super) fn elapsed(&self) -> Duration {

@@ -1,6 +1,6 @@
 //! Tells from the environment which launcher has started this process. It does no I/O.
 
-use super::{Ancestor, Channel, Job, LOOPBACK, Launched, Lead};
+use super::{Ancestor, Discovery, Job, LOOPBACK, LaunchInfo, RootHost, SecretChannel};
 use crate::bootstrap::variables::{Variables, number};
 use crate::error::{Error, Result};
 
@@ -17,17 +17,17 @@ struct Launcher {
     daemons: &'static [&'static str],
     /// The variables that name one launch, and are the same for all its ranks.
     naming: &'static [&'static str],
-    /// Is told whether the whole job is on this host.
-    lead: fn(&Variables, bool) -> Result<Option<Lead>>,
+    /// Works out how to find rank 0. Its second argument says whether the whole job is on this host.
+    discovery: fn(&Variables, bool) -> Result<Option<Discovery>>,
 }
 
 const OUR_RANK: &str = "RINGSPAN_RANK";
 const OUR_SIZE: &str = "RINGSPAN_SIZE";
 
 impl Launcher {
-    /// A launcher that gives a rank alone, and leaves the rest to the user.
+    /// A launcher that sets only the rank, and leaves the rest to the user.
     const fn new(name: &'static str, rank: &'static str) -> Launcher {
-        let lead = |_: &Variables, _| Ok(None);
+        let discovery = |_: &Variables, _| Ok(None);
         Launcher {
             name,
             rank,
@@ -36,7 +36,7 @@ impl Launcher {
             mark: None,
             daemons: &[],
             naming: &[],
-            lead,
+            discovery,
         }
     }
 
@@ -46,23 +46,23 @@ impl Launcher {
     }
 
     /// The rank, and the size if that is set.
-    fn place(&self, env: &Variables) -> Result<(usize, Option<usize>)> {
+    fn rank_and_size(&self, env: &Variables) -> Result<(usize, Option<usize>)> {
         Ok((env.get(self.rank, number)?.unwrap_or(0), env.get(self.size, number)?))
     }
 
     fn describe(&self, env: &Variables) -> Result<String> {
-        let (rank, size) = self.place(env)?;
+        let (rank, size) = self.rank_and_size(env)?;
         let size = size.map(|size| format!(" and {}={size}", self.size)).unwrap_or_default();
         Ok(format!("{}={rank}{size} ({})", self.rank, self.name))
     }
 }
 
-/// Of several that give a process the same place, the first counts.
+/// If several launchers give a process the same rank and size, the first in this list is used.
 const LAUNCHERS: [Launcher; 9] = [
     Launcher {
         size: "WORLD_SIZE",
         local_size: Some("LOCAL_WORLD_SIZE"),
-        lead: torchrun,
+        discovery: torchrun,
         ..Launcher::new("torchrun", "RANK")
     },
     Launcher {
@@ -70,7 +70,7 @@ const LAUNCHERS: [Launcher; 9] = [
         local_size: Some("OMPI_COMM_WORLD_LOCAL_SIZE"),
         daemons: &["orted", "prted"],
         naming: &["PMIX_NAMESPACE"],
-        lead: open_mpi,
+        discovery: open_mpi,
         ..Launcher::new("Open MPI", "OMPI_COMM_WORLD_RANK")
     },
     // With `-pmi-port`, Hydra leaves an outer launcher's PMI_RANK as it is.
@@ -80,20 +80,20 @@ const LAUNCHERS: [Launcher; 9] = [
         local_size: Some("MPI_LOCALNRANKS"),
         mark: Some("MPI_LOCALRANKID"),
         daemons: &["hydra_pmi_proxy"],
-        lead: pmi,
+        discovery: pmi,
         ..Launcher::new("Hydra", "PMI_RANK")
     },
-    // Before PMI, which `srun` may offer too, but to one program in each task only.
+    // This comes before PMI. `srun` may offer that too, but only to one program in each task.
     Launcher {
         size: "SLURM_STEP_NUM_TASKS",
         mark: Some("SLURM_STEP_ID"),
         daemons: &["slurmstepd"],
         naming: &["SLURM_JOB_ID", "SLURM_STEP_ID"],
-        lead: srun,
+        discovery: srun,
         ..Launcher::new("srun", "SLURM_PROCID")
     },
-    Launcher { size: "PMI_SIZE", lead: pmi, ..Launcher::new("PMI", "PMI_RANK") },
-    Launcher { lead: open_mpi, ..Launcher::new("PMIx", "PMIX_RANK") },
+    Launcher { size: "PMI_SIZE", discovery: pmi, ..Launcher::new("PMI", "PMI_RANK") },
+    Launcher { discovery: open_mpi, ..Launcher::new("PMIx", "PMIX_RANK") },
     Launcher::new("PALS", "PALS_RANKID"),
     Launcher::new("Kubernetes", "JOB_COMPLETION_INDEX"),
 ];
@@ -101,17 +101,18 @@ const LAUNCHERS: [Launcher; 9] = [
 /// Slurm numbers the steps that are no job of ranks, such as the shell of `salloc`, from here.
 const FIRST_SPECIAL_STEP: u64 = 0xffff_fff0;
 
-/// This process's place. `ancestors` begin with itself, and are looked at only if launchers nest.
+/// Finds this process's launcher, rank and size. `ancestors` begins with the process itself, and is
+/// read only if launchers are nested.
 pub(crate) fn detect(
     env: &Variables,
     ancestors: impl Iterator<Item = Ancestor>,
-) -> Result<Launched> {
+) -> Result<LaunchInfo> {
     let by_hand = Launcher::new("RINGSPAN_RANK", OUR_RANK);
     let own_size = env.get(OUR_SIZE, number::<usize>)?;
     let is_by_hand = env.text(OUR_RANK)?.is_some() || own_size == Some(1);
     let launcher = if is_by_hand { Some(&by_hand) } else { innermost(env, ancestors)? };
     let Some(launcher) = launcher else { return alone(env) };
-    let Launcher { name: by, rank: rank_name, size: size_name, .. } = *launcher;
+    let Launcher { rank: rank_name, size: size_name, .. } = *launcher;
 
     let Some(size) = env.get(size_name, number)? else {
         let fix = format!("{rank_name} needs it; {OUR_SIZE}=1 makes this process a group of one");
@@ -123,19 +124,19 @@ pub(crate) fn detect(
     }
     let rank = env.get(rank_name, number)?.unwrap_or(0);
     if rank >= size && !is_by_hand {
-        return Err(Error::setting(
-            rank_name,
-            rank,
-            format!("it must be below {size_name}, {size}"),
-        ));
+        let reason = format!("it must be below {size_name}, {size}");
+        return Err(Error::setting(rank_name, rank, reason));
     }
     let local_size = launcher.local_size.map(|name| env.get(name, number)).transpose()?.flatten();
     let is_needed = size > 1 && env.text("RINGSPAN_ADDR")?.is_none();
-    let lead = if is_needed { (launcher.lead)(env, local_size == Some(size))? } else { None };
-    Ok(Launched { by, rank, size, name: job_name(env, launcher.naming)?, lead })
+    let discovery =
+        if is_needed { (launcher.discovery)(env, local_size == Some(size))? } else { None };
+    let name = job_name(env, launcher.naming)?;
+    Ok(LaunchInfo { launcher: launcher.name, rank, size, name, discovery })
 }
 
-/// An outer launcher's variables are handed down through an inner one, so more ancestors have them.
+/// Finds the launcher nearest to this process. An outer launcher's variables are inherited through
+/// an inner one, so the inner launcher is the one whose variables the fewest ancestors have.
 fn innermost(
     env: &Variables,
     ancestors: impl Iterator<Item = Ancestor>,
@@ -150,7 +151,7 @@ fn innermost(
             present.push(launcher);
         }
     }
-    // No launcher starts a pod.
+    // No launcher starts a pod, so Kubernetes is never the inner one.
     if present.len() > 1 {
         present.retain(|it| it.name != "Kubernetes");
     }
@@ -184,12 +185,13 @@ fn break_tie(
         tied.retain(|it| it.name == "torchrun");
     }
     let Some((&first, others)) = tied.split_first() else { return Ok(None) };
-    let (rank, size) = first.place(env)?;
-    // Every job has a rank 0, so a launcher that gives no size does not bear out a group of one.
+    let (rank, size) = first.rank_and_size(env)?;
+    // Every job has a rank 0. So if a script claims a group of one, another launcher that gives
+    // rank 0 and no size does not confirm that.
     let is_doubtful =
         is_script(first) && size == Some(1) && others.iter().all(|it| it.size == OUR_SIZE);
     for other in others {
-        let (its_rank, its_size) = other.place(env)?;
+        let (its_rank, its_size) = other.rank_and_size(env)?;
         let differs = its_rank != rank || size.zip(its_size).is_some_and(|(a, b)| a != b);
         if differs || is_doubtful {
             let reason = format!(
@@ -204,11 +206,11 @@ fn break_tie(
     Ok(Some(first))
 }
 
-/// A group of one, unless something speaks of a job. Left alone, each of its processes would reduce
-/// nothing and succeed.
-fn alone(env: &Variables) -> Result<Launched> {
-    let places = LAUNCHERS.iter().filter(|it| it.name != "srun" && it.size != OUR_SIZE);
-    for (rank, size) in places.map(|it| (it.rank, it.size)).chain([(OUR_RANK, OUR_SIZE)]) {
+/// Returns a group of one, or an error if some variable suggests a larger job. Without that error,
+/// each of the job's processes would reduce only its own data and report success.
+fn alone(env: &Variables) -> Result<LaunchInfo> {
+    let launchers = LAUNCHERS.iter().filter(|it| it.name != "srun" && it.size != OUR_SIZE);
+    for (rank, size) in launchers.map(|it| (it.rank, it.size)).chain([(OUR_RANK, OUR_SIZE)]) {
         if env.get(size, number::<usize>)?.is_some_and(|size| size != 1) {
             return Err(Error::setting(rank, "", format!("{size} needs it")));
         }
@@ -220,7 +222,8 @@ fn alone(env: &Variables) -> Result<Launched> {
     if env.text("RINGSPAN_ADDR")?.is_some() {
         return Err(Error::setting(OUR_SIZE, "", "RINGSPAN_ADDR needs it, and RINGSPAN_RANK"));
     }
-    Ok(Launched { by: "no launcher", rank: 0, size: 1, name: String::new(), lead: None })
+    let launcher = "no launcher";
+    Ok(LaunchInfo { launcher, rank: 0, size: 1, name: String::new(), discovery: None })
 }
 
 /// The values of these variables, as one name.
@@ -230,13 +233,12 @@ fn job_name(env: &Variables, variables: &[&'static str]) -> Result<String> {
 }
 
 /// For a name that the launcher gives to no other job.
-fn known(name: String, host: &str, spare: Option<Channel>) -> Option<Lead> {
-    let job = Job { name, host: host.to_owned() };
-    Some(Lead::Known { job, reserved: None, is_unique: true, spare })
+fn known(name: String, host: &str, channel: Option<SecretChannel>) -> Option<Discovery> {
+    Some(Discovery::Known(RootHost::unique(Job { name, host: host.to_owned() }, channel)))
 }
 
 /// The count of restarts is no part of the name, since each node's agent keeps its own.
-fn torchrun(env: &Variables, is_local: bool) -> Result<Option<Lead>> {
+fn torchrun(env: &Variables, is_local: bool) -> Result<Option<Discovery>> {
     let Some(host) = env.text("MASTER_ADDR")? else { return Ok(None) };
     // Scripts set these variables too, and then nobody may hold the port to keep it unique.
     let is_agent = env.text("TORCHELASTIC_RUN_ID")?.is_some();
@@ -248,11 +250,12 @@ fn torchrun(env: &Variables, is_local: bool) -> Result<Option<Lead>> {
     let name = job_name(env, &parts)?;
     let host = if is_local && is_agent { LOOPBACK } else { host.trim_matches(['[', ']']) };
     let (job, reserved) = (Job { name, host: host.to_owned() }, env.get("MASTER_PORT", number)?);
-    Ok(Some(Lead::Known { job, reserved, is_unique: false, spare: None }))
+    Ok(Some(Discovery::Known(RootHost { job, reserved, is_unique: false, secret_channel: None })))
 }
 
-/// The variable that names the launch which a script's job fills, if it fills one. Only the sizes are
-/// compared: a script may renumber some of its ranks, and all must come to the same name.
+/// If a script's job has as many ranks as the launch that it runs in, returns the variable that
+/// names that launch. Only the sizes are compared, because a script may renumber some of its ranks,
+/// and all ranks must arrive at the same name.
 fn whole_launch(env: &Variables) -> Result<Option<&'static str>> {
     let world = env.get("WORLD_SIZE", number::<usize>)?;
     // Open MPI comes first, since its daemons are a step on some of its nodes only.
@@ -266,7 +269,7 @@ fn whole_launch(env: &Variables) -> Result<Option<&'static str>> {
     Ok(None)
 }
 
-fn open_mpi(env: &Variables, is_local: bool) -> Result<Option<Lead>> {
+fn open_mpi(env: &Variables, is_local: bool) -> Result<Option<Discovery>> {
     // Before release 5 the namespace has only 16 bits that differ, but there is a random key.
     let mut name = job_name(env, &["PMIX_NAMESPACE", "OMPI_MCA_orte_precondition_transports"])?;
     if name.trim().is_empty() {
@@ -275,12 +278,12 @@ fn open_mpi(env: &Variables, is_local: bool) -> Result<Option<Lead>> {
     if is_local {
         // Containers that share a network can agree in host name and process id, but not in a port.
         name += &job_name(env, &["PMIX_SERVER_URI2"])?;
-        return Ok(known(name, LOOPBACK, Some(Channel::Pmix)));
+        return Ok(known(name, LOOPBACK, Some(SecretChannel::Pmix)));
     }
-    Ok(Some(Lead::Pmix { name }))
+    Ok(Some(Discovery::Pmix { name }))
 }
 
-fn pmi(env: &Variables, is_local: bool) -> Result<Option<Lead>> {
+fn pmi(env: &Variables, is_local: bool) -> Result<Option<Discovery>> {
     let Some(fd) = env.get("PMI_FD", number::<i32>)? else { return Ok(None) };
     // Hydra passes on what the user called this host, which need not be what it calls itself.
     let called = env.text("MPIR_CVAR_CH3_INTERFACE_HOSTNAME")?.or(env.text("PMI_HOSTNAME")?);
@@ -289,17 +292,17 @@ fn pmi(env: &Variables, is_local: bool) -> Result<Option<Lead>> {
         Some(host) => host,
         None => nix::unistd::gethostname().unwrap_or_default().to_string_lossy().into_owned(),
     };
-    Ok(Some(Lead::Pmi { fd, own_host }))
+    Ok(Some(Discovery::Pmi { fd, own_host }))
 }
 
-fn srun(env: &Variables, _: bool) -> Result<Option<Lead>> {
+fn srun(env: &Variables, _: bool) -> Result<Option<Discovery>> {
     let name = job_name(env, &["SLURM_JOB_ID", "SLURM_STEP_ID"])?;
-    let pmix = env.text("PMIX_RANK")?.map(|_| Channel::Pmix);
-    let spare = pmix.or(env.get("PMI_FD", number)?.map(Channel::Pmi));
+    let pmix = env.text("PMIX_RANK")?.map(|_| SecretChannel::Pmix);
+    let channel = pmix.or(env.get("PMI_FD", number)?.map(SecretChannel::Pmi));
     if env.get("SLURM_STEP_NUM_NODES", number)? == Some(1u64) {
-        return Ok(known(name, LOOPBACK, spare));
+        return Ok(known(name, LOOPBACK, channel));
     }
-    Ok(env.get("SLURM_STEP_NODELIST", first_node)?.and_then(|host| known(name, &host, spare)))
+    Ok(env.get("SLURM_STEP_NODELIST", first_node)?.and_then(|host| known(name, &host, channel)))
 }
 
 /// The first host of a list such as `rack[1-2]n[007-015,020],login`.

@@ -16,7 +16,7 @@ use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::socket::{MsgFlags, send};
 
 use super::Job;
-use super::patience::Patience;
+use super::deadline::Deadline;
 use crate::bootstrap::secret;
 use crate::driver::AbortHandle;
 
@@ -25,7 +25,7 @@ const SECRET_KEY: &str = "ringspan-secret";
 const MAX_LINE_BYTES: usize = 4096;
 const FINALIZE_TIME: Duration = Duration::from_secs(5);
 
-/// The connection, and the process that must finalize it, which a forked child must not.
+/// The connection, and the id of the process that must finalize it. A forked child must not.
 static OPEN: OnceLock<(UnixStream, u32)> = OnceLock::new();
 
 /// A job, and its secret unless rank 0 is of a release that shares none.
@@ -33,14 +33,14 @@ type Shared = Result<(Job, Option<String>), String>;
 
 /// Shares the job's name, its secret and rank 0's host, once for each process. Only rank 0 has an
 /// `own_host`.
-pub(super) fn job(fd: RawFd, own_host: Option<&String>, patience: &Patience) -> Shared {
+pub(super) fn job(fd: RawFd, own_host: Option<&String>, deadline: &Deadline) -> Shared {
     static JOB: OnceLock<Shared> = OnceLock::new();
     let first_time = || {
         let socket = adopt(fd).ok_or(format!(
             "PMI_FD is {fd}, which is not the launcher's socket, so MPI_Finalize or a program in \
              between may have closed it"
         ))?;
-        let job = exchange(&socket, own_host, patience)?;
+        let job = exchange(&socket, own_host, deadline)?;
         OPEN.get_or_init(|| (socket, std::process::id()));
         finalize_at_exit();
         Ok(job)
@@ -98,21 +98,21 @@ fn finalize(status: i32) {
     // The launcher sees only the low byte.
     let is_due = |pid| pid == std::process::id() && status & 0xff == 0;
     if let Some((socket, _)) = OPEN.get().filter(|(_, pid)| is_due(*pid)) {
-        let _ = request(socket, "finalize", &Patience::new(FINALIZE_TIME, &AbortHandle::new()));
+        let _ = request(socket, "finalize", &Deadline::new(FINALIZE_TIME, &AbortHandle::new()));
     }
 }
 
-fn exchange(socket: &UnixStream, host: Option<&String>, patience: &Patience) -> Shared {
-    let request = |command: &str| request(socket, command, patience);
+fn exchange(socket: &UnixStream, host: Option<&String>, deadline: &Deadline) -> Shared {
+    let request = |command: &str| request(socket, command, deadline);
     let value = |line: &str, key| {
         field(line, key).map(str::to_owned).ok_or_else(|| format!("PMI has answered {line:?}"))
     };
     request("init pmi_version=1 pmi_subversion=1")?;
     let space = value(&request("get_my_kvsname")?, "kvsname")?;
     if let Some(host) = host {
-        let draw = || secret::draw().map_err(|error| error.to_string());
-        request(&format!("put kvsname={space} key={JOB_KEY} value={:.16}@{host}", draw()?))?;
-        request(&format!("put kvsname={space} key={SECRET_KEY} value={}", draw()?))?;
+        let random_text = || secret::random_text().map_err(|error| error.to_string());
+        request(&format!("put kvsname={space} key={JOB_KEY} value={:.16}@{host}", random_text()?))?;
+        request(&format!("put kvsname={space} key={SECRET_KEY} value={}", random_text()?))?;
     }
     request("barrier_in")?;
     let get = |key| value(&request(&format!("get kvsname={space} key={key}"))?, "value");
@@ -126,7 +126,7 @@ fn field<'a>(line: &'a str, key: &str) -> Option<&'a str> {
 }
 
 /// Sends a command, and gives the line that answers it.
-fn request(socket: &UnixStream, command: &str, patience: &Patience) -> Result<String, String> {
+fn request(socket: &UnixStream, command: &str, deadline: &Deadline) -> Result<String, String> {
     let name = command.split(' ').next().unwrap_or_default();
     let closed = || {
         format!(
@@ -142,12 +142,10 @@ fn request(socket: &UnixStream, command: &str, patience: &Patience) -> Result<St
     }
     let mut answer = Vec::new();
     while answer.last() != Some(&b'\n') && answer.len() < MAX_LINE_BYTES {
-        let Some(left) = patience.slice() else {
+        let Some(left) = deadline.slice() else {
             let why = if name == "barrier_in" { ", so some rank has not come" } else { "" };
-            return Err(format!(
-                "PMI has not answered `{name}` in {:.0?}{why}",
-                patience.elapsed()
-            ));
+            let waited = deadline.elapsed();
+            return Err(format!("PMI has not answered `{name}` in {waited:.0?}{why}"));
         };
         let left = PollTimeout::try_from(left).unwrap_or(PollTimeout::MAX);
         if let Ok(0) | Err(Errno::EINTR) =
@@ -184,7 +182,7 @@ mod tests {
                     writeln!(&server, "{answer}").unwrap();
                 }
             });
-            exchange(&client, None, &Patience::new(timeout, &AbortHandle::new()))
+            exchange(&client, None, &Deadline::new(timeout, &AbortHandle::new()))
         })
     }
 
@@ -221,7 +219,7 @@ mod tests {
         let file = std::fs::File::open("/dev/null").unwrap();
         assert!(adopt(file.as_raw_fd()).is_none() && adopt(RawFd::MAX).is_none());
         let (client, _) = UnixStream::pair().unwrap();
-        let patience = Patience::new(FINALIZE_TIME, &AbortHandle::new());
-        assert!(exchange(&client, None, &patience).unwrap_err().contains("has closed"));
+        let deadline = Deadline::new(FINALIZE_TIME, &AbortHandle::new());
+        assert!(exchange(&client, None, &deadline).unwrap_err().contains("has closed"));
     }
 }

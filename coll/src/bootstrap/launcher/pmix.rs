@@ -1,7 +1,8 @@
 //! Asks PMIx for the host of rank 0, which the server knows from the start, and has it carry a secret.
 //!
-//! An MPI library may start later. That fails in Open MPI 5 if PMIx has not been finalized. If it
-//! has, it fails in Open MPI 4 and crashes PMIx 3, so those are finalized only when the process exits.
+//! An MPI library may start later in the same process. Open MPI 5 then needs our use of PMIx to have
+//! been finalized. But an early finalize makes Open MPI 4 fail and PMIx 3 crash, so with those we
+//! finalize only when the process exits.
 
 use std::ffi::{CStr, CString, c_char, c_int, c_void};
 use std::path::Path;
@@ -11,7 +12,7 @@ use std::sync::{OnceLock, mpsc};
 use libloading::os::unix::{Library, RTLD_GLOBAL, RTLD_LAZY};
 
 use super::ancestors;
-use super::patience::Patience;
+use super::deadline::Deadline;
 use crate::bootstrap::secret;
 
 const LIBRARY: &str = "libpmix.so.2";
@@ -49,19 +50,14 @@ struct Info {
 }
 
 type Init = unsafe extern "C" fn(*mut Process, *mut c_void, usize) -> c_int;
-type Get = unsafe extern "C" fn(
-    *const Process,
-    *const c_char,
-    *const c_void,
-    usize,
-    *mut *mut Value,
-) -> c_int;
-type Put = unsafe extern "C" fn(u8, *const c_char, *mut Value) -> c_int;
+type Key = *const c_char;
+type Get = unsafe extern "C" fn(*const Process, Key, *const Info, usize, *mut *mut Value) -> c_int;
+type Put = unsafe extern "C" fn(u8, Key, *mut Value) -> c_int;
 type Commit = unsafe extern "C" fn() -> c_int;
 type Fence = unsafe extern "C" fn(*const Process, usize, *const Info, usize) -> c_int;
 type Finalize = unsafe extern "C" fn(*const c_void, usize) -> c_int;
 
-/// How to finalize, and the process that must, which a forked child must not.
+/// `PMIx_Finalize`, and the id of the process that must call it. A forked child must not.
 static OPEN: OnceLock<(Finalize, u32)> = OnceLock::new();
 
 extern "C" fn finalize_at_exit() {
@@ -72,15 +68,15 @@ extern "C" fn finalize_at_exit() {
 }
 
 /// Asks once for each process.
-pub(super) fn host_of_rank_0(patience: &Patience) -> Result<String, String> {
+pub(super) fn host_of_rank_0(deadline: &Deadline) -> Result<String, String> {
     static HOST: OnceLock<Result<String, String>> = OnceLock::new();
-    HOST.get_or_init(|| with_client(patience, |client| client.get_from_rank_0(HOSTNAME))).clone()
+    HOST.get_or_init(|| with_client(deadline, |client| client.get_from_rank_0(HOSTNAME))).clone()
 }
 
 /// Gives all ranks a secret that rank 0 has drawn. All must call this.
-pub(super) fn share_secret(is_root: bool, patience: &Patience) -> Result<String, String> {
-    let own = is_root.then(secret::draw).transpose().map_err(|error| error.to_string())?;
-    with_client(patience, move |client| {
+pub(super) fn share_secret(is_root: bool, deadline: &Deadline) -> Result<String, String> {
+    let own = is_root.then(secret::random_text).transpose().map_err(|error| error.to_string())?;
+    with_client(deadline, move |client| {
         client.exchange(SECRET, own.and_then(|text| CString::new(text).ok()).as_deref())?;
         client.get_from_rank_0(SECRET)
     })
@@ -88,18 +84,19 @@ pub(super) fn share_secret(is_root: bool, patience: &Patience) -> Result<String,
 
 /// The library's calls have no deadline, so they get a thread.
 fn with_client(
-    patience: &Patience,
+    deadline: &Deadline,
     work: impl FnOnce(&Client) -> Result<String, String> + Send + 'static,
 ) -> Result<String, String> {
-    let ((answer, answered), thread) = (mpsc::channel(), std::thread::Builder::new());
+    let (answer, answered) = mpsc::channel();
+    let thread = std::thread::Builder::new().name("ringspan-pmix".into());
     let ask = move || _ = answer.send(Client::open().and_then(|client| work(&client)));
-    thread.name("ringspan-pmix".into()).spawn(ask).map_err(|error| error.to_string())?;
-    while let Some(slice) = patience.slice() {
+    thread.spawn(ask).map_err(|error| error.to_string())?;
+    while let Some(slice) = deadline.slice() {
         if let Ok(outcome) = answered.recv_timeout(slice) {
             return outcome;
         }
     }
-    Err(format!("PMIx is silent for {:.0?}", patience.elapsed()))
+    Err(format!("PMIx is silent for {:.0?}", deadline.elapsed()))
 }
 
 /// The copy that this process has already, or else the launcher's own, which is sure to suit its

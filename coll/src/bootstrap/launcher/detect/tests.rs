@@ -16,12 +16,12 @@ fn variables(parts: &[&str]) -> Variables {
     pairs.map(|it| it.split_once('=').unwrap()).map(|(k, v)| (k.into(), v.into())).collect()
 }
 
-fn launched(parts: &[&str]) -> Result<Launched> {
+fn launched(parts: &[&str]) -> Result<LaunchInfo> {
     detect(&variables(parts), std::iter::empty())
 }
 
 fn place(parts: &[&str]) -> (&'static str, usize, usize) {
-    launched(parts).map(|it| (it.by, it.rank, it.size)).unwrap()
+    launched(parts).map(|it| (it.launcher, it.rank, it.size)).unwrap()
 }
 
 /// The place of the first of a line of processes, each with its program and its environment.
@@ -30,12 +30,12 @@ fn nested(line: &[(&str, &[&str])]) -> Result<(&'static str, usize, usize)> {
         name: (*name).to_owned(),
         env: (!parts.is_empty()).then(|| variables(parts)),
     });
-    detect(&variables(line[0].1), ancestors).map(|it| (it.by, it.rank, it.size))
+    detect(&variables(line[0].1), ancestors).map(|it| (it.launcher, it.rank, it.size))
 }
 
 fn job(parts: &[&str]) -> Job {
-    match launched(parts).unwrap().lead {
-        Some(Lead::Known { job, .. }) => job,
+    match launched(parts).unwrap().discovery {
+        Some(Discovery::Known(root)) => root.job,
         other => panic!("{other:?}"),
     }
 }
@@ -172,12 +172,15 @@ fn jobs_that_can_share_a_host_differ_in_name() {
 
 #[test]
 fn the_ranks_of_a_scripts_job_agree_on_its_name() {
-    let lead = |own| {
+    let discovery = |own| {
         let env = variables(&[own, "MASTER_ADDR=a MASTER_PORT=29500", SRUN]);
         torchrun(&env, false).unwrap().unwrap()
     };
-    assert_eq!(lead("RANK=5 WORLD_SIZE=8"), lead("RANK=2 WORLD_SIZE=8 SLURM_PROCID=1"));
-    assert_eq!(lead("RANK=5 WORLD_SIZE=16"), lead("RANK=13 WORLD_SIZE=16 SLURM_STEP_ID=3"));
+    assert_eq!(discovery("RANK=5 WORLD_SIZE=8"), discovery("RANK=2 WORLD_SIZE=8 SLURM_PROCID=1"));
+    assert_eq!(
+        discovery("RANK=5 WORLD_SIZE=16"),
+        discovery("RANK=13 WORLD_SIZE=16 SLURM_STEP_ID=3")
+    );
 }
 
 #[test]
@@ -185,7 +188,7 @@ fn a_job_on_one_host_stays_on_loopback() {
     assert_eq!((&*job(&[SRUN]).host, &*job(&[TORCHRUN]).host), ("n007", "a"));
     assert_eq!(job(&["SLURM_STEP_NUM_NODES=1", SRUN]).host, LOOPBACK);
     assert_eq!(job(&["LOCAL_WORLD_SIZE=4", TORCHRUN]).host, LOOPBACK);
-    assert_eq!(launched(&[SRUN, "RINGSPAN_ADDR=a:1"]).unwrap().lead, None);
+    assert_eq!(launched(&[SRUN, "RINGSPAN_ADDR=a:1"]).unwrap().discovery, None);
 }
 
 #[test]
