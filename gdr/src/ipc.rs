@@ -81,12 +81,8 @@ impl Device {
         let [process, base, buffer_id, offset, bytes] =
             array::from_fn(|i| u64::from_le_bytes(words[i]));
         let mapping = if process == this_process() {
-            self.enable_local_access(base, buffer_id).map(|()| Mapping {
-                opened_on: None,
-                base,
-                offset,
-                bytes,
-            })
+            let mapping = Mapping { opened_on: None, base, offset, bytes };
+            self.enable_local_access(base, buffer_id).map(|()| mapping)
         } else {
             let reserved = array::from_fn(|i| c_char::from_le_bytes([handle[HEADER_BYTES + i]]));
             self.blocking("mapping a peer's memory", move |device| {

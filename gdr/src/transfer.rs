@@ -21,13 +21,14 @@ impl Device {
     ///
     /// As for [`Queue::after`], and for the source of [`Queue::copy`].
     pub unsafe fn read(&self, address: u64, host: &mut [u8], stream: *mut c_void) -> Result<()> {
-        // SAFETY: the caller's promise is passed on, and the bounce buffer is read once its copy is done.
+        // SAFETY: the caller's promise is passed on, and the bounce buffer is read only once its
+        // copy is done.
         unsafe {
             self.in_parts(host.len(), stream, |queue, bounce, part| {
-                let ticket =
-                    queue.copy(bounce.address(), address + part.start as u64, part.len() as u64)?;
+                let (from, part) = (address + part.start as u64, &mut host[part]);
+                let ticket = queue.copy(bounce.address(), from, part.len() as u64)?;
                 queue.wait_or_abandon(ticket, &[stream], &[address, bounce.address()])?;
-                bounce.as_ptr().copy_to_nonoverlapping(host[part.clone()].as_mut_ptr(), part.len());
+                bounce.as_ptr().copy_to_nonoverlapping(part.as_mut_ptr(), part.len());
                 Ok(())
             })
         }
@@ -46,9 +47,9 @@ impl Device {
         // SAFETY: the caller's promise is passed on, and the bounce buffer is idle between the parts.
         unsafe {
             self.in_parts(host.len(), stream, |queue, bounce, part| {
-                bounce.as_ptr().copy_from_nonoverlapping(host[part.clone()].as_ptr(), part.len());
-                let ticket =
-                    queue.copy(address + part.start as u64, bounce.address(), part.len() as u64)?;
+                let (to, part) = (address + part.start as u64, &host[part]);
+                bounce.as_ptr().copy_from_nonoverlapping(part.as_ptr(), part.len());
+                let ticket = queue.copy(to, bounce.address(), part.len() as u64)?;
                 queue.wait_or_abandon(ticket, &[stream], &[address, bounce.address()])
             })
         }

@@ -67,18 +67,15 @@ impl QpAddress {
         fn field<const N: usize>(bytes: &[u8], start: usize) -> [u8; N] {
             std::array::from_fn(|index| bytes[start + index])
         }
+        let malformed = |what| Error::invalid(format!("a queue pair address has {what}"));
         if bytes.len() != Self::BYTES {
-            let (expected, found) = (Self::BYTES, bytes.len());
-            return Err(Error::invalid(format!(
-                "a queue pair address has {expected} bytes, not {found}"
-            )));
+            return Err(malformed(format!("{} bytes, not {}", Self::BYTES, bytes.len())));
         }
         let flags = bytes[31];
         if flags & !(ETHERNET | NEEDS_GRH) != 0 {
-            return Err(Error::invalid(format!(
-                "a queue pair address has unknown flags {flags:#x}"
-            )));
+            return Err(malformed(format!("unknown flags {flags:#x}")));
         }
+        let is_ethernet = flags & ETHERNET != 0;
         let address = QpAddress {
             number: u32::from_le_bytes(field(bytes, 0)),
             psn: u32::from_le_bytes(field(bytes, 4)),
@@ -86,11 +83,7 @@ impl QpAddress {
             gid: field::<16>(bytes, 10).into(),
             mtu_bytes: u32::from_le_bytes(field(bytes, 26)),
             max_reads: bytes[30],
-            link_layer: if flags & ETHERNET != 0 {
-                LinkLayer::Ethernet
-            } else {
-                LinkLayer::InfiniBand
-            },
+            link_layer: if is_ethernet { LinkLayer::Ethernet } else { LinkLayer::InfiniBand },
             needs_grh: flags & NEEDS_GRH != 0,
         };
         address.check().map(|()| address)

@@ -5,7 +5,6 @@
 
 use std::any::Any;
 use std::os::fd::RawFd;
-use std::path::PathBuf;
 use std::sync::Arc;
 
 use crate::{Access, AsyncEvent, Error, Result, ffi};
@@ -77,7 +76,6 @@ pub(crate) trait Backend: Any + Send + Sync {
     fn query_pkey(&self, port: u8, index: u16) -> Sys<u16>;
     /// The port's rate, if the device knows it more exactly than `ibv_port_attr` can express.
     fn port_gbps(&self, port: u8) -> Option<f64>;
-    fn sysfs_path(&self) -> Option<PathBuf>;
     /// Where this device's packet sequence numbers start.
     fn psn_seed(&self) -> u32;
     fn take_async_event(&self) -> Sys<Option<AsyncEvent>>;

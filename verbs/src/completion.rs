@@ -161,11 +161,8 @@ impl Device {
             _ => Err(libc::EINVAL),
         };
         let handle = created.map_err(|errno| {
-            Error::call(
-                "ibv_create_cq",
-                errno,
-                format!("{depth} of at most {limit} entries on {}", self.name()),
-            )
+            let context = format!("{depth} of at most {limit} entries on {}", self.name());
+            Error::call("ibv_create_cq", errno, context)
         })?;
         let parents = channel.into_iter().cloned().collect();
         Ok(CompletionQueue { object: Arc::new(Object::new(backend, Kind::Cq, handle, parents)) })
@@ -177,10 +174,8 @@ impl Device {
     ///
     /// If the process is out of file descriptors.
     pub fn create_channel(&self) -> Result<CompletionChannel> {
-        let (handle, fd) = self
-            .backend
-            .create_channel()
-            .map_err(|errno| Error::call("ibv_create_comp_channel", errno, self.name()))?;
+        let (handle, fd) =
+            self.backend.create_channel().map_err(self.failed("ibv_create_comp_channel"))?;
         let object = Arc::new(Object::new(&self.backend, Kind::Channel, handle, Vec::new()));
         Ok(CompletionChannel { object, fd })
     }
@@ -210,10 +205,8 @@ impl CompletionQueue {
             self.object.backend.poll_cq(self.object.handle, raw)
         };
         // Providers agree only that a failure is negative, so the value is not taken for an errno.
-        usize::try_from(count)
-            .ok()
-            .and_then(|count| into.get(..count))
-            .ok_or_else(|| poll_error(count))
+        let filled = usize::try_from(count).ok().and_then(|count| into.get(..count));
+        filled.ok_or_else(|| poll_error(count))
     }
 
     /// Asks for one event on the queue's channel when the next completion arrives.

@@ -1,6 +1,7 @@
 //! Opens a device and describes it. The methods that make ports, queues and protection domains are
 //! in the modules of those types.
 
+use std::any::Any;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
@@ -131,7 +132,12 @@ impl Device {
 
     /// Where the device sits, read from sysfs.
     pub fn locality(&self) -> Locality {
-        self.backend.sysfs_path().map(|sysfs| Locality::read(&sysfs)).unwrap_or_default()
+        self.context().map(|context| Locality::read(context.sysfs())).unwrap_or_default()
+    }
+
+    /// The libibverbs context, or `None` for a simulated device.
+    pub(crate) fn context(&self) -> Option<&ibv::Context> {
+        (&*self.backend as &dyn Any).downcast_ref()
     }
 
     /// Takes the next asynchronous event, without blocking. On a real device this is a system call.
@@ -141,9 +147,12 @@ impl Device {
     ///
     /// If the device has been removed.
     pub fn poll_event(&self) -> Result<Option<AsyncEvent>> {
-        self.backend
-            .take_async_event()
-            .map_err(|errno| Error::call("ibv_get_async_event", errno, self.name()))
+        self.backend.take_async_event().map_err(self.failed("ibv_get_async_event"))
+    }
+
+    /// Turns the errno of a call on this device into an error.
+    pub(crate) fn failed(&self, call: &'static str) -> impl Fn(i32) -> Error {
+        move |errno| Error::call(call, errno, self.name())
     }
 
     /// Picks the first packet sequence number (PSN) of a new queue pair. It is far from the

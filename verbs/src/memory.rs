@@ -40,10 +40,7 @@ impl Device {
     ///
     /// If the device refuses.
     pub fn alloc_pd(&self) -> Result<ProtectionDomain> {
-        let handle = self
-            .backend
-            .alloc_pd()
-            .map_err(|errno| Error::call("ibv_alloc_pd", errno, self.name()))?;
+        let handle = self.backend.alloc_pd().map_err(self.failed("ibv_alloc_pd"))?;
         let object = Arc::new(Object::new(&self.backend, Kind::Pd, handle, Vec::new()));
         Ok(ProtectionDomain { object, device: self.clone() })
     }
@@ -143,7 +140,7 @@ impl ProtectionDomain {
             Error::call("mmap", errno, format!("{bytes} bytes"))
         })?;
         let map = MmapRaw::from(map);
-        // SAFETY: the region unmaps the memory only once deregistered, and lends no reference to it.
+        // SAFETY: the region unmaps the memory only once deregistered, and hands out no reference.
         let mut region = unsafe { self.register(map.as_mut_ptr(), bytes, access) }?;
         region.owned = Some(map);
         Ok(region)

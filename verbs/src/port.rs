@@ -73,10 +73,8 @@ impl Device {
     /// If no port is active and has the GID and partition key asked for.
     pub fn port(&self, options: &PortOptions) -> Result<Port> {
         if options.service_level > 15 {
-            return Err(Error::invalid(format!(
-                "service level {} is above 15",
-                options.service_level
-            )));
+            let level = options.service_level;
+            return Err(Error::invalid(format!("service level {level} is above 15")));
         }
         let ports = self.limits().ports;
         let mut reasons = Vec::new();

@@ -110,8 +110,7 @@ impl Device {
     }
 
     pub(crate) fn query_port(&self, number: u8) -> Result<ffi::ibv_port_attr> {
-        let attr = self.backend.query_port(number);
-        attr.map_err(|errno| Error::call("ibv_query_port", errno, self.name()))
+        self.backend.query_port(number).map_err(self.failed("ibv_query_port"))
     }
 }
 

@@ -2,7 +2,6 @@
 //!
 //! The pointers are `c_void`, so that they cast to the types of any binding.
 
-use std::any::Any;
 use std::ffi::c_void;
 use std::ptr::NonNull;
 use std::sync::Arc;
@@ -40,8 +39,7 @@ impl Device {
     /// It is valid while this device or anything made from it lives. Destroy what you make on it
     /// before then, and do not close it.
     pub fn as_raw(&self) -> Option<NonNull<c_void>> {
-        let backend: &dyn Any = &*self.backend;
-        NonNull::new(backend.downcast_ref::<ibv::Context>()?.raw.cast())
+        NonNull::new(self.context()?.raw.cast())
     }
 }
 

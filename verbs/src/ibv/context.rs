@@ -3,7 +3,7 @@
 use std::ffi::{CStr, OsStr, c_char};
 use std::os::fd::RawFd;
 use std::os::unix::ffi::OsStrExt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::{SystemTime, UNIX_EPOCH};
 use std::{fs, io, process, ptr};
 
@@ -119,6 +119,11 @@ impl Context {
         let (sysfs, owner) = (text(&device.ibdev_path).into(), process::id());
         Ok((name, Context { library, raw, is_borrowed: true, ops, sysfs, owner }))
     }
+
+    /// The device's folder under `/sys/class/infiniband`.
+    pub(crate) fn sysfs(&self) -> &Path {
+        &self.sysfs
+    }
 }
 
 /// Refuses devices that are neither InfiniBand nor RoCE. They have active ports too, so without
@@ -144,45 +149,32 @@ impl Drop for Context {
 
 impl Backend for Context {
     fn query_device(&self) -> Sys<ffi::ibv_device_attr> {
-        let mut attr = ffi::ibv_device_attr::default();
         // SAFETY: the context is open and `attr` is writable.
-        checked(|| unsafe { (self.library.ibv_query_device)(self.raw, &mut attr) }).map(|()| attr)
+        queried(|attr| unsafe { (self.library.ibv_query_device)(self.raw, attr) })
     }
 
     fn query_port(&self, port: u8) -> Sys<ffi::ibv_port_attr> {
-        let mut attr = ffi::ibv_port_attr::default();
+        let query = self.library.ibv_query_port;
         // SAFETY: the exported function fills a prefix of the structure, up to `flags`.
-        checked(|| unsafe {
-            (self.library.ibv_query_port)(self.raw, port, (&raw mut attr).cast())
-        })?;
-        Ok(attr)
+        queried(|attr: *mut ffi::ibv_port_attr| unsafe { query(self.raw, port, attr.cast()) })
     }
 
     fn query_gid(&self, port: u8, index: u8) -> Sys<ffi::ibv_gid_entry> {
-        let mut entry = ffi::ibv_gid_entry::default();
-        let (query, size) = (self.library._ibv_query_gid_ex, size_of_val(&entry));
+        let (query, size) = (self.library._ibv_query_gid_ex, size_of::<ffi::ibv_gid_entry>());
         // SAFETY: the context is open and `entry` is `size` writable bytes.
-        checked(|| unsafe { query(self.raw, port.into(), index.into(), &mut entry, 0, size) })?;
-        Ok(entry)
+        queried(|entry| unsafe { query(self.raw, port.into(), index.into(), entry, 0, size) })
     }
 
     fn query_pkey(&self, port: u8, index: u16) -> Sys<u16> {
-        let mut pkey = 0;
+        let query = self.library.ibv_query_pkey;
         // SAFETY: the context is open and `pkey` is writable.
-        checked(|| unsafe {
-            (self.library.ibv_query_pkey)(self.raw, port, index.into(), &mut pkey)
-        })?;
-        Ok(u16::from_be(pkey))
+        queried(|pkey| unsafe { query(self.raw, port, index.into(), pkey) }).map(u16::from_be)
     }
 
     fn port_gbps(&self, port: u8) -> Option<f64> {
         // Such as "400 Gb/sec (4X NDR)".
         let rate = fs::read_to_string(self.sysfs.join(format!("ports/{port}/rate"))).ok()?;
         rate.split_whitespace().next()?.parse().ok()
-    }
-
-    fn sysfs_path(&self) -> Option<PathBuf> {
-        Some(self.sysfs.clone())
     }
 
     fn psn_seed(&self) -> u32 {
@@ -375,6 +367,12 @@ fn checked(call: impl FnOnce() -> i32) -> Sys<()> {
         (-1, errno) => Err(errno.unwrap_or(libc::EIO)),
         (code, _) => Err(code.saturating_abs()),
     }
+}
+
+/// Makes a call that fills in a value, and returns 0 if it succeeds.
+fn queried<T: Default>(query: impl FnOnce(*mut T) -> i32) -> Sys<T> {
+    let mut value = T::default();
+    checked(|| query(&raw mut value)).map(|()| value)
 }
 
 /// Reads a non-blocking event descriptor, and says whether it had an event.

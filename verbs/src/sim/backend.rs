@@ -1,7 +1,6 @@
 //! [`Backend`] on a simulated fabric. Each call holds the fabric's one lock.
 
 use std::os::fd::RawFd;
-use std::path::PathBuf;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
@@ -62,16 +61,11 @@ impl Backend for SimDevice {
     }
 
     fn query_gid(&self, port: u8, index: u8) -> Sys<ffi::ibv_gid_entry> {
-        let (address, gid_type) =
-            self.world.lock().nics[self.index].gid(index).ok_or(libc::ENODATA)?;
+        let nic = &self.world.lock().nics[self.index];
+        let (address, gid_type) = nic.gid(index).ok_or(libc::ENODATA)?;
         let gid = ffi::ibv_gid { raw: address.octets() };
-        Ok(ffi::ibv_gid_entry {
-            gid,
-            gid_index: index.into(),
-            port_num: port.into(),
-            gid_type,
-            ndev_ifindex: 0,
-        })
+        let (gid_index, port_num) = (index.into(), port.into());
+        Ok(ffi::ibv_gid_entry { gid, gid_index, port_num, gid_type, ndev_ifindex: 0 })
     }
 
     fn query_pkey(&self, _port: u8, index: u16) -> Sys<u16> {
@@ -80,10 +74,6 @@ impl Backend for SimDevice {
 
     fn port_gbps(&self, _port: u8) -> Option<f64> {
         Some(self.world.lock().options.timing.link_gbps)
-    }
-
-    fn sysfs_path(&self) -> Option<PathBuf> {
-        None
     }
 
     fn psn_seed(&self) -> u32 {

@@ -94,11 +94,10 @@ impl World {
         if !matches!(opcode, Opcode::WriteWithImm(..)) {
             wc.opcode = ffi::IBV_WC_RECV;
         }
-        match opcode {
-            Opcode::SendWithImm(imm) | Opcode::WriteWithImm(_, imm) => {
-                wc.__bindgen_anon_1.imm_data = imm.to_be()
-            }
-            _ => wc.wc_flags &= !ffi::IBV_WC_WITH_IMM,
+        if let Opcode::SendWithImm(imm) | Opcode::WriteWithImm(_, imm) = opcode {
+            wc.__bindgen_anon_1.imm_data = imm.to_be();
+        } else {
+            wc.wc_flags &= !ffi::IBV_WC_WITH_IMM;
         }
         let cq = qp.init.recv_cq;
         self.push(cq, Entry { wc, qp: handle, frees: Slots::OneReceive });

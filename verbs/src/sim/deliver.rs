@@ -152,8 +152,8 @@ impl World {
             self.not_ready(handle, "was not yet connected");
         }
         let qp = &mut self.qps[handle];
-        let (timeout, retries): (Time, _) =
-            (4_096_000 << qp.connection.timeout, qp.connection.retries);
+        let timeout: Time = 4_096_000 << qp.connection.timeout;
+        let retries = qp.connection.retries;
         let attempt = &mut qp.sends.attempt;
         if attempt.timeouts > retries {
             return Err(Undelivered::Failed(Status::RETRIES_SPENT));
@@ -225,26 +225,16 @@ impl World {
         }
         let Some((remote, right)) = target.filter(|_| bytes > 0) else { return Ok(()) };
         let nic = responder.nic;
-        let mut allowed = self.permits_remote(peer, remote, bytes, right);
-        if let Some(grants) = &self.nics[nic].grants
-            && allowed
-            && right == Access::REMOTE_WRITE
-            && !grants
-                .iter()
-                .any(|grant| grant.start <= remote.addr && remote.addr + bytes <= grant.end)
-        {
+        if self.permits_remote(peer, remote, bytes, right) {
+            let range = remote.addr..remote.addr + bytes;
+            if right != Access::REMOTE_WRITE || self.nics[nic].is_granted(range) {
+                return Ok(());
+            }
             let writer = self.qps[handle].nic;
-            self.violation(
-                nic,
-                format_args!("sim{writer} wrote {bytes} bytes outside every grant"),
-            );
-            allowed = false;
+            self.violation(nic, format!("sim{writer} wrote {bytes} bytes outside every grant"));
         }
-        if !allowed {
-            self.stop_with_event(peer, ffi::IBV_EVENT_QP_ACCESS_ERR);
-            return Err(Undelivered::Failed(Status::REMOTE_ACCESS));
-        }
-        Ok(())
+        self.stop_with_event(peer, ffi::IBV_EVENT_QP_ACCESS_ERR);
+        Err(Undelivered::Failed(Status::REMOTE_ACCESS))
     }
 
     /// Gives the message the peer's next receive, or else applies the sender's RNR policy.
@@ -272,12 +262,11 @@ impl World {
     /// Whether the receive that a send has taken can hold it.
     fn check_receive(&mut self, peer: Handle, bytes: u64) -> Result<(), Undelivered> {
         let responder = &self.qps[peer];
-        let local = responder.filling.as_ref().map_or(&[][..], |receive| &receive.local);
+        let local = responder.receive_entries();
+        let pd = self.recv_queues[responder.recv_queue].pd;
         let (theirs, ours) = if total_bytes(local) < bytes {
             (Status::LOCAL_LENGTH, Status::REMOTE_INVALID)
-        } else if bytes > 0
-            && !self.permits_all(self.recv_queues[responder.recv_queue].pd, local, true)
-        {
+        } else if bytes > 0 && !self.permits_all(pd, local, true) {
             (Status::LOCAL_PROTECTION, Status::REMOTE_OPERATION)
         } else {
             return Ok(());

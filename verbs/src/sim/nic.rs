@@ -103,6 +103,12 @@ impl Nic {
         result
     }
 
+    /// Whether peers may write this range. Until a test declares grants, they may write any.
+    pub(super) fn is_granted(&self, range: Range<u64>) -> bool {
+        let covers = |grant: &Range<u64>| grant.start <= range.start && range.end <= grant.end;
+        self.grants.as_ref().is_none_or(|grants| grants.iter().any(covers))
+    }
+
     pub(super) fn is_up(&self) -> bool {
         !self.is_killed && !self.is_port_down
     }
@@ -134,16 +140,17 @@ impl Nic {
         }
     }
 
-    #[expect(
-        clippy::cast_possible_truncation,
-        reason = "small constants, and a remainder that fits"
-    )]
+    /// The port's LID, which is 0 on RoCE.
+    #[expect(clippy::cast_possible_truncation, reason = "the remainder fits")]
+    fn lid(&self) -> u16 {
+        if self.is_ethernet() { 0 } else { (self.index % LIDS_PER_SUBNET + 1) as u16 }
+    }
+
+    #[expect(clippy::cast_possible_truncation, reason = "the constants are small")]
     pub(super) fn port_attr(&self) -> ffi::ibv_port_attr {
-        let (link_layer, lid) = match self.options.link_layer {
-            LinkLayer::Ethernet => (ffi::IBV_LINK_LAYER_ETHERNET, 0),
-            LinkLayer::InfiniBand => {
-                (ffi::IBV_LINK_LAYER_INFINIBAND, self.index % LIDS_PER_SUBNET + 1)
-            }
+        let link_layer = match self.options.link_layer {
+            LinkLayer::Ethernet => ffi::IBV_LINK_LAYER_ETHERNET,
+            LinkLayer::InfiniBand => ffi::IBV_LINK_LAYER_INFINIBAND,
         };
         ffi::ibv_port_attr {
             state: if self.is_port_down { ffi::IBV_PORT_DOWN } else { ffi::IBV_PORT_ACTIVE },
@@ -152,7 +159,7 @@ impl Nic {
             gid_tbl_len: 12,
             max_msg_sz: self.options.max_message_bytes,
             pkey_tbl_len: self.pkeys().len() as u16,
-            lid: lid as u16,
+            lid: self.lid(),
             link_layer: link_layer as u8,
             flags: u8::from(self.options.needs_grh) * ffi::IB_UVERBS_QPF_GRH_REQUIRED as u8,
             ..Default::default()
@@ -214,6 +221,6 @@ impl Nic {
         } else {
             !peer.needs_grh()
         };
-        (gid_matches && (self.is_ethernet() || route.dlid == peer.port_attr().lid)).then_some(index)
+        (gid_matches && (self.is_ethernet() || route.dlid == peer.lid())).then_some(index)
     }
 }

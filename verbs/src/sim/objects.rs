@@ -67,6 +67,12 @@ pub(super) struct Region {
     pub(super) gpu: Option<GpuMapping>,
 }
 
+impl Region {
+    pub(super) fn is_relaxed(&self) -> bool {
+        self.access.contains(Access::RELAXED_ORDERING)
+    }
+}
+
 /// A completion channel.
 #[derive(Default)]
 pub(super) struct Channel {
@@ -141,6 +147,11 @@ pub(super) struct Qp {
 impl Qp {
     pub(super) fn is_stopped(&self) -> bool {
         self.state == ffi::IBV_QPS_ERR
+    }
+
+    /// The scatter-gather list of the receive that is being filled, if there is one.
+    pub(super) fn receive_entries(&self) -> &[Sge] {
+        self.filling.as_ref().map_or(&[], |receive| &receive.local)
     }
 }
 
@@ -298,7 +309,7 @@ impl World {
         self.gpu_regions.retain(|it| *it != handle);
         self.nics[nic].unpin(region_bytes(&region.range));
         if self.options.move_payloads && !place::is_mapped(&region.range) {
-            self.violation(nic, format_args!("memory was unmapped before it was deregistered"));
+            self.violation(nic, "memory was unmapped before it was deregistered");
         }
     }
 

@@ -92,11 +92,10 @@ impl World {
 
     /// Whether each entry has the local key of a region that covers it and, if asked, is writable.
     pub(super) fn permits_all(&self, pd: Handle, entries: &[Sge], write: bool) -> bool {
+        let right = if write { Access::LOCAL_WRITE } else { Access::empty() };
         entries.iter().filter(|entry| entry.bytes > 0).all(|entry| {
             let region = self.covering(entry.lkey, pd, entry.addr, entry.bytes.into());
-            entry.lkey.is_multiple_of(2)
-                && region
-                    .is_some_and(|region| !write || region.access.contains(Access::LOCAL_WRITE))
+            entry.lkey.is_multiple_of(2) && region.is_some_and(|it| it.access.contains(right))
         })
     }
 
@@ -125,8 +124,7 @@ impl World {
             return false;
         };
         let region = self.regions.get(remote.rkey as usize / 2);
-        !self.options.move_payloads
-            && region.is_some_and(|region| region.access.contains(Access::RELAXED_ORDERING))
+        !self.options.move_payloads && region.is_some_and(Region::is_relaxed)
     }
 
     /// Records a violation if registered memory has been unmapped. A real NIC would go on using the
@@ -136,10 +134,7 @@ impl World {
         let mapped = (!self.options.scramble && bytes <= ALWAYS_MOVED_BYTES)
             || is_mapped(&(addr..addr + bytes));
         if !mapped {
-            self.violation(
-                nic,
-                format_args!("a transfer touched registered memory that had been unmapped"),
-            );
+            self.violation(nic, "a transfer touched registered memory that had been unmapped");
         }
         mapped
     }
@@ -199,11 +194,9 @@ impl World {
                 (from_nic, to_nic) = (to_nic, from_nic);
                 moves(&whole(remote.addr), &work.local, part)
             }
-            Opcode::Send | Opcode::SendWithImm(_) => moves(
-                source,
-                responder.filling.as_ref().map_or(&[], |receive| &receive.local),
-                part,
-            ),
+            Opcode::Send | Opcode::SendWithImm(_) => {
+                moves(source, responder.receive_entries(), part)
+            }
         };
         for (from, to, bytes) in moves {
             if !self.check_mapped(from_nic, from, bytes) || !self.check_mapped(to_nic, to, bytes) {
@@ -211,19 +204,17 @@ impl World {
             }
             let fetched = self.read_gpu(from_nic, from..from + bytes);
             let from = fetched.as_ref().map_or(from, |it| it.as_ptr().expose_provenance() as u64);
-            // SAFETY: the source is a copy, or mapped memory that its poster has lent us.
+            // SAFETY: the source is a copy, or mapped memory that its poster lets the device read.
             if unsafe { self.write_gpu(to_nic, to..to + bytes, pointer(from)) } {
                 continue;
             }
             // Only a write to a relaxed region may pass the bytes that are being held back.
-            if !written.is_some_and(|region| {
-                self.regions[region].access.contains(Access::RELAXED_ORDERING)
-            }) {
+            if !written.is_some_and(|region| self.regions[region].is_relaxed()) {
                 self.land(peer);
             }
             match written.filter(|_| bytes <= MAX_HELD_BYTES && self.one_in(3)) {
                 Some(region) => {
-                    // SAFETY: the source is a snapshot, or mapped memory that its poster has lent us.
+                    // SAFETY: the source is a snapshot, or mapped memory that its poster lets the device read.
                     let bytes = unsafe { std::slice::from_raw_parts(pointer(from), length(bytes)) }
                         .to_vec();
                     self.qps[peer].held.push(HeldBytes { addr: to, bytes, region });

@@ -187,7 +187,7 @@ impl World {
         picoseconds(self.options.timing.hop_latency)
     }
 
-    pub(super) fn violation(&mut self, nic: usize, what: fmt::Arguments<'_>) {
+    pub(super) fn violation(&mut self, nic: usize, what: impl fmt::Display) {
         if self.violations.len() < MAX_VIOLATIONS {
             self.violations.push(format!("sim{nic} at {:?}: {what}", duration(self.now)));
         }
