@@ -82,16 +82,16 @@ pub(crate) fn split(
 ) -> Result<Option<Group>> {
     let opened = color.map(|_| open_like(parent.rank(), config)).transpose();
     let opened = opened.unwrap_or_else(|error| fail(parent, &error));
-    let split_info =
-        color.zip(opened.as_ref()).map_or_else(SplitInfo::default, |(color, (mailbox, nics))| {
-            SplitInfo::new(color, key, mailbox.as_ref().map(|it| it.identity().1), nics.gbps().ok())
-        });
+    let mut own = SplitInfo::default();
+    if let (Some(color), Some((mailbox, nics))) = (color, &opened) {
+        let mailbox_name = mailbox.as_ref().map(|it| it.identity().1);
+        own = SplitInfo::new(color, key, mailbox_name, nics.gbps().ok());
+    }
     let seq = parent.rank().next_collective();
     let mut gathered = vec![SplitInfo::default(); config.size];
-    parent.run(&Request::all_gather(&[split_info], &mut gathered).for_split())?;
+    parent.run(&Request::all_gather(&[own], &mut gathered).for_split())?;
 
-    let subgroup =
-        Subgroup::of(parent.rank().own().rank, parent.rank().peer_table(), seq, &gathered);
+    let subgroup = Subgroup::of(parent.rank(), seq, &gathered);
     let child = subgroup
         .as_ref()
         .zip(opened)

@@ -11,6 +11,7 @@ use ringspan_proto::control::{Cause, Failure};
 use ringspan_proto::{PeerInfo, PeerTable};
 
 use crate::error::Error;
+use crate::rank::Rank;
 
 /// What a rank tells the others in a split.
 #[derive(Clone, Copy, Default, Pod, Zeroable)]
@@ -29,12 +30,7 @@ pub(crate) struct SplitInfo {
 const NO_NIC: u32 = u32::MAX;
 
 impl SplitInfo {
-    pub(crate) fn new(
-        color: usize,
-        key: usize,
-        mailbox: Option<u64>,
-        gbps: Option<u32>,
-    ) -> SplitInfo {
+    pub(crate) fn new(color: usize, key: usize, mailbox: Option<u64>, gbps: Option<u32>) -> Self {
         let (mailbox, rdma_gbps) = (mailbox.unwrap_or(0), gbps.unwrap_or(NO_NIC));
         SplitInfo { color: color as u64, key: key as u64, mailbox, rdma_gbps, joins: 1 }
     }
@@ -50,16 +46,12 @@ pub(crate) struct Subgroup {
 
 impl Subgroup {
     /// `seq` is the number of the collective that gathered the infos.
-    pub(crate) fn of(
-        own: u32,
-        parent: &PeerTable,
-        seq: u64,
-        gathered: &[SplitInfo],
-    ) -> Option<Subgroup> {
+    pub(crate) fn of(parent: &Rank, seq: u64, gathered: &[SplitInfo]) -> Option<Subgroup> {
+        let (own, parent) = (parent.own().rank, parent.peer_table());
         let color = gathered[own as usize].color;
         let is_member = |rank: &u32| {
-            let split_info = &gathered[*rank as usize];
-            split_info.joins != 0 && split_info.color == color
+            let info = &gathered[*rank as usize];
+            info.joins != 0 && info.color == color
         };
         let mut parent_ranks = Vec::from_iter((0..parent.size()).filter(is_member));
         parent_ranks.sort_by_key(|rank| gathered[*rank as usize].key);

@@ -24,9 +24,9 @@ use crate::schedule::Table;
 /// One rank of a group that has started.
 pub(crate) struct Group {
     pub(crate) driver: Driver,
-    /// With the rank and the size in this group.
+    /// Its `rank` and `size` are those of this group.
     pub(crate) config: Config,
-    /// If the rank has neighbours. A group that shrinks from this one goes on using it.
+    /// Set if the rank shares memory with others. A group that shrinks from this one goes on using it.
     pub(crate) mailbox: Option<Mailbox>,
 }
 

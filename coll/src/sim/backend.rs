@@ -95,11 +95,10 @@ impl Backend for ModelledBackend {
     }
 
     unsafe fn run(&mut self, work: &Work) -> Result<()> {
+        let Rates { copy_bytes_per_ns, reduce_bytes_per_ns } = self.rates;
         match work.reduction {
-            Some(it) => {
-                self.charge(work.elems * it.dtype().bytes(), self.rates.reduce_bytes_per_ns)
-            }
-            None => self.charge(work.bytes, self.rates.copy_bytes_per_ns),
+            Some(it) => self.charge(work.elems * it.dtype().bytes(), reduce_bytes_per_ns),
+            None => self.charge(work.bytes, copy_bytes_per_ns),
         }
         // SAFETY: the caller's promise is passed on.
         if self.moves_payloads { unsafe { self.cpu.run(work) } } else { Ok(()) }

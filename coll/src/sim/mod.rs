@@ -232,17 +232,13 @@ impl Cluster {
         self.fabric.take_notified(&mut woken);
         let has_news = !woken.is_empty();
         // The switches' devices follow those of the hosts.
-        woken.retain_mut(|device| match device.checked_sub(self.hosts.len() * self.options.nics) {
-            Some(switch) => {
-                let failure = self.switches.get_mut(switch).and_then(Switch::run);
-                failure.iter().for_each(|reason| tracing::debug!("switch {switch}: {reason}"));
-                false
+        let first_switch = self.hosts.len() * self.options.nics;
+        for device in woken.extract_if(.., |device| *device >= first_switch) {
+            if let Some(switch) = self.switches.get_mut(device - first_switch) {
+                switch.run(device - first_switch);
             }
-            None => {
-                *device /= self.options.nics;
-                true
-            }
-        });
+        }
+        woken.iter_mut().for_each(|device| *device /= self.options.nics);
         self.network.take_notified(&mut woken);
         let hosts = self.hosts.len();
         woken.extract_if(.., |process| *process >= hosts).for_each(|it| self.follow_second_job(it));

@@ -19,9 +19,8 @@ impl Cluster {
     pub fn split(&mut self, colors: &[usize]) -> Vec<Result<()>> {
         let (start, members) = (self.now(), self.members.clone());
         let gbps = |host: &usize| self.nics(*host).ok()?.gbps().ok();
-        let split_info =
-            |(color, host): (&usize, &usize)| [SplitInfo::new(*color, 0, None, gbps(host))];
-        let own = Vec::from_iter(colors.iter().zip(&members).map(split_info));
+        let info = |(color, host): (&usize, &usize)| [SplitInfo::new(*color, 0, None, gbps(host))];
+        let own = Vec::from_iter(colors.iter().zip(&members).map(info));
         let mut gathered = vec![vec![SplitInfo::default(); members.len()]; members.len()];
         let gather = |(own, all)| Request::all_gather(own, all).for_split();
         let mut results = self.run(own.iter().zip(&mut gathered).map(gather));
@@ -30,17 +29,15 @@ impl Cluster {
         for (rank, &host) in members.iter().enumerate().filter(|it| results[it.0].is_ok()) {
             let Some(parent) = &self.hosts[host].rank else { continue };
             let seq = parent.next_collective().wrapping_sub(1);
-            let subgroup =
-                Subgroup::of(parent.own().rank, parent.peer_table(), seq, &gathered[rank]);
+            let subgroup = Subgroup::of(parent, seq, &gathered[rank]);
             subgroups.extend(subgroup.map(|subgroup| (host, subgroup)));
         }
         let opened = self.open(&subgroups);
         let barrier = |it: &Result<()>| it.is_ok().then(|| Request::barrier().for_split());
         let barriers = Vec::from_iter(results.iter().map(barrier));
         for ((result, barrier), host) in results.iter_mut().zip(self.run(barriers)).zip(&members) {
-            let ended = self.hosts[*host].ended.clone().map_or(Ok(()), Err);
-            *result =
-                result.clone().and(barrier).and(if opened.contains(host) { Ok(()) } else { ended });
+            let open_error = self.hosts[*host].ended.clone().filter(|_| !opened.contains(host));
+            *result = result.clone().and(barrier).and(open_error.map_or(Ok(()), Err));
         }
 
         let is_done = results.iter().all(Result::is_ok);

@@ -25,33 +25,38 @@ pub(super) struct Switch {
 }
 
 impl Switch {
-    /// Does all that it can, and gives the reason if it has failed.
-    pub(super) fn run(&mut self) -> Option<String> {
-        loop {
-            match self.reducer.as_mut()?.sweep(&mut self.transports) {
+    /// Does all that it can. If it fails, it stops for good.
+    pub(super) fn run(&mut self, index: usize) {
+        while let Some(reducer) = &mut self.reducer {
+            match reducer.sweep(&mut self.transports) {
                 Ok(true) => {}
-                Ok(false) => return None,
+                Ok(false) => return,
                 Err(fault) => {
                     self.transports.abort(&[]);
                     self.reducer = None;
-                    return Some(fault.reason);
+                    tracing::debug!("switch {index}: {}", fault.reason);
                 }
             }
         }
     }
 }
 
-/// Connects two ends by queue pairs. Each is the given peer to the other.
-fn join(ends: [(&mut Transports, Peer); 2]) -> ringspan_proto::Result<[ChannelId; 2]> {
-    let [(a, a_in_b), (b, b_in_a)] = ends;
-    let channels = [a.connect_by(b_in_a, verbs::NAME)?, b.connect_by(a_in_b, verbs::NAME)?];
+/// Connects `child` to link number `link` of `parent` by queue pairs, and returns the channels up and
+/// down.
+fn connect(
+    child: &mut Transports,
+    parent: &mut Transports,
+    link: u32,
+) -> ringspan_proto::Result<(ChannelId, ChannelId)> {
+    let (above, below) = (Peer::Tree(0), Peer::Tree(link));
+    let channels = (child.connect_by(above, verbs::NAME)?, parent.connect_by(below, verbs::NAME)?);
     // The first round exchanges the addresses, and the second says that each end is ready.
     for _ in 0..2 {
-        for bytes in a.take_handshakes(b_in_a) {
-            b.handle_setup(a_in_b, Lane::Collective, Setup::Handshake(bytes))?;
+        for bytes in child.take_handshakes(above) {
+            parent.handle_setup(below, Lane::Collective, Setup::Handshake(bytes))?;
         }
-        for bytes in b.take_handshakes(a_in_b) {
-            a.handle_setup(b_in_a, Lane::Collective, Setup::Handshake(bytes))?;
+        for bytes in parent.take_handshakes(below) {
+            child.handle_setup(above, Lane::Collective, Setup::Handshake(bytes))?;
         }
     }
     Ok(channels)
@@ -73,8 +78,7 @@ impl PartialSwitch {
         is_rank: bool,
     ) -> Result<ChannelId> {
         let link = u32::try_from(self.children.len() + 1).expect("the fan-in has been checked");
-        let ends = [(child, Peer::Tree(link)), (&mut self.transports, Peer::Tree(0))];
-        let [up, channel] = join(ends).map_err(Error::system)?;
+        let (up, channel) = connect(child, &mut self.transports, link).map_err(Error::system)?;
         self.children.push(Child { channel, ranks, is_rank });
         Ok(up)
     }

@@ -99,9 +99,7 @@ fn service_level(text: &str) -> Parsed<u8> {
 
 fn seconds(text: &str) -> Parsed<Duration> {
     match text.trim_end_matches(['s', 'S']).trim_end().parse::<f64>() {
-        Ok(seconds) if seconds > 0.0 => {
-            Ok(Duration::try_from_secs_f64(seconds).unwrap_or(Duration::MAX))
-        }
+        Ok(time) if time > 0.0 => Ok(Duration::try_from_secs_f64(time).unwrap_or(Duration::MAX)),
         _ => Err("it must be a number of seconds above 0, or `inf`".to_owned()),
     }
 }

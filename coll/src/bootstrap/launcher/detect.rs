@@ -146,8 +146,8 @@ fn innermost(
     let mut present = Vec::new();
     for launcher in &LAUNCHERS {
         let is_marked = env.text(launcher.mark.unwrap_or(launcher.rank))?.is_some();
-        if is_marked && env.text(launcher.rank)?.is_some() && !(is_shell && launcher.name == "srun")
-        {
+        let is_ruled_out = is_shell && launcher.name == "srun";
+        if is_marked && env.text(launcher.rank)?.is_some() && !is_ruled_out {
             present.push(launcher);
         }
     }
@@ -233,8 +233,8 @@ fn job_name(env: &Variables, variables: &[&'static str]) -> Result<String> {
 }
 
 /// For a name that the launcher gives to no other job.
-fn known(name: String, host: &str, channel: Option<SecretChannel>) -> Option<Discovery> {
-    Some(Discovery::Known(RootHost::unique(Job { name, host: host.to_owned() }, channel)))
+fn known(name: String, host: &str, channel: Option<SecretChannel>) -> Discovery {
+    Discovery::Known(RootHost::unique(Job { name, host: host.to_owned() }, channel))
 }
 
 /// The count of restarts is no part of the name, since each node's agent keeps its own.
@@ -259,14 +259,10 @@ fn torchrun(env: &Variables, is_local: bool) -> Result<Option<Discovery>> {
 fn whole_launch(env: &Variables) -> Result<Option<&'static str>> {
     let world = env.get("WORLD_SIZE", number::<usize>)?;
     // Open MPI comes first, since its daemons are a step on some of its nodes only.
-    for (size, name) in
-        [("OMPI_COMM_WORLD_SIZE", "PMIX_NAMESPACE"), ("SLURM_STEP_NUM_TASKS", "SLURM_STEP_ID")]
-    {
-        if env.get(size, number)? == world {
-            return Ok(Some(name));
-        }
+    if env.get("OMPI_COMM_WORLD_SIZE", number)? == world {
+        return Ok(Some("PMIX_NAMESPACE"));
     }
-    Ok(None)
+    Ok((env.get("SLURM_STEP_NUM_TASKS", number)? == world).then_some("SLURM_STEP_ID"))
 }
 
 fn open_mpi(env: &Variables, is_local: bool) -> Result<Option<Discovery>> {
@@ -278,7 +274,7 @@ fn open_mpi(env: &Variables, is_local: bool) -> Result<Option<Discovery>> {
     if is_local {
         // Containers that share a network can agree in host name and process id, but not in a port.
         name += &job_name(env, &["PMIX_SERVER_URI2"])?;
-        return Ok(known(name, LOOPBACK, Some(SecretChannel::Pmix)));
+        return Ok(Some(known(name, LOOPBACK, Some(SecretChannel::Pmix))));
     }
     Ok(Some(Discovery::Pmix { name }))
 }
@@ -300,9 +296,9 @@ fn srun(env: &Variables, _: bool) -> Result<Option<Discovery>> {
     let pmix = env.text("PMIX_RANK")?.map(|_| SecretChannel::Pmix);
     let channel = pmix.or(env.get("PMI_FD", number)?.map(SecretChannel::Pmi));
     if env.get("SLURM_STEP_NUM_NODES", number)? == Some(1u64) {
-        return Ok(known(name, LOOPBACK, channel));
+        return Ok(Some(known(name, LOOPBACK, channel)));
     }
-    Ok(env.get("SLURM_STEP_NODELIST", first_node)?.and_then(|host| known(name, &host, channel)))
+    Ok(env.get("SLURM_STEP_NODELIST", first_node)?.map(|host| known(name, &host, channel)))
 }
 
 /// The first host of a list such as `rack[1-2]n[007-015,020],login`.

@@ -5,12 +5,15 @@
 //! use the connection before or after. A process that fails does not send it, so that the launcher
 //! stops the other ranks.
 
+use std::ffi::{CStr, OsStr, c_int, c_void};
 use std::io::{ErrorKind, Read};
 use std::os::fd::{AsFd, AsRawFd, FromRawFd, RawFd};
+use std::os::unix::ffi::OsStrExt;
 use std::os::unix::net::UnixStream;
 use std::sync::OnceLock;
 use std::time::Duration;
 
+use libloading::os::unix::{Library, RTLD_LAZY};
 use nix::errno::Errno;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::socket::{MsgFlags, send};
@@ -57,13 +60,8 @@ fn adopt(fd: RawFd) -> Option<UnixStream> {
     socket.peer_addr().is_ok().then_some(socket)
 }
 
-#[cfg(target_env = "gnu")]
+/// Uses glibc's `on_exit`, because `atexit` does not tell a handler the exit status.
 fn finalize_at_exit() {
-    use std::ffi::{CStr, OsStr, c_int, c_void};
-    use std::os::unix::ffi::OsStrExt;
-
-    use libloading::os::unix::{Library, RTLD_LAZY};
-
     unsafe extern "C" {
         fn on_exit(handler: extern "C" fn(c_int, *mut c_void), argument: *mut c_void) -> c_int;
     }
@@ -71,8 +69,8 @@ fn finalize_at_exit() {
         finalize(status);
     }
     // SAFETY: all zeroes is a valid `Dl_info`, and `dladdr` fills in a name that lasts. `handler` may
-    // run at any time, and does not unwind. Unlike one of `atexit`, it would outlive a `dlclose`, so a
-    // library that holds it is first made to stay.
+    // run at any time, and does not unwind. Unlike an `atexit` handler it stays registered after a
+    // `dlclose`, so the library that holds it is first marked as never to be unloaded.
     unsafe {
         let mut own: libc::Dl_info = std::mem::zeroed();
         if libc::dladdr(handler as *const c_void, &mut own) != 0 && !own.dli_fname.is_null() {
@@ -82,16 +80,6 @@ fn finalize_at_exit() {
         }
         on_exit(handler, std::ptr::null_mut());
     }
-}
-
-/// Only glibc tells a handler the status.
-#[cfg(not(target_env = "gnu"))]
-fn finalize_at_exit() {
-    extern "C" fn handler() {
-        finalize(0);
-    }
-    // SAFETY: `handler` may run at any time, and does not unwind.
-    unsafe { libc::atexit(handler) };
 }
 
 fn finalize(status: i32) {
@@ -148,9 +136,8 @@ fn request(socket: &UnixStream, command: &str, deadline: &Deadline) -> Result<St
             return Err(format!("PMI has not answered `{name}` in {waited:.0?}{why}"));
         };
         let left = PollTimeout::try_from(left).unwrap_or(PollTimeout::MAX);
-        if let Ok(0) | Err(Errno::EINTR) =
-            poll(&mut [PollFd::new(socket.as_fd(), PollFlags::POLLIN)], left)
-        {
+        let mut fds = [PollFd::new(socket.as_fd(), PollFlags::POLLIN)];
+        if let Ok(0) | Err(Errno::EINTR) = poll(&mut fds, left) {
             continue;
         }
         let mut bytes = [0; 256];
