@@ -68,7 +68,8 @@ fn spans(entries: &[Sge], part: Range<u64>) -> impl Iterator<Item = Range<u64>> 
     })
 }
 
-/// Pairs up the same part of two lists as (source, destination, length).
+/// Lists the copies that move the bytes `part` of a message from one scatter-gather list to
+/// another. Each is (source address, destination address, length).
 fn moves(from: &[Sge], to: &[Sge], part: Range<u64>) -> Vec<(u64, u64, u64)> {
     let (mut moves, mut offset) = (Vec::new(), part.start);
     for source in spans(from, part) {
@@ -83,56 +84,57 @@ fn moves(from: &[Sge], to: &[Sge], part: Range<u64>) -> Vec<(u64, u64, u64)> {
 }
 
 impl World {
+    /// The region with this local or remote key, if it is in `pd` and covers the range.
     fn covering(&self, key: u32, pd: Handle, addr: u64, bytes: u64) -> Option<&Region> {
         let (region, end) = (self.regions.get(key as usize / 2)?, addr.checked_add(bytes)?);
         (region.pd == pd && region.range.start <= addr && end <= region.range.end).then_some(region)
     }
 
+    /// Whether each entry has the local key of a region that covers it and, if asked, is writable.
     pub(super) fn permits_all(&self, pd: Handle, entries: &[Sge], write: bool) -> bool {
+        let right = if write { Access::LOCAL_WRITE } else { Access::empty() };
         entries.iter().filter(|entry| entry.bytes > 0).all(|entry| {
             let region = self.covering(entry.lkey, pd, entry.addr, entry.bytes.into());
-            entry.lkey.is_multiple_of(2)
-                && region
-                    .is_some_and(|region| !write || region.access.contains(Access::LOCAL_WRITE))
+            entry.lkey.is_multiple_of(2) && region.is_some_and(|it| it.access.contains(right))
         })
     }
 
+    /// Whether the remote key grants `right` on the range, to a request that arrives at `responder`.
     pub(super) fn permits_remote(
         &self,
-        pd: Handle,
+        responder: Handle,
         remote: Remote,
         bytes: u64,
         right: Access,
     ) -> bool {
-        let region = self.covering(remote.rkey, pd, remote.addr, bytes);
+        let region = self.covering(remote.rkey, self.qps[responder].init.pd, remote.addr, bytes);
         !remote.rkey.is_multiple_of(2) && region.is_some_and(|region| region.access.contains(right))
     }
 
-    fn touches(&self, request_bytes: u64) -> bool {
+    /// Whether the bytes of a request of this length are really copied.
+    fn moves_bytes(&self, request_bytes: u64) -> bool {
         self.options.move_payloads || request_bytes <= ALWAYS_MOVED_BYTES
     }
 
-    /// Whether a run for timing can leave out a request, however short. Its destination would
-    /// otherwise take a page of memory, or a huge one.
-    fn is_payload(&self, opcode: Opcode) -> bool {
+    /// Whether this is a write to a relaxed-ordering region on a fabric that moves no payloads.
+    /// Such a write is skipped however short it is, because touching its destination would commit a
+    /// page of memory, or even a huge page.
+    fn skips_write(&self, opcode: Opcode) -> bool {
         let (Opcode::Write(remote) | Opcode::WriteWithImm(remote, _)) = opcode else {
             return false;
         };
         let region = self.regions.get(remote.rkey as usize / 2);
-        !self.options.move_payloads
-            && region.is_some_and(|region| region.access.contains(Access::RELAXED_ORDERING))
+        !self.options.move_payloads && region.is_some_and(Region::is_relaxed)
     }
 
-    /// A NIC would go on using the pinned pages, and nobody would know. The check is a system
-    /// call, so a run for timing makes it only for long ranges.
+    /// Records a violation if registered memory has been unmapped. A real NIC would go on using the
+    /// pinned pages, and nobody would notice. The check is a system call, so without scrambling it
+    /// is made only for long ranges.
     fn check_mapped(&mut self, nic: usize, addr: u64, bytes: u64) -> bool {
         let mapped = (!self.options.scramble && bytes <= ALWAYS_MOVED_BYTES)
             || is_mapped(&(addr..addr + bytes));
         if !mapped {
-            self.violation(
-                nic,
-                format_args!("a transfer touched registered memory that had been unmapped"),
-            );
+            self.violation(nic, "a transfer touched registered memory that had been unmapped");
         }
         mapped
     }
@@ -149,7 +151,7 @@ impl World {
         inline: bool,
     ) -> Option<Vec<u8>> {
         let bytes = total_bytes(entries);
-        if !inline && !self.touches(bytes) {
+        if !inline && !self.moves_bytes(bytes) {
             return None;
         }
         let mut copy = Vec::with_capacity(length(bytes));
@@ -170,21 +172,11 @@ impl World {
         Some(copy)
     }
 
-    /// Moves `part` of the message that is being delivered, whose keys have just been checked.
-    pub(super) fn place(&mut self, handle: Handle, peer: Handle, part: Range<u64>) {
-        self.place_request(handle, self.qps[handle].sends.delivered, peer, part);
-    }
-
-    pub(super) fn place_request(
-        &mut self,
-        handle: Handle,
-        number: u64,
-        peer: Handle,
-        part: Range<u64>,
-    ) {
+    /// Moves the bytes `part` of a queue pair's request `number`, whose keys have just been checked.
+    pub(super) fn place(&mut self, handle: Handle, number: u64, peer: Handle, part: Range<u64>) {
         let (qp, responder) = (&self.qps[handle], &self.qps[peer]);
         let work = qp.sends.work(number);
-        if !self.touches(work.bytes) || self.is_payload(work.opcode) {
+        if !self.moves_bytes(work.bytes) || self.skips_write(work.opcode) {
             return;
         }
         let bytes = u32::try_from(work.bytes).expect("checked against the port's limit");
@@ -202,11 +194,9 @@ impl World {
                 (from_nic, to_nic) = (to_nic, from_nic);
                 moves(&whole(remote.addr), &work.local, part)
             }
-            Opcode::Send | Opcode::SendWithImm(_) => moves(
-                source,
-                responder.filling.as_ref().map_or(&[], |receive| &receive.local),
-                part,
-            ),
+            Opcode::Send | Opcode::SendWithImm(_) => {
+                moves(source, responder.receive_entries(), part)
+            }
         };
         for (from, to, bytes) in moves {
             if !self.check_mapped(from_nic, from, bytes) || !self.check_mapped(to_nic, to, bytes) {
@@ -214,19 +204,17 @@ impl World {
             }
             let fetched = self.read_gpu(from_nic, from..from + bytes);
             let from = fetched.as_ref().map_or(from, |it| it.as_ptr().expose_provenance() as u64);
-            // SAFETY: the source is a copy, or mapped memory that its poster has lent us.
+            // SAFETY: the source is a copy, or mapped memory that its poster lets the device read.
             if unsafe { self.write_gpu(to_nic, to..to + bytes, pointer(from)) } {
                 continue;
             }
             // Only a write to a relaxed region may pass the bytes that are being held back.
-            if !written.is_some_and(|region| {
-                self.regions[region].access.contains(Access::RELAXED_ORDERING)
-            }) {
+            if !written.is_some_and(|region| self.regions[region].is_relaxed()) {
                 self.land(peer);
             }
             match written.filter(|_| bytes <= MAX_HELD_BYTES && self.one_in(3)) {
                 Some(region) => {
-                    // SAFETY: the source is a snapshot, or mapped memory that its poster has lent us.
+                    // SAFETY: the source is a snapshot, or mapped memory that its poster lets the device read.
                     let bytes = unsafe { std::slice::from_raw_parts(pointer(from), length(bytes)) }
                         .to_vec();
                     self.qps[peer].held.push(HeldBytes { addr: to, bytes, region });
@@ -240,7 +228,7 @@ impl World {
         }
     }
 
-    /// Puts in memory all that a queue pair has held back.
+    /// Writes to memory all the bytes that a queue pair has held back.
     pub(super) fn land(&mut self, handle: Handle) {
         let nic = self.qps[handle].nic;
         for HeldBytes { addr, bytes, region } in std::mem::take(&mut self.qps[handle].held) {

@@ -5,18 +5,21 @@
 //! use the connection before or after. A process that fails does not send it, so that the launcher
 //! stops the other ranks.
 
+use std::ffi::{CStr, OsStr, c_int, c_void};
 use std::io::{ErrorKind, Read};
 use std::os::fd::{AsFd, AsRawFd, FromRawFd, RawFd};
+use std::os::unix::ffi::OsStrExt;
 use std::os::unix::net::UnixStream;
 use std::sync::OnceLock;
 use std::time::Duration;
 
+use libloading::os::unix::{Library, RTLD_LAZY};
 use nix::errno::Errno;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::socket::{MsgFlags, send};
 
 use super::Job;
-use super::patience::Patience;
+use super::deadline::Deadline;
 use crate::bootstrap::secret;
 use crate::driver::AbortHandle;
 
@@ -25,7 +28,7 @@ const SECRET_KEY: &str = "ringspan-secret";
 const MAX_LINE_BYTES: usize = 4096;
 const FINALIZE_TIME: Duration = Duration::from_secs(5);
 
-/// The connection, and the process that must finalize it, which a forked child must not.
+/// The connection, and the id of the process that must finalize it. A forked child must not.
 static OPEN: OnceLock<(UnixStream, u32)> = OnceLock::new();
 
 /// A job, and its secret unless rank 0 is of a release that shares none.
@@ -33,14 +36,14 @@ type Shared = Result<(Job, Option<String>), String>;
 
 /// Shares the job's name, its secret and rank 0's host, once for each process. Only rank 0 has an
 /// `own_host`.
-pub(super) fn job(fd: RawFd, own_host: Option<&String>, patience: &Patience) -> Shared {
+pub(super) fn job(fd: RawFd, own_host: Option<&String>, deadline: &Deadline) -> Shared {
     static JOB: OnceLock<Shared> = OnceLock::new();
     let first_time = || {
         let socket = adopt(fd).ok_or(format!(
             "PMI_FD is {fd}, which is not the launcher's socket, so MPI_Finalize or a program in \
              between may have closed it"
         ))?;
-        let job = exchange(&socket, own_host, patience)?;
+        let job = exchange(&socket, own_host, deadline)?;
         OPEN.get_or_init(|| (socket, std::process::id()));
         finalize_at_exit();
         Ok(job)
@@ -57,13 +60,8 @@ fn adopt(fd: RawFd) -> Option<UnixStream> {
     socket.peer_addr().is_ok().then_some(socket)
 }
 
-#[cfg(target_env = "gnu")]
+/// Uses glibc's `on_exit`, because `atexit` does not tell a handler the exit status.
 fn finalize_at_exit() {
-    use std::ffi::{CStr, OsStr, c_int, c_void};
-    use std::os::unix::ffi::OsStrExt;
-
-    use libloading::os::unix::{Library, RTLD_LAZY};
-
     unsafe extern "C" {
         fn on_exit(handler: extern "C" fn(c_int, *mut c_void), argument: *mut c_void) -> c_int;
     }
@@ -71,8 +69,8 @@ fn finalize_at_exit() {
         finalize(status);
     }
     // SAFETY: all zeroes is a valid `Dl_info`, and `dladdr` fills in a name that lasts. `handler` may
-    // run at any time, and does not unwind. Unlike one of `atexit`, it would outlive a `dlclose`, so a
-    // library that holds it is first made to stay.
+    // run at any time, and does not unwind. Unlike an `atexit` handler it stays registered after a
+    // `dlclose`, so the library that holds it is first marked as never to be unloaded.
     unsafe {
         let mut own: libc::Dl_info = std::mem::zeroed();
         if libc::dladdr(handler as *const c_void, &mut own) != 0 && !own.dli_fname.is_null() {
@@ -84,35 +82,25 @@ fn finalize_at_exit() {
     }
 }
 
-/// Only glibc tells a handler the status.
-#[cfg(not(target_env = "gnu"))]
-fn finalize_at_exit() {
-    extern "C" fn handler() {
-        finalize(0);
-    }
-    // SAFETY: `handler` may run at any time, and does not unwind.
-    unsafe { libc::atexit(handler) };
-}
-
 fn finalize(status: i32) {
     // The launcher sees only the low byte.
     let is_due = |pid| pid == std::process::id() && status & 0xff == 0;
     if let Some((socket, _)) = OPEN.get().filter(|(_, pid)| is_due(*pid)) {
-        let _ = request(socket, "finalize", &Patience::new(FINALIZE_TIME, &AbortHandle::new()));
+        let _ = request(socket, "finalize", &Deadline::new(FINALIZE_TIME, &AbortHandle::new()));
     }
 }
 
-fn exchange(socket: &UnixStream, host: Option<&String>, patience: &Patience) -> Shared {
-    let request = |command: &str| request(socket, command, patience);
+fn exchange(socket: &UnixStream, host: Option<&String>, deadline: &Deadline) -> Shared {
+    let request = |command: &str| request(socket, command, deadline);
     let value = |line: &str, key| {
         field(line, key).map(str::to_owned).ok_or_else(|| format!("PMI has answered {line:?}"))
     };
     request("init pmi_version=1 pmi_subversion=1")?;
     let space = value(&request("get_my_kvsname")?, "kvsname")?;
     if let Some(host) = host {
-        let draw = || secret::draw().map_err(|error| error.to_string());
-        request(&format!("put kvsname={space} key={JOB_KEY} value={:.16}@{host}", draw()?))?;
-        request(&format!("put kvsname={space} key={SECRET_KEY} value={}", draw()?))?;
+        let random_text = || secret::random_text().map_err(|error| error.to_string());
+        request(&format!("put kvsname={space} key={JOB_KEY} value={:.16}@{host}", random_text()?))?;
+        request(&format!("put kvsname={space} key={SECRET_KEY} value={}", random_text()?))?;
     }
     request("barrier_in")?;
     let get = |key| value(&request(&format!("get kvsname={space} key={key}"))?, "value");
@@ -126,7 +114,7 @@ fn field<'a>(line: &'a str, key: &str) -> Option<&'a str> {
 }
 
 /// Sends a command, and gives the line that answers it.
-fn request(socket: &UnixStream, command: &str, patience: &Patience) -> Result<String, String> {
+fn request(socket: &UnixStream, command: &str, deadline: &Deadline) -> Result<String, String> {
     let name = command.split(' ').next().unwrap_or_default();
     let closed = || {
         format!(
@@ -142,17 +130,14 @@ fn request(socket: &UnixStream, command: &str, patience: &Patience) -> Result<St
     }
     let mut answer = Vec::new();
     while answer.last() != Some(&b'\n') && answer.len() < MAX_LINE_BYTES {
-        let Some(left) = patience.slice() else {
+        let Some(left) = deadline.slice() else {
             let why = if name == "barrier_in" { ", so some rank has not come" } else { "" };
-            return Err(format!(
-                "PMI has not answered `{name}` in {:.0?}{why}",
-                patience.elapsed()
-            ));
+            let waited = deadline.elapsed();
+            return Err(format!("PMI has not answered `{name}` in {waited:.0?}{why}"));
         };
         let left = PollTimeout::try_from(left).unwrap_or(PollTimeout::MAX);
-        if let Ok(0) | Err(Errno::EINTR) =
-            poll(&mut [PollFd::new(socket.as_fd(), PollFlags::POLLIN)], left)
-        {
+        let mut fds = [PollFd::new(socket.as_fd(), PollFlags::POLLIN)];
+        if let Ok(0) | Err(Errno::EINTR) = poll(&mut fds, left) {
             continue;
         }
         let mut bytes = [0; 256];
@@ -184,7 +169,7 @@ mod tests {
                     writeln!(&server, "{answer}").unwrap();
                 }
             });
-            exchange(&client, None, &Patience::new(timeout, &AbortHandle::new()))
+            exchange(&client, None, &Deadline::new(timeout, &AbortHandle::new()))
         })
     }
 
@@ -221,7 +206,7 @@ mod tests {
         let file = std::fs::File::open("/dev/null").unwrap();
         assert!(adopt(file.as_raw_fd()).is_none() && adopt(RawFd::MAX).is_none());
         let (client, _) = UnixStream::pair().unwrap();
-        let patience = Patience::new(FINALIZE_TIME, &AbortHandle::new());
-        assert!(exchange(&client, None, &patience).unwrap_err().contains("has closed"));
+        let deadline = Deadline::new(FINALIZE_TIME, &AbortHandle::new());
+        assert!(exchange(&client, None, &deadline).unwrap_err().contains("has closed"));
     }
 }
