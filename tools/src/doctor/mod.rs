@@ -115,7 +115,7 @@ pub(crate) fn run(args: &DoctorArgs) -> Result<u8> {
     }
     let mut findings = Findings::default();
     let mut config = Config::from_env().unwrap_or_else(|error| {
-        let fix = settings::remedy(&error.to_string())
+        let fix = settings::remedy(&error)
             + "; the rest of this report is of this host alone, with no setting in force";
         findings.add(Severity::Problem, "setting", error.to_string(), fix);
         Config::new(0, 1, "")

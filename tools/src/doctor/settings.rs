@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use ringspan::{Aggregation, Config};
+use ringspan::{Aggregation, Config, Error};
 
 /// Our variables, each with the one of NCCL's that counts where ours is unset.
 const BORROWED: [(&str, &str); 5] = [
@@ -46,9 +46,9 @@ pub(super) fn reset(ours: &str) -> String {
     counterpart(ours).map_or(format!("unset {ours}"), |_| format!("set {ours}=auto"))
 }
 
-/// What to do about a value that the library has refused with this message.
-pub(super) fn remedy(message: &str) -> String {
-    let is_named = |name: &str| message.starts_with(name);
+/// What to do about a value that the library has refused with this error.
+pub(super) fn remedy(error: &Error) -> String {
+    let is_named = |it: &str| matches!(error, Error::Setting { name, .. } if *name == it);
     match BORROWED.iter().find(|(ours, theirs)| is_named(ours) || is_named(theirs)) {
         Some((ours, theirs)) if is_named(theirs) => {
             format!("correct {}, or {}", source(ours), reset(ours))
