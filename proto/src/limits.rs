@@ -107,7 +107,9 @@ pub(crate) mod verbs {
     /// At least one request in this many is signalled.
     pub(crate) const SIGNAL_EVERY: u32 = 32;
     /// Work requests that are posted with one doorbell.
-    pub(crate) const SEND_BATCH: usize = 4;
+    pub(crate) const SEND_BATCH: usize = 8;
+    /// A shorter write is not worth the second request that adaptive routing takes.
+    pub(crate) const ADAPTIVE_ROUTING_BYTES: u64 = 8192;
     pub(crate) const RECV_DEPTH: u32 = 128;
     /// Receives are replaced this many at a time.
     pub(crate) const RECV_BATCH: usize = 32;

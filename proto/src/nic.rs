@@ -1,10 +1,15 @@
 //! A NIC, and the protection domain that all communicators of a process share on it.
 
 use std::fmt;
+use std::net::Ipv6Addr;
 use std::sync::{Arc, Weak};
 
+use nix::ifaddrs::getifaddrs;
+use nix::sys::socket::SockaddrStorage;
 use parking_lot::Mutex;
-use ringspan_verbs::{Access, Device, LinkLayer, MemoryRegion, Port, ProtectionDomain};
+use ringspan_verbs::{
+    Access, Device, LinkLayer, MemoryRegion, Port, PortOptions, ProtectionDomain,
+};
 
 use crate::{Generation, Result};
 
@@ -15,6 +20,8 @@ pub(crate) struct Domain {
     pub(crate) pd: ProtectionDomain,
     /// A forked child must open the device afresh.
     generation: Generation,
+    /// The device's latest asynchronous event, which often explains a failed completion.
+    last_event: Mutex<Option<String>>,
 }
 
 impl Domain {
@@ -23,7 +30,8 @@ impl Domain {
         Access::LOCAL_WRITE.union(Access::REMOTE_WRITE).union(Access::RELAXED_ORDERING);
 
     pub(crate) fn new(device: Device) -> Result<Arc<Domain>> {
-        Ok(Arc::new(Domain { pd: device.alloc_pd()?, device, generation: Generation::current() }))
+        let (pd, generation) = (device.alloc_pd()?, Generation::current());
+        Ok(Arc::new(Domain { pd, device, generation, last_event: Mutex::default() }))
     }
 
     pub(crate) fn open(name: &str) -> Result<Arc<Domain>> {
@@ -39,6 +47,20 @@ impl Domain {
         Ok(domain)
     }
 
+    /// Takes the device's asynchronous events, and logs them. Nothing depends on seeing one, since
+    /// another communicator may have taken it: a port is asked for its state, and a queue pair that
+    /// has failed flushes its requests.
+    fn poll_events(&self) {
+        while let Ok(Some(event)) = self.device.poll_event() {
+            let text = format!("{} reported: {event}", self.device.name());
+            match event.is_fatal() {
+                true => tracing::warn!("{text}"),
+                false => tracing::debug!("{text}"),
+            }
+            *self.last_event.lock() = Some(text);
+        }
+    }
+
     /// Reserves this much locked memory until the result is dropped. Trying is the only way to find
     /// out whether that much is available, since the limit does not bind a privileged process.
     pub(crate) fn hold(&self, bytes: usize) -> Result<MemoryRegion> {
@@ -51,9 +73,45 @@ impl Domain {
 pub struct Nic {
     pub(crate) domain: Arc<Domain>,
     pub(crate) port: Port,
+    /// What the port was chosen with, to choose its address again after it has been down.
+    options: PortOptions,
+    subnet: Ipv6Addr,
+    /// The rank uses it only for a peer that its other NICs do not reach.
+    pub(crate) is_spare: bool,
+    /// Once the job has found its rails, the number of this port's.
+    pub(crate) rail: Option<u32>,
 }
 
 impl Nic {
+    /// Chooses a port of the device, and its address.
+    pub(crate) fn new(domain: &Arc<Domain>, options: &PortOptions) -> Result<Nic> {
+        let port = domain.device.port(options)?;
+        Ok(Nic {
+            domain: Arc::clone(domain),
+            options: PortOptions { number: Some(port.number()), ..options.clone() },
+            subnet: subnet(&port),
+            port,
+            is_spare: false,
+            rail: None,
+        })
+    }
+
+    /// Whether the rank uses it only for a peer that its other NICs do not reach.
+    pub fn is_spare(&self) -> bool {
+        self.is_spare
+    }
+
+    /// The number of its rail, once the job has found those. Ports reach each other if they have the
+    /// same.
+    pub fn rail(&self) -> Option<u32> {
+        self.rail
+    }
+
+    /// The network part of its GID.
+    pub(crate) fn subnet(&self) -> Ipv6Addr {
+        self.subnet
+    }
+
     /// The port, and the address chosen on it.
     pub fn port(&self) -> &Port {
         &self.port
@@ -64,13 +122,29 @@ impl Nic {
         self.port.link_layer() == LinkLayer::InfiniBand
     }
 
-    /// Asks the device whether the port is still active, which takes a system call.
-    ///
-    /// # Errors
-    ///
-    /// If it is not.
-    pub fn check(&self) -> Result<()> {
+    /// Fails unless the port is still active. This takes system calls.
+    pub(crate) fn check(&self) -> Result<()> {
+        self.domain.poll_events();
         Ok(self.domain.device.check_port(&self.port)?)
+    }
+
+    /// The same, but it also reads the port's address again.
+    pub(crate) fn refresh(&mut self) -> Result<()> {
+        self.check()?;
+        self.port = self.domain.device.port(&self.options)?;
+        self.subnet = subnet(&self.port);
+        Ok(())
+    }
+
+    /// Whether the port has gone down, or got another address, since its address was read.
+    pub(crate) fn has_changed(&self) -> bool {
+        let address = |port: &Port| (port.gid(), port.gid_index(), port.lid());
+        !self.domain.device.port(&self.options).is_ok_and(|it| address(&it) == address(&self.port))
+    }
+
+    pub(crate) fn last_event(&self) -> Option<String> {
+        self.domain.poll_events();
+        self.domain.last_event.lock().clone()
     }
 
     /// The port's rate in whole Gb/s.
@@ -78,6 +152,18 @@ impl Nic {
     pub fn gbps(&self) -> u32 {
         (self.port.gbps().round() as u32).max(1)
     }
+}
+
+/// A port's GID under its interface's netmask, or else under the 64 bits of an InfiniBand prefix.
+fn subnet(port: &Port) -> Ipv6Addr {
+    let as_gid = |address: Option<SockaddrStorage>| {
+        let v4 = address?.as_sockaddr_in().map(|it| it.ip().to_ipv6_mapped());
+        v4.or(address?.as_sockaddr_in6().map(|it| it.ip()))
+    };
+    let addresses = port.interface().and_then(|_| getifaddrs().ok());
+    let own = addresses.into_iter().flatten().find(|it| as_gid(it.address) == Some(port.gid()));
+    let netmask = own.and_then(|own| as_gid(own.netmask));
+    port.gid() & netmask.unwrap_or(Ipv6Addr::from(u128::MAX << 64))
 }
 
 impl fmt::Display for Nic {

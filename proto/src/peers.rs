@@ -1,5 +1,6 @@
 //! What every rank learns about every other at the rendezvous.
 
+use std::fmt;
 use std::net::{Ipv4Addr, SocketAddr};
 
 use nix::unistd::{SysconfVar, gethostname, sysconf};
@@ -25,6 +26,15 @@ impl Peer {
         match self {
             Peer::Rank(rank) => Some(rank),
             Peer::Tree(_) => None,
+        }
+    }
+}
+
+impl fmt::Display for Peer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Peer::Rank(rank) => write!(f, "rank {rank}"),
+            Peer::Tree(_) => f.write_str("a member of an aggregation tree"),
         }
     }
 }

@@ -10,7 +10,7 @@ use ringspan::sim::{DeviceOptions, Drive, Fabric, FabricOptions};
 use ringspan_proto::control::Command;
 use ringspan_proto::memory::{Memory, Region, RegionGuard};
 use ringspan_proto::transport::shm::{Mailbox, Shm};
-use ringspan_proto::transport::verbs::Verbs;
+use ringspan_proto::transport::verbs::{Options, Verbs};
 use ringspan_proto::transport::{
     Arrival, Channel, ChannelId, Copier, Sent, Setup, Target, Transfer, Transport, Transports,
 };
@@ -154,9 +154,10 @@ fn on_nics(device: &DeviceOptions) -> (Fabric, [End; 2]) {
     let fabric = Fabric::new(FabricOptions { drive: Drive::Stepped, ..FabricOptions::default() });
     let mut ends = [0, 1].map(|rank| {
         let nics = Nic::adopt(&[fabric.add_device(device.clone())], &PortOptions::default());
-        End::new(rank, Verbs::new(nics.unwrap(), 1).unwrap())
+        let options = Options { rank: Some(rank), ..Options::default() };
+        End::new(rank, Verbs::new(nics.unwrap(), options).unwrap())
     });
-    for from in [0u8, 1, 0] {
+    for from in [0u8, 1, 0, 1] {
         let at = usize::from(from);
         while let Some(Command::Handshake(_, lane, bytes)) = ends[at].transports.poll_command() {
             ends[1 - at]

@@ -46,6 +46,7 @@ pub struct Port {
     lid: u16,
     gid: Ipv6Addr,
     gid_index: u8,
+    interface: Option<u32>,
     pkey: u16,
     pub(crate) pkey_index: u16,
     pub(crate) needs_grh: bool,
@@ -135,6 +136,7 @@ impl Port {
             lid: attr.lid,
             gid: gid.address,
             gid_index: gid.index,
+            interface: gid.interface,
             pkey,
             pkey_index,
             needs_grh: link_layer == LinkLayer::Ethernet
@@ -187,6 +189,11 @@ impl Port {
     /// Where the chosen GID is in the port's table.
     pub fn gid_index(&self) -> u8 {
         self.gid_index
+    }
+
+    /// On RoCE, the index of the network interface that has the chosen GID.
+    pub fn interface(&self) -> Option<u32> {
+        self.interface
     }
 
     /// The chosen partition key.

@@ -10,10 +10,6 @@ use crate::{
     SharedReceiveQueue, ffi,
 };
 
-/// Soft-RoCE takes 7, the usual choice, to mean "for ever", and would never report a dead peer.
-const RETRY_COUNT: u8 = 6;
-/// Each try to resolve a peer's address waits about a second.
-const RESOLVE_TRIES: u32 = 8;
 /// The code for 0.64 ms between tries while the peer has no receive posted.
 const MIN_RNR_TIMER: u8 = 12;
 
@@ -34,11 +30,17 @@ pub struct QpOptions<'a> {
     pub max_sge: u32,
     /// The inline data to ask for, which is halved until the device accepts. By default 64.
     pub inline_bytes: u32,
-    /// Each of a packet's seven tries waits 4.096 µs times 2 to this power, from 1 to 31. The
+    /// Each of a packet's tries waits 4.096 µs times 2 to this power, from 1 to 31. The
     /// default, 18, reports a dead peer after about 7.5 s.
     pub ack_timeout: u8,
     /// How often to try again when the peer has no receive posted. The default, 7, means for ever.
     pub rnr_retries: u8,
+    /// How often to send a packet again, up to 7. The default is 6, since Soft-RoCE takes 7 to mean
+    /// "for ever", and would never report a dead peer.
+    pub retries: u8,
+    /// How often to try to resolve the peer's address on RoCE. Each try waits about a second. By
+    /// default 8.
+    pub resolve_tries: u8,
 }
 
 impl QpOptions<'_> {
@@ -54,6 +56,8 @@ impl QpOptions<'_> {
             inline_bytes: 64,
             ack_timeout: 18,
             rnr_retries: 7,
+            retries: 6,
+            resolve_tries: 8,
         }
     }
 
@@ -67,10 +71,10 @@ impl QpOptions<'_> {
         if port.device() != device {
             return Err(Error::invalid(format!("{port} is not a port of {device}")));
         }
-        if !(1..=31).contains(&self.ack_timeout) || self.rnr_retries > 7 {
+        if !(1..=31).contains(&self.ack_timeout) || self.rnr_retries.max(self.retries) > 7 {
             return Err(Error::invalid(format!(
-                "ack_timeout {} must be from 1 to 31, and rnr_retries {} at most 7",
-                self.ack_timeout, self.rnr_retries
+                "ack_timeout {} must be from 1 to 31, and rnr_retries {} and retries {} at most 7",
+                self.ack_timeout, self.rnr_retries, self.retries
             )));
         }
         Ok(())
@@ -100,6 +104,8 @@ pub struct PreparedQueuePair {
     address: QpAddress,
     ack_timeout: u8,
     rnr_retries: u8,
+    retries: u8,
+    resolve_tries: u8,
 }
 
 impl ProtectionDomain {
@@ -132,8 +138,16 @@ impl ProtectionDomain {
             link_layer: port.link_layer(),
             needs_grh: port.needs_grh,
         };
-        let &QpOptions { ack_timeout, rnr_retries, .. } = options;
-        Ok(PreparedQueuePair { qp, port: port.clone(), address, ack_timeout, rnr_retries })
+        let &QpOptions { ack_timeout, rnr_retries, retries, resolve_tries, .. } = options;
+        Ok(PreparedQueuePair {
+            qp,
+            port: port.clone(),
+            address,
+            ack_timeout,
+            rnr_retries,
+            retries,
+            resolve_tries,
+        })
     }
 }
 
@@ -167,7 +181,15 @@ impl PreparedQueuePair {
     /// If the address is malformed, of another kind of fabric, or has no route. The queue pair is
     /// then destroyed.
     pub fn connect(self, remote: &QpAddress) -> Result<QueuePair> {
-        let PreparedQueuePair { qp, port, address, ack_timeout, rnr_retries } = self;
+        let PreparedQueuePair {
+            qp,
+            port,
+            address,
+            ack_timeout,
+            rnr_retries,
+            retries,
+            resolve_tries,
+        } = self;
         let ah_attr = remote.route_from(&port)?;
         let attr = ffi::ibv_qp_attr {
             qp_state: ffi::IBV_QPS_RTR,
@@ -191,7 +213,7 @@ impl PreparedQueuePair {
         // On RoCE this resolves the peer's Ethernet address, which can time out on a busy fabric.
         let mut tries = 1;
         while let Err(error) = qp.modify(attr, mask, what) {
-            if error.errno() != Some(libc::ETIMEDOUT) || tries == RESOLVE_TRIES {
+            if error.errno() != Some(libc::ETIMEDOUT) || tries >= resolve_tries {
                 return Err(error);
             }
             tries += 1;
@@ -201,7 +223,7 @@ impl PreparedQueuePair {
             qp_state: ffi::IBV_QPS_RTS,
             sq_psn: address.psn,
             timeout: ack_timeout,
-            retry_cnt: RETRY_COUNT,
+            retry_cnt: retries,
             rnr_retry: rnr_retries,
             max_rd_atomic: address.max_reads.min(remote.max_reads),
             ..Default::default()

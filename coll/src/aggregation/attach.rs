@@ -30,7 +30,8 @@ pub(crate) fn attach(
         return Ok((group, format!("none: {why}")));
     }
     group.driver.set_startup_abort(abort);
-    group.driver.rank_mut().renumber(FIRST_STARTUP_SEQ);
+    // The survey of the rails has had the first number.
+    group.driver.rank_mut().renumber(FIRST_STARTUP_SEQ + 1);
     // While a leader takes a step, the other ranks wait in a vote, which must not time out.
     replace_timeout(&mut group.driver, group.config.timeout.max(2 * STEP_TIME));
     let description = match start_or_do_without(&mut group) {

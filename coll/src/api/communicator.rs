@@ -93,7 +93,7 @@ impl Communicator {
         aggregation: String,
         lineage: Option<Lineage>,
     ) -> Communicator {
-        let Group { driver, config, mailbox } = group;
+        let Group { driver, config, mailbox, .. } = group;
         let peers = &driver.rank().peer_table().peers;
         let own = &peers[config.rank];
         let is_on_this_node = |peer: &&PeerInfo| match (peer.node, own.node) {

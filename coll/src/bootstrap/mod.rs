@@ -4,12 +4,13 @@
 //! |---|---|
 //! | `config`, `variables`, `launcher` | What the user and the launcher have said |
 //! | `nics`, `secret`, `rendezvous` | A rank's NICs and secret, and joining the job with them |
-//! | `transport_plan` | Which transports connect the group |
+//! | `transport_plan`, `rails` | Which transports connect the group, and which of its NICs reach which |
 //! | `start`, `regroup`, `split` | Building the rank |
 
 pub(crate) mod config;
 mod launcher;
 mod nics;
+mod rails;
 mod regroup;
 mod rendezvous;
 mod secret;
@@ -27,6 +28,7 @@ pub(crate) use start::{Group, connect};
 pub(crate) use transport_plan::open_transports;
 #[cfg(feature = "sim")]
 pub(crate) use {
+    rails::{RailSearch, Surveyed},
     regroup::volunteer,
     split::{SplitInfo, Subgroup},
     transport_plan::TransportPlan,

@@ -1,9 +1,11 @@
 //! Opens the NICs that a configuration names.
 
 use ringspan_proto::Nic;
+use ringspan_proto::transport::Transport;
 
 use super::config::{Config, nccl};
 use crate::error::{Error, Result};
+use crate::rank::Rank;
 
 /// A rank's NICs, or why it has none.
 pub(crate) struct Nics(std::result::Result<Vec<Nic>, String>);
@@ -43,6 +45,14 @@ impl Nics {
         }
     }
 
+    /// The NICs for a part of this rank's group. They keep their rails if it has found those.
+    pub(crate) fn inherit(parent: &Rank, config: &Config) -> Result<Nics> {
+        match parent.transports().iter().map(Transport::nics).find(|nics| !nics.is_empty()) {
+            Some(nics) => Ok(Nics(Nic::inherit(nics).map_err(|error| error.to_string()))),
+            None => Nics::open(config),
+        }
+    }
+
     pub(crate) fn none(why: &Error) -> Nics {
         Nics(Err(why.to_string()))
     }
@@ -61,7 +71,10 @@ impl Nics {
 
     /// Their combined rate, which the rank tells its peers.
     pub(crate) fn gbps(&self) -> std::result::Result<u32, String> {
-        self.0.as_ref().map(|nics| nics.iter().map(Nic::gbps).sum()).map_err(String::clone)
+        self.0
+            .as_ref()
+            .map(|nics| nics.iter().filter(|it| !it.is_spare()).map(Nic::gbps).sum())
+            .map_err(String::clone)
     }
 
     pub(crate) fn required(self) -> std::result::Result<Vec<Nic>, String> {

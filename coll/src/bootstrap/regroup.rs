@@ -57,8 +57,9 @@ pub(crate) fn shrink(
     };
     let rank = lineage.old_ranks.partition_point(|old| *old < config.rank);
     let config = Config { rank, size: lineage.old_ranks.len(), ..config.clone() };
-    let mut group = start(config, old.rank().watch().timeout(), membership, mailbox, nics)?;
-    group.driver.await_links(|| old.abort_handle().is_requested());
+    let (timeout, abort) = (old.rank().watch().timeout(), old.abort_handle());
+    // A group that fails now is still returned, so that its members can shrink again.
+    let group = start(config, timeout, membership, (mailbox, nics), &mut || abort.is_requested())?;
     Ok((group, lineage))
 }
 
@@ -117,7 +118,7 @@ fn fail<T>(parent: &mut Driver, error: &Error) -> Option<T> {
 /// Opens a mailbox and NICs for a new group, which uses the same kinds of transport as its parent.
 fn open_like(parent: &Rank, config: &Config) -> Result<(Option<Mailbox>, Nics)> {
     let mailbox = parent.peer_table().peers[config.rank].node.map(|_| Mailbox::open());
-    Ok((mailbox.transpose().map_err(Error::system)?, Nics::open(config)?))
+    Ok((mailbox.transpose().map_err(Error::system)?, Nics::inherit(parent, config)?))
 }
 
 fn start_subgroup(
@@ -142,7 +143,7 @@ fn start_subgroup(
         }
         None => Membership::alone(peer_table),
     };
-    let mut group = start(config, parent.rank().watch().timeout(), membership, mailbox, nics)?;
-    group.driver.await_links(|| parent.has_failed());
-    Ok(group)
+    let timeout = parent.rank().watch().timeout();
+    start(config, timeout, membership, (mailbox, nics), &mut || parent.has_failed())?
+        .unless_failed()
 }

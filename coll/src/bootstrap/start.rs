@@ -5,19 +5,20 @@ use std::net::TcpListener;
 use std::sync::Arc;
 use std::time::Instant;
 
-use ringspan_proto::control::{Cause, Failure, Timeout};
+use ringspan_proto::control::{Cause, Event, Failure, Notice, Timeout};
 use ringspan_proto::transport::shm::Mailbox;
 use ringspan_proto::{PeerInfo, PeerTable};
 
 use super::config::Config;
 use super::nics::Nics;
+use super::rails::{RailSearch, Surveyed};
 use super::rendezvous::{self, Membership};
 use super::transport_plan::TransportPlan;
 use crate::backend::{self, cpu::Cpu};
-use crate::driver::{AbortHandle, Driver};
+use crate::driver::Driver;
 use crate::engine::Engine;
 use crate::error::{Error, Result};
-use crate::failure::Watch;
+use crate::failure::{Watch, report};
 use crate::rank::Rank;
 use crate::schedule::Table;
 
@@ -28,6 +29,8 @@ pub(crate) struct Group {
     pub(crate) config: Config,
     /// Set if the rank shares memory with others. A group that shrinks from this one goes on using it.
     pub(crate) mailbox: Option<Mailbox>,
+    /// Set if it has failed before its first call. Every call then gives that error.
+    failure: Option<Failure>,
 }
 
 /// Joins a job.
@@ -52,41 +55,67 @@ pub(crate) fn connect(config: Config, listener: Option<TcpListener>) -> Result<G
     };
     tracing::debug!("rank {} has met the others after {:.1?}", own.rank, began.elapsed());
     let timeout = Timeout { time: config.timeout, is_overridden: false };
-    let mut group = start(config, timeout, membership, mailbox, nics)?;
-    group.driver.await_links(|| group.config.abort.as_ref().is_some_and(AbortHandle::is_requested));
-    Ok(group)
+    let abort = config.abort.clone().unwrap_or_default();
+    start(config, timeout, membership, (mailbox, nics), &mut || abort.is_requested())?
+        .unless_failed()
 }
 
-/// Builds a rank of a group that has met.
+impl Group {
+    /// Gives the error if the group has failed while it started.
+    pub(super) fn unless_failed(mut self) -> Result<Group> {
+        let Some(failure) = self.failure.take() else { return Ok(self) };
+        let error = report::explain(failure, Some(self.driver.rank().peer_table()));
+        self.driver.close();
+        Err(error)
+    }
+}
+
+/// Builds a rank of a group that has met. Its waits for the others end when `must_stop` says so.
 pub(super) fn start(
     config: Config,
     timeout: Timeout,
     membership: Membership,
-    mailbox: Option<Mailbox>,
-    nics: Nics,
+    (mailbox, nics): (Option<Mailbox>, Nics),
+    must_stop: &mut dyn FnMut() -> bool,
 ) -> Result<Group> {
     let own = config.rank_info()?;
     let Membership { service, peer_table, activity } = membership;
-    let plan = TransportPlan::choose(&peer_table, config.transport)
+    let mut plan = TransportPlan::choose(&peer_table, config.transport)
         .map_err(|reason| Error::Startup { reason })?;
+    let (watch, origin) = (Watch::new(own.rank, timeout, activity), Instant::now());
+    let nics = nics.required().unwrap_or_default();
+    let needs_survey = nics.iter().all(|nic| nic.rail().is_none());
+    let (surveyed, notices) = match (plan.verbs_nodes(), &service) {
+        (Some(node_of), Some(service)) if needs_survey => {
+            RailSearch::new(own.rank, &peer_table, node_of, nics, watch, config.transport.tcp)
+                .run(service, origin, must_stop)
+        }
+        _ => (Surveyed::skipped(watch, nics), Vec::new()),
+    };
+    let Surveyed { watch, nics, why_tcp, failure } = surveyed;
+    why_tcp.into_iter().for_each(|why| plan.fall_back_to_tcp(why));
     if let Some(why) = plan.why_tcp().filter(|_| own.rank == 0) {
         tracing::warn!("using TCP between nodes, since {why}");
     }
     let machine = plan.machine_of(own.rank);
     let mailbox = mailbox.filter(|_| plan.neighbours(own.rank) > 0);
-    let nics = nics.required().unwrap_or_default();
     let parts = plan.transports(own.rank, mailbox.clone(), nics, &config).and_then(|transports| {
         let cpu = Cpu::new(machine.cpu_profile());
         Ok((cpu.with_scratch(plan.scratch_bytes(own.rank), &transports)?, transports))
     });
     let (cpu, transports) = parts.map_err(|error| {
         let cause = Cause::Link { rank: own.rank, peer: None, reason: error.to_string() };
-        service.iter().for_each(|it| it.fail_and_linger(Failure::at_startup(cause.clone())));
+        if let Some(service) = service.as_ref().filter(|_| failure.is_none()) {
+            let is_linked = notices.iter().any(|it| matches!(it, Notice::Event(Event::Linked)));
+            service.fail_and_linger(Failure::at_startup(cause), is_linked, watch.has_failed());
+        }
         Error::system(error)
     })?;
     let table = Table::new(Arc::new(plan.topology()), own.reproducible, config.algorithm);
     let engine = Engine::new(own.rank, table, backend::all(Box::new(cpu), config.gpu_direct));
-    let watch = Watch::new(own.rank, timeout, activity);
     let rank = Rank::new(own, peer_table, transports, engine, watch, 1);
-    Ok(Group { driver: Driver::new(rank, service, machine.is_crowded()), config, mailbox })
+    let mut driver = Driver::new(rank, service, origin, machine.is_crowded());
+    notices.into_iter().for_each(|notice| driver.handle_notice(notice));
+    driver.await_links(must_stop);
+    Ok(Group { driver, config, mailbox, failure })
 }

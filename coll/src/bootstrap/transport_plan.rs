@@ -6,7 +6,7 @@ use std::sync::Arc;
 use ringspan_proto::limits::{EAGER_BYTES, SHARED_COPY_READERS};
 use ringspan_proto::transport::shm::{Mailbox, Shm};
 use ringspan_proto::transport::tcp::Tcp;
-use ringspan_proto::transport::verbs::Verbs;
+use ringspan_proto::transport::verbs::{self, Verbs};
 use ringspan_proto::transport::{self, Transports};
 use ringspan_proto::{Nic, PeerInfo, PeerTable};
 
@@ -48,13 +48,13 @@ fn verbs_cost(gbps: u32) -> LinkCost {
 pub(crate) fn open_transports(
     shm: Option<Shm>,
     nics: Vec<Nic>,
-    pairs_per_nic: usize,
+    options: verbs::Options,
     tcp: Option<Tcp>,
 ) -> ringspan_proto::Result<Transports> {
     fn boxed(transport: impl transport::Transport + 'static) -> Box<dyn transport::Transport> {
         Box::new(transport)
     }
-    let verbs = (!nics.is_empty()).then(|| Verbs::new(nics, pairs_per_nic)).transpose()?;
+    let verbs = (!nics.is_empty()).then(|| Verbs::new(nics, options)).transpose()?;
     let all = [shm.map(boxed), verbs.map(boxed), tcp.map(boxed)];
     Ok(Transports::new(all.into_iter().flatten().collect()))
 }
@@ -139,6 +139,17 @@ impl TransportPlan {
         })
     }
 
+    /// For each rank, the lowest one on its node, if the nodes are joined by verbs.
+    pub(crate) fn verbs_nodes(&self) -> Option<&[u32]> {
+        self.verbs_gbps.map(|_| &self.node_of[..])
+    }
+
+    /// Gives up verbs, which the survey has found not to connect the group.
+    pub(crate) fn fall_back_to_tcp(&mut self, why: String) {
+        self.verbs_gbps = None;
+        self.why_tcp = Some(why);
+    }
+
     pub(crate) fn why_tcp(&self) -> Option<&str> {
         self.why_tcp.as_deref()
     }
@@ -183,7 +194,7 @@ impl TransportPlan {
         // An aggregation node may have no NIC.
         let needs_tcp = nics.is_empty() || matches!(config.aggregation, Aggregation::Nodes(_));
         let tcp = (has_other_nodes && needs_tcp).then(|| Tcp::new(rank));
-        open_transports(shm, nics, config.queue_pairs, tcp)
+        open_transports(shm, nics, config.verbs_options(Some(rank)), tcp)
     }
 }
 

@@ -2,7 +2,8 @@
 //!
 //! A send is complete once its bytes are with the kernel or the NIC, and those discard them when the
 //! process ends. So every driver is listed, and a destructor of the process flushes them all. That
-//! is why a driver is behind a lock, which a call takes once and nothing else contends for.
+//! is why a driver is behind a lock, which a call takes once. Only the exit and the [repair](super::repair)
+//! of a link contend for it.
 
 use std::mem::ManuallyDrop;
 use std::sync::{Arc, Weak};
@@ -10,6 +11,7 @@ use std::time::{Duration, Instant};
 
 use parking_lot::{Mutex, MutexGuard};
 use ringspan_proto::Generation;
+use ringspan_proto::control::{Doorbell, Service};
 
 use super::Driver;
 use super::flush::{Ending, FlushProgress};
@@ -42,7 +44,16 @@ impl SharedDriver {
         // Naming the destructor keeps it in a program that is linked to a static library.
         std::hint::black_box(&AT_EXIT);
         let (progress, generation) = (Arc::clone(&driver.flush_progress), Generation::current());
+        let repairer = Arc::clone(&driver.repairer);
+        let bell = driver.service.as_ref().map(Service::doorbell);
         let shared = Arc::new(Shared { driver: Mutex::new(driver), progress, generation });
+        let weak = Arc::downgrade(&shared);
+        repairer.attach(Arc::new(move || {
+            match weak.upgrade().as_deref().map(|it| it.driver.try_lock()) {
+                Some(Some(mut driver)) => driver.take_notices(),
+                _ => bell.iter().for_each(Doorbell::ring),
+            }
+        }));
         let mut listed = LISTED.lock();
         listed.retain(|driver| driver.strong_count() > 0);
         listed.push(Arc::downgrade(&shared));
@@ -79,6 +90,8 @@ impl Drop for SharedDriver {
         }
         // SAFETY: the field is not used again.
         let shared = unsafe { ManuallyDrop::take(&mut self.0) };
+        let repairer = Arc::clone(&shared.driver.lock().repairer);
+        repairer.detach();
         let ending = if std::thread::panicking() { Ending::Panic } else { Ending::Drop };
         // A peer may be waiting in another group, which the panic has yet to reach.
         if ending == Ending::Panic && !shared.driver.lock().poll_flush(ending) {

@@ -5,6 +5,7 @@
 mod abort;
 mod exit;
 mod flush;
+mod repair;
 mod waits;
 
 use std::sync::Arc;
@@ -15,10 +16,12 @@ pub use abort::AbortHandle;
 pub(crate) use exit::SharedDriver;
 pub use exit::flush_at_exit;
 use flush::{Ending, FlushProgress};
+use repair::Repairer;
 use ringspan_proto::control::{
-    Abort, Cause, Command, Event, Notice, Service, Survivors, Volunteer,
+    Abort, Cause, Command, Event, Notice, Observer, Service, Survivors, Volunteer,
 };
 use ringspan_proto::transport::Setup;
+use ringspan_proto::transport::verbs::Handshake;
 use ringspan_proto::tree::Uplink;
 use waits::Waits;
 
@@ -60,6 +63,7 @@ pub(crate) struct Driver {
     spins: u32,
     yield_time: Duration,
     flush_progress: Arc<FlushProgress>,
+    repairer: Arc<Repairer>,
     is_retired: bool,
 }
 
@@ -74,9 +78,27 @@ impl Drop for Unwind<'_> {
     }
 }
 
+fn is_repair(notice: &Notice) -> bool {
+    matches!(notice, Notice::Event(Event::Handshake(.., bytes)) if Handshake::is_repair(bytes))
+}
+
 impl Driver {
-    /// If the rank's host `is_crowded`, spinning would keep another rank from running.
-    pub(crate) fn new(rank: Rank, service: Option<Service>, is_crowded: bool) -> Driver {
+    /// If the rank's host `is_crowded`, spinning would keep another rank from running. The rank's
+    /// clock was zero at `origin`.
+    pub(crate) fn new(
+        rank: Rank,
+        service: Option<Service>,
+        origin: Instant,
+        is_crowded: bool,
+    ) -> Driver {
+        let repairer = Arc::<Repairer>::default();
+        if let Some(service) = &service {
+            let repairer = Arc::clone(&repairer);
+            service.observe(Observer {
+                wants: is_repair,
+                wake: Box::new(move || repairer.schedule(Instant::now())),
+            });
+        }
         Driver {
             waits: Waits::new(rank.own().size as usize),
             rank,
@@ -85,7 +107,8 @@ impl Driver {
             service,
             uplinks: Vec::new(),
             idle_hook: None,
-            origin: Instant::now(),
+            origin,
+            repairer,
             spins: if is_crowded { 0 } else { SPINS },
             yield_time: YIELD_TIME,
             flush_progress: Arc::default(),
@@ -319,8 +342,14 @@ impl Driver {
 
     #[cold]
     fn take_notices(&mut self) {
-        for notice in Vec::from_iter(self.service.iter().flat_map(Service::take_notices)) {
-            self.handle_notice(notice);
+        if let Some(service) = &self.service {
+            self.repairer.clear();
+            for notice in Vec::from_iter(service.take_notices()) {
+                self.handle_notice(notice);
+            }
+            if let Some(next) = self.rank.repair(self.origin.elapsed()) {
+                self.repairer.schedule(self.origin + next);
+            }
         }
         if self.abort.take() {
             self.rank.abort(Abort::Handle);
@@ -328,7 +357,7 @@ impl Driver {
         self.send_commands();
     }
 
-    fn handle_notice(&mut self, notice: Notice) {
+    pub(crate) fn handle_notice(&mut self, notice: Notice) {
         match notice {
             Notice::Event(event) => self.rank.handle_event(event),
             Notice::Stream(peer, lane, stream) => {
@@ -374,6 +403,7 @@ impl Driver {
         }
         self.uplinks.clear();
         self.rank.retire();
+        self.repairer.detach();
         Ok(self.service.take())
     }
 

@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use ringspan_proto::Error::Mismatch;
 use ringspan_proto::control::{
-    Activity, Cause, Command, Departure, Failure, Stall, Suspect, Timeout, Wait,
+    Activity, Cause, Command, Departure, Event, Failure, Stall, Suspect, Timeout, Wait,
 };
 use ringspan_proto::{Lane, Peer, Tag, precedes};
 
@@ -191,13 +191,33 @@ impl Watch {
         self.stalled_for(now) >= EXPLANATION_GRACE
     }
 
-    pub(crate) fn handle_leaving(&mut self, peer: u32, how: Departure, last_send: Option<u64>) {
+    /// Whether a peer has said that it has finished the current call.
+    pub(crate) fn has_finished(&self, peer: u32, call: &CurrentCall) -> bool {
+        let has_finished = |departed: &Departed| departed.how.has_finished(call.tag.seq);
+        call.lane == Lane::Collective && self.departed.get(&peer).is_some_and(has_finished)
+    }
+
+    /// Takes an event that is about the fate of peers or of the group, and gives back any other.
+    pub(crate) fn handle_event(&mut self, event: Event, collective_seq: u64) -> Option<Event> {
+        match event {
+            Event::Suspect(suspect) => self.handle_suspect(suspect),
+            Event::Leaving(peer, how, last_send) => self.handle_leaving(peer, how, last_send),
+            Event::Back(peer) => drop(self.departed.remove(&peer)),
+            Event::Gone(peer, how) => self.handle_departure(peer, how),
+            Event::Rejected(failure) => self.handle_rejection(failure, collective_seq),
+            Event::Failed(failure) => self.handle_verdict(failure),
+            other => return Some(other),
+        }
+        None
+    }
+
+    fn handle_leaving(&mut self, peer: u32, how: Departure, last_send: Option<u64>) {
         let departed = Departed { how, is_flushing: true, last_send, noticed: None };
         self.departed.entry(peer).or_insert(departed);
         self.inquire_soon();
     }
 
-    pub(crate) fn handle_departure(&mut self, peer: u32, how: Departure) {
+    fn handle_departure(&mut self, peer: u32, how: Departure) {
         // The reason that a rank announced is more exact than the closing of its connection, so it
         // is kept, unless the rank has become unreachable.
         let announced =
@@ -208,25 +228,21 @@ impl Watch {
         self.inquire_soon();
     }
 
-    pub(crate) fn handle_return(&mut self, peer: u32) {
-        self.departed.remove(&peer);
-    }
-
     fn inquire_soon(&mut self) {
         self.stall.iter_mut().for_each(|stall| stall.next_inquiry = FIRST_INQUIRY);
     }
 
-    pub(crate) fn handle_suspect(&mut self, suspect: Suspect) {
+    fn handle_suspect(&mut self, suspect: Suspect) {
         if self.suspect.as_ref().is_none_or(|best| suspect < *best) {
             self.suspect = Some(suspect);
         }
     }
 
-    pub(crate) fn handle_verdict(&mut self, failure: Failure) {
+    fn handle_verdict(&mut self, failure: Failure) {
         self.verdict.get_or_insert(failure);
     }
 
-    pub(crate) fn handle_rejection(&mut self, failure: Failure, collective_seq: u64) {
+    fn handle_rejection(&mut self, failure: Failure, collective_seq: u64) {
         self.rejections.retain(|old| !precedes(old.from_seq, collective_seq));
         if self.rejections.len() < REJECTIONS_KEPT {
             self.rejections.push_back(failure);

@@ -8,6 +8,7 @@ use std::time::Duration;
 use ringspan_proto::control::{Command, Departure};
 
 use super::Rank;
+use super::trouble::INSPECTION_TIME;
 
 /// A flush that takes this long has the control plane watch the peers that it waits for.
 const WATCH_AFTER: Duration = Duration::from_millis(50);
@@ -59,7 +60,12 @@ impl Rank {
             let peers = undelivered.iter().map(|(peer, _)| *peer).collect();
             self.watch.command(Command::Watch(peers));
         }
+        let stalled = now - flush.progressed;
+        if stalled >= INSPECTION_TIME {
+            self.inspect_transports(now);
+        }
+        self.repair(now);
         let patience = if self.watch.has_failed() { FAILED_TIME } else { Duration::MAX };
-        outstanding == 0 || now - flush.progressed >= patience.min(self.watch.timeout().time)
+        outstanding == 0 || stalled >= patience.min(self.watch.timeout().time)
     }
 }

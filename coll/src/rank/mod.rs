@@ -54,8 +54,8 @@ pub(crate) struct Rank {
     tree_failure: Option<Box<TreeFailure>>,
     /// A fault from outside a sweep, which the current or next call must report.
     fault: Option<Box<Fault>>,
-    /// When the NICs' ports were last looked at.
-    ports_checked: Duration,
+    /// When the transports last looked for links that have failed.
+    links_inspected: Duration,
     /// The failure that the call will end with, and the latest time at which it does.
     ending: Option<Box<(Failure, Duration)>>,
     /// The error of a call that has failed, which every later one gives too.
@@ -94,7 +94,7 @@ impl Rank {
             trees: Vec::new(),
             tree_failure: None,
             fault: None,
-            ports_checked: Duration::ZERO,
+            links_inspected: Duration::ZERO,
             ending: None,
             poison: None,
             flush: None,

@@ -6,7 +6,7 @@ use std::time::Duration;
 use ringspan_proto::control::{Abort, Cause, Event, Failure};
 use ringspan_proto::transport::Setup;
 use ringspan_proto::tree::TreeFailure;
-use ringspan_proto::{Lane, Nic, Peer, Signature, Tag};
+use ringspan_proto::{Lane, Peer, Signature, Tag};
 
 use super::Rank;
 use crate::call::Purpose;
@@ -16,8 +16,8 @@ use crate::failure::{Awaited, Outcome, report};
 
 /// How long a failing rank lets messages of its earlier calls leave, which peers may still need.
 pub(crate) const DRAIN_TIME: Duration = Duration::from_millis(100);
-/// A stalled rank names its own dead port well before its peers' retries run out and name theirs.
-const PORT_CHECK_TIME: Duration = Duration::from_millis(100);
+/// A call that has stalled for this long has its links inspected, and again at this interval.
+pub(super) const INSPECTION_TIME: Duration = Duration::from_millis(100);
 
 impl Rank {
     #[cold]
@@ -78,26 +78,41 @@ impl Rank {
     }
 
     pub(crate) fn handle_event(&mut self, event: Event) {
-        match event {
-            Event::Handshake(rank, lane, bytes) => {
+        match self.watch.handle_event(event, self.watched.collective_seq) {
+            Some(Event::Handshake(rank, lane, bytes)) => {
                 self.handle_setup(rank, lane, Setup::Handshake(bytes))
             }
-            Event::Relay(peer, relay) => {
+            Some(Event::Relay(peer, relay)) => {
                 if let Err(error) = self.transports.handle_relay(peer, relay) {
                     self.fault = Some(Fault::new(Some(Peer::Rank(peer)), None, error));
                 }
             }
-            Event::Linked => self.is_linked = true,
-            Event::Suspect(suspect) => self.watch.handle_suspect(suspect),
-            Event::Leaving(peer, how, last_send) => self.watch.handle_leaving(peer, how, last_send),
-            Event::Back(peer) => self.watch.handle_return(peer),
-            Event::Gone(peer, how) => self.watch.handle_departure(peer, how),
-            Event::Rejected(failure) => {
-                self.watch.handle_rejection(failure, self.watched.collective_seq)
-            }
-            Event::Failed(failure) => self.watch.handle_verdict(failure),
-            Event::Fault(error) => self.handle_local_error(error),
-            Event::Started { .. } | Event::Stream(..) | Event::Shrunk(_) => {}
+            Some(Event::Linked) => self.is_linked = true,
+            Some(Event::Fault(error)) => self.handle_local_error(error),
+            _ => {}
+        }
+    }
+
+    /// Takes the next steps in repairing links, and gives the time of the next if there is one.
+    pub(crate) fn repair(&mut self, now: Duration) -> Option<Duration> {
+        if self.poison.is_some() {
+            return None;
+        }
+        self.transports.repair(now).map_err(|error| self.handle_local_error(error)).ok()?
+    }
+
+    /// Has the transports look for links that have failed, unless they have just done so.
+    pub(super) fn inspect_transports(&mut self, now: Duration) {
+        if now < self.links_inspected + INSPECTION_TIME {
+            return;
+        }
+        self.links_inspected = now;
+        let has_finished = |peer| self.watch.has_finished(peer, &self.watched);
+        let awaited = self.engine.awaited().map(|Blocked { channel, .. }| {
+            (channel, channel.peer().rank().is_some_and(has_finished))
+        });
+        if let Err(error) = self.transports.inspect(now, &Vec::from_iter(awaited)) {
+            self.handle_local_error(error);
         }
     }
 
@@ -107,8 +122,9 @@ impl Rank {
             Some(ending) => *ending,
             None => {
                 self.inspect_links(now);
+                let next_repair = self.repair(now);
                 match self.consult_watch(now) {
-                    Ok(again) => return Ok(again),
+                    Ok(again) => return Ok(next_repair.map_or(again, |next| next.min(again))),
                     Err(failure) => (failure, now + DRAIN_TIME),
                 }
             }
@@ -122,14 +138,17 @@ impl Rank {
 
     /// Looks for the failures that no transfer of a stalled call will report, or not for seconds.
     fn inspect_links(&mut self, now: Duration) {
-        if self.watch.stalled_for(now) >= PORT_CHECK_TIME
-            && now >= self.ports_checked + PORT_CHECK_TIME
-        {
-            self.ports_checked = now;
-            if let Err(error) = self.transports.nics().try_for_each(Nic::check) {
-                let (rank, reason) = (self.own.rank, error.to_string());
-                self.watch.handle_cause(&self.watched, Cause::Link { rank, peer: None, reason });
-            }
+        let stalled = self.watch.stalled_for(now);
+        if stalled >= INSPECTION_TIME {
+            self.inspect_transports(now);
+        }
+        // A call whose own timeout is the shorter one still names the link.
+        if stalled >= self.watch.timeout().time {
+            let outage = self.engine.awaited().find_map(|Blocked { channel, .. }| {
+                let reason = self.transports.channel(&channel).outage()?.to_owned();
+                Some(Fault::new(Some(channel.peer()), None, ringspan_proto::Error::Link(reason)))
+            });
+            outage.inspect(|fault| self.handle_fault(fault));
         }
         let needs_tree = || self.engine.awaited().any(|step| step.channel.peer().rank().is_none());
         if let Some(failure) = self.tree_failure.take_if(|_| needs_tree()) {

@@ -24,6 +24,11 @@ pub enum Fault {
     Pause(usize, Duration),
     /// The port of this one of its NICs goes down.
     PortDown(usize, usize),
+    /// That port comes back.
+    PortUp(usize, usize),
+    /// This one of its NICs is moved to the rail with this number, with no sign at its port. Only NICs
+    /// on one rail reach each other, and all start on rail 0.
+    Recable(usize, usize, u32),
     /// These hosts lose their NICs, and their other network reaches only each other.
     Isolate(Vec<usize>),
     /// For this long, the control network has an outage between these hosts and the rest.
@@ -45,7 +50,9 @@ impl Cluster {
         let exists = match &fault {
             Fault::Kill(host) | Fault::Exit(host) => *host < hosts,
             Fault::Stop(host, _) | Fault::Pause(host, _) => *host < hosts,
-            Fault::PortDown(host, nic) => *host < hosts && *nic < nics,
+            Fault::PortDown(host, nic)
+            | Fault::PortUp(host, nic)
+            | Fault::Recable(host, nic, _) => *host < hosts && *nic < nics,
             Fault::Isolate(group) | Fault::Partition(group, ..) => {
                 group.iter().all(|host| *host < hosts)
             }
@@ -77,6 +84,12 @@ impl Cluster {
             }
             Fault::PortDown(host, nic) => {
                 self.fabric.set_port_active(&self.hosts[host].devices[nic], false);
+            }
+            Fault::PortUp(host, nic) => {
+                self.fabric.set_port_active(&self.hosts[host].devices[nic], true);
+            }
+            Fault::Recable(host, nic, rail) => {
+                self.fabric.set_rail(&self.hosts[host].devices[nic], rail);
             }
             Fault::Isolate(hosts) => {
                 let devices = hosts.iter().flat_map(|host| &self.hosts[*host].devices);

@@ -20,6 +20,7 @@ mod backend;
 mod fault;
 mod model;
 mod regroup;
+mod repair;
 mod start;
 mod switches;
 mod unbacked;
@@ -63,6 +64,8 @@ pub struct Cluster {
     network: Network,
     /// When each host that is in a call next runs.
     run_queue: BTreeSet<(Duration, usize)>,
+    /// When hosts must next take a step in repairing their links.
+    repairs: BTreeSet<(Duration, usize)>,
     /// In order of time.
     faults: VecDeque<(Duration, Fault)>,
     /// The hosts that had a completion or a control event in the last step of the clock.
@@ -87,6 +90,8 @@ struct Host {
     call: Option<(usize, Array)>,
     /// Its entry in the run queue.
     due: Option<Duration>,
+    /// The step of a repair that it has planned.
+    repair_due: Option<Duration>,
     cost: Cost,
     /// Its core is copying or reducing until then.
     busy_until: Duration,
@@ -214,7 +219,11 @@ impl Cluster {
 
     fn next_event(&self) -> Option<Duration> {
         let fault = self.faults.front().map(|(at, _)| *at);
-        [self.fabric.next_event(), self.network.next_event(), fault].into_iter().flatten().min()
+        let repair = self.repairs.first().map(|(at, _)| *at);
+        [self.fabric.next_event(), self.network.next_event(), fault, repair]
+            .into_iter()
+            .flatten()
+            .min()
     }
 
     /// Moves the clock to the next event, and returns `true` if there is none up to `time`.
@@ -227,6 +236,7 @@ impl Cluster {
             let (_, fault) = self.faults.pop_front().expect("a fault is due");
             self.apply(fault);
         }
+        self.run_repairs();
         let mut woken = std::mem::take(&mut self.woken);
         woken.clear();
         self.fabric.take_notified(&mut woken);
@@ -242,7 +252,10 @@ impl Cluster {
         self.network.take_notified(&mut woken);
         let hosts = self.hosts.len();
         woken.extract_if(.., |process| *process >= hosts).for_each(|it| self.follow_second_job(it));
-        woken.iter().for_each(|index| self.wake(*index, now));
+        for &index in &woken {
+            self.wake(index, now);
+            self.notice_repairs(index);
+        }
         self.woken = woken;
         next.is_none() && !has_news && self.woken.is_empty()
     }
@@ -260,8 +273,13 @@ impl Cluster {
 
     fn take_events(&mut self, index: usize) {
         let Host { rank: Some(rank), handle, .. } = &mut self.hosts[index] else { return };
+        let mut has_news = false;
         while let Some(event) = self.network.poll_event(index, *handle) {
             rank.handle_event(event);
+            has_news = true;
+        }
+        if has_news {
+            self.repair(index);
         }
     }
 

@@ -27,7 +27,7 @@ pub struct Options {
     pub reproducible: bool,
     /// As in [`crate::Config`].
     pub timeout: Duration,
-    /// Whether ranks find each other as real ones do, which takes memory in the square of their
+    /// Whether ranks find each other and their rails as real ones do, which takes memory in the square of their
     /// number. Otherwise they start with the peer table in hand.
     pub rendezvous: bool,
     /// The number of the first call, to test its wrap.

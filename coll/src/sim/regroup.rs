@@ -18,7 +18,7 @@ impl Cluster {
     /// Otherwise they drop their new ones.
     pub fn split(&mut self, colors: &[usize]) -> Vec<Result<()>> {
         let (start, members) = (self.now(), self.members.clone());
-        let gbps = |host: &usize| self.nics(*host).ok()?.gbps().ok();
+        let gbps = |host: &usize| self.inherit_nics(*host).ok()?.gbps().ok();
         let info = |(color, host): (&usize, &usize)| [SplitInfo::new(*color, 0, None, gbps(host))];
         let own = Vec::from_iter(colors.iter().zip(&members).map(info));
         let mut gathered = vec![vec![SplitInfo::default(); members.len()]; members.len()];
@@ -57,11 +57,17 @@ impl Cluster {
         results
     }
 
+    fn inherit_nics(&self, host: usize) -> Result<Nics> {
+        Nics::inherit(self.hosts[host].rank.as_ref().ok_or_else(hang)?, &self.config(host))
+    }
+
     /// Makes each host's subgroup its other group, and gives the hosts on which that has worked.
     fn open(&mut self, subgroups: &BTreeMap<usize, Subgroup>) -> Vec<usize> {
         self.groups_made += 1;
         let handle = Handle(self.groups_made);
+        let mut nics = BTreeMap::new();
         for (&host, subgroup) in subgroups {
+            nics.insert(host, self.inherit_nics(host));
             self.hosts[host].other_handle = handle;
             self.hosts[host].other_rank = None;
             self.hosts[host].swap_groups();
@@ -69,9 +75,11 @@ impl Cluster {
         }
         let mut opened = Vec::new();
         let hosts = subgroups.keys().copied().collect();
-        for (host, started) in self.await_events(hosts, Started::from) {
-            match self.nics(host).and_then(|nics| self.build_rank(host, started, nics, &mut None)) {
-                Ok(()) => opened.push(host),
+        let started = self.await_events(hosts, Started::from).into_iter();
+        let starting = started.filter_map(|(host, it)| Some((host, it, nics.remove(&host)?)));
+        for (host, built) in self.build_ranks(starting.collect(), false) {
+            match built {
+                Ok(_) => opened.push(host),
                 Err(error) => self.give_up(host, error),
             }
         }
@@ -106,7 +114,7 @@ impl Cluster {
             }
             _ => None,
         });
-        let mut topology = None;
+        let mut starting = Vec::new();
         let conclude = |host: &usize| {
             let (Some(survivors), Some(nics)) = (outcomes.remove(host), nics.remove(host)) else {
                 return Err(self.hosts[*host].ended.clone().unwrap_or_else(hang));
@@ -115,13 +123,16 @@ impl Cluster {
             self.members = lineage.old_ranks.iter().map(|rank| members[*rank]).collect();
             let next = self.network.poll_event(*host, self.hosts[*host].handle);
             let started = next.and_then(Started::from).unwrap_or_else(|| Err(hang()));
-            let built = started.and_then(|it| self.build_rank(*host, it, nics, &mut topology));
-            if let Err(error) = built {
-                self.give_up(*host, error);
+            match started {
+                Ok(started) => starting.push((*host, started, Ok(nics))),
+                Err(error) => self.give_up(*host, error),
             }
             Ok(lineage)
         };
         let results = members.iter().map(conclude).collect();
+        for (host, built) in self.build_ranks(starting, self.options.rendezvous) {
+            built.err().into_iter().for_each(|error| self.give_up(host, error));
+        }
         self.await_links(&self.members.clone());
         self.elapsed = self.now() - start;
         results

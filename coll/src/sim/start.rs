@@ -5,17 +5,19 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use ringspan_proto::control::sim::Network;
-use ringspan_proto::control::{Activity, Event, Identity, Timeout};
+use ringspan_proto::control::{Activity, Event, Failure, Identity, Timeout};
 use ringspan_proto::limits::MAX_NICS;
 use ringspan_proto::limits::tree::MAX_CHILDREN;
-use ringspan_proto::{PeerInfo, PeerTable};
+use ringspan_proto::{Nic, PeerInfo, PeerTable};
 use ringspan_verbs::sim::{Drive, Fabric, FabricOptions};
 
 use super::backend::ModelledBackend;
 use super::{Cluster, Fault, Host, Options};
 use crate::backend;
 use crate::backend::cpu::{Cpu, CpuProfile};
-use crate::bootstrap::{Config, Nics, Transport, TransportPlan, open_transports};
+use crate::bootstrap::{
+    Config, Nics, RailSearch, Surveyed, Transport, TransportPlan, open_transports,
+};
 use crate::call::RankInfo;
 use crate::engine::Engine;
 use crate::error::{Error, Result};
@@ -68,6 +70,7 @@ impl Cluster {
             options: options.clone(),
             fabric,
             run_queue: BTreeSet::new(),
+            repairs: BTreeSet::new(),
             faults: VecDeque::new(),
             woken: Vec::new(),
             elapsed: Duration::ZERO,
@@ -75,11 +78,16 @@ impl Cluster {
             findings: Vec::new(),
         };
         options.faults.iter().try_for_each(|(at, fault)| cluster.inject(*at, fault.clone()))?;
-        let mut topology = None;
+        let mut starting = Vec::new();
         for (host, started) in cluster.await_events(cluster.members.clone(), Started::from) {
             cluster.check_one_job(host, &started.peer_table);
-            let nics = cluster.nics(host);
-            match nics.and_then(|nics| cluster.build_rank(host, started, nics, &mut topology)) {
+            starting.push((host, started, cluster.nics(host)));
+        }
+        for (host, built) in cluster.build_ranks(starting, options.rendezvous) {
+            let explain = |it| {
+                report::explain(it, cluster.hosts[host].rank.as_ref().map(|it| &**it.peer_table()))
+            };
+            match built.and_then(|failure| failure.map(explain).map_or(Ok(()), Err)) {
                 Err(error) if !options.faults.is_empty() => cluster.give_up(host, error),
                 built => built?,
             }
@@ -126,6 +134,7 @@ impl Cluster {
         let mut config = Config::new(rank, self.options.ranks, "");
         config.transport = Transport::VERBS;
         config.timeout = self.options.timeout;
+        config.queue_pairs = self.options.queue_pairs;
         config.simulated_devices.clone_from(&self.hosts[host].devices);
         config
     }
@@ -178,32 +187,118 @@ impl Cluster {
         outcomes
     }
 
-    /// Builds a rank. `topology` caches that of its group, which is the same for all its ranks.
-    pub(super) fn build_rank(
+    /// Builds the ranks of groups that have started, after a survey of their rails if `must_survey`.
+    /// For each host it gives the failure of its group, if that has failed meanwhile.
+    pub(super) fn build_ranks(
+        &mut self,
+        starting: Vec<(usize, Started, Result<Nics>)>,
+        must_survey: bool,
+    ) -> Vec<(usize, Result<Option<Failure>>)> {
+        let timeout = Timeout { time: self.options.timeout, is_overridden: false };
+        let (mut outcomes, mut searches, mut ready) = (Vec::new(), BTreeMap::new(), Vec::new());
+        // All ranks of a group have the same plan and topology.
+        let mut plans = BTreeMap::new();
+        let mut groups = BTreeMap::new();
+        for (host, Started { rank, peer_table, activity }, nics) in starting {
+            let plan = plans.entry(peer_table.job).or_insert_with(|| {
+                let plan = TransportPlan::choose(&peer_table, Transport::VERBS)?;
+                Ok::<_, String>((Arc::new(plan.topology()), plan))
+            });
+            let nics = nics.and_then(|nics| nics.required().map_err(Error::system));
+            let (nics, (topology, plan)) =
+                match nics.and_then(|it| Ok((it, plan.as_ref().map_err(Error::system)?))) {
+                    Ok(parts) => parts,
+                    Err(error) => {
+                        if must_survey {
+                            self.give_up(host, error.clone());
+                        }
+                        outcomes.push((host, Err(error)));
+                        continue;
+                    }
+                };
+            let watch = Watch::new(rank, timeout, activity);
+            match plan.verbs_nodes().filter(|_| must_survey) {
+                Some(node_of) => {
+                    let search = RailSearch::new(rank, &peer_table, node_of, nics, watch, false);
+                    searches.insert(host, search);
+                }
+                None => ready.push((host, Surveyed::skipped(watch, nics), Vec::new())),
+            }
+            groups.insert(host, (rank, peer_table, Arc::clone(topology)));
+        }
+        let mut build = |cluster: &mut Cluster, host, surveyed: Surveyed, events: Vec<Event>| {
+            let Some(group) = groups.remove(&host) else { return };
+            let built = cluster.build_rank(host, group, surveyed.nics, surveyed.watch);
+            if let (Ok(()), Some(rank)) = (&built, &mut cluster.hosts[host].rank) {
+                events.into_iter().for_each(|event| rank.handle_event(event));
+                cluster.send_commands(host);
+            }
+            outcomes.push((host, built.map(|()| surveyed.failure)));
+        };
+        ready.into_iter().for_each(|(host, it, events)| build(self, host, it, events));
+        self.survey(searches, build);
+        outcomes
+    }
+
+    /// Runs these hosts' surveys side by side, and hands on each as it ends, with the events that are
+    /// meant for its rank.
+    fn survey(
+        &mut self,
+        searches: BTreeMap<usize, RailSearch>,
+        mut conclude: impl FnMut(&mut Cluster, usize, Surveyed, Vec<Event>),
+    ) {
+        let mut due = BTreeSet::from_iter(searches.keys().map(|host| (self.now(), *host)));
+        let with_state = |(host, search)| (host, (search, Vec::new(), self.now()));
+        let mut searches = BTreeMap::from_iter(searches.into_iter().map(with_state));
+        while let Some(&(time, host)) = due.first() {
+            if !self.advance_towards(time) {
+                for host in self.woken.clone() {
+                    let Some((.., time)) = searches.get_mut(&host) else { continue };
+                    due.remove(&(std::mem::replace(time, self.now()), host));
+                    due.insert((self.now(), host));
+                }
+                continue;
+            }
+            due.remove(&(time, host));
+            let Some((mut search, mut kept, _)) = searches.remove(&host) else { continue };
+            let Host { handle, stopped_until, ref ended, .. } = self.hosts[host];
+            let again = match ended {
+                Some(_) => None,
+                None if self.now() < stopped_until => Some(stopped_until),
+                None => {
+                    while let Some(event) = self.network.poll_event(host, handle) {
+                        kept.extend(search.handle_event(event));
+                    }
+                    let again = search.poll(self.now());
+                    std::iter::from_fn(|| search.poll_command())
+                        .for_each(|it| self.command(host, it));
+                    again
+                }
+            };
+            match again {
+                Some(again) => {
+                    due.insert((again, host));
+                    searches.insert(host, (search, kept, again));
+                }
+                None => conclude(self, host, search.finish(), kept),
+            }
+        }
+    }
+
+    fn build_rank(
         &mut self,
         host: usize,
-        Started { rank, peer_table, activity }: Started,
-        nics: Nics,
-        topology: &mut Option<Arc<Topology>>,
+        (rank, peer_table, topology): (u32, Arc<PeerTable>, Arc<Topology>),
+        nics: Vec<Nic>,
+        watch: Watch,
     ) -> Result<()> {
-        let options = &self.options;
-        let topology = match topology {
-            Some(topology) => topology,
-            None => {
-                let plan = TransportPlan::choose(&peer_table, Transport::VERBS);
-                topology.insert(Arc::new(plan.map_err(Error::system)?.topology()))
-            }
-        };
-        let nics = nics.required().map_err(Error::system)?;
-        let transports =
-            open_transports(None, nics, options.queue_pairs, None).map_err(Error::system)?;
+        let (options, verbs) = (&self.options, self.config(host).verbs_options(Some(rank)));
+        let transports = open_transports(None, nics, verbs, None).map_err(Error::system)?;
         let cpu = Cpu::new(CpuProfile::of_host(1, 1)).with_scratch(SCRATCH_BYTES, &transports);
         let cpu = cpu.map_err(Error::system)?;
         let modelled = ModelledBackend::new(cpu, options, &self.fabric, &self.hosts[host]);
-        let table = Table::new(Arc::clone(topology), options.reproducible, options.algorithm);
+        let table = Table::new(topology, options.reproducible, options.algorithm);
         let engine = Engine::new(rank, table, backend::all(Box::new(modelled), false));
-        let timeout = Timeout { time: options.timeout, is_overridden: false };
-        let watch = Watch::new(rank, timeout, activity);
         let own = RankInfo { rank, size: peer_table.size(), reproducible: options.reproducible };
         self.hosts[host].rank =
             Some(Rank::new(own, peer_table, transports, engine, watch, options.first_call));

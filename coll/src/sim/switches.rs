@@ -50,8 +50,8 @@ fn connect(
 ) -> ringspan_proto::Result<(ChannelId, ChannelId)> {
     let (above, below) = (Peer::Tree(0), Peer::Tree(link));
     let channels = (child.connect_by(above, verbs::NAME)?, parent.connect_by(below, verbs::NAME)?);
-    // The first round exchanges the addresses, and the second says that each end is ready.
-    for _ in 0..2 {
+    // The ends exchange their ports, then their addresses, and then say that they are ready.
+    for _ in 0..3 {
         for bytes in child.take_handshakes(above) {
             parent.handle_setup(below, Lane::Collective, Setup::Handshake(bytes))?;
         }
@@ -129,9 +129,9 @@ impl Cluster {
     fn new_switch(&self) -> ringspan_proto::Result<PartialSwitch> {
         let device =
             DeviceOptions { is_switch: true, pin_limit_bytes: None, ..self.options.device.clone() };
-        let nics = Nic::adopt(&[self.fabric.add_device(device)], &PortOptions::default())?;
-        let pairs_per_nic = self.options.nics * self.options.queue_pairs;
-        let transports = open_transports(None, nics, pairs_per_nic, None)?;
+        let ports = vec![self.fabric.add_device(device); self.options.nics];
+        let nics = Nic::adopt(&ports, &PortOptions::default())?;
+        let transports = open_transports(None, nics, self.config(0).verbs_options(None), None)?;
         Ok(PartialSwitch { transports, children: Vec::new(), parent: None })
     }
 

@@ -55,6 +55,14 @@ pub enum Notice {
     Stream(u32, Lane, Stream),
 }
 
+/// Is told of the notices that a rank must act on even between its calls.
+pub struct Observer {
+    /// Whether a notice is one of those.
+    pub wants: fn(&Notice) -> bool,
+    /// Runs on the control thread once such a notice has been queued, and so must not block.
+    pub wake: Box<dyn Fn() + Send>,
+}
+
 /// Makes a rank look for notices.
 #[derive(Clone)]
 pub struct Doorbell(Arc<Bell>);
@@ -98,12 +106,14 @@ impl Doorbell {
 pub(super) struct Subscriber {
     pub(super) outbox: mpsc::Sender<Notice>,
     pub(super) bell: Doorbell,
+    pub(super) observer: Option<Observer>,
 }
 
 /// What ranks ask of the thread.
 pub(super) enum Request {
     /// Send a group's notices here.
     Subscribe(Handle, Subscriber),
+    Observe(Handle, Observer),
     Command(Handle, Command),
     Stop,
 }
@@ -193,6 +203,11 @@ impl Driver {
             for request in requests.try_iter() {
                 match request {
                     Request::Subscribe(handle, to) => drop(self.subscribers.insert(handle, to)),
+                    Request::Observe(handle, observer) => {
+                        self.subscribers
+                            .entry(handle)
+                            .and_modify(|it| it.observer = Some(observer));
+                    }
                     Request::Command(handle, command) => {
                         if matches!(command, Command::Leave(_)) {
                             self.subscribers.remove(&handle);
@@ -393,9 +408,11 @@ impl Driver {
                 }
                 event => Notice::Event(event),
             };
-            if let Some(Subscriber { outbox, bell }) = self.subscribers.get(&handle) {
+            if let Some(Subscriber { outbox, bell, observer }) = self.subscribers.get(&handle) {
+                let observer = observer.as_ref().filter(|observer| (observer.wants)(&notice));
                 let _ = outbox.send(notice);
                 bell.ring();
+                observer.inspect(|observer| (observer.wake)());
             }
         }
     }

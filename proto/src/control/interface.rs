@@ -158,6 +158,8 @@ pub enum Command {
     Open(u32, Arc<PeerTable>),
     /// Pass one transport's step in making a connection to its counterpart on this rank.
     Handshake(u32, Lane, Vec<u8>),
+    /// Pass a step in finding the group's rails to this rank.
+    Survey(u32, Vec<u8>),
     /// Carry a short message, or the receipt for one, to a peer that no link reaches yet.
     Relay(u32, Relay),
     /// Dial a connection for the TCP link.
@@ -225,6 +227,8 @@ pub enum Event {
     Linked,
     /// A peer's transport has taken a step in making a connection.
     Handshake(u32, Lane, Vec<u8>),
+    /// A peer has taken a step in finding the group's rails.
+    Survey(u32, Vec<u8>),
     /// A peer has relayed a message, or a receipt.
     Relay(u32, Relay),
     /// The driver must give the connection of this number to the TCP link, for this peer and lane.

@@ -100,6 +100,8 @@ pub(super) enum Content {
 pub(super) enum GroupMessage {
     /// A step in making a connection, which only the two transports understand.
     Handshake(Lane, Vec<u8>),
+    /// A step in finding the group's rails.
+    Survey(Vec<u8>),
     /// A short message that has no link to take yet, or a receipt for one.
     Relay(Relay),
     /// "I am waiting for you", in this collective or else in a send or receive.
@@ -133,8 +135,8 @@ pub(super) enum GroupMessage {
 impl GroupMessage {
     /// Whether its sender may be waiting for the receiver, and so must be told if that has left.
     pub(super) fn expects_receiver(&self) -> bool {
-        use GroupMessage::{Ask, Handshake, Leaving, Relay};
-        matches!(self, Handshake(..) | Relay(_) | Ask(_) | Leaving(..))
+        use GroupMessage::{Ask, Handshake, Leaving, Relay, Survey};
+        matches!(self, Handshake(..) | Survey(_) | Relay(_) | Ask(_) | Leaving(..))
     }
 }
 

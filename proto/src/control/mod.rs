@@ -31,7 +31,7 @@ mod session;
 pub mod sim;
 mod vote;
 
-pub use driver::{Doorbell, Meeting, Notice};
+pub use driver::{Doorbell, Meeting, Notice, Observer};
 pub use failure::{Abort, Cause, Departure, Failure, Stall, Suspect, Timeout};
 pub use interface::{
     Action, Activity, Command, ConnectionId, Event, Handle, Identity, KeyFile, Random, Relay,

@@ -7,7 +7,7 @@ use std::sync::{Arc, mpsc};
 use std::thread::JoinHandle;
 use std::time::Duration;
 
-use super::driver::{Doorbell, Driver, Meeting, Notice, OTHER, Request, Subscriber};
+use super::driver::{Doorbell, Driver, Meeting, Notice, OTHER, Observer, Request, Subscriber};
 use super::failure::{Cause, Departure, Failure};
 use super::interface::{Command, Event, Handle, Identity};
 use crate::error::During;
@@ -60,8 +60,10 @@ impl Service {
         let driver = Driver::new(identity, meeting, poll)?;
         let (requests, inbox) = mpsc::channel();
         let (outbox, notices) = mpsc::channel();
-        let _ = requests
-            .send(Request::Subscribe(Handle::FIRST, Subscriber { outbox, bell: bell.clone() }));
+        let _ = requests.send(Request::Subscribe(
+            Handle::FIRST,
+            Subscriber { outbox, bell: bell.clone(), observer: None },
+        ));
         let builder = std::thread::Builder::new().name("ringspan-control".into());
         let running = Some(builder.spawn(move || driver.run(&inbox)).during(ACTION)?);
         let next_handle = AtomicU64::new(Handle::FIRST.0 + 1);
@@ -78,7 +80,10 @@ impl Service {
         let bell = Doorbell::new().during("make a group")?;
         let (thread, (outbox, notices)) = (Arc::clone(&self.thread), mpsc::channel());
         let handle = Handle(thread.next_handle.fetch_add(1, Ordering::Relaxed));
-        thread.request(Request::Subscribe(handle, Subscriber { outbox, bell: bell.clone() }));
+        thread.request(Request::Subscribe(
+            handle,
+            Subscriber { outbox, bell: bell.clone(), observer: None },
+        ));
         thread.request(Request::Command(handle, Command::Open(rank, peer_table)));
         Ok(Service { thread, handle, notices, bell })
     }
@@ -88,16 +93,21 @@ impl Service {
         self.bell.clone()
     }
 
+    /// Sets the group's observer, in place of any earlier one.
+    pub fn observe(&self, observer: Observer) {
+        self.thread.request(Request::Observe(self.handle, observer));
+    }
+
     /// Passes a command to the thread.
     pub fn command(&self, command: Command) {
         self.thread.request(Request::Command(self.handle, command));
     }
 
     /// Fails a group that has only just started, and waits until there are connections to tell the
-    /// others on. The control plane bounds that wait.
-    pub fn fail_and_linger(&self, failure: Failure) {
+    /// others on. The control plane bounds that wait. The flags say whether the caller has already
+    /// had [`Event::Linked`] and [`Event::Failed`].
+    pub fn fail_and_linger(&self, failure: Failure, mut is_linked: bool, mut has_failed: bool) {
         self.command(Command::Fail(failure));
-        let (mut is_linked, mut has_failed) = (false, false);
         while !(is_linked && has_failed)
             && let Ok(notice) = self.notices.recv()
         {

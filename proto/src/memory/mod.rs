@@ -16,6 +16,7 @@ pub(crate) use gpu::{Exporter, Import, Importer};
 pub(crate) use mapping::Mapping;
 pub use region::{Region, RegionGuard};
 
+use crate::Nic;
 use crate::limits::MAX_NICS;
 
 /// What the links know about one buffer, for the length of a call. The default is plain memory.
@@ -23,8 +24,8 @@ use crate::limits::MAX_NICS;
 pub struct Memory {
     /// Keeps the registration alive, even if another thread drops the owner's handle.
     pub(crate) region: Option<Arc<Region>>,
-    /// Present if the region is registered with every NIC of the transports.
-    pub(crate) keys: Option<[Keys; MAX_NICS]>,
+    /// Present if the region is registered with all of the rank's NICs but the spares.
+    pub(crate) keys: Option<[Option<Keys>; MAX_NICS]>,
     /// The CPU must not touch it.
     pub(crate) on_gpu: bool,
 }
@@ -41,6 +42,12 @@ impl Memory {
     /// Whether the NICs can use the buffer in place.
     pub fn is_pinned(&self) -> bool {
         self.keys.is_some()
+    }
+
+    /// Its keys on the NIC at this place in the rank's list. A spare is given the region on first use.
+    #[inline]
+    pub(crate) fn keys(&self, nics: &[Nic], nic: usize) -> Option<Keys> {
+        self.keys.as_ref()?[nic].or_else(|| self.region.as_ref()?.keys(&nics[nic].domain, 0))
     }
 
     /// Whether neighbours can be offered it, if it is GPU memory.

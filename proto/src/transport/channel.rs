@@ -149,6 +149,10 @@ impl<'a> Channel<'a> {
         is_direct && self.transport.reports_close(self.id.connection)
     }
 
+    pub fn outage(self) -> Option<&'a str> {
+        self.transport.outage(self.id.connection)
+    }
+
     pub fn takes_gpu(self, transfer: &Transfer<'_>) -> Result<Option<bool>> {
         if transfer.bytes <= EAGER_BYTES {
             return Ok(Some(false));

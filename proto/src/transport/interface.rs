@@ -68,6 +68,15 @@ pub enum Setup {
 /// Requests that have yet to be carried out, each with the connection that it is for.
 pub type Outbox = VecDeque<(Peer, Lane, SetupRequest)>;
 
+/// A connection that a stalled call is waiting for.
+#[derive(Clone, Copy, Debug)]
+pub struct Awaited {
+    /// Its index.
+    pub connection: usize,
+    /// The peer is known to have finished the call, and so to have received all of it.
+    pub has_finished: bool,
+}
+
 /// The descriptors to sleep on. Only a wide exchange over sockets has to allocate for them.
 pub type PollSet<'a> = SmallVec<[PollFd<'a>; 32]>;
 
@@ -120,7 +129,7 @@ pub trait Transport: Send {
         Err(violation("it connects by another transport"))
     }
 
-    /// The NICs that it uses.
+    /// Its NICs, spares included.
     fn nics(&self) -> &[Nic] {
         &[]
     }
@@ -247,6 +256,23 @@ pub trait Transport: Send {
     /// Takes in completions, and says whether there were any.
     fn progress(&mut self) -> Result<bool> {
         Ok(false)
+    }
+
+    /// Looks for links that have failed without a sign, which may take system calls. It is called a few
+    /// times a second while a call is stalled, and is followed by [`Transport::repair`].
+    fn inspect(&mut self, now: Duration, awaited: &[Awaited]) -> Result<()> {
+        Ok(())
+    }
+
+    /// Takes the next steps in replacing links that have failed, and in going back to those that have
+    /// returned. If there will be more, it gives the time by which to call it again, in or out of a call.
+    fn repair(&mut self, now: Duration, outbox: &mut Outbox) -> Result<Option<Duration>> {
+        Ok(None)
+    }
+
+    /// Why a connection has no working link just now, if an attempt to repair it has failed.
+    fn outage(&self, connection: usize) -> Option<&str> {
+        None
     }
 
     /// Wakes the peers that wait for what has been sent or released. It follows each round of those.

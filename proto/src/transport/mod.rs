@@ -20,7 +20,8 @@ pub mod verbs;
 
 pub use channel::{Channel, ChannelId};
 pub use interface::{
-    Abilities, Delivery, GpuAccess, Held, Outbox, PollSet, Setup, SetupRequest, Transport, Usage,
+    Abilities, Awaited, Delivery, GpuAccess, Held, Outbox, PollSet, Setup, SetupRequest, Transport,
+    Usage,
 };
 pub use message::{Arrival, Copier, Sent, Target, Transfer};
 pub use set::Transports;

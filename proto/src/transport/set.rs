@@ -7,7 +7,7 @@ use std::time::Duration;
 use nix::poll::{PollFd, PollFlags, ppoll};
 
 use super::channel::{Channel, ChannelId};
-use super::interface::{GpuAccess, Outbox, PollSet, Setup, SetupRequest, Transport};
+use super::interface::{Awaited, GpuAccess, Outbox, PollSet, Setup, SetupRequest, Transport};
 use super::relay::Relays;
 use crate::control::{Command, Relay};
 use crate::error::During;
@@ -50,9 +50,14 @@ impl Transports {
         self.all.iter().map(|transport| &**transport)
     }
 
-    /// The NICs in use.
+    /// The NICs in use, without the spares.
     pub fn nics(&self) -> impl Iterator<Item = &Nic> {
-        self.iter().flat_map(Transport::nics)
+        self.iter().flat_map(Transport::nics).filter(|nic| !nic.is_spare())
+    }
+
+    /// Every connection that has been asked for.
+    pub fn channels(&self) -> impl Iterator<Item = ChannelId> {
+        self.channels.values().copied()
     }
 
     /// Whether some peers can read this rank's memory in place.
@@ -191,6 +196,27 @@ impl Transports {
             has_moved |= transport.progress()?;
         }
         Ok(has_moved)
+    }
+
+    /// Takes the connections that a stalled call is waiting for, each with whether its peer is known to
+    /// have finished the call.
+    pub fn inspect(&mut self, now: Duration, awaited: &[(ChannelId, bool)]) -> Result<()> {
+        for (index, transport) in self.all.iter_mut().enumerate() {
+            let own = awaited.iter().filter(|(channel, _)| channel.transport == index);
+            let own =
+                own.map(|&(it, has_finished)| Awaited { connection: it.connection, has_finished });
+            transport.inspect(now, &Vec::from_iter(own))?;
+        }
+        Ok(())
+    }
+
+    /// Gives the time by which to call it again, if any repair is unfinished.
+    pub fn repair(&mut self, now: Duration) -> Result<Option<Duration>> {
+        let mut next = None;
+        for transport in &mut self.all {
+            next = next.into_iter().chain(transport.repair(now, &mut self.outbox)?).min();
+        }
+        Ok(next)
     }
 
     /// Must follow each round of sends and releases.

@@ -252,6 +252,10 @@ impl Job {
     pub(super) fn poll(&mut self) -> Result<(), TreeFailure> {
         for (index, child) in (1..).zip(0..self.members.len()) {
             self.poll_child(child, Peer::Tree(index))?;
+            if let Member { socket: Some(socket), is_welcome: true, .. } = &mut self.members[child]
+            {
+                socket.send_handshakes(&mut self.transports, Peer::Tree(index));
+            }
         }
         self.uplink.iter_mut().try_for_each(|uplink| uplink.poll(&mut self.transports))?;
         self.welcome();
@@ -305,9 +309,6 @@ impl Job {
                 let setup = Setup::Handshake(bytes);
                 let linked = self.transports.handle_setup(peer, Lane::Collective, setup);
                 linked.map_err(|error| member.lost(node, error))?;
-                if let Some(socket) = &mut member.socket {
-                    socket.send_handshakes(&mut self.transports, peer);
-                }
             }
             Message::Ranks(ranks) if self.gather_until.is_some() => {
                 for &rank in &ranks {

@@ -106,6 +106,7 @@ impl Uplink {
             adopted.map_err(|error| TreeFailure::new(&self.name, error))?;
         }
         if self.is_linked() {
+            self.socket.send_handshakes(transports, self.peer);
             for ranks in std::mem::take(&mut self.unreported).chunks(RANKS_PER_MESSAGE) {
                 self.socket.send(&Message::Ranks(ranks.to_vec()));
             }

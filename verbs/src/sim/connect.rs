@@ -118,7 +118,9 @@ impl World {
             let nic = &self.nics[qp.connection.peer_nic?];
             let peer =
                 *nic.qps.get(qp.connection.peer_number.checked_sub(FIRST_QP_NUMBER)? as usize)?;
-            (nic.is_up() && self.nics[qp.nic].is_up()).then_some((peer, self.qps.get(peer)?))
+            let own = &self.nics[qp.nic];
+            (nic.is_up() && own.is_up() && nic.rail == own.rail)
+                .then_some((peer, self.qps.get(peer)?))
         };
         let Some((found, peer)) = addressed() else { return Destination::Nowhere };
         let (ours, theirs) = (&qp.connection, &peer.connection);

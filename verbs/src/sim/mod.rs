@@ -160,6 +160,16 @@ impl Fabric {
         });
     }
 
+    /// Moves `device` to another part of the fabric, with no event. It reaches only the devices that
+    /// have the same number. All start with 0.
+    pub fn set_rail(&self, device: &Device, rail: u32) {
+        self.with(device, |world, nic| {
+            world.nics[nic].rail = rail;
+            world.wake_all();
+            world.progress();
+        });
+    }
+
     /// Replaces the address ranges of `device` that peers may write. From the first call on, a
     /// write that no one range covers fails, and is a violation.
     pub fn declare_grants(&self, device: &Device, ranges: &[Range<u64>]) {

@@ -26,6 +26,8 @@ pub(super) struct Nic {
     /// Set by [`Fabric::kill`](super::Fabric::kill).
     pub(super) is_killed: bool,
     pub(super) is_port_down: bool,
+    /// Set by [`Fabric::set_rail`](super::Fabric::set_rail).
+    pub(super) rail: u32,
     /// Whether it is in [`World::notified`](super::world::World::notified) already.
     pub(super) notified: bool,
     pub(super) events: VecDeque<AsyncEvent>,

@@ -32,6 +32,8 @@ pub struct Aggregator {
     /// Declared before the reducer, so that transfers have stopped before its slots are freed.
     hub: Hub,
     reducer: Option<Reducer>,
+    /// When the links were last inspected.
+    inspected: Duration,
     config: Config,
 }
 
@@ -53,7 +55,12 @@ impl Aggregator {
         }
         let secret = Secret::of(&config.secret)?;
         let hub = Hub::new(listener, parent, secret.as_bytes(), config.transport.tcp);
-        Ok(Aggregator { hub: hub.map_err(Error::system)?, reducer: None, config })
+        Ok(Aggregator {
+            hub: hub.map_err(Error::system)?,
+            reducer: None,
+            inspected: Duration::ZERO,
+            config,
+        })
     }
 
     /// As [`Aggregator::new`], with the settings in the `RINGSPAN_*` variables.
@@ -73,6 +80,7 @@ impl Aggregator {
     /// If the system refuses to wait.
     pub fn serve(&mut self, stop: &AtomicBool) -> Result<()> {
         let (mut worked, mut polled) = (Instant::now(), Instant::now());
+        let origin = Instant::now();
         while !stop.load(Ordering::Relaxed) {
             let (moved, now) = (self.sweep(), Instant::now());
             if moved {
@@ -92,6 +100,7 @@ impl Aggregator {
                 }
             }
             if now.saturating_duration_since(polled) >= POLL_TIME {
+                self.repair_links(now - origin, now - worked);
                 self.poll();
                 polled = now;
             }
@@ -110,11 +119,27 @@ impl Aggregator {
         })
     }
 
+    /// Looks for links that have failed if a call has been stalled for a while, and repairs them.
+    fn repair_links(&mut self, now: Duration, idle: Duration) {
+        let Some(transports) = self.hub.transports() else { return };
+        let mut outcome = Ok(());
+        if self.reducer.as_ref().is_some_and(Reducer::is_in_call)
+            && idle.min(now.abs_diff(self.inspected)) >= LONGEST_SLEEP
+        {
+            self.inspected = now;
+            let all = Vec::from_iter(transports.channels().map(|channel| (channel, false)));
+            outcome = transports.inspect(now, &all);
+        }
+        if let Err(error) = outcome.and_then(|()| transports.repair(now)) {
+            self.hub.fail(Culprit::Node, format_args!("has failed: {error}"));
+        }
+    }
+
     fn poll(&mut self) {
         let open = || {
             let nics = Nics::open(&self.config).ok().and_then(|nics| nics.required().ok());
             let tcp = Some(Tcp::new(0));
-            open_transports(None, nics.unwrap_or_default(), self.config.queue_pairs, tcp)
+            open_transports(None, nics.unwrap_or_default(), self.config.verbs_options(None), tcp)
         };
         self.hub.poll(self.reducer.as_ref().is_some_and(Reducer::is_in_call), &open);
         if self.hub.transports().is_none() {

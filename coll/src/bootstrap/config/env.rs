@@ -56,6 +56,7 @@ fn settings(env: &Variables, rank: usize, size: usize) -> Result<Config> {
         secret: text("RINGSPAN_SECRET")?,
         job_name: text("RINGSPAN_JOB_NAME")?,
         timeout: env.get("RINGSPAN_TIMEOUT", seconds)?.unwrap_or(defaults.timeout),
+        link_timeout: env.get("RINGSPAN_LINK_TIMEOUT", seconds)?.unwrap_or(defaults.link_timeout),
         transport: env.get("RINGSPAN_TRANSPORT", keyword)?.unwrap_or_default(),
         device: inherited.get(env, nccl::DEVICE, names)?.unwrap_or_default(),
         ifname: inherited.get(env, nccl::IFNAME, names)?.unwrap_or_default(),

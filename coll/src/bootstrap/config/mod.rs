@@ -15,6 +15,7 @@ pub use aggregation::Aggregation;
 use ringspan_proto::NameFilter;
 use ringspan_proto::control::{Address, Interfaces};
 use ringspan_proto::limits::{MAX_QUEUE_PAIRS, MAX_RANKS};
+use ringspan_proto::transport::verbs;
 use ringspan_verbs::PortOptions;
 pub use transport::Transport;
 
@@ -52,6 +53,9 @@ pub struct Config {
     /// `RINGSPAN_TIMEOUT`, in seconds: how long a call or the start-up may go without progress.
     /// 600 s by default; [`Duration::MAX`] waits for live peers for ever.
     pub timeout: Duration,
+    /// `RINGSPAN_LINK_TIMEOUT`, in seconds: how long two ranks wait for an RDMA link to come back when
+    /// they have no other. 30 s by default.
+    pub link_timeout: Duration,
     /// `RINGSPAN_TRANSPORT`: the links that may be used.
     pub transport: Transport,
     /// `RINGSPAN_DEVICE`: RDMA devices, as `[^][=]name[:port],...`. If empty, the fastest and nearest.
@@ -108,6 +112,7 @@ impl Config {
             job_name: String::new(),
             abort: None,
             timeout: Duration::from_secs(600),
+            link_timeout: verbs::Options::default().link_timeout,
             transport: Transport::AUTO,
             device: String::new(),
             ifname: String::new(),
@@ -228,6 +233,12 @@ impl Config {
         PortOptions { number: None, gid_index, pkey, service_level, traffic_class }
     }
 
+    /// The settings of the verbs transport, for a rank or else an aggregation node.
+    pub(crate) fn verbs_options(&self, rank: Option<u32>) -> verbs::Options {
+        let &Config { queue_pairs, link_timeout, .. } = self;
+        verbs::Options { rank, pairs_per_nic: queue_pairs, link_timeout, ..Default::default() }
+    }
+
     /// The settings that must be equal on all ranks, as names and values.
     pub(crate) fn agreed_settings(&self) -> Vec<(String, String)> {
         let settings = [
@@ -254,6 +265,7 @@ impl fmt::Debug for Config {
             .field("job_name", &self.job_name)
             .field("launcher", &self.launched.as_ref().map(|launched| launched.launcher))
             .field("timeout", &self.timeout)
+            .field("link_timeout", &self.link_timeout)
             .field("transport", &self.transport)
             .field("device", &self.device)
             .field("ifname", &self.ifname)

@@ -188,6 +188,7 @@ impl Group {
     /// `random` is called if the command needs a new group id.
     pub(super) fn handle_command(&mut self, command: Command, random: impl FnOnce() -> JobId) {
         match command {
+            Command::Survey(peer, bytes) => self.tell(peer, GroupMessage::Survey(bytes)),
             Command::Handshake(peer, lane, bytes) => {
                 self.tell(peer, GroupMessage::Handshake(lane, bytes))
             }
@@ -230,6 +231,7 @@ impl Group {
             self.contact(peer);
         }
         match message {
+            GroupMessage::Survey(bytes) => self.emit(Event::Survey(peer, bytes)),
             GroupMessage::Handshake(lane, bytes) => self.emit(Event::Handshake(peer, lane, bytes)),
             GroupMessage::Relay(relay) => {
                 if matches!(relay, Relay::Message(..)) {

@@ -137,6 +137,11 @@ impl Network {
         events.remove(at).map(|(_, event)| event)
     }
 
+    /// The events of one of a process's groups that have not been taken.
+    pub fn pending_events(&self, process: usize, handle: Handle) -> impl Iterator<Item = &Event> {
+        self.processes[process].events.iter().filter(move |it| it.0 == handle).map(|it| &it.1)
+    }
+
     /// Ends a process.
     pub fn kill(&mut self, number: usize) {
         let process = &mut self.processes[number];

@@ -2,8 +2,8 @@
 //!
 //! Soft-RoCE pins only registered memory. mlx5 pins its queues too, so they are counted at its sizes.
 
+use super::adapter::COMPLETIONS_PER_PAIR;
 use super::pool::Pool;
-use super::rail::COMPLETIONS_PER_PAIR;
 use super::wire::box_bytes;
 use crate::limits::verbs::{
     EAGER_SLOTS, INLINE_BYTES, MIN_SLOT_BYTES, PAIRS_PER_CQ, RECV_DEPTH, SEND_DEPTH,
@@ -34,7 +34,7 @@ fn connections_bytes(connections: usize, nics: usize, queue_pairs: usize) -> usi
     let queues_per_nic = (connections * queue_pairs.div_ceil(nics)).div_ceil(PAIRS_PER_CQ as usize);
     // The doorbell records of a queue and its queue pairs fit one more page.
     nics * queues_per_nic * pages(CQ_BYTES + 1)
-        + connections * (pages(2 * box_bytes(EAGER_SLOTS)) + queue_pairs * pages(PAIR_BYTES))
+        + connections * (nics * pages(2 * box_bytes(EAGER_SLOTS)) + queue_pairs * pages(PAIR_BYTES))
 }
 
 /// Rounds up to whole pages, which have 64 KiB on some Arm hosts.

@@ -1,38 +1,108 @@
-//! This rank's end of a connection, from before it is made until it has failed.
+//! This rank's end of a connection: gives it queue pairs, and replaces them when a link fails.
 //!
-//! Each end offers its queue pairs without waiting for the other. It connects them once it has the
-//! other's offer, and then says that it is ready.
+//! Each set of queue pairs belongs to an *epoch*. Either end may begin the next one, and the other
+//! follows. In each, the ends take the same steps, and wait for each other after every one:
+//!
+//! 1. An end destroys its old queue pairs. Then it reports its ports, and what it has received.
+//! 2. They probe the paths between their ports. Epoch 0 skips this, and trusts the rails.
+//! 3. They offer queue pairs on the paths that they have chosen, and connect them.
+//! 4. Each makes its unfilled grants again, and sends what the other lacks.
+//!
+//! An end's report comes after its queue pairs are gone, so nothing can arrive behind its back. That is
+//! why no byte is lost, repeated or written late.
 
-use ringspan_verbs::{Access, MemoryRegion, PreparedQueuePair, QpAddress, Remote};
+use std::time::Duration;
 
-use super::connection::{Connection, Halt};
-use super::queue_pair::{QueuePair, RequestId};
-use super::rail::Rail;
-use super::wire::{Handshake, box_bytes};
+use ringspan_verbs::{Completion, PreparedQueuePair, QpAddress, Remote, Status};
+
+use super::Options;
+use super::adapter::{Adapters, Share};
+use super::connection::Connection;
+use super::handshake::{Handshake, Offer, Open, Step};
+use super::outage::Outage;
+use super::pairing::{self, Ends, Path};
+use super::pool::Pool;
+use super::probe::{Patience, Probe};
+use super::queue_pair::{Facts, Halt, QueuePair, RequestId};
 use crate::error::violation;
 use crate::limits::MAX_QUEUE_PAIRS;
 use crate::limits::verbs::{EAGER_SLOTS, PAIR_EAGER_SLOTS};
 use crate::transport::interface::{Outbox, SetupRequest};
-use crate::{Error, Lane, Peer, Result};
+use crate::{Error, Lane, Nic, Peer, Result};
+
+/// How often a call that waits for the peer pings it.
+const PING_TIME: Duration = Duration::from_millis(250);
+/// The pause after a probe that has found no path.
+const PAUSE_TIME: Duration = Duration::from_millis(200);
+
+/// What an endpoint needs of the rest of the transport.
+pub(super) struct Context<'a> {
+    pub(super) adapters: &'a mut Adapters,
+    pub(super) pool: &'a mut Pool,
+    pub(super) options: &'a Options,
+    pub(super) outbox: &'a mut Outbox,
+}
 
 pub(super) struct Endpoint {
     /// Its place in the transport's list, which each of its work requests names.
     index: usize,
     peer: Peer,
     lane: Lane,
+    epoch: u32,
+    /// Declared before the connection, so that its queue pairs are gone before the boxes are freed.
+    stage: Stage,
+    /// `None` until this end has asked for the connection.
     connection: Option<Connection>,
-    /// Until the connection is made, whichever of the two offers has come first.
-    own_offer: Option<(Vec<PreparedQueuePair>, MemoryRegion)>,
-    peers_offer: Option<(Vec<QpAddress>, Remote)>,
-    /// A failure is reported only to a caller that needs something more from this peer. One that
-    /// has finished and left makes our last credit fail, which harms nobody.
+    /// The peer's first step of an epoch, until this end has taken its own.
+    peers_open: Option<Open>,
+    ends: Ends,
+    paths: Vec<Path>,
+    outage: Outage,
+    pinged: Duration,
+    /// The peer has finished the current call, so it has all that was lent to it.
+    peer_has_finished: bool,
+    /// The worst that has become of any of its queue pairs.
+    halt: Halt,
+    /// A failure is reported only to a caller that needs something more from this peer.
     fault: Option<Error>,
+    peer_knows_fault: bool,
+}
+
+enum Stage {
+    /// This end has not asked for the connection, or has given it up.
+    Closed,
+    /// The old queue pairs have been stopped. Their last completions are taken in before they go.
+    Stopping,
+    Opened {
+        is_wide: bool,
+    },
+    Probing(Box<Probe>),
+    /// No path was found. The next epoch begins at this time.
+    Pausing(Option<Duration>),
+    Offered(Vec<(PreparedQueuePair, Share)>),
+    Connected,
+    Ready,
 }
 
 impl Endpoint {
     pub(super) fn new(index: usize, peer: Peer, lane: Lane) -> Endpoint {
-        let (own_offer, peers_offer) = (None, None);
-        Endpoint { index, peer, lane, connection: None, own_offer, peers_offer, fault: None }
+        Endpoint {
+            index,
+            peer,
+            lane,
+            epoch: 0,
+            stage: Stage::Closed,
+            connection: None,
+            peers_open: None,
+            ends: Ends::default(),
+            paths: Vec::new(),
+            outage: Outage::default(),
+            pinged: Duration::ZERO,
+            peer_has_finished: false,
+            halt: Halt::Destroyed,
+            fault: None,
+            peer_knows_fault: false,
+        }
     }
 
     pub(super) fn peer(&self) -> Peer {
@@ -42,10 +112,6 @@ impl Endpoint {
     #[inline]
     pub(super) fn fault(&self) -> Option<&Error> {
         self.fault.as_ref()
-    }
-
-    pub(super) fn set_fault(&mut self, error: Error) {
-        self.fault = Some(error);
     }
 
     /// The answer when nothing can be done just now.
@@ -59,82 +125,386 @@ impl Endpoint {
         self.connection.as_mut()
     }
 
-    /// The connection, if the peer can receive on it.
+    /// The connection, unless it has failed.
     #[inline]
     pub(super) fn sendable(&mut self) -> Option<&mut Connection> {
-        self.connection.as_mut().filter(|connection| connection.ready && self.fault.is_none())
+        self.connection.as_mut().filter(|_| self.fault.is_none())
     }
 
-    fn eager_slots(&self) -> u8 {
-        match self.lane {
+    fn say(&self, step: Step, outbox: &mut Outbox) {
+        let bytes = Handshake { epoch: self.epoch, step }.encode();
+        outbox.push_back((self.peer, self.lane, SetupRequest::Handshake(bytes)));
+    }
+
+    /// Asks for the connection.
+    pub(super) fn open(&mut self, context: &mut Context<'_>) -> Result<()> {
+        self.connection = Some(Connection::new(match self.lane {
             Lane::Collective => EAGER_SLOTS,
             Lane::Pair => PAIR_EAGER_SLOTS,
+        })?);
+        self.ends.is_first = match (self.peer, context.options.rank) {
+            (Peer::Rank(peer), Some(own)) => own < peer,
+            // A rank is the child of each of its trees, and an aggregation node of its link 0.
+            (peer, own) => own.is_some() || peer == Peer::Tree(0),
+        };
+        self.begin_epoch(context)
+    }
+
+    /// Takes in a completion, and says whether that is progress.
+    #[inline]
+    pub(super) fn handle_completion(
+        &mut self,
+        completion: &Completion,
+        pool: &mut Pool,
+        nics: &[Nic],
+        nic: usize,
+    ) -> bool {
+        let id = RequestId(completion.id());
+        let Some(connection) = self.connection.as_mut().filter(|_| id.is_of_epoch(self.epoch))
+        else {
+            return false;
+        };
+        if !completion.is_ok() {
+            return self.handle_failure(completion, &nics[nic]);
+        }
+        connection.handle(id, completion.imm(), pool, nics).unwrap_or_else(|error| {
+            self.fault.get_or_insert(error);
+            true
+        })
+    }
+
+    #[cold]
+    fn handle_failure(&mut self, completion: &Completion, nic: &Nic) -> bool {
+        let status = completion.result().err().map(|error| error.to_string()).unwrap_or_default();
+        // A request is flushed if its queue pair has failed for any reason, the device's end included.
+        if completion.is_flush() || completion.status() == Status::RETRIES_SPENT {
+            if matches!(self.stage, Stage::Connected | Stage::Ready) {
+                self.lose(format!("{nic}: {}", completion.status()));
+            }
+            return false;
+        }
+        let event = nic.last_event().map(|event| format!(" ({event})")).unwrap_or_default();
+        self.fault.get_or_insert(Error::Link(format!("{nic}: {status}{event}")));
+        true
+    }
+
+    /// Begins a repair.
+    fn lose(&mut self, reason: String) {
+        self.outage.begin(reason);
+        self.stop();
+    }
+
+    /// Begins the next epoch, unless the connection has been given up.
+    fn stop(&mut self) {
+        if let Some(connection) = self.sendable() {
+            connection.stop();
+            self.stage = Stage::Stopping;
         }
     }
 
-    fn say(&self, handshake: &Handshake, outbox: &mut Outbox) {
-        outbox.push_back((self.peer, self.lane, SetupRequest::Handshake(handshake.encode())));
+    pub(super) fn is_stopping(&self) -> bool {
+        matches!(self.stage, Stage::Stopping)
     }
 
-    /// Makes this many queue pairs, which take the rails in turn, and offers them.
-    pub(super) fn offer(
-        &mut self,
-        count: usize,
-        rails: &mut [Rail],
-        outbox: &mut Outbox,
-    ) -> Result<()> {
-        let access = Access::LOCAL_WRITE | Access::REMOTE_WRITE;
-        let boxes = rails[0].nic.domain.pd.alloc(2 * box_bytes(self.eager_slots()), access)?;
-        let pairs = (0..count).map(|nth| rails[nth % rails.len()].create_qp());
-        let pairs = pairs.collect::<Result<Vec<_>>>()?;
-        let queue_pairs = pairs.iter().map(|pair| pair.address().to_bytes().to_vec()).collect();
-        self.say(&Handshake::Offer { queue_pairs, addr: boxes.addr(), rkey: boxes.rkey() }, outbox);
-        self.own_offer = Some((pairs, boxes));
-        self.connect(rails, outbox)
+    /// Follows `stop`, once the completion queues have been emptied and the ports looked at.
+    pub(super) fn restart(&mut self, context: &mut Context<'_>) {
+        let Some(connection) = &mut self.connection else { return };
+        self.halt = self.halt.max(connection.disconnect());
+        if self.halt == Halt::Live {
+            let error = Error::Link("a queue pair that has failed cannot be stopped".into());
+            return self.give_up(error, context.outbox);
+        }
+        if std::mem::take(&mut self.peer_has_finished) {
+            connection.confirm(context.pool);
+        }
+        self.epoch = self.epoch.wrapping_add(1).max(1);
+        if let Err(error) = self.begin_epoch(context) {
+            self.give_up(error, context.outbox);
+        }
+    }
+
+    fn begin_epoch(&mut self, context: &mut Context<'_>) -> Result<()> {
+        let Some(connection) = &mut self.connection else { return Ok(()) };
+        self.ends.own = context.adapters.ports();
+        let (ports, is_wide) = (self.ends.own.clone(), self.outage.has_searched());
+        let open = Open { ports, is_wide, received: connection.report() };
+        self.say(Step::Open(open), context.outbox);
+        self.stage = Stage::Opened { is_wide };
+        self.peers_open.take().map_or(Ok(()), |open| self.take_step(Step::Open(open), context))
     }
 
     pub(super) fn handle_handshake(
         &mut self,
-        handshake: Option<Handshake>,
-        rails: &[Rail],
-        outbox: &mut Outbox,
+        Handshake { epoch, step }: Handshake,
+        context: &mut Context<'_>,
     ) -> Result<()> {
-        match (handshake, &mut self.connection) {
-            (Some(Handshake::Ready), Some(connection)) => connection.ready = true,
-            (Some(Handshake::Offer { queue_pairs, addr, rkey }), None)
-                if self.peers_offer.is_none()
-                    && (1..=MAX_QUEUE_PAIRS).contains(&queue_pairs.len()) =>
-            {
-                let addresses = queue_pairs.iter().map(|bytes| QpAddress::from_bytes(bytes));
-                let addresses = addresses.collect::<std::result::Result<_, _>>()?;
-                self.peers_offer = Some((addresses, Remote { addr, rkey }));
+        let is_next = epoch == self.epoch.wrapping_add(1).max(1) && self.connection.is_some();
+        match step {
+            _ if self.fault.is_some() => self.say_fault(context.outbox),
+            Step::Failed(reason) => {
+                self.fault = Some(Error::Link(reason.chars().take(1000).collect()));
+                self.peer_knows_fault = true;
             }
-            _ => return Err(violation("an unexpected step in setting up a connection")),
+            Step::Open(open) if is_next || self.connection.is_none() && epoch == 0 => {
+                self.peers_open = Some(open);
+                self.stop();
+            }
+            // This end has moved on, and the peer has yet to hear of that.
+            _ if epoch != self.epoch || self.is_stopping() => {}
+            step => match self.take_step(step, context) {
+                Err(error) if self.epoch > 0 => self.give_up(error, context.outbox),
+                outcome => outcome?,
+            },
         }
-        self.connect(rails, outbox)
-    }
-
-    /// Once there are both offers, connects as many queue pairs as both ends have.
-    fn connect(&mut self, rails: &[Rail], outbox: &mut Outbox) -> Result<()> {
-        let own_offer = self.own_offer.take_if(|_| self.peers_offer.is_some());
-        let Some((pairs, boxes)) = own_offer else { return Ok(()) };
-        let Some((addresses, inbox)) = self.peers_offer.take() else { return Ok(()) };
-        let mut queue_pairs = Vec::new();
-        for (nth, (pair, address)) in pairs.into_iter().zip(&addresses).enumerate() {
-            let nic = nth % rails.len();
-            let id = RequestId::new(self.index, nth);
-            let max_bytes = rails[nic].nic.port.max_message_bytes();
-            queue_pairs.push(QueuePair::new(pair.connect(address)?, id, nic, max_bytes)?);
-        }
-        self.connection = Some(Connection::new(queue_pairs, boxes, inbox, self.eager_slots()));
-        self.say(&Handshake::Ready, outbox);
         Ok(())
     }
 
-    /// Destroys the queue pairs, as far as the device allows.
-    pub(super) fn stop(&mut self) -> Halt {
-        self.fault.get_or_insert_with(|| Error::Link("the link has been stopped".into()));
-        self.own_offer = None;
-        self.connection.take().map_or(Halt::Destroyed, Connection::stop)
+    fn take_step(&mut self, step: Step, context: &mut Context<'_>) -> Result<()> {
+        match (step, &mut self.stage, &mut self.connection) {
+            (Step::Open(open), &mut Stage::Opened { is_wide }, Some(connection))
+                if pairing::is_valid(&open.ports) =>
+            {
+                connection.handle_report(open.received)?;
+                self.outage.note_backlog(connection.backlog());
+                self.outage.warn(self.peer);
+                self.ends.peer = open.ports;
+                self.find_paths(is_wide || open.is_wide, context)
+            }
+            (Step::Probe(step), Stage::Probing(probe), _) => {
+                if let Some(answer) = probe.handle(step)? {
+                    self.say(Step::Probe(answer), context.outbox);
+                }
+                self.conclude_probe(context)
+            }
+            (Step::Offer(offer), Stage::Offered(own), _) if !offer.queue_pairs.is_empty() => {
+                let own = std::mem::take(own);
+                self.connect(own, &offer, context)
+            }
+            (Step::Ready(grants), Stage::Connected, Some(connection)) => {
+                connection.resume(&grants, (context.pool, context.adapters.nics()))?;
+                self.stage = Stage::Ready;
+                let is_whole = !self.ends.falls_short(&self.paths);
+                self.outage.end(self.peer, is_whole, || self.ends.describe(&self.paths));
+                Ok(())
+            }
+            _ => Err(violation("an unexpected step in setting up a connection")),
+        }
     }
+
+    fn find_paths(&mut self, is_wide: bool, context: &mut Context<'_>) -> Result<()> {
+        let likely = self.ends.likely();
+        if self.epoch == 0 && !likely.is_empty() {
+            return self.offer(&likely, context);
+        }
+        let (paths, patience) = match is_wide || likely.is_empty() {
+            true => (self.ends.possible(), Patience::Medium),
+            false => (likely, Patience::Short),
+        };
+        if self.epoch == 0 || paths.is_empty() {
+            self.pause(None, context);
+            return Ok(());
+        }
+        let (probe, step) = Probe::start(context.adapters.nics(), paths, patience);
+        self.say(Step::Probe(step), context.outbox);
+        self.stage = Stage::Probing(Box::new(probe));
+        Ok(())
+    }
+
+    fn conclude_probe(&mut self, context: &mut Context<'_>) -> Result<()> {
+        let Stage::Probing(probe) = &self.stage else { return Ok(()) };
+        match probe.outcome() {
+            Some(outcome) if outcome.working.is_empty() => self.pause(outcome.error, context),
+            Some(outcome) => self.offer(&outcome.working, context)?,
+            None => {}
+        }
+        Ok(())
+    }
+
+    fn pause(&mut self, error: Option<String>, context: &Context<'_>) {
+        let (own, peer) = (pairing::describe(&self.ends.own), pairing::describe(&self.ends.peer));
+        let outage = (0..self.ends.own.len()).find_map(|nic| context.adapters.outage(nic));
+        let cause = outage.or(error.as_deref()).map(|it| format!(" ({it})")).unwrap_or_default();
+        self.outage
+            .note_setback(format!("there is no path from {own} to the peer's {peer}{cause}"));
+        self.stage = Stage::Pausing(None);
+    }
+
+    /// Makes queue pairs, which take the best of these paths in turn, and offers them.
+    fn offer(&mut self, working: &[Path], context: &mut Context<'_>) -> Result<()> {
+        let Some(connection) = &mut self.connection else { return Ok(()) };
+        self.paths = self.ends.choose(working);
+        let count = self.paths.len().saturating_mul(context.options.pairs_per_nic);
+        let (mut own, mut offer) = (Vec::new(), Offer { queue_pairs: Vec::new(), inbox: 0 });
+        for path in self.paths.iter().cycle().take(count.clamp(1, MAX_QUEUE_PAIRS)) {
+            let inbox = connection.inbox(context.adapters.nics(), path.own)?;
+            let (queue_pair, share) = context.adapters.create_qp(path.own, context.options)?;
+            offer.queue_pairs.push((queue_pair.address().to_bytes().to_vec(), inbox.rkey));
+            offer.inbox = inbox.addr;
+            own.push((queue_pair, share));
+        }
+        self.say(Step::Offer(offer), context.outbox);
+        self.stage = Stage::Offered(own);
+        Ok(())
+    }
+
+    /// Connects as many queue pairs as both ends have.
+    fn connect(
+        &mut self,
+        own: Vec<(PreparedQueuePair, Share)>,
+        offer: &Offer,
+        context: &mut Context<'_>,
+    ) -> Result<()> {
+        let nics = context.adapters.nics();
+        // Every queue pair must take any write, since it may have to stand in for any other.
+        let max_message_bytes =
+            nics.iter().map(|it| it.port.max_message_bytes()).min().unwrap_or(0);
+        let mut queue_pairs = Vec::new();
+        for ((prepared, share), (address, rkey)) in own.into_iter().zip(&offer.queue_pairs) {
+            let nic = self.paths[queue_pairs.len() % self.paths.len()].own;
+            let connected = match prepared.connect(&QpAddress::from_bytes(address)?) {
+                Err(error) if is_unreachable(&error) || nics[nic].has_changed() => {
+                    self.outage.note_setback(error.to_string());
+                    self.lose(error.to_string());
+                    return Ok(());
+                }
+                connected => connected?,
+            };
+            let facts = Facts {
+                id: RequestId::new(self.index, self.epoch, queue_pairs.len()),
+                nic,
+                max_message_bytes,
+                routes_adaptively: context
+                    .options
+                    .adaptive_routing
+                    .unwrap_or(nics[nic].is_infiniband()),
+                peer_inbox: Remote { addr: offer.inbox, rkey: *rkey },
+                _share: share,
+            };
+            queue_pairs.push(QueuePair::new(connected, facts)?);
+        }
+        let Some(connection) = &mut self.connection else { return Ok(()) };
+        let grants = connection.connect(queue_pairs, (context.pool, nics))?;
+        self.say(Step::Ready(grants), context.outbox);
+        self.stage = Stage::Connected;
+        Ok(())
+    }
+
+    /// Looks for a link that has failed without a sign. If the call is waiting for this peer, it is
+    /// pinged, and `peer_has_finished` says whether it has finished that call.
+    pub(super) fn inspect(
+        &mut self,
+        now: Duration,
+        peer_has_finished: Option<bool>,
+        adapters: &Adapters,
+    ) {
+        let Some(connection) = self.connection.as_mut().filter(|_| self.fault.is_none()) else {
+            return;
+        };
+        if peer_has_finished == Some(true) && connection.released().1 {
+            self.peer_has_finished = true;
+            return self.stop();
+        }
+        let must_ping = peer_has_finished.is_some() && now >= self.pinged + PING_TIME;
+        self.pinged = if must_ping { now } else { self.pinged };
+        let silence_time = self.outage.silence_time();
+        let loss = connection.queue_pairs().iter_mut().find_map(|queue_pair| {
+            let nic = &adapters.nics()[queue_pair.nic()];
+            let pinged = if must_ping { queue_pair.ping() } else { Ok(()) };
+            let silence = queue_pair.silence(now);
+            match (adapters.outage(queue_pair.nic()), pinged) {
+                (Some(_), _) => Some(format!("port {nic} is down")),
+                (_, Err(error)) => Some(format!("{nic}: {error}")),
+                _ => (silence >= silence_time)
+                    .then(|| format!("{nic} has had no answer for {silence:.1?}")),
+            }
+        });
+        loss.into_iter().for_each(|reason| self.lose(reason));
+    }
+
+    /// Whether `handle_time` has anything to do, now or later.
+    pub(super) fn is_unsettled(&self) -> bool {
+        self.fault.is_none()
+            && match self.stage {
+                Stage::Stopping | Stage::Probing(_) | Stage::Pausing(_) => true,
+                Stage::Ready => self.is_degraded(),
+                _ => self.outage.has_news(),
+            }
+    }
+
+    fn is_degraded(&self) -> bool {
+        self.ends.own.iter().any(|port| !port.is_up) || self.ends.falls_short(&self.paths)
+    }
+
+    /// Takes the steps that wait for time to pass, and gives the time of the next.
+    pub(super) fn handle_time(
+        &mut self,
+        now: Duration,
+        context: &mut Context<'_>,
+    ) -> Option<Duration> {
+        if let Stage::Probing(probe) = &mut self.stage
+            && let Some(step) = probe.poll(now)
+        {
+            self.say(Step::Probe(step), context.outbox);
+            self.conclude_probe(context).unwrap_or_else(|it| self.give_up(it, context.outbox));
+        }
+        if let Some(reason) = self.outage.poll_expiry(now, context.options.link_timeout) {
+            self.give_up(Error::Link(reason), context.outbox);
+        }
+        let restart_time = match &mut self.stage {
+            Stage::Probing(probe) => return probe.next_poll(now),
+            Stage::Pausing(until) => *until.get_or_insert(now + PAUSE_TIME),
+            Stage::Ready => {
+                let mut ports = self.ends.own.iter().enumerate();
+                if ports.any(|(nic, port)| !port.is_up && context.adapters.outage(nic).is_none()) {
+                    self.outage.note_port_back();
+                    now
+                } else {
+                    self.ends.falls_short(&self.paths).then(|| self.outage.retry_time(now))?
+                }
+            }
+            _ => return None,
+        };
+        if now >= restart_time {
+            self.stop();
+        }
+        Some(restart_time)
+    }
+
+    /// Why the connection is being repaired, if it is and the peer is known to take part.
+    pub(super) fn outage(&self) -> Option<&str> {
+        self.outage.setback().filter(|_| !matches!(self.stage, Stage::Ready))
+    }
+
+    fn give_up(&mut self, error: Error, outbox: &mut Outbox) {
+        self.fault.get_or_insert(error);
+        self.stage = Stage::Closed;
+        self.say_fault(outbox);
+    }
+
+    /// Tells the peer, which would otherwise wait for a repair.
+    fn say_fault(&mut self, outbox: &mut Outbox) {
+        if let Some(fault) = self.fault.as_ref().filter(|_| !self.peer_knows_fault) {
+            self.say(Step::Failed(format!("at the other end, {fault}")), outbox);
+            self.peer_knows_fault = true;
+        }
+    }
+
+    /// Destroys the queue pairs for good, as far as the device allows.
+    pub(super) fn close(&mut self) -> Halt {
+        self.fault.get_or_insert_with(|| Error::Link("the link has been stopped".into()));
+        self.stage = Stage::Closed;
+        if let Some(mut connection) = self.connection.take() {
+            self.halt = self.halt.max(connection.disconnect());
+            if self.halt != Halt::Destroyed {
+                connection.leak_boxes();
+            }
+        }
+        std::mem::replace(&mut self.halt, Halt::Destroyed)
+    }
+}
+
+/// Whether a queue pair could not be connected because the peer's address has no route just now.
+fn is_unreachable(error: &ringspan_verbs::Error) -> bool {
+    use libc::{EHOSTUNREACH, ENETDOWN, ENETUNREACH, ETIMEDOUT};
+    matches!(error.errno(), Some(ETIMEDOUT | ENETUNREACH | EHOSTUNREACH | ENETDOWN))
 }

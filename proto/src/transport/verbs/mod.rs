@@ -4,30 +4,52 @@
 //! larger one the receiver grants a place for each chunk: its final place if that is registered and
 //! the bytes need no reduction, and otherwise a pooled slot. The sender writes from registered
 //! memory, or copies through a slot of its own. Neither end knows what the other chose.
+//!
+//! | Modules | Job |
+//! |---|---|
+//! | `selection`, `budget` | Which NICs a rank opens |
+//! | `survey`, `rails` | Which NICs reach which, as the job finds out at its start |
+//! | `pairing`, `probe` | Which paths between two ranks to try, and which of them work |
+//! | `endpoint`, `handshake`, `outage` | Making a connection, and repairing it when a link fails |
+//! | `connection`, `incoming`, `outgoing`, `wire` | Messages, credits and grants |
+//! | `adapter`, `queue_pair`, `pool`, `pinned` | The device's queues, and registered slots |
 
+mod adapter;
 mod budget;
 mod connection;
 mod endpoint;
+mod handshake;
+mod incoming;
+mod options;
+mod outage;
+mod outgoing;
+mod pairing;
+mod pinned;
 mod pool;
+mod probe;
 mod queue_pair;
-mod rail;
+mod rails;
 mod selection;
+mod survey;
 mod wire;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use connection::Halt;
-use endpoint::Endpoint;
+use adapter::Adapters;
+use endpoint::{Context, Endpoint};
+pub use handshake::{Handshake, Offer, Open, Received, Step};
 use nix::poll::{PollFd, PollFlags};
+pub use options::Options;
+pub use pairing::PortInfo;
 use pool::Pool;
-use queue_pair::RequestId;
-use rail::Rail;
+use queue_pair::{Halt, RequestId};
 use ringspan_verbs::Completion;
-pub use wire::Handshake;
+pub use survey::{Gap, Survey};
 
-use super::interface::{Abilities, GpuAccess, Held, Outbox, PollSet, Setup, Transport};
+use super::interface::{Abilities, Awaited, GpuAccess, Held, Outbox, PollSet, Setup, Transport};
 use super::message::{Arrival, Copier, Sent, Transfer};
+use crate::error::violation;
 use crate::limits::{EAGER_BYTES, MAX_NICS, MAX_QUEUE_PAIRS};
 use crate::memory::{Keys, Memory, Region};
 use crate::{Error, Lane, Nic, Peer, Result, Tag};
@@ -35,42 +57,48 @@ use crate::{Error, Lane, Nic, Peer, Result, Tag};
 /// This transport's [name](Transport::name).
 pub const NAME: &str = "verbs";
 
+/// How often the ports are looked at while a connection lacks one.
+const PORT_CHECK_TIME: Duration = Duration::from_millis(500);
+
 /// A rank's connections over its NICs. They reach every other rank.
 pub struct Verbs {
     /// Declared before the pool, so that the queue pairs are gone before it is freed.
     endpoints: Vec<Endpoint>,
     pool: Pool,
-    rails: Vec<Rail>,
-    nics: Vec<Nic>,
-    /// How many each connection has, on all NICs together.
-    queue_pairs: usize,
+    adapters: Adapters,
+    options: Options,
     /// The locked memory that pinning a region leaves for connections.
     headroom_bytes: usize,
     by_peer: BTreeMap<(Peer, Lane), usize>,
+    /// The endpoints that may have something to do as time passes.
+    unsettled: BTreeSet<usize>,
+    ports_checked: Duration,
     completions: [Completion; 16],
 }
 
 impl Verbs {
-    /// A transport whose connections have this many queue pairs on each NIC.
+    /// A transport on these NICs, of which the spares are used only where the others reach no peer.
     ///
     /// # Errors
     ///
     /// If there is no NIC, or one refuses the smallest slot pool.
-    pub fn new(mut nics: Vec<Nic>, pairs_per_nic: usize) -> Result<Verbs> {
+    pub fn new(mut nics: Vec<Nic>, options: Options) -> Result<Verbs> {
         if nics.is_empty() {
             return Err(Error::Unavailable("there is no NIC".to_owned()));
         }
         nics.truncate(MAX_NICS);
-        let queue_pairs = nics.len().saturating_mul(pairs_per_nic).clamp(1, MAX_QUEUE_PAIRS);
-        let headroom_bytes = budget::headroom_bytes(nics.len(), queue_pairs);
+        let used = nics.iter().filter(|nic| !nic.is_spare).count().max(1);
+        let queue_pairs = used.saturating_mul(options.pairs_per_nic).clamp(1, MAX_QUEUE_PAIRS);
+        let headroom_bytes = budget::headroom_bytes(used, queue_pairs);
         Ok(Verbs {
             endpoints: Vec::new(),
             pool: Pool::new(&nics, headroom_bytes)?,
-            rails: nics.iter().cloned().map(Rail::new).collect::<Result<_>>()?,
-            nics,
-            queue_pairs,
+            adapters: Adapters::new(nics),
+            options,
             headroom_bytes,
             by_peer: BTreeMap::new(),
+            unsettled: BTreeSet::new(),
+            ports_checked: Duration::ZERO,
             completions: Default::default(),
         })
     }
@@ -82,11 +110,76 @@ impl Verbs {
         })
     }
 
-    /// A region's keys on every NIC, registering it if need be.
-    fn keys(&self, region: &Region) -> Option<[Keys; MAX_NICS]> {
-        let mut all = [Keys::default(); MAX_NICS];
-        for (keys, nic) in all.iter_mut().zip(&self.nics) {
-            *keys = region.keys(&nic.domain, self.headroom_bytes)?;
+    /// Lets an endpoint take a step that may need the NICs or the control plane.
+    fn with_context<T>(
+        &mut self,
+        index: usize,
+        outbox: &mut Outbox,
+        step: impl FnOnce(&mut Endpoint, &mut Context<'_>) -> T,
+    ) -> T {
+        let Verbs { endpoints, pool, adapters, options, .. } = self;
+        let outcome = step(&mut endpoints[index], &mut Context { adapters, pool, options, outbox });
+        self.note_state(index);
+        outcome
+    }
+
+    fn note_state(&mut self, index: usize) {
+        match self.endpoints[index].is_unsettled() {
+            true => self.unsettled.insert(index),
+            false => self.unsettled.remove(&index),
+        };
+    }
+
+    /// Takes in every completion that there is.
+    fn drain(&mut self) -> Result<()> {
+        while self.poll()?.is_some() {}
+        Ok(())
+    }
+
+    /// Says whether the completions were progress, if there were any.
+    #[inline(always)]
+    fn poll(&mut self) -> Result<Option<bool>> {
+        let mut has_moved = None;
+        for queue in self.adapters.queues() {
+            for completion in queue.completions.poll(&mut self.completions)? {
+                let index = RequestId(completion.id()).connection();
+                let Some(endpoint) = self.endpoints.get_mut(index) else { continue };
+                let nics = self.adapters.nics();
+                *has_moved.get_or_insert(false) |=
+                    endpoint.handle_completion(completion, &mut self.pool, nics, queue.nic);
+                if !completion.is_ok() {
+                    self.unsettled.insert(index);
+                }
+            }
+        }
+        Ok(has_moved)
+    }
+
+    /// Begins the next epoch of the endpoints that have stopped their queue pairs. A peer that has had
+    /// its message acknowledged may leave, so that message's completion must be taken in first.
+    fn restart_stopped(&mut self, outbox: &mut Outbox) -> Result<()> {
+        let stopped = |verbs: &Verbs| {
+            let unsettled = verbs.unsettled.iter().copied();
+            Vec::from_iter(unsettled.filter(|index| verbs.endpoints[*index].is_stopping()))
+        };
+        loop {
+            let stopped = stopped(self);
+            if stopped.is_empty() {
+                return Ok(());
+            }
+            self.drain()?;
+            self.adapters.check_ports(true);
+            for index in stopped {
+                self.with_context(index, outbox, Endpoint::restart);
+            }
+        }
+    }
+
+    /// A region's keys on every NIC but the spares, registering it if need be.
+    fn keys(&self, region: &Region) -> Option<[Option<Keys>; MAX_NICS]> {
+        let mut all = [None; MAX_NICS];
+        for (keys, nic) in all.iter_mut().zip(self.adapters.nics()).filter(|it| !it.1.is_spare) {
+            *keys = Some(region.keys(&nic.domain, self.headroom_bytes)?);
         }
         Some(all)
     }
@@ -107,8 +200,8 @@ impl Transport for Verbs {
 
     fn open(&mut self, peer: Peer, lane: Lane, outbox: &mut Outbox) -> Result<usize> {
         let index = self.find(peer, lane);
-        self.endpoints[index].offer(self.queue_pairs, &mut self.rails, outbox)?;
-        Ok(index)
+        self.with_context(index, outbox, Endpoint::open)?;
+        self.restart_stopped(outbox).map(|()| index)
     }
 
     fn handle_setup(
@@ -122,12 +215,14 @@ impl Transport for Verbs {
             Setup::Handshake(bytes) => Handshake::decode(&bytes),
             Setup::Stream(_) => None,
         };
+        let handshake = handshake.ok_or_else(|| violation("a handshake cannot be read"))?;
         let index = self.find(peer, lane);
-        self.endpoints[index].handle_handshake(handshake, &self.rails, outbox)
+        self.with_context(index, outbox, |it, context| it.handle_handshake(handshake, context))?;
+        self.restart_stopped(outbox)
     }
 
     fn nics(&self) -> &[Nic] {
-        &self.nics
+        self.adapters.nics()
     }
 
     fn register(&self, region: &Region, memory: &mut Memory) {
@@ -147,10 +242,11 @@ impl Transport for Verbs {
         let Some(connection) = endpoint.sendable() else { return endpoint.blocked() };
         // SAFETY: the caller's promise is passed on.
         unsafe {
-            match transfer.bytes <= EAGER_BYTES {
-                true => connection.send_eager(transfer, ready, copier),
-                false => connection.send_granted(transfer, offset, ready, &mut self.pool, copier),
+            if transfer.bytes <= EAGER_BYTES {
+                return connection.send_eager(transfer, ready, copier);
             }
+            let shared = (&mut self.pool, self.adapters.nics());
+            connection.send_granted(transfer, offset..ready, shared, copier)
         }
     }
 
@@ -173,7 +269,9 @@ impl Transport for Verbs {
             return endpoint.blocked().map(Option::unwrap_or_default);
         };
         // SAFETY: the caller's promise is passed on.
-        unsafe { connection.grant(transfer, offset, writable, &mut self.pool) }
+        unsafe {
+            connection.grant(transfer, offset, writable, (&mut self.pool, self.adapters.nics()))
+        }
     }
 
     #[inline(always)]
@@ -207,49 +305,58 @@ impl Transport for Verbs {
     }
 
     fn progress(&mut self) -> Result<bool> {
-        let mut has_moved = false;
-        for rail in &mut self.rails {
-            for queue in 0..rail.queues.len() {
-                for completion in rail.queues[queue].poll(&mut self.completions)? {
-                    has_moved = true;
-                    let id = RequestId(completion.id());
-                    let Some(endpoint) = self.endpoints.get_mut(id.connection()) else { continue };
-                    let Some(connection) = endpoint.connection() else { continue };
-                    let outcome = match completion.is_ok() {
-                        true => connection.handle(id, completion.imm(), &mut self.pool),
-                        false => Err(diagnose(completion, rail)),
-                    };
-                    // A flushed request only follows the one that failed. That one may be in another
-                    // completion queue, and so be polled later.
-                    if let Err(error) = outcome
-                        && (endpoint.fault().is_none() || !completion.is_flush())
-                    {
-                        endpoint.set_fault(error);
-                    }
-                }
-            }
+        Ok(self.poll()? == Some(true))
+    }
+
+    fn inspect(&mut self, now: Duration, awaited: &[Awaited]) -> Result<()> {
+        self.drain()?;
+        self.adapters.check_ports(false);
+        self.ports_checked = now;
+        let awaited =
+            BTreeMap::from_iter(awaited.iter().map(|it| (it.connection, it.has_finished)));
+        for (index, endpoint) in self.endpoints.iter_mut().enumerate() {
+            endpoint.inspect(now, awaited.get(&index).copied(), &self.adapters);
+            self.unsettled.extend(endpoint.is_stopping().then_some(index));
         }
-        Ok(has_moved)
+        Ok(())
+    }
+
+    fn repair(&mut self, now: Duration, outbox: &mut Outbox) -> Result<Option<Duration>> {
+        if self.unsettled.is_empty() {
+            return Ok(None);
+        }
+        if now >= self.ports_checked + PORT_CHECK_TIME {
+            self.adapters.check_ports(false);
+            self.ports_checked = now;
+        }
+        self.restart_stopped(outbox)?;
+        let mut next = self.ports_checked + PORT_CHECK_TIME;
+        for index in self.unsettled.clone() {
+            let due = self.with_context(index, outbox, |it, context| it.handle_time(now, context));
+            next = due.map_or(next, |due| due.min(next));
+        }
+        self.restart_stopped(outbox)?;
+        Ok((!self.unsettled.is_empty()).then_some(next))
+    }
+
+    fn outage(&self, connection: usize) -> Option<&str> {
+        self.endpoints[connection].outage()
     }
 
     fn arm(&mut self) -> Result<()> {
-        self.rails.iter_mut().try_for_each(Rail::arm)
+        self.adapters.arm()
     }
 
     fn watch<'a>(&'a self, fds: &mut PollSet<'a>) -> Duration {
-        let channels = self.rails.iter().filter_map(|rail| rail.channel.fd());
+        let channels = self.adapters.channels().filter_map(|channel| channel.fd());
         fds.extend(channels.map(|fd| PollFd::new(fd, PollFlags::POLLIN)));
         Duration::MAX
     }
 
     /// Counts the work requests that each peer has yet to acknowledge.
     fn poll_undelivered(&mut self) -> Vec<(Peer, u64)> {
-        loop {
-            match self.progress() {
-                Ok(true) => {}
-                Ok(false) => break,
-                Err(_) => return Vec::new(),
-            }
+        if self.drain().is_err() {
+            return Vec::new();
         }
         let count = |endpoint: &mut Endpoint| {
             Some((endpoint.peer(), endpoint.sendable()?.poll_unacknowledged().ok()?))
@@ -282,7 +389,7 @@ impl Transport for Verbs {
 
     /// Destroys every queue pair. If the device refuses, the regions in use lose their keys instead.
     fn abort(&mut self, in_use: &[&Memory]) {
-        let worst = self.endpoints.iter_mut().map(Endpoint::stop).max().unwrap_or(Halt::Destroyed);
+        let worst = self.endpoints.iter_mut().map(Endpoint::close).max().unwrap_or(Halt::Destroyed);
         if worst == Halt::Destroyed {
             return;
         }
@@ -296,12 +403,4 @@ impl Transport for Verbs {
             }
         }
     }
-}
-
-#[cold]
-fn diagnose(completion: &Completion, rail: &mut Rail) -> Error {
-    let status = completion.result().err().map(|error| error.to_string()).unwrap_or_default();
-    let _ = rail.poll_events();
-    let event = rail.event.as_ref().map(|event| format!(" ({event})")).unwrap_or_default();
-    Error::Link(format!("{}: {status}{event}", rail.nic))
 }

@@ -1,13 +1,9 @@
 //! Registered slots that all connections of a rank share, for chunks that cannot go in place.
 
-use std::mem::ManuallyDrop;
-
-use ringspan_verbs::MemoryRegion;
-
-use crate::error::During;
+use super::pinned::Pinned;
 use crate::limits::verbs::{CHUNK_BYTES, INBOUND_SLOTS, MIN_SLOT_BYTES, OUTBOUND_SLOTS};
 use crate::limits::{gpu, to_usize};
-use crate::memory::{Mapping, Memory};
+use crate::memory::{Keys, Memory};
 use crate::nic::{Domain, Nic};
 use crate::{Error, Result};
 
@@ -15,13 +11,11 @@ use crate::{Error, Result};
 const FIRST_LANDING: u8 = INBOUND_SLOTS + OUTBOUND_SLOTS;
 
 pub(super) struct Pool {
-    /// One for each NIC.
-    pub(super) registrations: Vec<MemoryRegion>,
-    memory: ManuallyDrop<Mapping>,
-    pub(super) slot_bytes: u64,
+    memory: Pinned,
+    slot_bytes: u64,
     /// Free slots. The last one freed, and so the warmest, is used first.
     inbound: Vec<u8>,
-    pub(super) outbound: Vec<u8>,
+    outbound: Vec<u8>,
     landing: Option<Landing>,
 }
 
@@ -34,11 +28,12 @@ struct Landing {
 
 impl Pool {
     /// Makes the largest pool that leaves as much locked memory free again, and at least
-    /// `headroom_bytes`. If none does, it makes the smallest.
+    /// `headroom_bytes`. If none does, it makes the smallest. Spare NICs are not charged until used.
     pub(super) fn new(nics: &[Nic], headroom_bytes: usize) -> Result<Pool> {
+        let first = nics.iter().find(|nic| !nic.is_spare).unwrap_or(&nics[0]);
         let mut slot_bytes = CHUNK_BYTES;
         while slot_bytes > MIN_SLOT_BYTES {
-            let headroom = nics[0].domain.hold(headroom_bytes.max(Pool::bytes(slot_bytes)));
+            let headroom = first.domain.hold(headroom_bytes.max(Pool::bytes(slot_bytes)));
             match headroom.and_then(|_held| Pool::with_slots(nics, slot_bytes)) {
                 Err(Error::Verbs(error)) if error.errno() == Some(libc::ENOMEM) => slot_bytes /= 2,
                 pool => return pool,
@@ -52,23 +47,17 @@ impl Pool {
     }
 
     fn with_slots(nics: &[Nic], slot_bytes: u64) -> Result<Pool> {
-        let bytes = Pool::bytes(slot_bytes);
-        let mut pool = Pool {
-            registrations: Vec::new(),
-            memory: ManuallyDrop::new(Mapping::private(bytes).during("allocate slots")?),
+        let mut memory = Pinned::new(Pool::bytes(slot_bytes), Domain::DATA_ACCESS)?;
+        for index in (0..nics.len()).filter(|index| !nics[*index].is_spare) {
+            memory.on(nics, index)?;
+        }
+        Ok(Pool {
+            memory,
             slot_bytes,
             inbound: (0..INBOUND_SLOTS).collect(),
             outbound: (INBOUND_SLOTS..FIRST_LANDING).collect(),
             landing: None,
-        };
-        for nic in nics {
-            let start = pool.memory.start();
-            // SAFETY: `drop` deregisters the memory before it unmaps it.
-            let registration =
-                unsafe { nic.domain.pd.register(start, bytes, Domain::DATA_ACCESS)? };
-            pool.registrations.push(registration);
-        }
-        Ok(pool)
+        })
     }
 
     pub(super) fn set_landing(&mut self, memory: &Memory, start: *mut u8) {
@@ -79,44 +68,56 @@ impl Pool {
         });
     }
 
-    pub(super) fn is_landing(index: u8) -> bool {
-        index >= FIRST_LANDING
+    pub(super) fn is_landing(slot: u8) -> bool {
+        slot >= FIRST_LANDING
     }
 
-    pub(super) fn slot(&self, index: u8) -> *mut u8 {
-        match (&self.landing, index.checked_sub(FIRST_LANDING)) {
+    /// The length of a slot that is not a GPU's.
+    pub(super) fn slot_bytes(&self) -> u64 {
+        self.slot_bytes
+    }
+
+    pub(super) fn start(&self, slot: u8) -> *mut u8 {
+        match (&self.landing, slot.checked_sub(FIRST_LANDING)) {
             (Some(landing), Some(nth)) => std::ptr::with_exposed_provenance_mut(
                 landing.start + usize::from(nth) * to_usize(gpu::SLOT_BYTES),
             ),
-            _ => self.memory.start().wrapping_add(usize::from(index) * to_usize(self.slot_bytes)),
+            _ => self.memory.at(usize::from(slot) * to_usize(self.slot_bytes)),
         }
     }
 
-    /// A free inbound slot, with its length and its key on a NIC.
-    pub(super) fn take(&mut self, for_gpu: bool, nic: usize) -> Option<(u8, u64, u32)> {
-        match self.landing.as_mut().filter(|_| for_gpu) {
-            Some(Landing { memory, free, .. }) => {
-                let rkey = memory.keys?[nic].rkey?;
-                Some((free.pop()?, gpu::SLOT_BYTES, rkey))
+    /// A slot's keys on the NIC at this place in the list.
+    pub(super) fn keys(&mut self, slot: u8, nics: &[Nic], nic: usize) -> Result<Keys> {
+        match self.landing.as_ref().filter(|_| Pool::is_landing(slot)) {
+            Some(landing) => landing.memory.keys(nics, nic).ok_or_else(|| unreachable(&nics[nic])),
+            None => {
+                self.memory.on(nics, nic).map(|it| Keys { lkey: it.lkey(), rkey: Some(it.rkey()) })
             }
-            None => Some((self.inbound.pop()?, self.slot_bytes, self.registrations[nic].rkey())),
         }
     }
 
-    /// Takes an inbound slot back.
-    pub(super) fn free(&mut self, index: u8) {
-        match self.landing.as_mut().filter(|_| Pool::is_landing(index)) {
-            Some(landing) => landing.free.push(index),
-            None => self.inbound.push(index),
+    /// A free slot for a chunk that arrives, with its length.
+    pub(super) fn take_inbound(&mut self, for_gpu: bool) -> Option<(u8, u64)> {
+        match self.landing.as_mut().filter(|_| for_gpu) {
+            Some(landing) => Some((landing.free.pop()?, gpu::SLOT_BYTES)),
+            None => Some((self.inbound.pop()?, self.slot_bytes)),
+        }
+    }
+
+    pub(super) fn take_outbound(&mut self) -> Option<u8> {
+        self.outbound.pop()
+    }
+
+    pub(super) fn free(&mut self, slot: u8) {
+        match (slot, &mut self.landing) {
+            (FIRST_LANDING.., Some(landing)) => landing.free.push(slot),
+            (INBOUND_SLOTS.., _) => self.outbound.push(slot),
+            _ => self.inbound.push(slot),
         }
     }
 }
 
-impl Drop for Pool {
-    fn drop(&mut self) {
-        if self.registrations.drain(..).all(|registration| registration.deregister().is_ok()) {
-            // SAFETY: the field is not used again, and no NIC can reach the memory any more.
-            unsafe { ManuallyDrop::drop(&mut self.memory) };
-        }
-    }
+/// The error for memory that a transfer needs on a spare NIC, and that cannot be registered there.
+pub(super) fn unreachable(nic: &Nic) -> Error {
+    Error::Link(format!("the call's memory cannot be registered with the spare NIC {nic}"))
 }

@@ -1,7 +1,6 @@
 //! Which of a host's working ports a rank uses, and in what order.
 
 use std::path::Path;
-use std::sync::Arc;
 
 use ringspan_verbs::{Device, Locality, PortOptions};
 
@@ -18,7 +17,7 @@ impl Nic {
     /// If none does; the message says what was wrong with each.
     pub fn adopt(devices: &[Device], options: &PortOptions) -> Result<Vec<Nic>> {
         let adopt = |device: &Device| {
-            let nic = Nic { port: device.port(options)?, domain: Domain::new(device.clone())? };
+            let nic = Nic::new(&Domain::new(device.clone())?, options)?;
             nic.usable(devices.len().min(MAX_NICS))
         };
         let mut reasons = Vec::new();
@@ -48,8 +47,8 @@ impl Nic {
                 Ok(domain) => {
                     for number in (1..=domain.device.limits().ports).filter(admitted) {
                         let options = PortOptions { number: Some(number), ..options.clone() };
-                        match domain.device.port(&options) {
-                            Ok(port) => nics.push(Nic { domain: Arc::clone(&domain), port }),
+                        match Nic::new(&domain, &options) {
+                            Ok(nic) => nics.push(nic),
                             Err(error) => reasons.push(error.to_string()),
                         }
                     }
@@ -65,6 +64,18 @@ impl Nic {
         }
         let chosen = best(nics, gpu, filter.is_any());
         chosen.iter().map(|nic| nic.clone().usable(chosen.len())).collect()
+    }
+
+    /// The NICs of a group, with their rails, for another group of the same process.
+    ///
+    /// # Errors
+    ///
+    /// If there is not enough locked memory for that group too.
+    pub fn inherit(nics: &[Nic]) -> Result<Vec<Nic>> {
+        let used = nics.iter().filter(|nic| !nic.is_spare).count();
+        nics.iter()
+            .map(|it| if it.is_spare { Ok(it.clone()) } else { it.clone().usable(used) })
+            .collect()
     }
 
     /// One of a rank's `nics` is of no use if the smallest slot pool and a few connections cannot be

@@ -11,11 +11,13 @@
 //! ```
 
 use bytemuck::{Pod, Zeroable};
+use ringspan_verbs::Remote;
 use serde::{Deserialize, Serialize};
 
-use crate::Tag;
+use crate::error::violation;
 use crate::limits::verbs::GRANTS;
 use crate::limits::{EAGER_BYTES, to_usize};
+use crate::{Result, Tag};
 
 pub(super) const EAGER_HEADER_BYTES: usize = 32;
 const EAGER_STRIDE: usize = to_usize(EAGER_BYTES) + 64;
@@ -34,15 +36,34 @@ pub(super) fn eager_offset(slot: usize) -> usize {
 }
 
 /// Permission to write the next `bytes` of a message at an address, on one queue pair.
-#[derive(Clone, Copy, Pod, Zeroable)]
+#[derive(Clone, Copy, Debug, PartialEq, Pod, Zeroable, Serialize, Deserialize)]
 #[repr(C)]
-pub(super) struct Grant {
+pub struct Grant {
     pub(super) tag: Tag,
     pub(super) addr: u64,
     pub(super) rkey: u32,
     pub(super) bytes: u32,
     pub(super) queue_pair: u32,
     pub(super) reserved: u32,
+}
+
+impl Grant {
+    /// The place for the bytes from `offset` on.
+    pub(super) fn at(&self, offset: u64) -> Remote {
+        Remote { addr: self.addr.wrapping_add(offset), rkey: self.rkey }
+    }
+
+    /// The one of a connection's queue pairs that must fill it.
+    pub(super) fn queue_pair_of<'a, T>(&self, queue_pairs: &'a [T]) -> Result<&'a T> {
+        let queue_pair = queue_pairs.get(self.queue_pair as usize);
+        queue_pair.ok_or_else(|| violation("a grant on no queue pair"))
+    }
+}
+
+/// The one place where a length is narrowed for a work request or a grant.
+#[inline]
+pub(super) fn narrow(bytes: u64) -> u32 {
+    u32::try_from(bytes).expect("a chunk is no longer than a grant, whose length has 32 bits")
 }
 
 /// What a write announces.
@@ -52,61 +73,34 @@ pub(super) enum Notice {
     Eager(u32),
     /// This many more grants stand in the inbox.
     Grants(u32),
-    /// The oldest open grant on this queue pair is filled.
-    Filled,
+    /// The grant with this number is filled. Only the number's low bits are sent.
+    Filled(u32),
     /// Nothing but the count of consumed slots.
     Credit,
 }
 
 impl Notice {
+    pub(super) const VALUE_MASK: u32 = (1 << 22) - 1;
+
     pub(super) fn encode(self, consumed: u8) -> u32 {
         let (kind, value) = match self {
             Notice::Eager(bytes) => (0, bytes),
             Notice::Grants(count) => (1, count),
-            Notice::Filled => (2, 0),
+            Notice::Filled(number) => (2, number & Notice::VALUE_MASK),
             Notice::Credit => (3, 0),
         };
         kind << 30 | u32::from(consumed) << 22 | value
     }
 
     pub(super) fn decode(imm: u32) -> (Notice, u8) {
-        let value = imm & ((1 << 22) - 1);
+        let value = imm & Notice::VALUE_MASK;
         let notice = match imm >> 30 {
             0 => Notice::Eager(value),
             1 => Notice::Grants(value),
-            2 => Notice::Filled,
+            2 => Notice::Filled(value),
             _ => Notice::Credit,
         };
         (notice, (imm >> 22).to_le_bytes()[0])
-    }
-}
-
-/// What the two ends say to each other to make a connection. It travels in the `postcard` encoding.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub enum Handshake {
-    /// The sender's end.
-    Offer {
-        /// The address of each of its queue pairs.
-        queue_pairs: Vec<Vec<u8>>,
-        /// The address of its inbox.
-        addr: u64,
-        /// The key to its inbox.
-        rkey: u32,
-    },
-    /// The sender's queue pairs can receive. Without this the first packets would be dropped, and
-    /// resent only after a timeout.
-    Ready,
-}
-
-impl Handshake {
-    /// The bytes for the peer.
-    pub fn encode(&self) -> Vec<u8> {
-        postcard::to_stdvec(self).expect("a vector takes any handshake")
-    }
-
-    /// The inverse of [`Handshake::encode`], or `None` for other bytes.
-    pub fn decode(bytes: &[u8]) -> Option<Handshake> {
-        postcard::from_bytes(bytes).ok()
     }
 }
 
@@ -119,7 +113,7 @@ mod tests {
         let cases = [
             (Notice::Eager(4096), 0, 0x0000_1000),
             (Notice::Grants(32), 1, 0x4040_0020),
-            (Notice::Filled, 0, 0x8000_0000),
+            (Notice::Filled(5), 0, 0x8000_0005),
             (Notice::Credit, 255, 0xffc0_0000),
         ];
         for (notice, consumed, imm) in cases {

@@ -1,0 +1,35 @@
+//! The settings of the verbs transport.
+
+use std::time::Duration;
+
+/// How a rank or an aggregation node makes and keeps its connections.
+#[derive(Clone, Copy, Debug)]
+pub struct Options {
+    /// `None` for an aggregation node.
+    pub rank: Option<u32>,
+    /// How many queue pairs a connection has on each of its paths.
+    pub pairs_per_nic: usize,
+    /// As in [`ringspan_verbs::QpOptions`].
+    pub ack_timeout: u8,
+    /// As in [`ringspan_verbs::QpOptions`].
+    pub retries: u8,
+    /// Whether to write large chunks in a way that switches can route adaptively. By default that is
+    /// done on InfiniBand.
+    pub adaptive_routing: Option<bool>,
+    /// How long a connection may have no working path before it fails.
+    pub link_timeout: Duration,
+}
+
+impl Default for Options {
+    fn default() -> Options {
+        Options {
+            rank: None,
+            pairs_per_nic: 1,
+            // 0.27 s, so that a lost packet is sent again before its link is taken for lost.
+            ack_timeout: 16,
+            retries: 6,
+            adaptive_routing: None,
+            link_timeout: Duration::from_secs(30),
+        }
+    }
+}
