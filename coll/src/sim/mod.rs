@@ -42,6 +42,7 @@ pub use ringspan_verbs::sim::{
     DeviceOptions, DeviceStats, Drive, Fabric, FabricOptions, GpuAccess, Timing,
 };
 pub use ringspan_verbs::{Device, LinkLayer};
+use start::CONTROL_DELAY;
 use switches::Switch;
 pub use unbacked::Unbacked;
 
@@ -212,7 +213,10 @@ impl Cluster {
 
     /// Lets all that earlier calls have sent arrive, so that the next starts on a quiet fabric.
     pub fn settle(&mut self) {
-        while let Some(next) = self.fabric.next_event() {
+        // The control plane always has some timer set, but a message comes within its delay.
+        let control =
+            |it: &Self| it.network.next_event().filter(|at| *at <= it.now() + CONTROL_DELAY);
+        while let Some(next) = self.fabric.next_event().or_else(|| control(self)) {
             self.advance_towards(next);
         }
     }

@@ -26,7 +26,7 @@ use crate::rank::Rank;
 use crate::schedule::{SCRATCH_BYTES, Table, Topology};
 
 /// The longest that a control message takes.
-const CONTROL_DELAY: Duration = Duration::from_micros(100);
+pub(super) const CONTROL_DELAY: Duration = Duration::from_micros(100);
 
 /// What the control plane gives a rank of a new group.
 pub(super) struct Started {

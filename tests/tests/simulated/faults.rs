@@ -24,7 +24,7 @@ fn a_failed_first_transfer_fails_every_rank_of_an_uneven_all_to_all() {
         }
         let victim = job.random.usize(..ranks);
         let placed = [Placed::Nothing, Placed::Half, Placed::All][job.random.usize(..3)];
-        job.fabric().fail_request(&job.devices(victim)[0], 0, Status::RETRIES_SPENT, placed);
+        job.fabric().fail_request(&job.devices(victim)[0], 0, Status::REMOTE_ACCESS, placed);
         for result in call.run::<u32>(&mut job) {
             let names_victim = matches!(&result, Err(Error::Link { rank, peer, .. })
                 if rank.rank == victim || *peer == Some(victim));
@@ -35,7 +35,7 @@ fn a_failed_first_transfer_fails_every_rank_of_an_uneven_all_to_all() {
 }
 
 #[test]
-fn a_lost_small_message_fails_the_job_though_its_sender_has_moved_on() {
+fn a_refused_small_message_fails_the_job_though_its_sender_has_moved_on() {
     let mut options = seeded(8, 0);
     options.fabric.scramble = false;
     let mut job = Job::start(&options);
@@ -43,7 +43,7 @@ fn a_lost_small_message_fails_the_job_though_its_sender_has_moved_on() {
     call.check::<u32>(&mut job);
     job.settle();
     // Rank 2's first message is its count for rank 3, and it does not wait for that to arrive.
-    job.fabric().fail_request(&job.devices(2)[0], 0, Status::RETRIES_SPENT, Placed::Nothing);
+    job.fabric().fail_request(&job.devices(2)[0], 0, Status::REMOTE_ACCESS, Placed::Nothing);
     for result in call.run::<u32>(&mut job) {
         let is_named =
             matches!(&result, Err(Error::Link { rank, peer: Some(3), .. }) if rank.rank == 2);

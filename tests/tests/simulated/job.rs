@@ -27,6 +27,20 @@ impl Job {
         Job { cluster, options: options.clone(), random }
     }
 
+    /// For each rank, what each of its NICs has sent so far.
+    pub(crate) fn bytes_sent(&self) -> Vec<Vec<u64>> {
+        let sent = |device| self.fabric().stats(device).bytes_sent;
+        (0..self.size()).map(|rank| self.devices(rank).iter().map(sent).collect()).collect()
+    }
+
+    /// For each rank, which of its NICs have sent more than probes and grants since then.
+    pub(crate) fn carriers_since(&self, before: &[Vec<u64>]) -> Vec<Vec<bool>> {
+        let row = |(now, before): (Vec<u64>, &Vec<u64>)| {
+            now.iter().zip(before).map(|(now, before)| now - before >= 64 << 10).collect()
+        };
+        self.bytes_sent().into_iter().zip(before).map(row).collect()
+    }
+
     /// A `Buffer` or a plain slice, as the seed has it.
     pub(crate) fn array<T: Pod>(&mut self, rank: usize, values: Vec<T>) -> Array<T> {
         let buffer = self.random.bool().then(|| self.alloc(rank, values.len()));

@@ -6,9 +6,11 @@
 mod call;
 mod chaos;
 mod collectives;
+mod failover;
 mod faults;
 mod job;
 mod limits;
 mod model;
+mod rails;
 mod shrink;
 mod startup;

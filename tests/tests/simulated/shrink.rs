@@ -109,26 +109,13 @@ fn a_host_that_was_paused_does_not_take_its_reset_connections_for_exits() {
 }
 
 #[test]
-fn a_dead_port_is_named_and_the_other_carries_on() {
+fn a_group_shrinks_onto_the_port_that_is_left() {
     for nic in [0, 1] {
         let mut options = seeded(4, 4);
         options.nics = 2;
         let mut job = Job::start(&options);
-        let call = Call::new(&mut job, Kind::AllReduce, 2_000_000);
-        call.check::<u32>(&mut job);
-        let (port, middle) = (format!("{}:1", job.devices(2)[nic].name()), job.elapsed() / 20);
-        job.inject(middle, Fault::PortDown(2, nic)).unwrap();
-        for result in call.run::<u32>(&mut job) {
-            let Err(Error::Link { rank, reason, .. }) = &result else { panic!("{result:?}") };
-            assert!(
-                rank.rank == 2 && reason.contains(&port) && reason.contains("down"),
-                "{reason}"
-            );
-        }
-        assert!(job.elapsed() < Duration::from_secs(1), "{:?}", job.elapsed());
-        assert!(job.shrink().iter().all(Result::is_ok));
-        assert_eq!(job.size(), 4);
-        call.check::<u32>(&mut job);
+        let results = shrink_after(&mut job, [Fault::PortDown(2, nic)]);
+        assert_goes_on(&mut job, &results, &[0, 1, 2, 3]);
     }
 }
 
