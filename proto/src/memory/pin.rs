@@ -29,7 +29,7 @@ impl Pin {
     ) -> Result<Pin> {
         // SAFETY: the caller's promise.
         let register = |access| unsafe { domain.pd.register(start, bytes, access) };
-        let _held = domain.hold(headroom_bytes)?;
+        let _held = (headroom_bytes > 0).then(|| domain.hold(headroom_bytes)).transpose()?;
         let (registration, writable) = match register(Domain::DATA_ACCESS) {
             // A read-only mapping can still be a source.
             Err(error) if error.errno() == Some(libc::EFAULT) => {

@@ -4,6 +4,7 @@ mod arguments;
 mod departures;
 mod disagreements;
 mod forks;
+mod links;
 mod meeting;
 mod messages;
 mod ports;

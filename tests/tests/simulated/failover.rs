@@ -83,7 +83,7 @@ fn the_only_link_is_waited_for_and_then_named() {
         let call = Call::new(&mut job, Kind::AllReduce, 100_000);
         call.check::<u32>(&mut job);
         let [down, up] = outage(2, 0, 0, is_silent);
-        job.inject(job.elapsed() / 99, down.clone()).unwrap();
+        job.inject(Duration::from_micros(3), down.clone()).unwrap();
         job.inject(Duration::from_secs(29), up).unwrap();
         call.check::<u32>(&mut job);
         assert!((29..31).contains(&job.elapsed().as_secs()), "{:?}", job.elapsed());
@@ -248,13 +248,13 @@ impl Life {
                 assert_eq!(job.run([Request::send(&[*value; 100], 1)])[0], Ok(()));
             }
             for value in values {
-                let mut got = [0; 100];
+                let mut got = [0u32; 100];
                 assert_eq!(job.run([None, Some(Request::recv(&mut got, 0))])[1], Ok(()));
                 assert_eq!(got, [*value; 100]);
             }
         };
         // A long message makes the connection. Short ones would go through the control plane.
-        let (long, mut got) = ([7u32; 2000], [0; 2000]);
+        let (long, mut got) = ([7u32; 2000], [0u32; 2000]);
         assert!(
             job.run([Request::send(&long, 1), Request::recv(&mut got, 0)])
                 .iter()

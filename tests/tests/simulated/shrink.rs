@@ -114,8 +114,8 @@ fn a_group_shrinks_onto_the_port_that_is_left() {
         let mut options = seeded(4, 4);
         options.nics = 2;
         let mut job = Job::start(&options);
-        let results = shrink_after(&mut job, [Fault::PortDown(2, nic)]);
-        assert_goes_on(&mut job, &results, &[0, 1, 2, 3]);
+        let results = shrink_after(&mut job, [Fault::PortDown(2, nic), Fault::Kill(3)]);
+        assert_goes_on(&mut job, &results, &[0, 1, 2]);
     }
 }
 
