@@ -20,7 +20,8 @@ impl Nics {
         }
         #[cfg(feature = "sim")]
         if !config.simulated_devices.is_empty() {
-            return Ok(Nics(Nic::adopt(&config.simulated_devices, &options).map_err(reason)));
+            let (devices, spares) = (&config.simulated_devices, config.simulated_spares);
+            return Ok(Nics(Nic::adopt_with_spares(devices, spares, &options).map_err(reason)));
         }
         if config.fork_safe
             && let Err(error) = ringspan_verbs::enable_fork_safety()

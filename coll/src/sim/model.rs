@@ -19,6 +19,9 @@ pub struct Options {
     pub device: DeviceOptions,
     /// NICs a rank.
     pub nics: usize,
+    /// How many of those, the last ones, are spares: a rank uses them only for a peer that its other
+    /// NICs do not reach.
+    pub spare_nics: usize,
     /// As in [`crate::Config`].
     pub queue_pairs: usize,
     /// As in [`crate::Config`].
@@ -50,6 +53,7 @@ impl Options {
             fabric: FabricOptions { drive: Drive::Stepped, forbid_rnr: true, ..Default::default() },
             device: DeviceOptions::default(),
             nics: 1,
+            spare_nics: 0,
             queue_pairs: 1,
             algorithm: None,
             reproducible: false,

@@ -136,6 +136,7 @@ impl Cluster {
         config.timeout = self.options.timeout;
         config.queue_pairs = self.options.queue_pairs;
         config.simulated_devices.clone_from(&self.hosts[host].devices);
+        config.simulated_spares = self.options.spare_nics;
         config
     }
 
@@ -319,6 +320,10 @@ impl Options {
         if !(1..=MAX_NICS).contains(&self.nics) {
             return Err(Error::setting("nics", self.nics, format!("a rank has 1 to {MAX_NICS}")));
         }
+        if self.spare_nics >= self.nics {
+            let reason = format!("it must be less than `nics`, which is {}", self.nics);
+            return Err(Error::setting("spare_nics", self.spare_nics, reason));
+        }
         if let Some(fan_in) = self.fan_in.filter(|it| !(2..=MAX_CHILDREN).contains(it)) {
             let reason = format!("a switch has 2 to {MAX_CHILDREN} children");
             return Err(Error::setting("fan_in", fan_in, reason));
@@ -337,10 +342,11 @@ impl Options {
 }
 
 fn identity(options: &Options, rank: u32, size: u32) -> Identity {
+    let own_nics = options.nics - options.spare_nics;
     // The algorithm table gets only what a real job's would: the NICs' rate, but no other part of
     // the timing model.
     #[expect(clippy::cast_possible_truncation, reason = "the rate has been checked")]
-    let gbps = (options.fabric.timing.link_gbps * options.nics as f64).round() as u32;
+    let gbps = (options.fabric.timing.link_gbps * own_nics as f64).round() as u32;
     let info = PeerInfo {
         job_rank: rank,
         addr: Network::address(rank as usize),

@@ -97,6 +97,9 @@ pub struct Config {
     /// Devices of a simulated fabric, to use in place of the host's.
     #[cfg(feature = "sim")]
     pub simulated_devices: Vec<ringspan_verbs::Device>,
+    /// How many of those, the last ones, are spares.
+    #[cfg(feature = "sim")]
+    pub(crate) simulated_spares: usize,
     pub(super) launched: Option<LaunchInfo>,
     pub(super) inherited: nccl::Inherited,
 }
@@ -131,6 +134,8 @@ impl Config {
             fork_safe: false,
             #[cfg(feature = "sim")]
             simulated_devices: Vec::new(),
+            #[cfg(feature = "sim")]
+            simulated_spares: 0,
             launched: None,
             inherited: nccl::Inherited::default(),
         }

@@ -16,14 +16,33 @@ impl Nic {
     ///
     /// If none does; the message says what was wrong with each.
     pub fn adopt(devices: &[Device], options: &PortOptions) -> Result<Vec<Nic>> {
-        let adopt = |device: &Device| {
-            let nic = Nic::new(&Domain::new(device.clone())?, options)?;
-            nic.usable(devices.len().min(MAX_NICS))
-        };
-        let mut reasons = Vec::new();
-        let mut note = |error: Error| reasons.push(error.to_string());
-        let nics: Vec<_> =
-            devices.iter().filter_map(|it| adopt(it).map_err(&mut note).ok()).collect();
+        Nic::adopt_with_spares(devices, 0, options)
+    }
+
+    /// The same, with the last `spares` of the devices as spares, unless none of the others works.
+    ///
+    /// # Errors
+    ///
+    /// As for [`Nic::adopt`].
+    pub fn adopt_with_spares(
+        devices: &[Device],
+        spares: usize,
+        options: &PortOptions,
+    ) -> Result<Vec<Nic>> {
+        let own = devices.len().saturating_sub(spares);
+        let (mut nics, mut reasons) = (Vec::new(), Vec::new());
+        for (place, device) in devices.iter().enumerate() {
+            let is_spare = place >= own && !nics.is_empty();
+            let adopt = || {
+                let mut nic = Nic::new(&Domain::new(device.clone())?, options)?;
+                nic.is_spare = is_spare;
+                if is_spare { Ok(nic) } else { nic.usable(own.clamp(1, MAX_NICS)) }
+            };
+            match adopt() {
+                Ok(nic) => nics.push(nic),
+                Err(error) => reasons.push(error.to_string()),
+            }
+        }
         if nics.is_empty() { Err(Error::Unavailable(reasons.join("; "))) } else { Ok(nics) }
     }
 
