@@ -30,6 +30,8 @@ pub struct PortOptions {
     /// The partition key, whose membership bit is ignored. By default, the first of which the port
     /// is a full member.
     pub pkey: Option<u16>,
+    /// On InfiniBand, the entry of the partition key table, as `NCCL_IB_PKEY` is. `pkey` overrides it.
+    pub pkey_index: Option<u16>,
     /// The InfiniBand service level, up to 15, or the Ethernet priority, up to 7.
     pub service_level: u8,
     /// The traffic class, which on RoCE v2 is the IP header's DSCP and ECN byte. By default 0.
@@ -127,7 +129,10 @@ impl Port {
         let gid = choose_gid(&status.gids, options.gid_index.or(roce_gid_index))?;
         let pkeys =
             (0..attr.pkey_tbl_len).map(|index| backend.query_pkey(number, index).unwrap_or(0));
-        let (pkey_index, pkey) = choose_pkey(pkeys, options.pkey)?;
+        let (pkey_index, pkey) = match (options.pkey, options.pkey_index, link_layer) {
+            (None, Some(index), LinkLayer::InfiniBand) => (index, pkey_at(pkeys, index)?),
+            _ => choose_pkey(pkeys, options.pkey)?,
+        };
 
         Ok(Port {
             device: device.name().into(),
@@ -235,6 +240,11 @@ fn choose_gid(gids: &[Gid], wanted: Option<u8>) -> std::result::Result<Gid, Stri
     })
 }
 
+fn pkey_at(mut table: impl Iterator<Item = u16>, index: u16) -> std::result::Result<u16, String> {
+    let pkey = table.nth(index.into()).filter(|pkey| pkey & !FULL_MEMBER != 0);
+    pkey.ok_or_else(|| format!("has no partition key at index {index} of its table"))
+}
+
 /// Returns the index and the value of the partition key to use. It prefers a full member, because
 /// two limited members cannot talk to each other. Reading an entry of the table is a file access,
 /// so the search stops at the first full member.
@@ -282,6 +292,12 @@ mod tests {
             assert_eq!(choose_gid(&table, None).unwrap().index, index);
             assert_eq!(choose_gid(&table, Some(0)).unwrap().index, 0);
         }
+    }
+
+    #[test]
+    fn an_index_names_one_entry_of_the_partition_table() {
+        let at = |index| pkey_at([0xffff, 0x0002, 0x8000].into_iter(), index).ok();
+        assert_eq!([0, 1, 2, 3].map(at), [Some(0xffff), Some(0x0002), None, None]);
     }
 
     #[test]
