@@ -37,5 +37,5 @@ pub use error::{Error, Result};
 pub use filter::NameFilter;
 pub use fork::{Generation, Stream};
 pub use nic::Nic;
-pub use peers::{JobId, Peer, PeerInfo, PeerTable};
+pub use peers::{JobId, NearestNics, Peer, PeerInfo, PeerTable};
 pub use tag::{Lane, Signature, Tag, precedes};

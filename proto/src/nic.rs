@@ -8,7 +8,7 @@ use nix::ifaddrs::getifaddrs;
 use nix::sys::socket::SockaddrStorage;
 use parking_lot::Mutex;
 use ringspan_verbs::{
-    Access, Device, LinkLayer, MemoryRegion, Port, PortOptions, ProtectionDomain,
+    Access, Device, LinkLayer, Locality, MemoryRegion, Port, PortOptions, ProtectionDomain,
 };
 
 use crate::{Generation, Result};
@@ -78,6 +78,8 @@ pub struct Nic {
     subnet: Ipv6Addr,
     /// The rank uses it only for a peer that its other NICs do not reach.
     pub(crate) is_spare: bool,
+    /// As in [`Nic::avoid_crossing`].
+    pub(crate) avoids_crossing: bool,
     /// Once the job has found its rails, the number of this port's.
     pub(crate) rail: Option<u32>,
 }
@@ -92,6 +94,7 @@ impl Nic {
             subnet: subnet(&port),
             port,
             is_spare: false,
+            avoids_crossing: false,
             rail: None,
         })
     }
@@ -99,6 +102,17 @@ impl Nic {
     /// Whether the rank uses it only for a peer that its other NICs do not reach.
     pub fn is_spare(&self) -> bool {
         self.is_spare
+    }
+
+    /// Has it paired with the port at its own place in a peer's list wherever that works, even if that
+    /// takes a spare.
+    pub fn avoid_crossing(&mut self) {
+        self.avoids_crossing = true;
+    }
+
+    /// Where its device sits in the host.
+    pub fn locality(&self) -> Locality {
+        self.domain.device.locality()
     }
 
     /// The number of its rail, once the job has found those. Ports reach each other if they have the

@@ -39,6 +39,14 @@ impl fmt::Display for Peer {
     }
 }
 
+/// The NICs that suit a rank best. Ranks of one node that have the same ones divide them.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct NearestNics {
+    /// A hash of each port's name, in the rank's order.
+    pub(crate) ids: Vec<u32>,
+    pub(crate) gbps_each: u32,
+}
+
 /// One rank's description of itself.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct PeerInfo {
@@ -56,8 +64,10 @@ pub struct PeerInfo {
     pub machine: u64,
     /// How many CPUs its host has, whichever of them the rank may use.
     pub cpus: u32,
-    /// The combined rate of its NICs in Gb/s, or why it has none.
+    /// The combined rate in Gb/s of its NICs before any are given to neighbours, or why it has none.
     pub rdma_gbps: Result<u32, String>,
+    /// As they were when it joined the job. `None` if it has none to divide.
+    pub nearest_nics: Option<NearestNics>,
     /// Whether its fabric may have switches that aggregate.
     pub may_offload: bool,
 }
@@ -78,6 +88,7 @@ impl PeerInfo {
             machine: bytemuck::pod_read_unaligned(&machine[..size_of::<u64>()]),
             cpus: cpus.and_then(|cpus| cpus.try_into().ok()).unwrap_or(1),
             rdma_gbps,
+            nearest_nics: None,
             may_offload: false,
         }
     }

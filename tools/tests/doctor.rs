@@ -66,6 +66,20 @@ fn a_value_of_nccls_is_traced_to_its_source_and_the_fix_works() {
 }
 
 #[test]
+fn nccls_other_settings_are_listed_and_an_odd_one_is_no_problem() {
+    let settings = [
+        ("RINGSPAN_TRANSPORT", ""),
+        ("NCCL_IB_DISABLE", "1"),
+        ("NCCL_IB_QPS_PER_CONNECTION", "64"),
+        ("NCCL_IB_TIMEOUT", "long"),
+    ];
+    let text = run(&["doctor"], &settings).expect(0, "").stdout;
+    for line in ["NCCL_IB_DISABLE=1 NCCL_IB_QPS_PER_CONNECTION=16", "TCP between", "No problems"] {
+        assert!(text.contains(line) && !text.contains("NCCL_IB_TIMEOUT"), "{text}");
+    }
+}
+
+#[test]
 fn a_job_tests_every_pair_and_then_itself() {
     let args = ["run", "--ranks", "3", "--", RINGSPAN, "doctor", "-D", "0.01", "--json"];
     let report = json(run(&args, &[]).expect(0, ""));

@@ -53,7 +53,8 @@ impl Locality {
         Locality::at(&sysfs.join("device"))
     }
 
-    fn at(device: &Path) -> Locality {
+    /// Where the device with this folder in sysfs sits. The path may be a link to it.
+    pub fn at(device: &Path) -> Locality {
         let pci_path = fs::canonicalize(device).ok();
         // The kernel writes -1 when it does not know.
         let node = fs::read_to_string(device.join("numa_node")).unwrap_or_default();

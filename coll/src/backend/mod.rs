@@ -7,17 +7,30 @@ pub(crate) mod cpu;
 #[cfg(feature = "cuda")]
 pub(crate) mod cuda;
 
+use ringspan_proto::transport::verbs::Distance;
+
 use crate::engine::{Backend, Backends};
 
+/// Who may use a GPU's memory in place.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum GpuDirect {
+    /// Nobody.
+    Off,
+    /// Other GPUs, but no NIC.
+    Neighbours,
+    /// Other GPUs, and NICs that are no farther away than this.
+    Within(Distance),
+}
+
 /// The backends of a rank. `host` works on host memory, and the others are opened when a call needs
-/// them. NICs and neighbours may use a device's memory in place if `is_direct`.
+/// them.
 #[cfg_attr(not(feature = "cuda"), expect(unused_variables))]
-pub(crate) fn all(host: Box<dyn Backend>, is_direct: bool) -> Backends {
+pub(crate) fn all(host: Box<dyn Backend>, direct: GpuDirect) -> Backends {
     Backends {
         open: vec![host],
         on_demand: vec![
             #[cfg(feature = "cuda")]
-            cuda::opener(is_direct),
+            cuda::opener(direct),
         ],
     }
 }

@@ -43,7 +43,7 @@ pub(crate) fn shrink(
     mailbox: Option<Mailbox>,
 ) -> Result<(Group, Lineage)> {
     let service = old.retire()?;
-    let nics = Nics::open(config).unwrap_or_else(|error| Nics::none(&error));
+    let nics = Nics::open(config).unwrap_or_else(Nics::none);
     let (membership, lineage) = match service {
         Some(service) => {
             let survivors = old.elect(&service, volunteer(old.rank(), &nics, config)?)?;

@@ -46,6 +46,7 @@ pub(crate) fn connect(config: Config, listener: Option<TcpListener>) -> Result<G
     });
     let info = PeerInfo {
         job_rank: own.rank,
+        nearest_nics: nics.nearest(),
         may_offload: nics.is_infiniband() || config.sharp_shim.is_some(),
         ..PeerInfo::new(mailbox.as_ref().map(Mailbox::identity), nics.gbps())
     };
@@ -83,7 +84,7 @@ pub(super) fn start(
     let mut plan = TransportPlan::choose(&peer_table, config.transport)
         .map_err(|reason| Error::Startup { reason })?;
     let (watch, origin) = (Watch::new(own.rank, timeout, activity), Instant::now());
-    let nics = nics.required().unwrap_or_default();
+    let nics = nics.share_out(&peer_table.peers, config.rank).unwrap_or_default();
     let needs_survey = nics.iter().all(|nic| nic.rail().is_none());
     let (surveyed, notices) = match (plan.verbs_nodes(), &service) {
         (Some(node_of), Some(service)) if needs_survey => {
@@ -112,7 +113,8 @@ pub(super) fn start(
         Error::system(error)
     })?;
     let table = Table::new(Arc::new(plan.topology()), own.reproducible, config.algorithm);
-    let engine = Engine::new(own.rank, table, backend::all(Box::new(cpu), config.gpu_direct));
+    let engine =
+        Engine::new(own.rank, table, backend::all(Box::new(cpu), config.gpu_direct_reach()));
     let rank = Rank::new(own, peer_table, transports, engine, watch, 1);
     let mut driver = Driver::new(rank, service, origin, machine.is_crowded());
     notices.into_iter().for_each(|notice| driver.handle_notice(notice));

@@ -131,11 +131,12 @@ impl TransportPlan {
         format!("rank {rank} ({})", self.peer_table.peers[rank].host)
     }
 
-    /// The lowest rate of any rank's NICs, or why some rank has none.
+    /// The lowest rate of any rank's share of NICs, or why some rank has none.
     fn slowest_gbps(&self) -> Result<u32, String> {
-        self.peer_table.peers.iter().enumerate().try_fold(u32::MAX, |slowest, (rank, info)| {
+        let mut rates = verbs::share_rates(&self.peer_table.peers).enumerate();
+        rates.try_fold(u32::MAX, |slowest, (rank, gbps)| {
             let lacking = |why| format!("{} cannot use RDMA: {why}", self.name(rank));
-            info.rdma_gbps.as_ref().map(|gbps| slowest.min(*gbps)).map_err(lacking)
+            gbps.map(|gbps| slowest.min(gbps)).map_err(lacking)
         })
     }
 

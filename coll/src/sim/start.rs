@@ -13,8 +13,8 @@ use ringspan_verbs::sim::{Drive, Fabric, FabricOptions};
 
 use super::backend::ModelledBackend;
 use super::{Cluster, Fault, Host, Options};
-use crate::backend;
 use crate::backend::cpu::{Cpu, CpuProfile};
+use crate::backend::{self, GpuDirect};
 use crate::bootstrap::{
     Config, Nics, RailSearch, Surveyed, Transport, TransportPlan, open_transports,
 };
@@ -299,7 +299,7 @@ impl Cluster {
         let cpu = cpu.map_err(Error::system)?;
         let modelled = ModelledBackend::new(cpu, options, &self.fabric, &self.hosts[host]);
         let table = Table::new(topology, options.reproducible, options.algorithm);
-        let engine = Engine::new(rank, table, backend::all(Box::new(modelled), false));
+        let engine = Engine::new(rank, table, backend::all(Box::new(modelled), GpuDirect::Off));
         let own = RankInfo { rank, size: peer_table.size(), reproducible: options.reproducible };
         self.hosts[host].rank =
             Some(Rank::new(own, peer_table, transports, engine, watch, options.first_call));
@@ -356,6 +356,7 @@ fn identity(options: &Options, rank: u32, size: u32) -> Identity {
         machine: rank.into(),
         cpus: 1,
         rdma_gbps: Ok(gbps),
+        nearest_nics: None,
         may_offload: false,
     };
     // If a second job will start, this one acts as a job without a name. Named jobs never mix, so

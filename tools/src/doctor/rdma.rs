@@ -13,7 +13,7 @@ use super::gpu;
 use super::port::{Examined, PortFacts};
 use super::settings::{allows, is_borrowed, reset, source};
 use super::text::bytes;
-use crate::perf::{Local, Place, port_options};
+use crate::perf::{Local, Place};
 
 /// Below this much locked memory, the arrays of an ordinary job do not fit.
 const AMPLE_BYTES: u64 = 1 << 30;
@@ -40,7 +40,7 @@ pub(super) fn examine(config: &Config, findings: &mut Findings) -> Rdma {
     let mut ignored = Findings::default();
     let findings = if allows(config, "verbs") { findings } else { &mut ignored };
     let filter: NameFilter = config.device.parse().unwrap_or_default();
-    let (options, gpu) = (port_options(config), gpu::chosen(config, findings));
+    let (options, gpu) = (config.port_options(), gpu::chosen(config, findings));
     let listed = Device::names();
     let mut names = listed.clone().unwrap_or_default();
     names.sort();
@@ -84,7 +84,7 @@ pub(super) fn examine(config: &Config, findings: &mut Findings) -> Rdma {
         it.facts.used = nics.iter().any(|nic| nic.to_string() == it.facts.name);
         // Its likes serve the ranks on other NUMA nodes or GPUs.
         let is_alike = port.gbps() == first.gbps() && port.link_layer() == first.link_layer();
-        if !(it.facts.used || (filter.is_any() && is_alike)) {
+        if !(it.facts.used || is_alike) {
             continue;
         }
         it.advise(findings);

@@ -5,12 +5,13 @@ use std::collections::BTreeMap;
 use ringspan::{Aggregation, Config, Error};
 
 /// Our variables, each with the one of NCCL's that counts where ours is unset.
-const BORROWED: [(&str, &str); 5] = [
+const BORROWED: [(&str, &str); 6] = [
     ("RINGSPAN_DEVICE", "NCCL_IB_HCA"),
     ("RINGSPAN_IFNAME", "NCCL_SOCKET_IFNAME"),
     ("RINGSPAN_GID_INDEX", "NCCL_IB_GID_INDEX"),
     ("RINGSPAN_SERVICE_LEVEL", "NCCL_IB_SL"),
     ("RINGSPAN_TRAFFIC_CLASS", "NCCL_IB_TC"),
+    ("RINGSPAN_QUEUE_PAIRS", "NCCL_IB_QPS_PER_CONNECTION"),
 ];
 
 fn is_set(name: &str) -> bool {
@@ -60,14 +61,18 @@ pub(super) fn remedy(error: &Error) -> String {
 
 /// Whether the job may use this link.
 pub(super) fn allows(config: &Config, link: &str) -> bool {
-    config.transport.to_string().split(',').any(|name| name == link || name == "auto")
+    let is_listed = config.transport.to_string().split(',').any(|it| it == link || it == "auto");
+    is_listed && !(link == "verbs" && config.is_rdma_disabled())
 }
 
-/// The settings that bear on the fabric and are not at their defaults.
+/// The settings that bear on the fabric and are not at their defaults. Those of NCCL's that have no
+/// counterpart with the same meaning keep their names.
 pub(super) fn changed(config: &Config) -> BTreeMap<String, String> {
     let defaults = values(&Config::new(0, 1, ""));
     let changed = values(config).into_iter().zip(defaults).filter(|(ours, usual)| ours != usual);
-    changed.map(|((name, value), _)| (name.to_owned(), value)).collect()
+    let nccls = config.nccl_settings().iter().cloned();
+    let nccls = nccls.filter(|(name, _)| BORROWED.iter().all(|(_, theirs)| theirs != name));
+    changed.map(|(ours, _)| ours).chain(nccls).map(|(name, it)| (name.to_owned(), it)).collect()
 }
 
 /// Those that must agree come first.

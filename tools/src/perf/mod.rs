@@ -107,14 +107,8 @@ pub(crate) fn for_talking(mut config: Config) -> Config {
     config
 }
 
-/// How a job with these settings addresses its ports.
-pub(crate) fn port_options(config: &Config) -> PortOptions {
-    let &Config { gid_index, pkey, service_level, traffic_class, .. } = config;
-    PortOptions { gid_index, pkey, service_level, traffic_class, ..PortOptions::default() }
-}
-
 fn open(args: &PerfArgs, config: &Config, is_client: bool) -> Result<Local> {
-    let (end, usual) = (&args.end, port_options(config));
+    let (end, usual) = (&args.end, config.port_options());
     let mut options = PortOptions {
         number: end.ib_port,
         gid_index: end.gid_index.or(usual.gid_index),

@@ -27,6 +27,7 @@ use stream::{Stream, failed};
 use workspace::Workspace;
 
 use super::cpu::{Cpu, CpuProfile};
+use crate::backend::GpuDirect;
 use crate::call::{Call, Place, Span, Stats};
 use crate::engine::{Backend, Manner, Memories, Opener, Outgoing, Refusal, Work};
 use crate::error::Error;
@@ -64,9 +65,9 @@ pub(crate) fn pci_address(
 }
 
 /// Opens the backend on the GPU that holds the memory of the first call on one.
-pub(super) fn opener(is_direct: bool) -> Opener {
+pub(super) fn opener(direct: GpuDirect) -> Opener {
     Box::new(move |call, timeout, transports| {
-        let gpu = (!call.is_on_host()).then(|| Gpu::new(call, timeout, is_direct, transports))?;
+        let gpu = (!call.is_on_host()).then(|| Gpu::new(call, timeout, direct, transports))?;
         Some(gpu.map(|gpu| Box::new(gpu) as Box<dyn Backend>))
     })
 }
@@ -132,14 +133,14 @@ impl Gpu {
     fn new(
         call: &Call,
         timeout: Duration,
-        is_direct: bool,
+        direct: GpuDirect,
         transports: &mut Transports,
     ) -> std::result::Result<Gpu, Refusal> {
         let span = if call.input.bytes > 0 { call.input } else { call.output };
         let ordinal = Device::holding(address(span.start))?.ok_or_else(|| not_on_a_gpu(span))?;
         let device = Device::open(ordinal, timeout.min(DRIVER_TIME))?;
         let stream = Stream::new(device.queue()?);
-        let workspace = Workspace::new(&device, is_direct, transports)?;
+        let workspace = Workspace::new(&device, direct, transports)?;
         let gpu = Gpu {
             device,
             stream,

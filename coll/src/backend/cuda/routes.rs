@@ -1,8 +1,14 @@
 //! Decides whether NICs and neighbours reach a GPU's memory or go through the host, and says why.
 
+use std::fmt::Display;
+
 use ringspan_gdr::{Device, Scope};
 use ringspan_proto::memory::{Memory, Region};
+use ringspan_proto::transport::verbs::Distance;
 use ringspan_proto::transport::{Transport, Transports};
+use ringspan_verbs::Locality;
+
+use crate::backend::GpuDirect;
 
 const SWITCHED_OFF: &str = "RINGSPAN_GPU_DIRECT is 0";
 
@@ -22,27 +28,49 @@ struct Direct {
 /// Who must see a NIC's writes, or why no NIC is to be tried. `None` without a NIC.
 pub(super) fn flush_scope(
     device: &Device,
-    direct: bool,
+    direct: GpuDirect,
     transports: &Transports,
-) -> Option<Result<Scope, &'static str>> {
+) -> Option<Result<Scope, String>> {
     transports.nics().next()?;
     // A neighbour's GPU may read what a NIC has written here.
     let scope = if transports.has_neighbours() { Scope::AllDevices } else { Scope::Owner };
     let can = device.capabilities();
-    Some(if !direct {
-        Err(SWITCHED_OFF)
-    } else if !can.flush && can.ordered_for < Some(scope) {
-        Err("the GPU cannot flush a NIC's writes")
-    } else {
-        Ok(scope)
-    })
+    let gpu = Locality::of_pci_device(device.pci_address());
+    let distances = transports.nics().map(|nic| (nic, Distance::between(&gpu, &nic.locality())));
+    Some(check_reach(direct, distances).and_then(|()| {
+        if can.flush || can.ordered_for >= Some(scope) {
+            Ok(scope)
+        } else {
+            Err("the GPU cannot flush a NIC's writes".to_owned())
+        }
+    }))
+}
+
+/// Says why not, unless the settings let all these NICs use the GPU's memory. One whose distance is
+/// unknown is tried.
+fn check_reach(
+    direct: GpuDirect,
+    nics: impl IntoIterator<Item = (impl Display, Option<Distance>)>,
+) -> Result<(), String> {
+    let farthest = match direct {
+        GpuDirect::Off => return Err(SWITCHED_OFF.to_owned()),
+        GpuDirect::Neighbours => return Err("NCCL_NET_GDR_LEVEL allows no NIC".to_owned()),
+        GpuDirect::Within(farthest) => farthest,
+    };
+    match nics.into_iter().find(|(_, distance)| *distance > Some(farthest)) {
+        Some((nic, Some(distance))) => Err(format!(
+            "the PCIe path from the GPU to {nic} is {distance}, beyond {farthest}; \
+             RINGSPAN_GPU chooses nearer NICs, and NCCL_NET_GDR_LEVEL={distance} allows this one"
+        )),
+        _ => Ok(()),
+    }
 }
 
 impl Routes {
     /// `memory` is what the links have made of `region`, and `scope` is from [`flush_scope`].
     pub(super) fn new(
-        scope: Option<Result<Scope, &'static str>>,
-        direct: bool,
+        scope: Option<Result<Scope, String>>,
+        direct: GpuDirect,
         (region, memory): (&Region, &Memory),
         transports: &Transports,
     ) -> Routes {
@@ -56,7 +84,7 @@ impl Routes {
                 .filter(|_| memory.is_pinned());
             Ok(Direct { way: way.ok_or("not every NIC can register GPU memory")?, scope })
         });
-        let why_unshared = if !direct {
+        let why_unshared = if direct == GpuDirect::Off {
             Some(SWITCHED_OFF)
         } else {
             (transports.has_neighbours() && !memory.is_shared())
@@ -87,5 +115,20 @@ impl Routes {
             Some(Ok(Direct { way, .. })) => format!("{neighbours}; NICs through {way}"),
             Some(Err(why)) => format!("{neighbours}; NICs through the host ({why})"),
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_nic_that_is_too_far_is_named() {
+        let nics =
+            [("a", None), ("b", Some(Distance::Switches)), ("c", Some(Distance::HostBridge))];
+        let why = check_reach(GpuDirect::Within(Distance::Switches), nics).unwrap_err();
+        assert!(why.contains("to c is PHB") && why.contains("NCCL_NET_GDR_LEVEL=PHB"), "{why}");
+        assert_eq!(check_reach(GpuDirect::Within(Distance::HostBridge), nics), Ok(()));
+        assert!(check_reach(GpuDirect::Neighbours, [nics[0]]).is_err());
     }
 }

@@ -14,6 +14,7 @@ use ringspan_proto::transport::{GpuAccess, Transports};
 
 use super::memory::{self, address, pointer};
 use super::routes::{Routes, flush_scope};
+use crate::backend::GpuDirect;
 use crate::schedule::SCRATCH_BYTES;
 
 const OUTBOUND_SLOTS: u64 = 8;
@@ -52,7 +53,7 @@ impl Pinned {
 impl Workspace {
     pub(super) fn new(
         device: &Device,
-        direct: bool,
+        direct: GpuDirect,
         transports: &mut Transports,
     ) -> Result<Workspace> {
         let scope = flush_scope(device, direct, transports);
@@ -71,7 +72,7 @@ impl Workspace {
             Some(pinned) => (&pinned.memory, pinned.pages.as_ptr()),
             None => (&memory, pointer(address(region.start()) + SCRATCH_BYTES + OUTBOUND_BYTES)),
         };
-        let mapper = direct.then(|| memory::mapper(device.clone()));
+        let mapper = (direct != GpuDirect::Off).then(|| memory::mapper(device.clone()));
         // SAFETY: these slots have no other use, and a rank's transports are dropped before its engine.
         unsafe {
             transports.attach_gpu(&GpuAccess { mapper, landing: start, landing_memory: landing })

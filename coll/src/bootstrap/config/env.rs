@@ -5,8 +5,10 @@ use std::str::FromStr;
 use std::time::Duration;
 
 use ringspan_proto::NameFilter;
+use ringspan_proto::limits::MAX_QUEUE_PAIRS;
 
-use super::nccl::{self, Inherited};
+use super::nccl::{self, Inherited, or_default};
+use super::nccl_values::{at_most, integer};
 use super::{Config, LEVEL_RULE, PORTS_RULE};
 use crate::bootstrap::launcher::{self, Ancestor};
 use crate::bootstrap::variables::{Parsed, Variables, number};
@@ -51,25 +53,30 @@ fn settings(env: &Variables, rank: usize, size: usize) -> Result<Config> {
     let defaults = Config::new(rank, size, text("RINGSPAN_ADDR")?);
     let algorithm =
         |text: &str| (!text.eq_ignore_ascii_case("auto")).then(|| keyword(text)).transpose();
-    let mut inherited = Inherited::default();
+    let mut inherited = Inherited::read(env)?;
+    let link_timeout = inherited.link_timeout().unwrap_or_default().max(defaults.link_timeout);
+    let nccl_pairs =
+        |text: &str| Some(usize::try_from(integer(text)?).ok()?.clamp(1, MAX_QUEUE_PAIRS));
+    let queue_pairs = inherited.number(env, nccl::QUEUE_PAIRS, number, nccl_pairs)?;
+    let service_level = inherited.number(env, nccl::SERVICE_LEVEL, service_level, at_most(15))?;
     let config = Config {
         secret: text("RINGSPAN_SECRET")?,
         job_name: text("RINGSPAN_JOB_NAME")?,
         timeout: env.get("RINGSPAN_TIMEOUT", seconds)?.unwrap_or(defaults.timeout),
-        link_timeout: env.get("RINGSPAN_LINK_TIMEOUT", seconds)?.unwrap_or(defaults.link_timeout),
+        link_timeout: env.get("RINGSPAN_LINK_TIMEOUT", seconds)?.unwrap_or(link_timeout),
         transport: env.get("RINGSPAN_TRANSPORT", keyword)?.unwrap_or_default(),
-        device: inherited.get(env, nccl::DEVICE, names)?.unwrap_or_default(),
-        ifname: inherited.get(env, nccl::IFNAME, names)?.unwrap_or_default(),
+        device: inherited.list(env, nccl::DEVICE, names)?,
+        ifname: inherited.list(env, nccl::IFNAME, names)?,
         ports: env.get("RINGSPAN_PORTS", ports)?,
         reproducible: env.get("RINGSPAN_REPRODUCIBLE", switch)?.unwrap_or_default(),
         algorithm: env.get("RINGSPAN_ALGORITHM", algorithm)?.flatten(),
         aggregation: env.get("RINGSPAN_AGGREGATION", keyword)?.unwrap_or_default(),
         sharp_shim: env.get("RINGSPAN_SHARP_SHIM", |path| Ok(path.into()))?,
-        queue_pairs: env.get("RINGSPAN_QUEUE_PAIRS", number)?.unwrap_or(defaults.queue_pairs),
-        gid_index: inherited.get(env, nccl::GID_INDEX, number)?,
-        pkey: env.get("RINGSPAN_PKEY", number)?,
-        service_level: inherited.get(env, nccl::SERVICE_LEVEL, service_level)?.unwrap_or_default(),
-        traffic_class: inherited.get(env, nccl::TRAFFIC_CLASS, number)?,
+        queue_pairs: queue_pairs.unwrap_or(defaults.queue_pairs),
+        gid_index: inherited.read_gid_index(env)?,
+        pkey: env.get("RINGSPAN_PKEY", or_default(number))?.flatten(),
+        service_level: service_level.unwrap_or_default(),
+        traffic_class: inherited.number(env, nccl::TRAFFIC_CLASS, number, at_most(u8::MAX))?,
         gpu: env.get("RINGSPAN_GPU", number)?,
         gpu_direct: env.get("RINGSPAN_GPU_DIRECT", switch)?.unwrap_or(true),
         fork_safe: true,
@@ -121,8 +128,11 @@ fn ports(text: &str) -> Parsed<RangeInclusive<u16>> {
 
 #[cfg(test)]
 mod tests {
+    use ringspan_proto::transport::verbs::Distance;
+
     use super::*;
     use crate::Transport;
+    use crate::backend::GpuDirect;
 
     fn config(pairs: &[(&str, &str)]) -> Result<Config> {
         read(pairs.iter().map(|(key, value)| (format!("RINGSPAN_{key}").into(), value.into())))
@@ -181,9 +191,76 @@ mod tests {
         assert_eq!(fabric(&ours), "rxe  Some(3) Some(106) 5");
         let defaults = [("NCCL_IB_GID_INDEX", "-1"), ("RINGSPAN_SERVICE_LEVEL", "0")];
         assert_eq!(fabric(&defaults), "^mlx5_2 =eth0 None Some(106) 0");
-        for (name, _) in site {
+        for name in ["NCCL_IB_HCA", "NCCL_SOCKET_IFNAME"] {
             assert!(with(&[(name, "^")]).unwrap_err().to_string().starts_with(name));
         }
+        let odd = [("NCCL_IB_GID_INDEX", "^"), ("NCCL_IB_TC", "'41'"), ("NCCL_IB_SL", "16")];
+        assert_eq!(fabric(&odd), "^mlx5_2 =eth0 None Some(41) 0");
+    }
+
+    /// Reads assignments with spaces between them.
+    fn site(text: &str) -> Config {
+        let pairs = text.split(' ').filter_map(|it| it.split_once('='));
+        read(pairs.map(|(name, value)| (name.into(), value.into()))).unwrap()
+    }
+
+    #[test]
+    fn nccls_retries_and_queue_pairs_are_clamped() {
+        let options = |text| {
+            let it = site(text).verbs_options(None);
+            (it.ack_timeout, it.retries, it.pairs_per_nic, it.link_timeout.as_secs())
+        };
+        let usual = options("");
+        assert_eq!(options("NCCL_IB_TIMEOUT=22 NCCL_IB_RETRY_CNT=13"), (22, 7, 1, 120));
+        assert_eq!(options("NCCL_IB_TIMEOUT=14 NCCL_IB_RETRY_CNT=0"), (14, 0, 1, usual.3));
+        assert_eq!(options("NCCL_IB_TIMEOUT=22 RINGSPAN_LINK_TIMEOUT=5").3, 5);
+        assert_eq!(["NCCL_IB_TIMEOUT=0", "NCCL_IB_TIMEOUT=50"].map(|it| options(it).0), [31, 31]);
+        assert_eq!(options("NCCL_IB_QPS_PER_CONNECTION=128").2, 16);
+        assert_eq!(options("NCCL_IB_QPS_PER_CONNECTION=4 RINGSPAN_QUEUE_PAIRS=2").2, 2);
+        assert_eq!(options("NCCL_IB_QPS_PER_CONNECTION=4 RINGSPAN_QUEUE_PAIRS=auto"), usual);
+        assert_eq!(options("NCCL_IB_QPS_PER_CONNECTION=0 NCCL_IB_TIMEOUT=long"), usual);
+    }
+
+    #[test]
+    fn nccls_switches_are_followed() {
+        let routing = |text| site(text).verbs_options(None).adaptive_routing;
+        assert_eq!(routing("NCCL_IB_ADAPTIVE_ROUTING=0"), Some(false));
+        assert_eq!(routing("NCCL_IB_ADAPTIVE_ROUTING=1"), Some(true));
+        assert_eq!(routing("NCCL_IB_ADAPTIVE_ROUTING=-2"), None);
+        let avoids = |text| site(text).inherited.avoids_crossing;
+        assert_eq!(["NCCL_CROSS_NIC=0", "NCCL_CROSS_NIC=2", ""].map(avoids), [true, false, false]);
+
+        let reach = |text| site(text).gpu_direct_reach();
+        assert_eq!(reach(""), GpuDirect::Within(Distance::Switches));
+        assert_eq!(reach("NCCL_NET_GDR_LEVEL=PHB"), GpuDirect::Within(Distance::HostBridge));
+        assert_eq!(reach("NCCL_NET_GDR_LEVEL=LOC"), GpuDirect::Neighbours);
+        assert_eq!(reach("NCCL_NET_GDR_LEVEL=LOC RINGSPAN_GPU_DIRECT=1"), reach(""));
+        assert_eq!(reach("NCCL_NET_GDR_LEVEL=SYS RINGSPAN_GPU_DIRECT=0"), GpuDirect::Off);
+    }
+
+    #[test]
+    fn nccl_ib_disable_is_no_disagreement_and_yields_to_ours() {
+        let mut disabled = site("NCCL_IB_DISABLE=1");
+        assert!(disabled.is_rdma_disabled() && !site("NCCL_IB_DISABLE=0").is_rdma_disabled());
+        assert_eq!(disabled.agreed_settings(), site("").agreed_settings());
+        assert!(!site("NCCL_IB_DISABLE=1 RINGSPAN_TRANSPORT=auto").is_rdma_disabled());
+        disabled.transport = Transport::VERBS;
+        assert!(!disabled.is_rdma_disabled());
+    }
+
+    #[test]
+    fn nccls_indices_keep_their_meaning() {
+        let indices = |config: &Config| {
+            let it = config.port_options();
+            (it.gid_index, it.roce_gid_index, it.pkey, it.pkey_index)
+        };
+        let mut nccls = site("NCCL_IB_GID_INDEX=0x3 NCCL_IB_PKEY=1");
+        assert_eq!(indices(&nccls), (None, Some(3), None, Some(1)));
+        nccls.gid_index = Some(1);
+        assert_eq!(indices(&nccls).0, Some(1));
+        let ours =
+            site("NCCL_IB_GID_INDEX=3 RINGSPAN_GID_INDEX=3 NCCL_IB_PKEY=1 RINGSPAN_PKEY=auto");
+        assert_eq!(indices(&ours), (Some(3), None, None, None));
     }
 
     #[test]

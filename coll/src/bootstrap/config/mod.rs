@@ -3,6 +3,7 @@
 mod aggregation;
 pub(crate) mod env;
 pub(crate) mod nccl;
+mod nccl_values;
 mod transport;
 
 use std::fmt;
@@ -15,11 +16,12 @@ pub use aggregation::Aggregation;
 use ringspan_proto::NameFilter;
 use ringspan_proto::control::{Address, Interfaces};
 use ringspan_proto::limits::{MAX_QUEUE_PAIRS, MAX_RANKS};
-use ringspan_proto::transport::verbs;
+use ringspan_proto::transport::verbs::{self, Distance};
 use ringspan_verbs::PortOptions;
 pub use transport::Transport;
 
 use super::launcher::{Discovery, LaunchInfo};
+use crate::backend::GpuDirect;
 use crate::call::RankInfo;
 use crate::driver::AbortHandle;
 use crate::error::{Error, Result};
@@ -58,7 +60,8 @@ pub struct Config {
     pub link_timeout: Duration,
     /// `RINGSPAN_TRANSPORT`: the links that may be used.
     pub transport: Transport,
-    /// `RINGSPAN_DEVICE`: RDMA devices, as `[^][=]name[:port],...`. If empty, the fastest and nearest.
+    /// `RINGSPAN_DEVICE`: the RDMA devices that may be used, as `[^][=]name[:port],...`, or all if it is
+    /// empty. A rank takes its share of the fastest and nearest, and keeps others as spares.
     pub device: String,
     /// `RINGSPAN_IFNAME`: interfaces for TCP, in the same syntax. If empty, the one that leads to
     /// rank 0.
@@ -143,8 +146,7 @@ impl Config {
 
     /// Reads the `RINGSPAN_*` variables. The rank, the size and the way to rank 0 may come from
     /// `srun`, `mpirun`, `mpiexec` or `torchrun` instead; with none, the group is this process alone.
-    /// NCCL's choice of devices, interfaces, GID, service level and traffic class counts where ours
-    /// is unset. No other process is contacted yet.
+    /// The site's fabric settings for NCCL count where ours are unset. No other process is contacted yet.
     ///
     /// # Errors
     ///
@@ -233,15 +235,53 @@ impl Config {
         name_filter("RINGSPAN_DEVICE", &self.device)
     }
 
-    pub(crate) fn port_options(&self) -> PortOptions {
+    /// How ports are addressed. It is public only for the `ringspan` command.
+    #[doc(hidden)]
+    pub fn port_options(&self) -> PortOptions {
         let &Config { gid_index, pkey, service_level, traffic_class, .. } = self;
-        PortOptions { gid_index, pkey, service_level, traffic_class, ..PortOptions::default() }
+        let is_nccls = gid_index == self.inherited.gid_index;
+        PortOptions {
+            gid_index: gid_index.filter(|_| !is_nccls),
+            roce_gid_index: gid_index.filter(|_| is_nccls),
+            pkey,
+            pkey_index: self.inherited.pkey_index,
+            service_level,
+            traffic_class,
+            ..PortOptions::default()
+        }
+    }
+
+    /// Whether `NCCL_IB_DISABLE` keeps this rank from its NICs. It is public only for the `ringspan`
+    /// command.
+    #[doc(hidden)]
+    pub fn is_rdma_disabled(&self) -> bool {
+        self.inherited.disables_rdma && self.transport == Transport::AUTO
+    }
+
+    /// Those of NCCL's variables that count, with their values. It is public only for the `ringspan`
+    /// command.
+    #[doc(hidden)]
+    pub fn nccl_settings(&self) -> &[(&'static str, String)] {
+        &self.inherited.sources
+    }
+
+    pub(crate) fn gpu_direct_reach(&self) -> GpuDirect {
+        // Many CPUs forward transfers between devices at a fraction of the link's rate.
+        let usual = GpuDirect::Within(Distance::Switches);
+        if self.gpu_direct { self.inherited.gpu_direct.unwrap_or(usual) } else { GpuDirect::Off }
     }
 
     /// The settings of the verbs transport, for a rank or else an aggregation node.
     pub(crate) fn verbs_options(&self, rank: Option<u32>) -> verbs::Options {
-        let &Config { queue_pairs, link_timeout, .. } = self;
-        verbs::Options { rank, pairs_per_nic: queue_pairs, link_timeout, ..Default::default() }
+        let defaults = verbs::Options::default();
+        verbs::Options {
+            rank,
+            pairs_per_nic: self.queue_pairs,
+            ack_timeout: self.inherited.ack_timeout.unwrap_or(defaults.ack_timeout),
+            retries: self.inherited.retries.unwrap_or(defaults.retries),
+            adaptive_routing: self.inherited.adaptive_routing,
+            link_timeout: self.link_timeout,
+        }
     }
 
     /// The settings that must be equal on all ranks, as names and values.

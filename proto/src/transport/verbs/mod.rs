@@ -8,6 +8,7 @@
 //! | Modules | Job |
 //! |---|---|
 //! | `selection`, `budget` | Which NICs a rank opens |
+//! | `candidate`, `distance`, `sharing` | Which of them suit it best, and which it leaves to its neighbours |
 //! | `survey`, `rails` | Which NICs reach which, as the job finds out at its start |
 //! | `pairing`, `probe` | Which paths between two ranks to try, and which of them work |
 //! | `endpoint`, `handshake`, `outage` | Making a connection, and repairing it when a link fails |
@@ -16,7 +17,9 @@
 
 mod adapter;
 mod budget;
+mod candidate;
 mod connection;
+mod distance;
 mod endpoint;
 mod handshake;
 mod incoming;
@@ -30,6 +33,7 @@ mod probe;
 mod queue_pair;
 mod rails;
 mod selection;
+mod sharing;
 mod survey;
 mod wire;
 
@@ -37,6 +41,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use adapter::Adapters;
+pub use distance::Distance;
 use endpoint::{Context, Endpoint};
 pub use handshake::{Handshake, Offer, Open, Received, Step};
 use nix::poll::{PollFd, PollFlags};
@@ -45,6 +50,8 @@ pub use pairing::PortInfo;
 use pool::Pool;
 use queue_pair::{Halt, RequestId};
 use ringspan_verbs::Completion;
+pub use selection::HostNics;
+pub use sharing::share_rates;
 pub use survey::{Gap, Survey};
 
 use super::interface::{Abilities, Awaited, GpuAccess, Held, Outbox, PollSet, Setup, Transport};

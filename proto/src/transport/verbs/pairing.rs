@@ -28,6 +28,8 @@ pub struct PortInfo {
     pub is_infiniband: bool,
     /// The rank uses it only where none of its own share of the node's NICs reaches a peer.
     pub is_spare: bool,
+    /// As in [`Nic::avoid_crossing`]. One end's wish counts for both, so that they agree.
+    pub avoids_crossing: bool,
     /// Whether it has a link.
     pub is_up: bool,
     /// Its rail, if the job has found those out.
@@ -43,6 +45,7 @@ impl PortInfo {
             subnet: nic.subnet(),
             is_infiniband: nic.is_infiniband(),
             is_spare: nic.is_spare,
+            avoids_crossing: nic.avoids_crossing,
             is_up,
             rail: nic.rail,
         }
@@ -110,7 +113,7 @@ impl Ends {
         paths.sort_by_key(|path| {
             let (own, peer) = self.ports(*path);
             let places = if self.is_first { (path.own, path.peer) } else { (path.peer, path.own) };
-            (self.spares(*path), !own.shares_subnet(peer), path.own.abs_diff(path.peer), places)
+            (self.cost(*path), !own.shares_subnet(peer), path.own.abs_diff(path.peer), places)
         });
         paths
     }
@@ -132,13 +135,15 @@ impl Ends {
     }
 
     /// Picks the paths to use from working ones, which are in the order of `possible`. No port is
-    /// used twice, and spares are used only if there is no path without them.
+    /// used twice, and all the paths have the lowest cost there is.
     pub(super) fn choose(&self, working: &[Path]) -> Vec<Path> {
         let mut chosen = Vec::<Path>::new();
         for path in working {
             let is_free = chosen.iter().all(|it| it.own != path.own && it.peer != path.peer);
             // Every rank of a node has the same spares, so a connection takes only one such path.
-            let is_wanted = chosen.is_empty() || self.spares(*path) == 0;
+            let is_wanted = chosen.first().is_none_or(|best| {
+                self.cost(*path).spares == 0 && self.cost(*path) == self.cost(*best)
+            });
             if is_free && is_wanted {
                 chosen.push(*path);
             }
@@ -151,8 +156,8 @@ impl Ends {
         self.merit(paths) < self.merit(&self.choose(&self.likely()))
     }
 
-    fn merit(&self, paths: &[Path]) -> Option<(Reverse<u8>, usize)> {
-        paths.first().map(|best| (Reverse(self.spares(*best)), paths.len()))
+    fn merit(&self, paths: &[Path]) -> Option<(Reverse<Cost>, usize)> {
+        paths.first().map(|best| (Reverse(self.cost(*best)), paths.len()))
     }
 
     /// Such as `mlx5_0:1 to mlx5_2:1`.
@@ -168,10 +173,22 @@ impl Ends {
         (&self.own[path.own], &self.peer[path.peer])
     }
 
-    fn spares(&self, path: Path) -> u8 {
+    fn cost(&self, path: Path) -> Cost {
         let (own, peer) = self.ports(path);
-        u8::from(own.is_spare) + u8::from(peer.is_spare)
+        Cost {
+            crosses: path.own != path.peer && (own.avoids_crossing || peer.avoids_crossing),
+            spares: u8::from(own.is_spare) + u8::from(peer.is_spare),
+        }
     }
+}
+
+/// What speaks against a path, the weightiest first.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+struct Cost {
+    /// It joins different places in the two lists, which an end wants to avoid.
+    crosses: bool,
+    /// How many of its two ports are spares.
+    spares: u8,
 }
 
 pub(super) fn every_path(own_ports: usize, peer_ports: usize) -> impl Iterator<Item = Path> {
@@ -206,6 +223,7 @@ mod tests {
             subnet,
             is_infiniband: false,
             is_spare: false,
+            avoids_crossing: false,
             is_up: true,
             rail: None,
         }
@@ -235,6 +253,19 @@ mod tests {
     fn rails_overrule_subnets() {
         let on_rail = |rail| PortInfo { rail: Some(rail), ..port(0) };
         assert_eq!(chosen(&[0, 1, 7].map(on_rail), &[1, 0, 8].map(on_rail)), [(0, 1), (1, 0)]);
+    }
+
+    #[test]
+    fn one_end_can_keep_a_connection_from_crossing_where_that_works() {
+        let owning = |own: &[usize], avoids_crossing| {
+            let port = |at| PortInfo { is_spare: !own.contains(&at), avoids_crossing, ..port(0) };
+            [0, 1, 2].map(port)
+        };
+        assert_eq!(chosen(&owning(&[1], false), &owning(&[2], false)), [(1, 2)]);
+        assert_eq!(chosen(&owning(&[1], false), &owning(&[2], true)), [(1, 1)]);
+        assert_eq!(chosen(&owning(&[0, 1], true), &owning(&[1, 2], true)), [(1, 1)]);
+        let on_rail = |rail| PortInfo { rail: Some(rail), avoids_crossing: true, ..port(0) };
+        assert_eq!(chosen(&[0, 1].map(on_rail), &[1, 0].map(on_rail)), [(0, 1), (1, 0)]);
     }
 
     #[test]

@@ -1,13 +1,63 @@
-//! Which of a host's working ports a rank uses, and in what order.
+//! Opens the ports that a rank may use.
 
 use std::path::Path;
 
-use ringspan_verbs::{Device, Locality, PortOptions};
+use ringspan_verbs::{Device, PortOptions};
 
 use super::budget;
+use super::candidate::{Candidate, Ranking};
+use super::distance::Position;
+use super::sharing::{Kept, share_out};
 use crate::limits::MAX_NICS;
 use crate::nic::{Domain, Nic};
-use crate::{Error, NameFilter, Result};
+use crate::{Error, NameFilter, NearestNics, PeerInfo, Result};
+
+/// The active ports that a rank may use, before it has learnt of its neighbours.
+pub struct HostNics {
+    nics: Vec<Nic>,
+    ranking: Ranking,
+}
+
+impl HostNics {
+    /// Opens the ports that a filter admits, and finds the fastest, and of those the nearest: to the GPU
+    /// at this PCI address, or else to the CPUs that this thread may run on.
+    ///
+    /// # Errors
+    ///
+    /// If there is none; the message says what was wrong with each candidate.
+    pub fn open(filter: &NameFilter, options: &PortOptions, gpu: Option<&str>) -> Result<HostNics> {
+        let with_facts = |nic: Nic| (Candidate::of(&nic), nic);
+        let mut ports = Vec::from_iter(active_ports(filter, options)?.into_iter().map(with_facts));
+        ports.sort_by_cached_key(|(candidate, _)| candidate.sort_key(filter));
+        let (candidates, nics) = ports.into_iter().unzip();
+        let ranking = Ranking::new(candidates, &Position::read(Path::new("/"), gpu));
+        let host = HostNics { nics, ranking };
+        // The rank may turn out to be alone on its node.
+        let most = host.nearest().count();
+        host.nearest().try_for_each(|nic| nic.clone().usable(most).map(drop))?;
+        Ok(host)
+    }
+
+    /// Those that the rank uses if it is alone on its node.
+    pub fn nearest(&self) -> impl Iterator<Item = &Nic> {
+        self.ranking.nearest.iter().take(MAX_NICS).map(|place| &self.nics[*place])
+    }
+
+    /// What the rank must tell its neighbours.
+    pub fn nearest_nics(&self) -> NearestNics {
+        self.ranking.nearest_nics()
+    }
+
+    /// The rank's own share, and others as spares. A process that is not among `peers` is alone.
+    pub fn share_out(self, peers: &[PeerInfo], rank: usize) -> Vec<Nic> {
+        let keep = |Kept { place, is_spare }| {
+            let mut nic = self.nics[place].clone();
+            nic.is_spare = is_spare;
+            nic
+        };
+        share_out(&self.ranking, peers, rank).into_iter().map(keep).collect()
+    }
+}
 
 impl Nic {
     /// Uses those that work of some devices that are already open, such as simulated ones.
@@ -46,43 +96,13 @@ impl Nic {
         if nics.is_empty() { Err(Error::Unavailable(reasons.join("; "))) } else { Ok(nics) }
     }
 
-    /// Opens the active ports that a filter admits. With an empty filter only the fastest are taken,
-    /// and of those the nearest: to the GPU at this PCI address, or else to this thread.
+    /// Opens the [nearest](HostNics::nearest) of the ports that a filter admits, and no spares.
     ///
     /// # Errors
     ///
-    /// If there is none; the message says what was wrong with each candidate.
+    /// As for [`HostNics::open`].
     pub fn open(filter: &NameFilter, options: &PortOptions, gpu: Option<&str>) -> Result<Vec<Nic>> {
-        let (mut nics, mut reasons) = (Vec::new(), Vec::new());
-        let mut names = Device::names()?;
-        names.sort();
-        for name in &names {
-            let admitted = |port: &u8| filter.admits(name, Some(*port));
-            if !(1..=u8::MAX).any(|port| admitted(&port)) {
-                continue;
-            }
-            match Domain::open(name) {
-                Err(error) => reasons.push(error.to_string()),
-                Ok(domain) => {
-                    for number in (1..=domain.device.limits().ports).filter(admitted) {
-                        let options = PortOptions { number: Some(number), ..options.clone() };
-                        match Nic::new(&domain, &options) {
-                            Ok(nic) => nics.push(nic),
-                            Err(error) => reasons.push(error.to_string()),
-                        }
-                    }
-                }
-            }
-        }
-        if nics.is_empty() {
-            return Err(match (&names[..], &reasons[..]) {
-                ([], _) => Error::Unavailable("this host has no RDMA device".to_owned()),
-                (_, []) => Error::Unmatched(names.join(", ")),
-                _ => Error::Unavailable(reasons.join("; ")),
-            });
-        }
-        let chosen = best(nics, gpu, filter.is_any());
-        chosen.iter().map(|nic| nic.clone().usable(chosen.len())).collect()
+        Ok(HostNics::open(filter, options, gpu)?.nearest().cloned().collect())
     }
 
     /// The NICs of a group, with their rails, for another group of the same process.
@@ -105,103 +125,35 @@ impl Nic {
     }
 }
 
-/// Judges nearness from the GPU at this PCI address, or else from this thread.
-fn best(nics: Vec<Nic>, gpu: Option<&str>, only_best: bool) -> Vec<Nic> {
-    let gpu = gpu.map(Locality::of_pci_device).unwrap_or_default();
-    let here = gpu.numa_node.or_else(current_numa_node);
-    let merit = |nic: &Nic| {
-        let Locality { numa_node, pci_path, .. } = nic.domain.device.locality();
-        Merit {
-            gbps: nic.gbps(),
-            infiniband: nic.is_infiniband(),
-            same_numa_node: numa_node == here,
-            shared_bridges: shared_bridges(pci_path.as_deref(), gpu.pci_path.as_deref()),
-            pci_depth: pci_path.map_or(usize::MAX, |path| path.components().count()),
+/// The active ports that a filter admits, of which there is at least one.
+fn active_ports(filter: &NameFilter, options: &PortOptions) -> Result<Vec<Nic>> {
+    let (mut nics, mut reasons) = (Vec::new(), Vec::new());
+    let mut names = Device::names()?;
+    names.sort();
+    for name in &names {
+        let admitted = |port: &u8| filter.admits(name, Some(*port));
+        if !(1..=u8::MAX).any(|port| admitted(&port)) {
+            continue;
         }
-    };
-    choose(nics, merit, only_best)
-}
-
-struct Merit {
-    gbps: u32,
-    infiniband: bool,
-    same_numa_node: bool,
-    /// How much of the way to memory the NIC has in common with the GPU.
-    shared_bridges: usize,
-    /// How many bridges lie between the NIC and memory.
-    pci_depth: usize,
-}
-
-/// Puts the nearest NIC first, since it carries all small messages. With `only_best`, drops those
-/// that would slow a striped transfer down, or that are likely to be on another fabric.
-fn choose<T>(mut nics: Vec<T>, merit: impl Fn(&T) -> Merit, only_best: bool) -> Vec<T> {
-    let class = |nic: &T| {
-        let Merit { gbps, infiniband, same_numa_node, shared_bridges, .. } = merit(nic);
-        (gbps, infiniband, shared_bridges, same_numa_node)
-    };
-    // The ports of a list keep their order, which pairs them with the same rails on other hosts.
-    if only_best {
-        let best = nics.iter().map(class).max();
-        nics.retain(|nic| Some(class(nic)) == best);
-        nics.sort_by_key(|nic| merit(nic).pci_depth);
+        match Domain::open(name) {
+            Err(error) => reasons.push(error.to_string()),
+            Ok(domain) => {
+                for number in (1..=domain.device.limits().ports).filter(admitted) {
+                    let options = PortOptions { number: Some(number), ..options.clone() };
+                    match Nic::new(&domain, &options) {
+                        Ok(nic) => nics.push(nic),
+                        Err(error) => reasons.push(error.to_string()),
+                    }
+                }
+            }
+        }
     }
-    nics.truncate(MAX_NICS);
-    nics
-}
-
-fn shared_bridges(nic: Option<&Path>, gpu: Option<&Path>) -> usize {
-    let steps = nic.into_iter().flatten().zip(gpu.into_iter().flatten());
-    steps.take_while(|(ours, theirs)| ours == theirs).count()
-}
-
-fn current_numa_node() -> Option<u32> {
-    let (mut cpu, mut node) = (0u32, 0u32);
-    // SAFETY: the kernel writes one `u32` through each of the first two pointers.
-    let status = unsafe { libc::syscall(libc::SYS_getcpu, &raw mut cpu, &raw mut node, 0usize) };
-    (status == 0).then_some(node)
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn the_fastest_and_nearest_are_chosen() {
-        let host = vec![
-            ("management", 25, false, true, 2),
-            ("storage", 400, false, true, 2),
-            ("far", 400, true, false, 2),
-            ("switched", 400, true, true, 6),
-            ("direct", 400, true, true, 2),
-        ];
-        let names = |nics, only_best| {
-            let merit = |&(_, gbps, infiniband, same_numa_node, pci_depth): &(&str, _, _, _, _)| {
-                Merit { gbps, infiniband, same_numa_node, shared_bridges: 0, pci_depth }
-            };
-            choose(nics, merit, only_best).iter().map(|nic| nic.0).collect::<Vec<_>>()
-        };
-        assert_eq!(names(host.clone(), true), ["direct", "switched"]);
-        assert_eq!(names(host[..3].to_vec(), true), ["far"]);
-        assert_eq!(names(host[2..].to_vec(), false), ["far", "switched", "direct"]);
-        assert_eq!(names(host.repeat(9), true).len(), MAX_NICS);
+    if nics.is_empty() {
+        return Err(match (&names[..], &reasons[..]) {
+            ([], _) => Error::Unavailable("this host has no RDMA device".to_owned()),
+            (_, []) => Error::Unmatched(names.join(", ")),
+            _ => Error::Unavailable(reasons.join("; ")),
+        });
     }
-
-    #[test]
-    fn a_gpu_gets_the_nic_behind_its_own_switch() {
-        let gpu = Path::new("/devices/root0/port1/switch/down0/gpu");
-        let merit = |path: &&str| Merit {
-            gbps: 400,
-            infiniband: true,
-            same_numa_node: true,
-            shared_bridges: shared_bridges(Some(Path::new(path)), Some(gpu)),
-            pci_depth: path.len(),
-        };
-        let nics = [
-            "/devices/root1/nic",
-            "/devices/root0/port2/nic",
-            "/devices/root0/port1/switch/down1/nic",
-        ];
-        assert_eq!(choose(nics.to_vec(), merit, true), nics[2..]);
-        assert_eq!(choose(nics[..2].to_vec(), merit, true), nics[1..2]);
-    }
+    Ok(nics)
 }
