@@ -2,6 +2,7 @@
 
 use ringspan::Config;
 use ringspan_gdr::Device;
+use ringspan_proto::transport::verbs::Distance;
 use ringspan_verbs::Locality;
 use serde::{Deserialize, Serialize};
 
@@ -20,37 +21,12 @@ pub(super) struct GpuFacts {
     pub(super) gpudirect: Option<String>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-enum Distance {
-    Switch,
-    HostBridge,
-    NumaNode,
-    Sockets,
-    Unknown,
-}
-
-impl Distance {
-    fn between(a: &Locality, b: &Locality) -> Distance {
-        let (Some(ours), Some(theirs)) = (&a.pci_path, &b.pci_path) else {
-            return Distance::Unknown;
-        };
-        // A path is `/sys/devices/HOST_BRIDGE/ROOT_PORT/...`.
-        match ours.components().zip(theirs.components()).take_while(|(a, b)| a == b).count() {
-            5.. => Distance::Switch,
-            4 => Distance::HostBridge,
-            _ if a.numa_node == b.numa_node => Distance::NumaNode,
-            _ => Distance::Sockets,
-        }
-    }
-
-    fn describe(self) -> Option<&'static str> {
-        match self {
-            Distance::Switch => Some("one PCIe switch"),
-            Distance::HostBridge => Some("one host bridge"),
-            Distance::NumaNode => Some("two host bridges"),
-            Distance::Sockets => Some("two NUMA nodes"),
-            Distance::Unknown => None,
-        }
+fn describe(distance: Distance) -> &'static str {
+    match distance {
+        Distance::Switch => "one PCIe switch",
+        Distance::Switches => "several PCIe switches",
+        Distance::HostBridge => "a host bridge",
+        Distance::NumaNodes => "two NUMA nodes",
     }
 }
 
@@ -84,7 +60,7 @@ pub(super) fn examine(rails: &[Local], findings: &mut Findings) -> Result<Vec<Gp
 fn examine_one(gpu: &Device, rails: &[Local], findings: &mut Findings) -> GpuFacts {
     let (ordinal, locality) = (gpu.ordinal(), Locality::of_pci_device(gpu.pci_address()));
     let distance = |rail: &Local| Distance::between(&locality, &rail.pd.device().locality());
-    let nearest = rails.iter().min_by_key(|rail| distance(rail));
+    let nearest = rails.iter().min_by_key(|rail| (distance(rail).is_none(), distance(rail)));
     let place = Place::Gpu { gpu: gpu.clone(), only_dma_buf: false };
     let gpudirect = nearest.and_then(|rail| match Memory::new(&rail.pd, &place, 1) {
         Ok(memory) => memory.route().map(str::to_owned),
@@ -107,31 +83,7 @@ fn examine_one(gpu: &Device, rails: &[Local], findings: &mut Findings) -> GpuFac
         pci_address: gpu.pci_address().to_owned(),
         numa_node: locality.numa_node,
         nearest_port: nearest.map(|rail| rail.port.to_string()),
-        path: nearest.and_then(|rail| distance(rail).describe()).map(str::to_owned),
+        path: nearest.and_then(distance).map(|it| describe(it).to_owned()),
         gpudirect,
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn distance_follows_the_pci_tree() {
-        let at = |path: &str, node| Locality {
-            numa_node: Some(node),
-            pci_path: Some(std::path::Path::new("/sys/devices").join(path)),
-        };
-        let gpu = at("pci0000:16/0000:16:02.0/0000:17:00.0/0000:18:00.0/0000:19:00.0", 0);
-        let nics = [
-            at("pci0000:16/0000:16:02.0/0000:17:00.0/0000:18:01.0/0000:1a:00.0", 0),
-            at("pci0000:16/0000:16:04.0/0000:1b:00.0", 0),
-            at("pci0000:30/0000:30:02.0/0000:31:00.0", 0),
-            at("pci0000:97/0000:97:02.0/0000:98:00.0", 1),
-            Locality::default(),
-        ];
-        use Distance::*;
-        let expected = [Switch, HostBridge, NumaNode, Sockets, Unknown];
-        assert_eq!(nics.map(|nic| Distance::between(&gpu, &nic)), expected);
     }
 }
