@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use ringspan_proto::PeerTable;
-use ringspan_proto::control::{Command, Survivors, Volunteer};
+use ringspan_proto::control::{Command, Service, Survivors, Volunteer};
 use ringspan_proto::transport::shm::Mailbox;
 
 use super::config::{Aggregation, Config};
@@ -93,20 +93,16 @@ pub(crate) fn split(
     parent.run(&Request::all_gather(&[own], &mut gathered).for_split())?;
 
     let subgroup = Subgroup::of(parent.rank(), seq, &gathered);
-    let child = subgroup
-        .as_ref()
-        .zip(opened)
-        .map(|(subgroup, (mailbox, nics))| start_subgroup(parent, config, subgroup, mailbox, nics));
+    let child = subgroup.as_ref().zip(opened).map(|(it, parts)| Child::open(parent, config, it, parts));
     let child = child.transpose().unwrap_or_else(|error| fail(parent, &error));
     if let Err(error) = parent.run(&Request::barrier().for_split()) {
-        let service = child.as_ref().and_then(|child| child.driver.service());
-        if let Some((service, subgroup)) = service.zip(subgroup) {
+        if let Some((service, subgroup)) = child.as_ref().and_then(Child::service).zip(subgroup) {
             let failure = subgroup.failure(parent.rank().watch().verdict(), &error);
             service.command(Command::Fail(failure));
         }
         return Err(error);
     }
-    Ok(child)
+    child.map(|child| child.start(parent)).transpose()
 }
 
 /// Fails the parent of a split, so that its next collective ends on every rank.
@@ -121,29 +117,58 @@ fn open_like(parent: &Rank, config: &Config) -> Result<(Option<Mailbox>, Nics)> 
     Ok((mailbox.transpose().map_err(Error::system)?, Nics::inherit(parent, config)?))
 }
 
-fn start_subgroup(
-    parent: &mut Driver,
-    config: &Config,
-    subgroup: &Subgroup,
-    mailbox: Option<Mailbox>,
-    nics: Nics,
-) -> Result<Group> {
-    let peer_table = Arc::clone(&subgroup.peer_table);
-    // An aggregation node serves one group at a time, and a switch may have no tree to spare.
-    let aggregation = match config.aggregation {
-        Aggregation::Auto | Aggregation::Sharp => Aggregation::Auto,
-        _ => Aggregation::Off,
-    };
-    let (rank, size) = (subgroup.rank as usize, peer_table.peers.len());
-    let config = Config { rank, size, aggregation, ..config.clone() };
-    let membership = match parent.service().filter(|_| size > 1) {
-        Some(service) => {
-            let service = service.open(subgroup.rank, peer_table).map_err(Error::system)?;
-            Membership::await_start(service, || Ok(()))?.map_err(report::explain_startup)?
+/// The new group of a split, at the parent's barrier.
+enum Child {
+    Started(Box<Group>),
+    /// It must first find its rails, as its parent does not use verbs. Its members cannot talk before
+    /// the barrier, so a failure from here on is theirs alone.
+    Waiting(Box<Config>, Membership, (Option<Mailbox>, Nics)),
+}
+
+impl Child {
+    fn open(
+        parent: &mut Driver,
+        config: &Config,
+        subgroup: &Subgroup,
+        parts: (Option<Mailbox>, Nics),
+    ) -> Result<Child> {
+        let peer_table = Arc::clone(&subgroup.peer_table);
+        // An aggregation node serves one group at a time, and a switch may have no tree to spare.
+        let aggregation = match config.aggregation {
+            Aggregation::Auto | Aggregation::Sharp => Aggregation::Auto,
+            _ => Aggregation::Off,
+        };
+        let (rank, size) = (subgroup.rank as usize, peer_table.peers.len());
+        let config = Config { rank, size, aggregation, ..config.clone() };
+        let needs_survey = parent.rank().transports().nics().next().is_none()
+            && TransportPlan::choose(&peer_table, config.transport)
+                .is_ok_and(|plan| plan.verbs_nodes().is_some());
+        let membership = match parent.service().filter(|_| size > 1) {
+            Some(service) => {
+                let service = service.open(subgroup.rank, peer_table).map_err(Error::system)?;
+                Membership::await_start(service, || Ok(()))?.map_err(report::explain_startup)?
+            }
+            None => Membership::alone(peer_table),
+        };
+        let child = Child::Waiting(Box::new(config), membership, parts);
+        if needs_survey { Ok(child) } else { Ok(Child::Started(Box::new(child.start(parent)?))) }
+    }
+
+    fn service(&self) -> Option<&Service> {
+        match self {
+            Child::Started(group) => group.driver.service(),
+            Child::Waiting(_, membership, _) => membership.service.as_ref(),
         }
-        None => Membership::alone(peer_table),
-    };
-    let timeout = parent.rank().watch().timeout();
-    start(config, timeout, membership, (mailbox, nics), &mut || parent.has_failed())?
-        .unless_failed()
+    }
+
+    fn start(self, parent: &mut Driver) -> Result<Group> {
+        match self {
+            Child::Started(group) => Ok(*group),
+            Child::Waiting(config, membership, parts) => {
+                let timeout = parent.rank().watch().timeout();
+                let must_stop = &mut || parent.has_failed();
+                start(*config, timeout, membership, parts, must_stop)?.unless_failed()
+            }
+        }
+    }
 }

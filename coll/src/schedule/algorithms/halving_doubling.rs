@@ -14,7 +14,7 @@ use super::prelude::*;
 
 /// The fraction by which the bytes after the first chunk are slowed when the messages of several
 /// rounds contend for a port.
-const LOSS: f64 = 0.45;
+const LOSS: f64 = 0.6;
 
 pub(super) struct HalvingDoubling;
 

@@ -194,13 +194,8 @@ impl Survey {
         working.extend(outcome.working);
         let mut possible = ends.possible();
         possible.retain(|path| !working.contains(path));
-        let is_paired = |path: &Path| {
-            let has_own = |it: &Path| it.own == path.own;
-            working.iter().any(has_own) || working.iter().any(|it| it.peer == path.peer)
-        };
-        let expected = ends.choose(&ends.likely());
         match *patience {
-            Patience::Short if working.is_empty() || !expected.iter().all(is_paired) => {
+            Patience::Short if working.is_empty() || ends.falls_short(&ends.choose(working)) => {
                 return self.probe(peer, possible, Patience::Medium);
             }
             Patience::Medium if working.is_empty() => {
