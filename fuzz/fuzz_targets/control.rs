@@ -229,6 +229,7 @@ impl Host {
                     _ = explain(failure, peer_table)
                 }
                 Event::Handshake(peer, ..)
+                | Event::Survey(peer, _)
                 | Event::Relay(peer, _)
                 | Event::Stream(peer, ..)
                 | Event::Leaving(peer, ..)

@@ -1,14 +1,16 @@
 //! The verbs link against a bare queue pair on a simulated fabric, which sends it any handshakes,
-//! addresses, immediates, grants and eager slots.
+//! addresses, immediates, grants and eager slots. A survey of the rails is sent any bytes too.
 
 #![no_main]
 
 use std::time::Duration;
 
 use arbitrary::Arbitrary;
-use ringspan_fuzz::{Length, PEER, Rank, Step, TAG};
+use ringspan_fuzz::{Length, PEER, Rank, Step, TAG, peer_table};
 use ringspan_proto::control::Command;
-use ringspan_proto::transport::verbs::{Handshake, Verbs};
+use ringspan_proto::transport::verbs::{
+    self, Handshake, Offer, Open, Options, PortInfo, Received, Survey, Verbs,
+};
 use ringspan_proto::transport::{Setup, Transports};
 use ringspan_proto::{Lane, Nic};
 use ringspan_verbs::sim::{DeviceOptions, Drive, Fabric, FabricOptions};
@@ -21,36 +23,92 @@ use ringspan_verbs::{
 const PEER_BYTES: usize = 1 << 20;
 const GRANT_BYTES: u64 = 48;
 const GRANTS: u64 = 32;
+const FIRST_GRANT: u32 = u32::MAX - 99;
 
 #[derive(Arbitrary, Debug)]
 struct Input {
     two_queue_pairs: bool,
     small_pool: bool,
-    /// Comes before the rank opens its end.
-    early_handshake: Option<AnyHandshake>,
+    /// Takes the place of the peer's first step.
+    first_handshake: Option<AnyHandshake>,
     /// A byte of the peer's first address, and the bits to flip in it.
     damage: Option<(u8, u8)>,
     moves: Vec<Move>,
 }
 
 #[derive(Arbitrary, Debug)]
-enum AnyHandshake {
-    Offer { queue_pairs: Vec<Vec<u8>>, addr: u64, rkey: u32 },
-    Ready,
+struct AnyHandshake {
+    epoch: u8,
+    step: AnyStep,
+}
+
+#[derive(Arbitrary, Debug)]
+enum AnyStep {
+    /// With the peer's true port, and counts that are near those of a new connection.
+    Open {
+        is_wide: bool,
+        eager_arrived: u8,
+        eager_consumed: u8,
+        grants: i8,
+    },
+    Offer {
+        queue_pairs: Vec<(Vec<u8>, u32)>,
+        inbox: u64,
+    },
+    Ready(Vec<(i8, [u64; 6])>),
+    /// The encoding of any step.
     Bytes(Vec<u8>),
 }
 
 impl AnyHandshake {
     /// `None` if the rank refuses it.
-    fn deliver(self, transports: &mut Transports) -> Option<()> {
-        let bytes = match self {
-            AnyHandshake::Offer { queue_pairs, addr, rkey } => {
-                Handshake::Offer { queue_pairs, addr, rkey }.encode()
+    fn deliver(self, transports: &mut Transports, port: &PortInfo) -> Option<()> {
+        let grant_number = |count: i8| FIRST_GRANT.wrapping_add_signed(count.into());
+        let encode = |step| Handshake { epoch: (self.epoch % 4).into(), step }.encode();
+        let bytes = match self.step {
+            AnyStep::Open { is_wide, eager_arrived, eager_consumed, grants } => {
+                let grants_sent = grant_number(grants);
+                let received = Received { eager_arrived, eager_consumed, grants_sent };
+                encode(verbs::Step::Open(Open { ports: vec![port.clone()], is_wide, received }))
             }
-            AnyHandshake::Ready => Handshake::Ready.encode(),
-            AnyHandshake::Bytes(bytes) => bytes,
+            AnyStep::Offer { queue_pairs, inbox } => {
+                encode(verbs::Step::Offer(Offer { queue_pairs, inbox }))
+            }
+            AnyStep::Ready(grants) => {
+                let grant =
+                    |(count, words)| (grant_number(count), bytemuck::cast::<[u64; 6], _>(words));
+                encode(verbs::Step::Ready(grants.into_iter().map(grant).collect()))
+            }
+            AnyStep::Bytes(bytes) => [&[self.epoch % 4][..], &bytes].concat(),
         };
         transports.handle_setup(PEER, Lane::Collective, Setup::Handshake(bytes)).ok()
+    }
+}
+
+fn next_step(transports: &mut Transports) -> Option<verbs::Step> {
+    let Command::Handshake(_, _, bytes) = transports.poll_command()? else { return None };
+    Some(Handshake::decode(&bytes).expect("the rank's own handshake can be read").step)
+}
+
+/// Three ranks survey their rails, and some of their messages have a byte changed.
+fn survey(mut damage: Vec<Option<(u8, u8)>>) {
+    let fabric = Fabric::new(FabricOptions::default());
+    let mut surveys = [0, 1, 2].map(|rank| {
+        let devices = [(); 2].map(|()| fabric.add_device(DeviceOptions::default()));
+        let nics = Nic::adopt(&devices, &PortOptions::default()).unwrap();
+        Survey::new(rank, peer_table([None; 3]), &[0, 1, 2], nics)
+    });
+    for (round, from) in (0..60).zip((0..3u32).cycle()) {
+        surveys[from as usize].poll(Duration::from_secs(round));
+        while let Some((to, mut bytes)) = surveys[from as usize].poll_message() {
+            if let Some((at, bits)) = damage.pop().flatten() {
+                let at = usize::from(at) % bytes.len();
+                bytes[at] ^= bits;
+            }
+            if surveys[to as usize].handle(from, &bytes).is_err() {
+                return;
+            }
+        }
     }
 }
 
@@ -58,6 +116,8 @@ impl AnyHandshake {
 enum Move {
     Rank(Step),
     Handshake(AnyHandshake),
+    /// This many tenths of a second pass, and the rank looks after its links.
+    Repair(u8),
     /// Any bytes, anywhere in the rank's inbox.
     Write(u16, Vec<u8>),
     /// The same grant in every place of the inbox, to be announced later.
@@ -122,18 +182,19 @@ fn run(input: Input) -> Option<()> {
     let options = DeviceOptions { max_message_bytes: 48 << 10, ..Default::default() };
     let own = fabric.add_device(DeviceOptions { pin_limit_bytes, ..options.clone() });
     let nics = Nic::adopt(&[own], &PortOptions::default()).unwrap();
-    let verbs = Verbs::new(nics, 1 + usize::from(input.two_queue_pairs)).unwrap();
-    let mut transports = Transports::new(vec![Box::new(verbs)]);
-    if let Some(handshake) = input.early_handshake {
-        handshake.deliver(&mut transports)?;
-    }
+    let pairs_per_nic = 1 + usize::from(input.two_queue_pairs);
+    let verbs = Verbs::new(nics, Options { rank: Some(0), pairs_per_nic, ..Options::default() });
+    let mut transports = Transports::new(vec![Box::new(verbs.unwrap())]);
     let channel = transports.connect(PEER, Lane::Collective, true).ok()?;
-    let Some(Command::Handshake(_, _, offer)) = transports.poll_command() else {
+    let Some(verbs::Step::Open(mut open)) = next_step(&mut transports) else {
         panic!("the rank starts no handshake");
     };
-    let Some(Handshake::Offer { queue_pairs, addr, rkey }) = Handshake::decode(&offer) else {
-        panic!("the rank makes no offer");
-    };
+    // The paths are chosen by subnet, which the two ends have in common.
+    let peers_port = open.ports.remove(0);
+    let first = |step| AnyHandshake { epoch: 0, step };
+    let usual = AnyStep::Open { is_wide: false, eager_arrived: 0, eager_consumed: 0, grants: 0 };
+    input.first_handshake.unwrap_or(first(usual)).deliver(&mut transports, &peers_port)?;
+    let verbs::Step::Offer(offer) = next_step(&mut transports)? else { return None };
 
     let device = fabric.add_device(options);
     let (port, pd) = (device.port(&PortOptions::default()).unwrap(), device.alloc_pd().unwrap());
@@ -141,30 +202,37 @@ fn run(input: Input) -> Option<()> {
         pairs: Vec::new(),
         cq: device.create_cq(2048, None).unwrap(),
         memory: pd.alloc(PEER_BYTES, Access::LOCAL_WRITE | Access::REMOTE_WRITE).unwrap(),
-        inbox: Remote { addr, rkey },
+        inbox: Remote { addr: offer.inbox, rkey: offer.queue_pairs[0].1 },
     };
     let mut addresses = Vec::new();
-    for address in queue_pairs {
+    for (address, _) in offer.queue_pairs {
         let mut options = QpOptions::new(&peer.cq);
         (options.recv_depth, options.inline_bytes) = (128, 192);
         let pair = pd.create_qp(&port, &options).unwrap();
-        addresses.push(pair.address().to_bytes().to_vec());
-        let mut pair = pair.connect(&QpAddress::from_bytes(&address).unwrap()).unwrap();
+        addresses.push((pair.address().to_bytes().to_vec(), peer.memory.rkey()));
+        let mut pair =
+            pair.connect(&QpAddress::from_bytes(&address[..QpAddress::BYTES]).unwrap()).unwrap();
         // SAFETY: the receives name no memory.
         unsafe { pair.post_recv(&[RecvRequest { id: 0, local: &[] }; 128]).unwrap() };
         peer.pairs.push(pair);
     }
     if let Some((at, bits)) = input.damage {
-        addresses[0][usize::from(at) % QpAddress::BYTES] ^= bits;
+        addresses[0].0[usize::from(at) % QpAddress::BYTES] ^= bits;
     }
-    let (addr, rkey) = (peer.memory.addr(), peer.memory.rkey());
-    AnyHandshake::Offer { queue_pairs: addresses, addr, rkey }.deliver(&mut transports)?;
+    first(AnyStep::Offer { queue_pairs: addresses, inbox: peer.memory.addr() })
+        .deliver(&mut transports, &peers_port)?;
+    first(AnyStep::Ready(Vec::new())).deliver(&mut transports, &peers_port)?;
 
     let mut rank = Rank::new(transports, channel);
     for action in input.moves {
         match action {
             Move::Rank(step) => rank.step(&step).then_some(())?,
-            Move::Handshake(handshake) => handshake.deliver(&mut rank.transports)?,
+            Move::Handshake(handshake) => handshake.deliver(&mut rank.transports, &peers_port)?,
+            Move::Repair(tenths) => {
+                fabric.advance(fabric.now() + Duration::from_millis(100) * tenths.into());
+                rank.transports.inspect(fabric.now(), &[(channel, false)]).ok()?;
+                rank.transports.repair(fabric.now()).ok()?;
+            }
             Move::Write(offset, bytes) => peer.write(offset.into(), &bytes),
             Move::Grants { bytes, queue_pair, place } => {
                 peer.grant(bytes.bytes(), queue_pair, place)
@@ -182,6 +250,9 @@ fn run(input: Input) -> Option<()> {
     Some(())
 }
 
-libfuzzer_sys::fuzz_target!(|input: Input| {
-    run(input);
+libfuzzer_sys::fuzz_target!(|input: Result<Input, Vec<Option<(u8, u8)>>>| {
+    match input {
+        Ok(connection) => run(connection).unwrap_or_default(),
+        Err(damage) => survey(damage),
+    }
 });

@@ -93,7 +93,8 @@ pub(crate) fn split(
     parent.run(&Request::all_gather(&[own], &mut gathered).for_split())?;
 
     let subgroup = Subgroup::of(parent.rank(), seq, &gathered);
-    let child = subgroup.as_ref().zip(opened).map(|(it, parts)| Child::open(parent, config, it, parts));
+    let child =
+        subgroup.as_ref().zip(opened).map(|(it, parts)| Child::open(parent, config, it, parts));
     let child = child.transpose().unwrap_or_else(|error| fail(parent, &error));
     if let Err(error) = parent.run(&Request::barrier().for_split()) {
         if let Some((service, subgroup)) = child.as_ref().and_then(Child::service).zip(subgroup) {
