@@ -25,6 +25,8 @@ pub struct PortOptions {
     /// The entry of the GID table. By default RoCE v2 with IPv4 comes first, then v2 with global
     /// IPv6, v2 with a link-local address, and v1.
     pub gid_index: Option<u8>,
+    /// The same, but only on RoCE ports, as `NCCL_IB_GID_INDEX` is. `gid_index` overrides it.
+    pub roce_gid_index: Option<u8>,
     /// The partition key, whose membership bit is ignored. By default, the first of which the port
     /// is a full member.
     pub pkey: Option<u16>,
@@ -121,7 +123,8 @@ impl Port {
             let level = options.service_level;
             return Err(format!("is on Ethernet, whose priorities end at 7, not at {level}"));
         }
-        let gid = choose_gid(&status.gids, options.gid_index)?;
+        let roce_gid_index = options.roce_gid_index.filter(|_| link_layer == LinkLayer::Ethernet);
+        let gid = choose_gid(&status.gids, options.gid_index.or(roce_gid_index))?;
         let pkeys =
             (0..attr.pkey_tbl_len).map(|index| backend.query_pkey(number, index).unwrap_or(0));
         let (pkey_index, pkey) = choose_pkey(pkeys, options.pkey)?;

@@ -110,7 +110,7 @@ pub(crate) fn for_talking(mut config: Config) -> Config {
 /// How a job with these settings addresses its ports.
 pub(crate) fn port_options(config: &Config) -> PortOptions {
     let &Config { gid_index, pkey, service_level, traffic_class, .. } = config;
-    PortOptions { number: None, gid_index, pkey, service_level, traffic_class }
+    PortOptions { gid_index, pkey, service_level, traffic_class, ..PortOptions::default() }
 }
 
 fn open(args: &PerfArgs, config: &Config, is_client: bool) -> Result<Local> {

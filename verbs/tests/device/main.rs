@@ -4,6 +4,7 @@
 //! `RINGSPAN_TEST_DEVICES=a,b` chooses those; by default both ends are on the first device.
 //! `strictness` and `timing` test what only the simulator does.
 
+mod addressing;
 mod conformance;
 mod rig;
 mod strictness;

@@ -230,7 +230,7 @@ impl Config {
 
     pub(crate) fn port_options(&self) -> PortOptions {
         let &Config { gid_index, pkey, service_level, traffic_class, .. } = self;
-        PortOptions { number: None, gid_index, pkey, service_level, traffic_class }
+        PortOptions { gid_index, pkey, service_level, traffic_class, ..PortOptions::default() }
     }
 
     /// The settings of the verbs transport, for a rank or else an aggregation node.
