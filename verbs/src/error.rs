@@ -126,6 +126,16 @@ fn advice(call: &str, errno: i32) -> &'static str {
         ("ibv_create_cq" | "ibv_create_srq", EINVAL) => {
             "; keep depths and scatter-gather entries within Device::limits"
         }
+        ("ibv_create_cq", EIO) => {
+            "; erdma says this of any failure, so check `ulimit -l`; on other devices see dmesg"
+        }
+        ("ibv_create_srq", EOPNOTSUPP) => {
+            "; this device has no shared receive queues: give each queue pair its own"
+        }
+        ("ibv_req_notify_cq", ENOENT) => "; the queue was made without a completion channel",
+        ("ibv_post_send" | "ibv_post_recv", EIO) => {
+            "; the queue pair has been stopped, or the device has failed: see dmesg"
+        }
         ("ibv_create_qp", EINVAL) => {
             "; keep depths and scatter-gather entries within Device::limits, and on mlx5 the send depth within a quarter of that"
         }

@@ -134,7 +134,9 @@ impl Port {
             number,
             link_layer,
             mtu_bytes: status.mtu_bytes,
-            max_message_bytes: attr.max_msg_sz,
+            // bnxt_re reports 2 GiB but adds lengths up in an `int`, and erdma reports 4 GiB, which
+            // is more than the protocol allows.
+            max_message_bytes: attr.max_msg_sz.min(i32::MAX.cast_unsigned()),
             gbps: status.gbps,
             lid: attr.lid,
             gid: gid.address,

@@ -12,6 +12,8 @@ use crate::{
 
 /// The code for 0.64 ms between tries while the peer has no receive posted.
 const MIN_RNR_TIMER: u8 = 12;
+/// The inline limit of bnxt_re and erdma, and nearly that of irdma. Halving does not skip it.
+const COMMON_INLINE_BYTES: u32 = 96;
 
 /// How to make a queue pair. Start from [`QpOptions::new`].
 #[derive(Clone, Copy, Debug)]
@@ -28,7 +30,7 @@ pub struct QpOptions<'a> {
     pub recv_depth: u32,
     /// Scatter-gather entries in one request. By default 1.
     pub max_sge: u32,
-    /// The inline data to ask for, which is halved until the device accepts. By default 64.
+    /// The inline data to ask for, which is lowered until the device accepts. By default 64.
     pub inline_bytes: u32,
     /// Each of a packet's tries waits 4.096 µs times 2 to this power, from 1 to 31. The
     /// default, 18, reports a dead peer after about 7.5 s.
@@ -182,7 +184,7 @@ impl PreparedQueuePair {
     /// then destroyed.
     pub fn connect(self, remote: &QpAddress) -> Result<QueuePair> {
         let PreparedQueuePair {
-            qp,
+            mut qp,
             port,
             address,
             ack_timeout,
@@ -191,11 +193,14 @@ impl PreparedQueuePair {
             resolve_tries,
         } = self;
         let ah_attr = remote.route_from(&port)?;
+        let mtu_bytes = address.mtu_bytes.min(remote.mtu_bytes);
+        // hns refuses inline data beyond one packet, whatever it has granted.
+        qp.inline_bytes = qp.inline_bytes.min(mtu_bytes);
         let attr = ffi::ibv_qp_attr {
             qp_state: ffi::IBV_QPS_RTR,
             ah_attr,
             // The code for 256 bytes is 1, and each next one doubles.
-            path_mtu: address.mtu_bytes.min(remote.mtu_bytes).ilog2() - 7,
+            path_mtu: mtu_bytes.ilog2() - 7,
             dest_qp_num: remote.number,
             rq_psn: remote.psn,
             max_dest_rd_atomic: address.max_reads,
@@ -268,10 +273,11 @@ impl QueuePair {
                 recv_cq: recv_cq.object.handle,
                 srq: srq.map(|srq| srq.object.handle),
                 cap: ffi::ibv_qp_cap {
-                    max_send_wr: send_depth,
-                    max_recv_wr: if srq.is_some() { 0 } else { recv_depth },
-                    max_send_sge: max_sge,
-                    max_recv_sge: if srq.is_some() { 0 } else { max_sge },
+                    // erdma and hns refuse a 0, even for a queue that is never used.
+                    max_send_wr: send_depth.max(1),
+                    max_recv_wr: if srq.is_some() { 0 } else { recv_depth.max(1) },
+                    max_send_sge: max_sge.max(1),
+                    max_recv_sge: if srq.is_some() { 0 } else { max_sge.max(1) },
                     max_inline_data: inline_bytes,
                 },
             };
@@ -289,6 +295,9 @@ impl QueuePair {
                 }
                 // The errno does not tell whether the inline size was the cause, since Broadcom's
                 // bnxt_re sets none. Another cause fails the last try too, and is reported from there.
+                Err(_) if inline_bytes > COMMON_INLINE_BYTES => {
+                    inline_bytes = (inline_bytes / 2).max(COMMON_INLINE_BYTES);
+                }
                 Err(_) if inline_bytes > 0 => inline_bytes /= 2,
                 Err(errno) => {
                     let device = pd.device().name();
@@ -313,7 +322,7 @@ impl QueuePair {
         self.number
     }
 
-    /// The most that a request may carry inline, as the device granted.
+    /// The most that a request may carry inline, as the device granted and the MTU allows.
     #[inline]
     pub fn inline_bytes(&self) -> u32 {
         self.inline_bytes
@@ -364,7 +373,8 @@ impl QueuePair {
     }
 
     /// Moves to the error state: the peer loses access, and every outstanding request, signalled or
-    /// not, completes as flushed. The peer finds out only if it sends.
+    /// not, completes as flushed. The peer finds out only if it sends. Later requests are flushed
+    /// too, except on erdma, which refuses to post them.
     ///
     /// # Errors
     ///

@@ -110,7 +110,10 @@ impl Request for SendRequest<'_> {
         let mut raw = ffi::ibv_send_wr {
             wr_id: self.id,
             next,
-            sg_list: entry_list(self.local),
+            sg_list: match self.opcode {
+                Opcode::Read(_) if self.local.is_empty() => (&raw const NO_BYTES).cast_mut(),
+                _ => entry_list(self.local),
+            },
             num_sge: entry_count(self.local),
             opcode,
             send_flags: self.flags.bits(),
@@ -132,6 +135,10 @@ impl Request for RecvRequest<'_> {
         ffi::ibv_recv_wr { wr_id: self.id, next, sg_list, num_sge: entry_count(self.local) }
     }
 }
+
+/// The list of a read that has no entries. Alibaba's erdma takes a read's length from its first
+/// entry, whatever the count, and would crash on a null list.
+static NO_BYTES: ffi::ibv_sge = ffi::ibv_sge { addr: 0, length: 0, lkey: 0 };
 
 /// Null if there are no entries. An empty slice's own pointer may dangle, and Intel's irdma reads
 /// the first entry of any list that is not null, whatever the count.

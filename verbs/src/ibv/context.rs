@@ -131,7 +131,9 @@ impl Context {
 fn check_transport(name: &str, transport: ffi::ibv_transport_type) -> Result<()> {
     let kind = match transport {
         ffi::IBV_TRANSPORT_IB => return Ok(()),
-        ffi::IBV_TRANSPORT_IWARP => "an iWARP device, which connects only through rdma_cm",
+        ffi::IBV_TRANSPORT_IWARP => {
+            "an iWARP device, which connects only through rdma_cm (an Intel E810 can be switched to RoCE)"
+        }
         _ => "a device without reliable-connected queue pairs, such as EFA or usNIC",
     };
     let reason = format!("it is {kind}; only InfiniBand and RoCE are supported");
@@ -344,12 +346,13 @@ pub(crate) fn text(field: &[c_char]) -> &OsStr {
 /// Makes a call, and gives its result and the errno that it set, if it set one.
 ///
 /// Some providers fail without setting errno, so it is cleared first. Otherwise the failure would be
-/// put down to whatever this thread did before.
+/// put down to whatever this thread did before. AMD's ionic sets a negative one in places.
 fn with_errno<T>(call: impl FnOnce() -> T) -> (T, Option<i32>) {
     // SAFETY: the address is that of this thread's errno.
     unsafe { *libc::__errno_location() = 0 };
     let result = call();
-    (result, io::Error::last_os_error().raw_os_error().filter(|&errno| errno != 0))
+    let errno = io::Error::last_os_error().raw_os_error().filter(|&errno| errno != 0);
+    (result, errno.map(i32::saturating_abs))
 }
 
 /// Makes a call that returns null if it fails.

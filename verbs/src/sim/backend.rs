@@ -7,7 +7,6 @@ use parking_lot::Mutex;
 
 use super::Call;
 use super::gpu::GpuMapping;
-use super::nic::Nic;
 use super::objects::Region;
 use super::world::World;
 use crate::backend::{Backend, Chain, Handle, Keys, Kind, MrInit, QpInit, Sys};
@@ -52,7 +51,7 @@ unsafe fn walk<R>(
 
 impl Backend for SimDevice {
     fn query_device(&self) -> Sys<ffi::ibv_device_attr> {
-        Ok(Nic::device_attr())
+        Ok(self.world.lock().nics[self.index].device_attr())
     }
 
     fn query_port(&self, _port: u8) -> Sys<ffi::ibv_port_attr> {

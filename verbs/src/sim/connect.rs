@@ -1,7 +1,7 @@
 //! The states of a queue pair, and whether its packets reach a peer.
 
 use super::Call;
-use super::nic::{FIRST_QP_NUMBER, MAX_READS};
+use super::nic::FIRST_QP_NUMBER;
 use super::world::World;
 use crate::backend::{Handle, Sys};
 use crate::ffi;
@@ -25,6 +25,8 @@ pub(super) struct Connection {
     pub(super) timeout: u8,
     pub(super) retries: u8,
     pub(super) rnr_retries: u8,
+    /// Whether the program has moved it to the error state. A provider does not see the NIC do so.
+    pub(super) was_told_to_stop: bool,
 }
 
 /// Where a queue pair's packets end up.
@@ -78,7 +80,7 @@ impl World {
                     _ => nic.gid(route.grh.sgid_index).is_some() && route.grh.hop_limit > 0,
                 })?;
                 require((ffi::IBV_MTU_256..=nic.mtu()).contains(&attr.path_mtu))?;
-                require(attr.max_dest_rd_atomic <= MAX_READS)?;
+                require(attr.max_dest_rd_atomic <= nic.capacity().max_reads)?;
                 connection.peer_nic = nic.resolve(route, &self.nics);
                 // RoCE looks up the peer's MAC address now. InfiniBand finds out when it sends.
                 if nic.is_ethernet() && connection.peer_nic.is_none() {
@@ -90,7 +92,7 @@ impl World {
                 connection.max_dest_rd_atomic = attr.max_dest_rd_atomic;
             }
             (ffi::IBV_QPS_RTR, ffi::IBV_QPS_RTS, TO_RTS) => {
-                require(attr.max_rd_atomic <= MAX_READS && attr.timeout < 32)?;
+                require(attr.max_rd_atomic <= nic.capacity().max_reads && attr.timeout < 32)?;
                 require(attr.retry_cnt < 8 && attr.rnr_retry < 8)?;
                 connection.send_psn = attr.sq_psn;
                 connection.max_rd_atomic = attr.max_rd_atomic;
@@ -99,6 +101,7 @@ impl World {
                 connection.rnr_retries = attr.rnr_retry;
             }
             (_, ffi::IBV_QPS_ERR, 0) => {
+                self.qps[handle].connection.was_told_to_stop = true;
                 self.stop(handle);
                 return Ok(());
             }

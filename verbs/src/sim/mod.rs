@@ -30,6 +30,7 @@ mod options;
 mod pinning;
 mod place;
 mod post;
+mod provider;
 mod wire;
 mod world;
 
@@ -45,6 +46,7 @@ use self::backend::SimDevice;
 pub use self::gpu::GpuAccess;
 use self::nic::Nic;
 pub use self::options::{Call, DeviceOptions, DeviceStats, Drive, FabricOptions, Placed, Timing};
+pub use self::provider::Provider;
 use self::world::{World, duration, picoseconds};
 use crate::{Device, Status, ffi};
 

@@ -4,15 +4,13 @@ use std::collections::VecDeque;
 use std::net::{Ipv4Addr, Ipv6Addr};
 use std::ops::Range;
 
+use super::provider::Capacity;
 use super::wire::Link;
 use super::world::Time;
 use super::{Call, DeviceOptions, DeviceStats, Placed};
 use crate::backend::{Handle, Sys};
 use crate::{AsyncEvent, LinkLayer, Status, ffi};
 
-pub(super) const MAX_WR: u16 = 32768;
-pub(super) const MAX_SGE: u8 = 30;
-pub(super) const MAX_READS: u8 = 16;
 pub(super) const FIRST_QP_NUMBER: u32 = 0x40;
 /// The unicast LIDs. Further devices go in further subnets.
 const LIDS_PER_SUBNET: usize = 0xbfff;
@@ -65,7 +63,10 @@ pub(super) struct RequestFault {
 }
 
 impl Nic {
-    pub(super) fn new(index: usize, options: DeviceOptions) -> Nic {
+    pub(super) fn new(index: usize, mut options: DeviceOptions) -> Nic {
+        if let Some(gpu) = &mut options.gpu {
+            gpu.dma_buf &= options.provider.capacity().has_dma_buf;
+        }
         Nic { index, options, ..Nic::default() }
     }
 
@@ -127,17 +128,22 @@ impl Nic {
         self.options.mtu.clamp(256, 4096).ilog2() - 7
     }
 
-    pub(super) fn device_attr() -> ffi::ibv_device_attr {
+    pub(super) fn capacity(&self) -> Capacity {
+        self.options.provider.capacity()
+    }
+
+    pub(super) fn device_attr(&self) -> ffi::ibv_device_attr {
+        let Capacity { max_wr, max_sge, max_cqe, max_reads, has_srq, .. } = self.capacity();
         ffi::ibv_device_attr {
             phys_port_cnt: 1,
             max_mr_size: u64::MAX,
             max_qp: 1 << 17,
-            max_qp_wr: MAX_WR.into(),
-            max_srq_wr: MAX_WR.into(),
-            max_sge: MAX_SGE.into(),
-            max_cqe: (1 << 22) - 1,
-            max_qp_rd_atom: MAX_READS.into(),
-            max_qp_init_rd_atom: MAX_READS.into(),
+            max_qp_wr: max_wr.into(),
+            max_srq_wr: if has_srq { max_wr.into() } else { 0 },
+            max_sge: max_sge.into(),
+            max_cqe,
+            max_qp_rd_atom: max_reads.into(),
+            max_qp_init_rd_atom: max_reads.into(),
             ..Default::default()
         }
     }

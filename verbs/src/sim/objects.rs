@@ -8,12 +8,13 @@ use nix::sys::eventfd::{EfdFlags, EventFd};
 
 use super::connect::Connection;
 use super::gpu::GpuMapping;
-use super::nic::{FIRST_QP_NUMBER, MAX_SGE, MAX_WR};
-use super::pinning::{cq_bytes, qp_bytes, region_bytes, send_queue_blocks, srq_bytes};
+use super::nic::FIRST_QP_NUMBER;
+use super::pinning::{cq_bytes, qp_bytes, region_bytes, srq_bytes};
 use super::place::{self, HeldBytes};
 use super::post::SendQueue;
+use super::provider::Capacity;
 use super::world::World;
-use super::{Call, Drive};
+use super::{Call, Drive, Provider};
 use crate::backend::{Handle, Keys, Kind, QpInit, Sys};
 use crate::{Access, Sge, ffi};
 
@@ -204,7 +205,9 @@ impl World {
     ) -> Sys<Handle> {
         self.nics[nic].admit(Call::CreateCq)?;
         let depth = usize::try_from(depth).map_err(|_| libc::EINVAL)?;
-        self.nics[nic].pin(cq_bytes(depth))?;
+        let hides_errno = self.nics[nic].options.provider == Provider::Erdma;
+        let pinned = self.nics[nic].pin(cq_bytes(depth));
+        pinned.map_err(|errno| if hides_errno { libc::EIO } else { errno })?;
         if let Some(channel) = channel {
             self.channels[channel].users += 1;
         }
@@ -218,7 +221,11 @@ impl World {
         attr: ffi::ibv_srq_attr,
     ) -> Sys<Handle> {
         self.nics[nic].admit(Call::CreateSrq)?;
-        if attr.max_wr == 0 || attr.max_wr > MAX_WR.into() || attr.max_sge > MAX_SGE.into() {
+        let Capacity { max_wr, max_sge, has_srq, .. } = self.nics[nic].capacity();
+        if !has_srq {
+            return Err(libc::EOPNOTSUPP);
+        }
+        if attr.max_wr == 0 || attr.max_wr > max_wr.into() || attr.max_sge > max_sge.into() {
             return Err(libc::EINVAL);
         }
         self.nics[nic].pin(srq_bytes(attr.max_wr, attr.max_sge))?;
@@ -232,17 +239,10 @@ impl World {
 
     pub(super) fn create_qp(&mut self, nic: usize, init: &mut QpInit) -> Sys<(Handle, u32)> {
         let cap = &mut init.cap;
-        let max_inline = self.nics[nic].options.max_inline_bytes;
-        if cap.max_inline_data > max_inline {
-            return Err(self.nics[nic].options.inline_errno);
-        }
-        if cap.max_send_wr.max(cap.max_recv_wr) > MAX_WR.into()
-            || cap.max_send_sge.max(cap.max_recv_sge) > MAX_SGE.into()
-            || send_queue_blocks(cap) > MAX_WR.into()
-        {
-            return Err(libc::EINVAL);
-        }
-        self.nics[nic].admit_qp(cap.max_inline_data)?;
+        let (asked_inline, max_inline) =
+            (cap.max_inline_data, self.nics[nic].options.max_inline_bytes);
+        self.nics[nic].options.grant(cap)?;
+        self.nics[nic].admit_qp(asked_inline)?;
         let number = u32::try_from(self.nics[nic].qps.len() + FIRST_QP_NUMBER as usize);
         let number = number.ok().filter(|number| number >> 24 == 0).ok_or(libc::ENOMEM)?;
         let pinned_bytes = qp_bytes(cap);

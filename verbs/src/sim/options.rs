@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::GpuAccess;
+use super::{GpuAccess, Provider};
 use crate::LinkLayer;
 
 /// What makes a fabric progress.
@@ -74,9 +74,11 @@ impl Default for FabricOptions {
     }
 }
 
-/// A simulated device, which has one port. The limits not listed here are like mlx5's.
+/// A simulated device, which has one port. [`Provider::profile`] gives one for each vendor.
 #[derive(Clone, Debug)]
 pub struct DeviceOptions {
+    /// Whose habits it has, and whose limits where none is listed here. By default mlx5's.
+    pub provider: Provider,
     /// By default InfiniBand. An Ethernet device has a sparse GID table that differs from its
     /// neighbours'.
     pub link_layer: LinkLayer,
@@ -103,6 +105,7 @@ pub struct DeviceOptions {
 impl Default for DeviceOptions {
     fn default() -> DeviceOptions {
         DeviceOptions {
+            provider: Provider::Mlx5,
             link_layer: LinkLayer::InfiniBand,
             mtu: 4096,
             max_message_bytes: 1 << 30,

@@ -2,10 +2,10 @@
 
 use std::collections::VecDeque;
 
-use super::Call;
 use super::nic::RequestFault;
-use super::objects::Receive;
+use super::objects::{Qp, Receive};
 use super::world::{Time, World, picoseconds};
+use super::{Call, Provider};
 use crate::backend::{Handle, Sys};
 use crate::{Opcode, Remote, SendFlags, Sge, Status, ffi};
 
@@ -105,6 +105,23 @@ unsafe fn entries(
     Ok(unsafe { std::slice::from_raw_parts(list.cast::<Sge>(), count as usize) }.to_vec())
 }
 
+/// As [`entries`], for a send request.
+///
+/// # Safety
+///
+/// The request's list is null or readable.
+unsafe fn send_entries(wr: &ffi::ibv_send_wr, limit: u32) -> Sys<Vec<Sge>> {
+    if wr.opcode == ffi::IBV_WR_RDMA_READ && wr.num_sge == 0 {
+        // Alibaba's erdma takes a read's length from the first entry, whatever the count.
+        // SAFETY: the caller's promise.
+        let first = unsafe { wr.sg_list.as_ref() };
+        return first.filter(|it| it.length == 0).map(|_| Vec::new()).ok_or(libc::EFAULT);
+    }
+    // mlx5 gives one errno for a full queue and for a request that can never fit.
+    // SAFETY: the caller's promise.
+    unsafe { entries(wr.sg_list, wr.num_sge, limit, libc::ENOMEM) }
+}
+
 fn opcode(wr: &ffi::ibv_send_wr) -> Sys<Opcode> {
     // SAFETY: these fields are plain integers, and requests start out zeroed.
     let (rdma, imm) = unsafe { (wr.wr.rdma, u32::from_be(wr.__bindgen_anon_1.imm_data)) };
@@ -120,6 +137,12 @@ fn opcode(wr: &ffi::ibv_send_wr) -> Sys<Opcode> {
 }
 
 impl World {
+    /// erdma refuses requests once the program has stopped a queue pair. Other providers flush them.
+    fn check_not_stopped(&self, qp: &Qp) -> Sys<()> {
+        let refuses = self.nics[qp.nic].options.provider == Provider::Erdma;
+        if refuses && qp.connection.was_told_to_stop { Err(libc::EIO) } else { Ok(()) }
+    }
+
     /// # Safety
     ///
     /// The request's entries, and its data if that is inline, are readable.
@@ -127,6 +150,7 @@ impl World {
         let qp = &self.qps[handle];
         let nic = qp.nic;
         self.nics[nic].admit(Call::PostSend)?;
+        self.check_not_stopped(qp)?;
         let opcode = opcode(wr)?;
         let flags = SendFlags::from_bits(wr.send_flags).ok_or(libc::EINVAL)?;
         let inline = flags.contains(SendFlags::INLINE);
@@ -136,11 +160,14 @@ impl World {
         {
             return Err(libc::EINVAL);
         }
-        // mlx5 gives one errno for a full queue and for a request that can never fit.
         // SAFETY: the caller's promise.
-        let local =
-            unsafe { entries(wr.sg_list, wr.num_sge, qp.init.cap.max_send_sge, libc::ENOMEM) }?;
+        let local = unsafe { send_entries(wr, qp.init.cap.max_send_sge) }?;
         let bytes = total_bytes(&local);
+        match self.nics[nic].options.provider {
+            Provider::BnxtRe if i32::try_from(bytes).is_err() => return Err(libc::ENOMEM),
+            Provider::Hns if inline && bytes > qp.connection.mtu_bytes => return Err(libc::EINVAL),
+            _ => {}
+        }
         let full = qp.sends.posted() - qp.sends.freed >= qp.init.cap.max_send_wr.into();
         if full || (inline && bytes > qp.init.cap.max_inline_data.into()) {
             return Err(libc::ENOMEM);
@@ -201,6 +228,7 @@ impl World {
         if qp.state == ffi::IBV_QPS_RESET || qp.init.srq.is_some() {
             return Err(libc::EINVAL);
         }
+        self.check_not_stopped(qp)?;
         // SAFETY: the caller's promise.
         unsafe { self.enqueue_receive(qp.recv_queue, wr) }?;
         if self.qps[handle].is_stopped() {

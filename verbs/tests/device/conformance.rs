@@ -3,22 +3,20 @@
 use std::os::fd::AsFd;
 use std::time::Duration;
 
-use ringspan_verbs::sim::{DeviceOptions, Fabric, FabricOptions};
+use ringspan_verbs::sim::{DeviceOptions, Fabric, FabricOptions, Provider};
 use ringspan_verbs::*;
 
 use crate::rig::*;
 
 fn on_simulator(test: fn(End, End)) {
-    for_seeds(48, |seed| {
+    // Even seeds are on InfiniBand. The odd ones take each provider's RoCE device in turn.
+    let devices = Provider::ALL.map(|provider| [DeviceOptions::default(), provider.profile()]);
+    let mut devices = devices.as_flattened().iter().cycle();
+    for_seeds(72, |seed| {
         let fabric = Fabric::new(FabricOptions { seed, scramble: seed >= 4, ..Default::default() });
-        let link_layer = if seed % 2 == 0 { LinkLayer::InfiniBand } else { LinkLayer::Ethernet };
+        let device = devices.next().unwrap();
         let end = |mtu, needs_grh| {
-            End::new(fabric.add_device(DeviceOptions {
-                link_layer,
-                mtu,
-                needs_grh,
-                ..Default::default()
-            }))
+            End::new(fabric.add_device(DeviceOptions { mtu, needs_grh, ..device.clone() }))
         };
         test(end(4096, false), end(1024, seed % 4 == 2));
         assert_eq!(fabric.violations(), [""; 0]);
@@ -51,6 +49,8 @@ suite! {
     sends_gather_and_scatter,
     an_immediate_covers_earlier_writes,
     a_fenced_write_follows_a_read,
+    a_read_may_be_empty,
+    a_queue_pair_may_ask_for_no_receives_or_entries,
     inline_data_is_copied_at_the_post,
     a_batch_stops_at_its_bad_request,
     a_shared_queue_serves_two_queue_pairs,
@@ -101,6 +101,9 @@ fn a_forked_child_cannot_harm_its_parent() {
 }
 
 fn sends_gather_and_scatter(a: End, b: End) {
+    if a.device.limits().max_sge.min(b.device.limits().max_sge) < 2 {
+        return;
+    }
     let (mut from, mut to) = connect(&a, &b);
     let data = pattern(20_000);
     a.store(0, &data);
@@ -155,6 +158,23 @@ fn a_fenced_write_follows_a_read(a: End, b: End) {
     assert!(b.load(10_000, 9000) == data);
 }
 
+fn a_read_may_be_empty(a: End, b: End) {
+    let (mut from, _to) = connect(&a, &b);
+    send(&mut from, 1, Opcode::Read(b.remote(0)), &[]);
+    let done = a.wait();
+    assert_eq!((done.kind(), done.bytes()), (Some(CompletionKind::Read), 0));
+}
+
+fn a_queue_pair_may_ask_for_no_receives_or_entries(a: End, b: End) {
+    let (mut from, mut to) = join(
+        a.prepare(QpOptions { recv_depth: 0, ..a.options() }),
+        b.prepare(QpOptions { send_depth: 0, max_sge: 0, ..b.options() }),
+    );
+    receive(&mut to, 1, &[]);
+    send(&mut from, 2, Opcode::WriteWithImm(b.remote(0), 7), &[a.sge(0, 8)]);
+    assert_eq!(b.wait().imm(), Some(7));
+}
+
 fn inline_data_is_copied_at_the_post(a: End, b: End) {
     let greedy = QpOptions { inline_bytes: u32::MAX, ..a.options() };
     let (mut from, mut to) = join(a.prepare(greedy), b.prepare(b.options()));
@@ -195,8 +215,18 @@ fn a_batch_stops_at_its_bad_request(a: End, b: End) {
     assert_eq!(a.wait().id(), 1);
 }
 
+/// `None` if the device has no such queues, which it must then say.
+fn shared_queue(end: &End) -> Option<SharedReceiveQueue> {
+    let made = end.pd.create_srq(8, 1);
+    if end.device.limits().max_srq_wr > 0 {
+        return Some(made.unwrap());
+    }
+    assert!(made.unwrap_err().to_string().contains("no shared receive queues"));
+    None
+}
+
 fn a_shared_queue_serves_two_queue_pairs(a: End, b: End) {
-    let srq = b.pd.create_srq(8, 1).unwrap();
+    let Some(srq) = shared_queue(&b) else { return };
     let shared = QpOptions { srq: Some(&srq), ..b.options() };
     let mut pairs = [(); 2].map(|()| join(a.prepare(a.options()), b.prepare(shared)));
     a.store(0, b"shared");
@@ -215,7 +245,7 @@ fn a_shared_queue_serves_two_queue_pairs(a: End, b: End) {
 }
 
 fn a_shared_queue_refuses_an_empty_entry(_: End, b: End) {
-    let srq = b.pd.create_srq(8, 1).unwrap();
+    let Some(srq) = shared_queue(&b) else { return };
     let (whole, empty) = ([b.sge(0, 8)], [b.sge(0, 0)]);
     let requests = [&whole[..], &[], &empty].map(|local| RecvRequest { id: 0, local });
     // SAFETY: the region outlives the queue.
@@ -290,10 +320,14 @@ fn stopping_flushes_everything(a: End, b: End) {
     )
     .unwrap();
     from.stop().unwrap();
-    send(&mut from, 3, Opcode::Send, &[]);
-    let mut flushed = [(); 3].map(|()| a.wait()).map(|done| (done.id(), done.is_flush()));
+    let mut flushed = [(); 2].map(|()| a.wait()).map(|done| (done.id(), done.is_flush()));
     flushed.sort_unstable();
-    assert_eq!(flushed, [(1, true), (2, true), (3, true)]);
+    assert_eq!(flushed, [(1, true), (2, true)]);
+    let late = SendRequest { id: 3, opcode: Opcode::Send, local: &[], flags: SendFlags::empty() };
+    match post(&mut from, &[late]) {
+        Ok(()) => assert!(a.wait().is_flush()),
+        Err(error) => assert!(error.to_string().contains("has been stopped"), "{error}"),
+    }
     from.destroy().unwrap();
 }
 

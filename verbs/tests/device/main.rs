@@ -2,10 +2,11 @@
 //!
 //! `conformance` runs on the simulator by default, and on real devices with `-- --ignored`.
 //! `RINGSPAN_TEST_DEVICES=a,b` chooses those; by default both ends are on the first device.
-//! `strictness` and `timing` test what only the simulator does.
+//! The other modules test what only the simulator does.
 
 mod addressing;
 mod conformance;
+mod providers;
 mod rig;
 mod strictness;
 mod timing;

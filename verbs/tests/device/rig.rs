@@ -58,7 +58,7 @@ impl End {
     }
 
     pub(crate) fn options(&self) -> QpOptions<'_> {
-        QpOptions { max_sge: 2, ..QpOptions::new(&self.cq) }
+        QpOptions { max_sge: self.device.limits().max_sge.min(2), ..QpOptions::new(&self.cq) }
     }
 
     pub(crate) fn prepare(&self, options: QpOptions<'_>) -> PreparedQueuePair {

@@ -136,7 +136,7 @@ fn the_inline_limit_is_found_whatever_the_errno() {
         let (a, b) = (End::new(fabric.add_device(broadcom)), End::on(&fabric));
         let options = QpOptions { inline_bytes: 220, ..a.options() };
         let (from, _to) = join(a.prepare(options), b.prepare(b.options()));
-        assert_eq!(from.inline_bytes(), 55, "errno {inline_errno}");
+        assert_eq!(from.inline_bytes(), 96, "errno {inline_errno}");
     }
 }
 
