@@ -17,6 +17,12 @@ use crate::{Error, LinkLayer, Port, Result, ffi};
 const ETHERNET: u8 = 1;
 const NEEDS_GRH: u8 = 2;
 
+/// The LID by which InfiniBand routers reach a port from other subnets (its FLID), if this GID has
+/// one. The subnet manager puts it in the third group, and the subnet's number in the fourth.
+pub(crate) fn routable_lid(gid: Ipv6Addr) -> Option<u16> {
+    Some(gid.segments()[2]).filter(|lid| *lid != 0)
+}
+
 /// All that a peer needs in order to connect to a queue pair.
 ///
 /// The fields are public so that the other end may be a program that does not use this crate.
@@ -118,8 +124,13 @@ impl QpAddress {
             port_num: port.number(),
             ..Default::default()
         };
-        let other_subnet = self.gid.octets()[..8] != port.gid().octets()[..8];
-        if port.needs_grh || self.needs_grh || other_subnet {
+        // The routable LIDs within one subnet differ, so they are left out of the comparison.
+        let (ours, theirs) = (port.gid().segments(), self.gid.segments());
+        let is_routed = self.link_layer == LinkLayer::InfiniBand && ours[3] != theirs[3];
+        if is_routed {
+            route.dlid = routable_lid(self.gid).unwrap_or(self.lid);
+        }
+        if port.needs_grh || self.needs_grh || is_routed || ours[..2] != theirs[..2] {
             route.is_global = 1;
             route.grh = ffi::ibv_global_route {
                 dgid: ffi::ibv_gid { raw: self.gid.octets() },

@@ -3,10 +3,13 @@
 use std::fmt;
 use std::net::Ipv6Addr;
 
+use crate::address::routable_lid;
 use crate::{Device, Error, Gid, GidKind, PortState, PortStatus, Result, ffi};
 
 /// The bit of a partition key that marks full membership.
 pub(crate) const FULL_MEMBER: u16 = 0x8000;
+/// Where the subnet manager puts the GID that has a port's routable LID.
+const ROUTABLE_GID_INDEX: u8 = 1;
 
 /// The kind of network behind a port.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -23,7 +26,8 @@ pub struct PortOptions {
     /// The port, from 1. By default, the first usable one.
     pub number: Option<u8>,
     /// The entry of the GID table. By default RoCE v2 with IPv4 comes first, then v2 with global
-    /// IPv6, v2 with a link-local address, and v1.
+    /// IPv6, v2 with a link-local address, and v1. On InfiniBand it is the one that routers can
+    /// reach, if there is one.
     pub gid_index: Option<u8>,
     /// The same, but only on RoCE ports, as `NCCL_IB_GID_INDEX` is. `gid_index` overrides it.
     pub roce_gid_index: Option<u8>,
@@ -32,7 +36,8 @@ pub struct PortOptions {
     pub pkey: Option<u16>,
     /// The InfiniBand service level, up to 15, or the Ethernet priority, up to 7.
     pub service_level: u8,
-    /// The traffic class, which on RoCE v2 is the IP header's DSCP and ECN byte. By default 0.
+    /// The traffic class, which on RoCE v2 is the IP header's DSCP and ECN byte. By default the
+    /// one that the administrator has set for a RoCE port, or else 0.
     pub traffic_class: Option<u8>,
 }
 
@@ -123,11 +128,13 @@ impl Port {
             let level = options.service_level;
             return Err(format!("is on Ethernet, whose priorities end at 7, not at {level}"));
         }
-        let roce_gid_index = options.roce_gid_index.filter(|_| link_layer == LinkLayer::Ethernet);
+        let is_roce = link_layer == LinkLayer::Ethernet;
+        let roce_gid_index = options.roce_gid_index.filter(|_| is_roce);
         let gid = choose_gid(&status.gids, options.gid_index.or(roce_gid_index))?;
         let pkeys =
             (0..attr.pkey_tbl_len).map(|index| backend.query_pkey(number, index).unwrap_or(0));
         let (pkey_index, pkey) = choose_pkey(pkeys, options.pkey)?;
+        let ports_class = || is_roce.then(|| device.context()?.traffic_class(number)).flatten();
 
         Ok(Port {
             device: device.name().into(),
@@ -144,10 +151,10 @@ impl Port {
             interface: gid.interface,
             pkey,
             pkey_index,
-            needs_grh: link_layer == LinkLayer::Ethernet
+            needs_grh: is_roce
                 || u32::from(attr.flags) & ffi::IB_UVERBS_QPF_GRH_REQUIRED != 0,
             service_level: options.service_level,
-            traffic_class: options.traffic_class.unwrap_or(0),
+            traffic_class: options.traffic_class.or_else(ports_class).unwrap_or(0),
         })
     }
 
@@ -215,7 +222,9 @@ impl fmt::Display for Port {
 
 /// Ranks a GID by how far its packets can be routed. A lower number is better.
 fn preference(gid: &Gid) -> u8 {
+    let is_routable = gid.index == ROUTABLE_GID_INDEX && routable_lid(gid.address).is_some();
     match gid.address.to_ipv4_mapped() {
+        _ if gid.kind == GidKind::InfiniBand && is_routable => 0,
         _ if gid.kind != GidKind::RoceV2 => 4,
         Some(v4) if v4.is_link_local() => 2,
         Some(_) => 0,

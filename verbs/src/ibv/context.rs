@@ -124,6 +124,14 @@ impl Context {
     pub(crate) fn sysfs(&self) -> &Path {
         &self.sysfs
     }
+
+    /// The traffic class that the administrator has set for all of a port's connections. Only
+    /// NVIDIA's own driver has this file. Its further lines are rules for particular addresses, which
+    /// the driver applies by itself.
+    pub(crate) fn traffic_class(&self, port: u8) -> Option<u8> {
+        let rules = fs::read_to_string(self.sysfs.join(format!("tc/{port}/traffic_class"))).ok()?;
+        rules.lines().find_map(|line| line.strip_prefix("Global tclass=")?.trim().parse().ok())
+    }
 }
 
 /// Refuses devices that are neither InfiniBand nor RoCE. They have active ports too, so without

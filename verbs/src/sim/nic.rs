@@ -15,6 +15,7 @@ pub(super) const FIRST_QP_NUMBER: u32 = 0x40;
 /// The unicast LIDs. Further devices go in further subnets.
 const LIDS_PER_SUBNET: usize = 0xbfff;
 const LINK_LOCAL: u128 = 0xfe80 << 112;
+const SITE_LOCAL: u128 = 0xfec0 << 112;
 
 #[derive(Default)]
 pub(super) struct Nic {
@@ -154,6 +155,11 @@ impl Nic {
         if self.is_ethernet() { 0 } else { (self.index % LIDS_PER_SUBNET + 1) as u16 }
     }
 
+    /// The LID by which routers reach the port. It is never its own.
+    fn routable_lid(&self) -> u16 {
+        self.lid() ^ 0x4000
+    }
+
     #[expect(clippy::cast_possible_truncation, reason = "the constants are small")]
     pub(super) fn port_attr(&self) -> ffi::ibv_port_attr {
         let link_layer = match self.options.link_layer {
@@ -188,6 +194,11 @@ impl Nic {
     /// in 24 bits.
     pub(super) fn gid(&self, slot: u8) -> Option<(Ipv6Addr, ffi::ibv_gid_type)> {
         let host = self.index as u128 + 1;
+        if let Some(subnet) = self.options.routed_subnet.filter(|_| !self.is_ethernet()) {
+            let lid = *[0, self.routable_lid()].get(usize::from(slot))?;
+            let prefix = SITE_LOCAL | u128::from(lid) << 80 | u128::from(subnet) << 64;
+            return Some(((prefix | host).into(), ffi::IBV_GID_TYPE_IB));
+        }
         if !self.is_ethernet() {
             let subnet = (self.index / LIDS_PER_SUBNET) as u128;
             return (slot == 0)
@@ -229,6 +240,12 @@ impl Nic {
         } else {
             !peer.needs_grh()
         };
-        (gid_matches && (self.is_ethernet() || route.dlid == peer.lid())).then_some(index)
+        let lid_matches = match (self.options.routed_subnet, peer.options.routed_subnet) {
+            _ if self.is_ethernet() => true,
+            (ours, theirs) if ours == theirs => route.dlid == peer.lid(),
+            (Some(_), Some(_)) => global && route.dlid == peer.routable_lid(),
+            _ => false,
+        };
+        (gid_matches && lid_matches).then_some(index)
     }
 }

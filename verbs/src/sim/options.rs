@@ -96,6 +96,10 @@ pub struct DeviceOptions {
     pub pin_limit_bytes: Option<u64>,
     /// Whether an InfiniBand port needs a global route header even within its subnet.
     pub needs_grh: bool,
+    /// The number of an InfiniBand port's subnet, on a fabric whose subnets are joined by routers.
+    /// Other subnets reach it only by the routable LID in its second GID. By default there are no
+    /// routers.
+    pub routed_subnet: Option<u16>,
     /// Whether it stands for a switch, on which every queue pair has a port of its own.
     pub is_switch: bool,
     /// The GPU memory that it can reach. By default none.
@@ -113,6 +117,7 @@ impl Default for DeviceOptions {
             inline_errno: libc::EINVAL,
             pin_limit_bytes: None,
             needs_grh: false,
+            routed_subnet: None,
             is_switch: false,
             gpu: None,
         }
