@@ -90,6 +90,9 @@ pub(crate) trait Backend: Any + Send + Sync {
     /// Returns the queue pair's number too, and writes what was granted to `init.cap`.
     unsafe fn create_qp(&self, init: &mut QpInit) -> Sys<(Handle, u32)>;
     unsafe fn modify_qp(&self, qp: Handle, attr: ffi::ibv_qp_attr, mask: u32) -> Sys<()>;
+    /// This and `set_ece` fail with `EOPNOTSUPP` if the library or the provider has no ECE.
+    unsafe fn query_ece(&self, qp: Handle) -> Sys<ffi::ibv_ece>;
+    unsafe fn set_ece(&self, qp: Handle, ece: ffi::ibv_ece) -> Sys<()>;
     unsafe fn destroy(&self, kind: Kind, handle: Handle) -> Sys<()>;
 
     unsafe fn post_send(&self, qp: Handle, chain: &mut Chain<ffi::ibv_send_wr>) -> i32;

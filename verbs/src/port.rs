@@ -151,8 +151,7 @@ impl Port {
             interface: gid.interface,
             pkey,
             pkey_index,
-            needs_grh: is_roce
-                || u32::from(attr.flags) & ffi::IB_UVERBS_QPF_GRH_REQUIRED != 0,
+            needs_grh: is_roce || u32::from(attr.flags) & ffi::IB_UVERBS_QPF_GRH_REQUIRED != 0,
             service_level: options.service_level,
             traffic_class: options.traffic_class.or_else(ports_class).unwrap_or(0),
         })

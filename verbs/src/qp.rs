@@ -6,8 +6,8 @@ use std::sync::Arc;
 use crate::backend::{Kind, Object, QpInit};
 use crate::request::post_chains;
 use crate::{
-    CompletionQueue, Error, Port, ProtectionDomain, QpAddress, RecvRequest, Result, SendRequest,
-    SharedReceiveQueue, ffi,
+    CompletionQueue, Ece, Error, LinkLayer, Port, ProtectionDomain, QpAddress, RecvRequest, Result,
+    SendRequest, SharedReceiveQueue, ffi,
 };
 
 /// The code for 0.64 ms between tries while the peer has no receive posted.
@@ -159,6 +159,13 @@ impl PreparedQueuePair {
         self.address
     }
 
+    /// The extensions of RoCE that the NIC offers, if any. Telling the peer is optional, but both
+    /// ends must [use them](Self::connect_with_ece) or neither.
+    pub fn ece(&self) -> Option<Ece> {
+        let is_roce = self.port.link_layer() == LinkLayer::Ethernet;
+        is_roce.then(|| Ece::query(&self.qp.object)).flatten()
+    }
+
     /// Posts receives, so that they are there before the peer's first packet.
     ///
     /// # Safety
@@ -183,6 +190,17 @@ impl PreparedQueuePair {
     /// If the address is malformed, of another kind of fabric, or has no route. The queue pair is
     /// then destroyed.
     pub fn connect(self, remote: &QpAddress) -> Result<QueuePair> {
+        self.connect_with_ece(remote, None)
+    }
+
+    /// As [`Self::connect`], with those of the peer's [extensions](Self::ece) that this NIC has too.
+    /// It connects without any if the vendors differ, or the NIC refuses them.
+    ///
+    /// # Errors
+    ///
+    /// As [`Self::connect`].
+    pub fn connect_with_ece(self, remote: &QpAddress, ece: Option<Ece>) -> Result<QueuePair> {
+        let ece = ece.filter(|theirs| self.ece().is_some_and(|ours| ours.vendor == theirs.vendor));
         let PreparedQueuePair {
             mut qp,
             port,
@@ -215,13 +233,19 @@ impl PreparedQueuePair {
             | ffi::IBV_QP_MIN_RNR_TIMER;
         let (index, from, to) = (port.gid_index(), address.gid, remote.gid);
         let what = format_args!("to RTR on {port}, from {from} at GID index {index} to {to}");
+        let mut ece = ece.filter(|ece| ece.request(&qp.object));
         // On RoCE this resolves the peer's Ethernet address, which can time out on a busy fabric.
         let mut tries = 1;
         while let Err(error) = qp.modify(attr, mask, what) {
-            if error.errno() != Some(libc::ETIMEDOUT) || tries >= resolve_tries {
-                return Err(error);
+            match (error.errno(), ece) {
+                (Some(libc::ETIMEDOUT), _) if tries < resolve_tries => tries += 1,
+                // The firmware sees the options only now, so they may be what it has refused.
+                (Some(libc::EINVAL | libc::EOPNOTSUPP), Some(refused)) => {
+                    Ece { options: 0, ..refused }.request(&qp.object);
+                    ece = None;
+                }
+                _ => return Err(error),
             }
-            tries += 1;
         }
 
         let attr = ffi::ibv_qp_attr {

@@ -841,6 +841,13 @@ impl Default for ibv_qp {
     }
 }
 #[repr(C)]
+#[derive(Default, Copy, Clone)]
+pub struct ibv_ece {
+    pub vendor_id: u32,
+    pub options: u32,
+    pub comp_mask: u32,
+}
+#[repr(C)]
 #[derive(Copy, Clone)]
 pub struct ibv_comp_channel {
     pub context: *mut ibv_context,
@@ -1166,4 +1173,6 @@ unsafe extern "C" {
     pub fn ibv_destroy_qp(qp: *mut ibv_qp) -> ::core::ffi::c_int;
     pub fn ibv_fork_init() -> ::core::ffi::c_int;
     pub fn ibv_is_fork_initialized() -> ibv_fork_status;
+    pub fn ibv_set_ece(qp: *mut ibv_qp, ece: *mut ibv_ece) -> ::core::ffi::c_int;
+    pub fn ibv_query_ece(qp: *mut ibv_qp, ece: *mut ibv_ece) -> ::core::ffi::c_int;
 }

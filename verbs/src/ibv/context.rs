@@ -286,6 +286,18 @@ impl Backend for Context {
         checked(|| unsafe { (self.library.ibv_modify_qp)(qp as _, &mut attr, mask.cast_signed()) })
     }
 
+    unsafe fn query_ece(&self, qp: Handle) -> Sys<ffi::ibv_ece> {
+        let query = self.library.query_ece.ok_or(libc::EOPNOTSUPP)?;
+        // SAFETY: `qp` is live and `ece` is writable.
+        queried(|ece| unsafe { query(qp as _, ece) })
+    }
+
+    unsafe fn set_ece(&self, qp: Handle, mut ece: ffi::ibv_ece) -> Sys<()> {
+        let set = self.library.set_ece.ok_or(libc::EOPNOTSUPP)?;
+        // SAFETY: `qp` is live and `ece` is writable.
+        checked(|| unsafe { set(qp as _, &mut ece) })
+    }
+
     unsafe fn destroy(&self, kind: Kind, handle: Handle) -> Sys<()> {
         if self.owner != process::id() {
             return Err(libc::ECHILD);
@@ -402,5 +414,7 @@ fn set_nonblocking(fd: RawFd) -> Sys<()> {
     })
 }
 
+#[cfg(test)]
+mod provider_tests;
 #[cfg(test)]
 mod tests;

@@ -18,6 +18,9 @@ macro_rules! functions {
             is_fork_initialized: Option<ForkStatus>,
             /// Since rdma-core 34.
             pub(super) reg_dmabuf_mr: Option<RegisterDmaBuf>,
+            /// A connection works without these two, so they are not required.
+            pub(super) query_ece: Option<EceCall>,
+            pub(super) set_ece: Option<EceCall>,
         }
 
         $(const _: unsafe extern "C" fn($($argument),*) $(-> $output)? = ffi::$name;)*
@@ -34,7 +37,13 @@ macro_rules! functions {
                 ) -> *mut ibv_mr {
                     tests::Failure::value()
                 }
-                Library { $($name,)* is_fork_initialized: None, reg_dmabuf_mr: Some(reg_dmabuf_mr) }
+                Library {
+                    $($name,)*
+                    is_fork_initialized: None,
+                    reg_dmabuf_mr: Some(reg_dmabuf_mr),
+                    query_ece: None,
+                    set_ece: None,
+                }
             }
         }
 
@@ -52,6 +61,8 @@ macro_rules! functions {
                         is_fork_initialized:
                             symbol(library, "ibv_is_fork_initialized\0", c"IBVERBS_1.13").ok(),
                         reg_dmabuf_mr: symbol(library, "ibv_reg_dmabuf_mr\0", c"IBVERBS_1.12").ok(),
+                        query_ece: symbol(library, "ibv_query_ece\0", c"IBVERBS_1.10").ok(),
+                        set_ece: symbol(library, "ibv_set_ece\0", c"IBVERBS_1.10").ok(),
                     })
                 }
             }
@@ -64,6 +75,8 @@ const _: ForkStatus = ffi::ibv_is_fork_initialized;
 type RegisterDmaBuf =
     unsafe extern "C" fn(*mut ibv_pd, u64, usize, u64, c_int, c_int) -> *mut ibv_mr;
 const _: RegisterDmaBuf = ffi::ibv_reg_dmabuf_mr;
+type EceCall = unsafe extern "C" fn(*mut ibv_qp, *mut ibv_ece) -> c_int;
+const _: [EceCall; 2] = [ffi::ibv_query_ece, ffi::ibv_set_ece];
 
 // Most of these also exist at version 1.0, with other structure layouts, so a plain `dlsym` will
 // not do.

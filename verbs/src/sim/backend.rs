@@ -117,6 +117,14 @@ impl Backend for SimDevice {
         self.drive(|world| world.modify_qp(qp, &attr, mask))
     }
 
+    unsafe fn query_ece(&self, _qp: Handle) -> Sys<ffi::ibv_ece> {
+        self.world.lock().nics[self.index].ece()
+    }
+
+    unsafe fn set_ece(&self, qp: Handle, ece: ffi::ibv_ece) -> Sys<()> {
+        self.world.lock().set_ece(qp, ece)
+    }
+
     unsafe fn destroy(&self, kind: Kind, handle: Handle) -> Sys<()> {
         self.drive(|world| world.destroy(self.index, kind, handle))
     }

@@ -18,6 +18,8 @@ pub(super) struct Connection {
     pub(super) mtu_bytes: u64,
     send_psn: u32,
     recv_psn: u32,
+    /// The extensions that were asked for and that the device has.
+    ece_options: u32,
     /// How many reads it may have in flight.
     pub(super) max_rd_atomic: u8,
     /// How many of the peer's reads it answers at once.
@@ -55,6 +57,14 @@ fn require(condition: bool) -> Sys<()> {
 }
 
 impl World {
+    pub(super) fn set_ece(&mut self, handle: Handle, ece: ffi::ibv_ece) -> Sys<()> {
+        let qp = &mut self.qps[handle];
+        let own = self.nics[qp.nic].ece()?;
+        require(qp.state == ffi::IBV_QPS_INIT && ece.vendor_id == own.vendor_id)?;
+        qp.connection.ece_options = ece.options & own.options;
+        Ok(())
+    }
+
     /// Changes a queue pair's state. The mask must name exactly the attributes that the transition
     /// requires. A failure changes nothing.
     pub(super) fn modify_qp(
@@ -99,6 +109,7 @@ impl World {
                 connection.timeout = attr.timeout;
                 connection.retries = attr.retry_cnt;
                 connection.rnr_retries = attr.rnr_retry;
+                self.nics[qp.nic].stats.ece_connections += u64::from(connection.ece_options != 0);
             }
             (_, ffi::IBV_QPS_ERR, 0) => {
                 self.qps[handle].connection.was_told_to_stop = true;
@@ -131,7 +142,8 @@ impl World {
             && (ours.pkey | theirs.pkey) & FULL_MEMBER != 0;
         let expects_us = theirs.peer_nic == Some(qp.nic)
             && theirs.peer_number == qp.number
-            && theirs.recv_psn == ours.send_psn;
+            && theirs.recv_psn == ours.send_psn
+            && theirs.ece_options == ours.ece_options;
         match peer.state {
             ffi::IBV_QPS_RESET | ffi::IBV_QPS_INIT => Destination::Unconnected(found),
             ffi::IBV_QPS_RTR | ffi::IBV_QPS_RTS if one_partition && expects_us => {

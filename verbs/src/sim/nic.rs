@@ -125,6 +125,14 @@ impl Nic {
         self.is_ethernet() || self.options.needs_grh
     }
 
+    pub(super) fn ece(&self) -> Sys<ffi::ibv_ece> {
+        let vendor_id = self.options.provider as u32 + 1;
+        match self.options.ece_options {
+            0 => Err(libc::EOPNOTSUPP),
+            options => Ok(ffi::ibv_ece { vendor_id, options, comp_mask: 0 }),
+        }
+    }
+
     pub(super) fn mtu(&self) -> ffi::ibv_mtu {
         self.options.mtu.clamp(256, 4096).ilog2() - 7
     }

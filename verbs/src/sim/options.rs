@@ -100,6 +100,9 @@ pub struct DeviceOptions {
     /// Other subnets reach it only by the routable LID in its second GID. By default there are no
     /// routers.
     pub routed_subnet: Option<u16>,
+    /// The extensions that it offers on RoCE, one to a bit. Two queue pairs that have not agreed on
+    /// the same ones lose each other's packets. By default none.
+    pub ece_options: u32,
     /// Whether it stands for a switch, on which every queue pair has a port of its own.
     pub is_switch: bool,
     /// The GPU memory that it can reach. By default none.
@@ -118,6 +121,7 @@ impl Default for DeviceOptions {
             pin_limit_bytes: None,
             needs_grh: false,
             routed_subnet: None,
+            ece_options: 0,
             is_switch: false,
             gpu: None,
         }
@@ -136,6 +140,8 @@ pub struct DeviceStats {
     pub pinned_bytes: u64,
     /// Queue pairs that exist now.
     pub queue_pairs: u64,
+    /// Queue pairs ever connected with some extension of RoCE.
+    pub ece_connections: u64,
     /// Chains of send requests posted.
     pub doorbells: u64,
     /// Send requests posted.

@@ -70,6 +70,7 @@ impl Provider {
             link_layer: LinkLayer::Ethernet,
             max_inline_bytes,
             max_message_bytes,
+            ece_options: if self == Provider::Mlx5 { 0b11 } else { 0 },
             ..DeviceOptions::default()
         }
     }

@@ -69,7 +69,8 @@ fn inline_data_fits_one_packet_on_hns() {
     let options = QpOptions { inline_bytes: 1024, ..a.options() };
     let (mut from, _to) = join(a.prepare(options), b.prepare(b.options()));
     let mut write = |extra| {
-        let (opcode, local) = (Opcode::Write(b.remote(0)), &[a.sge(0, from.inline_bytes() + extra)]);
+        let (opcode, local) =
+            (Opcode::Write(b.remote(0)), &[a.sge(0, from.inline_bytes() + extra)]);
         post(&mut from, &[SendRequest { id: 0, opcode, local, flags: SendFlags::INLINE }])
     };
     write(0).unwrap();
@@ -83,7 +84,8 @@ fn only_erdma_refuses_a_post_after_a_stop() {
         let (mut from, _to) = connect(&a, &b);
         from.stop().unwrap();
         let flags = SendFlags::empty();
-        let sent = post(&mut from, &[SendRequest { id: 0, opcode: Opcode::Send, local: &[], flags }]);
+        let sent =
+            post(&mut from, &[SendRequest { id: 0, opcode: Opcode::Send, local: &[], flags }]);
         // SAFETY: the request names no memory.
         let received = unsafe { from.post_recv(&[RecvRequest { id: 0, local: &[] }]) };
         assert_eq!([sent.is_err(), received.is_err()], [provider == Provider::Erdma; 2]);
@@ -96,5 +98,30 @@ fn every_vendor_names_the_locked_memory_limit() {
         let device = DeviceOptions { pin_limit_bytes: Some(4096), ..provider.profile() };
         let error = Fabric::new(stepped(0)).add_device(device).create_cq(4096, None).unwrap_err();
         assert!(error.to_string().contains("ulimit -l"), "{provider:?}: {error}");
+    }
+}
+
+#[test]
+fn two_ends_use_the_extensions_that_both_have() {
+    let device =
+        |provider: Provider, ece_options| DeviceOptions { ece_options, ..provider.profile() };
+    let nvidia = |ece_options| device(Provider::Mlx5, ece_options);
+    let infiniband = DeviceOptions { ece_options: 1, ..Default::default() };
+    for (devices, connections) in [
+        ([nvidia(0b011), nvidia(0b011)], 1),
+        ([nvidia(0b011), nvidia(0b110)], 1),
+        ([nvidia(0b011), nvidia(0)], 0),
+        ([nvidia(0b011), device(Provider::BnxtRe, 0b011)], 0),
+        ([infiniband.clone(), infiniband], 0),
+    ] {
+        let fabric = Fabric::new(FabricOptions::default());
+        let [a, b] = devices.map(|device| End::new(fabric.add_device(device)));
+        let (from, to) = (a.prepare(a.options()), b.prepare(b.options()));
+        let [of_a, of_b] = [&from, &to].map(|qp| (qp.address(), qp.ece()));
+        let mut from = from.connect_with_ece(&of_b.0, of_b.1).unwrap();
+        let _to = to.connect_with_ece(&of_a.0, of_a.1).unwrap();
+        send(&mut from, 1, Opcode::Write(b.remote(0)), &[]);
+        a.wait().result().unwrap();
+        assert_eq!([a, b].map(|end| fabric.stats(&end.device).ece_connections), [connections; 2]);
     }
 }

@@ -13,12 +13,12 @@
 
 use std::time::Duration;
 
-use ringspan_verbs::{Completion, PreparedQueuePair, QpAddress, Remote, Status};
+use ringspan_verbs::{Completion, PreparedQueuePair, Remote, Status};
 
 use super::Options;
 use super::adapter::{Adapters, Share};
 use super::connection::Connection;
-use super::handshake::{Handshake, Offer, Open, Step};
+use super::handshake::{self, Handshake, Offer, Open, Step};
 use super::outage::Outage;
 use super::pairing::{self, Ends, Path};
 use super::pool::Pool;
@@ -338,7 +338,7 @@ impl Endpoint {
         for path in self.paths.iter().cycle().take(count.clamp(1, MAX_QUEUE_PAIRS)) {
             let inbox = connection.inbox(context.adapters.nics(), path.own)?;
             let (queue_pair, share) = context.adapters.create_qp(path.own, context.options)?;
-            offer.queue_pairs.push((queue_pair.address().to_bytes().to_vec(), inbox.rkey));
+            offer.queue_pairs.push((handshake::offered(&queue_pair), inbox.rkey));
             offer.inbox = inbox.addr;
             own.push((queue_pair, share));
         }
@@ -361,7 +361,7 @@ impl Endpoint {
         let mut queue_pairs = Vec::new();
         for ((prepared, share), (address, rkey)) in own.into_iter().zip(&offer.queue_pairs) {
             let nic = self.paths[queue_pairs.len() % self.paths.len()].own;
-            let connected = match prepared.connect(&QpAddress::from_bytes(address)?) {
+            let connected = match handshake::connect(prepared, address) {
                 Err(error) if is_unreachable(&error) || nics[nic].has_changed() => {
                     self.outage.note_setback(error.to_string());
                     self.lose(error.to_string());

@@ -1,6 +1,7 @@
 //! What the two ends of a connection say to each other over the control plane, to make it and to make
 //! it again after a link has failed. It travels in the `postcard` encoding.
 
+use ringspan_verbs::{Ece, PreparedQueuePair, QpAddress, QueuePair};
 use serde::{Deserialize, Serialize};
 
 use super::pairing::PortInfo;
@@ -58,10 +59,29 @@ pub struct Received {
 /// One end's queue pairs.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Offer {
-    /// The address of each, and the key to the inbox on its NIC.
+    /// The address and ECE of each, and the key to the inbox on its NIC.
     pub queue_pairs: Vec<(Vec<u8>, u32)>,
     /// The address of the inbox.
     pub inbox: u64,
+}
+
+/// A queue pair as it is offered: its address, and if it has ECE then its vendor and options, each in
+/// four little-endian bytes.
+pub(super) fn offered(queue_pair: &PreparedQueuePair) -> Vec<u8> {
+    let ece = queue_pair.ece().into_iter().flat_map(|ece| [ece.vendor, ece.options]);
+    queue_pair.address().to_bytes().into_iter().chain(ece.flat_map(u32::to_le_bytes)).collect()
+}
+
+/// Connects to a queue pair that the peer has [`offered`].
+pub(super) fn connect(own: PreparedQueuePair, peer: &[u8]) -> ringspan_verbs::Result<QueuePair> {
+    let (address, ece) = match peer.split_at_checked(QpAddress::BYTES) {
+        Some((address, &[a, b, c, d, e, f, g, h])) => {
+            let [vendor, options] = [[a, b, c, d], [e, f, g, h]].map(u32::from_le_bytes);
+            (address, Some(Ece { vendor, options }))
+        }
+        _ => (peer, None),
+    };
+    own.connect_with_ece(&QpAddress::from_bytes(address)?, ece)
 }
 
 impl Handshake {

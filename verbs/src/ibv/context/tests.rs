@@ -1,7 +1,7 @@
 use super::*;
 
 /// A context on which every call fails, and sets no errno.
-fn failing_silently() -> Context {
+pub(super) fn failing_silently() -> Context {
     extern "C" fn post<Q, R>(_: *mut Q, _: *mut R, _: *mut *mut R) -> i32 {
         -1
     }
