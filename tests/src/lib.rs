@@ -66,6 +66,8 @@ macro_rules! on_every_rig {
         $($crate::on_processes!([
             simulated_infiniband: SimulatedInfiniBand,
             simulated_roce: SimulatedRoce,
+            #[ignore = "slow; the vendors module runs a part of the suite"]
+            every_vendor: SimulatedVendors,
             #[ignore = "needs root; see cargo xtask test namespaces"]
             namespaces: Namespaces
         ] $case);)+

@@ -39,7 +39,7 @@ use ringspan_proto::control::sim::Network;
 pub use ringspan_proto::control::sim::Outage;
 use ringspan_proto::control::{Command, Handle};
 pub use ringspan_verbs::sim::{
-    DeviceOptions, DeviceStats, Drive, Fabric, FabricOptions, GpuAccess, Timing,
+    DeviceOptions, DeviceStats, Drive, Fabric, FabricOptions, GpuAccess, Provider, Timing,
 };
 pub use ringspan_verbs::{Device, LinkLayer};
 use start::CONTROL_DELAY;

@@ -42,6 +42,8 @@ pub enum Rig {
     /// Threads, each with two simulated RoCE NICs that have three queue pairs for each connection,
     /// take only short requests and have little inline space.
     SimulatedRoce,
+    /// Threads, each with two simulated RoCE NICs. The job runs once for each vendor's profile.
+    SimulatedVendors,
     /// Processes that share memory.
     Shm,
     /// Processes on loopback TCP.
@@ -79,7 +81,7 @@ impl Rig {
     }
 
     fn is_simulated(self) -> bool {
-        matches!(self, Rig::SimulatedInfiniBand | Rig::SimulatedRoce)
+        matches!(self, Rig::SimulatedInfiniBand | Rig::SimulatedRoce | Rig::SimulatedVendors)
     }
 }
 

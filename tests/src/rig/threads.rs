@@ -6,13 +6,28 @@ use std::sync::mpsc::{self, RecvTimeoutError};
 use std::thread;
 
 use ringspan::Communicator;
-use ringspan::sim::{Device, DeviceOptions, Drive, Fabric, FabricOptions, LinkLayer};
+use ringspan::sim::{Device, DeviceOptions, Drive, Fabric, FabricOptions, LinkLayer, Provider};
 
 use super::{JOB_TIME, Job, Rig, seed};
 use crate::Gpu;
 
-pub(super) fn run(job: &Job, body: &(dyn Fn(Communicator, &Fabric, &[Device]) + Sync)) {
+type Body<'a> = dyn Fn(Communicator, &Fabric, &[Device]) + Sync + 'a;
+
+/// What each rank of a job has.
+struct Hardware {
+    nics: usize,
+    /// A connection's queue pairs on each NIC.
+    queue_pairs: usize,
+    device: DeviceOptions,
+}
+
+pub(super) fn run(job: &Job, body: &Body<'_>) {
+    hardware(job.rig).into_iter().for_each(|hardware| run_on(hardware, job, body));
+}
+
+fn run_on(Hardware { nics, queue_pairs, mut device }: Hardware, job: &Job, body: &Body<'_>) {
     job.announce();
+    eprintln!("on NICs like {:?}", device.provider);
     let options = FabricOptions {
         seed: seed(),
         drive: Drive::OnCall,
@@ -20,7 +35,6 @@ pub(super) fn run(job: &Job, body: &(dyn Fn(Communicator, &Fabric, &[Device]) + 
         ..FabricOptions::default()
     };
     let fabric = &Fabric::new(options);
-    let (nics, queue_pairs, mut device) = hardware(job.rig);
     device.gpu = job.gpu.and_then(Gpu::access);
     let listener = TcpListener::bind("127.0.0.1:0").unwrap();
     let addr = listener.local_addr().unwrap();
@@ -71,10 +85,15 @@ pub(super) fn run(job: &Job, body: &(dyn Fn(Communicator, &Fabric, &[Device]) + 
     assert_eq!(passed, job.size, "not every rank passed");
 }
 
-/// A rank's number of NICs, a connection's queue pairs on each, and the kind of NIC.
-fn hardware(rig: Rig) -> (usize, usize, DeviceOptions) {
+/// The hardware of each run of a job.
+fn hardware(rig: Rig) -> Vec<Hardware> {
     if rig == Rig::SimulatedInfiniBand {
-        return (1, 1, DeviceOptions::default());
+        return vec![Hardware { nics: 1, queue_pairs: 1, device: DeviceOptions::default() }];
+    }
+    if rig == Rig::SimulatedVendors {
+        let of =
+            |provider: Provider| Hardware { nics: 2, queue_pairs: 1, device: provider.profile() };
+        return Provider::ALL.map(of).into();
     }
     let device = DeviceOptions {
         link_layer: LinkLayer::Ethernet,
@@ -83,5 +102,5 @@ fn hardware(rig: Rig) -> (usize, usize, DeviceOptions) {
         max_inline_bytes: 64,
         ..DeviceOptions::default()
     };
-    (2, 3, device)
+    vec![Hardware { nics: 2, queue_pairs: 3, device }]
 }

@@ -6,6 +6,7 @@ mod memory;
 mod numerics;
 mod repeats;
 mod reproducible;
+mod vendors;
 
 /// More than the scratch and every pool of slots hold, or just a few chunks in an emulator.
 fn large_bytes() -> usize {
