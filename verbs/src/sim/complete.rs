@@ -1,9 +1,9 @@
 //! Completions: making them, flushing, polling and waking.
 
-use super::Call;
 use super::objects::{Entry, Qp, Slots};
 use super::post::Work;
 use super::world::{Event, World};
+use super::{Call, Provider};
 use crate::backend::{Handle, Sys};
 use crate::{Access, Opcode, SendFlags, Status, ffi};
 
@@ -187,6 +187,9 @@ impl World {
     pub(super) fn arm(&mut self, handle: Handle) -> Sys<()> {
         let cq = &mut self.cqs[handle];
         self.nics[cq.nic].admit(Call::Arm)?;
+        if cq.channel.is_none() && self.nics[cq.nic].options.provider == Provider::Ionic {
+            return Err(libc::ENOENT);
+        }
         // mlx5 numbers each request to arm by the count of events taken so far, and the NIC ignores
         // a number that it has already answered. So arming does nothing while this queue's last
         // event is still in the channel.

@@ -93,6 +93,14 @@ fn only_erdma_refuses_a_post_after_a_stop() {
 }
 
 #[test]
+fn ionic_arms_only_a_queue_that_has_a_channel() {
+    let (_fabric, a, _) = pair(Provider::Ionic.profile());
+    a.cq.arm().unwrap();
+    let error = a.device.create_cq(1, None).unwrap().arm().unwrap_err();
+    assert!(error.to_string().contains("without a completion channel"), "{error}");
+}
+
+#[test]
 fn every_vendor_names_the_locked_memory_limit() {
     for provider in Provider::ALL {
         let device = DeviceOptions { pin_limit_bytes: Some(4096), ..provider.profile() };
