@@ -124,6 +124,14 @@ impl Context {
     pub(crate) fn sysfs(&self) -> &Path {
         &self.sysfs
     }
+
+    /// The traffic class that the administrator has set for all of a port's connections. Only
+    /// NVIDIA's own driver has this file. Its further lines are rules for particular addresses, which
+    /// the driver applies by itself.
+    pub(crate) fn traffic_class(&self, port: u8) -> Option<u8> {
+        let rules = fs::read_to_string(self.sysfs.join(format!("tc/{port}/traffic_class"))).ok()?;
+        rules.lines().find_map(|line| line.strip_prefix("Global tclass=")?.trim().parse().ok())
+    }
 }
 
 /// Refuses devices that are neither InfiniBand nor RoCE. They have active ports too, so without
@@ -131,7 +139,9 @@ impl Context {
 fn check_transport(name: &str, transport: ffi::ibv_transport_type) -> Result<()> {
     let kind = match transport {
         ffi::IBV_TRANSPORT_IB => return Ok(()),
-        ffi::IBV_TRANSPORT_IWARP => "an iWARP device, which connects only through rdma_cm",
+        ffi::IBV_TRANSPORT_IWARP => {
+            "an iWARP device, which connects only through rdma_cm (an Intel E810 can be switched to RoCE)"
+        }
         _ => "a device without reliable-connected queue pairs, such as EFA or usNIC",
     };
     let reason = format!("it is {kind}; only InfiniBand and RoCE are supported");
@@ -276,6 +286,18 @@ impl Backend for Context {
         checked(|| unsafe { (self.library.ibv_modify_qp)(qp as _, &mut attr, mask.cast_signed()) })
     }
 
+    unsafe fn query_ece(&self, qp: Handle) -> Sys<ffi::ibv_ece> {
+        let query = self.library.query_ece.ok_or(libc::EOPNOTSUPP)?;
+        // SAFETY: `qp` is live and `ece` is writable.
+        queried(|ece| unsafe { query(qp as _, ece) })
+    }
+
+    unsafe fn set_ece(&self, qp: Handle, mut ece: ffi::ibv_ece) -> Sys<()> {
+        let set = self.library.set_ece.ok_or(libc::EOPNOTSUPP)?;
+        // SAFETY: `qp` is live and `ece` is writable.
+        checked(|| unsafe { set(qp as _, &mut ece) })
+    }
+
     unsafe fn destroy(&self, kind: Kind, handle: Handle) -> Sys<()> {
         if self.owner != process::id() {
             return Err(libc::ECHILD);
@@ -344,12 +366,13 @@ pub(crate) fn text(field: &[c_char]) -> &OsStr {
 /// Makes a call, and gives its result and the errno that it set, if it set one.
 ///
 /// Some providers fail without setting errno, so it is cleared first. Otherwise the failure would be
-/// put down to whatever this thread did before.
+/// put down to whatever this thread did before. AMD's ionic sets a negative one in places.
 fn with_errno<T>(call: impl FnOnce() -> T) -> (T, Option<i32>) {
     // SAFETY: the address is that of this thread's errno.
     unsafe { *libc::__errno_location() = 0 };
     let result = call();
-    (result, io::Error::last_os_error().raw_os_error().filter(|&errno| errno != 0))
+    let errno = io::Error::last_os_error().raw_os_error().filter(|&errno| errno != 0);
+    (result, errno.map(i32::saturating_abs))
 }
 
 /// Makes a call that returns null if it fails.
@@ -391,5 +414,7 @@ fn set_nonblocking(fd: RawFd) -> Sys<()> {
     })
 }
 
+#[cfg(test)]
+mod provider_tests;
 #[cfg(test)]
 mod tests;

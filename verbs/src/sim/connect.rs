@@ -1,7 +1,7 @@
 //! The states of a queue pair, and whether its packets reach a peer.
 
 use super::Call;
-use super::nic::{FIRST_QP_NUMBER, MAX_READS};
+use super::nic::FIRST_QP_NUMBER;
 use super::world::World;
 use crate::backend::{Handle, Sys};
 use crate::ffi;
@@ -18,6 +18,8 @@ pub(super) struct Connection {
     pub(super) mtu_bytes: u64,
     send_psn: u32,
     recv_psn: u32,
+    /// The extensions that were asked for and that the device has.
+    ece_options: u32,
     /// How many reads it may have in flight.
     pub(super) max_rd_atomic: u8,
     /// How many of the peer's reads it answers at once.
@@ -25,6 +27,8 @@ pub(super) struct Connection {
     pub(super) timeout: u8,
     pub(super) retries: u8,
     pub(super) rnr_retries: u8,
+    /// Whether the program has moved it to the error state. A provider does not see the NIC do so.
+    pub(super) was_told_to_stop: bool,
 }
 
 /// Where a queue pair's packets end up.
@@ -53,6 +57,14 @@ fn require(condition: bool) -> Sys<()> {
 }
 
 impl World {
+    pub(super) fn set_ece(&mut self, handle: Handle, ece: ffi::ibv_ece) -> Sys<()> {
+        let qp = &mut self.qps[handle];
+        let own = self.nics[qp.nic].ece()?;
+        require(qp.state == ffi::IBV_QPS_INIT && ece.vendor_id == own.vendor_id)?;
+        qp.connection.ece_options = ece.options & own.options;
+        Ok(())
+    }
+
     /// Changes a queue pair's state. The mask must name exactly the attributes that the transition
     /// requires. A failure changes nothing.
     pub(super) fn modify_qp(
@@ -78,7 +90,7 @@ impl World {
                     _ => nic.gid(route.grh.sgid_index).is_some() && route.grh.hop_limit > 0,
                 })?;
                 require((ffi::IBV_MTU_256..=nic.mtu()).contains(&attr.path_mtu))?;
-                require(attr.max_dest_rd_atomic <= MAX_READS)?;
+                require(attr.max_dest_rd_atomic <= nic.capacity().max_reads)?;
                 connection.peer_nic = nic.resolve(route, &self.nics);
                 // RoCE looks up the peer's MAC address now. InfiniBand finds out when it sends.
                 if nic.is_ethernet() && connection.peer_nic.is_none() {
@@ -90,15 +102,17 @@ impl World {
                 connection.max_dest_rd_atomic = attr.max_dest_rd_atomic;
             }
             (ffi::IBV_QPS_RTR, ffi::IBV_QPS_RTS, TO_RTS) => {
-                require(attr.max_rd_atomic <= MAX_READS && attr.timeout < 32)?;
+                require(attr.max_rd_atomic <= nic.capacity().max_reads && attr.timeout < 32)?;
                 require(attr.retry_cnt < 8 && attr.rnr_retry < 8)?;
                 connection.send_psn = attr.sq_psn;
                 connection.max_rd_atomic = attr.max_rd_atomic;
                 connection.timeout = attr.timeout;
                 connection.retries = attr.retry_cnt;
                 connection.rnr_retries = attr.rnr_retry;
+                self.nics[qp.nic].stats.ece_connections += u64::from(connection.ece_options != 0);
             }
             (_, ffi::IBV_QPS_ERR, 0) => {
+                self.qps[handle].connection.was_told_to_stop = true;
                 self.stop(handle);
                 return Ok(());
             }
@@ -128,7 +142,8 @@ impl World {
             && (ours.pkey | theirs.pkey) & FULL_MEMBER != 0;
         let expects_us = theirs.peer_nic == Some(qp.nic)
             && theirs.peer_number == qp.number
-            && theirs.recv_psn == ours.send_psn;
+            && theirs.recv_psn == ours.send_psn
+            && theirs.ece_options == ours.ece_options;
         match peer.state {
             ffi::IBV_QPS_RESET | ffi::IBV_QPS_INIT => Destination::Unconnected(found),
             ffi::IBV_QPS_RTR | ffi::IBV_QPS_RTS if one_partition && expects_us => {

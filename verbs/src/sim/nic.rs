@@ -4,19 +4,18 @@ use std::collections::VecDeque;
 use std::net::{Ipv4Addr, Ipv6Addr};
 use std::ops::Range;
 
+use super::provider::Capacity;
 use super::wire::Link;
 use super::world::Time;
 use super::{Call, DeviceOptions, DeviceStats, Placed};
 use crate::backend::{Handle, Sys};
 use crate::{AsyncEvent, LinkLayer, Status, ffi};
 
-pub(super) const MAX_WR: u16 = 32768;
-pub(super) const MAX_SGE: u8 = 30;
-pub(super) const MAX_READS: u8 = 16;
 pub(super) const FIRST_QP_NUMBER: u32 = 0x40;
 /// The unicast LIDs. Further devices go in further subnets.
 const LIDS_PER_SUBNET: usize = 0xbfff;
 const LINK_LOCAL: u128 = 0xfe80 << 112;
+const SITE_LOCAL: u128 = 0xfec0 << 112;
 
 #[derive(Default)]
 pub(super) struct Nic {
@@ -65,7 +64,10 @@ pub(super) struct RequestFault {
 }
 
 impl Nic {
-    pub(super) fn new(index: usize, options: DeviceOptions) -> Nic {
+    pub(super) fn new(index: usize, mut options: DeviceOptions) -> Nic {
+        if let Some(gpu) = &mut options.gpu {
+            gpu.dma_buf &= options.provider.capacity().has_dma_buf;
+        }
         Nic { index, options, ..Nic::default() }
     }
 
@@ -123,21 +125,34 @@ impl Nic {
         self.is_ethernet() || self.options.needs_grh
     }
 
+    pub(super) fn ece(&self) -> Sys<ffi::ibv_ece> {
+        let vendor_id = self.options.provider as u32 + 1;
+        match self.options.ece_options {
+            0 => Err(libc::EOPNOTSUPP),
+            options => Ok(ffi::ibv_ece { vendor_id, options, comp_mask: 0 }),
+        }
+    }
+
     pub(super) fn mtu(&self) -> ffi::ibv_mtu {
         self.options.mtu.clamp(256, 4096).ilog2() - 7
     }
 
-    pub(super) fn device_attr() -> ffi::ibv_device_attr {
+    pub(super) fn capacity(&self) -> Capacity {
+        self.options.provider.capacity()
+    }
+
+    pub(super) fn device_attr(&self) -> ffi::ibv_device_attr {
+        let Capacity { max_wr, max_sge, max_cqe, max_reads, has_srq, .. } = self.capacity();
         ffi::ibv_device_attr {
             phys_port_cnt: 1,
             max_mr_size: u64::MAX,
             max_qp: 1 << 17,
-            max_qp_wr: MAX_WR.into(),
-            max_srq_wr: MAX_WR.into(),
-            max_sge: MAX_SGE.into(),
-            max_cqe: (1 << 22) - 1,
-            max_qp_rd_atom: MAX_READS.into(),
-            max_qp_init_rd_atom: MAX_READS.into(),
+            max_qp_wr: max_wr.into(),
+            max_srq_wr: if has_srq { max_wr.into() } else { 0 },
+            max_sge: max_sge.into(),
+            max_cqe,
+            max_qp_rd_atom: max_reads.into(),
+            max_qp_init_rd_atom: max_reads.into(),
             ..Default::default()
         }
     }
@@ -146,6 +161,11 @@ impl Nic {
     #[expect(clippy::cast_possible_truncation, reason = "the remainder fits")]
     fn lid(&self) -> u16 {
         if self.is_ethernet() { 0 } else { (self.index % LIDS_PER_SUBNET + 1) as u16 }
+    }
+
+    /// The LID by which routers reach the port. It is never its own.
+    fn routable_lid(&self) -> u16 {
+        self.lid() ^ 0x4000
     }
 
     #[expect(clippy::cast_possible_truncation, reason = "the constants are small")]
@@ -182,6 +202,11 @@ impl Nic {
     /// in 24 bits.
     pub(super) fn gid(&self, slot: u8) -> Option<(Ipv6Addr, ffi::ibv_gid_type)> {
         let host = self.index as u128 + 1;
+        if let Some(subnet) = self.options.routed_subnet.filter(|_| !self.is_ethernet()) {
+            let lid = *[0, self.routable_lid()].get(usize::from(slot))?;
+            let prefix = SITE_LOCAL | u128::from(lid) << 80 | u128::from(subnet) << 64;
+            return Some(((prefix | host).into(), ffi::IBV_GID_TYPE_IB));
+        }
         if !self.is_ethernet() {
             let subnet = (self.index / LIDS_PER_SUBNET) as u128;
             return (slot == 0)
@@ -223,6 +248,12 @@ impl Nic {
         } else {
             !peer.needs_grh()
         };
-        (gid_matches && (self.is_ethernet() || route.dlid == peer.lid())).then_some(index)
+        let lid_matches = match (self.options.routed_subnet, peer.options.routed_subnet) {
+            _ if self.is_ethernet() => true,
+            (ours, theirs) if ours == theirs => route.dlid == peer.lid(),
+            (Some(_), Some(_)) => global && route.dlid == peer.routable_lid(),
+            _ => false,
+        };
+        (gid_matches && lid_matches).then_some(index)
     }
 }

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::GpuAccess;
+use super::{GpuAccess, Provider};
 use crate::LinkLayer;
 
 /// What makes a fabric progress.
@@ -74,9 +74,11 @@ impl Default for FabricOptions {
     }
 }
 
-/// A simulated device, which has one port. The limits not listed here are like mlx5's.
+/// A simulated device, which has one port. [`Provider::profile`] gives one for each vendor.
 #[derive(Clone, Debug)]
 pub struct DeviceOptions {
+    /// Whose habits it has, and whose limits where none is listed here. By default mlx5's.
+    pub provider: Provider,
     /// By default InfiniBand. An Ethernet device has a sparse GID table that differs from its
     /// neighbours'.
     pub link_layer: LinkLayer,
@@ -94,6 +96,13 @@ pub struct DeviceOptions {
     pub pin_limit_bytes: Option<u64>,
     /// Whether an InfiniBand port needs a global route header even within its subnet.
     pub needs_grh: bool,
+    /// The number of an InfiniBand port's subnet, on a fabric whose subnets are joined by routers.
+    /// Other subnets reach it only by the routable LID in its second GID. By default there are no
+    /// routers.
+    pub routed_subnet: Option<u16>,
+    /// The extensions that it offers on RoCE, one to a bit. Two queue pairs that have not agreed on
+    /// the same ones lose each other's packets. By default none.
+    pub ece_options: u32,
     /// Whether it stands for a switch, on which every queue pair has a port of its own.
     pub is_switch: bool,
     /// The GPU memory that it can reach. By default none.
@@ -103,6 +112,7 @@ pub struct DeviceOptions {
 impl Default for DeviceOptions {
     fn default() -> DeviceOptions {
         DeviceOptions {
+            provider: Provider::Mlx5,
             link_layer: LinkLayer::InfiniBand,
             mtu: 4096,
             max_message_bytes: 1 << 30,
@@ -110,6 +120,8 @@ impl Default for DeviceOptions {
             inline_errno: libc::EINVAL,
             pin_limit_bytes: None,
             needs_grh: false,
+            routed_subnet: None,
+            ece_options: 0,
             is_switch: false,
             gpu: None,
         }
@@ -128,6 +140,8 @@ pub struct DeviceStats {
     pub pinned_bytes: u64,
     /// Queue pairs that exist now.
     pub queue_pairs: u64,
+    /// Queue pairs ever connected with some extension of RoCE.
+    pub ece_connections: u64,
     /// Chains of send requests posted.
     pub doorbells: u64,
     /// Send requests posted.
