@@ -63,9 +63,14 @@ impl Adapters {
     }
 
     /// Asks the devices whether their ports are up, which takes system calls. A port that has been
-    /// down may have another address now, so that is read again. With `reread`, all addresses are.
+    /// down may have another address now, so that is read again. With `reread`, all addresses are, and
+    /// only then are the NICs that have never had a queue pair looked at.
     pub(super) fn check_ports(&mut self, reread: bool) {
-        for (nic, outage) in self.nics.iter_mut().zip(&mut self.outages) {
+        let all = self.nics.iter_mut().zip(&mut self.outages).zip(&self.channels);
+        for ((nic, outage), channel) in all {
+            if !reread && outage.is_none() && channel.is_none() {
+                continue;
+            }
             let checked = if reread || outage.is_some() { nic.refresh() } else { nic.check() };
             let now = checked.err().map(|error| error.to_string());
             match (&*outage, &now) {
