@@ -13,6 +13,7 @@
 mod address;
 mod backend;
 mod completion;
+mod counters;
 mod device;
 mod error;
 mod event;
@@ -30,6 +31,7 @@ mod status;
 
 pub use address::QpAddress;
 pub use completion::{Completion, CompletionChannel, CompletionKind, CompletionQueue};
+pub use counters::{Counters, Health};
 pub use device::{Device, Limits, Locality};
 pub use error::{Error, Result};
 pub use event::AsyncEvent;
