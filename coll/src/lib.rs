@@ -61,7 +61,7 @@ pub mod sim;
 pub mod fuzzing;
 
 pub use aggregation::Aggregator;
-pub use api::{Buffer, Communicator, Region, Summary};
+pub use api::{Buffer, Communicator, PortSummary, Region, Summary};
 #[cfg(feature = "cuda")]
 pub use api::{DeviceBuffer, DeviceSlice, DeviceSliceMut};
 pub use bootstrap::{Aggregation, Config, Lineage, Transport};
@@ -71,6 +71,7 @@ pub use error::{CallId, Error, Member, Result};
 pub use failure::{CallRecord, Outcome};
 pub use half::{bf16, f16};
 pub use ringspan_element::Op;
+pub use ringspan_verbs::Health;
 pub use schedule::Algorithm;
 
 /// The one untyped call, for the front ends. This is no part of the stable interface.

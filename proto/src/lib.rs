@@ -36,6 +36,6 @@ pub mod tree;
 pub use error::{Error, Result};
 pub use filter::NameFilter;
 pub use fork::{Generation, Stream};
-pub use nic::Nic;
+pub use nic::{Nic, subnet};
 pub use peers::{JobId, Peer, PeerInfo, PeerTable};
 pub use tag::{Lane, Signature, Tag, precedes};

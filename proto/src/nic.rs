@@ -8,7 +8,7 @@ use nix::ifaddrs::getifaddrs;
 use nix::sys::socket::SockaddrStorage;
 use parking_lot::Mutex;
 use ringspan_verbs::{
-    Access, Device, LinkLayer, MemoryRegion, Port, PortOptions, ProtectionDomain,
+    Access, Counters, Device, Health, LinkLayer, MemoryRegion, Port, PortOptions, ProtectionDomain,
 };
 
 use crate::{Generation, Result};
@@ -76,6 +76,8 @@ pub struct Nic {
     /// What the port was chosen with, to choose its address again after it has been down.
     options: PortOptions,
     subnet: Ipv6Addr,
+    /// As they were when it was opened.
+    counters: Arc<Counters>,
     /// The rank uses it only for a peer that its other NICs do not reach.
     pub(crate) is_spare: bool,
     /// Once the job has found its rails, the number of this port's.
@@ -90,6 +92,7 @@ impl Nic {
             domain: Arc::clone(domain),
             options: PortOptions { number: Some(port.number()), ..options.clone() },
             subnet: subnet(&port),
+            counters: Arc::new(domain.device.counters(&port)),
             port,
             is_spare: false,
             rail: None,
@@ -147,6 +150,23 @@ impl Nic {
         self.domain.last_event.lock().clone()
     }
 
+    /// What the port has counted since it was opened. This can take milliseconds.
+    pub fn health(&self) -> Health {
+        self.counters.increase()
+    }
+
+    /// A clause to end a link's error with, if the port has lost packets or its link.
+    pub(crate) fn trouble(&self) -> String {
+        let health = self.health();
+        if health.is_lossy() {
+            format!("; the link of {self} is lossy ({health})")
+        } else if health.link_downs > Some(0) {
+            format!("; the link of {self} has gone down ({health})")
+        } else {
+            String::new()
+        }
+    }
+
     /// The port's rate in whole Gb/s.
     #[expect(clippy::cast_possible_truncation, reason = "saturates if the rate is absurd")]
     pub fn gbps(&self) -> u32 {
@@ -155,7 +175,7 @@ impl Nic {
 }
 
 /// A port's GID under its interface's netmask, or else under the 64 bits of an InfiniBand prefix.
-fn subnet(port: &Port) -> Ipv6Addr {
+pub fn subnet(port: &Port) -> Ipv6Addr {
     let as_gid = |address: Option<SockaddrStorage>| {
         let v4 = address?.as_sockaddr_in().map(|it| it.ip().to_ipv6_mapped());
         v4.or(address?.as_sockaddr_in6().map(|it| it.ip()))

@@ -409,6 +409,17 @@ impl Communicator {
         let (summary, dict) = (self.open()?.summary(), PyDict::new(py));
         dict.set_item("transport", summary.transport)?;
         dict.set_item("devices", summary.devices)?;
+        let port = |port: &ringspan::PortSummary| {
+            let dict = PyDict::new(py);
+            dict.set_item("name", &port.name)?;
+            dict.set_item("rail", port.rail)?;
+            dict.set_item("is_spare", port.is_spare)?;
+            dict.set_item("is_lossy", port.health.is_lossy())?;
+            dict.set_item("health", port.health.counts().into_py_dict(py)?)?;
+            Ok(dict)
+        };
+        dict.set_item("ports", summary.ports.iter().map(port).collect::<PyResult<Vec<_>>>()?)?;
+        dict.set_item("why_tcp", summary.why_tcp)?;
         dict.set_item("aggregation", summary.aggregation)?;
         dict.set_item("kernel", summary.kernel)?;
         dict.set_item("gpu", summary.gpu)?;

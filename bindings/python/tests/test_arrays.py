@@ -88,6 +88,7 @@ class Results(unittest.TestCase):
     def test_uneven_collectives_count_elements_of_any_size(self, comm):
         rank, counts = comm.rank, np.array([2, 0, 3])
         self.assertEqual(comm.summary()["transport"], "tcp")
+        self.assertEqual((comm.summary()["ports"], comm.summary()["why_tcp"]), ([], None))
         for dtype in ["i2", "c16", "S3", ">f4", [("a", "i1"), ("Oh", "f8")]]:
             whole = np.zeros(5, dtype)
             comm.all_gather(np.full(counts[rank], rank).astype(dtype), whole, counts)

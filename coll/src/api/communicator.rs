@@ -26,6 +26,7 @@ pub struct Communicator {
     pub(super) mailbox: Option<Mailbox>,
     /// What a tree serves, in words.
     pub(super) aggregation: String,
+    pub(super) why_tcp: Option<String>,
     pub(super) lineage: Option<Lineage>,
     abort: AbortHandle,
     local_rank: usize,
@@ -93,7 +94,7 @@ impl Communicator {
         aggregation: String,
         lineage: Option<Lineage>,
     ) -> Communicator {
-        let Group { driver, config, mailbox, .. } = group;
+        let Group { driver, config, mailbox, why_tcp, .. } = group;
         let peers = &driver.rank().peer_table().peers;
         let own = &peers[config.rank];
         let is_on_this_node = |peer: &&PeerInfo| match (peer.node, own.node) {
@@ -103,7 +104,7 @@ impl Communicator {
         let local_rank = peers[..config.rank].iter().filter(is_on_this_node).count();
         let abort = driver.abort_handle().clone();
         let driver = SharedDriver::new(driver);
-        Communicator { driver, config, mailbox, aggregation, lineage, abort, local_rank }
+        Communicator { driver, config, mailbox, aggregation, why_tcp, lineage, abort, local_rank }
     }
 
     /// The transports that lead to this rank's peers, such as `shm,verbs`.

@@ -16,4 +16,4 @@ pub use device_buffer::DeviceBuffer;
 #[cfg(feature = "cuda")]
 pub use device_slice::{DeviceSlice, DeviceSliceMut};
 pub use memory::{Buffer, Region};
-pub use observe::Summary;
+pub use observe::{PortSummary, Summary};

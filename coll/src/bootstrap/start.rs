@@ -29,6 +29,8 @@ pub(crate) struct Group {
     pub(crate) config: Config,
     /// Set if the rank shares memory with others. A group that shrinks from this one goes on using it.
     pub(crate) mailbox: Option<Mailbox>,
+    /// Why its nodes are joined by TCP, though verbs was allowed.
+    pub(crate) why_tcp: Option<String>,
     /// Set if it has failed before its first call. Every call then gives that error.
     failure: Option<Failure>,
 }
@@ -117,5 +119,5 @@ pub(super) fn start(
     let mut driver = Driver::new(rank, service, origin, machine.is_crowded());
     notices.into_iter().for_each(|notice| driver.handle_notice(notice));
     driver.await_links(must_stop);
-    Ok(Group { driver, config, mailbox, failure })
+    Ok(Group { driver, config, mailbox, why_tcp: plan.why_tcp().map(str::to_owned), failure })
 }

@@ -28,9 +28,18 @@ _Array: TypeAlias = _Memory | tuple[_Memory, int]
 _Counts: TypeAlias = Collection[SupportsIndex]
 _Op: TypeAlias = Literal["sum", "prod", "min", "max", "avg", "and", "or", "xor"]
 
+class _Port(TypedDict):
+    name: str
+    rail: int | None
+    is_spare: bool
+    is_lossy: bool
+    health: dict[str, int]
+
 class _Summary(TypedDict):
     transport: str
     devices: list[str]
+    ports: list[_Port]
+    why_tcp: str | None
     aggregation: str
     kernel: str
     gpu: str | None

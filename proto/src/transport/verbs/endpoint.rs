@@ -179,12 +179,12 @@ impl Endpoint {
         // A request is flushed if its queue pair has failed for any reason, the device's end included.
         if completion.is_flush() || completion.status() == Status::RETRIES_SPENT {
             if matches!(self.stage, Stage::Connected | Stage::Ready) {
-                self.lose(format!("{nic}: {}", completion.status()));
+                self.lose(format!("{nic}: {}{}", completion.status(), nic.trouble()));
             }
             return false;
         }
         let event = nic.last_event().map(|event| format!(" ({event})")).unwrap_or_default();
-        self.fault.get_or_insert(Error::Link(format!("{nic}: {status}{event}")));
+        self.fault.get_or_insert(Error::Link(format!("{nic}: {status}{event}{}", nic.trouble())));
         true
     }
 
@@ -448,7 +448,8 @@ impl Endpoint {
             self.conclude_probe(context).unwrap_or_else(|it| self.give_up(it, context.outbox));
         }
         if let Some(reason) = self.outage.poll_expiry(now, context.options.link_timeout) {
-            self.give_up(Error::Link(reason), context.outbox);
+            let trouble = String::from_iter(context.adapters.nics().iter().map(Nic::trouble));
+            self.give_up(Error::Link(reason + &trouble), context.outbox);
         }
         let restart_time = match &mut self.stage {
             Stage::Probing(probe) => return probe.next_poll(now),
