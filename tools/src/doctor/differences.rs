@@ -6,6 +6,7 @@ use super::finding::{Findings, Severity};
 use super::host::Host;
 use super::port::PortFacts;
 use super::settings::{must_agree, names};
+use super::survey::Reach;
 use super::text::{bytes, some_of};
 
 /// Something that each rank has a value of, unless it does not apply there.
@@ -31,7 +32,7 @@ fn gid_kind(port: &PortFacts) -> Option<String> {
     })
 }
 
-pub(super) fn find(hosts: &[Host], findings: &mut Findings) {
+pub(super) fn find(hosts: &[Host], reach: Reach, findings: &mut Findings) {
     for name in BTreeSet::from_iter(hosts.iter().flat_map(|host| host.settings.keys())) {
         let (severity, fix) = match must_agree(name) {
             true => (Severity::Problem, "set it alike on every rank, or the job will not start"),
@@ -41,23 +42,26 @@ pub(super) fn find(hosts: &[Host], findings: &mut Findings) {
             &|host: &Host| Some(host.settings.get(name).map_or("unset", |it| it).to_owned());
         compare(hosts, &Trait { name: &names(name), severity, fix, value }, findings);
     }
+    let some_lack_rdma = hosts.iter().any(|host| host.rails().next().is_none());
+    // Ports that are unlike do no harm if others connect the job.
+    let unless_connected = Severity::problem_if(reach != Reach::Rdma);
     let traits = [
         Trait {
             name: "the number of usable RDMA ports",
-            severity: Severity::Problem,
-            fix: "bring up the missing ports: rails are paired in order, and one rank without RDMA \
+            severity: Severity::problem_if(some_lack_rdma),
+            fix: "bring up the missing ports: a node with fewer is slower, and one rank without RDMA \
                   puts the whole job on TCP",
             value: &|host| Some(host.rails().count().to_string()),
         },
         Trait {
             name: "the kind of GID",
-            severity: Severity::Problem,
+            severity: unless_connected,
             fix: "only ports of one kind connect; give them like addresses, and unset the GID index",
             value: &|host| of_rails(host, gid_kind),
         },
         Trait {
             name: "the partition",
-            severity: Severity::Problem,
+            severity: unless_connected,
             fix: "name one that all ports are in with RINGSPAN_PKEY",
             value: &|host| of_rails(host, |port| Some(format!("{:#06x}", port.pkey? & 0x7fff))),
         },
@@ -129,7 +133,7 @@ mod tests {
         let mut hosts = vec![Host { name: "n".into(), ports: vec![port], ..Host::default() }; 5];
         let found = |hosts: &[Host]| {
             let mut findings = Findings::default();
-            find(hosts, &mut findings);
+            find(hosts, Reach::Unknown, &mut findings);
             Vec::from_iter(findings.0.into_iter().map(|it| (it.severity, it.ranks, it.what)))
         };
         assert_eq!(found(&hosts), []);
@@ -154,5 +158,18 @@ mod tests {
             expected.map(|(how, rank, what)| (how, vec![rank], what.to_owned()))
         );
         assert_eq!((found.len(), found[2].0, &found[2].1[..]), (3, Severity::Warning, &[3][..]));
+    }
+
+    #[test]
+    fn unlike_ports_are_no_problem_if_rdma_connects_the_job() {
+        let port = |pkey| PortFacts { rail: true, pkey: Some(pkey), ..PortFacts::default() };
+        let hosts =
+            [vec![port(1)], vec![port(1), port(2)]].map(|ports| Host { ports, ..Host::default() });
+        let counts = [Reach::Rdma, Reach::Tcp].map(|reach| {
+            let mut findings = Findings::default();
+            find(&hosts, reach, &mut findings);
+            [Severity::Problem, Severity::Warning].map(|it| findings.count(it))
+        });
+        assert_eq!(counts, [[0, 2], [1, 1]]);
     }
 }

@@ -6,36 +6,83 @@ use anyhow::{Context, Result};
 use ringspan::Communicator;
 use serde::{Deserialize, Serialize};
 
-use super::host::Host;
-use super::probe::{self, Outcome};
+use super::probe::{self, Outcome, PortHealth};
 use super::verdict;
 use crate::perf::{Local, Pipe, Rank};
 
-/// The links between the nodes' first ports, or their second and so on, or over TCP.
-#[derive(Clone, Debug, Serialize)]
+/// Links that should be alike, and of which a pair of nodes has at most one.
+#[derive(Clone, Debug, Default, Serialize)]
 pub(super) struct Rail {
-    /// The name that most nodes have for the port, or `tcp`.
+    /// The name that most nodes have for the port, or `cables`, or `tcp`.
     pub(super) name: String,
-    /// Which of a node's rails it is.
-    #[serde(skip)]
-    pub(super) index: Option<usize>,
     /// The ranks that stand for its nodes.
     pub(super) ranks: Vec<usize>,
+    /// The tests to make. No rank has two in a round.
+    #[serde(skip)]
+    pub(super) rounds: Vec<Vec<Path>>,
+    /// Set if a job does without these ports, and they are not known to reach each other.
+    #[serde(skip)]
+    pub(super) may_lead_nowhere: bool,
     pub(super) links: Vec<Link>,
+}
+
+/// A link that is to be tested.
+#[derive(Clone, Debug)]
+pub(super) struct Path {
+    /// The lower comes first.
+    pub(super) ranks: [usize; 2],
+    /// Each end's port, by its place among that host's rails and its name. `None` over TCP.
+    pub(super) ports: Option<[(usize, String); 2]>,
 }
 
 #[derive(Clone, Debug, Serialize)]
 pub(super) struct Link {
-    /// The lower comes first.
+    /// The lower comes first, here and in the other pairs.
     pub(super) ranks: [usize; 2],
+    /// `None` over TCP.
+    pub(super) ports: Option<[String; 2]>,
     /// From the first to the second, and back.
     pub(super) gbps: Option<[f64; 2]>,
     pub(super) error: Option<String>,
+    pub(super) health: Option<[PortHealth; 2]>,
 }
 
 impl Link {
-    pub(super) fn new(ranks: [usize; 2], outcome: Outcome) -> Link {
-        Link { ranks, gbps: outcome.as_ref().ok().copied(), error: outcome.err() }
+    pub(super) fn untested(path: &Path) -> Link {
+        let ports = path.ports.clone().map(|ports| ports.map(|(_, name)| name));
+        Link { ranks: path.ranks, ports, gbps: None, error: None, health: None }
+    }
+
+    pub(super) fn new(path: &Path, Outcome { gbps, health }: Outcome) -> Link {
+        Link {
+            gbps: gbps.as_ref().ok().copied(),
+            error: gbps.err(),
+            health,
+            ..Link::untested(path)
+        }
+    }
+
+    /// Each rank with its port's name. A link over TCP has none.
+    pub(super) fn ends(&self) -> impl Iterator<Item = (usize, &str)> {
+        self.ranks.into_iter().zip(self.ports.iter().flatten().map(String::as_str))
+    }
+
+    pub(super) fn port_of(&self, rank: usize) -> Option<&str> {
+        self.ends().find(|end| end.0 == rank).map(|end| end.1)
+    }
+
+    pub(super) fn is_lossy(&self) -> bool {
+        self.health.iter().flatten().any(|port| port.lossy)
+    }
+
+    /// Keeps the better of two tries, since other traffic may have spoilt one.
+    fn merge(&mut self, again: Link) {
+        let better = |(a, b): ([f64; 2], [f64; 2])| [a[0].max(b[0]), a[1].max(b[1])];
+        self.gbps = self.gbps.zip(again.gbps).map(better);
+        if self.is_lossy() && again.error.is_none() {
+            self.health = again.health;
+        }
+        self.error = again.error;
     }
 }
 
@@ -44,7 +91,7 @@ impl Link {
 pub(super) enum Order {
     Test {
         peer: usize,
-        rail: Option<usize>,
+        port: Option<usize>,
         time: Duration,
     },
     /// Others are still being tested.
@@ -53,27 +100,6 @@ pub(super) enum Order {
     Finish {
         has_problem: bool,
     },
-}
-
-/// The rails that a job between these ranks would use, and any others that some of them have.
-pub(super) fn rails(hosts: &[Host], nodes: &[usize]) -> Vec<Rail> {
-    let mut rails = Vec::new();
-    for index in 0.. {
-        let port = |rank: &usize| Some((*rank, &hosts[*rank].rails().nth(index)?.name));
-        let (ranks, mut names): (Vec<_>, Vec<_>) = nodes.iter().filter_map(port).unzip();
-        if ranks.len() < 2 {
-            break;
-        }
-        names.sort();
-        let usual = names.chunk_by(|a, b| a == b).rev().max_by_key(|same| same.len());
-        let name = usual.map(|same| same[0].clone()).unwrap_or_default();
-        rails.push(Rail { name, index: Some(index), ranks, links: Vec::new() });
-    }
-    if hosts.iter().any(|host| host.rails().next().is_none()) {
-        let (name, ranks) = ("tcp".to_owned(), nodes.to_vec());
-        rails.push(Rail { name, index: None, ranks, links: Vec::new() });
-    }
-    rails
 }
 
 /// A tournament: every pair meets once, and nobody twice in a round.
@@ -114,49 +140,53 @@ impl<'a> Director<'a> {
         (1..self.comm.size()).try_for_each(|rank| Rank(self.comm, rank).send(order))
     }
 
-    /// Fills in a rail's links. What seems slow gets a second chance, and keeps its better rates.
-    pub(super) fn test(&mut self, rail: &mut Rail, most_rounds: usize) -> Result<()> {
-        for pairs in rounds(&rail.ranks).take(most_rounds) {
-            rail.links.extend(self.play(pairs, rail.index)?);
+    /// Fills in a rail's links. What works but seems slow or lossy gets a second chance.
+    pub(super) fn test(&mut self, rail: &mut Rail) -> Result<()> {
+        for round in &rail.rounds {
+            rail.links.extend(self.play(&Vec::from_iter(round))?);
         }
         let floor = verdict::floor(&rail.links);
-        let is_slow = |link: &&mut Link| link.gbps.into_iter().flatten().any(|rate| rate < floor);
-        let mut waiting = Vec::from_iter(rail.links.iter_mut().filter(is_slow));
+        let is_suspect = |link: &Link| {
+            link.gbps.is_some_and(|rates| link.is_lossy() || rates.iter().any(|it| *it < floor))
+        };
+        let tested = rail.rounds.iter().flatten().zip(&mut rail.links);
+        let mut waiting = Vec::from_iter(tested.filter(|(_, link)| is_suspect(link)));
         while !waiting.is_empty() {
             let mut busy = std::collections::BTreeSet::new();
-            let suspects = Vec::from_iter(waiting.extract_if(.., |link| {
-                let is_free = link.ranks.iter().all(|rank| !busy.contains(rank));
-                busy.extend(link.ranks.into_iter().filter(|_| is_free));
+            let suspects = waiting.extract_if(.., |(path, _)| {
+                let is_free = path.ranks.iter().all(|rank| !busy.contains(rank));
+                busy.extend(path.ranks.into_iter().filter(|_| is_free));
                 is_free
-            }));
-            let again = self.play(suspects.iter().map(|link| link.ranks).collect(), rail.index)?;
-            for (link, again) in suspects.into_iter().zip(again) {
-                let better = |(a, b): ([f64; 2], [f64; 2])| [a[0].max(b[0]), a[1].max(b[1])];
-                *link = Link { gbps: link.gbps.zip(again.gbps).map(better), ..again };
-            }
+            });
+            let (paths, links): (Vec<_>, Vec<_>) = suspects.unzip();
+            links.into_iter().zip(self.play(&paths)?).for_each(|(link, again)| link.merge(again));
         }
         Ok(())
     }
 
-    fn play(&mut self, pairs: Vec<[usize; 2]>, rail: Option<usize>) -> Result<Vec<Link>> {
+    fn play(&mut self, paths: &[&Path]) -> Result<Vec<Link>> {
         if self.heard.elapsed() > self.timeout / 4 {
             self.tell_all(&Order::Wait)?;
         }
-        self.round.clone_from(&pairs);
-        let seats = || pairs.iter().flat_map(|&[a, b]| [(a, b), (b, a)]);
-        for (rank, peer) in seats().filter(|(rank, _)| *rank != 0) {
-            Rank(self.comm, rank).send(&Order::Test { peer, rail, time: self.time })?;
+        self.round = paths.iter().map(|path| path.ranks).collect();
+        let mut own = None;
+        for (path, end) in paths.iter().flat_map(|path| [(path, 0), (path, 1)]) {
+            let peer = path.ranks[1 - end];
+            let port = path.ports.as_ref().map(|ports| ports[end].0);
+            match path.ranks[end] {
+                0 => own = Some((peer, port)),
+                rank => Rank(self.comm, rank).send(&Order::Test { peer, port, time: self.time })?,
+            }
         }
-        let own = seats().find(|(rank, _)| *rank == 0);
-        let mut own =
-            own.map(|(_, peer)| test(self.comm, self.ports, peer, rail, self.time)).transpose()?;
+        let own = own.map(|(peer, port)| test(self.comm, self.ports, peer, port, self.time));
+        let mut own = own.transpose()?;
         let mut links = Vec::new();
-        for ranks in pairs {
-            let outcome = match own.take_if(|_| ranks[0] == 0) {
+        for path in paths {
+            let outcome = match own.take_if(|_| path.ranks[0] == 0) {
                 Some(outcome) => outcome,
-                None => Rank(self.comm, ranks[0]).recv()?,
+                None => Rank(self.comm, path.ranks[0]).recv()?,
             };
-            links.push(Link::new(ranks, outcome));
+            links.push(Link::new(path, outcome));
         }
         self.round.clear();
         Ok(links)
@@ -167,10 +197,10 @@ fn test(
     comm: &mut Communicator,
     ports: &[Local],
     peer: usize,
-    rail: Option<usize>,
+    port: Option<usize>,
     time: Duration,
 ) -> Result<Outcome> {
-    let port = rail.map(|index| ports.get(index).context("rank 0 has named an unknown port"));
+    let port = port.map(|place| ports.get(place).context("rank 0 has named an unknown port"));
     probe::pair(comm, peer, port.transpose()?, time)
 }
 
@@ -180,8 +210,8 @@ pub(super) fn follow(comm: &mut Communicator, ports: &[Local]) -> Result<bool> {
         match Rank(comm, 0).recv()? {
             Order::Wait => {}
             Order::Finish { has_problem } => return Ok(has_problem),
-            Order::Test { peer, rail, time } => {
-                let outcome = test(comm, ports, peer, rail, time)?;
+            Order::Test { peer, port, time } => {
+                let outcome = test(comm, ports, peer, port, time)?;
                 if comm.rank() < peer {
                     Rank(comm, 0).send(&outcome)?;
                 }
@@ -221,7 +251,9 @@ mod tests {
             config
         };
         let ranks = Vec::from_iter(0..ports.len());
-        let mut rail = Rail { name: String::new(), index: Some(0), ranks, links: Vec::new() };
+        let path = |ranks| Path { ranks, ports: Some(Default::default()) };
+        let rounds = rounds(&ranks).map(|round| round.into_iter().map(path).collect()).collect();
+        let mut rail = Rail { rounds, ..Rail::default() };
         std::thread::scope(|scope| {
             for (rank, ports) in ports.iter().enumerate().skip(1) {
                 let join = move || Communicator::new(config(rank)).unwrap();
@@ -230,7 +262,7 @@ mod tests {
             let mut comm = Communicator::with_listener(config(0), listener).unwrap();
             let time = Duration::from_millis(1);
             let mut director = Director::new(&mut comm, &ports[0], time, Duration::ZERO);
-            director.test(&mut rail, usize::MAX).unwrap();
+            director.test(&mut rail).unwrap();
             director.tell_all(&Order::Finish { has_problem: true }).unwrap();
         });
         assert_eq!(rail.links.len(), 10);
@@ -244,6 +276,23 @@ mod tests {
             assert!(is_right, "{link:?}");
         }
         assert_eq!(fabric.violations(), [""; 0]);
+    }
+
+    #[test]
+    fn a_link_is_lossy_unless_a_try_goes_through_without_loss() {
+        let tried = |(works, lossy): (bool, bool)| {
+            let health = Some([PortHealth::default(), PortHealth { lossy, ..Default::default() }]);
+            let gbps = if works { Ok([1.0; 2]) } else { Err(String::new()) };
+            Link::new(&Path { ranks: [0, 1], ports: None }, Outcome { gbps, health })
+        };
+        let (clean, lossy, broken) = ((true, false), (true, true), (false, false));
+        let tries = [(lossy, lossy), (lossy, broken), (lossy, clean), (clean, lossy)];
+        let verdicts = tries.map(|(first, second)| {
+            let mut link = tried(first);
+            link.merge(tried(second));
+            link.is_lossy()
+        });
+        assert_eq!(verdicts, [true, true, false, false]);
     }
 
     #[test]

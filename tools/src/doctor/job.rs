@@ -5,15 +5,16 @@ use std::time::Duration;
 
 use anyhow::Result;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
-use ringspan::{Communicator, Config};
+use ringspan::{Communicator, Config, Summary};
 use serde::Serialize;
 
-use super::fabric::{self, Director, Order};
+use super::fabric::{self, Director, Link, Order};
 use super::finding::{Findings, Severity};
 use super::host::{self, Host};
+use super::rails::Layout;
 use super::text::{self, counted, some_of, who};
 use super::verdict::Judge;
-use super::{Diagnosis, DoctorArgs, differences, probe};
+use super::{Diagnosis, DoctorArgs, differences, probe, survey};
 use crate::perf::{Local, Pipe, Rank, for_talking};
 
 /// A launcher stops the job when a rank fails, so the others leave rank 0 this long to report.
@@ -35,6 +36,7 @@ fn meet(config: &Config, findings: &mut Findings) -> Result<(Communicator, Host,
 pub(super) struct Rehearsal {
     pub(super) transport: String,
     pub(super) aggregation: String,
+    pub(super) why_tcp: Option<String>,
 }
 
 /// Starts the job as it is set up, and makes a call.
@@ -42,8 +44,8 @@ fn rehearse(config: &Config) -> Result<Rehearsal> {
     let mut comm = Communicator::new(config.clone())?;
     probe::all_reduce(&mut comm)?;
     comm.barrier()?;
-    let summary = comm.summary();
-    Ok(Rehearsal { transport: summary.transport, aggregation: summary.aggregation })
+    let Summary { transport, aggregation, why_tcp, .. } = comm.summary();
+    Ok(Rehearsal { transport, aggregation, why_tcp })
 }
 
 /// The part of any rank but 0. Returns whether there is a problem.
@@ -53,6 +55,7 @@ pub(super) fn follow(config: &Config) -> Result<bool> {
     let (mut comm, host, ports) = met?;
     let take_part = move || {
         Rank(&mut comm, 0).send(&(host, findings))?;
+        survey::follow(&mut comm, config)?;
         if fabric::follow(&mut comm, &ports)? {
             return Ok(true);
         }
@@ -94,7 +97,7 @@ pub(super) fn lead(config: &Config, args: &DoctorArgs, diagnosis: &mut Diagnosis
     diagnosis.findings.merge(0, own);
 
     let mut director = Director::new(&mut comm, &ports, args.duration, config.timeout);
-    if let Err(error) = survey(&mut director, args, diagnosis) {
+    if let Err(error) = examine_fabric(&mut director, config, args, diagnosis) {
         explain_stop(&error, &director.round, diagnosis);
         return diagnosis.finish();
     }
@@ -119,7 +122,12 @@ pub(super) fn lead(config: &Config, args: &DoctorArgs, diagnosis: &mut Diagnosis
 }
 
 /// Collects every rank's findings, and tests the links between the nodes.
-fn survey(director: &mut Director<'_>, args: &DoctorArgs, diagnosis: &mut Diagnosis) -> Result<()> {
+fn examine_fabric(
+    director: &mut Director<'_>,
+    config: &Config,
+    args: &DoctorArgs,
+    diagnosis: &mut Diagnosis,
+) -> Result<()> {
     let Diagnosis { hosts, rails, findings, output, .. } = diagnosis;
     for rank in 1..director.comm.size() {
         let (host, theirs) = Rank(director.comm, rank).recv()?;
@@ -137,7 +145,8 @@ fn survey(director: &mut Director<'_>, args: &DoctorArgs, diagnosis: &mut Diagno
         };
         finding.what = format!("on {place}, {}", finding.what);
     }
-    differences::find(hosts, findings);
+    let reach = survey::lead(director.comm, config, hosts, findings)?;
+    differences::find(hosts, reach, findings);
 
     let mut nodes = Vec::from_iter((0..hosts.len()).filter(|rank| hosts[*rank].leads_node));
     let mut job = format!("{} on {}", counted(hosts.len(), "rank"), counted(nodes.len(), "node"));
@@ -147,20 +156,27 @@ fn survey(director: &mut Director<'_>, args: &DoctorArgs, diagnosis: &mut Diagno
         nodes = Vec::from_iter(0..hosts.len());
         job += ", so each rank stands for a node";
     }
-    *rails = fabric::rails(hosts, &nodes);
-    let most_rounds = args.rounds.map_or(usize::MAX, |rounds| rounds.get());
-    let rounds = rails.iter().map(|rail| fabric::rounds(&rail.ranks).len().min(most_rounds)).sum();
+    let layout = Layout::new(hosts, &nodes);
+    *rails = layout.plan(reach, args.rounds.map_or(usize::MAX, |rounds| rounds.get()));
+    let rounds = rails.iter().map(|rail| rail.rounds.len()).sum();
     let seconds = (2.0 * rounds as f64 * director.time.as_secs_f64()).ceil();
     let job = format!("{job}; {} of tests, in {seconds} s or more", counted(rounds, "round"));
     output.text(&format!("\n{}", text::field("Job", &job)))?;
-    for rail in rails {
-        let outcome = director.test(rail, most_rounds);
+    let mut wrong_guesses = Vec::new();
+    for rail in rails.iter_mut() {
+        let outcome = director.test(rail);
+        if rail.may_lead_nowhere {
+            let has_no_path = |link: &mut Link| link.error.is_some() && !link.is_lossy();
+            wrong_guesses.extend(rail.links.extract_if(.., has_no_path));
+        }
         output.text(&text::rail(hosts, rail))?;
         // Tests that have been cut short have given no link a second try.
         let compares = compares && outcome.is_ok();
         Judge { hosts, rail, min_gbps: args.min_gbps, compares }.judge(findings);
         outcome?;
     }
+    rails.retain(|rail| !rail.links.is_empty());
+    layout.find_dead_ends(rails, &wrong_guesses, findings);
     Ok(())
 }
 

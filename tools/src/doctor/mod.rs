@@ -8,8 +8,10 @@ mod host;
 mod job;
 mod port;
 mod probe;
+mod rails;
 mod rdma;
 mod settings;
+mod survey;
 mod text;
 mod verdict;
 
@@ -35,7 +37,7 @@ const MAX_DURATION: Duration = Duration::from_secs(10);
 #[derive(clap::Args)]
 #[command(after_help = "\
 Alone, it examines this host under the settings that a job would have. Under a launcher it examines \
-every rank's, tests each pair of nodes on each NIC, and makes a checked allreduce. The exit status is \
+every rank's, tests each pair of nodes on each rail, and makes a checked allreduce. The exit status is \
 1 if there is a problem, and 0 if there are at most warnings.
 
 Examples:

@@ -33,6 +33,19 @@ pub(super) struct PortFacts {
     pub(super) used: bool,
     /// Whether it is one of the rails that the ranks of this node would use.
     pub(super) rail: bool,
+    /// The network part of its chosen GID.
+    pub(super) subnet: Option<IpAddr>,
+    /// Whether this process would use it only for a peer that its other ports do not reach.
+    pub(super) spare: bool,
+    /// The ports of a job that have the same number reach each other.
+    pub(super) rail_number: Option<u32>,
+}
+
+impl PortFacts {
+    /// Its chosen GID.
+    pub(super) fn address(&self) -> Option<IpAddr> {
+        self.gids.iter().find(|gid| gid.chosen).map(|gid| gid.address)
+    }
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -70,10 +83,18 @@ fn describe(gid: &Gid) -> String {
     format!("GID {} ({}, {})", gid.index, kind(gid), gid.address.to_canonical())
 }
 
+/// Whether it is the kind of address that a port gives itself.
+pub(super) fn is_link_local(address: IpAddr) -> bool {
+    match address {
+        IpAddr::V4(address) => address.is_link_local(),
+        IpAddr::V6(address) => address.is_unicast_link_local(),
+    }
+}
+
 /// Whether packets from this address stop at the first router.
 fn is_local(gid: &Gid) -> bool {
     gid.kind == GidKind::RoceV1
-        || (gid.kind == GidKind::RoceV2 && gid.address.is_unicast_link_local())
+        || (gid.kind == GidKind::RoceV2 && is_link_local(gid.address.to_canonical()))
 }
 
 /// The raw rate of a device's PCIe link in Gb/s, and that link in words.
@@ -117,6 +138,9 @@ impl Examined {
             pci_path: locality.pci_path,
             used: false,
             rail: false,
+            subnet: chosen.map(|port| ringspan_proto::subnet(port).to_canonical()),
+            spare: false,
+            rail_number: None,
         };
         Ok(Examined { device: device.clone(), facts, port, status, options })
     }

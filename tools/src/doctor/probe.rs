@@ -1,13 +1,14 @@
 //! Transfers that prove a link, and time it. Each checks its data.
 
+use std::collections::BTreeMap;
 use std::hash::{BuildHasher, RandomState};
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, ensure};
-use ringspan::{Communicator, Config, Op, Transport};
-use serde::Serialize;
+use ringspan::{Communicator, Config, Health, Op, Transport};
 use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
 
 use crate::perf::{
     Endpoint, Length, Line, Local, Pipe, Plan, Rank, Test, Unconnected, Verb, Watch,
@@ -20,8 +21,34 @@ const LOOPBACK_BYTES: u32 = 12 << 10;
 /// The most messages that TCP carries between two answers.
 const MOST_BATCHED: u32 = 1024;
 
-/// The rate from the first end of a pair to the second and back, in Gb/s, or why the link is broken.
-pub(super) type Outcome = Result<[f64; 2], String>;
+/// What the two ends of a pair have measured. The lower rank comes first.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(super) struct Outcome {
+    /// The rate there and back in Gb/s, or why the link is broken.
+    pub(super) gbps: Result<[f64; 2], String>,
+    /// `None` over TCP.
+    pub(super) health: Option<[PortHealth; 2]>,
+}
+
+/// What a port has counted during a test.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub(super) struct PortHealth {
+    pub(super) lossy: bool,
+    /// The counters that its driver has.
+    pub(super) counters: BTreeMap<String, u64>,
+    /// The same, in words.
+    pub(super) text: String,
+}
+
+impl PortHealth {
+    fn new(health: Health) -> PortHealth {
+        PortHealth {
+            lossy: health.is_lossy(),
+            counters: health.counts().map(|(name, count)| (name.to_owned(), count)).collect(),
+            text: health.to_string(),
+        }
+    }
+}
 
 fn plan(size: u32, length: Length) -> Plan {
     let usual = Plan::new(Test { verb: Verb::Write, latency: false });
@@ -184,13 +211,19 @@ pub(super) fn pair(
     time: Duration,
 ) -> Result<Outcome> {
     let mut pair = Pair::new(comm, peer);
-    let outcome = match rail {
+    let counters = rail.map(|rail| rail.pd.device().counters(&rail.port));
+    let rates = match rail {
         Some(rail) => pair.rdma(rail, time),
         None => pair.tcp(time),
     };
-    match outcome {
-        Ok(rates) => Ok(Ok(rates)),
-        Err(Stop::Link(why)) => Ok(Err(why)),
-        Err(Stop::Job(error)) => Err(error),
-    }
+    let gbps = match rates {
+        Ok(rates) => Ok(rates),
+        Err(Stop::Link(why)) => Err(why),
+        Err(Stop::Job(error)) => return Err(error),
+    };
+    let Some(own) = counters.map(|it| PortHealth::new(it.increase())) else {
+        return Ok(Outcome { gbps, health: None });
+    };
+    let theirs = pair.0.swap(&own)?;
+    Ok(Outcome { gbps, health: Some(if pair.0.is_client { [own, theirs] } else { [theirs, own] }) })
 }

@@ -81,10 +81,12 @@ pub(super) fn examine(config: &Config, findings: &mut Findings) -> Rdma {
     for it in ports.iter_mut().filter(|it| filter.admits(it.device.name(), it.number())) {
         it.explain_failure(!has_usable_port || is_named(it.device.name(), it.number()), findings);
         let (Ok(port), Some(first)) = (&it.port, nics.first().map(Nic::port)) else { continue };
-        it.facts.used = nics.iter().any(|nic| nic.to_string() == it.facts.name);
+        let nic = nics.iter().find(|nic| nic.to_string() == it.facts.name);
+        it.facts.spare = nic.is_some_and(Nic::is_spare);
+        it.facts.used = nic.is_some() && !it.facts.spare;
         // Its likes serve the ranks on other NUMA nodes or GPUs.
         let is_alike = port.gbps() == first.gbps() && port.link_layer() == first.link_layer();
-        if !(it.facts.used || (filter.is_any() && is_alike)) {
+        if !(nic.is_some() || (filter.is_any() && is_alike)) {
             continue;
         }
         it.advise(findings);
@@ -101,7 +103,9 @@ pub(super) fn examine(config: &Config, findings: &mut Findings) -> Rdma {
     }
     if !allows(config, "verbs") {
         rails.clear();
-        ports.iter_mut().for_each(|it| (it.facts.used, it.facts.rail) = (false, false));
+        for Examined { facts, .. } in &mut ports {
+            (facts.used, facts.spare, facts.rail) = (false, false, false);
+        }
     }
     Rdma { ports: ports.into_iter().map(|it| it.facts).collect(), rails, absence: None }
 }

@@ -1,5 +1,7 @@
 //! The diagnosis, for people.
 
+use std::collections::BTreeSet;
+
 use super::fabric::Rail;
 use super::finding::{Findings, Severity};
 use super::host::Host;
@@ -90,6 +92,7 @@ fn ports(ports: &[PortFacts]) -> String {
         let pci = port.pci_path.as_ref().and_then(|path| path.file_name());
         let usage = match (port.used, port.rail) {
             (true, _) => "yes",
+            (false, true) if port.spare => "as a spare",
             (false, true) => "by nearer ranks",
             (false, false) => "no",
         };
@@ -184,7 +187,11 @@ pub(super) fn host(host: &Host) -> String {
 }
 
 pub(super) fn rail(hosts: &[Host], rail: &Rail) -> String {
+    if rail.links.is_empty() {
+        return String::new();
+    }
     let rates = verdict::rates(&rail.links);
+    let lossy = rail.links.iter().filter(|link| link.is_lossy()).count();
     let broken = rail.links.iter().filter(|link| link.error.is_some()).count();
     let mut summary = counted(rail.links.len(), "pair");
     if let [least, .., most] = rates[..] {
@@ -194,8 +201,11 @@ pub(super) fn rail(hosts: &[Host], rail: &Rail) -> String {
     if broken > 0 {
         summary += &format!("; {broken} broken");
     }
+    if lossy > 0 {
+        summary += &format!("; {lossy} lossy");
+    }
     let text = format!("\n{}", field(&format!("Over {} ", rail.name), &summary));
-    if rail.ranks.len() > MATRIX_NODES || rail.links.is_empty() {
+    if rail.ranks.len() > MATRIX_NODES {
         return text;
     }
     let cell = |from: usize, to: usize| {
@@ -207,12 +217,20 @@ pub(super) fn rail(hosts: &[Host], rail: &Rail) -> String {
         Vec::from_iter([first].into_iter().chain(rail.ranks.iter().map(|to| cell(*to))))
     };
     let mut rows = vec![row("from \\ to rank".to_owned(), &|to| to.to_string())];
-    rows.extend(rail.ranks.iter().map(|&from| row(who(hosts, from), &|to| cell(from, to))));
+    let label = |rank: usize| {
+        let ports = BTreeSet::from_iter(rail.links.iter().filter_map(|link| link.port_of(rank)));
+        match ports.iter().all(|port| *port == rail.name) {
+            true => who(hosts, rank),
+            false => format!("{} of {}", Vec::from_iter(ports).join(", "), who(hosts, rank)),
+        }
+    };
+    rows.extend(rail.ranks.iter().map(|&from| row(label(from), &|to| cell(from, to))));
     text + &columns(&rows, true).concat()
 }
 
-pub(super) fn rehearsal(Rehearsal { transport, aggregation }: &Rehearsal) -> String {
-    let all_reduce = field("Allreduce", &format!("correct, over {transport}"));
+pub(super) fn rehearsal(Rehearsal { transport, aggregation, why_tcp }: &Rehearsal) -> String {
+    let why = why_tcp.as_ref().map(|why| format!(", since {why}")).unwrap_or_default();
+    let all_reduce = field("Allreduce", &format!("correct, over {transport}{why}"));
     format!("\n{all_reduce}{}", field("Aggregation", aggregation))
 }
 

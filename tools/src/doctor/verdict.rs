@@ -1,4 +1,4 @@
-//! From the rates of a rail's links to the node or the path that is at fault.
+//! From the rates and counters of a rail's links to the node or the path that is at fault.
 
 use std::collections::BTreeMap;
 
@@ -61,6 +61,7 @@ pub(super) struct Judge<'a> {
 
 impl Judge<'_> {
     pub(super) fn judge(&self, findings: &mut Findings) {
+        self.find_lossy(findings);
         self.find_broken(findings);
         let (links, name) = (&self.rail.links, &self.rail.name);
         let usual = usual(links);
@@ -68,14 +69,15 @@ impl Judge<'_> {
             return;
         }
         let mut least = if self.compares { floor(links) } else { 0.0 };
-        let fix = match self.rail.index {
+        let end = links.iter().flat_map(Link::ends).next();
+        let fix = match end {
             Some(_) => {
                 "check the ports' rate and MTU, the PCIe links, flow control and any other \
                  traffic; `ringspan perf` measures one pair alone"
             }
             None => "check the interfaces' speed, and that RINGSPAN_IFNAME names the fast network",
         };
-        let port = self.rail.index.and_then(|it| self.hosts[self.rail.ranks[0]].rails().nth(it));
+        let port = end.and_then(|(rank, name)| self.hosts[rank].rails().find(|it| it.name == name));
         // A software device has no rate of its own.
         let nominal = port.filter(|port| port.pci_path.is_some()).map_or(0.0, |port| port.gbps);
         let slow = format!("{name} is slow everywhere: its usual link carries {}", gbps(usual));
@@ -98,14 +100,50 @@ impl Judge<'_> {
         self.find_slow(least, usual, findings);
     }
 
-    /// A node's end of this rail, in words.
-    fn end(&self, rank: usize) -> String {
-        let port = self.rail.index.and_then(|index| self.hosts[rank].rails().nth(index));
-        format!("{} of {}", port.map_or("the TCP link", |port| &port.name), who(self.hosts, rank))
+    /// A node's end of a link, in words.
+    fn end(&self, rank: usize, link: &Link) -> String {
+        format!("{} of {}", link.port_of(rank).unwrap_or("the TCP link"), who(self.hosts, rank))
     }
 
-    fn path(&self, [a, b]: [usize; 2]) -> String {
-        format!("between {} and {} on {}", who(self.hosts, a), who(self.hosts, b), self.rail.name)
+    fn path(&self, link: &Link) -> String {
+        let [a, b] = link.ranks;
+        match link.ports {
+            Some(_) => format!("between {} and {}", self.end(a, link), self.end(b, link)),
+            None => format!("between {} and {} on tcp", who(self.hosts, a), who(self.hosts, b)),
+        }
+    }
+
+    /// Loss anywhere on a path shows at both of its ends, so the pattern of links tells where it is.
+    fn find_lossy(&self, findings: &mut Findings) {
+        let links = &self.rail.links;
+        let counted = |link: &Link| {
+            let ends = link.ranks.iter().zip(link.health.iter().flatten());
+            let ends = ends.map(|(rank, port)| format!("rank {rank} has counted {}", port.text));
+            Vec::from_iter(ends).join("; ")
+        };
+        let mut add = |code, ranks: &[usize], what: String, fix: &str| {
+            findings.add(Severity::Problem, code, what, fix).ranks = ranks.to_vec();
+        };
+        if links.len() > 1 && links.iter().all(Link::is_lossy) {
+            let (name, counted) = (&self.rail.name, counted(&links[0]));
+            let what = format!("every link on {name} is lossy: in one test, {counted}");
+            let fix = "check the switches' error counters; on RoCE, see that flow control or ECN is \
+                       on for the traffic class in use";
+            return add("lossy-fabric", &[], what, fix);
+        }
+        let (nodes, paths) = blame(links, Link::is_lossy);
+        for (rank, bad) in nodes {
+            let (end, count, counted) = (self.end(rank, bad[0]), bad.len(), counted(bad[0]));
+            let what = format!("{end} is lossy with {count} other nodes: in one test, {counted}");
+            let fix = "reseat or replace that port's cable and optics, and check its switch's port";
+            add("lossy-node", &[rank], what, fix);
+        }
+        for link in paths {
+            let what = format!("the link {} is lossy: {}", self.path(link), counted(link));
+            let fix = "check the cables, optics and switches between the two, and on RoCE their flow \
+                       control";
+            add("lossy-link", &link.ranks, what, fix);
+        }
     }
 
     fn find_broken(&self, findings: &mut Findings) {
@@ -122,13 +160,13 @@ impl Judge<'_> {
         }
         let (nodes, paths) = blame(links, |link| link.error.is_some());
         for (rank, bad) in nodes {
-            let (end, count, error) = (self.end(rank), bad.len(), error(bad[0]));
+            let (end, count, error) = (self.end(rank, bad[0]), bad.len(), error(bad[0]));
             let what = format!("{end} fails with {count} other nodes: {error}");
             let fix = "check that node's cable, its switch's port, and its GID and routes";
             add("broken-node", &[rank], what, fix);
         }
         for link in paths {
-            let what = format!("the link {} is broken: {}", self.path(link.ranks), error(link));
+            let what = format!("the link {} is broken: {}", self.path(link), error(link));
             let fix = "check the GIDs, routes, firewalls and switches between the two";
             add("broken-link", &link.ranks, what, fix);
         }
@@ -149,7 +187,7 @@ impl Judge<'_> {
             let what = format!(
                 "{} is slow with {} other nodes: it sends at {sends} Gb/s and receives at \
                  {receives}, where {usual}",
-                self.end(rank),
+                self.end(rank, bad[0]),
                 bad.len()
             );
             let fix = "check that node's cable, its switch's port, its rate and error counters, and \
@@ -158,7 +196,7 @@ impl Judge<'_> {
         }
         for link in paths {
             let [there, back] = link.gbps.unwrap_or_default().map(gbps);
-            let path = self.path(link.ranks);
+            let path = self.path(link);
             let what = format!(
                 "the link {path} is slow: {there} Gb/s there and {back} back, where {usual}"
             );
@@ -171,25 +209,49 @@ impl Judge<'_> {
 
 #[cfg(test)]
 mod tests {
-    use super::super::fabric::rounds;
+    use super::super::fabric::{Path, rounds};
+    use super::super::probe::{Outcome, PortHealth};
     use super::*;
 
-    /// The code and ranks of each finding, given the rate from one node to another. 0 is broken.
+    /// The code and ranks of each finding, given how the test of each pair has ended.
+    fn judge_outcomes(
+        nodes: usize,
+        min_gbps: Option<f64>,
+        outcome: impl Fn([usize; 2]) -> Outcome,
+    ) -> Vec<String> {
+        let (hosts, ranks) = (vec![Host::default(); nodes], Vec::from_iter(0..nodes));
+        let link = |ranks| Link::new(&Path { ranks, ports: None }, outcome(ranks));
+        let rail = Rail { links: rounds(&ranks).flatten().map(link).collect(), ..Rail::default() };
+        let mut findings = Findings::default();
+        Judge { hosts: &hosts, rail: &rail, min_gbps, compares: true }.judge(&mut findings);
+        findings.0.iter().map(|it| format!("{} {:?}", it.code, it.ranks)).collect()
+    }
+
+    /// The same, given the rate from one node to another. 0 is broken.
     fn judge(
         nodes: usize,
         min_gbps: Option<f64>,
         rate: impl Fn(usize, usize) -> f64,
     ) -> Vec<String> {
-        let (hosts, ranks) = (vec![Host::default(); nodes], Vec::from_iter(0..nodes));
-        let link = |[a, b]: [usize; 2]| {
+        judge_outcomes(nodes, min_gbps, |[a, b]| {
             let rates = Some([rate(a, b), rate(b, a)]).filter(|rates| !rates.contains(&0.0));
-            Link::new([a, b], rates.ok_or("dead".to_owned()))
+            Outcome { gbps: rates.ok_or("dead".to_owned()), health: None }
+        })
+    }
+
+    #[test]
+    fn loss_is_put_on_a_node_a_path_or_the_fabric() {
+        let judge = |nodes, is_lossy: fn([usize; 2]) -> bool| {
+            judge_outcomes(nodes, None, |ranks| {
+                let port = |lossy| PortHealth { lossy, ..PortHealth::default() };
+                Outcome { gbps: Ok([1.0; 2]), health: Some([false, is_lossy(ranks)].map(port)) }
+            })
         };
-        let links = rounds(&ranks).flatten().map(link).collect();
-        let rail = Rail { name: "tcp".into(), index: None, ranks, links };
-        let mut findings = Findings::default();
-        Judge { hosts: &hosts, rail: &rail, min_gbps, compares: true }.judge(&mut findings);
-        findings.0.iter().map(|it| format!("{} {:?}", it.code, it.ranks)).collect()
+        assert_eq!(judge(4, |_| false), [""; 0]);
+        assert_eq!(judge(4, |ranks| ranks.contains(&2)), ["lossy-node [2]"]);
+        assert_eq!(judge(4, |ranks| ranks == [1, 3]), ["lossy-link [1, 3]"]);
+        assert_eq!(judge(2, |_| true), ["lossy-link [0, 1]"]);
+        assert_eq!(judge(4, |_| true), ["lossy-fabric []"]);
     }
 
     #[test]

@@ -41,7 +41,7 @@ use endpoint::{Context, Endpoint};
 pub use handshake::{Handshake, Offer, Open, Received, Step};
 use nix::poll::{PollFd, PollFlags};
 pub use options::Options;
-pub use pairing::PortInfo;
+pub use pairing::{PortInfo, pair_ports};
 use pool::Pool;
 use queue_pair::{Halt, RequestId};
 use ringspan_verbs::Completion;

@@ -174,6 +174,13 @@ impl Ends {
     }
 }
 
+/// The paths that a new connection takes between a lower and a higher rank with these ports. Each is a
+/// place in either list.
+pub fn pair_ports(lower: Vec<PortInfo>, higher: Vec<PortInfo>) -> Vec<[usize; 2]> {
+    let ends = Ends { own: lower, peer: higher, is_first: true };
+    ends.choose(&ends.likely()).iter().map(|path| [path.own, path.peer]).collect()
+}
+
 pub(super) fn every_path(own_ports: usize, peer_ports: usize) -> impl Iterator<Item = Path> {
     (0..own_ports).flat_map(move |own| (0..peer_ports).map(move |peer| Path { own, peer }))
 }
