@@ -238,7 +238,7 @@ impl Examined {
             let what = format!("{name} uses {}, which no router passes on", describe(gid));
             let fix = match self.best_gid().filter(|best| !is_local(best)) {
                 Some(best) => format!("{}, and {} will be used", reset(GID_INDEX), describe(best)),
-                None => format!("give {} an IP address", self.interface()),
+                None => format!("give {} a routable IP address", self.interface()),
             };
             findings.add(Severity::Warning, "gid-not-routed", what, fix);
         }

@@ -110,3 +110,57 @@ fn note(hosts: &mut [Host], found: &[Vec<Found>]) {
         ports.iter_mut().for_each(|port| port.rail_number = rails.get(&key(name, port)).copied());
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::net::TcpListener;
+
+    use ringspan_verbs::sim::{DeviceOptions, Fabric, FabricOptions};
+
+    use super::*;
+
+    /// Surveys two hosts, given the part of the fabric that each of their devices is cabled to.
+    fn survey(cabling: [&[u32]; 2]) -> (Reach, [Host; 2], Findings) {
+        let fabric = Fabric::new(FabricOptions::default());
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        let configs = [0, 1].map(|rank| {
+            let mut config = Config::new(rank, 2, listener.local_addr().unwrap());
+            config.transport = Transport::VERBS;
+            for part in cabling[rank] {
+                let device = fabric.add_device(DeviceOptions::default());
+                fabric.set_rail(&device, *part);
+                config.simulated_devices.push(device);
+            }
+            config
+        });
+        let mut hosts = configs.each_ref().map(|config| {
+            let names = config.simulated_devices.iter().map(|it| format!("{}:1", it.name()));
+            let ports = names.map(|name| PortFacts { name, rail: true, ..PortFacts::default() });
+            Host { ports: ports.collect(), ..Host::default() }
+        });
+        let mut findings = Findings::default();
+        let [first, second] = configs.clone().map(for_talking);
+        let reach = std::thread::scope(|scope| {
+            scope.spawn(|| follow(&mut Communicator::new(second).unwrap(), &configs[1]).unwrap());
+            let mut comm = Communicator::with_listener(first, listener).unwrap();
+            lead(&mut comm, &configs[0], &mut hosts, &mut findings).unwrap()
+        });
+        (reach, hosts, findings)
+    }
+
+    #[test]
+    fn each_port_gets_the_rail_that_the_library_finds() {
+        let (reach, hosts, findings) = survey([&[1, 2], &[2, 1]]);
+        let [a, b] = hosts.map(|host| [0, 1].map(|at| host.ports[at].rail_number.unwrap()));
+        assert!(a[0] != a[1] && b == [a[1], a[0]], "{a:?} {b:?}");
+        assert_eq!((reach, findings.0), (Reach::Rdma, Vec::new()));
+    }
+
+    #[test]
+    fn a_job_that_rdma_does_not_connect_is_a_problem() {
+        let (reach, _, findings) = survey([&[1], &[2]]);
+        let [found] = &findings.0[..] else { panic!("{findings:?}") };
+        assert_eq!((reach, found.code.as_str()), (Reach::Tcp, "tcp-fallback"));
+        assert!(found.what.contains("not start") && found.what.contains("sim0:1"), "{found:?}");
+    }
+}
