@@ -179,6 +179,7 @@ fn info(port: &PortFacts, group: Group) -> PortInfo {
         subnet: as_gid(port.subnet),
         is_infiniband: port.lid.is_some(),
         is_spare: false,
+        avoids_crossing: false,
         is_up: true,
         rail: port.rail_number.filter(|_| group != Group::Guessed),
     }

@@ -102,6 +102,7 @@ fn note(hosts: &mut [Host], found: &[Vec<Found>]) {
     for (Host { name, ports, .. }, found) in hosts.iter_mut().zip(found) {
         for port in ports {
             let found = found.iter().find(|it| it.name == port.name);
+            port.used = found.is_some_and(|it| !it.is_spare);
             port.spare = found.is_some_and(|it| it.is_spare);
             rails.extend(found.and_then(|it| Some((key(name, port), it.rail?))));
         }
