@@ -13,6 +13,7 @@
 mod address;
 mod backend;
 mod completion;
+mod counters;
 mod device;
 mod ece;
 mod error;
@@ -31,6 +32,7 @@ mod status;
 
 pub use address::QpAddress;
 pub use completion::{Completion, CompletionChannel, CompletionKind, CompletionQueue};
+pub use counters::{Counters, Health};
 pub use device::{Device, Limits, Locality};
 pub use ece::Ece;
 pub use error::{Error, Result};
