@@ -46,7 +46,7 @@ struct AnyHandshake {
 enum AnyStep {
     /// With the peer's true port, and counts that are near those of a new connection.
     Open {
-        is_wide: bool,
+        setbacks: u8,
         eager_arrived: u8,
         eager_consumed: u8,
         grants: i8,
@@ -66,10 +66,10 @@ impl AnyHandshake {
         let grant_number = |count: i8| FIRST_GRANT.wrapping_add_signed(count.into());
         let encode = |step| Handshake { epoch: (self.epoch % 4).into(), step }.encode();
         let bytes = match self.step {
-            AnyStep::Open { is_wide, eager_arrived, eager_consumed, grants } => {
+            AnyStep::Open { setbacks, eager_arrived, eager_consumed, grants } => {
                 let grants_sent = grant_number(grants);
                 let received = Received { eager_arrived, eager_consumed, grants_sent };
-                encode(verbs::Step::Open(Open { ports: vec![port.clone()], is_wide, received }))
+                encode(verbs::Step::Open(Open { ports: vec![port.clone()], setbacks, received }))
             }
             AnyStep::Offer { queue_pairs, inbox } => {
                 encode(verbs::Step::Offer(Offer { queue_pairs, inbox }))
@@ -192,7 +192,7 @@ fn run(input: Input) -> Option<()> {
     // The paths are chosen by subnet, which the two ends have in common.
     let peers_port = open.ports.remove(0);
     let first = |step| AnyHandshake { epoch: 0, step };
-    let usual = AnyStep::Open { is_wide: false, eager_arrived: 0, eager_consumed: 0, grants: 0 };
+    let usual = AnyStep::Open { setbacks: 0, eager_arrived: 0, eager_consumed: 0, grants: 0 };
     input.first_handshake.unwrap_or(first(usual)).deliver(&mut transports, &peers_port)?;
     let verbs::Step::Offer(offer) = next_step(&mut transports)? else { return None };
 

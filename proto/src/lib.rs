@@ -22,6 +22,7 @@
 //! ```
 
 pub mod control;
+mod distance;
 mod error;
 mod filter;
 mod fork;
@@ -33,6 +34,7 @@ mod tag;
 pub mod transport;
 pub mod tree;
 
+pub use distance::Distance;
 pub use error::{Error, Result};
 pub use filter::NameFilter;
 pub use fork::{Generation, Stream};

@@ -1,7 +1,7 @@
 //! A NIC, and the protection domain that all communicators of a process share on it.
 
 use std::fmt;
-use std::net::Ipv6Addr;
+use std::net::{IpAddr, Ipv6Addr};
 use std::sync::{Arc, Weak};
 
 use nix::ifaddrs::getifaddrs;
@@ -12,7 +12,7 @@ use ringspan_verbs::{
     ProtectionDomain,
 };
 
-use crate::{Generation, Result};
+use crate::{Error, Generation, Result};
 
 /// A device and its one protection domain. Communicators share it, so that memory is registered
 /// once for all of them.
@@ -149,7 +149,13 @@ impl Nic {
     /// The same, but it also reads the port's address again.
     pub(crate) fn refresh(&mut self) -> Result<()> {
         self.check()?;
-        self.port = self.domain.device.port(&self.options)?;
+        let port = self.domain.device.port(&self.options)?;
+        // An Ethernet port is active before its interface has got its address back.
+        let (old, new) = (self.port.gid().to_canonical(), port.gid().to_canonical());
+        if !is_link_local(old) && (is_link_local(new) || old.is_ipv4() != new.is_ipv4()) {
+            return Err(Error::Unavailable(format!("port {self} has lost its address {old}")));
+        }
+        self.port = port;
         self.subnet = subnet(&self.port);
         Ok(())
     }
@@ -186,6 +192,13 @@ impl Nic {
     #[expect(clippy::cast_possible_truncation, reason = "saturates if the rate is absurd")]
     pub fn gbps(&self) -> u32 {
         (self.port.gbps().round() as u32).max(1)
+    }
+}
+
+fn is_link_local(address: IpAddr) -> bool {
+    match address {
+        IpAddr::V4(address) => address.is_link_local(),
+        IpAddr::V6(address) => address.is_unicast_link_local(),
     }
 }
 

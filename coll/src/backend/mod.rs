@@ -7,7 +7,7 @@ pub(crate) mod cpu;
 #[cfg(feature = "cuda")]
 pub(crate) mod cuda;
 
-use ringspan_proto::transport::verbs::Distance;
+use ringspan_proto::Distance;
 
 use crate::engine::{Backend, Backends};
 

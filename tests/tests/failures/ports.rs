@@ -156,7 +156,9 @@ fn either_softroce_rail_carries_on_alone_and_is_used_again() {
         await_traffic(&["a0", "a1"]);
         shell("ip link set b0 down");
         await_traffic(&["a1"]);
-        shell("ip link set b0 up");
+        // The address comes back later than the port, as it does by DHCP.
+        shell("ip address flush dev b0; ip link set b0 up; sleep 3");
+        shell("ip address add 10.98.0.2/24 dev b0");
         await_traffic(&["a0", "a1"]);
         // This time the ports stay up.
         shell("tc qdisc add dev b1 root netem loss 100%; sleep 1");

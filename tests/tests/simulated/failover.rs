@@ -115,6 +115,17 @@ fn a_call_with_a_shorter_timeout_names_the_link_too() {
     assert!((5..7).contains(&job.elapsed().as_secs()), "{:?}", job.elapsed());
 }
 
+#[test]
+fn a_link_that_is_slower_than_a_ping_allows_is_not_given_up() {
+    let mut options = on_rails(2, 1, 8);
+    options.fabric.scramble = false;
+    options.fabric.timing.hop_latency = Duration::from_millis(400);
+    let mut job = Job::start(&options);
+    for elems in [10, 10_000, 10] {
+        Call::new(&mut job, Kind::AllReduce, elems).check::<u32>(&mut job);
+    }
+}
+
 /// As when a switch drops all packets of some size or priority.
 #[test]
 fn a_link_that_answers_probes_and_carries_nothing_fails_in_the_end() {
@@ -201,8 +212,9 @@ impl Life {
             let placed = [Placed::Nothing, Placed::Half, Placed::All][job.random.usize(..3)];
             let skip = job.random.u64(..6);
             self.log.push(format!("request {skip} of {host}:{nic} fails with {placed:?} placed"));
-            let device = &job.devices(host)[nic];
-            return job.fabric().fail_request(device, skip, Status::RETRIES_SPENT, placed);
+            // Soft-RoCE may report a lost route as a local operation error, and bnxt_re as a fatal one.
+            let status = [Status::RETRIES_SPENT, Status(2), Status(19)][job.random.usize(..3)];
+            return job.fabric().fail_request(&job.devices(host)[nic], skip, status, placed);
         }
         let rail = if self.is_one_fabric { 0 } else { nic };
         let [down, up] = outage(host, nic, rail, job.random.bool());

@@ -2,7 +2,7 @@
 
 use ringspan::Config;
 use ringspan_gdr::Device;
-use ringspan_proto::transport::verbs::Distance;
+use ringspan_proto::Distance;
 use ringspan_verbs::Locality;
 use serde::{Deserialize, Serialize};
 

@@ -3,8 +3,8 @@
 use std::fmt::Display;
 
 use ringspan_gdr::{Device, Scope};
+use ringspan_proto::Distance;
 use ringspan_proto::memory::{Memory, Region};
-use ringspan_proto::transport::verbs::Distance;
 use ringspan_proto::transport::{Transport, Transports};
 use ringspan_verbs::Locality;
 

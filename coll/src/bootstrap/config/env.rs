@@ -128,7 +128,7 @@ fn ports(text: &str) -> Parsed<RangeInclusive<u16>> {
 
 #[cfg(test)]
 mod tests {
-    use ringspan_proto::transport::verbs::Distance;
+    use ringspan_proto::Distance;
 
     use super::*;
     use crate::Transport;

@@ -13,10 +13,11 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 pub use aggregation::Aggregation;
+use ringspan_proto::Distance;
 use ringspan_proto::NameFilter;
 use ringspan_proto::control::{Address, Interfaces};
 use ringspan_proto::limits::{MAX_QUEUE_PAIRS, MAX_RANKS};
-use ringspan_proto::transport::verbs::{self, Distance};
+use ringspan_proto::transport::verbs;
 use ringspan_verbs::PortOptions;
 pub use transport::Transport;
 

@@ -1,7 +1,7 @@
 //! Reads the values of NCCL's variables as NCCL does. It refuses none, so a site may have had an odd
 //! one for years, and that must not stop a job here.
 
-use ringspan_proto::transport::verbs::Distance;
+use ringspan_proto::Distance;
 
 /// The integer at the start of `text`, as C's `strtoll` finds it: in hexadecimal after `0x`, and in
 /// octal after `0`.

@@ -5,7 +5,7 @@ use std::cmp::Reverse;
 use ringspan_verbs::Locality;
 use sha2::{Digest, Sha256};
 
-use super::distance::{Position, pci_chain};
+use crate::distance::{Position, pci_chain};
 use crate::limits::MAX_NICS;
 use crate::{NameFilter, NearestNics, Nic};
 

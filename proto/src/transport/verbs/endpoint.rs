@@ -13,19 +13,19 @@
 
 use std::time::Duration;
 
-use ringspan_verbs::{Completion, PreparedQueuePair, Remote, Status};
+use ringspan_verbs::{Completion, Status};
 
 use super::Options;
-use super::adapter::{Adapters, Share};
+use super::adapter::Adapters;
 use super::connection::Connection;
-use super::handshake::{self, Handshake, Offer, Open, Step};
+use super::handshake::{Handshake, Offer, Open, Step};
+use super::offer::{Offered, Refusal};
 use super::outage::Outage;
 use super::pairing::{self, Ends, Path};
 use super::pool::Pool;
 use super::probe::{Patience, Probe};
-use super::queue_pair::{Facts, Halt, QueuePair, RequestId};
+use super::queue_pair::{Halt, RequestId};
 use crate::error::violation;
-use crate::limits::MAX_QUEUE_PAIRS;
 use crate::limits::verbs::{EAGER_SLOTS, PAIR_EAGER_SLOTS};
 use crate::transport::interface::{Outbox, SetupRequest};
 use crate::{Error, Lane, Nic, Peer, Result};
@@ -57,6 +57,8 @@ pub(super) struct Endpoint {
     peers_open: Option<Open>,
     ends: Ends,
     paths: Vec<Path>,
+    /// Some path that was expected to work is not among those.
+    falls_short: bool,
     outage: Outage,
     pinged: Duration,
     /// The peer has finished the current call, so it has all that was lent to it.
@@ -74,12 +76,12 @@ enum Stage {
     /// The old queue pairs have been stopped. Their last completions are taken in before they go.
     Stopping,
     Opened {
-        is_wide: bool,
+        setbacks: u8,
     },
     Probing(Box<Probe>),
     /// No path was found. The next epoch begins at this time.
     Pausing(Option<Duration>),
-    Offered(Vec<(PreparedQueuePair, Share)>),
+    Offered(Offered),
     Connected,
     Ready,
 }
@@ -96,6 +98,7 @@ impl Endpoint {
             peers_open: None,
             ends: Ends::default(),
             paths: Vec::new(),
+            falls_short: false,
             outage: Outage::default(),
             pinged: Duration::ZERO,
             peer_has_finished: false,
@@ -176,8 +179,7 @@ impl Endpoint {
     #[cold]
     fn handle_failure(&mut self, completion: &Completion, nic: &Nic) -> bool {
         let status = completion.result().err().map(|error| error.to_string()).unwrap_or_default();
-        // A request is flushed if its queue pair has failed for any reason, the device's end included.
-        if completion.is_flush() || completion.status() == Status::RETRIES_SPENT {
+        if !is_permanent(completion.status()) {
             if matches!(self.stage, Stage::Connected | Stage::Ready) {
                 self.lose(format!("{nic}: {}{}", completion.status(), nic.trouble()));
             }
@@ -226,10 +228,10 @@ impl Endpoint {
     fn begin_epoch(&mut self, context: &mut Context<'_>) -> Result<()> {
         let Some(connection) = &mut self.connection else { return Ok(()) };
         self.ends.own = context.adapters.ports();
-        let (ports, is_wide) = (self.ends.own.clone(), self.outage.has_searched());
-        let open = Open { ports, is_wide, received: connection.report() };
+        let (ports, setbacks) = (self.ends.own.clone(), self.outage.setbacks());
+        let open = Open { ports, setbacks, received: connection.report() };
         self.say(Step::Open(open), context.outbox);
-        self.stage = Stage::Opened { is_wide };
+        self.stage = Stage::Opened { setbacks };
         self.peers_open.take().map_or(Ok(()), |open| self.take_step(Step::Open(open), context))
     }
 
@@ -261,19 +263,17 @@ impl Endpoint {
 
     fn take_step(&mut self, step: Step, context: &mut Context<'_>) -> Result<()> {
         match (step, &mut self.stage, &mut self.connection) {
-            (Step::Open(open), &mut Stage::Opened { is_wide }, Some(connection))
+            (Step::Open(open), &mut Stage::Opened { setbacks }, Some(connection))
                 if pairing::is_valid(&open.ports) =>
             {
                 connection.handle_report(open.received)?;
                 self.outage.note_backlog(connection.backlog());
                 self.outage.warn(self.peer);
                 self.ends.peer = open.ports;
-                self.find_paths(is_wide || open.is_wide, context)
+                self.find_paths(setbacks.max(open.setbacks), context)
             }
             (Step::Probe(step), Stage::Probing(probe), _) => {
-                if let Some(answer) = probe.handle(step)? {
-                    self.say(Step::Probe(answer), context.outbox);
-                }
+                probe.handle(step)?;
                 self.conclude_probe(context)
             }
             (Step::Offer(offer), Stage::Offered(own), _) if !offer.queue_pairs.is_empty() => {
@@ -283,22 +283,23 @@ impl Endpoint {
             (Step::Ready(grants), Stage::Connected, Some(connection)) => {
                 connection.resume(&grants, (context.pool, context.adapters.nics()))?;
                 self.stage = Stage::Ready;
-                let is_whole = !self.ends.falls_short(&self.paths);
-                self.outage.end(self.peer, is_whole, || self.ends.describe(&self.paths));
+                self.outage.end(self.peer, !self.falls_short, || self.ends.describe(&self.paths));
                 Ok(())
             }
             _ => Err(violation("an unexpected step in setting up a connection")),
         }
     }
 
-    fn find_paths(&mut self, is_wide: bool, context: &mut Context<'_>) -> Result<()> {
+    fn find_paths(&mut self, setbacks: u8, context: &mut Context<'_>) -> Result<()> {
         let likely = self.ends.likely();
         if self.epoch == 0 && !likely.is_empty() {
             return self.offer(&likely, context);
         }
-        let (paths, patience) = match is_wide || likely.is_empty() {
-            true => (self.ends.possible(), Patience::Medium),
-            false => (likely, Patience::Short),
+        // Now and then a probe waits long, in case the path is only slow.
+        let (paths, patience) = match setbacks {
+            0 if !likely.is_empty() => (likely, Patience::Short),
+            4.. if setbacks.is_multiple_of(4) => (self.ends.possible(), Patience::Long),
+            _ => (self.ends.possible(), Patience::Medium),
         };
         if self.epoch == 0 || paths.is_empty() {
             self.pause(None, context);
@@ -329,59 +330,30 @@ impl Endpoint {
         self.stage = Stage::Pausing(None);
     }
 
-    /// Makes queue pairs, which take the best of these paths in turn, and offers them.
+    /// Offers queue pairs on the best of these paths.
     fn offer(&mut self, working: &[Path], context: &mut Context<'_>) -> Result<()> {
         let Some(connection) = &mut self.connection else { return Ok(()) };
         self.paths = self.ends.choose(working);
-        let count = self.paths.len().saturating_mul(context.options.pairs_per_nic);
-        let (mut own, mut offer) = (Vec::new(), Offer { queue_pairs: Vec::new(), inbox: 0 });
-        for path in self.paths.iter().cycle().take(count.clamp(1, MAX_QUEUE_PAIRS)) {
-            let inbox = connection.inbox(context.adapters.nics(), path.own)?;
-            let (queue_pair, share) = context.adapters.create_qp(path.own, context.options)?;
-            offer.queue_pairs.push((handshake::offered(&queue_pair), inbox.rkey));
-            offer.inbox = inbox.addr;
-            own.push((queue_pair, share));
-        }
+        self.falls_short = self.ends.falls_short(&self.paths);
+        let (own, offer) =
+            Offered::new(&self.paths, connection, context.adapters, context.options)?;
         self.say(Step::Offer(offer), context.outbox);
         self.stage = Stage::Offered(own);
         Ok(())
     }
 
-    /// Connects as many queue pairs as both ends have.
-    fn connect(
-        &mut self,
-        own: Vec<(PreparedQueuePair, Share)>,
-        offer: &Offer,
-        context: &mut Context<'_>,
-    ) -> Result<()> {
-        let nics = context.adapters.nics();
-        // Every queue pair must take any write, since it may have to stand in for any other.
-        let max_message_bytes =
-            nics.iter().map(|it| it.port.max_message_bytes()).min().unwrap_or(0);
-        let mut queue_pairs = Vec::new();
-        for ((prepared, share), (address, rkey)) in own.into_iter().zip(&offer.queue_pairs) {
-            let nic = self.paths[queue_pairs.len() % self.paths.len()].own;
-            let connected = match handshake::connect(prepared, address) {
-                Err(error) if is_unreachable(&error) || nics[nic].has_changed() => {
-                    self.outage.note_setback(error.to_string());
-                    self.lose(error.to_string());
-                    return Ok(());
-                }
-                connected => connected?,
-            };
-            let facts = Facts {
-                id: RequestId::new(self.index, self.epoch, queue_pairs.len()),
-                nic,
-                max_message_bytes,
-                routes_adaptively: context
-                    .options
-                    .adaptive_routing
-                    .unwrap_or(nics[nic].is_infiniband()),
-                peer_inbox: Remote { addr: offer.inbox, rkey: *rkey },
-                _share: share,
-            };
-            queue_pairs.push(QueuePair::new(connected, facts)?);
-        }
+    fn connect(&mut self, own: Offered, peers: &Offer, context: &mut Context<'_>) -> Result<()> {
+        let (nics, id) =
+            (context.adapters.nics(), |nth| RequestId::new(self.index, self.epoch, nth));
+        let queue_pairs = match own.connect(peers, id, nics, context.options) {
+            Ok(queue_pairs) => queue_pairs,
+            Err(Refusal::Fault(error)) => return Err(error),
+            Err(Refusal::NoPath(reason)) => {
+                self.outage.note_setback(reason.clone());
+                self.lose(reason);
+                return Ok(());
+            }
+        };
         let Some(connection) = &mut self.connection else { return Ok(()) };
         let grants = connection.connect(queue_pairs, (context.pool, nics))?;
         self.say(Step::Ready(grants), context.outbox);
@@ -426,13 +398,15 @@ impl Endpoint {
         self.fault.is_none()
             && match self.stage {
                 Stage::Stopping | Stage::Probing(_) | Stage::Pausing(_) => true,
-                Stage::Ready => self.is_degraded(),
+                Stage::Ready => self.falls_short || self.lost_nics().next().is_some(),
                 _ => self.outage.has_news(),
             }
     }
 
-    fn is_degraded(&self) -> bool {
-        self.ends.own.iter().any(|port| !port.is_up) || self.ends.falls_short(&self.paths)
+    /// The NICs that were down when this epoch began, and that the connection would rather use.
+    fn lost_nics(&self) -> impl Iterator<Item = usize> {
+        let ports = self.ends.own.iter().enumerate();
+        ports.filter(|(_, port)| !port.is_up && !port.is_spare).map(|(nic, _)| nic)
     }
 
     /// Takes the steps that wait for time to pass, and gives the time of the next.
@@ -441,7 +415,7 @@ impl Endpoint {
         now: Duration,
         context: &mut Context<'_>,
     ) -> Option<Duration> {
-        if let Stage::Probing(probe) = &mut self.stage
+        while let Stage::Probing(probe) = &mut self.stage
             && let Some(step) = probe.poll(now)
         {
             self.say(Step::Probe(step), context.outbox);
@@ -455,12 +429,11 @@ impl Endpoint {
             Stage::Probing(probe) => return probe.next_poll(now),
             Stage::Pausing(until) => *until.get_or_insert(now + PAUSE_TIME),
             Stage::Ready => {
-                let mut ports = self.ends.own.iter().enumerate();
-                if ports.any(|(nic, port)| !port.is_up && context.adapters.outage(nic).is_none()) {
+                if self.lost_nics().any(|nic| context.adapters.outage(nic).is_none()) {
                     self.outage.note_port_back();
                     now
                 } else {
-                    self.ends.falls_short(&self.paths).then(|| self.outage.retry_time(now))?
+                    self.falls_short.then(|| self.outage.retry_time(now))?
                 }
             }
             _ => return None,
@@ -504,8 +477,15 @@ impl Endpoint {
     }
 }
 
-/// Whether a queue pair could not be connected because the peer's address has no route just now.
-fn is_unreachable(error: &ringspan_verbs::Error) -> bool {
-    use libc::{EHOSTUNREACH, ENETDOWN, ENETUNREACH, ETIMEDOUT};
-    matches!(error.errno(), Some(ETIMEDOUT | ENETUNREACH | EHOSTUNREACH | ENETDOWN))
+/// Whether a request has failed for a reason that any other path would have too. A link that fails
+/// gives many statuses, which differ between vendors and kernels.
+fn is_permanent(status: Status) -> bool {
+    [
+        Status::LOCAL_LENGTH,
+        Status::LOCAL_PROTECTION,
+        Status::REMOTE_INVALID,
+        Status::REMOTE_ACCESS,
+        Status::REMOTE_OPERATION,
+    ]
+    .contains(&status)
 }

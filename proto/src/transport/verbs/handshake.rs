@@ -1,7 +1,6 @@
 //! What the two ends of a connection say to each other over the control plane, to make it and to make
 //! it again after a link has failed. It travels in the `postcard` encoding.
 
-use ringspan_verbs::{Ece, PreparedQueuePair, QpAddress, QueuePair};
 use serde::{Deserialize, Serialize};
 
 use super::pairing::PortInfo;
@@ -39,8 +38,8 @@ pub enum Step {
 pub struct Open {
     /// Its ports.
     pub ports: Vec<PortInfo>,
-    /// Its last probe found no path, so this one should try all that are possible.
-    pub is_wide: bool,
+    /// How many of its attempts in a row have come to nothing. The probe is the more thorough for that.
+    pub setbacks: u8,
     /// What it has received.
     pub received: Received,
 }
@@ -63,25 +62,6 @@ pub struct Offer {
     pub queue_pairs: Vec<(Vec<u8>, u32)>,
     /// The address of the inbox.
     pub inbox: u64,
-}
-
-/// A queue pair as it is offered: its address, and if it has ECE then its vendor and options, each in
-/// four little-endian bytes.
-pub(super) fn offered(queue_pair: &PreparedQueuePair) -> Vec<u8> {
-    let ece = queue_pair.ece().into_iter().flat_map(|ece| [ece.vendor, ece.options]);
-    queue_pair.address().to_bytes().into_iter().chain(ece.flat_map(u32::to_le_bytes)).collect()
-}
-
-/// Connects to a queue pair that the peer has [`offered`].
-pub(super) fn connect(own: PreparedQueuePair, peer: &[u8]) -> ringspan_verbs::Result<QueuePair> {
-    let (address, ece) = match peer.split_at_checked(QpAddress::BYTES) {
-        Some((address, &[a, b, c, d, e, f, g, h])) => {
-            let [vendor, options] = [[a, b, c, d], [e, f, g, h]].map(u32::from_le_bytes);
-            (address, Some(Ece { vendor, options }))
-        }
-        _ => (peer, None),
-    };
-    own.connect_with_ece(&QpAddress::from_bytes(address)?, ece)
 }
 
 impl Handshake {

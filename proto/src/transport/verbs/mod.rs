@@ -11,7 +11,7 @@
 //! | `candidate`, `distance`, `sharing` | Which of them suit it best, and which it leaves to its neighbours |
 //! | `survey`, `rails` | Which NICs reach which, as the job finds out at its start |
 //! | `pairing`, `probe` | Which paths between two ranks to try, and which of them work |
-//! | `endpoint`, `handshake`, `outage` | Making a connection, and repairing it when a link fails |
+//! | `endpoint`, `handshake`, `offer`, `outage` | Making a connection, and repairing it when a link fails |
 //! | `connection`, `incoming`, `outgoing`, `wire` | Messages, credits and grants |
 //! | `adapter`, `queue_pair`, `pool`, `pinned` | The device's queues, and registered slots |
 
@@ -19,10 +19,10 @@ mod adapter;
 mod budget;
 mod candidate;
 mod connection;
-mod distance;
 mod endpoint;
 mod handshake;
 mod incoming;
+mod offer;
 mod options;
 mod outage;
 mod outgoing;
@@ -41,7 +41,6 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use adapter::Adapters;
-pub use distance::Distance;
 use endpoint::{Context, Endpoint};
 pub use handshake::{Handshake, Offer, Open, Received, Step};
 use nix::poll::{PollFd, PollFlags};
@@ -79,6 +78,8 @@ pub struct Verbs {
     by_peer: BTreeMap<(Peer, Lane), usize>,
     /// The endpoints that may have something to do as time passes.
     unsettled: BTreeSet<usize>,
+    /// When one of those next has. It is zero after any news.
+    next_repair: Duration,
     ports_checked: Duration,
     completions: [Completion; 16],
 }
@@ -105,6 +106,7 @@ impl Verbs {
             headroom_bytes,
             by_peer: BTreeMap::new(),
             unsettled: BTreeSet::new(),
+            next_repair: Duration::ZERO,
             ports_checked: Duration::ZERO,
             completions: Default::default(),
         })
@@ -126,15 +128,12 @@ impl Verbs {
     ) -> T {
         let Verbs { endpoints, pool, adapters, options, .. } = self;
         let outcome = step(&mut endpoints[index], &mut Context { adapters, pool, options, outbox });
-        self.note_state(index);
-        outcome
-    }
-
-    fn note_state(&mut self, index: usize) {
+        self.next_repair = Duration::ZERO;
         match self.endpoints[index].is_unsettled() {
             true => self.unsettled.insert(index),
             false => self.unsettled.remove(&index),
         };
+        outcome
     }
 
     /// Takes in every completion that there is.
@@ -156,6 +155,7 @@ impl Verbs {
                     endpoint.handle_completion(completion, &mut self.pool, nics, queue.nic);
                 if !completion.is_ok() {
                     self.unsettled.insert(index);
+                    self.next_repair = Duration::ZERO;
                 }
             }
         }
@@ -319,6 +319,7 @@ impl Transport for Verbs {
         self.drain()?;
         self.adapters.check_ports(false);
         self.ports_checked = now;
+        self.next_repair = Duration::ZERO;
         let awaited =
             BTreeMap::from_iter(awaited.iter().map(|it| (it.connection, it.has_finished)));
         for (index, endpoint) in self.endpoints.iter_mut().enumerate() {
@@ -329,8 +330,8 @@ impl Transport for Verbs {
     }
 
     fn repair(&mut self, now: Duration, outbox: &mut Outbox) -> Result<Option<Duration>> {
-        if self.unsettled.is_empty() {
-            return Ok(None);
+        if self.unsettled.is_empty() || now < self.next_repair {
+            return Ok((!self.unsettled.is_empty()).then_some(self.next_repair));
         }
         if now >= self.ports_checked + PORT_CHECK_TIME {
             self.adapters.check_ports(false);
@@ -343,6 +344,7 @@ impl Transport for Verbs {
             next = due.map_or(next, |due| due.min(next));
         }
         self.restart_stopped(outbox)?;
+        self.next_repair = next;
         Ok((!self.unsettled.is_empty()).then_some(next))
     }
 

@@ -27,8 +27,8 @@ pub(super) struct Outage {
     fruitless_repairs: u32,
     retry_time: Option<Duration>,
     retries: u32,
-    /// Whether an attempt has come to nothing since the connection was last ready.
-    has_searched: bool,
+    /// How many attempts have come to nothing since the connection was last ready.
+    setbacks: u8,
     /// Whether the last epoch got as far as sending.
     was_ready: bool,
 }
@@ -65,15 +65,15 @@ impl Outage {
     pub(super) fn note_setback(&mut self, reason: String) {
         self.setback = Some(reason);
         self.has_news = true;
-        self.has_searched = true;
+        self.setbacks = self.setbacks.checked_add(1).unwrap_or(1);
     }
 
     pub(super) fn setback(&self) -> Option<&str> {
         self.setback.as_deref()
     }
 
-    pub(super) fn has_searched(&self) -> bool {
-        self.has_searched
+    pub(super) fn setbacks(&self) -> u8 {
+        self.setbacks
     }
 
     pub(super) fn has_news(&self) -> bool {
@@ -100,7 +100,7 @@ impl Outage {
             self.setback = None;
             self.since = None;
         }
-        self.has_searched = false;
+        self.setbacks = 0;
         self.was_ready = true;
         self.retry_time = None;
         if is_whole {

@@ -7,6 +7,7 @@
 
 use std::collections::BTreeMap;
 use std::collections::btree_map::Entry;
+use std::thread::JoinHandle;
 use std::time::Duration;
 
 use ringspan_verbs::{
@@ -16,7 +17,7 @@ use ringspan_verbs::{
 use serde::{Deserialize, Serialize};
 
 use super::pairing::{Path, PathSet};
-use crate::error::violation;
+use crate::error::{During, violation};
 use crate::{Nic, Result};
 
 const PAYLOAD_BYTES: u32 = 4096;
@@ -70,62 +71,82 @@ pub(super) struct Outcome {
 }
 
 pub(super) struct Probe {
-    /// Declared first, so that the queue pairs are gone before their pages are freed.
-    stage: Stage,
-    paths: Vec<Path>,
-    patience: Patience,
+    /// Declared first, so that the queue pairs are gone before their pages are freed. They all stay
+    /// until the end, to acknowledge the peer's writes.
+    trials: Vec<Trial>,
     /// For each of this end's ports that is tried.
     stations: BTreeMap<usize, Station>,
-    unanswered: usize,
-    reached: PathSet,
+    patience: Patience,
+    stage: Stage,
+    /// When the current stage was first polled.
+    since: Option<Duration>,
     error: Option<String>,
+    peers_connections: Option<PathSet>,
     peers_result: Option<(PathSet, Option<String>)>,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Stage {
+    /// It waits for the peer's targets.
+    Offered,
+    Connecting,
+    /// It waits for the peer to have connected too.
+    Connected,
+    Writing,
+    Reported,
 }
 
 struct Station {
     completions: CompletionQueue,
     page: MemoryRegion,
+    /// The port has a network interface, on which the kernel resolves addresses.
+    resolves: bool,
 }
 
-/// A connected queue pair, with its path's place in the list and the peer's page.
+/// The test of one path.
 struct Trial {
-    index: usize,
-    queue_pair: QueuePair,
-    page: Remote,
+    path: Path,
+    /// `None` if something has failed on the way.
+    end: Option<End>,
+    peers_page: Remote,
+    is_unanswered: bool,
+    is_reached: bool,
 }
 
-enum Stage {
-    Offered(Vec<Option<PreparedQueuePair>>),
-    Connected(Vec<Trial>),
-    /// The queue pairs stay until the end, to acknowledge the peer's writes.
-    Writing {
-        _trials: Vec<Trial>,
-        since: Option<Duration>,
-        is_reported: bool,
-    },
+enum End {
+    Prepared(PreparedQueuePair),
+    /// On RoCE, connecting to an address that does not answer blocks for a second while the kernel tries
+    /// to resolve it. So a thread does that, and is left behind if it takes too long.
+    Resolving(JoinHandle<ringspan_verbs::Result<QueuePair>>),
+    Connected(QueuePair),
 }
 
 impl Probe {
     /// Both ends must pass the same paths, in the same order. This also gives the first step.
     pub(super) fn start(nics: &[Nic], paths: Vec<Path>, patience: Patience) -> (Probe, ProbeStep) {
         let mut probe = Probe {
-            stage: Stage::Offered(Vec::new()),
-            paths,
-            patience,
+            trials: Vec::new(),
             stations: BTreeMap::new(),
-            unanswered: 0,
-            reached: PathSet::default(),
+            patience,
+            stage: Stage::Offered,
+            since: None,
             error: None,
+            peers_connections: None,
             peers_result: None,
         };
-        let (mut queue_pairs, mut targets) = (Vec::new(), Vec::new());
-        for path in probe.paths.clone() {
+        let mut targets = Vec::new();
+        for path in paths {
             let made = probe.prepare(path.own, &nics[path.own]);
-            let (queue_pair, target) = probe.note(made).unzip();
-            queue_pairs.push(queue_pair);
+            let (queue_pair, target) = note(&mut probe.error, made).unzip();
             targets.push(target);
+            probe.trials.push(Trial {
+                path,
+                end: queue_pair.map(End::Prepared),
+                peers_page: Remote { addr: 0, rkey: 0 },
+                is_unanswered: false,
+                is_reached: false,
+            });
         }
-        probe.stage = Stage::Offered(queue_pairs);
         (probe, ProbeStep::Targets(targets))
     }
 
@@ -133,6 +154,7 @@ impl Probe {
         let station = match self.stations.entry(port) {
             Entry::Occupied(entry) => entry.into_mut(),
             Entry::Vacant(entry) => entry.insert(Station {
+                resolves: nic.port.interface().is_some(),
                 completions: nic.domain.device.create_cq(32, None)?,
                 page: (nic.domain.pd)
                     .alloc(PAYLOAD_BYTES as usize, Access::LOCAL_WRITE | Access::REMOTE_WRITE)?,
@@ -155,130 +177,149 @@ impl Probe {
         Ok((queue_pair, target))
     }
 
-    /// A path on which something fails merely does not work, but the first error is kept.
-    fn note<T>(&mut self, result: std::result::Result<T, impl ToString>) -> Option<T> {
-        if let (Err(error), None) = (&result, &self.error) {
-            self.error = Some(error.to_string().chars().take(300).collect());
-        }
-        result.ok()
-    }
-
-    /// Takes the peer's next step, and gives the answer if there is one.
-    pub(super) fn handle(&mut self, step: ProbeStep) -> Result<Option<ProbeStep>> {
-        match (step, &mut self.stage) {
-            (ProbeStep::Targets(targets), Stage::Offered(own)) if targets.len() == own.len() => {
-                let own = std::mem::take(own);
-                return self.connect(own, targets).map(Some);
+    /// Takes the peer's next step. `poll` must follow.
+    pub(super) fn handle(&mut self, step: ProbeStep) -> Result<()> {
+        match (step, self.stage, self.peers_connections) {
+            (ProbeStep::Targets(targets), Stage::Offered, _)
+                if targets.len() == self.trials.len() =>
+            {
+                self.connect(targets)?;
+                self.stage = Stage::Connecting;
             }
-            (ProbeStep::Connected(paths), Stage::Connected(trials)) => {
-                let mut trials = std::mem::take(trials);
-                trials.retain(|trial| paths.contains_reverse(self.paths[trial.index]));
-                trials.iter_mut().for_each(|trial| self.write(trial));
-                self.stage = Stage::Writing { _trials: trials, since: None, is_reported: false };
+            (ProbeStep::Connected(paths), Stage::Connecting | Stage::Connected, None) => {
+                self.peers_connections = Some(paths);
             }
-            (ProbeStep::Reached(paths, error), Stage::Writing { .. }) => {
-                self.peers_result = Some((paths, error));
+            (ProbeStep::Reached(paths, error), _, Some(_)) => {
+                self.peers_result = Some((paths, error))
             }
             _ => return Err(violation("an unexpected step in a probe")),
         }
-        Ok(None)
+        Ok(())
     }
 
-    fn connect(
-        &mut self,
-        own: Vec<Option<PreparedQueuePair>>,
-        targets: Vec<Option<Target>>,
-    ) -> Result<ProbeStep> {
-        let (mut ends, mut pages) = (Vec::new(), Vec::new());
-        for (index, both) in own.into_iter().zip(targets).enumerate() {
-            if let (Some(queue_pair), Some(Target { queue_pair: address, addr, rkey })) = both {
-                ends.push((queue_pair, QpAddress::from_bytes(&address)?));
-                pages.push((index, Remote { addr, rkey }));
-            }
+    fn connect(&mut self, targets: Vec<Option<Target>>) -> Result<()> {
+        for (trial, target) in self.trials.iter_mut().zip(targets) {
+            let (Some(End::Prepared(own)), Some(target)) = (trial.end.take(), target) else {
+                continue;
+            };
+            let address = QpAddress::from_bytes(&target.queue_pair)?;
+            trial.peers_page = Remote { addr: target.addr, rkey: target.rkey };
+            trial.end = if self.stations[&trial.path.own].resolves {
+                let thread = std::thread::Builder::new().name("ringspan-probe".into());
+                let thread = thread.stack_size(256 << 10).spawn(move || own.connect(&address));
+                note(&mut self.error, thread.during("start a thread")).map(End::Resolving)
+            } else {
+                note(&mut self.error, own.connect(&address)).map(End::Connected)
+            };
         }
-        let (mut trials, mut connected) = (Vec::new(), PathSet::default());
-        for (outcome, (index, page)) in connect_all(ends).into_iter().zip(pages) {
-            if let Some(queue_pair) = self.note(outcome) {
-                connected.insert(self.paths[index]);
-                trials.push(Trial { index, queue_pair, page });
-            }
-        }
-        self.stage = Stage::Connected(trials);
-        Ok(ProbeStep::Connected(connected))
+        Ok(())
     }
 
-    fn write(&mut self, trial: &mut Trial) {
-        let page = &self.stations[&self.paths[trial.index].own].page;
-        let request = SendRequest {
-            id: trial.index as u64,
-            opcode: Opcode::Write(trial.page),
-            local: &[Sge { addr: page.addr(), bytes: PAYLOAD_BYTES, lkey: page.lkey() }],
-            flags: SendFlags::SIGNALED,
-        };
-        // SAFETY: the page outlives the queue pair, and nothing but NICs touches its bytes.
-        let posted = unsafe { trial.queue_pair.post_send(&[request]) };
-        self.unanswered += usize::from(self.note(posted).is_some());
-    }
-
-    /// Looks for acknowledgements. Gives this end's last step once, when all writes have ended or the
-    /// time is up.
+    /// Gives this end's next step, if the time for it has come. It must be called until it gives none.
     pub(super) fn poll(&mut self, now: Duration) -> Option<ProbeStep> {
-        let Stage::Writing { since, is_reported: is_reported @ false, .. } = &mut self.stage else {
-            return None;
+        if let (Stage::Connected, Some(paths)) = (self.stage, self.peers_connections) {
+            self.write(paths);
+            self.stage = Stage::Writing;
+        }
+        let is_finished = match self.stage {
+            Stage::Connecting => self.poll_connections(),
+            Stage::Writing => self.poll_writes(),
+            _ => return None,
         };
-        let is_late = now.saturating_sub(*since.get_or_insert(now)) >= self.patience.time();
+        if !is_finished && now.saturating_sub(*self.since.get_or_insert(now)) < self.patience.time()
+        {
+            return None;
+        }
+        self.since = None;
+        if self.stage == Stage::Connecting {
+            self.stage = Stage::Connected;
+            let connected = self.paths(|trial| matches!(trial.end, Some(End::Connected(_))));
+            if !is_finished {
+                self.error.get_or_insert("the peer's address does not resolve".to_owned());
+            }
+            return Some(ProbeStep::Connected(connected));
+        }
+        self.stage = Stage::Reported;
+        Some(ProbeStep::Reached(self.paths(|trial| trial.is_reached), self.error.clone()))
+    }
+
+    fn paths(&self, is_wanted: impl Fn(&Trial) -> bool) -> PathSet {
+        let mut paths = PathSet::default();
+        self.trials.iter().filter(|it| is_wanted(it)).for_each(|trial| paths.insert(trial.path));
+        paths
+    }
+
+    /// Says whether no thread is still connecting.
+    fn poll_connections(&mut self) -> bool {
+        let has_ended = |end: &mut End| matches!(end, End::Resolving(it) if it.is_finished());
+        for trial in &mut self.trials {
+            if let Some(End::Resolving(thread)) = trial.end.take_if(has_ended) {
+                let outcome =
+                    thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic));
+                trial.end = note(&mut self.error, outcome).map(End::Connected);
+            }
+        }
+        !self.trials.iter().any(|trial| matches!(trial.end, Some(End::Resolving(_))))
+    }
+
+    /// Writes on the paths that both ends have connected.
+    fn write(&mut self, peers_connections: PathSet) {
+        for (id, trial) in (0..).zip(&mut self.trials) {
+            let Some(End::Connected(queue_pair)) = &mut trial.end else { continue };
+            if !peers_connections.contains_reverse(trial.path) {
+                continue;
+            }
+            let page = &self.stations[&trial.path.own].page;
+            let request = SendRequest {
+                id,
+                opcode: Opcode::Write(trial.peers_page),
+                local: &[Sge { addr: page.addr(), bytes: PAYLOAD_BYTES, lkey: page.lkey() }],
+                flags: SendFlags::SIGNALED,
+            };
+            // SAFETY: the page outlives the queue pair, and nothing but NICs touches its bytes.
+            let posted = unsafe { queue_pair.post_send(&[request]) };
+            trial.is_unanswered = note(&mut self.error, posted).is_some();
+        }
+    }
+
+    /// Says whether all writes have ended.
+    fn poll_writes(&mut self) -> bool {
         let mut completions = [Completion::default(); 16];
         for station in self.stations.values() {
             for completion in station.completions.poll(&mut completions).unwrap_or_default() {
-                self.unanswered = self.unanswered.saturating_sub(1);
-                let path = usize::try_from(completion.id()).ok().and_then(|it| self.paths.get(it));
-                if let Some(path) = path.filter(|_| completion.is_ok()) {
-                    self.reached.insert(*path);
+                let index = usize::try_from(completion.id()).ok();
+                if let Some(trial) = index.and_then(|index| self.trials.get_mut(index)) {
+                    trial.is_unanswered = false;
+                    trial.is_reached = completion.is_ok();
                 }
             }
         }
-        *is_reported = is_late || self.unanswered == 0;
-        is_reported.then(|| ProbeStep::Reached(self.reached, self.error.clone()))
+        !self.trials.iter().any(|trial| trial.is_unanswered)
     }
 
     /// When to poll next. It is `None` while only the peer can move the probe on.
     pub(super) fn next_poll(&self, now: Duration) -> Option<Duration> {
-        let Stage::Writing { since, is_reported: false, .. } = self.stage else { return None };
-        let since = since.unwrap_or(now);
-        Some((now + FIRST_POLL + now.saturating_sub(since) / 2).min(since + self.patience.time()))
+        let since = self.since.unwrap_or(now);
+        let soon = now + FIRST_POLL + now.saturating_sub(since) / 2;
+        matches!(self.stage, Stage::Connecting | Stage::Writing)
+            .then(|| soon.min(since + self.patience.time()))
     }
 
     /// `None` until both ends have reported.
     pub(super) fn outcome(&self) -> Option<Outcome> {
         let (peers_paths, peers_error) = self.peers_result.as_ref()?;
-        let works = |it: &&Path| self.reached.contains(**it) && peers_paths.contains_reverse(**it);
-        matches!(self.stage, Stage::Writing { is_reported: true, .. }).then(|| Outcome {
-            working: self.paths.iter().filter(works).copied().collect(),
+        let works = |trial: &&Trial| trial.is_reached && peers_paths.contains_reverse(trial.path);
+        (self.stage == Stage::Reported).then(|| Outcome {
+            working: self.trials.iter().filter(works).map(|trial| trial.path).collect(),
             error: self.error.clone().or_else(|| peers_error.clone()),
         })
     }
 }
 
-/// On RoCE, connecting to an address that does not answer blocks for a second while the kernel tries
-/// to resolve it. So several such queue pairs are connected side by side.
-fn connect_all(
-    ends: Vec<(PreparedQueuePair, QpAddress)>,
-) -> Vec<std::result::Result<QueuePair, String>> {
-    let connect = |(queue_pair, address): (PreparedQueuePair, QpAddress)| {
-        queue_pair.connect(&address).map_err(|error| error.to_string())
-    };
-    let is_roce =
-        |(_, address): &(_, QpAddress)| address.link_layer == ringspan_verbs::LinkLayer::Ethernet;
-    if ends.iter().filter(|end| is_roce(end)).count() < 2 {
-        return ends.into_iter().map(connect).collect();
+/// A path on which something fails merely does not work, but the first error is kept.
+fn note<T>(first: &mut Option<String>, result: std::result::Result<T, impl ToString>) -> Option<T> {
+    if let (Err(error), None) = (&result, &first) {
+        *first = Some(error.to_string().chars().take(300).collect());
     }
-    let spawn = |end| {
-        let builder = std::thread::Builder::new().name("ringspan-probe".into());
-        builder.stack_size(256 << 10).spawn(move || connect(end))
-    };
-    let join = |thread: std::io::Result<std::thread::JoinHandle<_>>| {
-        let thread = thread.map_err(|error| format!("cannot start a thread: {error}"))?;
-        thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
-    };
-    Vec::from_iter(ends.into_iter().map(spawn)).into_iter().map(join).collect()
+    result.ok()
 }

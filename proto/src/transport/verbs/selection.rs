@@ -6,8 +6,8 @@ use ringspan_verbs::{Device, PortOptions};
 
 use super::budget;
 use super::candidate::{Candidate, Ranking};
-use super::distance::Position;
 use super::sharing::{Kept, share_out};
+use crate::distance::Position;
 use crate::limits::MAX_NICS;
 use crate::nic::{Domain, Nic};
 use crate::{Error, NameFilter, NearestNics, PeerInfo, Result};

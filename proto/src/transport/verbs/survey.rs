@@ -159,7 +159,7 @@ impl Survey {
                 self.begin_probing(from, ports)
             }
             (Message::Probe(step), Some(Pair { probe: Some((probe, _)), .. })) => {
-                self.outbox.extend(probe.handle(step)?.map(|it| (from, Message::Probe(it))));
+                probe.handle(step)?;
                 self.conclude_probe(from);
             }
             (Message::Report(theirs), _) if self.awaited_children.remove(&from) => {
@@ -220,8 +220,9 @@ impl Survey {
     /// Does what can be done, and gives the time by which to call again if no message comes first.
     pub fn poll(&mut self, now: Duration) -> Option<Duration> {
         for peer in Vec::from_iter(self.pairs.keys().copied()) {
-            let probe = self.pairs.get_mut(&peer).and_then(|pair| pair.probe.as_mut());
-            if let Some(step) = probe.and_then(|(probe, _)| probe.poll(now)) {
+            while let Some((probe, _)) = self.pairs.get_mut(&peer).and_then(|it| it.probe.as_mut())
+                && let Some(step) = probe.poll(now)
+            {
                 self.outbox.push_back((peer, Message::Probe(step)));
                 self.conclude_probe(peer);
             }

@@ -6,8 +6,8 @@ use std::path::PathBuf;
 use ringspan_verbs::Locality;
 use tempfile::TempDir;
 
+use crate::distance::Position;
 use crate::transport::verbs::candidate::{Candidate, Ranking};
-use crate::transport::verbs::distance::Position;
 
 /// Each NUMA node has this many CPUs.
 const CPUS: u32 = 16;

@@ -51,10 +51,10 @@ impl fmt::Display for Distance {
 }
 
 /// Domain, bus, device and function.
-pub(super) type PciAddress = [u32; 4];
+pub(crate) type PciAddress = [u32; 4];
 
 /// The addresses of the bridges above a device, from its root port down, and then its own.
-pub(super) fn pci_chain(device: &Locality) -> Vec<PciAddress> {
+pub(crate) fn pci_chain(device: &Locality) -> Vec<PciAddress> {
     let address = |name: &str| {
         let numbers = name.split([':', '.']).map(|it| u32::from_str_radix(it, 16).ok());
         numbers.collect::<Option<Vec<_>>>()?.try_into().ok()
@@ -63,7 +63,7 @@ pub(super) fn pci_chain(device: &Locality) -> Vec<PciAddress> {
 }
 
 /// Where a rank is in its host.
-pub(super) struct Position {
+pub(crate) struct Position {
     gpu: Locality,
     /// The firmware's distance to each NUMA node, from the nearest of the rank's own.
     numa_distances: BTreeMap<u32, u32>,
@@ -72,7 +72,7 @@ pub(super) struct Position {
 impl Position {
     /// At the GPU with this PCI address, or else at all the CPUs that this thread may run on. The one
     /// that it happens to be on would differ from run to run. `root` holds `sys` and `proc`.
-    pub(super) fn read(root: &Path, gpu: Option<&str>) -> Position {
+    pub(crate) fn read(root: &Path, gpu: Option<&str>) -> Position {
         let gpu = gpu.map(|address| Locality::at(&root.join("sys/bus/pci/devices").join(address)));
         let gpu = gpu.unwrap_or_default();
         let read = |path: &str| fs::read_to_string(root.join(path)).unwrap_or_default();
@@ -102,7 +102,7 @@ impl Position {
     }
 
     /// A key that sorts nearer NICs first, and those that sysfs does not place last.
-    pub(super) fn distance_to(&self, nic: &Locality) -> (Distance, u32) {
+    pub(crate) fn distance_to(&self, nic: &Locality) -> (Distance, u32) {
         let numa_distance = nic.numa_node.and_then(|node| self.numa_distances.get(&node));
         let pci_distance = Distance::between(&self.gpu, nic).unwrap_or(Distance::NumaNodes);
         (pci_distance, numa_distance.copied().unwrap_or(u32::MAX))
