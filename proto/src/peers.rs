@@ -1,7 +1,7 @@
 //! What every rank learns about every other at the rendezvous.
 
 use std::fmt;
-use std::net::{Ipv4Addr, SocketAddr};
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 
 use nix::unistd::{SysconfVar, gethostname, sysconf};
 use serde::{Deserialize, Serialize};
@@ -46,6 +46,8 @@ pub struct PeerInfo {
     pub job_rank: u32,
     /// Where its control plane listens. A wildcard address stands for rank 0's host.
     pub addr: SocketAddr,
+    /// Another address that may lead to the same port, if there is NAT between the ranks.
+    pub alias: Option<IpAddr>,
     /// Host name, for messages only.
     pub host: String,
     /// Process id, for messages only.
@@ -72,6 +74,7 @@ impl PeerInfo {
         PeerInfo {
             job_rank: 0,
             addr: (Ipv4Addr::UNSPECIFIED, 0).into(),
+            alias: None,
             host,
             pid: std::process::id(),
             node,

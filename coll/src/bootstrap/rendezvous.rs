@@ -92,6 +92,7 @@ pub(crate) fn join(
             job_name: config.job_name().to_owned(),
             settles: !is_distinct,
             is_root_up: locator.is_some(),
+            outage_time: config.link_timeout,
             settings: config.agreed_settings(),
             ..Identity::new(own.rank, own.size, secret.as_bytes(), info.clone(), config.timeout)
         };

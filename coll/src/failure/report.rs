@@ -2,7 +2,7 @@
 //! trusted as an index.
 
 use ringspan_element::{Dtype, Op};
-use ringspan_proto::control::{Abort, Cause, Departure, Failure, Stall};
+use ringspan_proto::control::{Abort, Cause, DIAL_ADVICE, Departure, Failure, Stall};
 use ringspan_proto::{PeerInfo, PeerTable, Signature, Tag};
 
 use crate::call::Purpose;
@@ -66,9 +66,10 @@ fn explain_in(call: CallId, cause: Cause, peer_table: Option<&PeerTable>) -> Err
                 Departure::Left(_) => "it dropped its communicator without making the call".into(),
                 Departure::Died | Departure::Exited(_) => "its process has ended".into(),
                 Departure::Panicked(_) => "it has panicked".into(),
-                Departure::Refused => {
-                    "its process has ended, or a firewall refuses its port".into()
-                }
+                Departure::Refused => format!(
+                    "{} refuses connections, so it has ended or cannot be dialled there; {DIAL_ADVICE}",
+                    info(rank).map_or("its port".into(), listening_place)
+                ),
                 Departure::Unreachable(why) => format!("it cannot be reached: {why}"),
             };
             Error::Lost { call, rank: member(rank), reason }
@@ -109,6 +110,13 @@ fn explain_in(call: CallId, cause: Cause, peer_table: Option<&PeerTable>) -> Err
         Cause::NoMajority { present, running } => {
             Error::NoMajority { present: present as usize, running: running as usize }
         }
+    }
+}
+
+fn listening_place(info: &PeerInfo) -> String {
+    match info.addr.ip().is_unspecified() {
+        true => format!("its port {} on rank 0's host", info.addr.port()),
+        false => format!("its address {}", info.addr),
     }
 }
 

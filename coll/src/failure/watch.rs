@@ -363,6 +363,9 @@ impl Watch {
         let after = self.timeout;
         let (rank, state) = match self.suspect.take() {
             None => (peer, Stall::Waiting),
+            Some(Suspect::Unreachable(rank, why)) => {
+                return Cause::Lost { rank, how: Departure::Unreachable(why) };
+            }
             Some(Suspect::Silent(rank)) => (rank, Stall::Silent),
             Some(Suspect::Late(rank)) => (rank, Stall::Late),
             Some(Suspect::Gpu(rank)) => (rank, Stall::Gpu),
@@ -458,7 +461,7 @@ impl Departed {
 /// gets a longer wait: a better one may turn up, or a late rank may have just made the call.
 fn blame_delay(suspect: Option<&Suspect>) -> Duration {
     match suspect {
-        Some(Suspect::Silent(_)) => Duration::ZERO,
+        Some(Suspect::Unreachable(..) | Suspect::Silent(_)) => Duration::ZERO,
         Some(Suspect::Late(_)) => DEADLOCK_TIME / 4,
         Some(_) => DEADLOCK_TIME * 3 / 4,
         None => DEADLOCK_TIME,

@@ -20,7 +20,7 @@ pub enum Fault {
     Kill(usize),
     /// Its process is stopped for this long.
     Stop(usize, Duration),
-    /// The whole host is paused for this long, which must be over 20 s.
+    /// The whole host is paused for this long, which must be over 30 s.
     Pause(usize, Duration),
     /// The port of this one of its NICs goes down.
     PortDown(usize, usize),

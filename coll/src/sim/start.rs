@@ -344,6 +344,7 @@ fn identity(options: &Options, rank: u32, size: u32) -> Identity {
     let info = PeerInfo {
         job_rank: rank,
         addr: Network::address(rank as usize),
+        alias: None,
         host: format!("node-{rank}"),
         pid: 1,
         node: None,

@@ -1,17 +1,18 @@
 //! The control plane's connections: accepts and dials them, runs their handshakes, and dials again
-//! until a host has been out of reach for [`OUTAGE_TIME`].
+//! until a host has been out of reach for [`Identity::outage_time`].
 //!
 //! Each connection has a *role*, which says what it is for and comes back with every update about
 //! it. An accepted connection is *pending* until the caller admits it to a role.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::io::{self, ErrorKind};
-use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+use std::net::IpAddr;
 use std::time::Duration;
 
-use super::interface::{Action, ConnectionId, Handle, Identity, Random, Target};
+use super::dial::{Callee, Dial, DialError, longest_pause};
+use super::interface::{Action, ConnectionId, Handle, Identity, Random};
 use super::message::{Intro, Message};
-use super::net::{EARLIEST_TIMEOUT, OUTAGE_TIME};
+use super::route::{Ends, Routes};
 use super::session::{Key, Received, Refusal, Session, frame, key};
 use crate::limits::control::{FRAME_BYTES, PEER_INFO_BYTES};
 use crate::{JobId, Lane};
@@ -20,20 +21,6 @@ use crate::{JobId, Lane};
 const HANDSHAKE_TIME: Duration = Duration::from_secs(10);
 /// The most pending connections that have not sent a greeting. The oldest is closed first.
 const MAX_SILENT: usize = 16;
-/// An acceptor closes the connection of a member that was stopped in mid-handshake, as it would any
-/// that stays pending. So a dialler takes this many such closes before it counts one as a refusal.
-const MAX_RESETS: u8 = 5;
-/// The kernel sends its SYNs ever more rarely, so an attempt to connect is replaced after this long.
-const ATTEMPT_TIME: Duration = Duration::from_secs(5);
-/// The time of the attempt that starts when [`OUTAGE_TIME`] is over.
-const LAST_ATTEMPT_TIME: Duration = Duration::from_secs(1);
-const FIRST_PAUSE: Duration = Duration::from_millis(1);
-
-/// The longest pause between two attempts. It grows with the job, all of whose ranks may be dialling
-/// one port.
-pub(super) fn longest_pause(size: u32) -> Duration {
-    Duration::from_millis(100) + Duration::from_micros(50) * size
-}
 
 /// What a connection is for.
 #[derive(Clone, Copy, PartialEq)]
@@ -88,26 +75,13 @@ pub(super) enum Update {
     Refused(Refusal),
 }
 
-/// Why an attempt to dial has failed.
-#[derive(Debug, thiserror::Error)]
-#[error("{0}")]
-pub(super) enum DialError {
-    /// Nothing listens there, or a firewall says so.
-    Refused(io::Error),
-    /// What listens there has failed the handshake.
-    Handshake(Refusal),
-    /// This host lacks descriptors or memory.
-    Shortage(io::Error),
-    Other(io::Error),
-}
-
 /// How a connection has ended.
 pub(super) enum End {
     /// The peer has closed it in order, and all that it had written has been read.
     Closed,
     /// It was reset, has timed out, or has carried something that is not a message.
     Broken(io::Error),
-    /// No attempt to dial has succeeded in [`OUTAGE_TIME`]. This is why the last one failed.
+    /// No attempt to dial has succeeded in the outage time. This is why the last one failed.
     GivenUp(DialError),
 }
 
@@ -117,19 +91,14 @@ impl End {
     }
 }
 
-/// Whether a socket call failed for want of something on this host, whatever the peer's state.
-pub(super) fn is_shortage(error: &io::Error) -> bool {
-    matches!(error.raw_os_error(), Some(libc::EMFILE | libc::ENFILE | libc::ENOBUFS | libc::ENOMEM))
-}
-
 pub(super) struct Connections {
     key: Key,
     version: u32,
     size: u32,
     random: Random,
     now: Duration,
-    /// Rank 0's address as this process reaches it.
-    root_ip: IpAddr,
+    outage_time: Duration,
+    routes: Routes,
     table: BTreeMap<ConnectionId, Connection>,
     next_id: ConnectionId,
     /// Dialled connections that are not open yet.
@@ -142,28 +111,9 @@ pub(super) struct Connections {
 struct Connection {
     session: Session,
     role: Role,
+    ends: Option<Ends>,
     /// Frames that wait for the handshake.
     queued: Vec<u8>,
-}
-
-struct Dial {
-    target: Target,
-    stage: Stage,
-    /// When the pause or the attempt to connect ends.
-    until: Duration,
-    /// When the target will have been out of reach for [`OUTAGE_TIME`].
-    limit: Duration,
-    is_last_attempt: bool,
-    pause: Duration,
-    resets: u8,
-}
-
-#[derive(Clone, Copy, PartialEq)]
-enum Stage {
-    Paused,
-    Connecting,
-    /// Its host has answered. A process that is stopped may take any time over the handshake.
-    Connected,
 }
 
 impl Connections {
@@ -174,7 +124,8 @@ impl Connections {
             size: identity.size,
             random,
             now: Duration::ZERO,
-            root_ip: Ipv4Addr::LOCALHOST.into(),
+            outage_time: identity.outage_time,
+            routes: Routes::new(),
             table: BTreeMap::new(),
             next_id: 0,
             dials: BTreeMap::new(),
@@ -188,7 +139,16 @@ impl Connections {
     }
 
     pub(super) fn set_root_ip(&mut self, ip: IpAddr) {
-        self.root_ip = ip;
+        self.routes.set_root_ip(ip);
+    }
+
+    pub(super) fn set_ends(&mut self, id: ConnectionId, ends: Ends) {
+        self.table.entry(id).and_modify(|connection| connection.ends = Some(ends));
+    }
+
+    /// The addresses of a connection's ends, if the driver has told them.
+    pub(super) fn ends(&self, id: ConnectionId) -> Option<Ends> {
+        self.table.get(&id)?.ends
     }
 
     pub(super) fn random(&mut self) -> [u8; 16] {
@@ -210,8 +170,7 @@ impl Connections {
 
     pub(super) fn poll_timeout(&self) -> Option<Duration> {
         let pending = self.pending.front().map(|(deadline, _)| *deadline);
-        let dials = self.dials.values().filter(|dial| dial.stage != Stage::Connected);
-        dials.map(|dial| dial.until).chain(pending).min()
+        self.dials.values().filter_map(Dial::poll_timeout).chain(pending).min()
     }
 
     pub(super) fn handle_time(&mut self, now: Duration) -> Vec<Input> {
@@ -224,8 +183,7 @@ impl Connections {
             }
             self.pending.pop_front();
         }
-        let due =
-            self.dials.iter().filter(|(_, it)| it.stage != Stage::Connected && it.until <= now);
+        let due = self.dials.iter().filter(|(_, it)| it.poll_timeout().is_some_and(|at| at <= now));
         let mut inputs = Vec::new();
         for id in Vec::from_iter(due.map(|(id, _)| *id)) {
             if self.is_paused(id) {
@@ -241,7 +199,7 @@ impl Connections {
         let id = self.next_id;
         self.next_id += 1;
         let session = Session::new(role != Role::Pending, self.version, self.random());
-        self.table.insert(id, Connection { session, role, queued: Vec::new() });
+        self.table.insert(id, Connection { session, role, ends: None, queued: Vec::new() });
         id
     }
 
@@ -265,34 +223,20 @@ impl Connections {
         oldest.map(|id| self.close(id)).is_some()
     }
 
-    pub(super) fn dial(&mut self, role: Role, target: Target) -> ConnectionId {
-        self.redial(role, target, false)
+    pub(super) fn dial(&mut self, role: Role, callee: Callee) -> ConnectionId {
+        self.redial(role, callee, false)
     }
 
     /// Dials in place of a connection that has ended. If that one `has_timed_out`, the time that
-    /// the kernel took to report it counts towards [`OUTAGE_TIME`].
+    /// the kernel took to report it counts towards the outage time.
     pub(super) fn redial(
         &mut self,
         role: Role,
-        mut target: Target,
+        callee: Callee,
         has_timed_out: bool,
     ) -> ConnectionId {
-        // A wildcard address stands for rank 0's host.
-        if let Target::Parent(addr) | Target::Member(addr) = &mut target
-            && addr.ip().is_unspecified()
-        {
-            *addr = SocketAddr::new(self.root_ip, addr.port());
-        }
         let id = self.add(role);
-        let dial = Dial {
-            target,
-            stage: Stage::Paused,
-            until: self.now,
-            limit: limit(target, self.now, has_timed_out),
-            is_last_attempt: false,
-            pause: FIRST_PAUSE,
-            resets: 0,
-        };
+        let dial = Dial::new(callee, &self.routes, self.now, self.outage_time, has_timed_out);
         self.dials.insert(id, dial);
         self.attempt(id);
         id
@@ -300,20 +244,12 @@ impl Connections {
 
     fn attempt(&mut self, id: ConnectionId) {
         let Some(dial) = self.dials.get_mut(&id) else { return };
-        dial.is_last_attempt = self.now >= dial.limit;
-        dial.stage = Stage::Connecting;
-        dial.until = match dial.is_last_attempt {
-            true => self.now.saturating_add(LAST_ATTEMPT_TIME),
-            false => self.now.saturating_add(ATTEMPT_TIME).min(dial.limit),
-        };
-        self.actions.push_back(Action::Dial(id, dial.target));
+        self.actions.push_back(Action::Dial(id, dial.attempt(self.now)));
         self.emit(id);
     }
 
     pub(super) fn handle_connected(&mut self, id: ConnectionId) -> Option<Input> {
-        if let Some(dial) = self.dials.get_mut(&id).filter(|dial| dial.stage == Stage::Connecting) {
-            dial.stage = Stage::Connected;
-        }
+        self.dials.entry(id).and_modify(Dial::handle_connected);
         Some(Input { id, role: self.table.get(&id)?.role, update: Update::Connected })
     }
 
@@ -321,18 +257,19 @@ impl Connections {
         let nonce = self.random();
         let (dial, connection) = (self.dials.get_mut(&id)?, self.table.get_mut(&id)?);
         let role = connection.role;
-        let is_new_outage = dial.stage == Stage::Connected
-            && matches!(&error, DialError::Other(it) if it.kind() == ErrorKind::TimedOut);
-        if is_new_outage || matches!(error, DialError::Shortage(_)) {
-            dial.limit = limit(dial.target, self.now, is_new_outage);
-        } else if dial.is_last_attempt {
-            self.close(id);
-            return Some(Input { id, role, update: Update::Ended(End::GivenUp(error)) });
+        let error = match dial.fail(error, self.now, longest_pause(self.size)) {
+            Ok(error) => error,
+            Err(error) => {
+                self.close(id);
+                return Some(Input { id, role, update: Update::Ended(End::GivenUp(error)) });
+            }
+        };
+        if let Role::Outgoing(rank) = role
+            && dial.take_warning(self.now)
+        {
+            tracing::warn!("still trying to reach the job's rank {rank} at {error}");
         }
         connection.session = Session::new(true, self.version, nonce);
-        dial.stage = Stage::Paused;
-        dial.until = self.now.saturating_add(dial.pause).min(dial.limit);
-        dial.pause = longest_pause(self.size).min(dial.pause + dial.pause / 2);
         self.actions.push_back(Action::Close(id));
         Some(Input { id, role, update: Update::Retry(error) })
     }
@@ -348,19 +285,10 @@ impl Connections {
             let update = Update::Ended(error.map_or(End::Closed, End::Broken));
             return (role != Role::Pending).then_some(Input { id, role, update });
         };
-        if dial.stage == Stage::Paused {
+        if dial.is_paused() {
             return None;
         }
-        let hung_up = || io::Error::new(ErrorKind::ConnectionReset, "it closed the connection");
-        let error = error.unwrap_or_else(hung_up);
-        let is_reset = matches!(error.kind(), ErrorKind::ConnectionReset | ErrorKind::BrokenPipe);
-        dial.resets = dial.resets.saturating_add(is_reset.into());
-        let error = match error.kind() {
-            _ if is_shortage(&error) => DialError::Shortage(error),
-            ErrorKind::ConnectionRefused => DialError::Refused(error),
-            _ if is_reset && dial.resets > MAX_RESETS => DialError::Refused(error),
-            _ => DialError::Other(error),
-        };
+        let error = dial.classify(error);
         self.fail_attempt(id, error)
     }
 
@@ -380,7 +308,7 @@ impl Connections {
     }
 
     fn is_paused(&self, id: ConnectionId) -> bool {
-        self.dials.get(&id).is_some_and(|dial| dial.stage == Stage::Paused)
+        self.dials.get(&id).is_some_and(Dial::is_paused)
     }
 
     pub(super) fn poll(&mut self, id: ConnectionId) -> Option<Input> {
@@ -397,7 +325,9 @@ impl Connections {
             }
             Ok(Received::Greeting) => Update::Greeted,
             Ok(Received::Admitted) => {
-                self.dials.remove(&id);
+                if let Some(dial) = self.dials.remove(&id) {
+                    dial.finish(&mut self.routes);
+                }
                 Update::Opened
             }
             Ok(Received::Message(message)) => Update::Message(message),
@@ -475,14 +405,5 @@ impl Connections {
     /// Forgets an open connection whose socket goes to another owner.
     pub(super) fn release(&mut self, id: ConnectionId) {
         self.table.remove(&id);
-    }
-}
-
-/// When to make the last attempt. If a connection has just timed out, the outage began earlier.
-fn limit(target: Target, now: Duration, has_timed_out: bool) -> Duration {
-    match target {
-        Target::Root => Duration::MAX,
-        _ if has_timed_out => now.saturating_add(OUTAGE_TIME - EARLIEST_TIMEOUT),
-        _ => now.saturating_add(OUTAGE_TIME),
     }
 }

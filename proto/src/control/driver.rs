@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::io::{self, Read};
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, mpsc};
@@ -13,11 +13,12 @@ use mio::{Interest, Token};
 use nix::sys::eventfd::{EfdFlags, EventFd};
 use socket2::SockRef;
 
-use super::connections::is_shortage;
+use super::dial::is_shortage;
 use super::failure::{Cause, Failure};
 use super::interface::{Action, Command, ConnectionId, Event, Handle, Identity, Target};
 use super::net::{
-    Address, Interfaces, accept, prepare_control, prepare_listener, prepare_stream, write_available,
+    Address, Interfaces, RootListener, Scopes, accept, loopback, prepare_control, prepare_listener,
+    prepare_stream, write_available,
 };
 use super::plane::Control;
 use crate::error::During;
@@ -44,6 +45,18 @@ pub struct Meeting {
     /// Whatever advertises `root` to the other ranks, such as a beacon. It is dropped before any of
     /// them learns how the start-up ended.
     pub guide: Option<Box<dyn Send>>,
+}
+
+impl Meeting {
+    /// The address that rank 0 prefers among those of named interfaces, given that of its listener.
+    fn preferred_ip(&self, listening: IpAddr) -> IpAddr {
+        if !listening.is_unspecified() || self.interfaces.names.is_any() {
+            return listening;
+        }
+        let known_as = self.root.resolve().unwrap_or_default().into_iter().map(|addr| addr.ip());
+        let mut outward = known_as.filter(|ip| !ip.is_loopback());
+        outward.next().unwrap_or(Ipv4Addr::UNSPECIFIED.into())
+    }
 }
 
 /// What the thread tells a rank.
@@ -127,6 +140,10 @@ pub(super) struct Driver {
     meeting: Meeting,
     /// Attempts to reach rank 0, which take its addresses in turn.
     root_dials: usize,
+    /// On a rank 0 that has found the rendezvous address on none of its interfaces, where it leads.
+    elsewhere: Vec<SocketAddr>,
+    scopes: Scopes,
+    outage_time: Duration,
     /// Rank 0's listener at the rendezvous address.
     rendezvous_listener: Option<Private<TcpListener>>,
     listener: Option<Private<TcpListener>>,
@@ -149,6 +166,7 @@ impl Driver {
     pub(super) fn new(identity: Identity, mut meeting: Meeting, poll: mio::Poll) -> Result<Driver> {
         let action = "start the control plane";
         let mut conflict = meeting.conflict.take();
+        let mut elsewhere = Vec::new();
         let listener = match meeting.listener.take() {
             Some(listener) => Some(prepare_listener(listener).during("use the given listener")?),
             None if identity.rank != 0 || conflict.is_some() => None,
@@ -157,7 +175,11 @@ impl Driver {
                     conflict = Some(error.to_string());
                     None
                 }
-                listener => Some(listener?),
+                outcome => {
+                    let RootListener { socket, elsewhere: found } = outcome?;
+                    elsewhere = found;
+                    Some(socket)
+                }
             },
         };
         getrandom::u64().during(action)?;
@@ -167,24 +189,32 @@ impl Driver {
             bytes
         };
         let mut driver = Driver {
+            outage_time: identity.outage_time,
             control: Control::new(identity, Box::new(random), conflict),
             origin: Instant::now(),
             poll,
             meeting,
             root_dials: 0,
+            elsewhere,
+            scopes: Scopes::default(),
             rendezvous_listener: None,
             listener: None,
             sockets: BTreeMap::new(),
             subscribers: BTreeMap::new(),
         };
         if let Some(mut listener) = listener.map(TcpListener::from_std).map(Private::adopt) {
-            let ip = listener.local_addr().during(action)?.ip();
-            let loopback: IpAddr =
-                if ip.is_ipv4() { Ipv4Addr::LOCALHOST.into() } else { Ipv6Addr::LOCALHOST.into() };
-            driver.listen(ip, loopback)?;
+            let own = listener.local_addr().during(action)?;
+            driver.listen(own, driver.meeting.preferred_ip(own.ip()), loopback())?;
             let registry = driver.poll.registry();
             registry.register(&mut *listener, OTHER, Interest::READABLE).during(action)?;
             driver.rendezvous_listener = Some(listener);
+        }
+        if !driver.elsewhere.is_empty() {
+            let root = &driver.meeting.root;
+            tracing::warn!(
+                "{root} is not rank 0's own address, so it must be forwarded to its host"
+            );
+            driver.control.look_for_rival();
         }
         Ok(driver)
     }
@@ -242,12 +272,14 @@ impl Driver {
         }
     }
 
-    fn listen(&mut self, default: IpAddr, root: IpAddr) -> Result<()> {
+    fn listen(&mut self, default: SocketAddr, like: IpAddr, root: IpAddr) -> Result<()> {
         let action = "listen for peers";
-        let open = || self.meeting.interfaces.listen(default).map(TcpListener::from_std);
+        let open = || self.meeting.interfaces.listen_like(default, like).map(TcpListener::from_std);
         let mut listener = Private::open(open)?;
         self.poll.registry().register(&mut *listener, OTHER, Interest::READABLE).during(action)?;
-        self.control.set_addresses(listener.local_addr().during(action)?, root);
+        let addr = listener.local_addr().during(action)?;
+        self.scopes.set_listener(addr);
+        self.control.set_addresses(addr, root);
         self.listener = Some(listener);
         Ok(())
     }
@@ -262,6 +294,10 @@ impl Driver {
                     accepted => accepted?,
                 };
                 let id = self.control.handle_accept();
+                if let (Ok(own), Ok(peer)) = (stream.local_addr(), stream.peer_addr()) {
+                    self.scopes.learn(peer);
+                    self.control.set_ends(id, own.ip(), peer.ip());
+                }
                 let outcome = self.adopt(id, stream, None).and_then(|()| self.read(id));
                 self.close_on_error(id, outcome);
                 self.act();
@@ -277,7 +313,8 @@ impl Driver {
         mut stream: Stream,
         dialled: Option<Target>,
     ) -> io::Result<()> {
-        prepare_control(&SockRef::from(&*stream), matches!(dialled, Some(Target::Member(_))))?;
+        let is_replaceable = matches!(dialled, Some(Target::Member(_)));
+        prepare_control(&SockRef::from(&*stream), (!is_replaceable).then_some(self.outage_time))?;
         let interest = Interest::READABLE | Interest::WRITABLE;
         self.poll.registry().register(&mut *stream, Token(id), interest)?;
         let socket = Socket {
@@ -293,9 +330,13 @@ impl Driver {
 
     fn dial(&mut self, id: ConnectionId, target: Target) -> io::Result<()> {
         let addr = match target {
-            Target::Parent(addr) | Target::Member(addr) => addr,
+            Target::Parent(addr) | Target::Member(addr) => self.scopes.complete(addr),
             Target::Root => {
-                let all = self.meeting.root.resolve();
+                // A lookup may block, which rank 0 cannot afford.
+                let all = match self.elsewhere.is_empty() {
+                    true => self.meeting.root.resolve(),
+                    false => Ok(self.elsewhere.clone()),
+                };
                 self.control.handle_delay(self.origin.elapsed());
                 let all = all?;
                 self.root_dials += 1;
@@ -342,15 +383,26 @@ impl Driver {
                     return Err(io::ErrorKind::ConnectionRefused.into());
                 }
                 socket.to_root = false;
-                self.listener = None;
-                if let Err(error) = self.listen(self.meeting.root.widen(own.ip()), root.ip()) {
-                    let failure = Failure::at_startup(Cause::Startup(error.to_string()));
-                    self.control.handle_command(Handle::FIRST, Command::Fail(failure));
-                }
+                self.handle_root_reached(id, own, root);
             }
             self.control.handle_bytes(id, &buffer[..bytes]);
         }
         Ok(())
+    }
+
+    /// A rank that joins learns from its connection to rank 0 where to listen for its peers.
+    fn handle_root_reached(&mut self, id: ConnectionId, own: SocketAddr, root: SocketAddr) {
+        if !self.elsewhere.is_empty() {
+            return;
+        }
+        self.scopes.learn(root);
+        self.control.set_ends(id, own.ip(), root.ip());
+        self.listener = None;
+        let default = self.meeting.root.listen_address(own, root.ip());
+        if let Err(error) = self.listen(default, own.ip(), root.ip()) {
+            let failure = Failure::at_startup(Cause::Startup(error.to_string()));
+            self.control.handle_command(Handle::FIRST, Command::Fail(failure));
+        }
     }
 
     fn write(&mut self, id: ConnectionId) -> io::Result<()> {
@@ -418,8 +470,7 @@ impl Driver {
     }
 }
 
-/// Whether rank 0 has failed to listen because the port is taken, or the host is another one.
+/// Whether rank 0 has failed to listen because the port is taken.
 fn may_be_another_root(error: &Error) -> bool {
-    use io::ErrorKind::{AddrInUse, AddrNotAvailable};
-    matches!(error, Error::System { source, .. } if matches!(source.kind(), AddrInUse | AddrNotAvailable))
+    matches!(error, Error::System { source, .. } if source.kind() == io::ErrorKind::AddrInUse)
 }

@@ -118,6 +118,8 @@ pub struct Timeout {
 /// Why a call may be waiting at its deadline. Earlier variants are better explanations.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum Suspect {
+    /// This rank cannot be dialled, for this reason.
+    Unreachable(u32, String),
     /// This rank does not answer.
     Silent(u32),
     /// This rank is in no call.

@@ -7,14 +7,16 @@ use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::connections::{Connections, DialError, End, Input, Member, Role, Update};
+use super::connections::{Connections, End, Input, Member, Role, Update};
+use super::dial::{Callee, DialError};
 use super::failure::{Departure, Failure};
 use super::group::{Group, Output, Reply};
-use super::interface::{Command, ConnectionId, Event, Handle, Target};
+use super::interface::{Command, ConnectionId, Event, Handle};
 use super::message::{Content, GroupMessage, Message, Purpose};
 use super::peers::Peers;
+use super::route::Route;
 use super::vote::{View, Vote};
-use crate::{Error, JobId, Lane, PeerInfo, PeerTable};
+use crate::{Error, JobId, Lane, PeerTable};
 
 /// How many shrunk groups a process remembers, so that it can tell a latecomer who went on.
 const FORMER_GROUPS_KEPT: usize = 64;
@@ -90,13 +92,16 @@ impl Groups {
         self.run_all(io);
     }
 
-    /// What the intro of a connection that a group has dialled in this role should say.
-    pub(super) fn purpose(&self, role: Role) -> Option<Purpose> {
+    /// For the intro of a connection that a group has dialled in this role: the rank in the job that
+    /// it is meant for, and its purpose.
+    pub(super) fn purpose(&self, role: Role) -> Option<(u32, Purpose)> {
         let group = |member: Member| self.groups.get(&member.handle);
         match role {
-            Role::Outgoing(_) => Some(Purpose::Messages),
-            Role::Poll(to) => group(to).map(|it| Purpose::Poll(it.id())),
-            Role::Stream(to, lane) => group(to).map(|it| Purpose::Stream(it.id(), it.rank(), lane)),
+            Role::Outgoing(job_rank) => Some((job_rank, Purpose::Messages)),
+            Role::Poll(to) => self.job_rank(to).zip(group(to).map(|it| Purpose::Poll(it.id()))),
+            Role::Stream(to, lane) => {
+                self.job_rank(to).zip(group(to).map(|it| Purpose::Stream(it.id(), it.rank(), lane)))
+            }
             _ => None,
         }
     }
@@ -123,7 +128,7 @@ impl Groups {
                     _ => io.close(id),
                 }
             }
-            Purpose::Messages | Purpose::Tree => io.close(id),
+            Purpose::Messages | Purpose::Tree | Purpose::Probe => io.close(id),
         }
     }
 
@@ -224,6 +229,10 @@ impl Groups {
     }
 
     fn handle_outgoing(&mut self, io: &mut Connections, job_rank: u32, update: Update) {
+        if let Update::Retry(_) | Update::Connected = update {
+            let error = if let Update::Retry(it) = &update { Some(it.to_string()) } else { None };
+            self.groups.values_mut().for_each(|it| it.set_dial_error(job_rank, error.as_deref()));
+        }
         match update {
             Update::Opened => {
                 self.peers.handle_opened(io, job_rank);
@@ -301,7 +310,7 @@ impl Groups {
             if let (Content::From(_, message), Some(job)) = (content, &self.job)
                 && message.expects_receiver()
             {
-                self.peers.connect(io, job_rank, job.peers[job_rank as usize].addr);
+                self.peers.connect(io, Route::to(&job.peers[job_rank as usize]));
                 self.peers.send(io, job_rank, id, Content::NotInGroup(self.view_after(id)));
             }
             return;
@@ -364,12 +373,13 @@ impl Groups {
         let Some(group) = self.groups.get_mut(&handle).filter(|it| it.id() == id) else { return };
         match output {
             Output::Publish(rank, vote) => {
-                let Some(&PeerInfo { job_rank, addr, .. }) = group.peer(rank) else { return };
+                let Some(route) = group.peer(rank).map(Route::to) else { return };
+                let job_rank = route.rank;
                 self.peers.publish(io, job_rank, id, &vote);
                 if self.peers.has_ended(job_rank) {
                     group.handle_departure(rank, Departure::Died, None);
                 } else if !group.is_gone(rank) {
-                    self.peers.connect(io, job_rank, addr);
+                    self.peers.connect(io, route);
                 }
             }
             Output::Send(rank, message) => {
@@ -378,12 +388,16 @@ impl Groups {
             }
             Output::Poll(rank, poll) => {
                 let Some(peer) = group.peer(rank) else { return };
-                let id = io.dial(Role::Poll(Member { handle, rank }), Target::Member(peer.addr));
+                let id =
+                    io.dial(Role::Poll(Member { handle, rank }), Callee::Member(Route::to(peer)));
                 io.send(id, &Message::Poll(poll));
             }
             Output::Stream(rank, lane) => {
                 let Some(peer) = group.peer(rank) else { return };
-                io.dial(Role::Stream(Member { handle, rank }, lane), Target::Member(peer.addr));
+                io.dial(
+                    Role::Stream(Member { handle, rank }, lane),
+                    Callee::Member(Route::to(peer)),
+                );
             }
             Output::CancelPolls => {
                 io.close_where(|role| matches!(role, Role::Poll(to) if to.handle == handle))

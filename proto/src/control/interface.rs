@@ -35,6 +35,8 @@ pub struct Identity {
     pub settings: Vec<(String, String)>,
     /// How long the start-up may go without progress.
     pub timeout: Duration,
+    /// How long a peer's host may be out of reach before it counts as lost.
+    pub outage_time: Duration,
     /// [`crate::limits::WIRE_VERSION`], except in tests.
     pub version: u32,
 }
@@ -53,6 +55,7 @@ impl Identity {
             info,
             settings: Vec::new(),
             timeout,
+            outage_time: super::net::OUTAGE_TIME,
             version: crate::limits::WIRE_VERSION,
         }
     }
@@ -263,8 +266,8 @@ pub type Random = Box<dyn FnMut() -> [u8; 16] + Send>;
 pub enum Target {
     /// The rendezvous address, which is dialled for as long as the caller likes.
     Root,
-    /// A parent in the rendezvous. Such a connection cannot be replaced, so the kernel must hold on
-    /// to it through an outage.
+    /// A parent or child in the rendezvous. Such a connection cannot be replaced, so the kernel must
+    /// hold on to it through an outage.
     Parent(SocketAddr),
     /// A member of the job. The kernel should report an outage early, so that dialling can resume.
     Member(SocketAddr),

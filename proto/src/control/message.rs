@@ -1,6 +1,5 @@
 //! The messages of the control plane. Reordering or changing a variant changes the wire format.
 
-use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -8,6 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use super::failure::{Cause, Departure, Failure, Suspect};
 use super::interface::Relay;
+use super::route::{Ends, Route};
 use super::vote::{Ballot, Poll, Status, View, Vote};
 use crate::{JobId, Lane, PeerInfo, PeerTable, Tag};
 
@@ -16,8 +16,9 @@ use crate::{JobId, Lane, PeerInfo, PeerTable, Tag};
 pub(super) enum Intro {
     /// To rank 0, from a rank that wants to join.
     Join(Box<Join>),
-    /// From a process that has joined, with its rank in the job.
-    Member { job: JobId, rank: u32, purpose: Purpose },
+    /// From a process that has joined, with its rank in the job. It names the rank that it is meant
+    /// for, since a private address may lead to different ranks from different hosts.
+    Member { job: JobId, rank: u32, to: u32, purpose: Purpose },
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -30,6 +31,10 @@ pub(super) struct Join {
     pub(super) key_user: Option<u32>,
     pub(super) info: PeerInfo,
     pub(super) settings: Vec<(String, String)>,
+    /// This connection as the dialler sees it, from which rank 0 can tell NAT.
+    pub(super) ends: Option<Ends>,
+    /// Set by a rank 0 that runs a rendezvous of its own, so that it can recognise itself.
+    pub(super) own_job: Option<JobId>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -42,6 +47,8 @@ pub(super) enum Purpose {
     Stream(JobId, u32, Lane),
     /// One question of a group's election, and its answer.
     Poll(JobId),
+    /// Only shows that the acceptor can be dialled. It closes the connection after the handshake.
+    Probe,
 }
 
 /// Any frame after the intro.
@@ -67,8 +74,13 @@ pub(super) enum Message {
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(super) enum Step {
-    /// Rank 0's answer to `Join`. With no `parent`, this connection is the tree's edge.
-    Admit { job: JobId, parent: Option<Parent> },
+    /// Rank 0's answer to `Join`, with the ways to the joiner itself and to its parent. If that is
+    /// rank 0, this connection is the tree's edge.
+    Admit {
+        job: JobId,
+        own: Route,
+        parent: Route,
+    },
     /// Up the tree: this rank is in it.
     Attached(u32),
     /// Up the tree: some rank has seen no progress for as long as its timeout.
@@ -79,13 +91,11 @@ pub(super) enum Step {
     PeerTable(Arc<PeerTable>),
     /// Along every edge: the start-up has failed.
     Failed(Cause),
-}
-
-/// A rank's parent in the rendezvous's tree.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub(super) struct Parent {
-    pub(super) rank: u32,
-    pub(super) addr: SocketAddr,
+    /// To a parent: dial this child, and report it as attached if that works.
+    DialBack(Route),
+    /// Asks whether the network works, while a dial fails.
+    Ping,
+    Pong,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -158,8 +168,8 @@ mod tests {
         assert_eq!(frame(&bye), [7, 0, 0, 0, 9, 0, 1, 7, 0, 0, 0]);
 
         let purpose = Purpose::Stream([8; 16], 3, Lane::Pair);
-        let intro = Intro::Member { job: [7; 16], rank: 2, purpose };
-        let expected = [&[37, 0, 0, 0, 1][..], &[7; 16], &[2, 2], &[8; 16], &[3, 1]].concat();
+        let intro = Intro::Member { job: [7; 16], rank: 2, to: 5, purpose };
+        let expected = [&[38, 0, 0, 0, 1][..], &[7; 16], &[2, 5, 2], &[8; 16], &[3, 1]].concat();
         assert_eq!(frame(&intro), expected);
     }
 

@@ -7,7 +7,8 @@
 //!
 //! | Layer | Job |
 //! |---|---|
-//! | `session`, `connections` | Authenticate connections, and dial again when that fails |
+//! | `net`, `route` | Choose where to listen, and at which address to dial a peer |
+//! | `session`, `dial`, `connections` | Authenticate connections, and dial again when that fails |
 //! | `rendezvous` | Find the job's ranks |
 //! | `peers` | Carry messages to other processes in order, and detect their exits |
 //! | `group` | Spread a group's failure, find who holds up a call, and elect the survivors |
@@ -15,6 +16,7 @@
 //! | `plane` | Keep the clock, and route updates to the rendezvous or the groups |
 
 mod connections;
+mod dial;
 mod driver;
 mod failure;
 mod group;
@@ -25,6 +27,7 @@ pub(crate) mod net;
 mod peers;
 mod plane;
 mod rendezvous;
+mod route;
 mod service;
 mod session;
 #[cfg(feature = "sim")]
@@ -37,8 +40,8 @@ pub use interface::{
     Action, Activity, Command, ConnectionId, Event, Handle, Identity, KeyFile, Random, Relay,
     Survivors, Target, Volunteer, Wait,
 };
-pub use net::{Address, Interfaces};
-
+pub use net::{Address, Interfaces, RootListener};
 pub use plane::Control;
+pub use route::DIAL_ADVICE;
 pub use service::Service;
 pub(crate) use session::{Key, Received, Refusal, Session, frame, key};

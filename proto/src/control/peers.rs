@@ -13,11 +13,12 @@
 //! are repeated on the new one. Their numbers let the reader skip those that it has had.
 
 use std::collections::{BTreeMap, VecDeque};
-use std::net::SocketAddr;
 
 use super::connections::{Connections, End, Role};
-use super::interface::{ConnectionId, Target};
+use super::dial::Callee;
+use super::interface::ConnectionId;
 use super::message::{Content, Message};
+use super::route::Route;
 use super::session::frame;
 use super::vote::Vote;
 use crate::JobId;
@@ -55,7 +56,7 @@ struct Peer {
 #[derive(Clone, Copy)]
 struct Outgoing {
     id: ConnectionId,
-    addr: SocketAddr,
+    route: Route,
     is_open: bool,
 }
 
@@ -88,11 +89,11 @@ impl Peers {
     }
 
     /// Dials a peer, unless there is a connection already or it has ended.
-    pub(super) fn connect(&mut self, io: &mut Connections, rank: u32, addr: SocketAddr) {
-        let peer = self.peers.entry(rank).or_default();
+    pub(super) fn connect(&mut self, io: &mut Connections, route: Route) {
+        let peer = self.peers.entry(route.rank).or_default();
         if peer.outgoing.is_none() && !peer.has_ended {
-            let id = io.dial(Role::Outgoing(rank), Target::Member(addr));
-            peer.outgoing = Some(Outgoing { id, addr, is_open: false });
+            let id = io.dial(Role::Outgoing(route.rank), Callee::Member(route));
+            peer.outgoing = Some(Outgoing { id, route, is_open: false });
         }
     }
 
@@ -135,8 +136,8 @@ impl Peers {
     /// Dials again after the open connection to a peer has ended.
     pub(super) fn redial(&mut self, io: &mut Connections, rank: u32, end: &End) {
         if let Some(outgoing) = self.peers.get_mut(&rank).and_then(|it| it.outgoing.as_mut()) {
-            let target = Target::Member(outgoing.addr);
-            outgoing.id = io.redial(Role::Outgoing(rank), target, end.is_timeout());
+            let callee = Callee::Member(outgoing.route);
+            outgoing.id = io.redial(Role::Outgoing(rank), callee, end.is_timeout());
             outgoing.is_open = false;
         }
     }

@@ -6,12 +6,14 @@ use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::connections::{Connections, Input, Role, Update, is_shortage};
+use super::connections::{Connections, Input, Role, Update};
+use super::dial::is_shortage;
 use super::failure::{Cause, Failure};
 use super::groups::Groups;
 use super::interface::{Action, Command, ConnectionId, Event, Handle, Identity, Random};
 use super::message::{Intro, Purpose};
 use super::rendezvous::{Joiner, Rendezvous, Root};
+use super::route::Ends;
 use crate::{Error, JobId, PeerTable};
 
 /// A timer that fires this late shows that the process was not running.
@@ -62,6 +64,18 @@ impl Control {
         self.connections.set_root_ip(root);
         if let Some(rendezvous) = &mut self.rendezvous {
             rendezvous.set_own_address(own);
+        }
+    }
+
+    /// Gives the addresses of a rendezvous connection's two ends, before its first bytes.
+    pub(super) fn set_ends(&mut self, id: ConnectionId, own: IpAddr, peer: IpAddr) {
+        self.connections.set_ends(id, Ends { own: own.to_canonical(), peer: peer.to_canonical() });
+    }
+
+    /// Makes a rank 0 dial the rendezvous address, which may lead to another rank 0 and not to itself.
+    pub(super) fn look_for_rival(&mut self) {
+        if let Some(rendezvous) = &mut self.rendezvous {
+            rendezvous.look_for_rival(&mut self.connections);
         }
     }
 
@@ -195,8 +209,9 @@ impl Control {
             (Role::Pending | Role::Rendezvous, _, Some(rendezvous)) => rendezvous.handle(io, input),
             (Role::Pending, _, None) => io.close(id),
             (_, Update::Greeted, _) => {
-                if let Some((job, purpose)) = job.zip(self.groups.purpose(role)) {
-                    io.introduce(id, &Intro::Member { job, rank: self.identity.rank, purpose });
+                if let Some((job, (to, purpose))) = job.zip(self.groups.purpose(role)) {
+                    let rank = self.identity.rank;
+                    io.introduce(id, &Intro::Member { job, rank, to, purpose });
                 }
             }
             _ => self.groups.handle(io, input),
@@ -206,12 +221,16 @@ impl Control {
 
     /// Admits a connection from a process that says it is in the job, or closes it.
     fn handle_member(&mut self, input: Input) {
-        let Update::Intro(Intro::Member { job, rank, purpose }) = input.update else { return };
+        let Update::Intro(Intro::Member { job, rank, to, purpose }) = input.update else { return };
         let is_peer =
             Some(job) == self.job() && rank < self.identity.size && rank != self.identity.rank;
         let io = &mut self.connections;
         match (purpose, &mut self.rendezvous) {
-            _ if !is_peer => io.close(input.id),
+            _ if !is_peer || to != self.identity.rank => io.close(input.id),
+            (Purpose::Probe, _) => {
+                io.admit(input.id, Role::Rendezvous);
+                io.close(input.id);
+            }
             (Purpose::Tree, Some(rendezvous)) => rendezvous.handle(io, input),
             (_, Some(_)) => self.early_members.push(input),
             (_, None) => self.groups.admit(io, input.id, rank, purpose),

@@ -225,7 +225,7 @@ mod tests {
     use super::*;
     use crate::control::message::{Intro, Message, Purpose};
 
-    const INTRO: Intro = Intro::Member { job: [0; 16], rank: 1, purpose: Purpose::Tree };
+    const INTRO: Intro = Intro::Member { job: [0; 16], rank: 1, to: 0, purpose: Purpose::Tree };
 
     /// Runs a handshake a byte at a time, and gives each end's outcome.
     fn shake(secrets: [&str; 2], versions: [u32; 2]) -> [Result<bool, Refusal>; 2] {

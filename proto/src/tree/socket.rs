@@ -7,7 +7,7 @@ use std::os::fd::{AsFd, BorrowedFd};
 use socket2::SockRef;
 
 use super::message::{Intro, Message};
-use crate::control::net::{prepare_control, prepare_stream, write_available};
+use crate::control::net::{OUTAGE_TIME, prepare_control, prepare_stream, write_available};
 use crate::control::{Key, Received, Refusal, Session, frame};
 use crate::fork::Private;
 use crate::limits::WIRE_VERSION;
@@ -34,7 +34,7 @@ impl Socket {
 
     /// A socket with no `intro` has been accepted.
     pub(super) fn new(stream: Stream, key: Key, intro: Option<Intro>) -> io::Result<Socket> {
-        prepare_control(&SockRef::from(&*stream), false)?;
+        prepare_control(&SockRef::from(&*stream), Some(OUTAGE_TIME))?;
         let mut nonce = [0; 16];
         getrandom::fill(&mut nonce)?;
         let mut session = Session::new(intro.is_some(), WIRE_VERSION, nonce);

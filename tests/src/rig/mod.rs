@@ -148,6 +148,19 @@ impl Job {
         self
     }
 
+    /// Runs a shell script in each namespace, once it has its `eth0`. `NODE` is the node's number.
+    pub fn configure_nodes(mut self, script: &'static str) -> Job {
+        self.network.script = script;
+        self
+    }
+
+    /// Makes each node a container behind NAT, with the address 172.17.0.2 on every host. The hosts
+    /// have the nodes' usual addresses, and publish these ports, written as `first-last`.
+    pub fn in_containers(mut self, published: &'static str) -> Job {
+        self.network.published_ports = Some(published);
+        self
+    }
+
     /// Runs `body` on every rank, and panics if any does.
     ///
     /// A rank that is a process is this test binary again, which repeats the current test but skips

@@ -2,6 +2,7 @@
 
 mod leaks;
 mod limits;
+mod meeting;
 mod namespaces;
 mod outages;
 mod process;
@@ -10,7 +11,7 @@ mod strangers;
 mod users;
 
 use ringspan::{Communicator, Op, Result};
-use ringspan_tests::{Checker, Move, Reduce, is_emulated};
+use ringspan_tests::{Checker, Move, Reduce, Start, is_emulated};
 
 /// Checks short and long calls on every kind of memory, between all pairs of ranks.
 fn exercise(comm: &mut Communicator) {
@@ -33,6 +34,12 @@ fn try_calls(comm: &mut Communicator) -> Result<()> {
     comm.all_reduce_in_place(data, Op::Sum)?;
     assert!(data.iter().enumerate().all(|(at, sum)| *sum == (at / LEN * size) as u64));
     comm.barrier()
+}
+
+/// Joins a job that gives up on a host after 5 s.
+fn connect_impatiently(mut start: Start<'_>) -> Communicator {
+    start.config.link_timeout = std::time::Duration::from_secs(5);
+    start.connect().unwrap()
 }
 
 /// Another communicator of the same ranks.

@@ -9,10 +9,10 @@ use ringspan_tests::{Job, Rig, Start, partition};
 
 use crate::process::listeners;
 use crate::sandbox::gather_registered;
-use crate::{duplicate, exercise};
+use crate::{connect_impatiently, duplicate, exercise};
 
 /// More ranks than rank 0 has children, so that some must reach another rank in the start-up.
-const NODES: [usize; 7] = [0, 1, 0, 2, 1, 2, 0];
+pub(crate) const NODES: [usize; 7] = [0, 1, 0, 2, 1, 2, 0];
 
 /// Every host has the same addresses on its containers' bridges, and lists them before its `eth0`.
 const BRIDGES: &[&str] = &[
@@ -33,7 +33,7 @@ pub(crate) fn in_own_mounts(command: &str) {
 }
 
 /// Makes the job meet at a name, which has these addresses on this rank's host.
-fn meet_at_name(start: &mut Start<'_>, addresses: &[&str]) {
+pub(crate) fn meet_at_name(start: &mut Start<'_>, addresses: &[&str]) {
     let lines: String = addresses.iter().map(|address| format!("{address} node-a\n")).collect();
     in_own_mounts(&format!(
         "echo '{lines}' >/dev/shm/hosts && mount --bind /dev/shm/hosts /etc/hosts"
@@ -42,7 +42,7 @@ fn meet_at_name(start: &mut Start<'_>, addresses: &[&str]) {
 }
 
 /// Runs calls in the job and in a part of it, and gives the addresses at which this rank listened.
-fn work(start: Start<'_>) -> Vec<IpAddr> {
+pub(crate) fn work(start: Start<'_>) -> Vec<IpAddr> {
     let mut comm = start.connect().unwrap();
     exercise(&mut comm);
     let mut half = comm.split(Some(comm.rank() % 2), 0).unwrap().unwrap();
@@ -78,11 +78,17 @@ fn ranks_listen_on_eth0_alone_beside_container_bridges() {
 #[test]
 #[ignore = "needs root; see cargo xtask test namespaces"]
 fn a_host_name_resolves_to_docker0_first() {
-    Job::placed(&NODES).prepare_nodes(BRIDGES).launch(|mut start| {
-        let rank = start.config.rank;
-        meet_at_name(&mut start, &["172.17.0.1", "10.77.0.1"][NODES[rank].min(1)..]);
-        assert_eq!(work(start), [eth0(rank)]);
-    });
+    for ifname in ["", "^lo"] {
+        Job::placed(&NODES).prepare_nodes(BRIDGES).launch(|mut start| {
+            let rank = start.config.rank;
+            meet_at_name(&mut start, &["172.17.0.1", "10.77.0.1"][NODES[rank].min(1)..]);
+            start.config.ifname = ifname.into();
+            let found = work(start);
+            if NODES[rank] != 0 || !ifname.is_empty() {
+                assert_eq!(found, [eth0(rank)]);
+            }
+        });
+    }
 }
 
 #[test]
@@ -163,7 +169,8 @@ fn ranks_share_memory_across_user_and_pid_namespaces() {
 #[ignore = "needs root; see cargo xtask test namespaces"]
 fn a_partition_names_the_other_side() {
     let is_cut_off = |rank: usize| NODES[rank] == 1;
-    Job::placed(&NODES).run(|mut comm| {
+    Job::placed(&NODES).launch(|start| {
+        let mut comm = connect_impatiently(start);
         let (own, mut data) = (comm.rank(), vec![0u32; 1 << 20]);
         comm.all_reduce_in_place(&mut data, Op::Sum).unwrap();
         let cutter = (own == 0).then(|| thread::spawn(|| partition(&[1])));

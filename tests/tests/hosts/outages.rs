@@ -7,7 +7,7 @@ use std::time::Duration;
 use ringspan::{Communicator, Error, Op};
 use ringspan_tests::{Job, exit_rank, heal, partition};
 
-use crate::{duplicate, exercise};
+use crate::{connect_impatiently, duplicate, exercise};
 
 /// Runs a shell command on this rank's host.
 fn shell(script: &str) {
@@ -47,8 +47,8 @@ fn ride_out(down: &str, up: &str, times: &[f64]) {
 
 #[test]
 #[ignore = "needs root; see cargo xtask test namespaces"]
-fn a_link_that_is_down_for_under_20_s_is_ridden_out() {
-    ride_out("ip link set eth0 down", "ip link set eth0 up", &[0.2, 2.0, 18.0]);
+fn a_link_that_is_down_for_under_30_s_is_ridden_out() {
+    ride_out("ip link set eth0 down", "ip link set eth0 up", &[0.2, 2.0, 28.0]);
 }
 
 /// The sends have no link yet, so the control plane carries them: 160 KiB, in over 64 messages.
@@ -110,7 +110,8 @@ fn assert_only_the_majority_goes_on(comm: &mut Communicator) {
 #[test]
 #[ignore = "needs root; see cargo xtask test namespaces"]
 fn resets_and_refusals_do_not_make_a_minority_go_on() {
-    Job::placed(&[0, 0, 0, 1]).run(|mut comm| {
+    Job::placed(&[0, 0, 0, 1]).launch(|start| {
+        let mut comm = connect_impatiently(start);
         comm.barrier().unwrap();
         if comm.rank() == 3 {
             shell(&firewall("reject with tcp reset"));
@@ -123,7 +124,8 @@ fn resets_and_refusals_do_not_make_a_minority_go_on() {
 #[test]
 #[ignore = "needs root; see cargo xtask test namespaces"]
 fn a_minority_does_not_go_on_once_the_others_have_finished() {
-    Job::placed(&[0, 0, 0, 1]).run(|mut comm| {
+    Job::placed(&[0, 0, 0, 1]).launch(|start| {
+        let mut comm = connect_impatiently(start);
         comm.barrier().unwrap();
         let others = comm.summary().members[..3].to_vec();
         if comm.rank() == 3 {

@@ -22,7 +22,7 @@ const FLAPS: [Duration; 4] = [
     Duration::from_micros(300),
     Duration::from_millis(200),
     Duration::from_secs(2),
-    Duration::from_secs(19),
+    Duration::from_secs(29),
 ];
 const OUTAGES: [Outage; 3] = [Outage::Drop, Outage::NoRoute, Outage::Reject];
 const COMA: Duration = Duration::from_secs(100);
@@ -340,7 +340,7 @@ impl Harm {
                 (Fault::Partition(chosen, outage, time), vec![])
             }
             _ => {
-                let time = [Duration::from_secs(26), COMA][random.usize(..2)];
+                let time = [Duration::from_secs(36), COMA][random.usize(..2)];
                 self.calm_from = self.calm_from.max(at + time + Duration::from_secs(6));
                 (Fault::Partition(chosen.clone(), outage, time), chosen)
             }

@@ -22,7 +22,7 @@ use std::time::Duration;
 
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::eventfd::{EfdFlags, EventFd};
-use ringspan_proto::control::Address;
+use ringspan_proto::control::{Address, RootListener};
 
 use super::Job;
 use super::deadline::Deadline;
@@ -35,6 +35,8 @@ const CANDIDATES: u64 = 8;
 /// How long a port may stay silent at first. It doubles, in case the beacon is only busy.
 const FIRST_REPLY_TIME: Duration = Duration::from_millis(500);
 const LAST_REPLY_TIME: Duration = Duration::from_secs(2);
+/// How long rank 0 waits for another's beacon, at an address that is not its own.
+const RIVAL_REPLY_TIME: Duration = Duration::from_millis(250);
 /// The pause between rounds grows up to this, plus `PAUSE_PER_RANK` for each rank that may be
 /// asking too.
 const LAST_PAUSE: Duration = Duration::from_millis(100);
@@ -45,6 +47,8 @@ const RESOLVE_TIME: Duration = Duration::from_secs(30);
 /// Where a job's beacon may be.
 pub(super) struct Search {
     host: String,
+    /// Other ranks may know the host by another address.
+    has_aliases: bool,
     hash: u64,
     ports: Vec<u16>,
 }
@@ -69,13 +73,20 @@ impl Search {
         let ports = (0..CANDIDATES).filter_map(|index| u16::try_from(port(index)).ok());
         let mut ports: Vec<_> = ports.filter(|port| Some(*port) != avoid).collect();
         ports.dedup();
-        Search { host: job.host.clone(), hash, ports }
+        Search { host: job.host.clone(), has_aliases: false, hash, ports }
+    }
+
+    /// Makes rank 0 listen on every interface, even if its host is a literal address.
+    pub(super) fn allow_aliases(&mut self) {
+        self.has_aliases = true;
     }
 
     pub(super) fn address(&self, port: u16) -> Result<Address, String> {
         let host = &self.host;
         let text = if host.contains(':') { format!("[{host}]") } else { host.clone() };
-        format!("{text}:{port}").parse().map_err(|_| format!("{host:?} is not a host"))
+        let address: Address =
+            format!("{text}:{port}").parse().map_err(|_| format!("{host:?} is not a host"))?;
+        Ok(if self.has_aliases { address.with_aliases() } else { address })
     }
 
     /// Listens at the first of the ports that is free.
@@ -85,7 +96,13 @@ impl Search {
             match address.listen() {
                 Err(ringspan_proto::Error::System { source, .. })
                     if source.kind() == ErrorKind::AddrInUse => {}
-                outcome => return outcome.map(Claim::Free).map_err(|error| error.to_string()),
+                Err(error) => return Err(error.to_string()),
+                Ok(RootListener { socket, elsewhere }) => {
+                    // If the address is forwarded here, nothing answers, as our beacon has not started.
+                    let ask = |addr| self.ask(addr, RIVAL_REPLY_TIME).ok();
+                    let rival = elsewhere.into_iter().find_map(ask);
+                    return Ok(rival.map_or(Claim::Free(socket), Claim::Taken));
+                }
             }
             let mut holders = address.resolve().unwrap_or_default().into_iter();
             if let Some(port) = holders.find_map(|addr| self.ask(addr, FIRST_REPLY_TIME).ok()) {

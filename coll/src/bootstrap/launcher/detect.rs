@@ -1,6 +1,6 @@
 //! Tells from the environment which launcher has started this process. It does no I/O.
 
-use super::{Ancestor, Discovery, Job, LOOPBACK, LaunchInfo, RootHost, SecretChannel};
+use super::{Ancestor, Discovery, Job, LOOPBACK, LaunchInfo, RootHost, SecretChannel, Spread};
 use crate::bootstrap::variables::{Variables, number};
 use crate::error::{Error, Result};
 
@@ -248,9 +248,16 @@ fn torchrun(env: &Variables, is_local: bool) -> Result<Option<Discovery>> {
         parts.extend(whole_launch(env)?);
     }
     let name = job_name(env, &parts)?;
-    let host = if is_local && is_agent { LOOPBACK } else { host.trim_matches(['[', ']']) };
+    let stays_on_loopback = is_local && (is_agent || host.eq_ignore_ascii_case("localhost"));
+    let host = if stays_on_loopback { LOOPBACK } else { host.trim_matches(['[', ']']) };
+    let spread = match env.text("LOCAL_WORLD_SIZE")? {
+        _ if is_local => Spread::OneHost,
+        Some(_) => Spread::SeveralHosts,
+        None => Spread::Unknown,
+    };
     let (job, reserved) = (Job { name, host: host.to_owned() }, env.get("MASTER_PORT", number)?);
-    Ok(Some(Discovery::Known(RootHost { job, reserved, is_unique: false, secret_channel: None })))
+    let root = RootHost { job, reserved, is_unique: false, spread, secret_channel: None };
+    Ok(Some(Discovery::Known(root)))
 }
 
 /// If a script's job has as many ranks as the launch that it runs in, returns the variable that

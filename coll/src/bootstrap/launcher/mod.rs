@@ -65,7 +65,16 @@ pub(crate) struct RootHost {
     reserved: Option<u16>,
     /// The launcher gives no other job this name.
     is_unique: bool,
+    spread: Spread,
     secret_channel: Option<SecretChannel>,
+}
+
+/// What a launcher says about the hosts of a job.
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Spread {
+    OneHost,
+    SeveralHosts,
+    Unknown,
 }
 
 /// A launcher's private connection to all ranks, through which it can distribute a secret.
@@ -144,7 +153,8 @@ impl Joiner<'_> {
 impl RootHost {
     /// For a job whose name the launcher gives to no other.
     fn unique(job: Job, secret_channel: Option<SecretChannel>) -> RootHost {
-        RootHost { job, reserved: None, is_unique: true, secret_channel }
+        let spread = if job.host == LOOPBACK { Spread::OneHost } else { Spread::SeveralHosts };
+        RootHost { job, reserved: None, is_unique: true, spread, secret_channel }
     }
 }
 
@@ -182,7 +192,19 @@ impl Locator<'_> {
         let failed = |why| joiner.cannot_meet(launcher, why);
         let ports = &joiner.interfaces.ports;
         let job = Job { name: format!("{}{}", root.job.name, joiner.job_name), ..root.job.clone() };
-        let search = Search::new(&job, ports.clone(), root.reserved);
+        let mut search = Search::new(&job, ports.clone(), root.reserved);
+        // Each host may have been told another address for rank 0. Only a loopback address with no
+        // sign of a second host is taken at its word.
+        let is_confined = match root.spread {
+            Spread::OneHost => true,
+            Spread::SeveralHosts => false,
+            Spread::Unknown => {
+                joiner.interfaces.names.is_any() && search.address(1).map_err(failed)?.is_loopback()
+            }
+        };
+        if !is_confined {
+            search.allow_aliases();
+        }
         let meeting_at = |port| {
             let root = search.address(port).map_err(failed)?;
             let interfaces = joiner.interfaces.clone();
@@ -201,7 +223,7 @@ impl Locator<'_> {
                 Ok(Meeting { listener: Some(listener), guide: Some(beacon), ..meeting_at(port)? })
             }
             Claim::Taken(port) => {
-                let conflict = "another job of the same name is starting on this host; make \
+                let conflict = "another job of the same name is starting at this address; make \
                                 MASTER_PORT or RINGSPAN_JOB_NAME differ between them";
                 Ok(Meeting { conflict: Some(conflict.to_owned()), ..meeting_at(port)? })
             }

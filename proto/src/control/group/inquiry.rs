@@ -48,6 +48,8 @@ pub(super) struct Inquiry {
     /// Peers that owe an answer, and since when. They are not asked again, so a stopped one's socket
     /// never fills.
     unanswered: BTreeMap<u32, Duration>,
+    /// Peers whose last dial has failed, and why.
+    dial_errors: BTreeMap<u32, String>,
     /// The activity count of the last call that was warned about.
     warned: Option<u64>,
     /// The number of the latest round, and that round while it lasts.
@@ -86,6 +88,19 @@ impl Inquiry {
         if self.round.is_some() {
             self.look_for_suspects();
         }
+    }
+
+    pub(super) fn set_dial_error(&mut self, peer: u32, error: Option<&str>) {
+        match error {
+            Some(error) => self.dial_errors.insert(peer, error.to_owned()),
+            None => self.dial_errors.remove(&peer),
+        };
+    }
+
+    /// A peer that does not answer is not to blame if the question has never reached it.
+    fn explain_silence(&self, peer: u32) -> Suspect {
+        let unreachable = |error: &String| Suspect::Unreachable(peer, error.clone());
+        self.dial_errors.get(&peer).map_or(Suspect::Silent(peer), unreachable)
     }
 
     /// The last wait that the rank reported, if it is still in that call.
@@ -199,7 +214,7 @@ impl Inquiry {
 
     fn look_for_suspects(&mut self) {
         let Some(wait) = self.current_wait() else { return };
-        let silent = self.silent_peer().map(Suspect::Silent);
+        let silent = self.silent_peer().map(|peer| self.explain_silence(peer));
         let gpu = wait.on_gpu.then_some(Suspect::Gpu(self.rank));
         if let Some(suspect) = silent.or(gpu).or(wait.tree.clone().map(Suspect::Tree)) {
             self.suspect(suspect);

@@ -272,6 +272,13 @@ impl Group {
         }
     }
 
+    /// Notes why a process cannot be dialled, or with `None` that its host has answered.
+    pub(super) fn set_dial_error(&mut self, job_rank: u32, error: Option<&str>) {
+        if let Some(rank) = self.contact_for(job_rank) {
+            self.inquiry.set_dial_error(rank, error);
+        }
+    }
+
     /// Takes back the loss of a member that was only out of reach, now that it has been heard again.
     pub(super) fn handle_alive(&mut self, peer: u32) {
         if !self.election.has_ended(peer) && self.gone.remove(&peer) {

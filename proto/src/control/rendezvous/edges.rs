@@ -1,17 +1,19 @@
-//! The part of the rendezvous that rank 0 and the other ranks share: their connections, and the way
-//! that
-//! a failure spreads over them.
+//! The part of the rendezvous that rank 0 and the other ranks share: their connections, the trial
+//! dials between them, and the way that a failure spreads over them.
 
 use std::collections::BTreeMap;
-
 use std::time::Duration;
 
 use sha2::{Digest, Sha256};
 
+use super::trial::{Relative, Trial};
 use crate::control::connections::{Connections, End, Input, Role, Update};
+use crate::control::dial::{Callee, DialError};
 use crate::control::failure::{Cause, Departure};
-use crate::control::interface::{ConnectionId, Target};
-use crate::control::message::{Intro, Message, Step};
+use crate::control::interface::{ConnectionId, Identity};
+use crate::control::message::{Intro, Join, Message, Purpose, Step};
+use crate::control::route::Route;
+use crate::{Error, JobId};
 
 /// How long a rank waits for rank 0's list of the missing, and how long rank 0 stays to tell
 /// latecomers of a failure.
@@ -21,17 +23,49 @@ pub(super) fn send(io: &mut Connections, id: ConnectionId, step: Step) {
     io.send(id, &Message::Rendezvous(step));
 }
 
-#[derive(Default)]
 pub(super) struct Edges {
+    rank: u32,
+    host: String,
+    /// A joiner learns it when it is admitted.
+    job: Option<JobId>,
     /// An edge of the tree has the rank at its other end. Other connections are between rank 0 and
     /// a rank that is joining.
     connections: BTreeMap<ConnectionId, Option<u32>>,
+    trials: BTreeMap<ConnectionId, Trial>,
     failure: Option<Cause>,
 }
 
 impl Edges {
+    pub(super) fn new(identity: &Identity) -> Edges {
+        Edges {
+            rank: identity.rank,
+            host: identity.info.host.clone(),
+            job: None,
+            connections: BTreeMap::new(),
+            trials: BTreeMap::new(),
+            failure: None,
+        }
+    }
+
+    pub(super) fn set_job(&mut self, job: JobId) {
+        self.job = Some(job);
+    }
+
+    /// Dials a parent or a child. `witness` is an open connection, to that rank or to rank 0.
+    pub(super) fn dial(
+        &mut self,
+        io: &mut Connections,
+        route: Route,
+        relative: Relative,
+        witness: ConnectionId,
+    ) -> ConnectionId {
+        let id = io.dial(Role::Rendezvous, Callee::Parent(route));
+        self.trials.insert(id, Trial::new(route.rank, relative, witness));
+        id
+    }
+
     pub(super) fn dial_root(&mut self, io: &mut Connections) {
-        self.connections.insert(io.dial(Role::Rendezvous, Target::Root), None);
+        self.connections.insert(io.dial(Role::Rendezvous, Callee::Root), None);
     }
 
     /// Admits a pending connection. If the start-up has failed already, it is told why.
@@ -48,11 +82,23 @@ impl Edges {
         self.connections.insert(id, Some(rank));
     }
 
-    /// Handles what all ranks treat alike: a new child, a peer's report of a failure, and the loss of
-    /// an edge. Gives any other update back.
+    /// Handles what all ranks treat alike: a new child, a trial, a peer's report of a failure, and the
+    /// loss of an edge. Gives any other update back. A trial that succeeds gives `Opened` if it was to
+    /// the parent, and otherwise the child's `Attached`.
     pub(super) fn filter(&mut self, io: &mut Connections, input: Input) -> Option<Update> {
         let Input { id, update, .. } = input;
+        if self.trials.contains_key(&id) {
+            return self.handle_trial(io, id, update);
+        }
         match update {
+            Update::Message(Message::Rendezvous(Step::DialBack(route))) => {
+                let is_from_child = self.connections.get(&id) == Some(&Some(route.rank));
+                if is_from_child && self.trials.values().all(|trial| trial.witness != id) {
+                    self.dial(io, route, Relative::Child, id);
+                }
+            }
+            Update::Message(Message::Rendezvous(Step::Ping)) => send(io, id, Step::Pong),
+            Update::Message(Message::Rendezvous(Step::Pong)) => self.handle_pong(io, id),
             Update::Intro(Intro::Member { rank, .. }) => self.admit(io, id, Some(rank)),
             Update::Message(Message::Rendezvous(Step::Failed(cause))) => self.fail(io, cause),
             Update::Ended(ref end @ (End::Closed | End::Broken(_))) => {
@@ -66,6 +112,71 @@ impl Edges {
             _ => return Some(update),
         }
         None
+    }
+
+    fn handle_trial(
+        &mut self,
+        io: &mut Connections,
+        id: ConnectionId,
+        update: Update,
+    ) -> Option<Update> {
+        // Rank 0 gets descriptors back as ranks move to their parents.
+        let frees_soon = self.rank == 0 && self.has_unplaced();
+        let trial = self.trials.get_mut(&id)?;
+        let (to, purpose, witness) = (trial.rank, trial.purpose(), trial.witness);
+        match update {
+            Update::Greeted => {
+                io.introduce(id, &Intro::Member { job: self.job?, rank: self.rank, to, purpose });
+            }
+            Update::Opened => {
+                if purpose == Purpose::Probe {
+                    io.close(id);
+                }
+                return Some(match self.trials.remove(&id)?.relative {
+                    Relative::Parent => Update::Opened,
+                    Relative::Child => Update::Message(Message::Rendezvous(Step::Attached(to))),
+                });
+            }
+            Update::Retry(DialError::Shortage(_)) if frees_soon => {}
+            Update::Retry(DialError::Shortage(error)) => {
+                self.fail(io, self.complain(&Error::system("connect to a peer", error)));
+            }
+            Update::Retry(error) => {
+                let must_ping = trial.handle_error(io.now(), &error);
+                if !self.connections.contains_key(&witness) {
+                    // With rank 0 gone, there is no outage worth waiting out.
+                    self.handle_pong(io, witness);
+                } else if must_ping {
+                    send(io, witness, Step::Ping);
+                }
+            }
+            Update::Ended(End::GivenUp(error)) => {
+                trial.handle_error(io.now(), &error);
+                let complaint = trial.complaint()?;
+                self.fail(io, self.complain(&complaint));
+            }
+            _ => {}
+        }
+        None
+    }
+
+    fn handle_pong(&mut self, io: &mut Connections, witness: ConnectionId) {
+        if let Some(trial) = self.trials.values_mut().find(|trial| trial.witness == witness)
+            && trial.handle_pong(io.now())
+            && let Some(complaint) = trial.complaint()
+        {
+            self.fail(io, self.complain(&complaint));
+        }
+    }
+
+    /// The failure to report at a deadline, if one of this rank's dials has been failing.
+    pub(super) fn failing_trial(&self) -> Option<Cause> {
+        self.trials.values().find_map(Trial::complaint).map(|it| self.complain(&it))
+    }
+
+    /// A failure whose sentence begins with this rank.
+    pub(super) fn complain(&self, rest: &dyn std::fmt::Display) -> Cause {
+        Cause::Startup(format!("rank {} ({}) {rest}", self.rank, self.host))
     }
 
     pub(super) fn has_unplaced(&self) -> bool {
@@ -99,6 +210,26 @@ impl Edges {
             self.failure = Some(cause);
         }
     }
+}
+
+/// Introduces a rank on its connection to the rendezvous address.
+pub(super) fn join(
+    io: &mut Connections,
+    id: ConnectionId,
+    identity: &Identity,
+    own_job: Option<JobId>,
+) {
+    let join = Join {
+        rank: identity.rank,
+        size: identity.size,
+        name: hash_name(&identity.job_name),
+        key_user: identity.key_file.map(|key_file| key_file.user),
+        info: identity.info.clone(),
+        settings: identity.settings.clone(),
+        ends: io.ends(id),
+        own_job,
+    };
+    io.introduce(id, &Intro::Join(Box::new(join)));
 }
 
 /// The hash that represents a job's name on the wire, or `None` for a job with no name.

@@ -5,13 +5,15 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::edges::{Edges, GRACE, hash_name, send};
+use super::edges::{Edges, GRACE, join, send};
+use super::trial::Relative;
 use super::{Outcome, Rendezvous};
-use crate::control::connections::{Connections, DialError, End, Input, Role, Update};
+use crate::control::connections::{Connections, End, Input, Update};
+use crate::control::dial::DialError;
 use crate::control::failure::Cause;
-use crate::control::interface::{ConnectionId, Identity, Target};
-use crate::control::message::{Intro, Join, Message, Parent, Purpose, Step};
-
+use crate::control::interface::{ConnectionId, Identity};
+use crate::control::message::{Message, Step};
+use crate::control::route::Route;
 use crate::control::session::Refusal;
 use crate::{Error, JobId, PeerTable};
 
@@ -40,18 +42,18 @@ pub(in crate::control) struct Joiner {
 struct Place {
     job: JobId,
     edge: ConnectionId,
-    /// `None` if the parent is rank 0.
-    parent: Option<Parent>,
+    /// How the parent is to dial this rank back, unless both are on loopback.
+    dial_back: Option<Route>,
 }
 
 impl Joiner {
-    /// `listen_error` is set on a rank 0 that has found its address taken, or on another host.
+    /// `listen_error` is set on a rank 0 that has found its address taken.
     pub(in crate::control) fn new(
         io: &mut Connections,
         identity: Identity,
         listen_error: Option<String>,
     ) -> Joiner {
-        let mut edges = Edges::default();
+        let mut edges = Edges::new(&identity);
         edges.dial_root(io);
         Joiner {
             deadline: if listen_error.is_some() { CLAIM_TIME } else { identity.timeout },
@@ -71,47 +73,29 @@ impl Joiner {
         self.edges.fail(io, self.listen_error.clone().map_or(cause, Cause::System));
     }
 
-    fn intro(&self, place: Option<Place>) -> Intro {
-        let Identity { rank, size, info, settings, job_name, key_file, .. } = &self.identity;
-        match place {
-            Some(Place { job, .. }) => Intro::Member { job, rank: *rank, purpose: Purpose::Tree },
-            None => Intro::Join(Box::new(Join {
-                rank: *rank,
-                size: *size,
-                name: hash_name(job_name),
-                key_user: key_file.map(|key_file| key_file.user),
-                info: info.clone(),
-                settings: settings.clone(),
-            })),
-        }
-    }
-
-    /// Fails the start-up if a failed dial to the parent, or else to rank 0, is not worth retrying.
-    /// Rank 0 may not be up yet, or may still be ending an earlier job at the same address.
-    fn dial_failed(&mut self, io: &mut Connections, error: DialError, place: Option<Place>) {
-        let Identity { rank, info, is_root_up, .. } = &self.identity;
-        let reason = match (error, place.and_then(|place| place.parent)) {
-            (DialError::Shortage(error), _) => {
-                format!("rank {rank} ({}) {}", info.host, Error::system("connect to a peer", error))
+    /// Fails the start-up if a failed dial to rank 0 is not worth retrying. Rank 0 may not be up yet,
+    /// or may still be ending an earlier job at the same address.
+    fn dial_failed(&mut self, io: &mut Connections, error: DialError) {
+        let Identity { rank, is_root_up, .. } = &self.identity;
+        let reason = match error {
+            DialError::Shortage(error) => {
+                let cause = self.edges.complain(&Error::system("connect to a peer", error));
+                return self.give_up(io, cause);
             }
-            (error, Some(Parent { rank: parent, addr })) => format!(
-                "rank {rank} cannot reach rank {parent} at {addr}: {error}; if that rank is \
-                 running, check RINGSPAN_IFNAME and RINGSPAN_PORTS"
-            ),
-            (DialError::Handshake(Refusal::Secret), _) => {
+            DialError::Handshake(Refusal::Secret) => {
                 let pair = format!("rank {rank} and the process at rank 0's address");
                 return self.give_up(io, Cause::Secret(pair + " have no secret in common"));
             }
-            (DialError::Handshake(refusal), _) => {
+            DialError::Handshake(refusal) => {
                 format!("rank {rank} refuses the process at rank 0's address: {refusal}")
             }
-            (DialError::Refused(error), _) if *is_root_up || self.listen_error.is_some() => {
+            DialError::Refused(error) if *is_root_up || self.listen_error.is_some() => {
                 format!(
                     "rank 0 has started without this rank {rank}, or has failed, or a firewall \
-                     refuses its port: {error}"
+                     refuses its port, which RINGSPAN_PORTS can move: {error}"
                 )
             }
-            (DialError::Refused(error) | DialError::Other(error), _) => {
+            DialError::Refused(error) | DialError::Other(error) => {
                 self.has_resolved |= error.kind() != ErrorKind::NotFound;
                 self.last_error = error.to_string();
                 if self.has_resolved || io.now() <= RESOLVE_TIME {
@@ -126,17 +110,22 @@ impl Joiner {
     fn handle_step(&mut self, io: &mut Connections, id: ConnectionId, step: Step) {
         let Identity { rank, size, timeout, .. } = self.identity;
         match (step, self.place) {
-            (Step::Admit { job, parent }, None)
-                if rank != 0 && parent.is_none_or(|it| it.rank < size && it.rank != rank) =>
+            (Step::Admit { job, own, parent }, None)
+                if rank != 0 && parent.rank < size && parent.rank != rank =>
             {
+                self.edges.set_job(job);
+                let is_local = own.addr.ip().is_loopback() && parent.addr.ip().is_loopback();
+                let needs_dial = parent.rank != 0 || !is_local;
+                let dial = needs_dial.then(|| self.edges.dial(io, parent, Relative::Parent, id));
                 // With rank 0 as the parent, the connection that this rank joined on is the edge.
-                let edge =
-                    parent.map_or(id, |it| io.dial(Role::Rendezvous, Target::Parent(it.addr)));
-                self.edges.adopt(edge, parent.map_or(0, |it| it.rank));
-                self.place = Some(Place { job, edge, parent });
+                let edge = dial.filter(|_| parent.rank != 0).unwrap_or(id);
+                self.edges.adopt(edge, parent.rank);
+                self.place = Some(Place { job, edge, dial_back: (!is_local).then_some(own) });
                 self.last_error = "it admitted this rank, and then fell silent".to_owned();
                 self.deadline = io.now().saturating_add(timeout);
-                send(io, edge, Step::Attached(rank));
+                if is_local {
+                    send(io, edge, Step::Attached(rank));
+                }
             }
             (step @ (Step::Attached(_) | Step::TimedOut(_)), Some(place)) => {
                 send(io, place.edge, step);
@@ -184,6 +173,11 @@ impl Rendezvous for Joiner {
             return Some(Ok(peer_table));
         }
         let timeout = self.identity.timeout;
+        if io.now() >= self.deadline
+            && let Some(cause) = self.edges.failing_trial()
+        {
+            self.edges.fail(io, cause);
+        }
         match self.place {
             _ if io.now() < self.deadline => {}
             Some(Place { edge, .. }) if !self.has_timed_out => {
@@ -192,7 +186,11 @@ impl Rendezvous for Joiner {
                 send(io, edge, Step::TimedOut(timeout));
             }
             _ => {
-                let reason = format!("no word from rank 0 in {timeout:?}: {}", self.last_error);
+                let mut reason = format!("no word from rank 0 in {timeout:?}: {}", self.last_error);
+                if self.place.is_none() {
+                    reason += "; if it is running, see that it listens at that address, and that no \
+                               firewall blocks the port (RINGSPAN_ADDR, RINGSPAN_PORTS)";
+                }
                 self.give_up(io, Cause::Startup(reason));
             }
         }
@@ -208,13 +206,15 @@ impl Rendezvous for Joiner {
         let Some(update) = self.edges.filter(io, input) else { return };
         let has_failed = self.edges.failure().is_some();
         let is_joining = self.place.is_none() && !has_failed;
-        let place = self.place.filter(|place| place.edge == id);
-        match (update, place) {
+        match (update, self.place) {
             // Only rank 0 admits new ranks.
             (Update::Intro(_), _) => io.close(id),
-            (Update::Greeted, _) => io.introduce(id, &self.intro(place)),
-            // The connection to rank 0 was kept in case the parent never answered.
-            (Update::Opened, Some(_)) => self.edges.close_unplaced(io),
+            (Update::Greeted, _) => join(io, id, &self.identity, None),
+            (Update::Opened, Some(Place { edge, dial_back, .. })) => {
+                // The connection to rank 0 was kept in case the parent never answered.
+                self.edges.close_unplaced(io);
+                dial_back.into_iter().for_each(|own| send(io, edge, Step::DialBack(own)));
+            }
             // Rank 0 has closed the connection after the handshake, without admitting this rank.
             (Update::Ended(End::Closed | End::Broken(_)), _) if is_joining => {
                 self.last_error = "it closed the connection".to_owned();
@@ -223,9 +223,8 @@ impl Rendezvous for Joiner {
             (Update::Message(Message::Rendezvous(step)), _) if !has_failed => {
                 self.handle_step(io, id, step);
             }
-            (Update::Retry(DialError::Other(_)), Some(_)) => {}
             (Update::Retry(error) | Update::Ended(End::GivenUp(error)), _) => {
-                self.dial_failed(io, error, place);
+                self.dial_failed(io, error);
             }
             _ => {}
         }

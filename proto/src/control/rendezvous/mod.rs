@@ -3,16 +3,20 @@
 //! 1. Each rank dials rank 0, retrying until it is up, and sends its peer info.
 //! 2. Rank 0 places it in a tree, in order of arrival, and the rank moves to its parent. So rank 0
 //!    holds few connections however large the job, and a failure reaches all who have come.
-//! 3. When every rank has reported from its place, the peer table goes down the tree, which is then
+//! 3. Unless both are on loopback, the rank and its parent dial each other's ports. So a firewall or a
+//!    wrong address is found while the tree can still tell everyone.
+//! 4. When every rank has reported from its place, the peer table goes down the tree, which is then
 //!    taken apart.
 //!
 //! Two jobs at one address must not mix. Ranks whose job names differ are turned away. If a rank
-//! comes twice, or a second rank 0 finds the address taken and says so, nobody can tell which ranks
-//! belong together, and the start-up fails for all of them.
+//! comes twice, or a second rank 0 finds another at the address and says so, nobody can tell which
+//! ranks belong together, and the start-up fails for all of them.
 
 mod edges;
 mod joiner;
+mod nat;
 mod root;
+mod trial;
 
 use std::net::SocketAddr;
 use std::sync::Arc;
@@ -34,6 +38,9 @@ pub(super) trait Rendezvous: Send {
 
     /// Sets the address at which this rank listens for its peers.
     fn set_own_address(&mut self, addr: SocketAddr);
+
+    /// Makes rank 0 announce itself at the rendezvous address, in case that leads to another.
+    fn look_for_rival(&mut self, _: &mut Connections) {}
 
     /// Whether some rank is about to close its connection to this one, and move to its parent.
     fn has_transient_connections(&self) -> bool;

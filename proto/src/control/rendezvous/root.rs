@@ -6,12 +6,14 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::edges::{Edges, GRACE, hash_name, send};
+use super::edges::{Edges, GRACE, hash_name, join, send};
+use super::nat::Nat;
 use super::{Outcome, Rendezvous};
-use crate::control::connections::{Connections, Input, Role, Update, longest_pause};
+use crate::control::connections::{Connections, Input, Role, Update};
+use crate::control::dial::{Callee, DialError, longest_pause};
 use crate::control::failure::Cause;
 use crate::control::interface::{ConnectionId, Identity};
-use crate::control::message::{Intro, Join, Message, Parent, Step};
+use crate::control::message::{Intro, Join, Message, Step};
 use crate::control::session::{Refusal, frame};
 use crate::limits::control::PEER_INFO_BYTES;
 use crate::{JobId, PeerInfo, PeerTable};
@@ -27,6 +29,9 @@ pub(in crate::control) struct Root {
     edges: Edges,
     job: JobId,
     peers: Vec<Option<PeerInfo>>,
+    nat: Nat,
+    /// Dialled to the rendezvous address, if that may lead to another rank 0.
+    claim: Option<ConnectionId>,
     /// Ranks in order of arrival.
     order: Vec<u32>,
     attached: BTreeSet<u32>,
@@ -52,13 +57,17 @@ fn describe(info: &PeerInfo) -> String {
 impl Root {
     pub(in crate::control) fn new(identity: Identity, job: JobId) -> Root {
         let mut peers = vec![None; identity.size as usize];
-        peers[0] = Some(identity.info.clone());
+        peers[0] = Some(PeerInfo { job_rank: 0, ..identity.info.clone() });
+        let mut edges = Edges::new(&identity);
+        edges.set_job(job);
         Root {
             expected_joins: identity.size - 1,
             identity,
-            edges: Edges::default(),
+            edges,
             job,
             peers,
+            nat: Nat::new(),
+            claim: None,
             order: vec![0],
             attached: BTreeSet::from([0]),
             refused: BTreeMap::new(),
@@ -85,6 +94,9 @@ impl Root {
             return Cause::Secret(format!(
                 "rank {rank} ({process}) and rank 0 ({own}) have no secret in common"
             ));
+        }
+        if let Some(cause) = self.edges.failing_trial() {
+            return cause;
         }
         let missing = || (1..self.identity.size).filter(|rank| !self.attached.contains(rank));
         let count = missing().fold(0, |count, _| count + 1);
@@ -133,16 +145,29 @@ impl Root {
         if self.edges.failure().is_some() {
             return;
         }
-        let parent = self.order[(self.order.len() - 1) / FAN_OUT];
-        let parent_info = self.peers[parent as usize].as_ref().filter(|_| parent != 0);
-        let parent = parent_info.map(|info| Parent { rank: parent, addr: info.addr });
-        if parent.is_none() {
+        let mut info = PeerInfo { job_rank: join.rank, alias: None, ..join.info };
+        if let Some((ours, theirs)) = io.ends(id).zip(join.ends) {
+            self.nat.observe(&self.identity.info, &mut info, ours, theirs);
+        }
+        let parent = &self.peers[self.order[(self.order.len() - 1) / FAN_OUT] as usize];
+        let parent = self.nat.route(parent.as_ref().expect("every rank in `order` has joined"));
+        if parent.rank == 0 {
             self.edges.adopt(id, join.rank);
         }
-        self.peers[join.rank as usize] = Some(join.info);
+        send(io, id, Step::Admit { job: self.job, own: self.nat.route(&info), parent });
+        self.peers[join.rank as usize] = Some(info);
         self.order.push(join.rank);
         self.refused.remove(&join.rank);
-        send(io, id, Step::Admit { job: self.job, parent });
+    }
+
+    /// Takes an update on the connection that looks for a rival. Another rank 0 answers it with a
+    /// failure, as it would any second rank 0.
+    fn handle_claim(&mut self, io: &mut Connections, id: ConnectionId, update: &Update) {
+        match update {
+            Update::Greeted => join(io, id, &self.identity, Some(self.job)),
+            Update::Retry(DialError::Handshake(_)) => io.close(id),
+            _ => {}
+        }
     }
 
     /// Why this join makes the start-up fail, if it does.
@@ -182,6 +207,10 @@ impl Rendezvous for Root {
         self.peers[0].iter_mut().for_each(|info| info.addr = addr);
     }
 
+    fn look_for_rival(&mut self, io: &mut Connections) {
+        self.claim = Some(io.dial(Role::Rendezvous, Callee::Root));
+    }
+
     fn has_transient_connections(&self) -> bool {
         self.edges.has_unplaced()
     }
@@ -213,14 +242,18 @@ impl Rendezvous for Root {
         }
         // This comes first, so that no rank can be at its next start-up while this one listens.
         io.end_rendezvous();
+        self.claim.take().into_iter().for_each(|claim| io.close(claim));
         if !self.is_complete() {
             self.fail(io, self.explain_absence());
         }
         if let Some(cause) = self.edges.failure() {
             return Some(Err(cause.clone()));
         }
-        let peers = (0..).zip(self.peers.drain(..).flatten());
-        let peers = peers.map(|(job_rank, info)| PeerInfo { job_rank, ..info }).collect();
+        let routed = |info: PeerInfo| {
+            let route = self.nat.route(&info);
+            PeerInfo { addr: route.addr, alias: route.alias, ..info }
+        };
+        let peers = self.peers.drain(..).flatten().map(routed).collect();
         let peer_table = Arc::new(PeerTable { job: self.job, peers });
         self.edges.send_down(io, &Step::PeerTable(Arc::clone(&peer_table)), None);
         Some(Ok(peer_table))
@@ -234,6 +267,12 @@ impl Rendezvous for Root {
         let id = input.id;
         let Some(update) = self.edges.filter(io, input) else { return };
         match update {
+            _ if self.claim == Some(id) => self.handle_claim(io, id, &update),
+            // The rendezvous address is forwarded here, and this is our own claim.
+            Update::Intro(Intro::Join(join)) if join.own_job == Some(self.job) => {
+                io.admit(id, Role::Rendezvous);
+                io.close(id);
+            }
             Update::Intro(Intro::Join(join)) if self.is_of_another_job(&join) => {
                 io.admit(id, Role::Rendezvous);
                 let own = describe(&self.identity.info);

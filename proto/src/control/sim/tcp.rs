@@ -8,7 +8,7 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::io::ErrorKind;
 use std::time::Duration;
 
-use crate::control::net::{EARLIEST_TIMEOUT, HOLD_TIME};
+use crate::control::net::{EARLIEST_TIMEOUT, OUTAGE_TIME, hold_time};
 
 /// How far apart the kernel's probes of an idle connection are, at most.
 const PROBE_TIME: Duration = Duration::from_secs(2);
@@ -182,7 +182,7 @@ impl Tcp {
             let wait = match (outage, self.sockets[socket].times_out_early) {
                 (Outage::Reject, _) => Duration::ZERO,
                 (_, true) => EARLIEST_TIMEOUT,
-                (_, false) => HOLD_TIME - 2 * PROBE_TIME,
+                (_, false) => hold_time(OUTAGE_TIME) - 2 * PROBE_TIME,
             };
             let at = self.now + wait + PROBE_TIME.mul_f64(self.random.f64());
             self.set(at, Timer::Probe(socket, number));
