@@ -266,8 +266,8 @@ pub type Random = Box<dyn FnMut() -> [u8; 16] + Send>;
 pub enum Target {
     /// The rendezvous address, which is dialled for as long as the caller likes.
     Root,
-    /// A parent or child in the rendezvous. Such a connection cannot be replaced, so the kernel must
-    /// hold on to it through an outage.
+    /// Another rank, during the rendezvous. An edge of its tree cannot be replaced, so the kernel
+    /// must hold on to it through an outage.
     Parent(SocketAddr),
     /// A member of the job. The kernel should report an outage early, so that dialling can resume.
     Member(SocketAddr),

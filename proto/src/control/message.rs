@@ -75,12 +75,8 @@ pub(super) enum Message {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(super) enum Step {
     /// Rank 0's answer to `Join`, with the ways to the joiner itself and to its parent. If that is
-    /// rank 0, this connection is the tree's edge.
-    Admit {
-        job: JobId,
-        own: Route,
-        parent: Route,
-    },
+    /// rank 0, this connection is the tree's edge. `previous` has joined just before.
+    Admit { job: JobId, own: Route, parent: Route, previous: Route },
     /// Up the tree: this rank is in it.
     Attached(u32),
     /// Up the tree: some rank has seen no progress for as long as its timeout.
@@ -93,9 +89,10 @@ pub(super) enum Step {
     Failed(Cause),
     /// To a parent: dial this child, and report it as attached if that works.
     DialBack(Route),
-    /// Asks whether the network works, while a dial fails.
-    Ping,
-    Pong,
+    /// Passed on towards this rank, while a dial to it fails.
+    Ping(u32),
+    /// That rank's answer, which goes back the same way.
+    Pong(u32),
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

@@ -6,7 +6,8 @@ use std::time::{Duration, Instant};
 use ringspan::{Config, Error};
 use ringspan_tests::{Job, Start};
 
-use crate::namespaces::{NODES, meet_at_name, work};
+use crate::namespaces::{NODES, meet_at_name};
+use crate::process::listeners;
 use crate::try_calls;
 
 /// Well below the 30 s for which an outage is waited out.
@@ -15,6 +16,13 @@ const PROMPTLY: Duration = Duration::from_secs(20);
 /// A second network, 10.78.0.0/24, which node 0 shares with the others. They leave the first.
 const OTHER_NETWORK: &str = "ip address add 10.78.0.$((NODE + 1))/24 dev eth0
     [ $NODE = 0 ] || ip address delete 10.77.0.$((NODE + 1))/24 dev eth0";
+
+/// Connects all pairs of ranks, and gives the addresses at which this one listens.
+fn work(start: Start<'_>) -> Vec<IpAddr> {
+    let mut comm = start.connect().unwrap();
+    try_calls(&mut comm).unwrap();
+    listeners().iter().map(|addr| addr.ip()).collect()
+}
 
 fn meet_at(start: &mut Start<'_>, addr: &str) {
     (start.config.addr, start.listener) = (addr.into(), None);
@@ -39,18 +47,13 @@ fn meet_at_master(start: &mut Start<'_>, master: &str, others: &[(&str, &str)]) 
     (start.config, start.listener) = (config, None);
 }
 
-#[track_caller]
-fn assert_mentions(error: &Error, parts: &[&str]) {
-    assert!(parts.iter().all(|part| error.to_string().contains(part)), "{error}");
-}
-
 /// Every rank must be told why, so none can take another for dead.
 #[track_caller]
 fn assert_refused_promptly(start: Start<'_>, parts: &[&str]) {
     let began = Instant::now();
     let error = start.connect().unwrap_err();
     assert!(matches!(error, Error::Startup { .. }), "{error}");
-    assert_mentions(&error, parts);
+    assert!(parts.iter().all(|part| error.to_string().contains(part)), "{error}");
     assert!(began.elapsed() < PROMPTLY, "{:?}", began.elapsed());
 }
 
@@ -181,16 +184,12 @@ fn a_firewall_is_named_with_the_fix_and_the_fix_works() {
     }
 }
 
-/// Both reach rank 0, so the rendezvous notices nothing.
 #[test]
 #[ignore = "needs root; see cargo xtask test namespaces"]
-fn two_ranks_that_cannot_dial_each_other_are_not_called_stopped() {
+fn ranks_that_reach_rank_0_but_not_each_other_are_told_so() {
     let apart = "[ $NODE = 0 ] || ip route add unreachable 10.77.0.$((4 - NODE))";
     Job::placed(&[0, 1, 2]).configure_nodes(apart).launch(|start| {
-        let mut comm = start.connect().unwrap();
-        comm.set_timeout(Duration::from_secs(2));
-        let error = try_calls(&mut comm).unwrap_err();
-        assert_mentions(&error, &["cannot be reached: 10.77.0.", "RINGSPAN_IFNAME"]);
+        assert_refused_promptly(start, &["cannot reach rank", "at 10.77.0.", "RINGSPAN_IFNAME"]);
     });
 }
 

@@ -42,7 +42,7 @@ pub(crate) fn meet_at_name(start: &mut Start<'_>, addresses: &[&str]) {
 }
 
 /// Runs calls in the job and in a part of it, and gives the addresses at which this rank listened.
-pub(crate) fn work(start: Start<'_>) -> Vec<IpAddr> {
+fn work(start: Start<'_>) -> Vec<IpAddr> {
     let mut comm = start.connect().unwrap();
     exercise(&mut comm);
     let mut half = comm.split(Some(comm.rank() % 2), 0).unwrap().unwrap();
@@ -172,11 +172,13 @@ fn a_partition_names_the_other_side() {
     Job::placed(&NODES).launch(|start| {
         let mut comm = connect_impatiently(start);
         let (own, mut data) = (comm.rank(), vec![0u32; 1 << 20]);
-        comm.all_reduce_in_place(&mut data, Op::Sum).unwrap();
-        let cutter = (own == 0).then(|| thread::spawn(|| partition(&[1])));
+        let mut cutter = None;
         let error = loop {
             if let Err(error) = comm.all_reduce_in_place(&mut data, Op::Sum) {
                 break error;
+            }
+            if own == 0 {
+                cutter.get_or_insert_with(|| thread::spawn(|| partition(&[1])));
             }
         };
         let Error::Lost { rank, .. } = &error else { panic!("{error}") };

@@ -14,6 +14,12 @@ fn shell(script: &str) {
     assert!(Command::new("sh").args(["-ec", script]).status().unwrap().success(), "{script}");
 }
 
+fn await_exit(pid: u32) {
+    while std::path::Path::new(&format!("/proc/{pid}/fd/0")).exists() {
+        thread::sleep(Duration::from_millis(100));
+    }
+}
+
 fn fail_a_call(comm: &mut Communicator) -> Error {
     let mut data = vec![0u32; 1000];
     std::iter::repeat_with(|| comm.all_reduce_in_place(&mut data, Op::Sum))
@@ -95,6 +101,20 @@ fn a_firewall_that_refuses_for_a_moment_is_ridden_out() {
     ride_out(&firewall("reject"), "nft delete table ip wall", &[1.0]);
 }
 
+#[test]
+#[ignore = "needs root; see cargo xtask test namespaces"]
+fn a_call_that_times_out_behind_a_firewall_names_the_address() {
+    Job::placed(&[0, 1]).run(|mut comm| {
+        if comm.rank() == 0 {
+            return await_exit(comm.summary().members[1].pid);
+        }
+        shell(&firewall("reject with tcp reset"));
+        comm.set_timeout(Duration::from_secs(2));
+        let error = comm.recv(&mut [0u8], 0).unwrap_err();
+        assert!(error.to_string().contains("cannot be reached: 10.77.0.1:"), "{error}");
+    });
+}
+
 /// Three ranks on one host go on, and the fourth, on another, must not.
 fn assert_only_the_majority_goes_on(comm: &mut Communicator) {
     match (comm.rank(), comm.shrink()) {
@@ -134,10 +154,7 @@ fn a_minority_does_not_go_on_once_the_others_have_finished() {
         let error = fail_a_call(&mut comm);
         assert!(matches!(error, Error::Lost { .. }), "{error}");
         if comm.rank() == 3 {
-            let is_running = |pid| std::path::Path::new(&format!("/proc/{pid}/fd/0")).exists();
-            while others.iter().any(|other| is_running(other.pid)) {
-                thread::sleep(Duration::from_millis(100));
-            }
+            others.iter().for_each(|other| await_exit(other.pid));
             heal();
         }
         assert_only_the_majority_goes_on(&mut comm);

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use ringspan_proto::PeerInfo;
-use ringspan_proto::control::sim::Network;
+use ringspan_proto::control::sim::{Network, Outage};
 use ringspan_proto::control::{Cause, Event, Failure, Handle, Identity};
 use ringspan_proto::limits::WIRE_VERSION;
 
@@ -66,6 +66,26 @@ fn every_rank_learns_which_ones_never_came() {
     for seed in 0..20 {
         for cause in failed_start(seed, 18, 20, |_| {}) {
             assert_eq!(cause, Cause::Missing { ranks: vec![18, 19], count: 2 }, "seed {seed}");
+        }
+    }
+}
+
+/// Rank 5 has rank 1 as its parent, and comes after rank 4. It reaches rank 0 all the time.
+#[test]
+fn a_rank_that_joins_waits_out_an_outage_of_those_that_it_must_dial() {
+    for (host, outage) in [(1, Outage::Drop), (1, Outage::NoRoute), (4, Outage::NoRoute)] {
+        let mut network = Network::new(1, Duration::from_micros(100));
+        for rank in 0..6 {
+            if rank == 5 {
+                network.cut(outage, &[host], network.now() + Duration::from_secs(29));
+            }
+            network.add(Identity { timeout: Duration::from_secs(60), ..identity(rank, 6) }, None);
+            network.advance(network.now() + Duration::from_secs(1));
+        }
+        network.advance(Duration::from_secs(60));
+        for rank in 0..6 {
+            let event = network.poll_event(rank, Handle::FIRST);
+            assert!(matches!(event, Some(Event::Started { .. })), "rank {rank} has {event:?}");
         }
     }
 }

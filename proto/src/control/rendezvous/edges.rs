@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use sha2::{Digest, Sha256};
 
+use super::pings::Pings;
 use super::trial::{Relative, Trial};
 use crate::control::connections::{Connections, End, Input, Role, Update};
 use crate::control::dial::{Callee, DialError};
@@ -32,6 +33,7 @@ pub(super) struct Edges {
     /// a rank that is joining.
     connections: BTreeMap<ConnectionId, Option<u32>>,
     trials: BTreeMap<ConnectionId, Trial>,
+    pings: Pings,
     failure: Option<Cause>,
 }
 
@@ -43,6 +45,7 @@ impl Edges {
             job: None,
             connections: BTreeMap::new(),
             trials: BTreeMap::new(),
+            pings: Pings::default(),
             failure: None,
         }
     }
@@ -51,7 +54,7 @@ impl Edges {
         self.job = Some(job);
     }
 
-    /// Dials a parent or a child. `witness` is an open connection, to that rank or to rank 0.
+    /// Starts a trial. `witness` is an open connection, to that rank or to rank 0.
     pub(super) fn dial(
         &mut self,
         io: &mut Connections,
@@ -83,8 +86,8 @@ impl Edges {
     }
 
     /// Handles what all ranks treat alike: a new child, a trial, a peer's report of a failure, and the
-    /// loss of an edge. Gives any other update back. A trial that succeeds gives `Opened` if it was to
-    /// the parent, and otherwise the child's `Attached`.
+    /// loss of an edge. Gives any other update back. A trial that succeeds gives the child's
+    /// `Attached` if it was to a child, and otherwise `Opened`.
     pub(super) fn filter(&mut self, io: &mut Connections, input: Input) -> Option<Update> {
         let Input { id, update, .. } = input;
         if self.trials.contains_key(&id) {
@@ -97,8 +100,21 @@ impl Edges {
                     self.dial(io, route, Relative::Child, id);
                 }
             }
-            Update::Message(Message::Rendezvous(Step::Ping)) => send(io, id, Step::Pong),
-            Update::Message(Message::Rendezvous(Step::Pong)) => self.handle_pong(io, id),
+            Update::Message(Message::Rendezvous(Step::Ping(rank))) => {
+                if rank == self.rank {
+                    send(io, id, Step::Pong(rank));
+                } else if let Some(edge) = self.pings.handle_ping(id, rank) {
+                    send(io, edge, Step::Ping(rank));
+                }
+            }
+            Update::Message(Message::Rendezvous(Step::Pong(rank))) => {
+                self.handle_heard(io, id, rank);
+                self.handle_pong(io, rank);
+            }
+            Update::Message(Message::Rendezvous(Step::Attached(rank))) => {
+                self.handle_heard(io, id, rank);
+                return Some(update);
+            }
             Update::Intro(Intro::Member { rank, .. }) => self.admit(io, id, Some(rank)),
             Update::Message(Message::Rendezvous(Step::Failed(cause))) => self.fail(io, cause),
             Update::Ended(ref end @ (End::Closed | End::Broken(_))) => {
@@ -132,10 +148,11 @@ impl Edges {
                 if purpose == Purpose::Probe {
                     io.close(id);
                 }
-                return Some(match self.trials.remove(&id)?.relative {
-                    Relative::Parent => Update::Opened,
-                    Relative::Child => Update::Message(Message::Rendezvous(Step::Attached(to))),
-                });
+                if self.trials.remove(&id)?.relative != Relative::Child {
+                    return Some(Update::Opened);
+                }
+                self.handle_heard(io, witness, to);
+                return Some(Update::Message(Message::Rendezvous(Step::Attached(to))));
             }
             Update::Retry(DialError::Shortage(_)) if frees_soon => {}
             Update::Retry(DialError::Shortage(error)) => {
@@ -145,9 +162,9 @@ impl Edges {
                 let must_ping = trial.handle_error(io.now(), &error);
                 if !self.connections.contains_key(&witness) {
                     // With rank 0 gone, there is no outage worth waiting out.
-                    self.handle_pong(io, witness);
+                    self.handle_pong(io, to);
                 } else if must_ping {
-                    send(io, witness, Step::Ping);
+                    send(io, witness, Step::Ping(to));
                 }
             }
             Update::Ended(End::GivenUp(error)) => {
@@ -160,8 +177,19 @@ impl Edges {
         None
     }
 
-    fn handle_pong(&mut self, io: &mut Connections, witness: ConnectionId) {
-        if let Some(trial) = self.trials.values_mut().find(|trial| trial.witness == witness)
+    fn handle_heard(&mut self, io: &mut Connections, edge: ConnectionId, rank: u32) {
+        for asker in self.pings.handle_heard(edge, rank) {
+            send(io, asker, Step::Pong(rank));
+        }
+    }
+
+    /// Whether this rank has yet to reach its parent, or the rank that came before it.
+    pub(super) fn is_dialling_earlier_ranks(&self) -> bool {
+        self.trials.values().any(|trial| trial.relative != Relative::Child)
+    }
+
+    fn handle_pong(&mut self, io: &mut Connections, rank: u32) {
+        if let Some(trial) = self.trials.values_mut().find(|trial| trial.rank == rank)
             && trial.handle_pong(io.now())
             && let Some(complaint) = trial.complaint()
         {

@@ -110,13 +110,16 @@ impl Joiner {
     fn handle_step(&mut self, io: &mut Connections, id: ConnectionId, step: Step) {
         let Identity { rank, size, timeout, .. } = self.identity;
         match (step, self.place) {
-            (Step::Admit { job, own, parent }, None)
+            (Step::Admit { job, own, parent, previous }, None)
                 if rank != 0 && parent.rank < size && parent.rank != rank =>
             {
                 self.edges.set_job(job);
                 let is_local = own.addr.ip().is_loopback() && parent.addr.ip().is_loopback();
                 let needs_dial = parent.rank != 0 || !is_local;
                 let dial = needs_dial.then(|| self.edges.dial(io, parent, Relative::Parent, id));
+                if !is_local && previous.rank != parent.rank {
+                    self.edges.dial(io, previous, Relative::Previous, id);
+                }
                 // With rank 0 as the parent, the connection that this rank joined on is the edge.
                 let edge = dial.filter(|_| parent.rank != 0).unwrap_or(id);
                 self.edges.adopt(edge, parent.rank);
@@ -210,8 +213,10 @@ impl Rendezvous for Joiner {
             // Only rank 0 admits new ranks.
             (Update::Intro(_), _) => io.close(id),
             (Update::Greeted, _) => join(io, id, &self.identity, None),
-            (Update::Opened, Some(Place { edge, dial_back, .. })) => {
-                // The connection to rank 0 was kept in case the parent never answered.
+            (Update::Opened, Some(Place { edge, dial_back, .. }))
+                if !self.edges.is_dialling_earlier_ranks() =>
+            {
+                // The connection to rank 0 was kept as the witness of those dials.
                 self.edges.close_unplaced(io);
                 dial_back.into_iter().for_each(|own| send(io, edge, Step::DialBack(own)));
             }

@@ -3,8 +3,9 @@
 //! 1. Each rank dials rank 0, retrying until it is up, and sends its peer info.
 //! 2. Rank 0 places it in a tree, in order of arrival, and the rank moves to its parent. So rank 0
 //!    holds few connections however large the job, and a failure reaches all who have come.
-//! 3. Unless both are on loopback, the rank and its parent dial each other's ports. So a firewall or a
-//!    wrong address is found while the tree can still tell everyone.
+//! 3. Unless they are on loopback, the rank and its parent dial each other's ports, and it dials the
+//!    rank that came before it. So a firewall, a wrong address or two networks that do not meet are
+//!    found while the tree can still tell everyone.
 //! 4. When every rank has reported from its place, the peer table goes down the tree, which is then
 //!    taken apart.
 //!
@@ -15,6 +16,7 @@
 mod edges;
 mod joiner;
 mod nat;
+mod pings;
 mod root;
 mod trial;
 

@@ -149,12 +149,16 @@ impl Root {
         if let Some((ours, theirs)) = io.ends(id).zip(join.ends) {
             self.nat.observe(&self.identity.info, &mut info, ours, theirs);
         }
-        let parent = &self.peers[self.order[(self.order.len() - 1) / FAN_OUT] as usize];
-        let parent = self.nat.route(parent.as_ref().expect("every rank in `order` has joined"));
+        let route = |arrival: usize| {
+            let info = self.peers[self.order[arrival] as usize].as_ref();
+            self.nat.route(info.expect("every rank in `order` has joined"))
+        };
+        let last = self.order.len() - 1;
+        let (parent, previous) = (route(last / FAN_OUT), route(last));
         if parent.rank == 0 {
             self.edges.adopt(id, join.rank);
         }
-        send(io, id, Step::Admit { job: self.job, own: self.nat.route(&info), parent });
+        send(io, id, Step::Admit { job: self.job, own: self.nat.route(&info), parent, previous });
         self.peers[join.rank as usize] = Some(info);
         self.order.push(join.rank);
         self.refused.remove(&join.rank);

@@ -1,8 +1,9 @@
-//! A dial between a parent and a child of the tree, which must succeed before the job may start.
+//! A dial to another rank during the rendezvous, which must succeed before the job may start.
 //!
 //! While it fails, the cause may be an outage, which is to be ridden out, or a firewall or a wrong
 //! address, which is to be reported at once. A *witness* tells them apart: a connection of the
-//! rendezvous that is open already. If pings on it keep coming straight back, the network works.
+//! rendezvous that is open already. If pings that go by it to the callee keep coming straight back,
+//! both hosts are on the network.
 
 use std::time::Duration;
 
@@ -20,6 +21,8 @@ const PATIENCE: Duration = Duration::from_millis(2500);
 pub(super) enum Relative {
     Parent,
     Child,
+    /// The rank that joined just before this one.
+    Previous,
 }
 
 pub(super) struct Trial {
