@@ -8,7 +8,6 @@ use std::ops::RangeInclusive;
 use nix::net::if_::InterfaceFlags;
 
 use super::listen;
-use super::scopes::is_link_local;
 use crate::error::During;
 use crate::{Error, NameFilter, Result};
 
@@ -116,6 +115,10 @@ pub(in crate::control) fn loopback() -> IpAddr {
         Ok(own) if !own.iter().any(is_ipv4_loopback) => Ipv6Addr::LOCALHOST.into(),
         _ => Ipv4Addr::LOCALHOST.into(),
     }
+}
+
+fn is_link_local(ip: IpAddr) -> bool {
+    matches!(ip, IpAddr::V6(ip) if ip.is_unicast_link_local())
 }
 
 /// Whether this interface is a bridge for containers or virtual machines. Its address is then the

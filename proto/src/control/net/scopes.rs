@@ -4,14 +4,10 @@
 //! numbers its own, so a scope is never sent, and each dialler works it out for itself.
 
 use std::collections::BTreeMap;
-use std::net::{IpAddr, Ipv6Addr, SocketAddr, SocketAddrV6};
+use std::net::{Ipv6Addr, SocketAddr, SocketAddrV6};
 
 use super::interfaces::{interface_addresses, is_bridge};
 use crate::limits::MAX_RANKS;
-
-pub(super) fn is_link_local(ip: IpAddr) -> bool {
-    matches!(ip, IpAddr::V6(ip) if ip.is_unicast_link_local())
-}
 
 fn link_local(addr: SocketAddr) -> Option<SocketAddrV6> {
     match addr {
