@@ -162,7 +162,7 @@ mod tests {
         let expected = [&[24, 0, 0, 0, 3, 9][..], &[7; 16], &[0, 2, 0, 1, 1, 1]].concat();
         assert_eq!(frame(&Message::Numbered(9, [7; 16], handshake)), expected);
         let bye = GroupMessage::Bye(Departure::Left(Some(7)), Vote::default());
-        assert_eq!(frame(&bye), [7, 0, 0, 0, 9, 0, 1, 7, 0, 0, 0]);
+        assert_eq!(frame(&bye), [7, 0, 0, 0, 10, 0, 1, 7, 0, 0, 0]);
 
         let purpose = Purpose::Stream([8; 16], 3, Lane::Pair);
         let intro = Intro::Member { job: [7; 16], rank: 2, to: 5, purpose };
