@@ -57,7 +57,7 @@ pub struct Config {
     /// 600 s by default; [`Duration::MAX`] waits for live peers for ever.
     pub timeout: Duration,
     /// `RINGSPAN_LINK_TIMEOUT`, in seconds: how long two ranks wait for an RDMA link to come back when
-    /// they have no other. 30 s by default.
+    /// they have no other, and how long a host may be unreachable over TCP. 30 s by default.
     pub link_timeout: Duration,
     /// `RINGSPAN_TRANSPORT`: the links that may be used.
     pub transport: Transport,
