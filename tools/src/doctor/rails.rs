@@ -62,7 +62,22 @@ impl<'a> Layout<'a> {
                 group.entry(rank).or_default().push((place, port));
             }
         }
+        layout.dead_ends.extend(layout.unpaired_spares());
         layout
+    }
+
+    /// The spares that have reached nothing, and for which no guess is left to try.
+    fn unpaired_spares(&self) -> Vec<(usize, &'a str)> {
+        let Some(guessed) = self.groups.get(&Group::Guessed) else { return Vec::new() };
+        let most_ports = guessed.values().map(Vec::len).max().unwrap_or(0);
+        // No node sits out two rounds.
+        let rounds =
+            (0..most_ports).flat_map(|nth| nth_paths(Group::Guessed, guessed, nth, 2).rounds);
+        let links = Vec::from_iter(rounds.flatten().map(|path| Link::untested(&path)));
+        let paired = BTreeSet::from_iter(links.iter().flat_map(Link::ends));
+        let ports = guessed.iter().flat_map(|(rank, ports)| ports.iter().map(|it| (*rank, it.1)));
+        let spares = ports.filter(|(_, port)| port.rail_number.is_some());
+        spares.map(|(rank, port)| (rank, &*port.name)).filter(|end| !paired.contains(end)).collect()
     }
 
     /// The tests to make. Where nodes have several ports in a group, as on one switched fabric, each
@@ -256,6 +271,7 @@ mod tests {
         assert_eq!(dead_ends(&["0 7s", "0 8s"]), ["dead-end [0, 1]"]);
         assert_eq!(dead_ends(&["0", "0", "0 7"]), ["dead-end [2]"]);
         assert_eq!(dead_ends(&["0 1", "0 7", "0 1"]), ["broken-node [1]"]);
+        assert_eq!(dead_ends(&["0 1s", "0 7s", "0 1s"]), ["broken-node [1]"]);
         assert_eq!(dead_ends(&["0 7@fd00", "0 8@fd00"]), ["broken-node [0, 1]"]);
     }
 }

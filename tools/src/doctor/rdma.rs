@@ -81,12 +81,10 @@ pub(super) fn examine(config: &Config, findings: &mut Findings) -> Rdma {
     for it in ports.iter_mut().filter(|it| filter.admits(it.device.name(), it.number())) {
         it.explain_failure(!has_usable_port || is_named(it.device.name(), it.number()), findings);
         let (Ok(port), Some(first)) = (&it.port, nics.first().map(Nic::port)) else { continue };
-        let nic = nics.iter().find(|nic| nic.to_string() == it.facts.name);
-        it.facts.spare = nic.is_some_and(Nic::is_spare);
-        it.facts.used = nic.is_some() && !it.facts.spare;
+        it.facts.used = nics.iter().any(|nic| nic.to_string() == it.facts.name);
         // Its likes serve the ranks on other NUMA nodes or GPUs.
         let is_alike = port.gbps() == first.gbps() && port.link_layer() == first.link_layer();
-        if !(nic.is_some() || is_alike) {
+        if !(it.facts.used || is_alike) {
             continue;
         }
         it.advise(findings);
@@ -95,6 +93,7 @@ pub(super) fn examine(config: &Config, findings: &mut Findings) -> Rdma {
             let (port, ack_timeout) = (port.clone(), ACK_TIMEOUT);
             rails.push(Local { pd, port, place, ack_timeout, mtu_bytes: None, max_reads: None });
             it.facts.rail = true;
+            it.facts.spare = !it.facts.used;
         }
     }
     explain_locked_memory(is_starved, rails.first(), findings);

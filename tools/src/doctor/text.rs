@@ -90,10 +90,9 @@ fn titles(titles: &[&str]) -> Vec<String> {
 fn ports(ports: &[PortFacts]) -> String {
     let row = |port: &PortFacts| {
         let pci = port.pci_path.as_ref().and_then(|path| path.file_name());
-        let usage = match (port.used, port.rail) {
+        let usage = match (port.used, port.spare) {
             (true, _) => "yes",
-            (false, true) if port.spare => "as a spare",
-            (false, true) => "by nearer ranks",
+            (false, true) => "as a spare",
             (false, false) => "no",
         };
         vec![
