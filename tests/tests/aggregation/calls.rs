@@ -126,13 +126,14 @@ fn nodes_on_simulated_nics_do_not_hide_a_disagreement() {
 fn a_leader_that_moves_plain_bytes_agrees_with_typed_ones() {
     for tree in TREES {
         Rig::Tcp.job(4).through(tree).run(|mut comm| {
-            let mut data = [comm.rank() as f32 + 1.0; 1000];
+            let mut data = [[comm.rank() as f32; 1000]; 4];
+            let floats = data.as_flattened_mut();
             match comm.rank() {
-                2 => comm.broadcast(bytemuck::cast_slice_mut::<f32, [u8; 4]>(&mut data), 0),
-                _ => comm.broadcast(&mut data, 0),
+                2 => comm.all_gather_in_place(bytemuck::cast_slice_mut::<f32, [u8; 4]>(floats)),
+                _ => comm.all_gather_in_place(floats),
             }
             .unwrap();
-            assert_eq!(data, [1.0; 1000]);
+            assert_eq!(data, [0.0, 1.0, 2.0, 3.0].map(|rank| [rank; 1000]));
             assert_eq!(comm.last_algorithm(), Some(Algorithm::Aggregation));
         });
     }

@@ -288,15 +288,16 @@ impl Life {
         if self.job.random.u8(..4) > 0 {
             return;
         }
-        // Any request that is still to fail does so here.
         self.job.idle(Duration::from_secs(5));
         nics_in_use(&mut self.job);
         self.lost.drain(..).for_each(|up| self.job.inject(Duration::ZERO, up).unwrap());
-        self.job.idle(Duration::from_secs(40));
         let own_nics = self.job.options.nics - self.job.options.spare_nics;
-        for nics in nics_in_use(&mut self.job) {
-            assert!(nics[..own_nics].iter().all(|is_used| *is_used), "{nics:?}");
-        }
+        let are_all_used = |_| {
+            self.job.idle(Duration::from_secs(40));
+            nics_in_use(&mut self.job).iter().all(|nics| !nics[..own_nics].contains(&false))
+        };
+        // A request that is still to fail may do so in one of these calls.
+        assert!((0..3).any(are_all_used), "a NIC that has come back is not used");
     }
 }
 

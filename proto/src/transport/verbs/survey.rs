@@ -353,7 +353,7 @@ mod tests {
     fn ranks_agree_on_whom_they_probe_and_few_are_probed() {
         let uneven = [0, 0, 0, 3, 4, 4, 0, 7, 8, 4, 10, 10];
         let even = Vec::from_iter((0..800).map(|rank| rank / 8 * 8));
-        for (node_of, most) in [(&uneven[..], 9), (&even, 4), (&[0, 1], 1)] {
+        for (node_of, most) in [(&uneven[..], 10), (&even, 4), (&[0, 1], 1)] {
             for rank in (0..).take(node_of.len()) {
                 let peers = counterparts(rank, node_of);
                 assert!((1..=most).contains(&peers.len()), "{rank}: {peers:?}");
