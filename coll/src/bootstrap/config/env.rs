@@ -226,6 +226,8 @@ mod tests {
         let routing = |text| site(text).verbs_options(None).adaptive_routing;
         assert_eq!(routing("NCCL_IB_ADAPTIVE_ROUTING=0"), Some(false));
         assert_eq!(routing("NCCL_IB_ADAPTIVE_ROUTING=1"), Some(true));
+        let ece = |text| site(text).verbs_options(None).negotiates_ece;
+        assert_eq!(["NCCL_IB_ECE_ENABLE=0", "NCCL_IB_ECE_ENABLE=1"].map(ece), [false, true]);
         assert_eq!(routing("NCCL_IB_ADAPTIVE_ROUTING=-2"), None);
         let avoids = |text| site(text).inherited.avoids_crossing;
         assert_eq!(["NCCL_CROSS_NIC=0", "NCCL_CROSS_NIC=2", ""].map(avoids), [true, false, false]);

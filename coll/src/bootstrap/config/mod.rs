@@ -281,6 +281,7 @@ impl Config {
             ack_timeout: self.inherited.ack_timeout.unwrap_or(defaults.ack_timeout),
             retries: self.inherited.retries.unwrap_or(defaults.retries),
             adaptive_routing: self.inherited.adaptive_routing,
+            negotiates_ece: self.inherited.negotiates_ece.unwrap_or(defaults.negotiates_ece),
             link_timeout: self.link_timeout,
         }
     }

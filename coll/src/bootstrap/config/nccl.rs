@@ -44,6 +44,7 @@ pub(crate) struct Inherited {
     pub(super) ack_timeout: Option<u8>,
     pub(super) retries: Option<u8>,
     pub(super) adaptive_routing: Option<bool>,
+    pub(super) negotiates_ece: Option<bool>,
     pub(crate) avoids_crossing: bool,
     pub(super) gpu_direct: Option<GpuDirect>,
 }
@@ -66,6 +67,7 @@ impl Inherited {
         it.ack_timeout = it.take(env, "NCCL_IB_TIMEOUT", ack_timeout);
         it.retries = it.take(env, "NCCL_IB_RETRY_CNT", clamped(MOST_RETRIES));
         it.adaptive_routing = it.take(env, "NCCL_IB_ADAPTIVE_ROUTING", is_on);
+        it.negotiates_ece = it.take(env, "NCCL_IB_ECE_ENABLE", is_on);
         it.avoids_crossing = it.take(env, "NCCL_CROSS_NIC", is_on) == Some(false);
         Ok(it)
     }

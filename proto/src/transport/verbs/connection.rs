@@ -9,6 +9,7 @@
 
 use ringspan_verbs::{Access, Opcode, Remote, Sge};
 
+use super::adapter::Adapters;
 use super::handshake::Received;
 use super::incoming::Incoming;
 use super::outgoing::{Outgoing, Parts};
@@ -98,7 +99,7 @@ impl Connection {
     /// Whether `announce` can be called.
     #[inline(always)]
     fn can_announce(&self) -> bool {
-        self.is_ready && self.queue_pairs[0].room() > 0
+        self.is_ready && self.queue_pairs[0].has_room()
     }
 
     /// Writes part of the outbox to the same place in the peer's inbox.
@@ -126,17 +127,12 @@ impl Connection {
         id: RequestId,
         imm: Option<u32>,
         pool: &mut Pool,
-        nics: &[Nic],
+        adapters: &Adapters,
     ) -> Result<bool> {
         let Some(queue_pair) = self.queue_pairs.get_mut(id.queue_pair()) else { return Ok(false) };
         if let Some(count) = id.send_count() {
             let is_ping = queue_pair.handle_send(count);
-            let mut parts = Parts { queue_pairs: &mut self.queue_pairs, pool, nics };
-            self.outgoing.settle(&mut parts);
-            if self.is_ready {
-                self.outgoing.post(&mut parts)?;
-            }
-            return self.return_credit().map(|()| !is_ping);
+            return self.handle_send(pool, adapters.nics()).map(|()| !is_ping);
         }
         queue_pair.handle_receive()?;
         let (notice, consumed) = Notice::decode(imm.ok_or_else(|| violation("no immediate"))?);
@@ -153,6 +149,17 @@ impl Connection {
             Notice::Credit => {}
         }
         self.take_credit(consumed).map(|()| true)
+    }
+
+    /// Frees what has been acknowledged, and uses the room that this leaves in the send queues.
+    #[inline(never)]
+    fn handle_send(&mut self, pool: &mut Pool, nics: &[Nic]) -> Result<()> {
+        let mut parts = Parts { queue_pairs: &mut self.queue_pairs, pool, nics };
+        self.outgoing.settle(&mut parts);
+        if self.is_ready {
+            self.outgoing.post(&mut parts)?;
+        }
+        self.return_credit()
     }
 
     #[inline(always)]
@@ -205,14 +212,13 @@ impl Connection {
         self.sent.bytes[slot] = narrow(transfer.bytes);
         self.sent.count = self.sent.count.wrapping_add(1);
         if self.is_ready {
-            self.announce_eager(slot)?;
+            self.announce_eager(slot, narrow(transfer.bytes))?;
         }
         Ok(Some(self.outgoing.advance(transfer.bytes, transfer.bytes)))
     }
 
     #[inline(always)]
-    fn announce_eager(&mut self, slot: usize) -> Result<()> {
-        let bytes = self.sent.bytes[slot];
+    fn announce_eager(&mut self, slot: usize, bytes: u32) -> Result<()> {
         self.announce(Notice::Eager(bytes), eager_offset(slot), EAGER_HEADER_BYTES + bytes as usize)
     }
 
@@ -405,7 +411,8 @@ impl Connection {
         // The new send queue has room for all of these.
         let lacking = self.sent.count.wrapping_sub(self.sent.delivered);
         for nth in 0..lacking {
-            self.announce_eager(self.eager_slot(self.sent.delivered.wrapping_add(nth)))?;
+            let slot = self.eager_slot(self.sent.delivered.wrapping_add(nth));
+            self.announce_eager(slot, self.sent.bytes[slot])?;
         }
         let mut parts = Parts { queue_pairs: &mut self.queue_pairs, pool, nics };
         self.outgoing.redirect(grants, &mut parts)?;

@@ -153,31 +153,31 @@ impl Endpoint {
         self.begin_epoch(context)
     }
 
-    /// Takes in a completion, and says whether that is progress.
-    #[inline]
-    pub(super) fn handle_completion(
+    /// Takes in a successful completion, and says whether that is progress.
+    #[inline(always)]
+    pub(super) fn handle_success(
         &mut self,
-        completion: &Completion,
+        id: RequestId,
+        imm: Option<u32>,
         pool: &mut Pool,
-        nics: &[Nic],
-        nic: usize,
+        adapters: &Adapters,
     ) -> bool {
-        let id = RequestId(completion.id());
         let Some(connection) = self.connection.as_mut().filter(|_| id.is_of_epoch(self.epoch))
         else {
             return false;
         };
-        if !completion.is_ok() {
-            return self.handle_failure(completion, &nics[nic]);
-        }
-        connection.handle(id, completion.imm(), pool, nics).unwrap_or_else(|error| {
+        connection.handle(id, imm, pool, adapters).unwrap_or_else(|error| {
             self.fault.get_or_insert(error);
             true
         })
     }
 
+    /// The same for one that has failed.
     #[cold]
-    fn handle_failure(&mut self, completion: &Completion, nic: &Nic) -> bool {
+    pub(super) fn handle_failure(&mut self, completion: &Completion, nic: &Nic) -> bool {
+        if !RequestId(completion.id()).is_of_epoch(self.epoch) {
+            return false;
+        }
         let status = completion.result().err().map(|error| error.to_string()).unwrap_or_default();
         if !is_permanent(completion.status()) {
             if matches!(self.stage, Stage::Connected | Stage::Ready) {

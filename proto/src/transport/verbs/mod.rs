@@ -84,6 +84,12 @@ pub struct Verbs {
     completions: [Completion; 16],
 }
 
+struct Polled {
+    has_completions: bool,
+    /// Some of them were progress. An answer to a ping is none.
+    has_moved: bool,
+}
+
 impl Verbs {
     /// A transport on these NICs, of which the spares are used only where the others reach no peer.
     ///
@@ -138,28 +144,28 @@ impl Verbs {
 
     /// Takes in every completion that there is.
     fn drain(&mut self) -> Result<()> {
-        while self.poll()?.is_some() {}
+        while self.poll()?.has_completions {}
         Ok(())
     }
 
-    /// Says whether the completions were progress, if there were any.
     #[inline(always)]
-    fn poll(&mut self) -> Result<Option<bool>> {
-        let mut has_moved = None;
+    fn poll(&mut self) -> Result<Polled> {
+        let mut polled = Polled { has_completions: false, has_moved: false };
         for queue in self.adapters.queues() {
             for completion in queue.completions.poll(&mut self.completions)? {
-                let index = RequestId(completion.id()).connection();
-                let Some(endpoint) = self.endpoints.get_mut(index) else { continue };
-                let nics = self.adapters.nics();
-                *has_moved.get_or_insert(false) |=
-                    endpoint.handle_completion(completion, &mut self.pool, nics, queue.nic);
-                if !completion.is_ok() {
-                    self.unsettled.insert(index);
+                polled.has_completions = true;
+                let id = RequestId(completion.id());
+                let Some(endpoint) = self.endpoints.get_mut(id.connection()) else { continue };
+                polled.has_moved |= if completion.is_ok() {
+                    endpoint.handle_success(id, completion.imm(), &mut self.pool, &self.adapters)
+                } else {
+                    self.unsettled.insert(id.connection());
                     self.next_repair = Duration::ZERO;
-                }
+                    endpoint.handle_failure(completion, &self.adapters.nics()[queue.nic])
+                };
             }
         }
-        Ok(has_moved)
+        Ok(polled)
     }
 
     /// Begins the next epoch of the endpoints that have stopped their queue pairs. A peer that has had
@@ -312,7 +318,7 @@ impl Transport for Verbs {
     }
 
     fn progress(&mut self) -> Result<bool> {
-        Ok(self.poll()? == Some(true))
+        Ok(self.poll()?.has_moved)
     }
 
     fn inspect(&mut self, now: Duration, awaited: &[Awaited]) -> Result<()> {

@@ -36,7 +36,7 @@ impl Offered {
         for path in paths.iter().cycle().take(count) {
             let inbox = connection.inbox(adapters.nics(), path.own)?;
             let (queue_pair, share) = adapters.create_qp(path.own, options)?;
-            offer.queue_pairs.push((encode(&queue_pair), inbox.rkey));
+            offer.queue_pairs.push((encode(&queue_pair, options), inbox.rkey));
             offer.inbox = inbox.addr;
             own.push((queue_pair, path.own, share));
         }
@@ -56,7 +56,7 @@ impl Offered {
         let mut queue_pairs = Vec::new();
         for ((prepared, nic, share), (address, rkey)) in self.0.into_iter().zip(&peers.queue_pairs)
         {
-            let connected = connect(prepared, address).map_err(|error| {
+            let connected = connect(prepared, address, options).map_err(|error| {
                 match is_unreachable(&error) || nics[nic].has_changed() {
                     true => Refusal::NoPath(error.to_string()),
                     false => Refusal::Fault(error.into()),
@@ -78,14 +78,16 @@ impl Offered {
 
 /// A queue pair as it is offered: its address, and if it has ECE then its vendor and options, each in
 /// four little-endian bytes.
-fn encode(queue_pair: &PreparedQueuePair) -> Vec<u8> {
-    let ece = queue_pair.ece().into_iter().flat_map(|ece| [ece.vendor, ece.options]);
+fn encode(queue_pair: &PreparedQueuePair, options: &Options) -> Vec<u8> {
+    let ece = options.negotiates_ece.then(|| queue_pair.ece()).flatten();
+    let ece = ece.into_iter().flat_map(|ece| [ece.vendor, ece.options]);
     queue_pair.address().to_bytes().into_iter().chain(ece.flat_map(u32::to_le_bytes)).collect()
 }
 
 fn connect(
     own: PreparedQueuePair,
     peer: &[u8],
+    options: &Options,
 ) -> ringspan_verbs::Result<ringspan_verbs::QueuePair> {
     let (address, ece) = match peer.split_at_checked(QpAddress::BYTES) {
         Some((address, &[a, b, c, d, e, f, g, h])) => {
@@ -94,7 +96,7 @@ fn connect(
         }
         _ => (peer, None),
     };
-    own.connect_with_ece(&QpAddress::from_bytes(address)?, ece)
+    own.connect_with_ece(&QpAddress::from_bytes(address)?, ece.filter(|_| options.negotiates_ece))
 }
 
 /// Whether a queue pair could not be connected because the peer's address has no route just now.

@@ -16,6 +16,8 @@ pub struct Options {
     /// Whether to write large chunks in a way that switches can route adaptively. By default that is
     /// done on InfiniBand.
     pub adaptive_routing: Option<bool>,
+    /// Whether to negotiate ECE on RoCE, where the NICs have it.
+    pub negotiates_ece: bool,
     /// How long a connection may have no working path before it fails.
     pub link_timeout: Duration,
 }
@@ -29,6 +31,7 @@ impl Default for Options {
             ack_timeout: 16,
             retries: 6,
             adaptive_routing: None,
+            negotiates_ece: true,
             link_timeout: Duration::from_secs(30),
         }
     }

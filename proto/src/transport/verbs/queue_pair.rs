@@ -161,6 +161,11 @@ impl QueuePair {
         (SEND_DEPTH - 1).saturating_sub(self.posted.wrapping_sub(self.completed)) as usize
     }
 
+    #[inline]
+    pub(super) fn has_room(&self) -> bool {
+        self.posted.wrapping_sub(self.completed) < SEND_DEPTH - 1
+    }
+
     /// The value of `completed` that will show the next `requests` to be done.
     pub(super) fn count_after(&self, requests: u32) -> u32 {
         self.posted.wrapping_add(requests)
