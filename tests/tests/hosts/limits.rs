@@ -110,8 +110,9 @@ fn a_rank_without_descriptors_fails_a_split_on_all(rig: Rig) {
 #[test]
 fn any_address_space_limit_works_on_tcp_or_gives_the_fix() {
     let (input, kib) = (vec![1u32; 1 << 20], [256, 512, 1024, 1280, 1536, 2048, 4096, 16_384]);
-    // A thread's own heap is mapped in advance, which would hide the limit.
-    let one_heap = "env MALLOC_ARENA_MAX=1";
+    // A thread's own heap is mapped in advance, and by default glibc keeps large blocks that have been
+    // freed. Either would hide the limit.
+    let one_heap = "env MALLOC_ARENA_MAX=1 MALLOC_MMAP_THRESHOLD_=131072";
     sweep_jobs(&Rig::Tcp.job(4).under(one_heap), &kib, "ulimit -v", |start, spare_kib| {
         let (mut comm, mut output) = (start.connect()?, input.clone());
         comm.barrier()?;
