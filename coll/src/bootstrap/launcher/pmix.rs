@@ -7,7 +7,8 @@
 use std::ffi::{CStr, CString, c_char, c_int, c_void};
 use std::path::Path;
 use std::ptr::null_mut;
-use std::sync::{OnceLock, mpsc};
+use std::sync::OnceLock;
+use std::time::Duration;
 
 use libloading::os::unix::{Library, RTLD_GLOBAL, RTLD_LAZY};
 
@@ -26,6 +27,7 @@ const BOOL: u16 = 1;
 const STRING: u16 = 3;
 /// The scope of a value that every rank may get.
 const GLOBAL: u8 = 3;
+const POLL_TIME: Duration = Duration::from_millis(1);
 
 /// `pmix_proc_t`
 #[repr(C)]
@@ -73,13 +75,34 @@ pub(super) fn host_of_rank_0(deadline: &Deadline) -> Result<String, String> {
     HOST.get_or_init(|| with_client(deadline, |client| client.get_from_rank_0(HOSTNAME))).clone()
 }
 
-/// Gives all ranks a secret that rank 0 has drawn. All must call this.
+/// Gives all ranks a secret that rank 0 has drawn, once for each process. All must call this.
 pub(super) fn share_secret(is_root: bool, deadline: &Deadline) -> Result<String, String> {
+    static SHARED: OnceLock<String> = OnceLock::new();
+    if let Some(secret) = SHARED.get() {
+        return Ok(secret.clone());
+    }
     let own = is_root.then(secret::random_text).transpose().map_err(|error| error.to_string())?;
-    with_client(deadline, move |client| {
+    let secret = with_client(deadline, move |client| {
+        // A PMIx 5 server may lose the fence in `MPI_Init` if an earlier client of the same process
+        // has made one and then finalized.
+        if client.finalizes_at_once() && is_mpi_yet_to_start() {
+            return Err("PMIx cannot carry one before MPI_Init, which might then hang".to_owned());
+        }
         client.exchange(SECRET, own.and_then(|text| CString::new(text).ok()).as_deref())?;
         client.get_from_rank_0(SECRET)
-    })
+    })?;
+    Ok(SHARED.get_or_init(|| secret).clone())
+}
+
+/// Whether this process has an MPI library that has not been initialized.
+fn is_mpi_yet_to_start() -> bool {
+    let mut has_started = 0;
+    // SAFETY: the type is the standard's, which allows this call at any time.
+    unsafe {
+        let ask =
+            Library::this().get::<unsafe extern "C" fn(*mut c_int) -> c_int>(b"MPI_Initialized");
+        ask.is_ok_and(|ask| ask(&mut has_started) == 0) && has_started == 0
+    }
 }
 
 /// The library's calls have no deadline, so they get a thread.
@@ -87,14 +110,14 @@ fn with_client(
     deadline: &Deadline,
     work: impl FnOnce(&Client) -> Result<String, String> + Send + 'static,
 ) -> Result<String, String> {
-    let (answer, answered) = mpsc::channel();
     let thread = std::thread::Builder::new().name("ringspan-pmix".into());
-    let ask = move || _ = answer.send(Client::open().and_then(|client| work(&client)));
-    thread.spawn(ask).map_err(|error| error.to_string())?;
+    let ask = move || Client::open().and_then(|client| work(&client));
+    let thread = thread.spawn(ask).map_err(|error| error.to_string())?;
     while let Some(slice) = deadline.slice() {
-        if let Ok(outcome) = answered.recv_timeout(slice) {
-            return outcome;
+        if thread.is_finished() {
+            return thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic));
         }
+        std::thread::sleep(slice.min(POLL_TIME));
     }
     Err(format!("PMIx is silent for {:.0?}", deadline.elapsed()))
 }
@@ -148,6 +171,13 @@ impl Client {
         Ok(Client { library, rank_0: Process { rank: 0, ..own } })
     }
 
+    fn finalizes_at_once(&self) -> bool {
+        // SAFETY: the symbol is not used. Groups came with release 4.
+        let is_recent =
+            unsafe { self.library.get::<*const c_void>(b"PMIx_Group_construct") }.is_ok();
+        is_recent && !is_under_open_mpi_4()
+    }
+
     fn get_from_rank_0(&self, key: &CStr) -> Result<String, String> {
         let mut value = null_mut();
         // SAFETY: the type is the standard's, and each pointer outlives the call. The value is ours,
@@ -187,9 +217,7 @@ impl Drop for Client {
         // SAFETY: the type is the standard's, and each call matches one `PMIx_Init`.
         unsafe {
             let Ok(finalize) = self.library.get::<Finalize>(b"PMIx_Finalize") else { return };
-            // Groups came with release 4.
-            let is_recent = self.library.get::<*const c_void>(b"PMIx_Group_construct").is_ok();
-            if is_recent && !is_under_open_mpi_4() {
+            if self.finalizes_at_once() {
                 finalize(null_mut(), 0);
             } else {
                 OPEN.get_or_init(|| (*finalize, std::process::id()));

@@ -326,10 +326,9 @@ impl Transport for Verbs {
         self.adapters.check_ports(false);
         self.ports_checked = now;
         self.next_repair = Duration::ZERO;
-        let awaited =
-            BTreeMap::from_iter(awaited.iter().map(|it| (it.connection, it.has_finished)));
         for (index, endpoint) in self.endpoints.iter_mut().enumerate() {
-            endpoint.inspect(now, awaited.get(&index).copied(), &self.adapters);
+            let awaited = awaited.iter().find(|it| it.connection == index);
+            endpoint.inspect(now, awaited.map(|it| it.has_finished), &self.adapters);
             self.unsettled.extend(endpoint.is_stopping().then_some(index));
         }
         Ok(())

@@ -5,8 +5,6 @@
 //! acknowledged in time. A whole page is written so that a path that drops full-sized packets does
 //! not count.
 
-use std::collections::BTreeMap;
-use std::collections::btree_map::Entry;
 use std::thread::JoinHandle;
 use std::time::Duration;
 
@@ -18,6 +16,7 @@ use serde::{Deserialize, Serialize};
 
 use super::pairing::{Path, PathSet};
 use crate::error::{During, violation};
+use crate::limits::MAX_NICS;
 use crate::{Nic, Result};
 
 const PAYLOAD_BYTES: u32 = 4096;
@@ -75,7 +74,7 @@ pub(super) struct Probe {
     /// until the end, to acknowledge the peer's writes.
     trials: Vec<Trial>,
     /// For each of this end's ports that is tried.
-    stations: BTreeMap<usize, Station>,
+    stations: [Option<Station>; MAX_NICS],
     patience: Patience,
     stage: Stage,
     /// When the current stage was first polled.
@@ -126,7 +125,7 @@ impl Probe {
     pub(super) fn start(nics: &[Nic], paths: Vec<Path>, patience: Patience) -> (Probe, ProbeStep) {
         let mut probe = Probe {
             trials: Vec::new(),
-            stations: BTreeMap::new(),
+            stations: Default::default(),
             patience,
             stage: Stage::Offered,
             since: None,
@@ -151,9 +150,9 @@ impl Probe {
     }
 
     fn prepare(&mut self, port: usize, nic: &Nic) -> Result<(PreparedQueuePair, Target)> {
-        let station = match self.stations.entry(port) {
-            Entry::Occupied(entry) => entry.into_mut(),
-            Entry::Vacant(entry) => entry.insert(Station {
+        let station = match &mut self.stations[port] {
+            Some(station) => station,
+            vacant => vacant.insert(Station {
                 resolves: nic.port.interface().is_some(),
                 completions: nic.domain.device.create_cq(32, None)?,
                 page: (nic.domain.pd)
@@ -204,7 +203,7 @@ impl Probe {
             };
             let address = QpAddress::from_bytes(&target.queue_pair)?;
             trial.peers_page = Remote { addr: target.addr, rkey: target.rkey };
-            trial.end = if self.stations[&trial.path.own].resolves {
+            trial.end = if self.stations[trial.path.own].as_ref().is_some_and(|it| it.resolves) {
                 let thread = std::thread::Builder::new().name("ringspan-probe".into());
                 let thread = thread.stack_size(256 << 10).spawn(move || own.connect(&address));
                 note(&mut self.error, thread.during("start a thread")).map(End::Resolving)
@@ -269,7 +268,7 @@ impl Probe {
             if !peers_connections.contains_reverse(trial.path) {
                 continue;
             }
-            let page = &self.stations[&trial.path.own].page;
+            let Some(Station { page, .. }) = &self.stations[trial.path.own] else { continue };
             let request = SendRequest {
                 id,
                 opcode: Opcode::Write(trial.peers_page),
@@ -285,7 +284,7 @@ impl Probe {
     /// Says whether all writes have ended.
     fn poll_writes(&mut self) -> bool {
         let mut completions = [Completion::default(); 16];
-        for station in self.stations.values() {
+        for station in self.stations.iter().flatten() {
             for completion in station.completions.poll(&mut completions).unwrap_or_default() {
                 let index = usize::try_from(completion.id()).ok();
                 if let Some(trial) = index.and_then(|index| self.trials.get_mut(index)) {
