@@ -120,7 +120,7 @@ static CACHES: LazyLock<[Cache; 2]> = LazyLock::new(|| {
         .map_while(|index| read(index, "size").zip(read(index, "shared_cpu_map")))
         .filter_map(|(size, map)| Cache::parse(&size, &map));
     let mut caches = Vec::from_iter(caches);
-    caches.sort();
+    caches.sort_unstable();
     caches.last_chunk().map_or(TYPICAL, |&[own, last]| [last, own])
 });
 

@@ -110,7 +110,7 @@ impl Ends {
             let (own, peer) = self.ports(*path);
             own.is_up && peer.is_up && own.is_compatible(peer)
         });
-        paths.sort_by_key(|path| {
+        paths.sort_unstable_by_key(|path| {
             let (own, peer) = self.ports(*path);
             let places = if self.is_first { (path.own, path.peer) } else { (path.peer, path.own) };
             (self.cost(*path), !own.shares_subnet(peer), path.own.abs_diff(path.peer), places)

@@ -129,7 +129,7 @@ impl Nic {
 fn active_ports(filter: &NameFilter, options: &PortOptions) -> Result<Vec<Nic>> {
     let (mut nics, mut reasons) = (Vec::new(), Vec::new());
     let mut names = Device::names()?;
-    names.sort();
+    names.sort_unstable();
     for name in &names {
         let admitted = |port: &u8| filter.admits(name, Some(*port));
         if !(1..=u8::MAX).any(|port| admitted(&port)) {

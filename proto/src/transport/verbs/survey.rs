@@ -72,7 +72,7 @@ pub struct Survey {
     awaited_children: BTreeSet<u32>,
     pairs: BTreeMap<u32, Pair>,
     /// The ports of ranks that have begun to probe before this one has had its order.
-    early: BTreeMap<u32, Vec<PortInfo>>,
+    early: Vec<(u32, Vec<PortInfo>)>,
     /// `None` once it has been sent.
     report: Option<Report>,
     /// Only rank 0 has this.
@@ -103,7 +103,7 @@ impl Survey {
             subtrees,
             awaited_children: BTreeSet::new(),
             pairs: BTreeMap::new(),
-            early: BTreeMap::new(),
+            early: Vec::new(),
             report: None,
             outcome: None,
             outbox: VecDeque::new(),
@@ -125,9 +125,9 @@ impl Survey {
             let ends = Ends { own: ports.clone(), peer: Vec::new(), is_first: self.rank < peer };
             self.pairs.insert(peer, Pair { ends, probe: None, working: Vec::new() });
             self.outbox.push_back((peer, Message::Ports(ports.clone())));
-            if let Some(ports) = self.early.remove(&peer) {
-                self.begin_probing(peer, ports);
-            }
+        }
+        for (peer, ports) in std::mem::take(&mut self.early) {
+            self.begin_probing(peer, ports);
         }
     }
 
@@ -154,7 +154,9 @@ impl Survey {
         let pair = self.pairs.get_mut(&from);
         match (postcard::from_bytes(bytes).map_err(|_| unexpected())?, pair) {
             (Message::Ports(ports), _) if !pairing::is_valid(&ports) => return Err(unexpected()),
-            (Message::Ports(ports), None) => drop(self.early.insert(from, ports)),
+            (Message::Ports(ports), None) if self.early.iter().all(|(rank, _)| *rank != from) => {
+                self.early.push((from, ports));
+            }
             (Message::Ports(ports), Some(Pair { probe: None, .. })) => {
                 self.begin_probing(from, ports)
             }
