@@ -43,15 +43,17 @@ pub(super) fn start(
         verbs: has_nic,
         tcp: config.transport.tcp,
     };
-    let joined = (0..).zip(&addresses).filter(|_| !followers.is_empty()).map(|(tree, address)| {
+    let mut uplinks = Vec::new();
+    let mut to_join = (0..).zip(&addresses).filter(|_| !followers.is_empty());
+    let joined = to_join.try_for_each(|(tree, address)| {
         let hello = Hello { tree: (tree, trees), ..hello.clone() };
         let dial = || Uplink::dial(address, secret.as_bytes(), hello.clone(), Peer::Tree(tree));
-        join(driver, dial, &followers, patience)
+        join(driver, dial, &followers, patience).map(|uplink| uplinks.push(uplink))
     });
     // Vote now, so that a leader that cannot join does not leave the others waiting for the tree to
-    // fill.
-    let joined = joined.collect::<Result<Vec<_>, _>>();
-    let mut uplinks = agree(driver, joined.map_err(Objection::new))?;
+    // fill. It stays in the trees that it has joined until then: leaving one would end that tree for
+    // the other leaders, whose complaints could hide the cause.
+    agree(driver, joined.map_err(Objection::new))?;
     let filled = uplinks.iter_mut().try_for_each(|it| wait(driver, it, Uplink::is_ready, patience));
     let tree = |uplink: &Uplink| Tree { name: uplink.name().to_owned(), reports_end: true };
     driver.rank_mut().name_trees(uplinks.iter().map(tree).collect());
