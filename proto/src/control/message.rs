@@ -122,8 +122,8 @@ pub(super) enum GroupMessage {
     Suspect(u32, Suspect),
     /// Flooded: one collective cannot succeed, though later ones can if nobody entered it.
     Rejected(Failure),
-    /// Flooded: the group has failed.
-    Failed(Failure),
+    /// Flooded: the group has failed, as this rank has found.
+    Failed(u32, Failure),
     /// The sender makes no more calls, and waits for what it has sent to arrive. The number is that
     /// of its last `send` to the receiver, if it has made one.
     Leaving(Departure, Option<u64>),

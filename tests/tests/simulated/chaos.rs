@@ -399,6 +399,15 @@ fn three_hundred_lives_end_without_a_hang_or_a_wrong_result() {
     sweep(0..300);
 }
 
+/// In the first, `shrink` meets a short outage after a long one has healed. In the second, the far
+/// side's failure arrives when a long outage heals.
+#[test]
+fn reports_from_beyond_a_healed_outage_harm_no_healthy_rank() {
+    for seed in [17_393, 91_777] {
+        Life::begin(seed).live();
+    }
+}
+
 #[test]
 #[ignore = "takes minutes"]
 fn a_hundred_thousand_lives_end_without_a_hang_or_a_wrong_result() {

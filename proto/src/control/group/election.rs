@@ -406,11 +406,12 @@ impl Election {
         }
         let Absences { ended, unreachable, .. } = &self.absences;
         let mut awaited = phase.pending.iter().filter(|rank| !ended.contains(rank)).peekable();
-        // If a rank's host has answered us, a report that it is unreachable came from a rank that
-        // was itself cut off, and is ignored.
+        // If a rank that was reported unreachable has answered, an outage has healed. The reports
+        // then include those from its far side, which name healthy ranks, so none is believed.
+        let has_healed = unreachable.iter().any(|rank| phase.statuses.contains_key(rank));
         let is_suspect = |rank: &u32| {
             self.overdue == Some(*rank)
-                || unreachable.contains(rank) && !phase.reached.contains(rank)
+                || !has_healed && unreachable.contains(rank) && !phase.reached.contains(rank)
         };
         let end = match phase.view {
             _ if awaited.peek().is_none() => now,

@@ -8,6 +8,7 @@
 mod election;
 mod inquiry;
 mod neighbours;
+mod outages;
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
@@ -16,8 +17,9 @@ use std::time::Duration;
 use election::Election;
 pub(super) use election::Reply;
 use inquiry::Inquiry;
+use outages::Outages;
 
-use super::failure::{Cause, Departure, Failure, Stall};
+use super::failure::{Cause, Departure, Failure, Stall, Suspect};
 use super::interface::{Activity, Command, Event, Relay, Survivors};
 use super::message::{GroupMessage, Message};
 use super::vote::{Poll, View, Vote};
@@ -48,11 +50,13 @@ pub(super) struct Group {
     /// The rank in this group of each contact, by its rank in the job.
     contacts: BTreeMap<u32, u32>,
     gone: BTreeSet<u32>,
+    outages: Outages,
     /// Some member is known to have left or died.
     has_departures: bool,
     /// Until the group is linked, the deadline for that and the neighbours that are not.
     linking: Option<(Duration, BTreeSet<u32>)>,
-    failure: Option<Failure>,
+    /// With the rank that found it.
+    failure: Option<(u32, Failure)>,
     has_reported_fault: bool,
     last_rejected: Option<u64>,
     /// How this rank is leaving, once it makes no more calls, and its last `send` to each peer.
@@ -77,6 +81,7 @@ impl Group {
             linking: Some((now.saturating_add(LINK_TIME), neighbours.clone())),
             inquiry,
             election: Election::new(rank, size, now),
+            outages: Outages::new(now),
             outputs: VecDeque::from([Output::Event(started)]),
             ..Group::default()
         };
@@ -127,6 +132,7 @@ impl Group {
     pub(super) fn handle_time(&mut self, now: Duration) {
         self.inquiry.handle_time(now);
         self.election.set_time(now);
+        self.outages.set_time(now);
         if let Some((_, neighbours)) = self.linking.as_mut().filter(|(until, _)| now >= *until) {
             neighbours.clear();
         }
@@ -164,7 +170,7 @@ impl Group {
         self.outputs.push_back(Output::Publish(rank, self.published.clone()));
         let missed = [
             self.decided.clone().map(GroupMessage::Decided),
-            self.failure.clone().map(GroupMessage::Failed),
+            self.failure.clone().map(|(witness, failure)| GroupMessage::Failed(witness, failure)),
             self.notice_of_leaving(rank),
         ];
         self.outputs.extend(missed.into_iter().flatten().map(|it| Output::Send(rank, it)));
@@ -202,7 +208,7 @@ impl Group {
             }
             Command::Expire => self.inquiry.expire(),
             Command::Reject(failure) => self.reject(failure),
-            Command::Fail(failure) => self.fail(failure),
+            Command::Fail(failure) => self.fail(self.rank, failure),
             Command::Shrink(_) if self.decided.is_some() => {
                 self.emit(Event::Shrunk(Err(Cause::Excluded)));
             }
@@ -244,9 +250,21 @@ impl Group {
                 self.inquiry.handle_answer(peer, in_call, last_call);
             }
             GroupMessage::Expired(round) => self.inquiry.handle_round(round),
-            GroupMessage::Suspect(round, suspect) => self.inquiry.handle_suspect(round, suspect),
+            GroupMessage::Suspect(round, mut suspect) => {
+                if let Suspect::Unreachable(rank, why) = &mut suspect {
+                    self.reassign_blame(peer, rank, why);
+                }
+                self.inquiry.handle_suspect(round, suspect);
+            }
             GroupMessage::Rejected(failure) => self.reject(failure),
-            GroupMessage::Failed(failure) => self.fail(failure),
+            GroupMessage::Failed(mut witness, mut failure) => {
+                if let Cause::Lost { rank, how: Departure::Unreachable(why) } = &mut failure.cause
+                    && self.reassign_blame(witness, rank, why)
+                {
+                    witness = self.rank;
+                }
+                self.fail(witness, failure);
+            }
             GroupMessage::Leaving(how, last_send) => {
                 self.emit(Event::Leaving(peer, how, last_send))
             }
@@ -258,14 +276,27 @@ impl Group {
         }
     }
 
+    /// Turns a report that `accused` is unreachable against its witness, if that was the one cut off.
+    /// Says whether it has.
+    fn reassign_blame(&self, witness: u32, accused: &mut u32, why: &mut String) -> bool {
+        let is_watched = *accused == self.rank || self.contacts.values().any(|it| it == accused);
+        let is_discredited = self.outages.discredits(witness, *accused, is_watched);
+        if is_discredited {
+            *why = format!("it was cut off, and could not reach rank {accused} ({why})");
+            *accused = witness;
+        }
+        is_discredited
+    }
+
     /// Takes the loss of a member. Only one whose `last_vote` is known counts as ended in an election.
     pub(super) fn handle_departure(&mut self, peer: u32, how: Departure, last_vote: Option<&Vote>) {
         match last_vote {
             Some(vote) => self.election.handle_ended([peer], vote),
             None => self.election.handle_unreachable(peer),
         }
-        if !matches!(how, Departure::Unreachable(_)) {
-            self.note_departures();
+        match how {
+            Departure::Unreachable(_) => self.outages.handle_given_up(peer),
+            _ => self.note_departures(),
         }
         if self.gone.insert(peer) {
             self.emit(Event::Gone(peer, how));
@@ -276,6 +307,9 @@ impl Group {
     pub(super) fn set_dial_error(&mut self, job_rank: u32, error: Option<&str>) {
         if let Some(rank) = self.contact_for(job_rank) {
             self.inquiry.set_dial_error(rank, error);
+            if error.is_some() {
+                self.outages.handle_failed_dial(rank);
+            }
         }
     }
 
@@ -301,16 +335,16 @@ impl Group {
         }
     }
 
-    fn fail(&mut self, failure: Failure) {
+    fn fail(&mut self, witness: u32, failure: Failure) {
         if self.failure.is_some() {
             return;
         }
         if let Cause::Timeout { rank, state: Stall::Late | Stall::Silent, .. } = failure.cause {
             self.election.handle_overdue(rank);
         }
-        self.flood(&GroupMessage::Failed(failure.clone()));
+        self.flood(&GroupMessage::Failed(witness, failure.clone()));
         self.emit(Event::Failed(failure.clone()));
-        self.failure = Some(failure);
+        self.failure = Some((witness, failure));
     }
 
     /// Rejections come in order, since no rank gets past a collective that another has refused
@@ -329,7 +363,7 @@ impl Group {
                 inquiry::Output::Tell(peer, message) => self.tell(peer, message),
                 inquiry::Output::Flood(message) => self.flood(&message),
                 inquiry::Output::Suspect(suspect) => self.emit(Event::Suspect(suspect)),
-                inquiry::Output::Fail(failure) => self.fail(failure),
+                inquiry::Output::Fail(failure) => self.fail(self.rank, failure),
                 inquiry::Output::Warn { waited, peer, what } => {
                     let Some(PeerInfo { host, pid, .. }) = self.peer(peer) else { continue };
                     let (rank, seconds) = (self.rank, waited.as_secs());
@@ -404,7 +438,7 @@ impl Group {
             self.election.withdraw();
             self.outputs.push_back(Output::Install(Arc::clone(view)));
         } else {
-            self.fail(Failure::at_startup(Cause::Excluded));
+            self.fail(self.rank, Failure::at_startup(Cause::Excluded));
             self.stop_proposing(Cause::Excluded);
         }
     }

@@ -1,0 +1,50 @@
+//! Which members this rank has itself been cut off from, and what that says about others' reports.
+//!
+//! Each side of an outage finds the other unreachable. When the outage heals, the far side's report
+//! arrives, and names a rank on this side that was never out of reach from here. Passing that on
+//! would blame a healthy rank.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
+
+/// How long after a failed dial the messages that its outage has held up may still arrive.
+const HEALING_TIME: Duration = Duration::from_secs(10);
+
+#[derive(Default)]
+pub(super) struct Outages {
+    now: Duration,
+    last_failed_dial: BTreeMap<u32, Duration>,
+    /// Members that have been out of reach for the whole link timeout.
+    given_up: BTreeSet<u32>,
+}
+
+impl Outages {
+    pub(super) fn new(now: Duration) -> Outages {
+        Outages { now, ..Outages::default() }
+    }
+
+    pub(super) fn set_time(&mut self, now: Duration) {
+        self.now = now;
+    }
+
+    pub(super) fn handle_failed_dial(&mut self, rank: u32) {
+        self.last_failed_dial.insert(rank, self.now);
+    }
+
+    pub(super) fn handle_given_up(&mut self, rank: u32) {
+        self.given_up.insert(rank);
+    }
+
+    fn was_cut_off(&self, rank: u32) -> bool {
+        let is_recent = |at: &Duration| self.now.saturating_sub(*at) <= HEALING_TIME;
+        self.given_up.contains(&rank) || self.last_failed_dial.get(&rank).is_some_and(is_recent)
+    }
+
+    /// Whether `witness` finds `accused` unreachable only because it was itself on the far side of an
+    /// outage. `is_watched` says that this rank would have noticed an outage of the accused.
+    pub(super) fn discredits(&self, witness: u32, accused: u32, is_watched: bool) -> bool {
+        self.was_cut_off(witness)
+            && !self.was_cut_off(accused)
+            && (is_watched || self.given_up.contains(&witness))
+    }
+}
