@@ -62,7 +62,8 @@ pub(crate) fn pci_chain(device: &Locality) -> Vec<PciAddress> {
     device.pci_path.iter().flatten().filter_map(|name| address(name.to_str()?)).collect()
 }
 
-/// Where a rank is in its host.
+/// Where a rank is in its host. By default it is equally far from everything.
+#[derive(Default)]
 pub(crate) struct Position {
     gpu: Locality,
     /// The firmware's distance to each NUMA node, from the nearest of the rank's own.

@@ -18,6 +18,7 @@ mod plot;
 mod report;
 mod sim;
 mod sweep;
+mod timeline;
 mod units;
 
 use std::fmt::{self, Display};
@@ -63,6 +64,7 @@ Examples:
     #[command(after_help = "\
 Examples:
   ringspan sim allreduce --ranks 64 --sizes 8,1M,64M
+  ringspan sim allgather --machine gpu --ranks 64 --ranks-per-node 8 --sizes 1G
   ringspan sim broadcast --ranks 200 --link-gbps 100 --hop-us 2 --memory buffer -e 4M")]
     Sim(Box<sim::SimArgs>),
     /// Draw the latency and bus bandwidth in result files, ours or those of nccl-tests

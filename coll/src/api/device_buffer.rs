@@ -10,8 +10,8 @@ use ringspan_proto::memory::RegionGuard;
 
 use super::device_slice::{DeviceSlice, DeviceSliceMut};
 use super::{Communicator, Region};
+use crate::backend::cuda::driver::open;
 use crate::backend::cuda::memory::{self, address};
-use crate::backend::cuda::open;
 use crate::call::array::sealed;
 use crate::call::{Array, Input, Output};
 use crate::error::{Error, Result};

@@ -99,7 +99,9 @@ impl<'a, T: Pod> DeviceSlice<'a, T> {
             return Ok(None);
         }
         match Device::holding(self.address).map_err(Error::system)? {
-            Some(ordinal) => cuda::open(ordinal as usize, std::time::Duration::MAX).map(Some),
+            Some(ordinal) => {
+                cuda::driver::open(ordinal as usize, std::time::Duration::MAX).map(Some)
+            }
             None => refuse(format!("{:#x} is not in GPU memory", self.address)),
         }
     }

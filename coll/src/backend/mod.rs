@@ -30,7 +30,7 @@ pub(crate) fn all(host: Box<dyn Backend>, direct: GpuDirect) -> Backends {
         open: vec![host],
         on_demand: vec![
             #[cfg(feature = "cuda")]
-            cuda::opener(direct),
+            cuda::opener(direct, cuda::driver::holding),
         ],
     }
 }

@@ -50,7 +50,7 @@ impl Nics {
             tracing::warn!("a fork may corrupt transfers that are under way: {error}");
         }
         #[cfg(feature = "cuda")]
-        let gpu = crate::backend::cuda::pci_address(config.gpu, config.timeout)?;
+        let gpu = crate::backend::cuda::driver::pci_address(config.gpu, config.timeout)?;
         #[cfg(not(feature = "cuda"))]
         let gpu: Option<String> = None;
         match HostNics::open(&filter, &options, gpu.as_deref()) {
@@ -64,6 +64,13 @@ impl Nics {
             }
             nics => Ok(Nics::new(nics.map(Opened::Host).map_err(reason), config)),
         }
+    }
+
+    /// The simulated devices of the configuration, as the NICs of a host that has several ranks.
+    #[cfg(feature = "sim")]
+    pub(crate) fn of_simulated_node(config: &Config) -> Nics {
+        let host = HostNics::adopt(&config.simulated_devices, &config.port_options());
+        Nics::new(host.map(Opened::Host).map_err(|error| error.to_string()), config)
     }
 
     /// The NICs for a part of this rank's group. They keep their rails if it has found those.

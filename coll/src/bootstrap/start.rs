@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use ringspan_proto::control::{Cause, Event, Failure, Notice, Timeout};
+use ringspan_proto::memory::Region;
 use ringspan_proto::transport::shm::Mailbox;
 use ringspan_proto::{PeerInfo, PeerTable};
 
@@ -103,8 +104,8 @@ pub(super) fn start(
     let machine = plan.machine_of(own.rank);
     let mailbox = mailbox.filter(|_| plan.neighbours(own.rank) > 0);
     let parts = plan.transports(own.rank, mailbox.clone(), nics, &config).and_then(|transports| {
-        let cpu = Cpu::new(machine.cpu_profile());
-        Ok((cpu.with_scratch(plan.scratch_bytes(own.rank), &transports)?, transports))
+        let scratch = Region::alloc(plan.scratch_bytes(own.rank), transports.has_neighbours())?;
+        Ok((Cpu::new(machine.cpu_profile()).with_scratch(scratch, &transports), transports))
     });
     let (cpu, transports) = parts.map_err(|error| {
         let cause = Cause::Link { rank: own.rank, peer: None, reason: error.to_string() };

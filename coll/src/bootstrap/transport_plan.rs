@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use ringspan_proto::limits::{EAGER_BYTES, SHARED_COPY_READERS};
+use ringspan_proto::limits::{EAGER_BYTES, SHARED_COPY_READERS, to_usize};
 use ringspan_proto::transport::shm::{Mailbox, Shm};
 use ringspan_proto::transport::tcp::Tcp;
 use ringspan_proto::transport::verbs::{self, Verbs};
@@ -43,20 +43,20 @@ fn verbs_cost(gbps: u32) -> LinkCost {
     }
 }
 
-/// The transports of a rank or an aggregation node. A peer is connected by the first that reaches it,
-/// and a new kind of transport needs a line here.
+/// The transports of a rank or an aggregation node: `nearer`, then verbs if there are NICs, and then
+/// `farther`. A peer is connected by the first that reaches it.
 pub(crate) fn open_transports(
-    shm: Option<Shm>,
+    nearer: impl IntoIterator<Item = Box<dyn transport::Transport>>,
     nics: Vec<Nic>,
     options: verbs::Options,
-    tcp: Option<Tcp>,
+    farther: impl IntoIterator<Item = Box<dyn transport::Transport>>,
 ) -> ringspan_proto::Result<Transports> {
-    fn boxed(transport: impl transport::Transport + 'static) -> Box<dyn transport::Transport> {
-        Box::new(transport)
-    }
-    let verbs = (!nics.is_empty()).then(|| Verbs::new(nics, options)).transpose()?;
-    let all = [shm.map(boxed), verbs.map(boxed), tcp.map(boxed)];
-    Ok(Transports::new(all.into_iter().flatten().collect()))
+    let verbs = (!nics.is_empty()).then(|| Verbs::new(nics, options).map(boxed)).transpose()?;
+    Ok(Transports::new(nearer.into_iter().chain(verbs).chain(farther).collect()))
+}
+
+pub(crate) fn boxed(it: impl transport::Transport + 'static) -> Box<dyn transport::Transport> {
+    Box::new(it)
 }
 
 /// How the ranks of one host share its CPUs.
@@ -174,12 +174,13 @@ impl TransportPlan {
         self.node_of.iter().filter(|node| **node == self.node_of[rank as usize]).count() - 1
     }
 
-    pub(crate) fn scratch_bytes(&self, rank: u32) -> u64 {
+    pub(crate) fn scratch_bytes(&self, rank: u32) -> usize {
         let shares_copies = self.neighbours(rank) >= SHARED_COPY_READERS;
-        SCRATCH_BYTES + if shares_copies { SHARED_COPY_ROOM_BYTES } else { 0 }
+        to_usize(SCRATCH_BYTES + if shares_copies { SHARED_COPY_ROOM_BYTES } else { 0 })
     }
 
     /// Builds a rank's transports from its mailbox and NICs. It drops the NICs if the job uses none.
+    /// A new kind of transport goes in one of the two lists here.
     pub(crate) fn transports(
         &self,
         rank: u32,
@@ -195,7 +196,7 @@ impl TransportPlan {
         // An aggregation node may have no NIC.
         let needs_tcp = nics.is_empty() || matches!(config.aggregation, Aggregation::Nodes(_));
         let tcp = (has_other_nodes && needs_tcp).then(|| Tcp::new(rank));
-        open_transports(shm, nics, config.verbs_options(Some(rank)), tcp)
+        open_transports(shm.map(boxed), nics, config.verbs_options(Some(rank)), tcp.map(boxed))
     }
 }
 

@@ -98,8 +98,6 @@ pub(crate) struct Manner {
     /// Work is only queued, and finishes when [`Backend::poll_finished`] says so. A backend that works
     /// at once must use host memory.
     pub(crate) is_queued: bool,
-    /// Whether [`Backend::is_busy`] need be asked.
-    pub(crate) can_be_busy: bool,
     /// The most local work to give it between two looks at the channels.
     pub(crate) local_bytes: u64,
 }
@@ -143,7 +141,7 @@ pub(crate) trait Backend: Copier + Send {
         Ok(true)
     }
 
-    /// Whether it can take no more work just now.
+    /// Whether it can queue no more work just now.
     fn is_busy(&self) -> bool {
         false
     }

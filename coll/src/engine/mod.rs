@@ -93,7 +93,7 @@ impl Engine {
             call: Call::none(),
             tags: Tags::default(),
             backend: 0,
-            manner: Manner { scratch, is_queued: false, can_be_busy: false, local_bytes: 0 },
+            manner: Manner { scratch, is_queued: false, local_bytes: 0 },
             memories: Memories::default(),
             feed: Feed::default(),
             window: Window::new(),
@@ -184,7 +184,7 @@ impl Engine {
         let is_repeatable = self.resident.is_some() && !self.manner.is_queued;
         let tasks = &self.window.tasks[..self.window.len()];
         if is_repeatable && tasks.iter().all(ShortCall::suits) {
-            self.short.prepare(tasks, self.call.reduction, self.manner.can_be_busy);
+            self.short.prepare(tasks, self.call.reduction);
             // Eager messages are copied, and so need no region.
             self.finish();
             self.is_short = true;

@@ -21,8 +21,6 @@ use crate::call::Stats;
 #[derive(Default)]
 pub(super) struct ShortCall {
     steps: Vec<Step>,
-    /// The backend must be asked before each step whether it is busy.
-    can_be_busy: bool,
     /// The call's number, if it is no longer the one in the steps' tags.
     seq: Option<u64>,
 }
@@ -45,13 +43,7 @@ impl ShortCall {
         task.kind.channel().map_or(bytes <= EAGER_BYTES, |channel| channel.delivers_whole(bytes))
     }
 
-    pub(super) fn prepare(
-        &mut self,
-        tasks: &[Task],
-        reduction: Option<Reduction>,
-        can_be_busy: bool,
-    ) {
-        self.can_be_busy = can_be_busy;
+    pub(super) fn prepare(&mut self, tasks: &[Task], reduction: Option<Reduction>) {
         self.seq = None;
         self.steps.clear();
         self.steps.extend(tasks.iter().enumerate().map(|(id, task)| Step {
@@ -85,9 +77,6 @@ impl ShortCall {
         let mut bit = 1u32;
         for step in &mut self.steps {
             if *live & (bit | step.waits_for) == bit {
-                if self.can_be_busy && backend.is_busy() {
-                    break;
-                }
                 // This comes as late as it can, so that the sends before it are not held up.
                 if matches!(step.kind, Kind::Recv(_)) && !has_polled {
                     has_polled = true;

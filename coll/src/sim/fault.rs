@@ -135,7 +135,12 @@ impl Cluster {
     fn end(&mut self, index: usize, error: Error) {
         let host = &mut self.hosts[index];
         if host.ended.is_none() {
-            host.devices.iter().for_each(|device| self.fabric.kill(device));
+            if self.options.ranks_per_node == 1 {
+                host.devices.iter().for_each(|device| self.fabric.kill(device));
+            } else if let Some(rank) = &mut host.rank {
+                // Its neighbours go on using the NICs.
+                rank.transports_mut().abort(&[]);
+            }
             host.ended = Some(error);
             host.stopped_until = Duration::ZERO;
             self.network.kill(index);

@@ -1,7 +1,7 @@
 //! Whole jobs on a simulated fabric.
 //!
 //! A [`Cluster`] runs the real engine, verbs link and control plane of every rank on one thread, in
-//! virtual time, and replays exactly from a seed. Each rank is a node of its own.
+//! virtual time, and replays exactly from a seed. The link inside a node, and any GPU, are models.
 //!
 //! ```
 //! use ringspan::Op;
@@ -16,24 +16,24 @@
 //! ```
 
 mod audit;
-mod backend;
 mod fault;
-mod model;
+mod machine;
+mod options;
 mod regroup;
 mod repair;
 mod start;
 mod switches;
-mod unbacked;
+mod timing;
 
 use std::collections::{BTreeSet, VecDeque};
 use std::fmt;
 use std::time::Duration;
 
 use audit::PoisonedOutput;
-use backend::Cost;
 use bytemuck::Pod;
 pub use fault::Fault;
-pub use model::{Options, Rates};
+pub use machine::{GpuCosts, GpuCounts, Machine, Meter, Rates};
+pub use options::{Options, Wiring};
 use ringspan_proto::Peer;
 use ringspan_proto::control::sim::Network;
 pub use ringspan_proto::control::sim::Outage;
@@ -44,7 +44,8 @@ pub use ringspan_verbs::sim::{
 pub use ringspan_verbs::{Device, LinkLayer};
 use start::CONTROL_DELAY;
 use switches::Switch;
-pub use unbacked::Unbacked;
+use timing::Arrays;
+pub use timing::{Case, Sample};
 
 use crate::api::Buffer;
 pub use crate::call::Request;
@@ -63,6 +64,7 @@ pub struct Cluster {
     members: Vec<usize>,
     fabric: Fabric,
     network: Network,
+    meter: Meter,
     /// When each host that is in a call next runs.
     run_queue: BTreeSet<(Duration, usize)>,
     /// When hosts must next take a step in repairing their links.
@@ -77,6 +79,7 @@ pub struct Cluster {
     findings: Vec<String>,
 }
 
+/// The process of one rank.
 #[derive(Default)]
 struct Host {
     /// `None` if it never started.
@@ -86,15 +89,17 @@ struct Host {
     /// During a split the host is in two groups. These two fields hold the one that is not running.
     other_rank: Option<Rank>,
     other_handle: Handle,
+    /// All of its node's.
     devices: Vec<Device>,
+    /// Plain ones and registered ones, for timed calls.
+    arrays: [Option<Arrays>; 2],
     /// Its rank and its output, during a call.
     call: Option<(usize, Array)>,
     /// Its entry in the run queue.
     due: Option<Duration>,
     /// The step of a repair that it has planned.
     repair_due: Option<Duration>,
-    cost: Cost,
-    /// Its core is copying or reducing until then.
+    /// Its core is at work until then.
     busy_until: Duration,
     stopped_until: Duration,
     is_exiting: bool,
@@ -198,7 +203,9 @@ impl Cluster {
         }
         let Some(member) = &mut host.rank else { return Ok(()) };
         // SAFETY: the caller's promise is passed on.
-        let started = unsafe { member.start(request) };
+        let start = || unsafe { member.start(request) };
+        let (started, end) = self.meter.run(index, self.fabric.now(), start);
+        host.busy_until = end;
         host.call = started.is_ok().then(|| (rank, request.output_bytes()));
         self.wake(index, self.now());
         self.send_commands(index);
@@ -216,7 +223,8 @@ impl Cluster {
         // The control plane always has some timer set, but a message comes within its delay.
         let control =
             |it: &Self| it.network.next_event().filter(|at| *at <= it.now() + CONTROL_DELAY);
-        while let Some(next) = self.fabric.next_event().or_else(|| control(self)) {
+        let data = |it: &Self| it.fabric.next_event().or_else(|| it.meter.next_alarm());
+        while let Some(next) = data(self).or_else(|| control(self)) {
             self.advance_towards(next);
         }
     }
@@ -224,10 +232,16 @@ impl Cluster {
     fn next_event(&self) -> Option<Duration> {
         let fault = self.faults.front().map(|(at, _)| *at);
         let repair = self.repairs.first().map(|(at, _)| *at);
-        [self.fabric.next_event(), self.network.next_event(), fault, repair]
-            .into_iter()
-            .flatten()
-            .min()
+        [
+            self.fabric.next_event(),
+            self.network.next_event(),
+            self.meter.next_alarm(),
+            fault,
+            repair,
+        ]
+        .into_iter()
+        .flatten()
+        .min()
     }
 
     /// Moves the clock to the next event, and returns `true` if there is none up to `time`.
@@ -245,7 +259,7 @@ impl Cluster {
         woken.clear();
         self.fabric.take_notified(&mut woken);
         let has_news = !woken.is_empty();
-        // The switches' devices follow those of the hosts.
+        // Each host has opened all NICs of its node, and the switches' follow those.
         let first_switch = self.hosts.len() * self.options.nics;
         for device in woken.extract_if(.., |device| *device >= first_switch) {
             if let Some(switch) = self.switches.get_mut(device - first_switch) {
@@ -253,6 +267,7 @@ impl Cluster {
             }
         }
         woken.iter_mut().for_each(|device| *device /= self.options.nics);
+        self.meter.take_alarms(now, &mut woken);
         self.network.take_notified(&mut woken);
         let hosts = self.hosts.len();
         woken.extract_if(.., |process| *process >= hosts).for_each(|it| self.follow_second_job(it));
@@ -308,8 +323,9 @@ impl Cluster {
             rank.abandon(error.clone());
             return Some(Err(error.clone()));
         }
-        let progress = if now < host.stopped_until { Progress::Moved } else { rank.advance() };
-        host.busy_until = now + host.cost.take();
+        let sweep = || if now < host.stopped_until { Progress::Moved } else { rank.advance() };
+        let (progress, end) = self.meter.run(index, now, sweep);
+        host.busy_until = end;
         let again = match progress {
             Progress::Done => return Some(Ok(())),
             Progress::Moved => now,
@@ -351,6 +367,11 @@ impl Cluster {
         self.elapsed
     }
 
+    /// The virtual time at which a rank's last call returned.
+    pub fn returned_at(&self, rank: usize) -> Duration {
+        self.members.get(rank).map_or(Duration::ZERO, |host| self.hosts[*host].busy_until)
+    }
+
     /// As [`crate::Communicator::alloc`], on one rank.
     ///
     /// # Errors
@@ -363,12 +384,17 @@ impl Cluster {
         Buffer::new(len, false, rank.transports())
     }
 
+    /// The ranks' clocks, for timelines and counts.
+    pub fn meter(&self) -> &Meter {
+        &self.meter
+    }
+
     /// The fabric, for its counts and its faults.
     pub fn fabric(&self) -> &Fabric {
         &self.fabric
     }
 
-    /// A rank's NICs, or none if there is no such rank.
+    /// The NICs of a rank's node, or none if there is no such rank.
     pub fn devices(&self, rank: usize) -> &[Device] {
         self.members.get(rank).map_or(&[], |host| &self.hosts[*host].devices)
     }

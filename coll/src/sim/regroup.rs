@@ -130,7 +130,7 @@ impl Cluster {
             Ok(lineage)
         };
         let results = members.iter().map(conclude).collect();
-        for (host, built) in self.build_ranks(starting, self.options.rendezvous) {
+        for (host, built) in self.build_ranks(starting, self.must_survey()) {
             built.err().into_iter().for_each(|error| self.give_up(host, error));
         }
         self.await_links(&self.members.clone());

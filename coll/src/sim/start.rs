@@ -6,27 +6,36 @@ use std::time::Duration;
 
 use ringspan_proto::control::sim::Network;
 use ringspan_proto::control::{Activity, Event, Failure, Identity, Timeout};
-use ringspan_proto::limits::MAX_NICS;
-use ringspan_proto::limits::tree::MAX_CHILDREN;
+use ringspan_proto::memory::Region;
+use ringspan_proto::transport::shm::sim::{ModelledShm, Rings};
 use ringspan_proto::{Nic, PeerInfo, PeerTable};
 use ringspan_verbs::sim::{Drive, Fabric, FabricOptions};
 
-use super::backend::ModelledBackend;
+#[cfg(feature = "cuda")]
+use super::machine::ModelledGpu;
+use super::machine::{Meter, ModelledCpu};
 use super::{Cluster, Fault, Host, Options};
 use crate::backend::cpu::{Cpu, CpuProfile};
 use crate::backend::{self, GpuDirect};
 use crate::bootstrap::{
-    Config, Nics, RailSearch, Surveyed, Transport, TransportPlan, open_transports,
+    Config, Nics, RailSearch, Surveyed, Transport, TransportPlan, boxed, open_transports,
 };
 use crate::call::RankInfo;
-use crate::engine::Engine;
+use crate::engine::{Backends, Engine};
 use crate::error::{Error, Result};
 use crate::failure::{Watch, report};
 use crate::rank::Rank;
-use crate::schedule::{SCRATCH_BYTES, Table, Topology};
+use crate::schedule::{Table, Topology};
 
 /// The longest that a control message takes.
 pub(super) const CONTROL_DELAY: Duration = Duration::from_micros(100);
+
+/// What all ranks of a group have in common.
+struct Shared {
+    plan: TransportPlan,
+    topology: Arc<Topology>,
+    rings: Rings,
+}
 
 /// What the control plane gives a rank of a new group.
 pub(super) struct Started {
@@ -58,15 +67,29 @@ impl Cluster {
     pub fn new(options: &Options) -> Result<Cluster> {
         let size = options.check()?;
         let fabric = Fabric::new(FabricOptions { drive: Drive::Stepped, ..options.fabric.clone() });
-        let host = |_| Host {
-            devices: (0..options.nics).map(|_| fabric.add_device(options.device.clone())).collect(),
-            ..Host::default()
-        };
+        let Options { ranks, ranks_per_node, nics, .. } = *options;
+        let meter = Meter::new(options.machine, ranks, ranks_per_node, nics);
+        fabric.set_hosts(Box::new(meter.clone()));
+        fabric.set_switches(options.switches());
+        let mut hosts: Vec<Host> = Vec::with_capacity(ranks);
+        for host in 0..ranks {
+            let devices = match hosts.last().filter(|_| host % ranks_per_node > 0) {
+                Some(neighbour) => neighbour.devices.iter().map(|it| fabric.reopen(it)).collect(),
+                None => {
+                    Vec::from_iter((0..nics).map(|_| fabric.add_device(options.device.clone())))
+                }
+            };
+            if options.wiring.isolates_rails {
+                (0..).zip(&devices).for_each(|(rail, device)| fabric.set_rail(device, rail));
+            }
+            hosts.push(Host { devices, ..Host::default() });
+        }
         let mut cluster = Cluster {
-            hosts: (0..size).map(host).collect(),
+            hosts,
             switches: Vec::new(),
             members: (0..options.ranks).collect(),
-            network: start_control(options, size),
+            network: Network::new(options.fabric.seed, CONTROL_DELAY),
+            meter,
             options: options.clone(),
             fabric,
             run_queue: BTreeSet::new(),
@@ -77,13 +100,17 @@ impl Cluster {
             groups_made: 0,
             findings: Vec::new(),
         };
+        let mut opened = Vec::from_iter((0..ranks).map(|host| Some(cluster.nics(host))));
+        cluster.start_control(size, opened.iter().flatten());
         options.faults.iter().try_for_each(|(at, fault)| cluster.inject(*at, fault.clone()))?;
         let mut starting = Vec::new();
         for (host, started) in cluster.await_events(cluster.members.clone(), Started::from) {
             cluster.check_one_job(host, &started.peer_table);
-            starting.push((host, started, cluster.nics(host)));
+            // A port may have gone down during the rendezvous.
+            let nics = opened[host].take().filter(|_| options.faults.is_empty());
+            starting.push((host, started, nics.unwrap_or_else(|| cluster.nics(host))));
         }
-        for (host, built) in cluster.build_ranks(starting, options.rendezvous) {
+        for (host, built) in cluster.build_ranks(starting, cluster.must_survey()) {
             let explain = |it| {
                 report::explain(it, cluster.hosts[host].rank.as_ref().map(|it| &**it.peer_table()))
             };
@@ -95,6 +122,26 @@ impl Cluster {
         cluster.await_links(&cluster.members.clone());
         options.fan_in.map(|fan_in| cluster.build_tree(size, fan_in as usize)).transpose()?;
         Ok(cluster)
+    }
+
+    fn start_control<'a>(&mut self, size: u32, nics: impl Iterator<Item = &'a Result<Nics>>) {
+        let describe = |(rank, nics): (u32, &Result<Nics>)| {
+            let mut identity = identity(&self.options, rank, size);
+            if let Ok(nics) = nics {
+                identity.info.rdma_gbps = nics.gbps();
+                identity.info.nearest_nics = nics.nearest();
+            }
+            identity
+        };
+        let identities = Vec::from_iter((0..size).zip(nics).map(describe));
+        let peers = || identities.iter().map(|it| it.info.clone()).collect();
+        let peer_table = (!self.options.rendezvous)
+            .then(|| Arc::new(PeerTable { job: [1; 16], peers: peers() }));
+        identities.into_iter().for_each(|it| _ = self.network.add(it, peer_table.clone()));
+    }
+
+    pub(super) fn must_survey(&self) -> bool {
+        self.options.rendezvous || self.options.wiring.isolates_rails
     }
 
     /// Starts another job of the same size at the same address. It has only control planes.
@@ -141,7 +188,10 @@ impl Cluster {
     }
 
     pub(super) fn nics(&self, host: usize) -> Result<Nics> {
-        Nics::open(&self.config(host))
+        match self.options.ranks_per_node {
+            1 => Nics::open(&self.config(host)),
+            _ => Ok(Nics::of_simulated_node(&self.config(host))),
+        }
     }
 
     /// Runs until each of these hosts is linked to its neighbours, or has ended.
@@ -197,16 +247,18 @@ impl Cluster {
     ) -> Vec<(usize, Result<Option<Failure>>)> {
         let timeout = Timeout { time: self.options.timeout, is_overridden: false };
         let (mut outcomes, mut searches, mut ready) = (Vec::new(), BTreeMap::new(), Vec::new());
-        // All ranks of a group have the same plan and topology.
         let mut plans = BTreeMap::new();
         let mut groups = BTreeMap::new();
         for (host, Started { rank, peer_table, activity }, nics) in starting {
             let plan = plans.entry(peer_table.job).or_insert_with(|| {
                 let plan = TransportPlan::choose(&peer_table, Transport::VERBS)?;
-                Ok::<_, String>((Arc::new(plan.topology()), plan))
+                let topology = Arc::new(plan.topology());
+                Ok::<_, String>(Arc::new(Shared { plan, topology, rings: Rings::default() }))
             });
-            let nics = nics.and_then(|nics| nics.required().map_err(Error::system));
-            let (nics, (topology, plan)) =
+            let nics = nics.and_then(|nics| {
+                nics.share_out(&peer_table.peers, rank as usize).map_err(Error::system)
+            });
+            let (nics, shared) =
                 match nics.and_then(|it| Ok((it, plan.as_ref().map_err(Error::system)?))) {
                     Ok(parts) => parts,
                     Err(error) => {
@@ -218,14 +270,14 @@ impl Cluster {
                     }
                 };
             let watch = Watch::new(rank, timeout, activity);
-            match plan.verbs_nodes().filter(|_| must_survey) {
+            match shared.plan.verbs_nodes().filter(|_| must_survey) {
                 Some(node_of) => {
                     let search = RailSearch::new(rank, &peer_table, node_of, nics, watch, false);
                     searches.insert(host, search);
                 }
                 None => ready.push((host, Surveyed::skipped(watch, nics), Vec::new())),
             }
-            groups.insert(host, (rank, peer_table, Arc::clone(topology)));
+            groups.insert(host, (rank, peer_table, Arc::clone(shared)));
         }
         let mut build = |cluster: &mut Cluster, host, surveyed: Surveyed, events: Vec<Event>| {
             let Some(group) = groups.remove(&host) else { return };
@@ -289,21 +341,63 @@ impl Cluster {
     fn build_rank(
         &mut self,
         host: usize,
-        (rank, peer_table, topology): (u32, Arc<PeerTable>, Arc<Topology>),
-        nics: Vec<Nic>,
+        (rank, peer_table, shared): (u32, Arc<PeerTable>, Arc<Shared>),
+        mut nics: Vec<Nic>,
         watch: Watch,
     ) -> Result<()> {
         let (options, verbs) = (&self.options, self.config(host).verbs_options(Some(rank)));
-        let transports = open_transports(None, nics, verbs, None).map_err(Error::system)?;
-        let cpu = Cpu::new(CpuProfile::of_host(1, 1)).with_scratch(SCRATCH_BYTES, &transports);
-        let cpu = cpu.map_err(Error::system)?;
-        let modelled = ModelledBackend::new(cpu, options, &self.fabric, &self.hosts[host]);
-        let table = Table::new(topology, options.reproducible, options.algorithm);
-        let engine = Engine::new(rank, table, backend::all(Box::new(modelled), GpuDirect::Off));
+        let has_neighbours = shared.plan.neighbours(rank) > 0;
+        let shm = has_neighbours.then(|| {
+            let (rings, core) = (shared.rings.clone(), Box::new(self.meter.clone()));
+            ModelledShm::new(
+                rings,
+                core,
+                Arc::clone(&peer_table),
+                rank,
+                options.fabric.move_payloads,
+            )
+        });
+        if has_neighbours && shared.plan.verbs_nodes().is_none() {
+            nics.clear();
+        }
+        let transports =
+            open_transports(shm.map(boxed), nics, verbs, None).map_err(Error::system)?;
+        let scratch =
+            Region::alloc(shared.plan.scratch_bytes(rank), false).map_err(Error::system)?;
+        let cpu = Cpu::new(CpuProfile::of_host(1, 1)).with_scratch(scratch, &transports);
+        let table =
+            Table::new(Arc::clone(&shared.topology), options.reproducible, options.algorithm);
+        let engine = Engine::new(rank, table, self.backends(host, cpu));
         let own = RankInfo { rank, size: peer_table.size(), reproducible: options.reproducible };
         self.hosts[host].rank =
             Some(Rank::new(own, peer_table, transports, engine, watch, options.first_call));
         Ok(())
+    }
+
+    pub(super) fn modelled(&self, cpu: Cpu) -> ModelledCpu {
+        ModelledCpu {
+            cpu,
+            moves_payloads: self.options.fabric.move_payloads,
+            meter: self.meter.clone(),
+        }
+    }
+
+    #[cfg(feature = "cuda")]
+    pub(super) fn gpu(&self, host: usize) -> Option<ModelledGpu> {
+        Some(ModelledGpu { host, costs: self.options.machine.gpu?, meter: self.meter.clone() })
+    }
+
+    /// On a machine without modelled GPUs, a call on GPU memory uses a real one.
+    #[cfg_attr(not(feature = "cuda"), expect(unused_variables))]
+    fn backends(&self, host: usize, cpu: Cpu) -> Backends {
+        let backends = backend::all(Box::new(self.modelled(cpu)), GpuDirect::Off);
+        #[cfg(feature = "cuda")]
+        if let Some(gpu) = self.gpu(host) {
+            let direct = self.config(host).gpu_direct_reach();
+            let opener = backend::cuda::opener(direct, move |_, _| Ok(Box::new(gpu.clone())));
+            return Backends { on_demand: vec![opener], ..backends };
+        }
+        backends
     }
 }
 
@@ -311,52 +405,18 @@ pub(super) fn hang() -> Error {
     Error::system("this rank would wait for ever")
 }
 
-impl Options {
-    /// Checks the options, and returns the number of ranks.
-    fn check(&self) -> Result<u32> {
-        let mut config = Config::new(0, self.ranks, "");
-        config.queue_pairs = self.queue_pairs;
-        config.timeout = self.timeout;
-        if !(1..=MAX_NICS).contains(&self.nics) {
-            return Err(Error::setting("nics", self.nics, format!("a rank has 1 to {MAX_NICS}")));
-        }
-        if self.spare_nics >= self.nics {
-            let reason = format!("it must be less than `nics`, which is {}", self.nics);
-            return Err(Error::setting("spare_nics", self.spare_nics, reason));
-        }
-        if let Some(fan_in) = self.fan_in.filter(|it| !(2..=MAX_CHILDREN).contains(it)) {
-            let reason = format!("a switch has 2 to {MAX_CHILDREN} children");
-            return Err(Error::setting("fan_in", fan_in, reason));
-        }
-        for (name, rate) in [
-            ("link_gbps", self.fabric.timing.link_gbps),
-            ("copy_bytes_per_ns", self.rates.copy_bytes_per_ns),
-            ("reduce_bytes_per_ns", self.rates.reduce_bytes_per_ns),
-        ] {
-            if !(1e-3..=1e6).contains(&rate) {
-                return Err(Error::setting(name, rate, "a rate is from 0.001 to 1000000"));
-            }
-        }
-        Ok(config.rank_info()?.size)
-    }
-}
-
 fn identity(options: &Options, rank: u32, size: u32) -> Identity {
-    let own_nics = options.nics - options.spare_nics;
-    // The algorithm table gets only what a real job's would: the NICs' rate, but no other part of
-    // the timing model.
-    #[expect(clippy::cast_possible_truncation, reason = "the rate has been checked")]
-    let gbps = (options.fabric.timing.link_gbps * own_nics as f64).round() as u32;
+    let node = u64::from(rank) / options.ranks_per_node as u64;
     let info = PeerInfo {
         job_rank: rank,
         addr: Network::address(rank as usize),
         alias: None,
-        host: format!("node-{rank}"),
+        host: format!("node-{node}"),
         pid: 1,
-        node: None,
-        machine: rank.into(),
-        cpus: 1,
-        rdma_gbps: Ok(gbps),
+        node: Some((node, rank.into())),
+        machine: node,
+        cpus: u32::MAX,
+        rdma_gbps: Err(String::new()),
         nearest_nics: None,
         may_offload: false,
     };
@@ -364,15 +424,4 @@ fn identity(options: &Options, rank: u32, size: u32) -> Identity {
     // there would be nothing to test.
     let settles = options.faults.iter().any(|(_, fault)| matches!(fault, Fault::SecondJob));
     Identity { settles, ..Identity::new(rank, size, b"", info, options.timeout) }
-}
-
-fn start_control(options: &Options, size: u32) -> Network {
-    let peers = || (0..size).map(|rank| identity(options, rank, size).info).collect();
-    let peer_table =
-        (!options.rendezvous).then(|| Arc::new(PeerTable { job: [1; 16], peers: peers() }));
-    let mut network = Network::new(options.fabric.seed, CONTROL_DELAY);
-    for rank in 0..size {
-        network.add(identity(options, rank, size), peer_table.clone());
-    }
-    network
 }

@@ -1,14 +1,14 @@
 //! A tree of simulated switches, each of which runs an aggregation node's real data path.
 
 use ringspan_element::Dtype;
+use ringspan_proto::limits::MAX_NICS;
 use ringspan_proto::transport::{ChannelId, Setup, Transports, verbs};
 use ringspan_proto::tree::{Child, Layout};
 use ringspan_proto::{Lane, Nic, Peer};
 use ringspan_verbs::PortOptions;
 use ringspan_verbs::sim::DeviceOptions;
 
-use super::backend::ModelledBackend;
-use super::{Cluster, Host};
+use super::Cluster;
 use crate::aggregation::{Reducer, framing};
 use crate::backend::cpu::{Cpu, CpuProfile};
 use crate::bootstrap::open_transports;
@@ -85,15 +85,16 @@ impl PartialSwitch {
 }
 
 impl Cluster {
-    /// Puts `fan_in` ranks under each switch, and as many switches under each of the next level.
+    /// Puts the leaders of `fan_in` nodes under each switch, and as many switches under each of the next level.
     pub(super) fn build_tree(&mut self, size: u32, fan_in: usize) -> Result<()> {
         let mut switches = Vec::new();
-        for first in (0..self.hosts.len()).step_by(fan_in) {
+        let per_node = self.options.ranks_per_node;
+        for first in (0..self.hosts.len()).step_by(fan_in * per_node) {
             let mut leaf = self.new_switch().map_err(Error::system)?;
-            for host in self.hosts[first..].iter_mut().take(fan_in) {
-                let rank = host.rank.as_mut().ok_or(Error::system("a rank has not started"))?;
-                let ranks = vec![rank.own().rank];
-                leaf.adopt(rank.transports_mut(), ranks, true)?;
+            for host in self.hosts[first..].iter_mut().step_by(per_node).take(fan_in) {
+                let leader = host.rank.as_mut().ok_or(Error::system("a rank has not started"))?;
+                let ranks = leader.engine().topology().led_by(leader.own().rank).to_vec();
+                leaf.adopt(leader.transports_mut(), ranks, true)?;
             }
             switches.push(leaf);
         }
@@ -116,8 +117,8 @@ impl Cluster {
         for PartialSwitch { transports, children, parent } in switches {
             let layout = Layout { size, tree: (0, 1), parent, children };
             let cpu = Cpu::new(CpuProfile::of_host(1, 1));
-            // The work is charged to a host that does not exist, and so takes no time.
-            let backend = ModelledBackend::new(cpu, &self.options, &self.fabric, &Host::default());
+            // It works while no host runs, and so takes no time.
+            let backend = self.modelled(cpu);
             let reducer = Reducer::new(layout, &transports, Box::new(backend));
             self.switches
                 .push(Switch { transports, reducer: Some(reducer.map_err(Error::system)?) });
@@ -129,7 +130,7 @@ impl Cluster {
     fn new_switch(&self) -> ringspan_proto::Result<PartialSwitch> {
         let device =
             DeviceOptions { is_switch: true, pin_limit_bytes: None, ..self.options.device.clone() };
-        let ports = vec![self.fabric.add_device(device); self.options.nics];
+        let ports = vec![self.fabric.add_device(device); self.options.nics.min(MAX_NICS)];
         let nics = Nic::adopt(&ports, &PortOptions::default())?;
         let transports = open_transports(None, nics, self.config(0).verbs_options(None), None)?;
         Ok(PartialSwitch { transports, children: Vec::new(), parent: None })

@@ -140,6 +140,10 @@ impl Region {
         self.id
     }
 
+    pub(crate) fn has_file(&self) -> bool {
+        self.file.is_some()
+    }
+
     /// The file that a neighbour maps to read the region in place.
     pub(crate) fn file(&self) -> Option<BorrowedFd<'_>> {
         self.file.as_ref().map(AsFd::as_fd)

@@ -4,13 +4,13 @@ use std::collections::VecDeque;
 
 use super::message::Sent;
 
-/// The parts of a stream that are on loan. `T` says what ends a loan.
-pub(crate) struct Loans<T> {
+/// The parts of a stream that are on loan. Each ends when a wrapping counter reaches its number.
+pub(crate) struct Loans {
     position: u64,
-    open: VecDeque<(u64, T)>,
+    open: VecDeque<(u64, u32)>,
 }
 
-impl<T: Copy> Loans<T> {
+impl Loans {
     pub(crate) fn new(capacity: usize) -> Self {
         let position = u64::MAX - (1 << 20);
         Loans { position, open: VecDeque::with_capacity(capacity) }
@@ -18,7 +18,7 @@ impl<T: Copy> Loans<T> {
 
     /// Appends `bytes` to the stream, which stay on loan if there is an `until`.
     #[inline]
-    pub(crate) fn push(&mut self, bytes: u64, until: Option<T>) {
+    pub(crate) fn push(&mut self, bytes: u64, until: Option<u32>) {
         if let Some(until) = until {
             self.open.push_back((self.position, until));
         }
@@ -33,11 +33,11 @@ impl<T: Copy> Loans<T> {
         self.open.is_empty()
     }
 
-    /// Ends loans from the oldest on, and gives the position before which there is none.
+    /// Ends the loans that the counter has reached, and gives the position before which there is none.
     #[inline]
-    pub(crate) fn settle(&mut self, mut ended: impl FnMut(T) -> bool) -> u64 {
+    pub(crate) fn settle(&mut self, count: u32) -> u64 {
         while let Some(&(start, until)) = self.open.front() {
-            if !ended(until) {
+            if !reached(count, until) {
                 return start;
             }
             self.open.pop_front();
@@ -58,11 +58,11 @@ mod tests {
     #[test]
     fn a_loan_holds_back_the_stream_across_the_wrap() {
         let mut loans = Loans::new(4);
-        let origin = loans.settle(|_| true);
+        let origin = loans.settle(0);
         loans.push(1 << 19, None);
         loans.push(1 << 20, Some(u32::MAX));
         loans.push(8, Some(1));
-        let mut released = |count| loans.settle(|until| reached(count, until)).wrapping_sub(origin);
+        let mut released = |count| loans.settle(count).wrapping_sub(origin);
         assert_eq!(released(u32::MAX - 1), 1 << 19);
         assert_eq!(released(0), 3 << 19);
         assert_eq!(released(1), (3 << 19) + 8);

@@ -7,9 +7,10 @@ use ringspan::{Communicator, Number, bf16, f16};
 
 use super::call::Call;
 use super::memory::{Array, Memory};
-use super::trace::Trace;
+use super::trace;
 use crate::report::{Row, Timing};
-use crate::sweep::{Case, Dtype, Named};
+use crate::sweep::{Case, Dtype};
+use crate::timeline::Timeline;
 
 /// The calls whose time decides how many make a batch.
 const PROBE_CALLS: u32 = 2;
@@ -103,7 +104,7 @@ pub(super) struct Meter<'a> {
     args: &'a MeasureArgs,
     /// The GPU that holds the buffers, if one does.
     gpu: Option<usize>,
-    pub(super) trace: Option<Trace>,
+    pub(super) trace: Option<Timeline>,
     /// Changes with every fill, so that no call's data is like an earlier one's.
     salt: u32,
 }
@@ -156,13 +157,12 @@ impl<'a> Meter<'a> {
         let gpu = self.gpu.map(on_gpu).transpose()?;
         let mut call = Call::new(case, rank, input, output, gpu);
         let out_of_place = self.time_and_check(&mut call)?;
-        if let Some(trace) = &mut self.trace {
-            let name = format!("{} of {} bytes", case.collective.spelling(), case.bytes());
-            trace.record(self.comm, &name, |comm| call.make(comm))?;
+        if let Some(timeline) = &mut self.trace {
+            timeline.add(case, &trace::record(self.comm, |comm| call.make(comm))?);
         }
         let in_place = call.into_in_place().filter(|_| self.args.method == Method::Nccl);
         let in_place = in_place.map(|mut call| self.time_and_check(&mut call)).transpose()?;
-        Ok(Row { case: *case, out_of_place, in_place, arrays: None })
+        Ok(Row { case: *case, out_of_place, in_place, modelled: None })
     }
 
     fn time_and_check<T: Number>(&mut self, call: &mut Call<T>) -> Result<Timing> {

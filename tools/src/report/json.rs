@@ -91,9 +91,13 @@ fn result(row: &Row) -> Value {
         "out_of_place": figures(&row.out_of_place),
         "in_place": row.in_place.as_ref().map(figures),
     });
-    if let Some(arrays) = &row.arrays {
-        result["memory"] = json!(arrays.memory);
-        result["register_time"] = json!(arrays.register_seconds * 1e6);
+    if let Some(modelled) = &row.modelled {
+        result["memory"] = json!(modelled.memory);
+        result["register_time"] = json!(modelled.register_seconds * 1e6);
+        result["bound_time"] = json!(modelled.bound_seconds * 1e6);
+        result["share"] = json!(row.share(modelled.bound_seconds));
+        result["busiest"] = json!(modelled.busiest);
+        result["busy"] = json!(row.share(modelled.busy_seconds));
     }
     result
 }

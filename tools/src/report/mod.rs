@@ -74,20 +74,30 @@ pub(crate) struct Row {
     pub(crate) out_of_place: Timing,
     pub(crate) in_place: Option<Timing>,
     /// Present in a modelled table, whose rows differ in their kind of memory.
-    pub(crate) arrays: Option<Arrays>,
+    pub(crate) modelled: Option<Modelled>,
 }
 
-/// The memory of a modelled call.
-pub(crate) struct Arrays {
+/// The memory of a modelled call, and why it takes as long as it does out of place.
+pub(crate) struct Modelled {
     pub(crate) memory: String,
-    /// What a rank pays once to register them, which is in no call's time.
+    /// What a rank pays once to register its arrays, which is in no call's time.
     pub(crate) register_seconds: f64,
+    /// The least time that the links and the CPU or GPU allow.
+    pub(crate) bound_seconds: f64,
+    /// The resource that was in use for longest, and for how long.
+    pub(crate) busiest: &'static str,
+    pub(crate) busy_seconds: f64,
 }
 
 impl Row {
     /// The wrong elements that the checks found.
     pub(crate) fn wrong(&self) -> u64 {
         self.timings().filter_map(|timing| timing.wrong).sum()
+    }
+
+    /// A time as a fraction of the call's, out of place.
+    fn share(&self, seconds: f64) -> f64 {
+        if self.out_of_place.seconds > 0.0 { seconds / self.out_of_place.seconds } else { 0.0 }
     }
 
     fn timings(&self) -> impl Iterator<Item = &Timing> {
@@ -118,7 +128,7 @@ impl Totals {
             let bus = || rows.iter().flat_map(|row| row.timings().map(|it| row.bandwidths(it).1));
             bus().sum::<f64>() / bus().count().max(1) as f64
         };
-        let memory = |row: &Row| row.arrays.as_ref().map(|arrays| arrays.memory.clone());
+        let memory = |row: &Row| row.modelled.as_ref().map(|it| it.memory.clone());
         let kinds = rows.chunk_by(|a, b| memory(a) == memory(b));
         let timings = rows.iter().flat_map(Row::timings);
         Self {
@@ -289,7 +299,7 @@ mod tests {
             case: case.resized(4_000_000),
             out_of_place: timing(1e-3, "ring"),
             in_place: case.has_in_place().then(|| timing(2e-3, "tree")),
-            arrays: None,
+            modelled: None,
         }
     }
 

@@ -3,7 +3,7 @@
 
 use std::fmt::Display;
 
-use super::{Arrays, Header, Row, Timing, Totals};
+use super::{Header, Modelled, Row, Timing, Totals};
 use crate::sweep::{Case, Collective, Named, op_name};
 
 const NOT_APPLICABLE: &str = "N/A";
@@ -18,10 +18,11 @@ pub(super) fn header(header: &Header) -> String {
     let mut lines = vec![format!(" ringspan {} {command} {collective}", env!("CARGO_PKG_VERSION"))];
     let (mut last_titles, mut last_units) = ("algorithm".to_owned(), String::new());
     if let Some(model) = &header.model {
-        lines.push(format!(" MODELLED, not measured: ranks {ranks}, one on each node{order}"));
+        lines.push(format!(" MODELLED, not measured: ranks {ranks}{order}"));
         lines.extend(model.to_string().lines().map(|line| format!(" {line}")));
-        last_titles = modelled([&last_titles, &"memory", &"register"]);
-        last_units = modelled([&"", &"", &"(us, once)"]);
+        last_titles =
+            modelled([&last_titles, &"memory", &"register", &"bound", &"share", &"busiest"]);
+        last_units = modelled([&"", &"", &"(us, once)", &"(us)", &"", &""]);
     } else {
         let checks = header.checks;
         lines.extend([
@@ -64,8 +65,19 @@ pub(super) fn row(row: &Row) -> String {
         row.timings().map(|timing| timing.algorithm.as_deref().unwrap_or("none")).collect();
     algorithms.dedup();
     let mut last = algorithms.join("/");
-    if let Some(Arrays { memory, register_seconds }) = &row.arrays {
-        last = modelled([&last, memory, &format!("{:.1}", register_seconds * 1e6)]);
+    if let Some(Modelled { memory, register_seconds, bound_seconds, busiest, busy_seconds }) =
+        &row.modelled
+    {
+        let micros = |seconds: &f64| format!("{:.1}", seconds * 1e6);
+        let percent = |seconds: &f64| format!("{:.0}%", 100.0 * row.share(*seconds));
+        last = modelled([
+            &last,
+            memory,
+            &micros(register_seconds),
+            &micros(bound_seconds),
+            &percent(bound_seconds),
+            &format!("{busiest}:{}", percent(busy_seconds)),
+        ]);
     }
     format!(
         "{}{}{}  {last}\n",
@@ -127,8 +139,8 @@ fn call([size, count, dtype, op, root]: [&dyn Display; 5]) -> String {
     format!("{size:>12} {count:>11} {dtype:>8} {op:>6} {root:>4}")
 }
 
-fn modelled([algorithm, memory, register]: [&dyn Display; 3]) -> String {
-    format!("{algorithm:<18} {memory:<6} {register:>10}")
+fn modelled([algorithm, memory, register, bound, share, busiest]: [&dyn Display; 6]) -> String {
+    format!("{algorithm:<19} {memory:<6} {register:>10} {bound:>9} {share:>5} {busiest}")
 }
 
 fn figures([time, algorithm, bus, wrong]: [&dyn Display; 4]) -> String {

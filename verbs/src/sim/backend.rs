@@ -5,16 +5,18 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 
-use super::Call;
 use super::gpu::GpuMapping;
 use super::objects::Region;
 use super::world::World;
+use super::{Call, Effort};
 use crate::backend::{Backend, Chain, Handle, Keys, Kind, MrInit, QpInit, Sys};
 use crate::{Access, AsyncEvent, ffi};
 
 pub(super) struct SimDevice {
     pub(super) world: Arc<Mutex<World>>,
     pub(super) index: usize,
+    /// Numbers the openings of all devices.
+    pub(super) context: usize,
 }
 
 impl SimDevice {
@@ -98,11 +100,12 @@ impl Backend for SimDevice {
         let gpu = unsafe { GpuMapping::new(world.nics[self.index].options.gpu, init) }?;
         let access = Access::from_bits(init.access.bits()).ok_or(libc::EINVAL)?;
         let range = init.addr..init.addr + init.bytes as u64;
+        world.charge(Effort::Register(init.bytes as u64));
         world.register(self.index, Region { pd, range, access, gpu })
     }
 
     unsafe fn create_cq(&self, depth: i32, channel: Option<Handle>) -> Sys<Handle> {
-        self.world.lock().create_cq(self.index, depth, channel)
+        self.world.lock().create_cq(self.index, self.context, depth, channel)
     }
 
     unsafe fn create_srq(&self, pd: Handle, attr: ffi::ibv_srq_attr) -> Sys<Handle> {
@@ -138,14 +141,18 @@ impl Backend for SimDevice {
     }
 
     unsafe fn post_recv(&self, qp: Handle, chain: &mut Chain<ffi::ibv_recv_wr>) -> i32 {
-        // SAFETY: the chain and its requests are valid.
-        self.drive(|world| unsafe { walk(chain, |wr| wr.next, |wr| world.post_recv(qp, wr)) })
+        self.drive(|world| {
+            world.charge(Effort::Post);
+            // SAFETY: the chain and its requests are valid.
+            unsafe { walk(chain, |wr| wr.next, |wr| world.post_recv(qp, wr)) }
+        })
     }
 
     unsafe fn post_srq_recv(&self, srq: Handle, chain: &mut Chain<ffi::ibv_recv_wr>) -> i32 {
-        // SAFETY: the chain and its requests are valid.
-        self.drive(|world| unsafe {
-            walk(chain, |wr| wr.next, |wr| world.enqueue_receive(srq, wr))
+        self.drive(|world| {
+            world.charge(Effort::Post);
+            // SAFETY: the chain and its requests are valid.
+            unsafe { walk(chain, |wr| wr.next, |wr| world.enqueue_receive(srq, wr)) }
         })
     }
 

@@ -3,7 +3,7 @@
 use super::objects::{Entry, Qp, Slots};
 use super::post::Work;
 use super::world::{Event, World};
-use super::{Call, Provider};
+use super::{Call, Effort, Provider};
 use crate::backend::{Handle, Sys};
 use crate::{Access, Opcode, SendFlags, Status, ffi};
 
@@ -168,7 +168,7 @@ impl World {
 
     /// Tells whoever waits that a completion has arrived.
     pub(super) fn announce(&mut self, handle: Handle) {
-        self.notify(self.cqs[handle].nic);
+        self.notify(self.cqs[handle].context);
         let cq = &mut self.cqs[handle];
         if !std::mem::take(&mut cq.armed) {
             return;
@@ -233,6 +233,7 @@ impl World {
                 Slots::OneReceive => self.recv_queues[qp.recv_queue].occupied -= 1,
             }
         }
+        self.charge(Effort::Poll(count));
         Ok(count)
     }
 }

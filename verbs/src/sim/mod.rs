@@ -24,6 +24,7 @@ mod complete;
 mod connect;
 mod deliver;
 mod gpu;
+mod hosts;
 mod nic;
 mod objects;
 mod options;
@@ -31,6 +32,7 @@ mod pinning;
 mod place;
 mod post;
 mod provider;
+mod switches;
 mod wire;
 mod world;
 
@@ -44,9 +46,13 @@ use parking_lot::Mutex;
 
 use self::backend::SimDevice;
 pub use self::gpu::GpuAccess;
+pub use self::hosts::{Effort, Hosts};
 use self::nic::Nic;
 pub use self::options::{Call, DeviceOptions, DeviceStats, Drive, FabricOptions, Placed, Timing};
 pub use self::provider::Provider;
+use self::switches::Spine;
+pub use self::switches::Switches;
+use self::wire::Link;
 use self::world::{World, duration, picoseconds};
 use crate::{Device, Status, ffi};
 
@@ -68,12 +74,45 @@ impl Fabric {
     /// Adds a device. They are named `sim0`, `sim1` and so on.
     pub fn add_device(&self, options: DeviceOptions) -> Device {
         let mut world = self.world.lock();
-        let index = world.nics.len();
-        world.nics.push(Nic::new(index, options));
+        let (index, context) = (world.nics.len(), world.is_notified.len());
+        world.nics.push(Nic::new(index, context, options));
         drop(world);
-        let backend = Arc::new(SimDevice { world: Arc::clone(&self.world), index });
+        self.open(index)
+    }
+
+    /// Opens `device` again, as another process of its host would.
+    pub fn reopen(&self, device: &Device) -> Device {
+        self.with(device, |_, nic| Some(nic)).map_or_else(|| device.clone(), |nic| self.open(nic))
+    }
+
+    fn open(&self, index: usize) -> Device {
+        let mut world = self.world.lock();
+        let context = world.is_notified.len();
+        world.is_notified.push(false);
+        drop(world);
+        let backend = Arc::new(SimDevice { world: Arc::clone(&self.world), index, context });
         Device::new(format!("sim{index}"), backend)
             .expect("a simulated device answers its first query")
+    }
+
+    /// Has this model charge for calls and for memory traffic. Without one, both are free.
+    pub fn set_hosts(&self, hosts: Box<dyn Hosts>) {
+        self.world.lock().hosts = Some(hosts);
+    }
+
+    /// Puts the devices under these switches.
+    pub fn set_switches(&self, switches: Switches) {
+        self.world.lock().spine = Some(Spine::new(switches));
+    }
+
+    /// For how long the busiest port, and the busiest link to or from a spine, have been in use in one
+    /// direction since the last call.
+    pub fn take_loads(&self) -> [Duration; 2] {
+        let World { nics, spine, .. } = &mut *self.world.lock();
+        let ports = nics.iter_mut().flat_map(|nic| [&mut nic.outbound, &mut nic.inbound]);
+        let across = spine.iter_mut().flat_map(Spine::links);
+        [ports.map(Link::take_load).max(), across.map(Link::take_load).max()]
+            .map(|load| duration(load.unwrap_or(0)))
     }
 
     /// The virtual time since the fabric was made.
@@ -92,11 +131,11 @@ impl Fabric {
     }
 
     /// Appends the devices that have had a completion or an event since the last call, each once,
-    /// as indices in the order that they were added.
+    /// as indices in the order that they were added or [opened again](Fabric::reopen).
     pub fn take_notified(&self, into: &mut Vec<usize>) {
         let world = &mut *self.world.lock();
         for index in world.notified.drain(..) {
-            world.nics[index].notified = false;
+            world.is_notified[index] = false;
             into.push(index);
         }
     }
@@ -116,15 +155,6 @@ impl Fabric {
     /// What `device` has been asked to do.
     pub fn stats(&self, device: &Device) -> DeviceStats {
         self.with(device, |world, nic| world.nics[nic].stats)
-    }
-
-    /// Makes the requests that are posted on `device` from now on start no earlier than `time` from
-    /// now. This stands for work that the poster does first, in no virtual time.
-    pub fn delay_posts(&self, device: &Device, time: Duration) {
-        self.with(device, |world, nic| {
-            let free = &mut world.nics[nic].engine_free;
-            *free = (*free).max(world.now + picoseconds(time));
-        });
     }
 
     /// Lets `skip` more calls of this kind through, then fails one with `errno`.

@@ -27,8 +27,8 @@ pub(super) struct Nic {
     pub(super) is_port_down: bool,
     /// Set by [`Fabric::set_rail`](super::Fabric::set_rail).
     pub(super) rail: u32,
-    /// Whether it is in [`World::notified`](super::world::World::notified) already.
-    pub(super) notified: bool,
+    /// The context that is notified of its events.
+    pub(super) first_context: usize,
     pub(super) events: VecDeque<AsyncEvent>,
     /// Its queue pairs, indexed by their number less `FIRST_QP_NUMBER`. As with real devices, every
     /// device uses the same numbers.
@@ -64,11 +64,11 @@ pub(super) struct RequestFault {
 }
 
 impl Nic {
-    pub(super) fn new(index: usize, mut options: DeviceOptions) -> Nic {
+    pub(super) fn new(index: usize, first_context: usize, mut options: DeviceOptions) -> Nic {
         if let Some(gpu) = &mut options.gpu {
             gpu.dma_buf &= options.provider.capacity().has_dma_buf;
         }
-        Nic { index, options, ..Nic::default() }
+        Nic { index, first_context, options, ..Nic::default() }
     }
 
     pub(super) fn fail_call(&mut self, call: Call, skip: u64, errno: i32) {

@@ -87,6 +87,8 @@ pub(super) struct Channel {
 #[derive(Default)]
 pub(super) struct Cq {
     pub(super) nic: usize,
+    /// The context that made it.
+    pub(super) context: usize,
     pub(super) depth: usize,
     pub(super) channel: Option<Handle>,
     pub(super) entries: VecDeque<Entry>,
@@ -200,6 +202,7 @@ impl World {
     pub(super) fn create_cq(
         &mut self,
         nic: usize,
+        context: usize,
         depth: i32,
         channel: Option<Handle>,
     ) -> Sys<Handle> {
@@ -211,7 +214,7 @@ impl World {
         if let Some(channel) = channel {
             self.channels[channel].users += 1;
         }
-        Ok(self.cqs.insert(Cq { nic, depth, channel, ..Cq::default() }))
+        Ok(self.cqs.insert(Cq { nic, context, depth, channel, ..Cq::default() }))
     }
 
     pub(super) fn create_srq(

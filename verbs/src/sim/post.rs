@@ -4,8 +4,8 @@ use std::collections::VecDeque;
 
 use super::nic::RequestFault;
 use super::objects::{Qp, Receive};
-use super::world::{Time, World, picoseconds};
-use super::{Call, Provider};
+use super::world::{Event, Time, World, picoseconds};
+use super::{Call, Effort, Provider};
 use crate::backend::{Handle, Sys};
 use crate::{Opcode, Remote, SendFlags, Sge, Status, ffi};
 
@@ -21,7 +21,7 @@ pub(super) struct Work {
     pub(super) bytes: u64,
     /// The source as it was at the post, for inline data and early reads.
     pub(super) snapshot: Option<Vec<u8>>,
-    /// The earliest time at which its first byte may leave.
+    /// Once the device has been told of it, the earliest time at which its first byte may leave.
     pub(super) ready: Time,
     pub(super) fault: Option<RequestFault>,
     pub(super) status: Status,
@@ -40,6 +40,8 @@ impl Work {
 pub(super) struct SendQueue {
     /// The requests from `completed` on.
     pub(super) works: VecDeque<Work>,
+    /// The device has been told of these.
+    pub(super) rung: u64,
     pub(super) sent: u64,
     pub(super) arrived: u64,
     pub(super) delivered: u64,
@@ -187,16 +189,7 @@ impl World {
             None
         };
 
-        let (delay, per_message) = (self.jitter(), picoseconds(self.options.timing.per_message));
-        let device = &mut self.nics[nic];
-        let fault = device.count_request(bytes, read);
-        let free = match device.options.is_switch {
-            true => &mut self.qps[handle].sends.engine_free,
-            false => &mut device.engine_free,
-        };
-        *free = (*free).max(self.now) + per_message;
-        // A read's bytes start to flow when the request has reached the peer.
-        let ready = *free + delay + if read { self.hop() } else { 0 };
+        let fault = self.nics[nic].count_request(bytes, read);
         self.trace([handle as u64, wr.opcode.into(), bytes]);
 
         let work = Work {
@@ -206,18 +199,38 @@ impl World {
             local,
             bytes,
             snapshot,
-            ready,
+            ready: 0,
             fault,
             status: Status::SUCCESS,
             late_read: None,
         };
         self.qps[handle].sends.works.push_back(work);
-        if self.qps[handle].is_stopped() {
-            self.flush(handle);
-        } else {
-            self.start_transmitting(handle);
+        match self.charge(Effort::Post) {
+            _ if self.qps[handle].is_stopped() => self.flush(handle),
+            posted if posted > self.now => self.schedule(posted, Event::Doorbell, handle),
+            _ => self.ring_doorbell(handle),
         }
         Ok(())
+    }
+
+    /// Tells the device of a queue pair's next request, which it starts once it has started all
+    /// earlier ones.
+    pub(super) fn ring_doorbell(&mut self, handle: Handle) {
+        let (delay, per_message) = (self.jitter(), picoseconds(self.options.timing.per_message));
+        let hop = self.hop();
+        let qp = &mut self.qps[handle];
+        let device = &mut self.nics[qp.nic];
+        let free = match device.options.is_switch {
+            true => &mut qp.sends.engine_free,
+            false => &mut device.engine_free,
+        };
+        *free = (*free).max(self.now) + per_message;
+        let started = *free + delay;
+        let work = qp.sends.work_mut(qp.sends.rung);
+        // A read's bytes start to flow when the request has reached the peer.
+        work.ready = started + if work.is_read() { hop } else { 0 };
+        qp.sends.rung += 1;
+        self.start_transmitting(handle);
     }
 
     /// # Safety

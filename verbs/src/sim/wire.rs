@@ -4,12 +4,13 @@
 //! it leaves, it reserves the receiver's inbound link for the same length of time, so if both links
 //! are free it cuts through. A queue pair reserves one segment at a time. Queue pairs that share a
 //! link therefore take turns, and one whose receiver is congested slows down. Every hop is equally
-//! long, so reserving the inbound link at departure gives the order of arrival.
+//! long, so reserving the inbound link at departure gives the order of arrival. Between two leaves, a
+//! segment reserves a link to the spine and one from it in the same way.
 
 use super::post::Work;
 use super::world::{Event, Time, World};
-use crate::SendFlags;
 use crate::backend::Handle;
+use crate::{Opcode, SendFlags};
 
 const PACKET_BYTES: u64 = 4096;
 const MIN_SEGMENT_BYTES: u64 = 64 << 10;
@@ -25,9 +26,19 @@ pub(super) struct Link {
     /// When the link's reservations end, for three classes: messages of up to one packet, messages
     /// of up to one smallest segment, and all messages.
     free: [Time; 3],
+    /// The time reserved since it was last taken.
+    load: Time,
 }
 
 impl Link {
+    pub(super) fn free_from(&self) -> Time {
+        self.free[2]
+    }
+
+    pub(super) fn take_load(&mut self) -> Time {
+        std::mem::take(&mut self.load)
+    }
+
     /// Reserves `length` of time for part of a message of `bytes`, and returns when that starts.
     /// `packet` is the time that one packet takes.
     fn reserve(&mut self, now: Time, bytes: u64, length: Time, packet: Time) -> Time {
@@ -37,6 +48,7 @@ impl Link {
         for free in &mut self.free[class..] {
             *free = (*free).max(start) + length;
         }
+        self.load += length;
         start
     }
 }
@@ -45,6 +57,7 @@ impl Link {
 struct Segment {
     message_bytes: u64,
     bytes: u64,
+    is_plain_write: bool,
     /// The devices whose outbound and inbound links it reserves, or `None` where there is no
     /// contention.
     from: Option<usize>,
@@ -54,7 +67,8 @@ struct Segment {
 impl World {
     #[expect(clippy::cast_possible_truncation, reason = "saturates if the rate is absurd")]
     fn wire_time(&self, bytes: u64) -> Time {
-        Time::from((bytes as f64 * 8000.0 / self.options.timing.link_gbps).round() as u64)
+        let share = self.spine.as_ref().map_or(1.0, |spine| spine.options.payload_share);
+        Time::from((bytes as f64 * 8000.0 / (share * self.options.timing.link_gbps)).round() as u64)
     }
 
     fn segment(&self, handle: Handle) -> Segment {
@@ -69,7 +83,8 @@ impl World {
         let shared = |nic: Option<usize>| nic.filter(|nic| !self.nics[*nic].options.is_switch);
         let (ours, theirs) = (shared(Some(qp.nic)), shared(qp.connection.peer_nic));
         let (from, to) = if work.is_read() { (theirs, ours) } else { (ours, theirs) };
-        Segment { message_bytes: work.bytes, bytes, from, to }
+        let is_plain_write = matches!(work.opcode, Opcode::Write(_));
+        Segment { message_bytes: work.bytes, bytes, is_plain_write, from, to }
     }
 
     pub(super) fn start_transmitting(&mut self, handle: Handle) {
@@ -88,7 +103,7 @@ impl World {
                 work.is_read() && sends.reads_in_flight >= qp.connection.max_rd_atomic;
             !fenced && !too_many_reads
         };
-        let next = (sends.sent < sends.posted()).then(|| sends.work(sends.sent));
+        let next = (sends.sent < sends.rung).then(|| sends.work(sends.sent));
         let ready = next.filter(may_start).map(|work| work.ready);
         sends.transmitting = ready.is_some();
         if let Some(ready) = ready {
@@ -106,10 +121,19 @@ impl World {
     }
 
     pub(super) fn depart(&mut self, handle: Handle) {
-        let Segment { message_bytes, bytes, to, .. } = self.segment(handle);
+        let Segment { message_bytes, bytes, is_plain_write, from, to } = self.segment(handle);
         let (now, length, packet) = (self.now, self.wire_time(bytes), self.wire_time(PACKET_BYTES));
-        let admitted = to
-            .map_or(now, |nic| self.nics[nic].inbound.reserve(now, message_bytes, length, packet));
+        let reserve = |at, link: &mut Link| link.reserve(at, message_bytes, length, packet);
+        let flow = self.qps[handle].number;
+        let across =
+            (self.spine.as_mut()).and_then(|spine| spine.route([from?, to?], flow, is_plain_write));
+        let inbound = to.map(|nic| &mut self.nics[nic].inbound);
+        let mut admitted = across.into_iter().flatten().chain(inbound).fold(now, reserve);
+        if bytes > PACKET_BYTES {
+            let ends = [from, to].into_iter().flatten();
+            let delays = ends.map(|nic| self.memory_delay(nic, bytes, admitted, length));
+            admitted += delays.max().unwrap_or(0);
+        }
         self.qps[handle].sends.sent_bytes += bytes;
         if self.qps[handle].sends.sent_bytes == message_bytes {
             let arrival = admitted + length + self.hop() + self.jitter();

@@ -10,7 +10,8 @@ use parking_lot::Mutex;
 
 use super::nic::Nic;
 use super::objects::{Channel, Cq, Qp, RecvQueue, Region, Table};
-use super::{Drive, FabricOptions};
+use super::switches::Spine;
+use super::{Drive, FabricOptions, Hosts};
 use crate::AsyncEvent;
 use crate::backend::Handle;
 
@@ -50,6 +51,8 @@ pub(super) enum Event {
     Fail,
     /// Completions that a poll held back count as arriving now.
     Announce,
+    /// Its next request reaches the device, from a caller whose clock was ahead.
+    Doorbell,
 }
 
 pub(super) struct World {
@@ -63,8 +66,12 @@ pub(super) struct World {
     scheduled: u64,
     pub(super) digest: u64,
     pub(super) violations: Vec<String>,
-    /// The devices that have had a completion or an event since `Fabric::take_notified`.
+    /// The contexts that have had a completion or an event since `Fabric::take_notified`.
     pub(super) notified: Vec<usize>,
+    /// For each context, whether it is among those.
+    pub(super) is_notified: Vec<bool>,
+    pub(super) hosts: Option<Box<dyn Hosts>>,
+    pub(super) spine: Option<Spine>,
     pub(super) armed_cqs: usize,
     /// The senders that wait without a timer, as (the receive queue waited on, the sending queue
     /// pair).
@@ -94,6 +101,9 @@ impl World {
             digest: 0,
             violations: Vec::new(),
             notified: Vec::new(),
+            is_notified: Vec::new(),
+            hosts: None,
+            spine: None,
             armed_cqs: 0,
             parked: BTreeSet::new(),
             nics: Vec::new(),
@@ -148,6 +158,7 @@ impl World {
             Event::Announce => {}
             // A queue pair never leaves the error state, so its leftover events can be dropped.
             _ if self.qps.get(handle).is_none_or(Qp::is_stopped) => {}
+            Event::Doorbell => self.ring_doorbell(handle),
             Event::Transmit => self.transmit(handle),
             Event::Depart => self.depart(handle),
             Event::Arrive => self.arrive(handle),
@@ -193,9 +204,9 @@ impl World {
         }
     }
 
-    pub(super) fn notify(&mut self, nic: usize) {
-        if !std::mem::replace(&mut self.nics[nic].notified, true) {
-            self.notified.push(nic);
+    pub(super) fn notify(&mut self, context: usize) {
+        if !std::mem::replace(&mut self.is_notified[context], true) {
+            self.notified.push(context);
         }
     }
 
@@ -203,6 +214,6 @@ impl World {
     pub(super) fn raise(&mut self, nic: usize, kind: u32, subject: u32) {
         self.trace([nic as u64, kind.into(), subject.into()]);
         self.nics[nic].events.push_back(AsyncEvent { kind, subject });
-        self.notify(nic);
+        self.notify(self.nics[nic].first_context);
     }
 }

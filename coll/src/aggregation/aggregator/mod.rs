@@ -17,7 +17,7 @@ use ringspan_proto::tree::{Culprit, Hub};
 
 use crate::backend::cpu::{Cpu, CpuProfile};
 use crate::bootstrap::config::env;
-use crate::bootstrap::{Config, Nics, Secret, open_transports};
+use crate::bootstrap::{Config, Nics, Secret, boxed, open_transports};
 use crate::error::{Error, Result};
 
 /// How long to keep yielding after the last work. Waking a sleeper costs tens of microseconds.
@@ -138,7 +138,7 @@ impl Aggregator {
     fn poll(&mut self) {
         let open = || {
             let nics = Nics::open(&self.config).ok().and_then(|nics| nics.required().ok());
-            let tcp = Some(Tcp::new(0));
+            let tcp = Some(boxed(Tcp::new(0)));
             open_transports(None, nics.unwrap_or_default(), self.config.verbs_options(None), tcp)
         };
         self.hub.poll(self.reducer.as_ref().is_some_and(Reducer::is_in_call), &open);

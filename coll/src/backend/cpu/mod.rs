@@ -15,7 +15,7 @@ use kernel::{Kernels, Move, Store, Table};
 pub(crate) use profile::CpuProfile;
 use ringspan_proto::Result;
 use ringspan_proto::limits::{shm, to_usize};
-use ringspan_proto::memory::{Memory, Region, RegionGuard};
+use ringspan_proto::memory::{Memory, RegionGuard};
 use ringspan_proto::transport::{ChannelId, Copier, Sent, Target, Transports};
 use store_timer::StoreTimer;
 
@@ -54,11 +54,10 @@ impl Cpu {
     }
 
     /// The transports must be aborted or dropped before the result is.
-    pub(crate) fn with_scratch(self, bytes: u64, transports: &Transports) -> Result<Cpu> {
-        let region = Region::alloc(to_usize(bytes), transports.has_neighbours())?;
+    pub(crate) fn with_scratch(self, region: RegionGuard, transports: &Transports) -> Cpu {
         let mut memory = Memory::default();
-        transports.resolve(&mut memory, region.start(), bytes);
-        Ok(Cpu { scratch: Some((region, memory)), ..self })
+        transports.resolve(&mut memory, region.start(), region.bytes() as u64);
+        Cpu { scratch: Some((region, memory)), ..self }
     }
 
     /// Memory that the call uses again is kept in the cache, however large the call is.
@@ -135,7 +134,7 @@ impl Backend for Cpu {
         memories.resolve(call, transports);
         memories.scratch.clone_from(memory);
         let scratch = Span { start: region.start(), bytes: region.bytes() as u64 };
-        Ok(Manner { scratch, is_queued: false, can_be_busy: false, local_bytes: LOCAL_BYTES })
+        Ok(Manner { scratch, is_queued: false, local_bytes: LOCAL_BYTES })
     }
 
     #[inline]

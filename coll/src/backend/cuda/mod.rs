@@ -8,6 +8,8 @@
 //! 3. A result counts only once its work has finished, so NICs, peers and every stream then see it.
 //! 4. If a call fails and its work does not finish, the caller's streams are made to wait for it.
 
+pub(crate) mod device;
+pub(crate) mod driver;
 pub(crate) mod memory;
 mod routes;
 mod staging;
@@ -17,58 +19,37 @@ mod workspace;
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
+use device::Device;
 use memory::{address, pointer};
-use ringspan_gdr::{Device, Origin, Queue, Ticket};
 use ringspan_proto::Result;
 use ringspan_proto::limits::to_usize;
 use ringspan_proto::transport::{ChannelId, Copier, Held, Sent, Target, Transfer, Transports};
 use staging::Staging;
-use stream::{Stream, failed};
+use stream::{Stream, Ticket, failed};
 use workspace::Workspace;
 
-use super::cpu::{Cpu, CpuProfile};
 use crate::backend::GpuDirect;
 use crate::call::{Call, Place, Span, Stats};
 use crate::engine::{Backend, Manner, Memories, Opener, Outgoing, Refusal, Work};
-use crate::error::Error;
 use crate::schedule::SCRATCH_BYTES;
 
 /// The longest that a failing call waits for its own work, which takes milliseconds on a GPU that
 /// runs. A shorter timeout shortens this wait too.
 const QUIESCE_TIME: Duration = Duration::from_secs(10);
-/// Memory outlives changes of the timeout, so a wait to allocate, map or free it is never longer.
-const DRIVER_TIME: Duration = Duration::from_secs(600);
 /// Leaves room in the queue for the copies of sends, so that queueing never waits.
-const MOST_PENDING: usize = Queue::DEPTH / 2;
+const MOST_PENDING: usize = ringspan_gdr::Queue::DEPTH / 2;
 /// The most local work between two looks at the channels.
 const LOCAL_BYTES: u64 = 32 << 20;
 
-/// Opens the GPU with this number.
-pub(crate) fn open(gpu: usize, timeout: Duration) -> crate::error::Result<Device> {
-    let ordinal =
-        u32::try_from(gpu).map_err(|_| Error::system(format!("there is no GPU {gpu}")))?;
-    Device::open(ordinal, timeout.min(DRIVER_TIME)).map_err(Error::system)
-}
-
-/// The PCI address of this GPU, or else of the one whose context is current on this thread.
-pub(crate) fn pci_address(
-    gpu: Option<usize>,
-    timeout: Duration,
-) -> crate::error::Result<Option<String>> {
-    let device = match gpu {
-        Some(gpu) => {
-            Some(open(gpu, timeout).map_err(|why| Error::setting("RINGSPAN_GPU", gpu, why))?)
-        }
-        None => Device::current().and_then(|gpu| open(gpu as usize, timeout).ok()),
-    };
-    Ok(device.map(|device| device.pci_address().to_owned()))
-}
-
-/// Opens the backend on the GPU that holds the memory of the first call on one.
-pub(super) fn opener(direct: GpuDirect) -> Opener {
+/// Opens the backend for the first call on a GPU. `open` gives the one that holds a range.
+pub(crate) fn opener(
+    direct: GpuDirect,
+    open: impl Fn(Span, Duration) -> ringspan_gdr::Result<Box<dyn Device>> + Send + 'static,
+) -> Opener {
     Box::new(move |call, timeout, transports| {
-        let gpu = (!call.is_on_host()).then(|| Gpu::new(call, timeout, direct, transports))?;
-        Some(gpu.map(|gpu| Box::new(gpu) as Box<dyn Backend>))
+        let span = if call.input.bytes > 0 { call.input } else { call.output };
+        let mut make = || Gpu::new(open(span, timeout)?, direct, transports);
+        (!call.is_on_host()).then(|| Ok(Box::new(make()?) as Box<dyn Backend>))
     })
 }
 
@@ -83,12 +64,12 @@ impl From<ringspan_gdr::Error> for Refusal {
 
 /// A communicator's GPU.
 struct Gpu {
-    device: Device,
+    device: Box<dyn Device>,
     stream: Stream,
     workspace: Workspace,
     staging: Staging,
     /// Copies between pinned host memory and the transports' own.
-    host: Cpu,
+    host: Box<dyn Copier + Send>,
     call: CurrentCall,
     /// Stands for the work on the caller's streams, until that has finished.
     gate: Option<Ticket>,
@@ -131,53 +112,26 @@ enum Source {
 
 impl Gpu {
     fn new(
-        call: &Call,
-        timeout: Duration,
+        device: Box<dyn Device>,
         direct: GpuDirect,
         transports: &mut Transports,
-    ) -> std::result::Result<Gpu, Refusal> {
-        let span = if call.input.bytes > 0 { call.input } else { call.output };
-        let ordinal = Device::holding(address(span.start))?.ok_or_else(|| not_on_a_gpu(span))?;
-        let device = Device::open(ordinal, timeout.min(DRIVER_TIME))?;
+    ) -> ringspan_gdr::Result<Gpu> {
         let stream = Stream::new(device.queue()?);
-        let workspace = Workspace::new(&device, direct, transports)?;
+        let workspace = Workspace::new(&*device, direct, transports)?;
+        let places = [Place::HOST; 2];
         let gpu = Gpu {
+            host: device.host_copier(),
             device,
             stream,
             staging: Staging::new(&workspace),
             workspace,
-            host: Cpu::new(CpuProfile::of_host(1, 1)),
-            call: CurrentCall { places: call.places, arrays: [0; 2], quiesce_time: QUIESCE_TIME },
+            call: CurrentCall { places, arrays: [0; 2], quiesce_time: QUIESCE_TIME },
             gate: None,
             pending: VecDeque::with_capacity(MOST_PENDING),
             is_flushed: false,
         };
         tracing::debug!("{}", gpu.describe_device(transports).unwrap_or_default());
         Ok(gpu)
-    }
-
-    /// The number of the allocation that holds a range.
-    fn locate(&self, span: Span) -> std::result::Result<u64, Refusal> {
-        let (start, bytes, ours) = (address(span.start), span.bytes, self.device.ordinal());
-        let found = self.device.locate(start)?.ok_or_else(|| not_on_a_gpu(span))?;
-        // Managed memory belongs to no one GPU, and the range of mapped memory is only reserved.
-        if found.device != ours && found.origin != Origin::Managed {
-            return Err(Refusal::Argument(format!(
-                "the memory is on GPU {}, but this communicator works on GPU {ours}; make one for each",
-                found.device
-            )));
-        }
-        let is_whole = match found.origin {
-            Origin::Other => self.device.locate(start.saturating_add(bytes - 1))?.is_some(),
-            _ => found.contains(start, bytes),
-        };
-        if !is_whole {
-            return Err(Refusal::Argument(format!(
-                "{bytes} bytes at {start:#x} reach past their allocation of {} bytes at {:#x}",
-                found.bytes, found.base
-            )));
-        }
-        Ok(found.buffer_id)
     }
 
     /// Whether NICs reach the GPU's memory.
@@ -214,7 +168,7 @@ impl Gpu {
         // These hold the mappings of the neighbours' memory that the work reads.
         let chunks = Vec::from_iter(self.pending.drain(..));
         // SAFETY: work is unfinished only during a call, and so the call's streams are still live.
-        match unsafe { self.stream.queue().abandon(&streams, &addresses, chunks) } {
+        match unsafe { self.stream.queue().abandon(&streams, &addresses, Box::new(chunks)) } {
             Ok(()) => tracing::warn!(
                 "{:?} has not finished the work of a failed call, so the call's streams wait for it",
                 self.device
@@ -226,10 +180,6 @@ impl Gpu {
             ),
         }
     }
-}
-
-fn not_on_a_gpu(span: Span) -> Refusal {
-    Refusal::Argument(format!("the {} bytes at {:?} are not GPU memory", span.bytes, span.start))
 }
 
 impl Copier for Gpu {
@@ -253,7 +203,7 @@ impl Backend for Gpu {
         transports: &Transports,
     ) -> std::result::Result<Manner, Refusal> {
         let resolve = |span: Span| {
-            let allocation = if span.bytes > 0 { self.locate(span)? } else { 0 };
+            let allocation = if span.bytes > 0 { self.device.locate(span)? } else { 0 };
             Ok::<_, Refusal>(transports.resolve_gpu(
                 span.start,
                 span.bytes,
@@ -270,12 +220,12 @@ impl Backend for Gpu {
         let mut gate = None;
         for stream in self.call.streams() {
             // SAFETY: whoever made the request vouches for its streams.
-            gate = Some(unsafe { self.stream.queue().after(stream)? });
+            gate = Some(unsafe { self.stream.after(stream)? });
         }
         self.gate = gate;
         *memories = Memories { input, output, scratch: self.workspace.memory.clone() };
         let scratch = Span { start: pointer(self.workspace.scratch()), bytes: SCRATCH_BYTES };
-        Ok(Manner { scratch, is_queued: true, can_be_busy: true, local_bytes: LOCAL_BYTES })
+        Ok(Manner { scratch, is_queued: true, local_bytes: LOCAL_BYTES })
     }
 
     /// Lets the work of a failed call end before the caller gets its buffers back. Work that does not
@@ -283,7 +233,7 @@ impl Backend for Gpu {
     fn end_call(&mut self) {
         let start = Instant::now();
         // An error means that the context is lost, and then no work runs any more.
-        while self.stream.poll_idle().is_ok_and(|is_idle| !is_idle) {
+        while self.stream.poll().is_ok() && self.stream.is_working() {
             if start.elapsed() > self.call.quiesce_time {
                 self.abandon();
                 break;
@@ -291,18 +241,13 @@ impl Backend for Gpu {
             std::thread::sleep(Duration::from_micros(50));
         }
         self.pending.clear();
-        self.stream.forget_work();
         self.gate = None;
     }
 
     fn begin_sweep(&mut self) -> Result<bool> {
         self.is_flushed = false;
-        if let Some(gate) = self.gate
-            && self.stream.poll(gate)?
-        {
-            self.gate = None;
-        }
-        self.stream.poll_idle()?;
+        self.stream.poll()?;
+        self.gate.take_if(|gate| self.stream.has_finished(*gate));
         Ok(self.gate.is_none())
     }
 
@@ -311,7 +256,7 @@ impl Backend for Gpu {
     }
 
     fn is_working(&self) -> bool {
-        self.gate.is_some() || self.stream.is_working()
+        self.gate.is_some() || !self.pending.is_empty() || self.stream.is_working()
     }
 
     unsafe fn run(&mut self, work: &Work) -> Result<()> {
@@ -330,7 +275,7 @@ impl Backend for Gpu {
         let staged = unsafe { staging.prepare(send, stream, workspace, transports, stats)? };
         let Some(staged) = staged else { return Ok(None) };
         // SAFETY: the source is the caller's, or a finished copy that is kept until it is released.
-        let sent = unsafe { staged.send(transports, host)? };
+        let sent = unsafe { staged.send(transports, &mut **host)? };
         // What a transport copies has been counted already, as it left the GPU.
         Ok(sent.map(|sent| Sent { copied_bytes: 0, ..sent }))
     }
@@ -376,13 +321,10 @@ impl Backend for Gpu {
     fn poll_finished(&mut self, transports: &mut Transports) -> Option<(usize, Result<u64>)> {
         // What needed no work does not wait behind what does.
         let at = self.pending.iter().position(|it| it.ticket.is_none()).unwrap_or(0);
-        let &Pending { task, ticket, .. } = self.pending.get(at)?;
-        match ticket.map_or(Ok(true), |ticket| self.stream.poll(ticket)) {
-            Ok(true) => {}
-            Ok(false) => return None,
-            Err(error) => return Some((task, Err(error))),
+        if self.pending.get(at)?.ticket.is_some_and(|ticket| !self.stream.has_finished(ticket)) {
+            return None;
         }
-        let Pending { bytes, source, .. } = self.pending.remove(at)?;
+        let Pending { task, bytes, source, .. } = self.pending.remove(at)?;
         let outcome = match source {
             Source::Nothing => Ok(()),
             Source::Held(channel, held) => transports.channel(&channel).give_back(held),

@@ -2,12 +2,13 @@
 
 use std::fmt::Display;
 
-use ringspan_gdr::{Device, Scope};
+use ringspan_gdr::Scope;
 use ringspan_proto::Distance;
 use ringspan_proto::memory::{Memory, Region};
 use ringspan_proto::transport::{Transport, Transports};
 use ringspan_verbs::Locality;
 
+use super::device::Device;
 use crate::backend::GpuDirect;
 
 const SWITCHED_OFF: &str = "RINGSPAN_GPU_DIRECT is 0";
@@ -27,18 +28,17 @@ struct Direct {
 
 /// Who must see a NIC's writes, or why no NIC is to be tried. `None` without a NIC.
 pub(super) fn flush_scope(
-    device: &Device,
+    device: &dyn Device,
     direct: GpuDirect,
     transports: &Transports,
 ) -> Option<Result<Scope, String>> {
     transports.nics().next()?;
     // A neighbour's GPU may read what a NIC has written here.
     let scope = if transports.has_neighbours() { Scope::AllDevices } else { Scope::Owner };
-    let can = device.capabilities();
     let gpu = Locality::of_pci_device(device.pci_address());
     let distances = transports.nics().map(|nic| (nic, Distance::between(&gpu, &nic.locality())));
     Some(check_reach(direct, distances).and_then(|()| {
-        if can.flush || can.ordered_for >= Some(scope) {
+        if device.can_flush(scope) {
             Ok(scope)
         } else {
             Err("the GPU cannot flush a NIC's writes".to_owned())

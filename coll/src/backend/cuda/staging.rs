@@ -5,7 +5,6 @@
 
 use std::collections::VecDeque;
 
-use ringspan_gdr::Ticket;
 use ringspan_proto::Result;
 use ringspan_proto::limits::gpu::SLOT_BYTES;
 use ringspan_proto::limits::to_usize;
@@ -13,7 +12,7 @@ use ringspan_proto::memory::Memory;
 use ringspan_proto::transport::{Transfer, Transports};
 
 use super::memory::{address, pointer};
-use super::stream::Stream;
+use super::stream::{Stream, Ticket};
 use super::workspace::Workspace;
 use crate::call::Stats;
 use crate::engine::{Outgoing, WINDOW_TASKS};
@@ -119,7 +118,11 @@ impl Staging {
         // A channel reads only from `issued` to `ready`, and that range lies in the piece's slot.
         let start = pointer(piece.slot).wrapping_sub(to_usize(piece.start));
         let transfer = Transfer { start, memory, ..transfer };
-        Ok(stream.poll(piece.copy)?.then_some(Outgoing { transfer, ready: piece.end, ..*send }))
+        Ok(stream.has_finished(piece.copy).then_some(Outgoing {
+            transfer,
+            ready: piece.end,
+            ..*send
+        }))
     }
 
     /// Queues copies of the whole pieces that are ready, while there are slots.

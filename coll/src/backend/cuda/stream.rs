@@ -1,8 +1,10 @@
-//! The backend's own stream, and whether it still has work.
+//! A stream of the backend's own, and how far it has got.
 
-use ringspan_gdr::{Queue, Ticket};
+use std::ffi::c_void;
+
 use ringspan_proto::{Error, Result};
 
+use super::device::Queue;
 use super::memory::address;
 use crate::engine::{Typed, Work};
 
@@ -10,40 +12,53 @@ pub(super) fn failed(error: ringspan_gdr::Error) -> Error {
     Error::Gpu(error.to_string())
 }
 
+/// Stands for one piece of a stream's work, and all that came before it.
+#[derive(Clone, Copy)]
+pub(super) struct Ticket(u64);
+
 pub(super) struct Stream {
-    queue: Queue,
-    /// The last work that was queued, until it has been seen to finish.
-    last: Option<Ticket>,
+    queue: Box<dyn Queue>,
+    /// How many pieces of work have been queued, and how many have been seen to finish.
+    queued: u64,
+    finished: u64,
 }
 
 impl Stream {
-    pub(super) fn new(queue: Queue) -> Stream {
-        Stream { queue, last: None }
+    pub(super) fn new(queue: Box<dyn Queue>) -> Stream {
+        Stream { queue, queued: 0, finished: 0 }
     }
 
-    pub(super) fn queue(&mut self) -> &mut Queue {
-        &mut self.queue
+    pub(super) fn queue(&mut self) -> &mut dyn Queue {
+        &mut *self.queue
+    }
+
+    /// Asks the GPU how far it has got. Nothing else here does.
+    pub(super) fn poll(&mut self) -> Result<()> {
+        while self.is_working() && self.queue.pop_finished().map_err(failed)? {
+            self.finished += 1;
+        }
+        Ok(())
     }
 
     pub(super) fn is_working(&self) -> bool {
-        self.last.is_some()
+        self.finished < self.queued
     }
 
-    pub(super) fn forget_work(&mut self) {
-        self.last = None;
+    pub(super) fn has_finished(&self, ticket: Ticket) -> bool {
+        ticket.0 <= self.finished
     }
 
-    /// Whether this work has finished.
-    pub(super) fn poll(&mut self, ticket: Ticket) -> Result<bool> {
-        self.queue.poll(ticket).map_err(failed)
+    fn ticket(&mut self) -> Ticket {
+        self.queued += 1;
+        Ticket(self.queued)
     }
 
-    /// Whether all work has finished.
-    pub(super) fn poll_idle(&mut self) -> Result<bool> {
-        if self.last.map_or(Ok(true), |last| self.poll(last))? {
-            self.last = None;
-        }
-        Ok(self.last.is_none())
+    /// # Safety
+    ///
+    /// As for [`Queue::after`].
+    pub(super) unsafe fn after(&mut self, stream: *mut c_void) -> ringspan_gdr::Result<Ticket> {
+        // SAFETY: the caller's promise is passed on.
+        unsafe { self.queue.after(stream) }.map(|()| self.ticket())
     }
 
     /// # Safety
@@ -51,8 +66,7 @@ impl Stream {
     /// As for [`Queue::copy`].
     pub(super) unsafe fn copy(&mut self, to: u64, from: u64, bytes: u64) -> Result<Ticket> {
         // SAFETY: the caller's promise is passed on.
-        let ticket = unsafe { self.queue.copy(to, from, bytes) };
-        Ok(*self.last.insert(ticket.map_err(failed)?))
+        unsafe { self.queue.copy(to, from, bytes) }.map(|()| self.ticket()).map_err(failed)
     }
 
     /// # Safety
@@ -67,9 +81,9 @@ impl Stream {
             let Some(reduction) = work.reduction else {
                 return self.copy(into.0, from.0, work.bytes);
             };
-            let ticket =
-                self.queue.reduce(&reduction, into, from, work.with.map(operand), work.elems);
-            Ok(*self.last.insert(ticket.map_err(failed)?))
+            let with = work.with.map(operand);
+            self.queue.reduce(&reduction, into, from, with, work.elems).map_err(failed)?;
         }
+        Ok(self.ticket())
     }
 }

@@ -6,13 +6,14 @@
 //! pinned host   landing slots (if a NIC cannot reach the GPU's)
 //! ```
 
-use ringspan_gdr::{Device, PinnedMemory, Result};
+use ringspan_gdr::Result;
 use ringspan_proto::limits::gpu::{HOST_CHUNK_BYTES, LANDING_BYTES, SLOT_BYTES};
 use ringspan_proto::limits::to_usize;
 use ringspan_proto::memory::{Memory, Region, RegionGuard};
 use ringspan_proto::transport::{GpuAccess, Transports};
 
-use super::memory::{self, address, pointer};
+use super::device::{Device, PinnedPages};
+use super::memory::{address, pointer};
 use super::routes::{Routes, flush_scope};
 use crate::backend::GpuDirect;
 use crate::schedule::SCRATCH_BYTES;
@@ -36,30 +37,30 @@ pub(super) struct Workspace {
 pub(super) struct Pinned {
     pub(super) memory: Memory,
     _region: RegionGuard,
-    pages: PinnedMemory,
+    pages: Box<dyn PinnedPages>,
 }
 
 impl Pinned {
     /// The NICs are given the first `shown` bytes.
-    fn new(device: &Device, bytes: u64, shown: u64, transports: &Transports) -> Result<Pinned> {
+    fn new(device: &dyn Device, bytes: u64, shown: u64, transports: &Transports) -> Result<Pinned> {
         let (pages, mut memory) = (device.alloc_pinned(bytes)?, Memory::default());
         // SAFETY: the pages outlive the region, and a rank's transports are dropped before its engine.
-        let _region = unsafe { Region::borrow(pages.as_ptr(), to_usize(shown)) };
-        transports.resolve(&mut memory, pages.as_ptr(), shown);
+        let _region = unsafe { Region::borrow(pages.start(), to_usize(shown)) };
+        transports.resolve(&mut memory, pages.start(), shown);
         Ok(Pinned { memory, _region, pages })
     }
 }
 
 impl Workspace {
     pub(super) fn new(
-        device: &Device,
+        device: &dyn Device,
         direct: GpuDirect,
         transports: &mut Transports,
     ) -> Result<Workspace> {
         let scope = flush_scope(device, direct, transports);
         let tries = matches!(scope, Some(Ok(_)));
         let bytes = SCRATCH_BYTES + OUTBOUND_BYTES + if tries { LANDING_BYTES } else { 0 };
-        let (region, allocation) = memory::alloc(device, bytes)?;
+        let (region, allocation) = device.alloc(bytes)?;
         let memory = transports.resolve_gpu(region.start(), bytes, allocation, tries);
         let host_bytes = OUTBOUND_BYTES + INBOUND_SLOTS * HOST_CHUNK_BYTES;
         let host = Pinned::new(device, host_bytes, OUTBOUND_BYTES, transports)?;
@@ -69,15 +70,15 @@ impl Workspace {
             .then(|| Pinned::new(device, LANDING_BYTES, LANDING_BYTES, transports))
             .transpose()?;
         let (landing, start) = match &host_landing {
-            Some(pinned) => (&pinned.memory, pinned.pages.as_ptr()),
+            Some(pinned) => (&pinned.memory, pinned.pages.start()),
             None => (&memory, pointer(address(region.start()) + SCRATCH_BYTES + OUTBOUND_BYTES)),
         };
-        let mapper = (direct != GpuDirect::Off).then(|| memory::mapper(device.clone()));
+        let mapper = (direct != GpuDirect::Off).then(|| device.mapper());
         // SAFETY: these slots have no other use, and a rank's transports are dropped before its engine.
         unsafe {
             transports.attach_gpu(&GpuAccess { mapper, landing: start, landing_memory: landing })
         };
-        let first_inbound = host.pages.address() + OUTBOUND_BYTES;
+        let first_inbound = address(host.pages.start()) + OUTBOUND_BYTES;
         Ok(Workspace {
             inbound: (0..INBOUND_SLOTS).map(|nth| first_inbound + nth * HOST_CHUNK_BYTES).collect(),
             memory,
@@ -95,12 +96,12 @@ impl Workspace {
     /// An address in each of its allocations.
     pub(super) fn addresses(&self) -> impl Iterator<Item = u64> {
         let pinned = std::iter::once(&self.host).chain(&self.host_landing);
-        pinned.map(|pinned| pinned.pages.address()).chain([self.scratch()])
+        pinned.map(|pinned| address(pinned.pages.start())).chain([self.scratch()])
     }
 
     /// The outbound slots on the GPU, and those on the host.
     pub(super) fn outbound(&self) -> [Vec<u64>; 2] {
-        [self.scratch() + SCRATCH_BYTES, self.host.pages.address()]
+        [self.scratch() + SCRATCH_BYTES, address(self.host.pages.start())]
             .map(|first| (0..OUTBOUND_SLOTS).map(|nth| first + nth * SLOT_BYTES).collect())
     }
 }

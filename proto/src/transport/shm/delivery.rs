@@ -3,13 +3,13 @@
 //! A loan saves a copy, but the sender's call cannot end until the receiver has returned it, and the
 //! receiver's cache keeps the lines that it has read. So short messages are copied.
 
-use std::os::fd::BorrowedFd;
+use std::ops::Range;
 
 use crate::limits::shm::{LEND_BYTES, SLOT_BYTES};
 use crate::limits::{EAGER_BYTES, SHARED_COPY_BYTES, SHARED_COPY_READERS, gpu};
 use crate::memory::Region;
 use crate::transport::interface::{Delivery, Usage};
-use crate::transport::message::Transfer;
+use crate::transport::message::{Transfer, cut};
 
 /// Up to this size, a copy through a slot is as fast as a loan.
 const COPY_BYTES: u64 = 8 << 10;
@@ -27,7 +27,7 @@ pub(super) enum Method<'a> {
     /// The sender copies them to slots.
     Slots,
     /// The receiver maps this region's file, and reads them there.
-    Mapped(&'a Region, BorrowedFd<'a>),
+    Mapped(&'a Region),
     /// The receiver copies them from the sender's process, with cross-memory attach.
     CrossMemory,
     /// The receiver's GPU reads them in this region.
@@ -35,7 +35,11 @@ pub(super) enum Method<'a> {
 }
 
 impl<'a> Method<'a> {
-    pub(super) fn choose(transfer: &Transfer<'a>, allows_cma: bool) -> Method<'a> {
+    pub(super) fn choose(
+        transfer: &Transfer<'a>,
+        is_mappable: fn(&Region) -> bool,
+        allows_cma: bool,
+    ) -> Method<'a> {
         let longest_copy = match (transfer.memory.on_gpu, transfer.is_reduced) {
             (true, _) => EAGER_BYTES,
             (false, false) => COPY_BYTES,
@@ -45,29 +49,40 @@ impl<'a> Method<'a> {
         // copies through slots.
         let region = transfer.memory.region.as_deref().filter(|_| transfer.bytes > longest_copy);
         let Some(region) = region else { return Method::Slots };
-        match region.file() {
-            _ if transfer.memory.on_gpu => Method::Gpu(region),
-            Some(file) => Method::Mapped(region, file),
+        if transfer.memory.on_gpu {
+            Method::Gpu(region)
+        } else if is_mappable(region) {
+            Method::Mapped(region)
+        } else if allows_cma && transfer.bytes >= CMA_BYTES && !transfer.is_reduced {
             // A receiver that reduces the bytes would only copy them to a slot of its own.
-            None if allows_cma && transfer.bytes >= CMA_BYTES && !transfer.is_reduced => {
-                Method::CrossMemory
-            }
-            None => Method::Slots,
+            Method::CrossMemory
+        } else {
+            Method::Slots
         }
     }
 
-    /// The most that one cell carries.
-    pub(super) fn chunk_bytes(self) -> u64 {
-        match self {
+    /// The length of the next cell, given the part of the message that is ready and has not been sent.
+    /// `None` if that is too little.
+    #[inline]
+    pub(super) fn next_chunk(self, transfer: &Transfer<'_>, ready: Range<u64>) -> Option<u64> {
+        let most = match self {
             Method::Slots => SLOT_BYTES,
-            Method::Mapped(..) | Method::CrossMemory => LEND_BYTES,
+            Method::Mapped(_) | Method::CrossMemory => LEND_BYTES,
             Method::Gpu(_) => gpu::LEND_BYTES,
-        }
+        };
+        // A loan may be short, but one under a slot's size is not worth a cell.
+        let least = SLOT_BYTES.min(transfer.bytes - ready.start).max(1);
+        Some(cut(transfer, ready.start, ready.end, most)).filter(|bytes| *bytes >= least)
     }
 }
 
 /// Results of calls on up to `copied_call_bytes` are copied, unless many peers read them.
-pub(super) fn plan(transfer: &Transfer<'_>, usage: Usage, copied_call_bytes: u64) -> Delivery {
+pub(super) fn plan(
+    transfer: &Transfer<'_>,
+    is_mappable: fn(&Region) -> bool,
+    usage: Usage,
+    copied_call_bytes: u64,
+) -> Delivery {
     let has_many_readers = usage.readers >= SHARED_COPY_READERS;
     if transfer.memory.on_gpu {
         return Delivery::Direct;
@@ -75,11 +90,11 @@ pub(super) fn plan(transfer: &Transfer<'_>, usage: Usage, copied_call_bytes: u64
         let fits = (LEAST_SHARED_COPY_BYTES..=SHARED_COPY_BYTES).contains(&transfer.bytes);
         return if fits && has_many_readers { Delivery::CopiedOnce } else { Delivery::Direct };
     }
-    match Method::choose(transfer, false) {
+    match Method::choose(transfer, is_mappable, false) {
         _ if usage.is_result && usage.call_bytes <= copied_call_bytes && !has_many_readers => {
             Delivery::Copied
         }
-        Method::Mapped(..) => Delivery::Lent,
+        Method::Mapped(_) => Delivery::Lent,
         _ => Delivery::Direct,
     }
 }
@@ -96,7 +111,7 @@ mod tests {
     fn delivery(memory: &Memory, bytes: u64, readers: usize, call_bytes: u64) -> Delivery {
         let (tag, start) = (&Tag::default(), std::ptr::dangling_mut());
         let transfer = Transfer { tag, bytes, start, memory, is_reduced: false };
-        plan(&transfer, Usage { readers, is_result: true, call_bytes }, 4 * BYTES)
+        plan(&transfer, Region::has_file, Usage { readers, is_result: true, call_bytes }, 4 * BYTES)
     }
 
     #[test]

@@ -17,6 +17,8 @@ mod mailbox;
 mod model;
 mod outbound;
 mod ring;
+#[cfg(feature = "sim")]
+pub mod sim;
 mod slots;
 #[cfg(not(all(test, ringspan_loom)))]
 mod sync;
@@ -39,11 +41,21 @@ use super::message::{Arrival, Copier, Sent, Transfer, check_chunk};
 use crate::error::{During, violation};
 use crate::limits::shm::LEND_BYTES;
 use crate::limits::to_usize;
-use crate::memory::{Importer, Mapper, Mapping, Memory};
+use crate::memory::{Importer, Mapper, Mapping, Memory, Region};
 use crate::{Lane, Peer, PeerTable, Result};
 
 /// This transport's [name](Transport::name).
 pub const NAME: &str = "shm";
+
+const ABILITIES: Abilities =
+    Abilities { needs_grants: false, reads_in_place: true, delivers_whole: true };
+
+/// The name of a peer's mailbox, if that peer is a neighbour of `rank`.
+fn mailbox_of(peer_table: &PeerTable, rank: u32, peer: Peer) -> Option<u64> {
+    let place = |rank: u32| peer_table.peers.get(rank as usize)?.node;
+    let (node, mailbox) = place(peer.rank().filter(|peer| *peer != rank)?)?;
+    (node == place(rank)?.0).then_some(mailbox)
+}
 
 /// A rank's connections to its *neighbours*, which are the other ranks of its node.
 pub struct Shm {
@@ -87,15 +99,9 @@ impl Shm {
         }
     }
 
-    /// The name of a peer's mailbox, if that peer is a neighbour.
-    fn mailbox_of(&self, peer: Peer) -> Option<u64> {
-        let place = |rank: u32| self.peer_table.peers.get(rank as usize)?.node;
-        let (node, mailbox) = place(peer.rank().filter(|rank| *rank != self.rank)?)?;
-        (node == place(self.rank)?.0).then_some(mailbox)
-    }
-
     fn find(&mut self, peer: Peer, lane: Lane) -> Result<usize> {
-        let mailbox = self.mailbox_of(peer).ok_or_else(|| violation("it is no neighbour"))?;
+        let mailbox = mailbox_of(&self.peer_table, self.rank, peer)
+            .ok_or_else(|| violation("it is no neighbour"))?;
         let destination = Destination { mailbox, job: self.peer_table.job, from: self.rank, lane };
         Ok(*self.by_peer.entry((peer, lane)).or_insert_with(|| {
             let index = self.connections.len();
@@ -200,11 +206,11 @@ impl Transport for Shm {
     }
 
     fn abilities(&self) -> Abilities {
-        Abilities { needs_grants: false, reads_in_place: true, delivers_whole: true }
+        ABILITIES
     }
 
     fn reaches(&self, peer: Peer) -> bool {
-        self.mailbox_of(peer).is_some()
+        mailbox_of(&self.peer_table, self.rank, peer).is_some()
     }
 
     fn open(&mut self, peer: Peer, lane: Lane, _: &mut Outbox) -> Result<usize> {
@@ -212,7 +218,7 @@ impl Transport for Shm {
     }
 
     fn delivery(&self, transfer: &Transfer<'_>, usage: Usage) -> Delivery {
-        delivery::plan(transfer, usage, self.copied_call_bytes)
+        delivery::plan(transfer, Region::has_file, usage, self.copied_call_bytes)
     }
 
     #[inline(always)]

@@ -10,11 +10,11 @@ use super::ring::{Answer, BODY_BYTES, Content, Ring, Slot, prepare_slot};
 use super::slots::{Slots, locate};
 use crate::Result;
 use crate::error::During;
-use crate::limits::shm::{CELLS, MAPPED_REGIONS, SLOT_BYTES, WINDOW};
+use crate::limits::shm::{CELLS, MAPPED_REGIONS, WINDOW};
 use crate::limits::{EAGER_BYTES, FIRST_COUNT, to_usize};
 use crate::memory::Region;
-use crate::transport::loans::{Loans, reached};
-use crate::transport::message::{Copier, Sent, Target, Transfer, cut};
+use crate::transport::loans::Loans;
+use crate::transport::message::{Copier, Sent, Target, Transfer};
 
 pub(super) struct Outbound {
     ring: Ring,
@@ -27,7 +27,7 @@ pub(super) struct Outbound {
     /// The ring's count of consumed cells, as last read. Reading it costs a cache miss.
     consumed: u32,
     /// Each ends when `consumed` reaches its number.
-    loans: Loans<u32>,
+    loans: Loans,
     /// Regions that the peer has mapped, the most recently used last.
     mapped_regions: VecDeque<u64>,
     slots: Slots,
@@ -161,22 +161,20 @@ impl Outbound {
         peers_ring: Option<&Ring>,
         mailbox: &mut Mailbox,
     ) -> Result<Option<Sent>> {
-        let method = Method::choose(transfer, self.ring.allows_cma());
+        let method = Method::choose(transfer, Region::has_file, self.ring.allows_cma());
         let destination = self.destination;
         let mut at = ready.start;
         for _ in 0..WINDOW {
-            // A loan may be short, but one under a slot's size is not worth a cell.
-            let bytes = cut(transfer, at, ready.end, method.chunk_bytes());
-            if bytes == 0 || bytes < SLOT_BYTES.min(transfer.bytes - at) || !self.has_room() {
-                break;
-            }
+            let next = method.next_chunk(transfer, at..ready.end);
+            let Some(bytes) = next.filter(|_| self.has_room()) else { break };
             let source = transfer.at(at);
             let offset_in = |region: &Region| (source.addr() - region.start().addr()) as u64;
             let content = match method {
                 Method::Gpu(region) => {
                     Content::Gpu { region: region.id(), offset: offset_in(region) }
                 }
-                Method::Mapped(region, file) => {
+                Method::Mapped(region) => {
+                    let file = region.file().expect("only a region with a file is mapped");
                     let post =
                         |forget| mailbox.post(destination, REGION, [region.id(), forget], file);
                     if !self.have_mapped(region.id(), post)? {
@@ -298,7 +296,7 @@ impl Outbound {
         if !self.loans.is_empty() {
             self.read_receipts();
         }
-        self.loans.settle(|until| reached(self.consumed, until))
+        self.loans.settle(self.consumed)
     }
 
     /// Whether the sender can be waiting for the receiver to consume a cell.

@@ -8,7 +8,7 @@
 //! | Modules | Job |
 //! |---|---|
 //! | `selection`, `budget` | Which NICs a rank opens |
-//! | `candidate`, `distance`, `sharing` | Which of them suit it best, and which it leaves to its neighbours |
+//! | `candidate`, `sharing` | Which of them suit it best, and which it leaves to its neighbours |
 //! | `survey`, `rails` | Which NICs reach which, as the job finds out at its start |
 //! | `pairing`, `probe` | Which paths between two ranks to try, and which of them work |
 //! | `endpoint`, `handshake`, `offer`, `outage` | Making a connection, and repairing it when a link fails |

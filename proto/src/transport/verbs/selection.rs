@@ -26,12 +26,26 @@ impl HostNics {
     ///
     /// If there is none; the message says what was wrong with each candidate.
     pub fn open(filter: &NameFilter, options: &PortOptions, gpu: Option<&str>) -> Result<HostNics> {
-        let with_facts = |nic: Nic| (Candidate::of(&nic), nic);
-        let mut ports = Vec::from_iter(active_ports(filter, options)?.into_iter().map(with_facts));
+        let position = Position::read(Path::new("/"), gpu);
+        HostNics::rank(active_ports(filter, options)?, filter, &position)
+    }
+
+    /// The same for devices that are already open, such as simulated ones, all of which are equally near.
+    ///
+    /// # Errors
+    ///
+    /// If a device has no active port.
+    pub fn adopt(devices: &[Device], options: &PortOptions) -> Result<HostNics> {
+        let open = |device: &Device| Nic::new(&Domain::new(device.clone())?, options);
+        let nics = devices.iter().map(open).collect::<Result<_>>()?;
+        HostNics::rank(nics, &NameFilter::default(), &Position::default())
+    }
+
+    fn rank(nics: Vec<Nic>, filter: &NameFilter, position: &Position) -> Result<HostNics> {
+        let mut ports = Vec::from_iter(nics.into_iter().map(|nic| (Candidate::of(&nic), nic)));
         ports.sort_by_cached_key(|(candidate, _)| candidate.sort_key(filter));
         let (candidates, nics) = ports.into_iter().unzip();
-        let ranking = Ranking::new(candidates, &Position::read(Path::new("/"), gpu));
-        let host = HostNics { nics, ranking };
+        let host = HostNics { nics, ranking: Ranking::new(candidates, position) };
         // The rank may turn out to be alone on its node.
         let most = host.nearest().count();
         host.nearest().try_for_each(|nic| nic.clone().usable(most).map(drop))?;
