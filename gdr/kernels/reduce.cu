@@ -1,5 +1,6 @@
-// The reduction kernels: one for each way to store elements and accumulators. The operator and the
-// operands' forms are arguments. Every thread branches alike on them, once for 16 bytes.
+// The kernels. For each way to store elements and accumulators, one reduces two operands and one
+// many. The operator and the operands' forms are arguments. Every thread branches alike on them, once
+// for 16 bytes. A last kernel makes many copies.
 //
 // The arithmetic is that of docs/numerics.md, and needs --fmad=false. The source is also valid C,
 // so that the stand-in driver can run it: that supplies its own versions of the first block.
@@ -19,6 +20,8 @@ typedef struct { u32 x, y, z, w; } Vector;
 #ifdef __CUDACC__
 #define INLINE static __device__ __forceinline__
 #define ENTRY extern "C" __global__ __launch_bounds__(256)
+// A kernel indexes such an argument where it is, and makes no copy of it.
+#define SHARED_ARGUMENT const __grid_constant__
 #define UNROLLED _Pragma("unroll")
 #define ROLLED _Pragma("unroll 1")
 #define THREAD ((u64)blockIdx.x * blockDim.x + threadIdx.x)
@@ -52,7 +55,7 @@ INLINE u16 narrow_f16(f32 value) {
 }
 #endif
 
-// These three mirror src/reduction.rs. FIRST ignores `with`, which makes a kernel a conversion.
+// These mirror src/reduction.rs. FIRST ignores `with`, which makes a kernel a conversion.
 enum { SUM, PROD, MIN, MAX, AND, OR, XOR, FIRST };
 enum { INTO_PARTIAL = 1, FROM_PARTIAL = 2, WITH_PARTIAL = 4 };
 typedef struct {
@@ -60,6 +63,15 @@ typedef struct {
     u32 op, forms, ranks;
     f32 shrink;  // 1 / P, where P is the number of ranks rounded up to a power of two.
 } Job;
+enum { MAX_SOURCES = 16, BLOCK_THREADS = 256 };
+typedef struct {
+    Job job;
+    u64 sources[MAX_SOURCES];
+    u64 merges;  // Four bits for each source, which say how many sums it completes.
+    u64 count;
+} JointJob;
+typedef struct { u64 to, from, bytes; } Move;
+typedef struct { Move moves[MAX_SOURCES]; u64 count; } Moves;
 
 // The accumulator of an f64 mean: the values divided by P, and those too small for that.
 typedef struct { f64 shrunk, tiny; } Pair;
@@ -221,6 +233,18 @@ INLINE Split split(Job job, u64 bytes, u32 forms) {
     return parts;
 }
 
+// A sum of many keeps its unfinished subtrees on a stack of registers, whose top is entry 0.
+enum { STACK = 5 };
+#define PUSH(stack, n)                                                                             \
+    UNROLLED for (int at = STACK - 1; at > 0; at--)                                                \
+        UNROLLED for (int i = 0; i < n; i++) stack[at][i] = stack[at - 1][i]
+#define MERGE(Lane, stack, n)                                                                      \
+    ROLLED for (u32 left = joint.merges >> 4 * source & 15; left; left--) {                        \
+        combine_##Lane(op, stack[0], stack[1], n);                                                 \
+        UNROLLED for (int at = 1; at < STACK - 1; at++)                                            \
+            UNROLLED for (int i = 0; i < n; i++) stack[at][i] = stack[at + 1][i];                  \
+    }
+
 // Without WIDE, both forms are stored as Plain. With no second source, `with` repeats `from`.
 #define KERNEL(name, Plain, Lane, WIDE, decode, encode)                                            \
     enum { N_##name = 16 / sizeof(Plain) };                                                        \
@@ -251,6 +275,10 @@ INLINE Split split(Job job, u64 bytes, u32 forms) {
         if (partial) return get_##Lane(base + index * sizeof(Lane));                               \
         return decode(get_##Plain(base + index * sizeof(Plain)), job);                             \
     }                                                                                              \
+    INLINE void write_##name(Lane value, u64 index, u32 partial, Job job) {                        \
+        if (partial) put_##Lane(job.into + index * sizeof(Lane), canonical_##Lane(value));         \
+        else put_##Plain(job.into + index * sizeof(Plain), encode(value, job));                    \
+    }                                                                                              \
     ENTRY void reduce_##name(Job job) {                                                            \
         const u32 forms = WIDE ? job.forms : 0, op = WIDE && job.op != PROD ? (u32)SUM : job.op;   \
         const Split parts = split(job, sizeof(Plain), forms);                                      \
@@ -276,10 +304,39 @@ INLINE Split split(Job job, u64 bytes, u32 forms) {
                 Lane b = read_##name(job.with, index, forms & WITH_PARTIAL, job);                  \
                 combine_##Lane(op, &a, &b, 1);                                                     \
             }                                                                                      \
-            if (forms & INTO_PARTIAL)                                                              \
-                put_##Lane(job.into + index * sizeof(Lane), canonical_##Lane(a));                  \
-            else                                                                                   \
-                put_##Plain(job.into + index * sizeof(Plain), encode(a, job));                     \
+            write_##name(a, index, forms & INTO_PARTIAL, job);                                     \
+        }                                                                                          \
+    }                                                                                              \
+    ENTRY void joint_##name(SHARED_ARGUMENT JointJob joint) {                                      \
+        const Job job = joint.job;                                                                 \
+        const u32 forms = WIDE ? job.forms : 0, op = WIDE && job.op != PROD ? (u32)SUM : job.op;   \
+        const u32 count = (u32)joint.count;                                                        \
+        Split parts = split(job, sizeof(Plain), forms);                                            \
+        ROLLED for (u32 source = 1; source < count; source++)                                      \
+            if ((joint.sources[source] - job.from) % 16) parts.blocks = 0;                         \
+        const u64 body = parts.blocks * N_##name;                                                  \
+        Lane stack[STACK][N_##name] = {0};                                                         \
+        ROLLED for (u64 block = THREAD; block < parts.blocks; block += THREADS) {                  \
+            u64 index = parts.head + block * N_##name;                                             \
+            Block_##name next = fetch_##name(job.from, index, 0);                                  \
+            ROLLED for (u32 source = 0; source < count; source++) {                                \
+                /* The next load is under way while this source is added. */                       \
+                Block_##name current = next;                                                       \
+                if (source + 1 < count) next = fetch_##name(joint.sources[source + 1], index, 0);  \
+                PUSH(stack, N_##name);                                                             \
+                unpack_##name(stack[0], current, 0, job);                                          \
+                MERGE(Lane, stack, N_##name)                                                       \
+            }                                                                                      \
+            store_##name(stack[0], index, forms & INTO_PARTIAL, job);                              \
+        }                                                                                          \
+        ROLLED for (u64 rest = THREAD; rest < job.elems - body; rest += THREADS) {                 \
+            u64 index = rest < parts.head ? rest : rest + body;                                    \
+            ROLLED for (u32 source = 0; source < count; source++) {                                \
+                PUSH(stack, 1);                                                                    \
+                stack[0][0] = read_##name(joint.sources[source], index, 0, job);                   \
+                MERGE(Lane, stack, 1)                                                              \
+            }                                                                                      \
+            write_##name(stack[0][0], index, forms & INTO_PARTIAL, job);                           \
         }                                                                                          \
     }
 
@@ -301,3 +358,25 @@ KERNEL(mean_f16, u16, f32, 1, from_f16, to_mean_f16)
 KERNEL(mean_bf16, u16, f32, 1, from_mean_bf16, to_mean_bf16)
 KERNEL(mean_f32, f32, f64, 1, from_mean_f32, to_mean_f32)
 KERNEL(mean_f64, f64, Pair, 1, from_mean_f64, to_mean_f64)
+
+// The blocks take the copies in turn, so that all sources are read at once. There are as many for each.
+// A copy moves the widest words on whose boundaries both of its ends can be at once.
+ENTRY void copy_all(SHARED_ARGUMENT Moves all) {
+    const u64 block = THREAD / BLOCK_THREADS, threads = THREADS / all.count;
+    const u64 first = block / all.count * BLOCK_THREADS + THREAD % BLOCK_THREADS;
+    const Move move = all.moves[block % all.count];
+    const u64 apart = move.to - move.from;
+    const u64 width = apart % 16 == 0 ? 16 : apart % 4 == 0 ? 4 : apart % 2 == 0 ? 2 : 1;
+    const u64 head = -move.to & (width - 1);
+    const u64 body = head < move.bytes ? (move.bytes - head) & ~(width - 1) : 0;
+    ROLLED for (u64 at = head + first * width; at < head + body; at += threads * width) {
+        if (width == 16) put_vector(move.to + at, get_vector(move.from + at));
+        else if (width == 4) TARGET(u32, move.to + at) = SOURCE(u32, move.from + at);
+        else if (width == 2) TARGET(u16, move.to + at) = SOURCE(u16, move.from + at);
+        else TARGET(u8, move.to + at) = SOURCE(u8, move.from + at);
+    }
+    ROLLED for (u64 rest = first; rest < move.bytes - body; rest += threads) {
+        u64 at = rest < head ? rest : rest + body;
+        TARGET(u8, move.to + at) = SOURCE(u8, move.from + at);
+    }
+}

@@ -8,8 +8,8 @@ use cudarc::driver::sys::{CUcontext, CUdevice, CUfunction, CUstreamCaptureMode};
 use parking_lot::Mutex;
 
 use crate::driver::{Driver, call};
-use crate::reduction::{PTX, kernel_index, kernel_names};
-use crate::{Device, Error, Reduction, Result};
+use crate::reduction::{PTX, kernel_names};
+use crate::{Device, Error, Result};
 
 /// A device's context and kernels. They are kept until the process exits, because releasing a
 /// context or unloading a module waits for all running kernels, with no timeout.
@@ -91,8 +91,9 @@ impl Context {
         Ok(context)
     }
 
-    pub(crate) fn kernel(&self, reduction: &Reduction) -> CUfunction {
-        self.kernels[kernel_index(reduction)]
+    /// The kernel with this index among [`kernel_names`].
+    pub(crate) fn kernel(&self, index: usize) -> CUfunction {
+        self.kernels[index]
     }
 
     pub(crate) fn enter(&self) -> Result<Current> {

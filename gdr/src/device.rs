@@ -1,5 +1,6 @@
 //! A GPU, and the deadline on calls that may wait for it.
 
+use std::path::Path;
 use std::sync::mpsc;
 use std::time::Duration;
 use std::{fmt, thread};
@@ -7,7 +8,7 @@ use std::{fmt, thread};
 use cudarc::driver::sys::CUdevice_attribute::*;
 
 use crate::context::{Context, Current};
-use crate::driver::{Driver, call, current_device};
+use crate::driver::{Driver, call, current_device, is_loaded};
 use crate::{Error, Result, Scope};
 
 /// What a device and its driver can do for a NIC.
@@ -32,12 +33,17 @@ impl Capabilities {
             // SAFETY: the pointer is to a local.
             unsafe { call!(driver, cuDeviceGetAttribute(&mut value, name, device)) }.map(|()| value)
         };
+        let flush = read(CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_FLUSH_WRITES_OPTIONS)? & 1 != 0;
+        let is_hopper_or_later = read(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)? >= 9;
         Ok(Capabilities {
             gpudirect_rdma: read(CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_SUPPORTED)? != 0,
             dma_buf: read(CU_DEVICE_ATTRIBUTE_DMA_BUF_SUPPORTED)? != 0,
-            flush: read(CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_FLUSH_WRITES_OPTIONS)? & 1 != 0,
+            flush,
             ordered_for: match read(CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WRITES_ORDERING)? {
                 200.. => Some(Scope::AllDevices),
+                // NCCL flushes nothing on these, except beside NVLink-C2C. We cannot detect that link,
+                // so we still flush wherever the driver can.
+                _ if is_hopper_or_later && !flush => Some(Scope::AllDevices),
                 100.. => Some(Scope::Owner),
                 _ => None,
             },
@@ -67,6 +73,14 @@ impl Device {
         // SAFETY: the pointer is to a local.
         unsafe { call!(driver, cuDeviceGetCount(&mut count))? };
         Ok(count.unsigned_abs())
+    }
+
+    /// Whether this process may be able to open a GPU. This neither loads nor starts the driver, which
+    /// would keep a forked child from using it.
+    pub fn may_exist() -> bool {
+        let is_hidden =
+            std::env::var_os("CUDA_VISIBLE_DEVICES").is_some_and(|it| it.is_empty() || it == "-1");
+        !is_hidden && (is_loaded() || Path::new("/dev/nvidiactl").exists())
     }
 
     /// The GPU whose context is current on this thread. This neither loads nor starts the driver.

@@ -104,6 +104,10 @@ unsafe fn function<F: Copy>(library: &Library, name: &str) -> Result<F> {
     })
 }
 
+pub(crate) fn is_loaded() -> bool {
+    open(libc::RTLD_NOLOAD).is_some()
+}
+
 /// The device of this thread's context. This neither loads nor starts the driver.
 pub(crate) fn current_device() -> Option<CUdevice> {
     type GetDevice = unsafe extern "C" fn(*mut CUdevice) -> u32;

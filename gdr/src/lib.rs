@@ -46,4 +46,5 @@ pub use ipc::{IPC_HANDLE_BYTES, Mapping};
 pub use memory::{DeviceMemory, PinnedMemory};
 pub use pointer::{Allocation, Origin};
 pub use queue::{Queue, Ticket};
+pub use reduction::{MAX_SOURCES, Move};
 pub use ringspan_element::{Dtype, Form, Op, Reduction};

@@ -12,7 +12,7 @@ use cudarc::driver::sys::{CUevent, CUevent_flags, CUresult, CUstream, CUstream_f
 
 use crate::driver::{Driver, call};
 use crate::memory::size;
-use crate::reduction::{self, BLOCK_THREADS, Job};
+use crate::reduction::{self, BLOCK_THREADS, COPY_KERNEL, Job, JointJob, MAX_SOURCES, Move, Moves};
 use crate::{Device, Error, Form, Reduction, Result};
 
 /// A wait yields for this long, and then sleeps.
@@ -141,9 +141,59 @@ impl Queue {
         with: Option<(u64, Form)>,
         elems: u64,
     ) -> Result<Ticket> {
-        let kernel = self.device.context.kernel(reduction);
-        let blocks = reduction::blocks(reduction, elems);
-        let mut job = Job::new(reduction, into, from, with, elems);
+        let (kernel, blocks) =
+            (reduction::kernel_index(reduction), reduction::blocks(reduction, elems));
+        // SAFETY: the caller's promise is passed on.
+        unsafe { self.launch(kernel, blocks, Job::new(reduction, into, from, with, elems)) }
+    }
+
+    /// Queues one kernel that reduces the plain elements at all `sources` into `into`.
+    ///
+    /// With 2^k + e sources, it adds the first 2e in pairs, and the 2^k values that this leaves in a
+    /// perfect binary tree. Partial results are never rounded to a narrower type.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Invalid`] unless there are from 1 to [`MAX_SOURCES`], and as for [`Queue::copy`].
+    ///
+    /// # Safety
+    ///
+    /// As for [`Queue::reduce`].
+    pub unsafe fn reduce_all(
+        &mut self,
+        reduction: &Reduction,
+        into: (u64, Form),
+        sources: &[u64],
+        elems: u64,
+    ) -> Result<Ticket> {
+        check_count(sources.len())?;
+        let kernel = reduction::joint_kernel_index(reduction);
+        let job = JointJob::new(reduction, into, sources, elems);
+        // SAFETY: the caller's promise is passed on.
+        unsafe { self.launch(kernel, reduction::blocks(reduction, elems), job) }
+    }
+
+    /// Queues one kernel that makes all these copies at once.
+    ///
+    /// # Errors
+    ///
+    /// As for [`Queue::reduce_all`].
+    ///
+    /// # Safety
+    ///
+    /// As for [`Queue::copy`], and no destination may overlap any other range.
+    pub unsafe fn copy_all(&mut self, moves: &[Move]) -> Result<Ticket> {
+        check_count(moves.len())?;
+        let moves = Moves::new(moves);
+        // SAFETY: the caller's promise is passed on.
+        unsafe { self.launch(COPY_KERNEL, moves.blocks(), moves) }
+    }
+
+    /// # Safety
+    ///
+    /// `job` must be of the kernel's type of argument, and name only memory that it may use.
+    unsafe fn launch<T>(&mut self, kernel: usize, blocks: u32, mut job: T) -> Result<Ticket> {
+        let kernel = self.device.context.kernel(kernel);
         let mut arguments = [(&raw mut job).cast::<c_void>()];
         let (arguments, extra) = (arguments.as_mut_ptr(), ptr::null_mut());
         // SAFETY: the caller vouches for the operands, and the launch copies the argument.
@@ -230,6 +280,12 @@ impl Queue {
         self.issued += 1;
         Ok(Ticket { queue: self.id, number })
     }
+}
+
+fn check_count(sources: usize) -> Result<()> {
+    let refusal =
+        || Error::Invalid(format!("a kernel reads 1 to {MAX_SOURCES} ranges, not {sources}"));
+    (1..=MAX_SOURCES).contains(&sources).then_some(()).ok_or_else(refusal)
 }
 
 /// Makes an event in the current context.

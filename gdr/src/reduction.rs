@@ -11,12 +11,19 @@ const FIRST_MEAN: usize = FIRST_WIDE + HALVES.len();
 const HALVES: [Dtype; 2] = [Dtype::F16, Dtype::Bf16];
 const FLOATS: [Dtype; 4] = [Dtype::F16, Dtype::Bf16, Dtype::F32, Dtype::F64];
 
+/// How many kernels there are for reductions of two operands. As many for those of more follow them.
+const FAMILY: usize = FIRST_MEAN + FLOATS.len();
+/// The kernel that copies several ranges comes last.
+pub(crate) const COPY_KERNEL: usize = 2 * FAMILY;
+
+/// The most ranges that one kernel reads.
+pub const MAX_SOURCES: usize = 16;
 /// The kernels' launch bound.
 pub(crate) const BLOCK_THREADS: u32 = 256;
 /// Enough to fill any GPU many times. Beyond it, threads loop.
 const MAX_BLOCKS: u32 = 1 << 14;
 
-/// The kernels' argument.
+/// The argument of a kernel with one or two sources.
 #[repr(C)]
 pub(crate) struct Job {
     operands: [u64; 3],
@@ -29,13 +36,50 @@ pub(crate) struct Job {
     shrink: f32,
 }
 
-/// The kernels' names, each ending in a NUL: one for every type, then those that sum 16-bit floats
-/// in `f32`, then those for means.
+/// That of a kernel with more.
+#[repr(C)]
+pub(crate) struct JointJob {
+    job: Job,
+    sources: [u64; MAX_SOURCES],
+    /// Four bits for each source, which say how many sums it completes.
+    merges: u64,
+    count: u64,
+}
+
+/// One of the copies of [`Queue::copy_all`](crate::Queue::copy_all).
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[repr(C)]
+pub struct Move {
+    /// The destination.
+    pub to: u64,
+    /// The source.
+    pub from: u64,
+    /// The length.
+    pub bytes: u64,
+}
+
+/// The argument of the kernel that copies.
+#[repr(C)]
+pub(crate) struct Moves {
+    moves: [Move; MAX_SOURCES],
+    count: u64,
+}
+
+/// The kernels' names, each ending in a NUL. A family has one for every type, then those that sum
+/// 16-bit floats in `f32`, then those for means.
 pub(crate) fn kernel_names() -> impl Iterator<Item = String> {
-    let plain = Dtype::ALL.map(|dtype| format!("reduce_{}\0", dtype.name()));
-    let wide = HALVES.map(|dtype| format!("reduce_wide_{}\0", dtype.name()));
-    let mean = FLOATS.map(|dtype| format!("reduce_mean_{}\0", dtype.name()));
-    plain.into_iter().chain(wide).chain(mean)
+    let family = |family: &str| {
+        let plain = Dtype::ALL.map(|dtype| format!("{family}_{}\0", dtype.name()));
+        let wide = HALVES.map(|dtype| format!("{family}_wide_{}\0", dtype.name()));
+        let mean = FLOATS.map(|dtype| format!("{family}_mean_{}\0", dtype.name()));
+        plain.into_iter().chain(wide).chain(mean)
+    };
+    family("reduce").chain(family("joint")).chain(["copy_all\0".to_owned()])
+}
+
+/// The index in [`kernel_names`] of the kernel for a reduction of many sources.
+pub(crate) fn joint_kernel_index(reduction: &Reduction) -> usize {
+    FAMILY + kernel_index(reduction)
 }
 
 /// The index in [`kernel_names`] of the kernel for a reduction.
@@ -86,5 +130,50 @@ impl Job {
             contributions,
             shrink: f32::from_bits((127 - headroom) << 23),
         }
+    }
+}
+
+impl JointJob {
+    /// There must be from 1 to [`MAX_SOURCES`] sources.
+    pub(crate) fn new(
+        reduction: &Reduction,
+        into: (u64, Form),
+        sources: &[u64],
+        elems: u64,
+    ) -> JointJob {
+        let first = (sources[0], Form::Plain);
+        let job = Job::new(reduction, into, first, Some(first), elems);
+        let mut joint =
+            JointJob { job, sources: [0; MAX_SOURCES], merges: 0, count: sources.len() as u64 };
+        joint.sources[..sources.len()].copy_from_slice(sources);
+        // The first sources are added in pairs, which leaves a power of two of leaves. Leaf `n` of a
+        // perfect tree then completes as many subtrees as `n` has trailing ones.
+        let pairs = sources.len() - (1 << sources.len().ilog2());
+        for source in 0..sources.len() {
+            let merges = match source < 2 * pairs {
+                true if source % 2 == 0 => 0,
+                true => 1 + (source / 2).trailing_ones(),
+                false => (source - pairs).trailing_ones(),
+            };
+            joint.merges |= u64::from(merges) << (4 * source);
+        }
+        joint
+    }
+}
+
+impl Moves {
+    /// There must be from 1 to [`MAX_SOURCES`].
+    pub(crate) fn new(moves: &[Move]) -> Moves {
+        let mut all = Moves { moves: Default::default(), count: moves.len() as u64 };
+        all.moves[..moves.len()].copy_from_slice(moves);
+        all
+    }
+
+    /// The size of a grid with as many blocks for each copy, and a thread for every 16 bytes of the longest.
+    pub(crate) fn blocks(&self) -> u32 {
+        let longest = self.moves.iter().map(|it| it.bytes).max().unwrap_or(0);
+        let each = longest.div_ceil(16 * u64::from(BLOCK_THREADS));
+        let all = each.clamp(1, u64::from(MAX_BLOCKS) / self.count) * self.count;
+        u32::try_from(all).unwrap_or(MAX_BLOCKS)
     }
 }

@@ -56,7 +56,7 @@ pub mod gpu {
     /// The longest chunk that a receiver is given in host memory.
     pub const HOST_CHUNK_BYTES: u64 = super::shm::LEND_BYTES;
     /// The most that one cell lends to a neighbour.
-    pub(crate) const LEND_BYTES: u64 = 8 << 20;
+    pub const LEND_BYTES: u64 = 8 << 20;
 
     const _: () = assert!(SLOT_BYTES.is_multiple_of(super::verbs::CHUNK_BYTES));
     const _: () = assert!(SLOT_BYTES.is_multiple_of(super::shm::SLOT_BYTES));

@@ -7,6 +7,9 @@ use nix::unistd::{SysconfVar, gethostname, sysconf};
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
+/// What one core of a server typically does.
+const CORE_REDUCE_GBPS: u32 = 40;
+
 /// A random id for one communicator, which keeps out connections meant for another.
 pub type JobId = [u8; 16];
 
@@ -72,6 +75,10 @@ pub struct PeerInfo {
     pub nearest_nics: Option<NearestNics>,
     /// Whether its fabric may have switches that aggregate.
     pub may_offload: bool,
+    /// How fast it reduces host memory that is not in its cache, in Gb/s of output.
+    pub reduce_gbps: u32,
+    /// Whether it may come to make calls on a GPU that its neighbours can read.
+    pub may_use_gpu: bool,
 }
 
 impl PeerInfo {
@@ -93,6 +100,8 @@ impl PeerInfo {
             rdma_gbps,
             nearest_nics: None,
             may_offload: false,
+            reduce_gbps: CORE_REDUCE_GBPS,
+            may_use_gpu: false,
         }
     }
 }

@@ -1,11 +1,14 @@
 //! What is particular to GPU memory. `cargo xtask test gpu` runs the whole conformance suite on it
 //! too.
 
+use std::net::TcpListener;
 use std::time::Duration;
 
-use ringspan::{Communicator, DeviceSlice, DeviceSliceMut, Error, Op};
+use ringspan::untyped::{Collective, Dtype};
+use ringspan::sim::{Case, Cluster, Machine, Options};
+use ringspan::{Algorithm, Communicator, Config, DeviceSlice, DeviceSliceMut, Error, Op, bf16, f16};
 use ringspan_tests::{
-    Checker, Framework, Gpu, Kind, Move, Reduce, Rig, assert_same, gpu_of, set_standin, standin,
+    Checker, Framework, Gpu, Kind, Move, Reduce, Rig, Value, assert_same, gpu_of, mix, pattern, seed, set_standin, signal_self, standin,
 };
 
 /// Elements of a shard: more than a slot, and for no algorithm a message so short that it is copied.
@@ -121,6 +124,123 @@ fn ranks_mix_host_and_gpu_memory() {
             checker.everything::<f32>(20_001);
         });
     }
+}
+
+/// The launches and copies of an allreduce in place on `len` elements of a framework's memory, once the
+/// group has made its connections.
+fn operations_of_a_sum(comm: &mut Communicator, address: u64, len: usize) -> [u64; 2] {
+    let counts = || [c"launches", c"copies"].map(|name| standin(name).cast_unsigned());
+    // SAFETY: the caller's framework outlives the slice.
+    let mut data = unsafe { DeviceSliceMut::<f32>::from_raw(address, len, std::ptr::null_mut()) };
+    comm.all_reduce_in_place(&mut data, Op::Sum).unwrap();
+    let before = counts();
+    comm.all_reduce_in_place(&mut data, Op::Sum).unwrap();
+    [0, 1].map(|index| counts()[index] - before[index])
+}
+
+fn modelled_operations_of_a_sum(ranks: usize, rank: usize, count: usize) -> [u64; 2] {
+    let mut options = Options::modelled(ranks);
+    options.machine = Machine::GPU;
+    options.ranks_per_node = ranks;
+    let mut cluster = Cluster::new(&options).unwrap();
+    let (collective, dtype, op) = (Collective::AllReduce, Dtype::F32, Op::Sum);
+    let case = Case { collective, dtype, op, root: 0, count, in_place: true, is_registered: false };
+    cluster.time(&case).unwrap();
+    let before = cluster.meter().gpu_counts(rank);
+    cluster.call(&case).unwrap();
+    let after = cluster.meter().gpu_counts(rank);
+    [after.launches - before.launches, after.copies - before.copies]
+}
+
+#[test]
+fn a_sum_on_eight_gpus_takes_few_operations_and_as_many_as_in_the_model() {
+    const LONGEST: usize = 256 << 20;
+    Rig::Shm.job(8).on(Gpu::Staged).run(|mut comm| {
+        // The driver only counts, so the gibibytes are never touched.
+        set_standin(c"dry", 1);
+        let mut framework = Framework::new(gpu_of(comm.rank()));
+        for address in [framework.alloc(4 * LONGEST), framework.alloc_from_pool(4 * LONGEST)] {
+            for (len, most) in [(2 << 10, 2), (256 << 10, 3), (LONGEST, 150)] {
+                let counts = operations_of_a_sum(&mut comm, address, len);
+                assert_eq!(counts, modelled_operations_of_a_sum(8, comm.rank(), len), "{len}");
+                assert!(counts[0] + counts[1] <= most, "{len}: {counts:?}");
+            }
+        }
+        assert_eq!(comm.stats().through_host_bytes, 0);
+    });
+}
+
+#[test]
+fn only_a_call_that_is_on_gpus_everywhere_is_fused() {
+    Rig::Shm.job(3).on(Gpu::Staged).run(|mut comm| {
+        for has_a_host in [false, true, false] {
+            let is_on_host = has_a_host && comm.rank() == 1;
+            let mut checker = Checker::new(&mut comm);
+            checker.kinds = if is_on_host { &Kind::HOST } else { &Kind::GPU };
+            checker.reduces::<f32>(Reduce::All, Op::Sum, LEN);
+            assert_eq!(comm.last_algorithm() == Some(Algorithm::Fused), !has_a_host);
+        }
+    });
+}
+
+/// The host's own GPUs if they were asked for, and otherwise stand-ins.
+fn any_gpu() -> Gpu {
+    Gpu::from_env().unwrap_or(Gpu::Staged)
+}
+
+#[test]
+fn any_gpu_gives_the_cpus_bits_in_the_reproducible_mode() {
+    fn check<T: Value>(comm: &mut Communicator) {
+        // The first length takes one kernel on GPUs, and the second takes two.
+        for len in [100, (1 << 20) / size_of::<T>() + 3] {
+            let values = pattern::<T>(mix(seed(), comm.rank()), len);
+            let mut data = comm.alloc_device::<T>(gpu_of(comm.rank()), len).unwrap();
+            for &op in T::OPS {
+                let (mut on_host, mut on_gpu) = (values.clone(), values.clone());
+                comm.all_reduce_in_place(&mut on_host, op).unwrap();
+                data.as_mut_slice().copy_from_host(&values).unwrap();
+                comm.all_reduce_in_place(&mut data, op).unwrap();
+                data.as_slice().copy_to_host(&mut on_gpu).unwrap();
+                assert_same(&on_gpu, &on_host, format!("{op:?} of {}", std::any::type_name::<T>()));
+            }
+        }
+    }
+    Rig::Shm.job(5).on(any_gpu()).reproducible().run(|mut comm| {
+        let signed = [check::<i8>, check::<i16>, check::<i32>, check::<i64>];
+        let unsigned = [check::<u8>, check::<u16>, check::<u32>, check::<u64>];
+        let floats = [check::<f16>, check::<bf16>, check::<f32>, check::<f64>];
+        [signed, unsigned, floats].as_flattened().iter().for_each(|check| check(&mut comm));
+    });
+}
+
+#[test]
+fn any_gpu_serves_the_survivors_of_a_kill() {
+    Rig::Shm.job(3).on(any_gpu()).victim(1).run(|mut comm| {
+        // The survivors have the victim's memory mapped when it dies.
+        let mut data = comm.alloc_device::<u32>(gpu_of(comm.rank()), LEN).unwrap();
+        comm.all_reduce_in_place(&mut data, Op::Sum).unwrap();
+        if comm.rank() == 1 {
+            signal_self(libc::SIGKILL);
+        }
+        let error = comm.all_reduce_in_place(&mut data, Op::Sum).unwrap_err();
+        assert!(matches!(&error, Error::Lost { rank, .. } if rank.rank == 1), "{error}");
+        assert_eq!(exercise(&mut comm.shrink().unwrap()), 0);
+    });
+}
+
+#[test]
+fn any_gpu_serves_ranks_that_are_threads() {
+    Rig::Shm.job(1).on(any_gpu()).run(|_| {
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        let addr = listener.local_addr().unwrap().to_string();
+        let config = |rank| Config::new(rank, 3, &addr);
+        std::thread::scope(|scope| {
+            for config in [1, 2].map(config) {
+                scope.spawn(|| assert_eq!(exercise(&mut Communicator::new(config).unwrap()), 0));
+            }
+            assert_eq!(exercise(&mut Communicator::with_listener(config(0), listener).unwrap()), 0);
+        });
+    });
 }
 
 #[test]

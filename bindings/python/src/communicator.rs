@@ -121,7 +121,7 @@ impl Communicator {
     #[new]
     #[pyo3(signature = (
         rank, size, addr, *, secret = None, job_name = None, timeout = None, transport = None,
-        reproducible = None, aggregation = None, listener = None
+        reproducible = None, aggregation = None, gpu = None, listener = None
     ))]
     #[allow(clippy::too_many_arguments)]
     fn new(
@@ -135,6 +135,7 @@ impl Communicator {
         transport: Option<&str>,
         reproducible: Option<bool>,
         aggregation: Option<&str>,
+        gpu: Option<usize>,
         listener: Option<&Listener>,
     ) -> PyResult<Communicator> {
         let mut config = Config::from_env_as(rank, size, addr).map_err(convert)?;
@@ -145,6 +146,7 @@ impl Communicator {
         config.reproducible = reproducible.unwrap_or(config.reproducible);
         config.aggregation =
             aggregation.map_or(Ok(config.aggregation), |it| setting("aggregation", it))?;
+        config.gpu = gpu.or(config.gpu);
         let listener = listener.map(Listener::take).transpose()?;
         Communicator::start(py, config, listener)
     }

@@ -1,5 +1,9 @@
-"""DDP and FSDP, against the same training over Gloo."""
+"""DDP and FSDP, against the same training over Gloo.
 
+With RINGSPAN_TEST_GPU=real, our side of the comparison trains on this machine's GPUs.
+"""
+
+import os
 import unittest
 
 import torch
@@ -14,6 +18,13 @@ from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.nn.parallel import DistributedDataParallel as DDP
 
 STEPS = 12
+
+
+def own_device():
+    if os.environ.get("RINGSPAN_TEST_GPU") != "real":
+        return torch.device("cpu")
+    torch.cuda.set_device(dist.get_rank() % torch.cuda.device_count())
+    return torch.device("cuda", torch.cuda.current_device())
 
 
 def network(width=33):
@@ -34,7 +45,7 @@ def train(model, steps=STEPS, before_step=lambda step: None):
     optimiser, losses = torch.optim.SGD(model.parameters(), lr=0.05, momentum=0.5), []
     for step in range(steps):
         before_step(step)
-        inputs = torch.randn(32, 16, generator=generator)
+        inputs = torch.randn(32, 16, generator=generator).to(next(model.parameters()).device)
         loss = (model(inputs) - inputs[:, :4].sum(1, keepdim=True)).square().mean()
         optimiser.zero_grad()
         loss.backward()
@@ -43,38 +54,40 @@ def train(model, steps=STEPS, before_step=lambda step: None):
     return torch.tensor(losses)
 
 
-def ddp(group):
-    return train(DDP(network(), process_group=group, bucket_cap_mb=0.001))
+def ddp(group, module):
+    return train(DDP(module, process_group=group, bucket_cap_mb=0.001))
 
 
-def ddp_with_a_hook(group):
-    model = DDP(network(), process_group=group, bucket_cap_mb=0.001, gradient_as_bucket_view=True)
+def ddp_with_a_hook(group, module):
+    model = DDP(module, process_group=group, bucket_cap_mb=0.001, gradient_as_bucket_view=True)
     model.register_comm_hook(group, default_hooks.allreduce_hook)
     return train(model)
 
 
-def ddp_with_unused_parameters_and_uneven_inputs(group):
-    module = network()
-    module.register_parameter("unused", nn.Parameter(torch.ones(3)))
+def ddp_with_unused_parameters_and_uneven_inputs(group, module):
+    module.register_parameter("unused", nn.Parameter(module[0].bias.new_ones(3)))
     model = DDP(module, process_group=group, find_unused_parameters=True)
     with model.join():
         return train(model, STEPS + dist.get_rank())
 
 
-def fsdp(group):
-    model, mesh = network(), DeviceMesh.from_group(group, "cpu")
+def fsdp(group, model):
+    mesh = DeviceMesh.from_group(group, model[0].bias.device.type)
     for module in [model[0], model[3], model]:
         fully_shard(module, mesh=mesh)
-    return torch.cat([train(model), model[3].bias.full_tensor().detach()])
+    return torch.cat([train(model), model[3].bias.full_tensor().detach().cpu()])
 
 
-def first_fsdp(group):
-    return train(FullyShardedDataParallel(network(), group, device_id=torch.device("cpu")))
+def first_fsdp(group, module):
+    return train(FullyShardedDataParallel(module, group, device_id=module[0].bias.device))
 
 
 class Training(unittest.TestCase):
     def compare(self, rank):
         gloo, alone = dist.new_group(backend="gloo"), train(network())
+        device = own_device()
+        # A GPU's own arithmetic rounds differently.
+        rtol, atol = (1e-5, 1e-7) if device.type == "cpu" else (1e-3, 1e-5)
         for run in [
             ddp,
             ddp_with_a_hook,
@@ -82,8 +95,8 @@ class Training(unittest.TestCase):
             fsdp,
             first_fsdp,
         ]:
-            ours, theirs = run(dist.group.WORLD), run(gloo)
-            torch.testing.assert_close(ours, theirs, rtol=1e-5, atol=1e-7)
+            ours, theirs = run(dist.group.WORLD, network().to(device)), run(gloo, network())
+            torch.testing.assert_close(ours, theirs, rtol=rtol, atol=atol)
             self.assertGreater((ours[:STEPS] / alone - 1).abs().max(), 0.01)
             self.assertLess(ours[STEPS - 1], ours[0] / 2)
             if rank == 0:

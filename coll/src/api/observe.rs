@@ -100,7 +100,7 @@ impl Communicator {
 
     /// The algorithm for each collective and range of sizes in this group, as a table for people.
     pub fn algorithms(&self) -> String {
-        self.driver.lock().rank().engine().table().to_string()
+        self.driver.lock().rank().engine().describe_algorithms()
     }
 
     /// The algorithm of the last call.

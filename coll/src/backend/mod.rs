@@ -22,6 +22,15 @@ pub(crate) enum GpuDirect {
     Within(Distance),
 }
 
+/// Whether this process may come to make calls on a GPU that its neighbours can read.
+pub(crate) fn may_use_gpu(direct: GpuDirect) -> bool {
+    #[cfg(feature = "cuda")]
+    let is_visible = ringspan_gdr::Device::may_exist();
+    #[cfg(not(feature = "cuda"))]
+    let is_visible = false;
+    is_visible && direct != GpuDirect::Off
+}
+
 /// The backends of a rank. `host` works on host memory, and the others are opened when a call needs
 /// them.
 #[cfg_attr(not(feature = "cuda"), expect(unused_variables))]

@@ -50,6 +50,7 @@ pub(crate) fn connect(config: Config, listener: Option<TcpListener>) -> Result<G
     let info = PeerInfo {
         job_rank: own.rank,
         nearest_nics: nics.nearest(),
+        may_use_gpu: backend::may_use_gpu(config.gpu_direct_reach()),
         may_offload: nics.is_infiniband() || config.sharp_shim.is_some(),
         ..PeerInfo::new(mailbox.as_ref().map(Mailbox::identity), nics.gbps())
     };
@@ -116,8 +117,8 @@ pub(super) fn start(
         Error::system(error)
     })?;
     let table = Table::new(Arc::new(plan.topology()), own.reproducible, config.algorithm);
-    let engine =
-        Engine::new(own.rank, table, backend::all(Box::new(cpu), config.gpu_direct_reach()));
+    let backends = backend::all(Box::new(cpu), config.gpu_direct_reach());
+    let engine = Engine::new(own.rank, table, backends, plan.may_use_gpus());
     let rank = Rank::new(own, peer_table, transports, engine, watch, 1);
     let mut driver = Driver::new(rank, service, origin, machine.is_crowded());
     notices.into_iter().for_each(|notice| driver.handle_notice(notice));

@@ -15,32 +15,44 @@ use crate::backend::cpu::CpuProfile;
 use crate::engine::SHARED_COPY_ROOM_BYTES;
 use crate::schedule::{LinkCost, SCRATCH_BYTES, Topology};
 
-// The costs must be the same on every rank, so they are typical ones and not measured here.
+// The costs must be the same on every rank, so they are typical ones and not measured here. A neighbour's
+// chunks are reduced while they are in the cache, which adds little to their copy.
 const SHM_COST: LinkCost = LinkCost {
     latency_ns: 400.0,
     message_ns: 130.0,
     bytes_per_ns: 10.0,
+    reduce_bytes_per_ns: 32.0,
+    chunk_bytes: 65_536.0,
     eager_bytes: u64::MAX,
     is_driven_by_cpu: true,
 };
 /// Where ranks outnumber cores, a message waits for its receiver's turn and finds its cache cold.
 const CROWDED_SHM_COST: LinkCost = LinkCost { latency_ns: 2000.0, message_ns: 400.0, ..SHM_COST };
-const TCP_COST: LinkCost = LinkCost {
-    latency_ns: 20_000.0,
-    message_ns: 4000.0,
-    bytes_per_ns: 1.25,
-    eager_bytes: u64::MAX,
-    is_driven_by_cpu: true,
-};
 
-fn verbs_cost(gbps: u32) -> LinkCost {
+fn tcp_cost(reduce_bytes_per_ns: f64) -> LinkCost {
+    LinkCost {
+        latency_ns: 20_000.0,
+        message_ns: 4000.0,
+        bytes_per_ns: 1.25,
+        reduce_bytes_per_ns,
+        ..SHM_COST
+    }
+}
+
+fn verbs_cost(gbps: u32, reduce_bytes_per_ns: f64) -> LinkCost {
     LinkCost {
         latency_ns: 1000.0,
-        message_ns: 100.0,
-        bytes_per_ns: f64::from(gbps.max(1)) / 8.0,
+        message_ns: 200.0,
+        bytes_per_ns: bytes_per_ns(gbps),
+        reduce_bytes_per_ns,
+        chunk_bytes: 131_072.0,
         eager_bytes: EAGER_BYTES,
         is_driven_by_cpu: false,
     }
+}
+
+fn bytes_per_ns(gbps: u32) -> f64 {
+    f64::from(gbps.max(1)) / 8.0
 }
 
 /// The transports of a rank or an aggregation node: `nearer`, then verbs if there are NICs, and then
@@ -166,7 +178,18 @@ impl TransportPlan {
 
     pub(crate) fn topology(&self) -> Topology {
         let local = if self.is_crowded() { CROWDED_SHM_COST } else { SHM_COST };
-        Topology::new(&self.node_of, local, self.verbs_gbps.map_or(TCP_COST, verbs_cost))
+        let peers = &self.peer_table.peers;
+        let reducing = bytes_per_ns(peers.iter().map(|info| info.reduce_gbps).min().unwrap_or(0));
+        match self.verbs_gbps {
+            None => Topology::new(&self.node_of, local, tcp_cost(reducing)),
+            Some(gbps) => Topology::new(&self.node_of, local, verbs_cost(gbps, reducing))
+                .with_rails(bytes_per_ns(verbs::slowest_node_rate(peers))),
+        }
+    }
+
+    /// Whether some call of the group may be on GPUs everywhere.
+    pub(crate) fn may_use_gpus(&self) -> bool {
+        self.node_of.len() > 1 && self.peer_table.peers.iter().all(|info| info.may_use_gpu)
     }
 
     /// How many other ranks share memory with this one.

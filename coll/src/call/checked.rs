@@ -121,6 +121,7 @@ impl Call {
             wide: reduction.is_some_and(|reduction| reduction.is_wide()),
             root,
             in_place: request.input.is_none(),
+            is_staged: false,
         };
         let span = |array: Array| Span { start: array.start, bytes: array.len as u64 * elem_bytes };
         let (input, output) = (span(input), span(output));

@@ -5,7 +5,7 @@ use std::time::Duration;
 use ringspan_element::{Form, Reduction};
 use ringspan_proto::Result;
 use ringspan_proto::memory::Memory;
-use ringspan_proto::transport::{ChannelId, Copier, Sent, Transfer, Transports};
+use ringspan_proto::transport::{ChannelId, Copier, Held, Sent, Transfer, Transports};
 
 use crate::call::{Call, Span, Stats};
 use crate::schedule::Place;
@@ -27,7 +27,7 @@ impl Memories {
         match place {
             Place::Input => &self.input,
             Place::Output => &self.output,
-            Place::Scratch => &self.scratch,
+            Place::Scratch | Place::Stage => &self.scratch,
         }
     }
 
@@ -89,6 +89,13 @@ pub(crate) struct Work {
     pub(crate) is_reused: bool,
 }
 
+/// One source of some fused work. If it is a neighbour's, the backend must give it back afterwards.
+#[allow(dead_code, reason = "only a backend that queues its work needs this")]
+pub(crate) struct Part {
+    pub(crate) work: Work,
+    pub(crate) held: Option<(ChannelId, Held)>,
+}
+
 /// How a backend will work on one call.
 #[derive(Clone, Copy)]
 pub(crate) struct Manner {
@@ -98,6 +105,8 @@ pub(crate) struct Manner {
     /// Work is only queued, and finishes when [`Backend::poll_finished`] says so. A backend that works
     /// at once must use host memory.
     pub(crate) is_queued: bool,
+    /// Neighbours cannot read the call's arrays where they are.
+    pub(crate) is_staged: bool,
     /// The most local work to give it between two looks at the channels.
     pub(crate) local_bytes: u64,
 }
@@ -133,10 +142,24 @@ pub(crate) trait Backend: Copier + Send {
         transports: &Transports,
     ) -> std::result::Result<Manner, Refusal>;
 
-    /// Follows a queued call. If that has failed, the work must be kept from its memory from now on.
-    fn end_call(&mut self) {}
+    /// Gets scratch of at least this size, on its device, for the call that has begun, and says where.
+    /// `None` if it has no device or no such memory. It never waits for another group.
+    fn enlarge_scratch(
+        &mut self,
+        bytes: u64,
+        memories: &mut Memories,
+        transports: &Transports,
+    ) -> Option<Span> {
+        None
+    }
 
-    /// Says whether the sweep may touch the call's memory yet.
+    /// Takes note of whether this call is on devices everywhere.
+    fn handle_agreement(&mut self, is_on_devices: bool) {}
+
+    /// Follows a queued call. If that has failed, the work must be kept from its memory from now on.
+    fn end_call(&mut self, has_failed: bool) {}
+
+    /// Says whether the channels may touch the call's memory yet. The backend's own work always may.
     fn begin_sweep(&mut self) -> Result<bool> {
         Ok(true)
     }
@@ -153,6 +176,12 @@ pub(crate) trait Backend: Copier + Send {
 
     /// Does or queues some work.
     unsafe fn run(&mut self, work: &Work) -> Result<()>;
+
+    /// Queues the copies of these parts as one piece of work, or with `sum` their reduction by the fixed
+    /// tree. Only a backend that has enlarged its scratch is asked.
+    unsafe fn run_fused(&mut self, parts: &mut Vec<Part>, sum: Option<Reduction>) -> Result<()> {
+        unreachable!("only schedules for devices fuse steps")
+    }
 
     /// Gets some of a message to its channel.
     unsafe fn send(
@@ -184,7 +213,7 @@ pub(crate) trait Backend: Copier + Send {
         Ok(())
     }
 
-    /// The task of the oldest queued work, and its bytes, once that has finished.
+    /// The task of some queued work that has finished, and its bytes. A task's work finishes in order.
     fn poll_finished(&mut self, transports: &mut Transports) -> Option<(usize, Result<u64>)> {
         None
     }

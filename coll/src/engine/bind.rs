@@ -8,7 +8,7 @@ use ringspan_proto::{Lane, Tag};
 use super::fault::Fault;
 use super::task::{Kind, Operand, Task};
 use crate::call::{Call, Span};
-use crate::schedule::{Loc, Place, SCRATCH_BYTES, Step};
+use crate::schedule::{Loc, Place, Step};
 
 /// The tags of what a call sends and of what it receives. They differ only in a `send_recv`.
 #[derive(Clone, Copy, Default)]
@@ -21,7 +21,9 @@ pub(crate) struct Tags {
 pub(super) struct Binder<'a> {
     pub(super) call: &'a Call,
     pub(super) tags: &'a Tags,
+    /// The backend's scratch, and how much of that is a schedule's. The rest is its stage.
     pub(super) scratch: Span,
+    pub(super) scratch_bytes: u64,
 }
 
 impl Binder<'_> {
@@ -33,10 +35,15 @@ impl Binder<'_> {
 
     /// Every unsafe block of the engine rests on the check made here.
     fn operand(&self, loc: Loc, elems: u64) -> Operand {
+        let scratch_bytes = self.scratch_bytes.min(self.scratch.bytes);
         let span = match loc.place {
             Place::Input => self.call.input,
             Place::Output => self.call.output,
-            Place::Scratch => Span { bytes: SCRATCH_BYTES.min(self.scratch.bytes), ..self.scratch },
+            Place::Scratch => Span { bytes: scratch_bytes, ..self.scratch },
+            Place::Stage => Span {
+                start: self.scratch.start.wrapping_add(to_usize(scratch_bytes)),
+                bytes: self.scratch.bytes - scratch_bytes,
+            },
         };
         let shift = self.shift(loc.place == Place::Scratch);
         let end = loc.offset.checked_add(elems);
@@ -67,7 +74,7 @@ impl Binder<'_> {
         tag
     }
 
-    /// The task for a step, or `None` if it would copy a range onto itself.
+    /// The task for a step, or `None` if it has no work, such as a copy of a range onto itself.
     pub(super) fn bind(
         &self,
         step: Step,
@@ -87,7 +94,7 @@ impl Binder<'_> {
             Step::Recv { peer, elems, partial, with, into } => {
                 let shift = self.shift(partial);
                 let changes_width = shift != self.shift(into.place == Place::Scratch);
-                let finishes = reduces && partial && into.place == Place::Output;
+                let finishes = reduces && partial && into.place != Place::Scratch;
                 let task = Task {
                     kind: Kind::Recv(connect(peer, false)?),
                     tag: recv,
@@ -100,7 +107,13 @@ impl Binder<'_> {
                 self.writing(task, with, into)
             }
             Step::Local { elems, from, with, into } => {
-                let task = Task { computes: reduces, ..self.reading(from, elems) };
+                // Whatever passes through the stage stays as it is.
+                let places = [from.place, into.place];
+                let is_staged = places.contains(&Place::Stage) && !places.contains(&Place::Scratch);
+                let task = Task {
+                    computes: reduces && (with.is_some() || !is_staged),
+                    ..self.reading(from, elems)
+                };
                 let task = self.writing(task, with, into);
                 let start = |operand: Option<Operand>| operand.map(|operand| operand.start);
                 if !reduces && start(task.from) == start(task.into) {
@@ -108,6 +121,7 @@ impl Binder<'_> {
                 }
                 task
             }
+            Step::Fuse { .. } => return Ok(None),
             Step::Signal { peer, claim } => {
                 let kind = Kind::Send(connect(peer, true)?);
                 Task { kind, tag: self.claiming(send, claim), ..Task::IDLE }

@@ -7,7 +7,7 @@ use super::backend::Memories;
 use super::bind::Binder;
 use super::fault::Fault;
 use super::shared_copy::SharedCopy;
-use super::task::{Kind, Task};
+use super::task::{Fusion, Kind, Task};
 use super::window::Window;
 use crate::call::{Call, Span};
 use crate::schedule::{Schedule, Step, Topology};
@@ -36,7 +36,12 @@ impl Feed {
         self.shared_copy = SharedCopy::new(scratch);
     }
 
-    /// Admits steps until the window is full or the schedule has ended.
+    /// Starts on steps that belong to no schedule.
+    pub(super) fn start_with(&mut self, steps: Vec<Step>) {
+        *self = Feed { steps, ..Feed::default() };
+    }
+
+    /// Admits steps until the window is full or they have ended, and says whether they have.
     pub(super) fn fill(
         &mut self,
         window: &mut Window,
@@ -44,33 +49,62 @@ impl Feed {
         topology: &Topology,
         memories: &Memories,
         transports: &mut Transports,
-    ) -> Result<(), Box<Fault>> {
-        let Some(schedule) = &self.schedule else { return Ok(()) };
-        while !window.is_full() {
+    ) -> Result<bool, Box<Fault>> {
+        while window.room() > 0 {
             let Some(&step) = self.steps.get(self.admitted) else {
-                if self.next_pass == schedule.passes() {
-                    break;
-                }
+                let schedule = self.schedule.as_ref().filter(|it| self.next_pass < it.passes());
+                let Some(schedule) = schedule else { return Ok(true) };
                 self.steps.clear();
                 schedule.pass(topology, binder.call.layout(), self.next_pass, &mut self.steps);
                 self.admitted = 0;
                 self.next_pass += 1;
                 continue;
             };
-            if let Some(mut task) = binder.bind(step, transports)? {
+            if let Step::Fuse { steps, sums } = step {
+                let fused = &self.steps[self.admitted + 1..][..steps as usize];
+                if fused.len() > window.room() {
+                    break;
+                }
+                admit_fused(window, fused, sums, binder, transports)?;
+                self.admitted += fused.len();
+            } else if let Some(mut task) = binder.bind(step, transports)? {
                 task.delivery =
                     delivery(&task, step, &self.steps, binder.call, memories, transports);
                 if let Some(copy) = self.shared_copy.as_mut().and_then(|it| it.divert(&mut task)) {
                     // The step is then bound again, and finds its copy made.
-                    window.admit(copy);
+                    window.admit(copy, 0);
                     continue;
                 }
-                window.admit(task);
+                window.admit(task, 0);
             }
             self.admitted += 1;
         }
-        Ok(())
+        Ok(false)
     }
+}
+
+/// Admits the steps of one [`Step::Fuse`].
+fn admit_fused(
+    window: &mut Window,
+    steps: &[Step],
+    sums: bool,
+    binder: &Binder<'_>,
+    transports: &mut Transports,
+) -> Result<(), Box<Fault>> {
+    let (mut fused, mut leader, mut tasks) = (0, None, 0);
+    for step in steps {
+        match binder.bind(*step, transports)? {
+            None => {}
+            Some(send @ Task { kind: Kind::Send(_), .. }) => _ = window.admit(send, 0),
+            Some(task) => {
+                let id = window.admit(Task { fusion: Fusion::Follows, ..task }, fused);
+                fused |= 1 << id;
+                tasks += 1;
+                window.tasks[*leader.get_or_insert(id)].fusion = Fusion::Leads { tasks, sums };
+            }
+        }
+    }
+    Ok(())
 }
 
 /// Asks a task's channel how it wants to be given the message. The task is that of `step` in `pass`.

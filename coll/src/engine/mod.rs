@@ -8,6 +8,7 @@
 //! It sees two interfaces. A [channel](ringspan_proto::transport::Channel) moves bytes to and from a
 //! peer, and a [`Backend`] copies and reduces them.
 
+mod agreement;
 mod backend;
 mod bind;
 mod fault;
@@ -22,9 +23,10 @@ mod window;
 use std::sync::Arc;
 use std::time::Duration;
 
+use agreement::Agreement;
 #[allow(unused_imports, reason = "some are needed only by optional backends")]
 pub(crate) use backend::{
-    Backend, Backends, Manner, Memories, Opener, Outgoing, Refusal, Typed, Work,
+    Backend, Backends, Manner, Memories, Opener, Outgoing, Part, Refusal, Typed, Work,
 };
 use bind::Binder;
 pub(crate) use bind::Tags;
@@ -35,12 +37,11 @@ pub(crate) use shared_copy::SHARED_COPY_ROOM_BYTES;
 use short::ShortCall;
 use sweep::Sweep;
 use task::Kind;
-#[allow(unused_imports, reason = "it is needed only by optional backends")]
 pub(crate) use window::WINDOW_TASKS;
-use window::Window;
+use window::{Mask, Window};
 
 use crate::call::{Call, Span, Stats};
-use crate::schedule::{Algorithm, Schedule, Table, Topology};
+use crate::schedule::{Algorithm, SCRATCH_BYTES, Schedule, Table, Topology};
 
 /// What a sweep has achieved.
 #[derive(Clone, Copy, PartialEq)]
@@ -59,6 +60,8 @@ pub(crate) struct Blocked {
 pub(crate) struct Engine {
     rank: u32,
     table: Table,
+    /// `None` if no call of the group can be on devices everywhere.
+    agreement: Option<Box<Agreement>>,
     backends: Backends,
     stats: Stats,
     /// The current or last call, the index of its backend, and how that works on it.
@@ -67,15 +70,18 @@ pub(crate) struct Engine {
     backend: usize,
     manner: Manner,
     memories: Memories,
+    /// Its schedule is one of those for devices.
+    is_on_devices: bool,
     feed: Feed,
     window: Window,
     /// The mask of the call's tasks, if they all fit the window at once and so stay in it.
-    resident: Option<u32>,
+    resident: Option<Mask>,
     /// It is resident, and `short` runs it. The window then only says which tasks are unfinished.
     is_short: bool,
     short: ShortCall,
     /// The call has had no sweep yet.
     is_fresh: bool,
+    parts: Vec<Part>,
 }
 
 // SAFETY: the pointers in the call and in the window are used only while that call borrows their
@@ -83,24 +89,33 @@ pub(crate) struct Engine {
 unsafe impl Send for Engine {}
 
 impl Engine {
-    pub(crate) fn new(rank: u32, table: Table, backends: Backends) -> Engine {
+    /// `may_use_devices` must be the same on all ranks.
+    pub(crate) fn new(
+        rank: u32,
+        table: Table,
+        backends: Backends,
+        may_use_devices: bool,
+    ) -> Engine {
         let scratch = Span { start: std::ptr::null_mut(), bytes: 0 };
         Engine {
             rank,
+            agreement: may_use_devices.then(|| Agreement::new(&table)),
             table,
             backends,
             stats: Stats::default(),
             call: Call::none(),
             tags: Tags::default(),
             backend: 0,
-            manner: Manner { scratch, is_queued: false, local_bytes: 0 },
+            manner: Manner { scratch, is_queued: false, is_staged: false, local_bytes: 0 },
             memories: Memories::default(),
+            is_on_devices: false,
             feed: Feed::default(),
             window: Window::new(),
             resident: None,
             is_short: false,
             short: ShortCall::default(),
             is_fresh: false,
+            parts: Vec::new(),
         }
     }
 
@@ -114,7 +129,20 @@ impl Engine {
 
     /// A call that was planned before a change to the table must not be repeated after it.
     pub(crate) fn table_mut(&mut self) -> &mut Table {
+        self.agreement.iter_mut().for_each(|agreement| agreement.forget_table());
         &mut self.table
+    }
+
+    /// Lists each collective's algorithms, and then those for calls on devices if there may be any.
+    pub(crate) fn describe_algorithms(&self) -> String {
+        match self.agreement {
+            None => self.table.to_string(),
+            Some(_) => format!(
+                "{}\nwith device memory on all ranks:\n{}",
+                self.table,
+                self.table.on_devices()
+            ),
+        }
     }
 
     pub(crate) fn stats(&self) -> Stats {
@@ -169,27 +197,43 @@ impl Engine {
         tags: Tags,
         transports: &mut Transports,
     ) -> Result<bool, Box<Fault>> {
-        let schedule = self.table.schedule(self.rank, &call.signature, call.shape, call.layout());
-        self.window.clear();
-        self.window.capacity = schedule.steps_at_once();
-        self.feed.start(schedule, self.manner.scratch);
         self.call = call;
         self.tags = tags;
-        self.resident = None;
-        self.is_short = false;
-        self.is_fresh = true;
+        self.is_on_devices = false;
         self.stats.calls += 1;
-        self.fill_window(transports)?;
-        self.resident = (!self.window.is_full()).then_some(self.window.live);
+        if self.agreement.is_some() && Agreement::is_needed_for(&self.call) {
+            return self.propose(transports).map(|()| false);
+        }
+        let Call { signature, shape, .. } = self.call;
+        self.run(
+            self.table.schedule(self.rank, &signature, shape, self.call.layout()),
+            transports,
+        )?;
         let is_repeatable = self.resident.is_some() && !self.manner.is_queued;
         let tasks = &self.window.tasks[..self.window.len()];
         if is_repeatable && tasks.iter().all(ShortCall::suits) {
             self.short.prepare(tasks, self.call.reduction);
             // Eager messages are copied, and so need no region.
-            self.finish();
+            self.finish(false);
             self.is_short = true;
         }
         Ok(is_repeatable)
+    }
+
+    fn run(&mut self, schedule: Schedule, transports: &mut Transports) -> Result<(), Box<Fault>> {
+        self.feed.start(schedule, self.manner.scratch);
+        self.begin_steps(transports)
+    }
+
+    /// Fills an empty window from a feed that has just been started.
+    fn begin_steps(&mut self, transports: &mut Transports) -> Result<(), Box<Fault>> {
+        self.window.clear();
+        self.window.capacity = self.feed.schedule().map_or(WINDOW_TASKS, Schedule::steps_at_once);
+        self.resident = None;
+        self.is_short = false;
+        self.is_fresh = true;
+        self.resident = self.fill_window(transports)?.then_some(self.window.live);
+        Ok(())
     }
 
     /// Starts the last call again under a new number, without planning it.
@@ -220,22 +264,29 @@ impl Engine {
 
     /// Ends the call at once. Afterwards nothing uses its memory, and the transports carry no more.
     pub(crate) fn abort(&mut self, transports: &mut Transports) {
+        self.withdraw();
         transports.abort(&[&self.memories.input, &self.memories.output]);
-        self.finish();
+        self.finish(true);
     }
 
-    /// Lets go of the memory of a call that is done.
-    fn finish(&mut self) {
+    /// Lets go of the memory of a call that has ended.
+    fn finish(&mut self, has_failed: bool) {
         if self.manner.is_queued {
-            self.backends.open[self.backend].end_call();
+            self.memories.scratch.clear();
+            self.backends.open[self.backend].end_call(has_failed);
         }
         self.memories.input.clear();
         self.memories.output.clear();
     }
 
-    fn fill_window(&mut self, transports: &mut Transports) -> Result<(), Box<Fault>> {
-        let binder = Binder { call: &self.call, tags: &self.tags, scratch: self.manner.scratch };
-        self.feed.fill(&mut self.window, &binder, self.table.topology(), &self.memories, transports)
+    /// Says whether the last step has been admitted.
+    fn fill_window(&mut self, transports: &mut Transports) -> Result<bool, Box<Fault>> {
+        let Engine { call, tags, manner, feed, agreement, .. } = self;
+        let scratch_bytes = feed.schedule().map_or(SCRATCH_BYTES, Schedule::scratch_bytes);
+        let binder = Binder { call, tags, scratch: manner.scratch, scratch_bytes };
+        let table = agreement.as_ref().filter(|_| self.is_on_devices).and_then(|it| it.table());
+        let topology = table.unwrap_or(&self.table).topology();
+        feed.fill(&mut self.window, &binder, topology, &self.memories, transports)
     }
 
     /// Does all that can be done without waiting.
@@ -265,10 +316,9 @@ impl Engine {
             manner: &self.manner,
             transports,
             is_traced: trace::is_wanted(),
+            parts: &mut self.parts,
         };
-        let Some(has_moved) = sweep.run()? else {
-            return Ok(Progress::Idle);
-        };
+        let has_moved = sweep.run()?;
         if self.window.live != live {
             self.window.compact();
             if self.resident.is_none() {
@@ -276,7 +326,10 @@ impl Engine {
             }
         }
         if self.window.live == 0 {
-            self.finish();
+            if self.agreement.as_ref().is_some_and(|it| it.is_under_way()) {
+                return self.proceed(transports).map(|()| Progress::Moved);
+            }
+            self.finish(false);
         }
         Ok(self.progress(has_moved || has_news))
     }

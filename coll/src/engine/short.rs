@@ -15,6 +15,7 @@ use super::backend::{Backend, Work};
 use super::fault::Fault;
 use super::task::{Kind, Task};
 use super::trace::{self, Began};
+use super::window::Mask;
 use crate::call::Stats;
 
 /// The tasks of a short call, in the order of their steps, which is also that of their ids.
@@ -28,7 +29,7 @@ pub(super) struct ShortCall {
 struct Step {
     kind: Kind,
     /// The earlier steps that must have finished, as a mask of their ids.
-    waits_for: u32,
+    waits_for: Mask,
     tag: Tag,
     bytes: u64,
     /// The address of what is sent or worked on locally.
@@ -68,13 +69,13 @@ impl ShortCall {
     #[inline(always)]
     pub(super) fn sweep(
         &mut self,
-        live: &mut u32,
+        live: &mut Mask,
         transports: &mut Transports,
         backend: &mut dyn Backend,
         stats: &mut Stats,
     ) -> std::result::Result<bool, Box<Fault>> {
         let (mut has_moved, mut has_polled) = (false, false);
-        let mut bit = 1u32;
+        let mut bit: Mask = 1;
         for step in &mut self.steps {
             if *live & (bit | step.waits_for) == bit {
                 // This comes as late as it can, so that the sends before it are not held up.

@@ -4,12 +4,13 @@ use ringspan_element::Reduction;
 use ringspan_proto::transport::{Arrival, ChannelId, Sent, Transports};
 use ringspan_proto::{Error, Result};
 
-use super::backend::{Backend, Manner, Memories, Outgoing, Work};
+use super::backend::{Backend, Manner, Memories, Outgoing, Part, Work};
 use super::fault::Fault;
-use super::task::{Kind, Task};
+use super::task::{Fusion, Kind, Task};
 use super::trace::Began;
 use super::window::Window;
 use crate::call::Stats;
+use crate::schedule::Place;
 
 /// The most chunks that a receive takes in one sweep, so that they are sent on while still in cache.
 const CHUNKS_PER_SWEEP: usize = 4;
@@ -23,14 +24,14 @@ pub(super) struct Sweep<'a> {
     pub(super) manner: &'a Manner,
     pub(super) transports: &'a mut Transports,
     pub(super) is_traced: bool,
+    /// Empty, and kept only for its capacity.
+    pub(super) parts: &'a mut Vec<Part>,
 }
 
 impl Sweep<'_> {
-    /// Says whether anything moved, or gives `None` if the call may not begin yet.
-    pub(super) fn run(mut self) -> std::result::Result<Option<bool>, Box<Fault>> {
-        if !self.backend.begin_sweep().map_err(Fault::local)? {
-            return Ok(None);
-        }
+    /// Says whether anything moved.
+    pub(super) fn run(mut self) -> std::result::Result<bool, Box<Fault>> {
+        let is_open = self.backend.begin_sweep().map_err(Fault::local)?;
         let &Manner { is_queued, local_bytes, .. } = self.manner;
         let mut has_moved = false;
         // Receives get the pooled slots in order, or a later one could starve an earlier one.
@@ -47,6 +48,8 @@ impl Sweep<'_> {
             let id = self.window.id(age);
             let task = &self.window.tasks[id];
             let outcome = match task.kind {
+                Kind::Send(_) | Kind::Recv(_) if !is_open => Ok(false),
+                _ if task.fusion != Fusion::Alone => Ok(self.fuse(age, is_open)?),
                 Kind::Send(_) if self.stats.staged_bytes >= staging_ends => Ok(false),
                 Kind::Send(channel) => self.send(id, age, &channel),
                 Kind::Recv(_) | Kind::Local if is_queued && task.is_taken() => Ok(false),
@@ -76,7 +79,7 @@ impl Sweep<'_> {
             has_moved = true;
         }
         self.transports.flush();
-        Ok(Some(has_moved))
+        Ok(has_moved)
     }
 
     #[cold]
@@ -233,6 +236,79 @@ impl Sweep<'_> {
         Ok(())
     }
 
+    /// If the task of this age leads some fused ones, and all of them can run to their ends, gives them to
+    /// the backend.
+    #[inline(never)]
+    fn fuse(&mut self, age: usize, is_open: bool) -> std::result::Result<bool, Box<Fault>> {
+        let leader = &self.window.tasks[self.window.id(age)];
+        let (Fusion::Leads { tasks, sums }, 0) = (leader.fusion, leader.taken) else {
+            return Ok(false);
+        };
+        // Every task is looked at, since a neighbour may wait for an answer from its channel.
+        self.parts.clear();
+        for id in (age..age + usize::from(tasks)).map(|age| self.window.id(age)) {
+            let source =
+                Self::whole_source(self.window, id, self.memories, self.transports, is_open);
+            let task = &self.window.tasks[id];
+            let work = |source| task.work(id, None, source, 0, task.bytes());
+            let work = source.map_err(|error| self.blame(id, error))?.and_then(work);
+            self.parts.extend(work.map(|work| Part { work, held: None }));
+        }
+        if self.parts.len() < tasks.into() {
+            return Ok(false);
+        }
+        let (began, mut bytes) = (Began::now(self.is_traced), 0);
+        for nth in 0..self.parts.len() {
+            let id = self.parts[nth].work.task;
+            let task = &self.window.tasks[id];
+            if let Kind::Recv(channel) = task.kind {
+                let held = self.transports.channel(&channel).hold(&task.transfer(self.memories));
+                self.parts[nth].held =
+                    Some((channel, held.ok_or_else(|| self.blame(id, unreadable()))?));
+                *(if sums {
+                    &mut self.stats.reduced_bytes
+                } else {
+                    &mut self.stats.copied_bytes
+                }) += task.bytes();
+            } else if task.into.is_some_and(|into| into.place == Place::Stage) && !sums {
+                self.stats.staged_bytes += task.bytes();
+            } else {
+                self.stats.local_bytes += task.bytes();
+            }
+            bytes += task.bytes();
+            self.note_taken(id, task.bytes());
+        }
+        // SAFETY: the ranges lie in their buffers or are held, and earlier steps have finished with them.
+        let queued = unsafe { self.backend.run_fused(self.parts, self.reduction.filter(|_| sums)) };
+        began.end(if sums { "reduce" } else { "receive" }, None, bytes);
+        queued.map(|()| true).map_err(Fault::local)
+    }
+
+    /// Where all of a fused task's source is, once that has come and nothing holds the task back.
+    fn whole_source(
+        window: &Window,
+        id: usize,
+        memories: &Memories,
+        transports: &mut Transports,
+        is_open: bool,
+    ) -> Result<Option<*const u8>> {
+        let task = &window.tasks[id];
+        let writable = window.limit(task, 0).unwrap_or(0);
+        let Kind::Recv(channel) = &task.kind else {
+            let from = task.from.filter(|_| writable == task.bytes());
+            return Ok(from.map(|from| from.at(0).cast_const()));
+        };
+        if !is_open || !window.ahead_of(task).is_none_or(Task::is_taken) {
+            return Ok(None);
+        }
+        // SAFETY: earlier steps have finished with the destination up to `writable`.
+        match unsafe { transports.channel(channel).recv(&task.transfer(memories), 0, writable)? } {
+            None => Ok(None),
+            Some(Arrival { bytes, data: Some(data) }) if bytes == task.bytes() => Ok(Some(data)),
+            Some(_) => Err(unreadable()),
+        }
+    }
+
     /// Gives the backend the next part of a local task, which may go as far as `limit`.
     #[inline]
     fn local(&mut self, id: usize, limit: u64) -> Result<()> {
@@ -247,7 +323,10 @@ impl Sweep<'_> {
             unsafe { self.backend.run(&work)? };
         }
         began.end("local", None, bytes);
-        self.stats.local_bytes += bytes;
+        match task.into.is_some_and(|into| into.place == Place::Stage) {
+            true => self.stats.staged_bytes += bytes,
+            false => self.stats.local_bytes += bytes,
+        }
         self.note_taken(id, taken + bytes);
         Ok(())
     }
@@ -269,6 +348,11 @@ impl Sweep<'_> {
             self.window.finish(id, taken);
         }
     }
+}
+
+/// The error for a neighbour whose scratch could be read in the group's trial, but whose array cannot.
+fn unreadable() -> Error {
+    Error::Link("its memory cannot be mapped; this rank's log says why".into())
 }
 
 /// Also gives the name of the chunk's work in a trace.

@@ -51,9 +51,22 @@ impl Kind {
     }
 }
 
+/// Whether a receive or a local task runs as one piece of work with others.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Fusion {
+    Alone,
+    /// It is the oldest of this many, which follow it in the window.
+    Leads {
+        tasks: u8,
+        sums: bool,
+    },
+    Follows,
+}
+
 #[derive(Clone, Copy)]
 pub(super) struct Task {
     pub(super) kind: Kind,
+    pub(super) fusion: Fusion,
     pub(super) tag: Tag,
     /// Zero for a signal.
     pub(super) elems: u64,
@@ -74,9 +87,9 @@ pub(super) struct Task {
     pub(super) form: Form,
     pub(super) shift: u32,
     /// The earlier tasks with which this one shares memory, as a mask of their ids.
-    pub(super) after: u32,
+    pub(super) after: u64,
     /// The same for the last earlier task in this direction of this channel.
-    pub(super) behind: u32,
+    pub(super) behind: u64,
     /// Bytes that have been handed to the channel, or granted.
     pub(super) issued: u64,
     /// Bytes of a receive or a local task that have been handed to the backend.
@@ -90,6 +103,7 @@ pub(super) struct Task {
 impl Task {
     pub(super) const IDLE: Task = Task {
         kind: Kind::Local,
+        fusion: Fusion::Alone,
         tag: bytemuck::zeroed(),
         elems: 0,
         from: None,

@@ -4,8 +4,11 @@ use ringspan_proto::transport::Delivery;
 
 use super::task::Task;
 
-/// How many steps run at once. This also bounds how many peers send to a rank at once.
-pub(crate) const WINDOW_TASKS: usize = u32::BITS as usize;
+/// A set of tasks, with a bit for each id.
+pub(super) type Mask = u64;
+
+/// The most steps that any schedule runs at once.
+pub(crate) const WINDOW_TASKS: usize = Mask::BITS as usize;
 
 const IN_ORDER: [u8; WINDOW_TASKS] = {
     let (mut order, mut id) = ([0; WINDOW_TASKS], 0);
@@ -16,12 +19,11 @@ const IN_ORDER: [u8; WINDOW_TASKS] = {
     order
 };
 
-/// The oldest unfinished steps of a call. A task's *id* is its index here, and a set of tasks is a mask
-/// with a bit for each id.
+/// The oldest unfinished steps of a call. A task's *id* is its index here.
 pub(super) struct Window {
     pub(super) tasks: [Task; WINDOW_TASKS],
     /// Unfinished tasks.
-    pub(super) live: u32,
+    pub(super) live: Mask,
     /// Ids in the order of their steps, with finished ones until the next `compact`.
     order: [u8; WINDOW_TASKS],
     len: usize,
@@ -44,8 +46,9 @@ impl Window {
         self.len
     }
 
-    pub(super) fn is_full(&self) -> bool {
-        self.len >= self.capacity.min(WINDOW_TASKS)
+    /// How many more tasks it takes.
+    pub(super) fn room(&self) -> usize {
+        self.capacity.min(WINDOW_TASKS).saturating_sub(self.len)
     }
 
     /// The id of the `nth` oldest task.
@@ -54,8 +57,8 @@ impl Window {
         usize::from(self.order[nth % WINDOW_TASKS]) % WINDOW_TASKS
     }
 
-    /// Gives a task the lowest free id.
-    pub(super) fn admit(&mut self, mut task: Task) {
+    /// Gives a task the lowest free id, and returns that. It will not wait for the tasks in `fused`.
+    pub(super) fn admit(&mut self, mut task: Task, fused: Mask) -> usize {
         let id = self.live.trailing_ones();
         for nth in 0..self.len {
             let index = self.id(nth);
@@ -63,7 +66,7 @@ impl Window {
             // The task that last had this id has finished, and nothing earlier waits for the new one.
             earlier.after &= !(1 << id);
             earlier.behind &= !(1 << id);
-            if task.depends_on(earlier) {
+            if fused >> index & 1 == 0 && task.depends_on(earlier) {
                 task.after |= 1 << index;
                 // A peer that reads the memory in place gains nothing from this rank's cache.
                 if task.delivery != Delivery::Lent {
@@ -79,6 +82,7 @@ impl Window {
         self.order[self.len % WINDOW_TASKS] = id.to_le_bytes()[0];
         self.len += 1;
         self.live |= 1 << id;
+        id as usize
     }
 
     pub(super) fn clear(&mut self) {
@@ -102,7 +106,7 @@ impl Window {
     pub(super) fn finish(&mut self, id: usize, done: u64) {
         let task = &mut self.tasks[id];
         task.done = done;
-        self.live &= !(u32::from(done == task.bytes()) << id);
+        self.live &= !(Mask::from(done == task.bytes()) << id);
     }
 
     /// Drops finished tasks from the order.
@@ -139,7 +143,7 @@ impl Window {
         }
     }
 
-    fn limit_under(&self, mut earlier: u32, task: &Task, reached: u64) -> Option<u64> {
+    fn limit_under(&self, mut earlier: Mask, task: &Task, reached: u64) -> Option<u64> {
         let mut elems = task.elems;
         while earlier != 0 && elems << task.shift > reached {
             elems = elems

@@ -1,20 +1,15 @@
-//! The latency and bandwidth model that ranks the algorithms. Groups with one rank on each node have
-//! a closer one, in `network`. Each algorithm's formula is in its own file.
+//! The latency and bandwidth model that ranks the algorithms. Each algorithm's formula is in its own
+//! file, and none has a constant that was fitted to the simulator.
 //!
-//! Every rank must choose the same algorithm, so the formulas use only the floating-point
-//! operations whose results IEEE 754 defines exactly. Times are in nanoseconds.
+//! Every rank must choose the same algorithm, so the formulas use only facts that the ranks have agreed
+//! on, and only the floating-point operations whose results IEEE 754 defines exactly. Times are in
+//! nanoseconds.
 
 use super::group::{depth, rounds};
 use super::shape::Collective;
 use super::topology::{LinkCost, Topology};
 use super::tree::TreeModel;
 
-/// How fast a rank reduces, counting only the time that this adds to a plain receive.
-const REDUCE_BYTES_PER_NS: f64 = 32.0;
-/// The rate of a copy within one rank.
-pub(super) const COPY_BYTES_PER_NS: f64 = 16.0;
-/// The size of a typical chunk, all of which must arrive before any is reduced or forwarded.
-pub(super) const CHUNK_BYTES: f64 = 65536.0;
 /// The factor by which a transfer is slower if it goes to a rank other than a ring neighbour, or
 /// does not stay in the cache.
 const SCATTERED: f64 = 1.05;
@@ -49,9 +44,8 @@ impl<'a> Case<'a> {
         if self.wide { 2.0 } else { 1.0 }
     }
 
-    /// The bytes of input that one of the algorithm's pieces covers.
-    pub(super) fn piece_bytes(&self) -> u64 {
-        self.scratch_piece_bytes >> u32::from(self.wide)
+    pub(super) fn scratch_bytes(&self) -> u64 {
+        self.topology.scratch_bytes(self.bytes)
     }
 
     /// How many passes there are, if each holds this many pieces.
@@ -73,24 +67,28 @@ impl<'a> Case<'a> {
 pub(super) struct Net {
     pub(super) size: u32,
     pub(super) link: LinkCost,
-    /// The CPU moves the bytes, so it cannot reduce one chunk while the next arrives.
-    pub(super) shared_memory: bool,
     /// The bytes that a partial result takes for each byte of input.
     pub(super) widening: f64,
+    /// The rate of a copy within one rank.
+    pub(super) copy_bytes_per_ns: f64,
 }
 
 impl Net {
-    /// The ranks of the largest node, over shared memory.
-    pub(super) fn inside(case: &Case) -> Net {
-        let (topology, widening) = (case.topology, case.widening());
-        Net { size: topology.largest_node(), link: topology.local(), shared_memory: true, widening }
+    fn new(case: &Case, size: u32, link: LinkCost) -> Net {
+        let copy_bytes_per_ns = case.topology.copy_bytes_per_ns();
+        Net { size, link, widening: case.widening(), copy_bytes_per_ns }
     }
 
-    /// `size` ranks, of which `senders` on each node share its link.
+    /// The ranks of the largest node, over the link inside it.
+    pub(super) fn inside(case: &Case) -> Net {
+        Net::new(case, case.topology.largest_node(), case.topology.local())
+    }
+
+    /// `size` ranks, of which `senders` on each node share its rails.
     pub(super) fn across(case: &Case, size: u32, senders: u32) -> Net {
         let remote = case.topology.remote();
-        let link = LinkCost { bytes_per_ns: remote.bytes_per_ns / f64::from(senders), ..remote };
-        Net { size, link, shared_memory: false, widening: case.widening() }
+        let share = case.topology.node_bytes_per_ns() / f64::from(senders);
+        Net::new(case, size, LinkCost { bytes_per_ns: remote.bytes_per_ns.min(share), ..remote })
     }
 
     /// All ranks, for an algorithm that ignores their placement.
@@ -101,21 +99,20 @@ impl Net {
         }
     }
 
-    /// All ranks in a ring that goes node by node. It has the average latency of its hops, and the
-    /// bandwidth of the slowest.
-    pub(super) fn ring(case: &Case) -> Net {
-        let topology = case.topology;
+    /// The time of something in which all ranks form a ring that goes node by node. It has the
+    /// average latency of its hops, and goes at the pace of the slower kind of link.
+    pub(super) fn round_the_ring(case: &Case, cost: impl Fn(Net) -> f64) -> f64 {
+        let (topology, size) = (case.topology, case.topology.size());
+        let (inside, across) = (Net { size, ..Net::inside(case) }, Net::across(case, size, 1));
         if topology.nodes() == 1 {
-            return Net::inside(case);
+            return cost(inside);
+        } else if topology.largest_node() == 1 {
+            return cost(across);
         }
-        let mut net = Net::across(case, topology.size(), 1);
-        if topology.largest_node() > 1 {
-            let remote = f64::from(topology.nodes()) / net.ranks();
-            let local = topology.local();
-            net.link.latency_ns = remote * net.link.latency_ns + (1.0 - remote) * local.latency_ns;
-            net.link.bytes_per_ns = net.link.bytes_per_ns.min(local.bytes_per_ns);
-        }
-        net
+        let remote = f64::from(topology.nodes()) / f64::from(size);
+        let latency_ns = remote * across.link.latency_ns + (1.0 - remote) * inside.link.latency_ns;
+        let cost = |net: Net| cost(Net { link: LinkCost { latency_ns, ..net.link }, ..net });
+        cost(inside).max(cost(across))
     }
 
     pub(super) fn ranks(self) -> f64 {
@@ -126,32 +123,41 @@ impl Net {
         depth(self.size).into()
     }
 
-    /// The latency of a message, including the wait for a grant if it is too long to be eager.
-    pub(super) fn delay(self, bytes: f64) -> f64 {
-        self.link.latency_ns * if bytes > self.link.eager_bytes as f64 { 2.0 } else { 1.0 }
+    pub(super) fn copy(self, bytes: f64) -> f64 {
+        bytes / self.copy_bytes_per_ns
     }
 
-    /// The time for which a message keeps the link or the CPU busy.
+    /// The wait for a grant or an acknowledgement, if a phase has messages that are too long to be
+    /// eager. It is paid only once, since receivers grant well ahead.
+    pub(super) fn handshake(self, bytes: f64) -> f64 {
+        if bytes > self.link.eager_bytes as f64 { self.link.latency_ns } else { 0.0 }
+    }
+
+    /// The time for which a message in a steady stream keeps the link or the receiver busy.
+    pub(super) fn streamed(self, bytes: f64, reduced: bool) -> f64 {
+        let moving = bytes / self.link.bytes_per_ns;
+        let reducing = if reduced { bytes / self.link.reduce_bytes_per_ns } else { 0.0 };
+        let both =
+            if self.link.is_driven_by_cpu { moving + reducing } else { moving.max(reducing) };
+        self.link.message_ns + both
+    }
+
+    /// The same for a message on its own, whose first chunk must arrive before any is reduced.
     pub(super) fn busy(self, bytes: f64, reduced: bool) -> f64 {
-        let exposed = if self.shared_memory { bytes } else { bytes.min(CHUNK_BYTES) };
-        let reducing = if reduced { exposed / REDUCE_BYTES_PER_NS } else { 0.0 };
-        self.link.message_ns + bytes * SCATTERED / self.link.bytes_per_ns + reducing
+        let link = LinkCost { bytes_per_ns: self.link.bytes_per_ns / SCATTERED, ..self.link };
+        let is_exposed = reduced && !link.is_driven_by_cpu;
+        let first = if is_exposed { bytes.min(link.chunk_bytes) } else { 0.0 };
+        Net { link, ..self }.streamed(bytes, reduced)
+            + first / link.bytes_per_ns.max(link.reduce_bytes_per_ns)
     }
 
     pub(super) fn message(self, bytes: f64, reduced: bool) -> f64 {
-        self.delay(bytes) + self.busy(bytes, reduced)
-    }
-
-    /// Like `busy`, for a message in a steady stream, in which each chunk overlaps the next.
-    pub(super) fn streamed(self, bytes: f64, reduced: bool) -> f64 {
-        let reducing =
-            if reduced && self.shared_memory { bytes / REDUCE_BYTES_PER_NS } else { 0.0 };
-        self.link.message_ns + bytes / self.link.bytes_per_ns + reducing
+        self.link.latency_ns + self.busy(bytes, reduced)
     }
 
     /// The time until the receiver can start to forward a message.
     pub(super) fn hop(self, bytes: f64, reduced: bool) -> f64 {
-        self.delay(bytes) + self.busy(bytes.min(CHUNK_BYTES), reduced)
+        self.message(bytes.min(self.link.chunk_bytes), reduced)
     }
 
     /// The size of a message once its elements have been widened to partial results. With two ranks
@@ -165,15 +171,15 @@ impl Net {
     }
 
     pub(super) fn binomial(self, bytes: f64, reduced: bool) -> f64 {
-        self.depth() * self.message(self.on_wire(bytes, reduced), reduced)
+        self.depth() * self.message(self.on_wire(bytes, reduced), reduced) + self.handshake(bytes)
     }
 
     /// The time of a reduce-scatter or an allgather that sends one message in each round.
     pub(super) fn log_phase(self, bytes: f64, reduced: bool) -> f64 {
         let block = self.on_wire(bytes, reduced) / self.ranks();
-        rounds(self.size)
-            .map(|(skip, reach)| self.message(block * f64::from(reach - skip), reduced))
-            .sum()
+        let round =
+            |(skip, reach): (u32, u32)| self.message(block * f64::from(reach - skip), reduced);
+        rounds(self.size).map(round).sum::<f64>() + self.handshake(block * f64::from(self.size / 2))
     }
 
     /// The time to exchange a message of `bytes` with every peer.
@@ -181,8 +187,14 @@ impl Net {
         // In the fixed tree, every second operand is first copied to scratch, where it waits for
         // the one that it is added to.
         let parked = if reduced { f64::from((self.size / 2).saturating_sub(1)) } else { 0.0 };
-        self.delay(bytes)
+        self.link.latency_ns
+            + self.handshake(bytes)
             + (self.ranks() - 1.0) * self.busy(bytes, reduced)
-            + parked * bytes / COPY_BYTES_PER_NS
+            + parked * self.copy(bytes)
+    }
+
+    /// The time of one kernel that reads `bytes` from every peer.
+    pub(super) fn fused(self, bytes: f64) -> f64 {
+        self.message((self.ranks() - 1.0) * bytes, false)
     }
 }

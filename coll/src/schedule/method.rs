@@ -2,11 +2,9 @@
 
 use super::cost::Case;
 use super::cut::{Pass, fit};
-use super::network::Network;
 use super::plan::Plan;
 use super::program::{Program, Slots};
 use super::shape::Collective;
-use super::step::SCRATCH_BYTES;
 use super::topology::Topology;
 
 /// One algorithm: its conditions, its passes, its steps and its cost.
@@ -62,22 +60,16 @@ pub(super) trait Method {
     /// The time of a call in nanoseconds, by the model of `cost`.
     fn cost(&self, case: &Case) -> f64;
 
-    /// The time of a call by the closer model of `network`, if the algorithm has a formula for it.
-    fn close_cost(&self, _case: &Case, _net: Network) -> Option<f64> {
-        None
-    }
-
-    /// The time of a call, by the closest model that there is for it.
+    /// The same for a case that does not say how long this algorithm's pieces are.
     fn estimate(&self, case: &Case) -> f64 {
-        let scratch_piece_bytes = self.piece_elems(case.topology, SCRATCH_BYTES);
-        let case = &Case { scratch_piece_bytes, ..*case };
-        let close = Network::of(case).and_then(|net| self.close_cost(case, net));
-        close.unwrap_or_else(|| self.cost(case))
+        let scratch_piece_bytes = self.piece_elems(case.topology, case.scratch_bytes());
+        self.cost(&Case { scratch_piece_bytes, ..*case })
     }
 }
 
 /// The length of each of the `Slots`.
 pub(super) fn slot_elems(topology: &Topology, scratch_elems: u64) -> u64 {
     // Shared memory has little latency to hide, and gains from a working set that stays in cache.
-    scratch_elems / Slots::COUNT / if topology.nodes() == 1 { 2 } else { 1 }
+    let is_cached = topology.nodes() == 1 && !topology.is_on_gpus();
+    scratch_elems / Slots::COUNT / if is_cached { 2 } else { 1 }
 }

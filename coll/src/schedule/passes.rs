@@ -6,9 +6,13 @@ use super::group::Group;
 use super::plan::Plan;
 use super::program::{INPUT, OUTPUT, Program};
 use super::shape::{Collective, Layout, Shape};
-use super::step::Step;
+use super::step::{MAX_FUSED_RANKS, Step};
 use super::stream::Framing;
 use super::topology::Topology;
+
+/// How many steps run at once, which also bounds how many peers send to a rank at once. Where steps are
+/// fused, there must be room for two sets of them.
+const STEPS_AT_ONCE: usize = 32;
 
 /// One rank's steps for one call, produced a pass at a time.
 #[derive(Clone, Copy, Debug)]
@@ -20,6 +24,7 @@ pub(crate) struct Schedule {
     piece_elems: u64,
     framing: Option<Framing>,
     passes: u64,
+    most_steps: usize,
     needs_barrier: bool,
     /// The call has no data or no peer, and so needs no algorithm.
     is_trivial: bool,
@@ -46,6 +51,7 @@ impl Schedule {
             piece_elems: method.piece_elems(topology, scratch_elems),
             framing,
             passes: 1,
+            most_steps: if topology.fuses() { 4 * MAX_FUSED_RANKS as usize } else { STEPS_AT_ONCE },
             needs_barrier: false,
             is_trivial: false,
         };
@@ -66,7 +72,11 @@ impl Schedule {
 
     /// The most steps that the engine should have in flight, if it has room for that many.
     pub(crate) fn steps_at_once(&self) -> usize {
-        self.framing.map_or(usize::MAX, |framing| framing.steps_at_once)
+        self.framing.map_or(usize::MAX, |framing| framing.steps_at_once).min(self.most_steps)
+    }
+
+    pub(crate) fn scratch_bytes(&self) -> u64 {
+        self.scratch_elems * self.shape.scratch_elem_bytes()
     }
 
     /// The number of passes, which is at least one. A pass may have no steps on some ranks.

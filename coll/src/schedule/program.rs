@@ -4,10 +4,12 @@ use ringspan_proto::Peer;
 
 use super::group::{Group, rounds};
 use super::step::{Loc, Place, Step};
+use super::topology::index;
 
 pub(super) const INPUT: Loc = Loc { place: Place::Input, offset: 0 };
 pub(super) const OUTPUT: Loc = Loc { place: Place::Output, offset: 0 };
 pub(super) const SCRATCH: Loc = Loc { place: Place::Scratch, offset: 0 };
+pub(super) const STAGE: Loc = Loc { place: Place::Stage, offset: 0 };
 
 impl Loc {
     pub(super) fn plus(self, elems: u64) -> Loc {
@@ -104,6 +106,16 @@ impl<'a> Program<'a> {
     pub(super) fn reduce(&mut self, elems: u64, from: Loc, with: Loc, into: Loc) {
         if elems > 0 {
             self.steps.push(Step::Local { elems, from, with: Some(with), into });
+        }
+    }
+
+    /// Makes one [`Step::Fuse`] of the steps that `write` appends.
+    pub(super) fn fuse(&mut self, sums: bool, write: impl FnOnce(&mut Self)) {
+        let first = self.steps.len();
+        write(self);
+        let steps = index(self.steps.len() - first);
+        if steps > 0 {
+            self.steps.insert(first, Step::Fuse { steps, sums });
         }
     }
 

@@ -57,7 +57,7 @@ impl Collective {
     }
 }
 
-/// The fixed-size description of a call. All ranks agree on every field except `in_place`.
+/// The fixed-size description of a call. All ranks agree on every field except the last two.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct Shape {
     pub(crate) collective: Collective,
@@ -71,6 +71,8 @@ pub(crate) struct Shape {
     pub(crate) root: u32,
     /// Only this rank knows this, so it must never change the messages that peers see.
     pub(crate) in_place: bool,
+    /// Neighbours cannot read this rank's arrays where they are. The same rule holds for this.
+    pub(crate) is_staged: bool,
 }
 
 impl Shape {

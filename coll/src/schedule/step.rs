@@ -6,23 +6,31 @@
 //! keep their order. Three rules bind every schedule.
 //!
 //! 1. **Nothing is buffered.** A send may not finish until its receive does. The schedule must not
-//!    deadlock when each rank runs only its oldest two unfinished steps.
+//!    deadlock when each rank runs only its oldest two unfinished steps. The steps of one `Fuse` count
+//!    as one.
 //! 2. **Partial results live in scratch.** `Input` holds contributions and is never written,
 //!    `Output` receives finished values only, and an element of `Scratch` may be wider than either.
+//!    `Stage` holds contributions and finished values on their way.
 //! 3. **Every rank's signature arrives.** Each rank must finish only after a chain of messages from
 //!    every other, each link of which was sent after the one before it was received.
 
 use ringspan_proto::Peer;
 
-/// Size of the scratch memory that a schedule may use.
+/// Size of the scratch memory that a schedule may use, unless its call is on GPUs everywhere.
 pub(crate) const SCRATCH_BYTES: u64 = 2 << 20;
+/// Such a call also has a stage, of this many times the size of its scratch.
+pub(crate) const STAGE_RATIO: u64 = 3;
+/// The most ranks that one kernel reads.
+pub(crate) const MAX_FUSED_RANKS: u32 = 16;
 
-/// One of the three memories that a call works on.
+/// One of the memories that a call works on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Place {
     Input,
     Output,
     Scratch,
+    /// Memory that neighbours and NICs can use, in place of arrays that they cannot.
+    Stage,
 }
 
 /// Where a range of elements starts.
@@ -50,4 +58,8 @@ pub(crate) enum Step {
     Signal { peer: Peer, claim: Option<u64> },
     /// Receives a `Signal`, and checks that it has the same `claim`.
     Await { peer: Peer, claim: Option<u64> },
+    /// Joins this many following steps: sends to neighbours, and then steps without a `with`. The latter
+    /// run as one piece of work, once all can, and nothing that they write may be among what is sent.
+    /// With `sums`, they have one destination, which gets their sources' reduction by the fixed tree.
+    Fuse { steps: u32, sums: bool },
 }

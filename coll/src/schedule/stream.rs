@@ -151,8 +151,15 @@ impl TreeCall {
     pub(crate) fn decode(tag: Tag, size: u32, framing: Framing) -> Option<TreeCall> {
         let Signature { len: elems, root, collective, dtype, op, .. } = tag.signature;
         let collective = Stream::COLLECTIVES.into_iter().find(|it| *it as u8 == collective)?;
-        let mut shape =
-            Shape { collective, elems, elem_bytes: 1, wide: false, root, in_place: false };
+        let mut shape = Shape {
+            collective,
+            elems,
+            elem_bytes: 1,
+            wide: false,
+            root,
+            in_place: false,
+            is_staged: false,
+        };
         let mut reduction = None;
         if collective.reduces() {
             let (dtype, op) =

@@ -2,8 +2,7 @@
 //!
 //! The first call of each collective builds that collective's *row*: a list of size ranges, each
 //! with its algorithm. It asks the cost model for the best algorithm at four sizes between each
-//! power of two and the next. If the close model applies, it then bisects for the exact size at
-//! which the answer changes. Later calls only look their size up in the row.
+//! power of two and the next. Later calls only look their size up in the row.
 
 use std::fmt;
 use std::sync::{Arc, OnceLock};
@@ -12,20 +11,18 @@ use ringspan_proto::Signature;
 
 use super::algorithms::Algorithm;
 use super::cost::Case;
-use super::network::Network;
+use super::group::Group;
 use super::passes::Schedule;
+use super::program::{Program, SCRATCH};
 use super::shape::Collective::{self, *};
 use super::shape::{Layout, Shape};
-use super::step::SCRATCH_BYTES;
+use super::step::Step;
 use super::topology::Topology;
 use super::tree::TreeModel;
 
 /// The model is asked about sizes up to 2 to this power, and the last range has no end.
 const TOP_POWER: u32 = 40;
-/// To keep the table readable, the end of a range is rounded down to this many significant bits.
-const ROUND_END_BITS: u32 = 7;
-/// The end is not rounded if that would make a call slower by more than this factor.
-const ROUND_END_SLOWDOWN: f64 = 1.01;
+const TRIAL_ELEMS: u64 = 64;
 
 /// An algorithm, and the size in bytes of the longest vector for which it is chosen.
 #[derive(Clone, Copy, PartialEq)]
@@ -34,12 +31,10 @@ struct Range {
     algorithm: Algorithm,
 }
 
-/// The sizes above 1 at which the model is asked, in ascending order. Costs jump just above round
-/// sizes, where a message stops being eager or takes another chunk. With `and_next`, each size from
-/// 16 on is therefore followed by the one that is a byte longer.
-fn probes(and_next: bool) -> impl Iterator<Item = u64> {
+/// The sizes at which the model is asked, in ascending order.
+fn probes() -> impl Iterator<Item = u64> {
     let quarters = (0..TOP_POWER - 2).flat_map(|power| (5..=8).map(move |it: u64| it << power));
-    (2..=4).chain(quarters).flat_map(move |it| it..=it + u64::from(and_next && it >= 16))
+    (1..=4).chain(quarters)
 }
 
 /// A pure function from the facts that all ranks agree on to an algorithm.
@@ -60,6 +55,12 @@ impl Table {
         forced: Option<Algorithm>,
     ) -> Table {
         Table { topology, reproducible, forced, tree_model: None, rows: Default::default() }
+    }
+
+    /// The table for this one's calls when they are on devices everywhere.
+    pub(crate) fn on_devices(&self) -> Table {
+        let table = Table::new(Arc::new(self.topology.on_gpus()), self.reproducible, self.forced);
+        Table { tree_model: self.tree_model.clone(), ..table }
     }
 
     pub(crate) fn topology(&self) -> &Arc<Topology> {
@@ -102,7 +103,26 @@ impl Table {
         let algorithm = self.look_up(Case { tree_model, ..self.case(&shape) });
         let framing =
             tree_model.filter(|_| algorithm == Algorithm::Aggregation).map(|it| it.framing);
-        Schedule::new(algorithm, framing, &self.topology, SCRATCH_BYTES, rank, shape, layout)
+        let scratch_bytes = self.scratch_bytes(&shape);
+        Schedule::new(algorithm, framing, &self.topology, scratch_bytes, rank, shape, layout)
+    }
+
+    /// The scratch that the schedule of such a call may use.
+    pub(crate) fn scratch_bytes(&self, shape: &Shape) -> u64 {
+        self.case(shape).scratch_bytes()
+    }
+
+    /// The steps in which a rank and each neighbour that it might fuse exchange a little scratch.
+    pub(crate) fn trial_steps(&self, rank: u32) -> Vec<Step> {
+        let (node, me) = self.topology.locate(rank);
+        let (group, mut steps) = (Group::listed(self.topology.ranks_of(node), me), Vec::new());
+        let p = &mut Program::new(group, &mut steps);
+        for distance in (1..group.size).filter(|_| self.topology.fuses()) {
+            p.send(group.ahead(distance), TRIAL_ELEMS, SCRATCH);
+            let into = SCRATCH.plus(u64::from(distance) * TRIAL_ELEMS);
+            p.recv_operand(group.behind(distance), TRIAL_ELEMS, true, None, into);
+        }
+        steps
     }
 
     /// The model's time for an allreduce on the hosts.
@@ -129,44 +149,14 @@ impl Table {
     }
 
     fn build_row(&self, case: Case) -> Vec<Range> {
-        let is_close = Network::models(&self.topology);
-        let mut row = Vec::new();
-        // The current range belongs to `algorithm`, and extends at least to the size `reached`.
-        let mut reached = 1;
-        let mut algorithm = self.best(Case { bytes: reached, ..case });
-        for probe in probes(is_close) {
-            let at_probe = self.best(Case { bytes: probe, ..case });
-            while algorithm != at_probe {
-                let (end, next) = match is_close {
-                    true => self.crossover(case, algorithm, reached, probe),
-                    false => (reached, at_probe),
-                };
-                row.push(Range { end, algorithm });
-                reached = end + 1;
-                algorithm = next;
-            }
-            reached = probe;
+        let mut row: Vec<Range> = Vec::new();
+        for end in probes() {
+            let algorithm = self.best(Case { bytes: end, ..case });
+            row.pop_if(|last| last.algorithm == algorithm);
+            row.push(Range { end, algorithm });
         }
-        row.push(Range { end: u64::MAX, algorithm });
+        row.last_mut().expect("there are probes").end = u64::MAX;
         row
-    }
-
-    /// Bisects for the end of the range of `algorithm`, which is chosen at the size `from` and is not
-    /// the best at the size `to`. Returns that end, and the algorithm of the next range.
-    fn crossover(&self, case: Case, algorithm: Algorithm, from: u64, to: u64) -> (u64, Algorithm) {
-        let (mut last, mut beyond) = (from, to);
-        while beyond - last > 1 {
-            match last.midpoint(beyond) {
-                bytes if self.best(Case { bytes, ..case }) == algorithm => last = bytes,
-                bytes => beyond = bytes,
-            }
-        }
-        let next = self.best(Case { bytes: beyond, ..case });
-        let dropped_bits = (last.ilog2() + 1).saturating_sub(ROUND_END_BITS);
-        let round = last >> dropped_bits << dropped_bits;
-        let cost = |it: Algorithm, bytes| it.method().estimate(&Case { bytes, ..case });
-        let is_near = |bytes| cost(next, bytes) <= ROUND_END_SLOWDOWN * cost(algorithm, bytes);
-        (if round >= from && is_near(round + 1) && is_near(last) { round } else { last }, next)
     }
 
     /// The forced algorithm if it can run the call, and otherwise the cheapest one that can.

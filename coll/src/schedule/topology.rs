@@ -2,6 +2,26 @@
 
 use std::collections::HashMap;
 
+use ringspan_proto::limits::gpu;
+
+use super::step::{MAX_FUSED_RANKS, SCRATCH_BYTES};
+
+/// The rate of a copy within one rank, in host memory and on a GPU.
+const COPY_BYTES_PER_NS: f64 = 16.0;
+const GPU_COPY_BYTES_PER_NS: f64 = 1500.0;
+/// A GPU reads its neighbours through NVLink. Each message is a launch, whose end the host must see.
+const GPU_LINK: LinkCost = LinkCost {
+    latency_ns: 8000.0,
+    message_ns: 4000.0,
+    bytes_per_ns: 370.0,
+    reduce_bytes_per_ns: 1000.0,
+    chunk_bytes: gpu::LEND_BYTES as f64,
+    eager_bytes: u64::MAX,
+    is_driven_by_cpu: false,
+};
+/// The sizes of scratch that calls on GPUs get. They are few, so that one allocation serves many.
+const GPU_SCRATCH_BYTES: [u64; 3] = [SCRATCH_BYTES, 8 << 20, 32 << 20];
+
 /// The model of one kind of link.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct LinkCost {
@@ -9,17 +29,21 @@ pub(crate) struct LinkCost {
     pub(crate) latency_ns: f64,
     /// CPU time for each message.
     pub(crate) message_ns: f64,
-    /// The bandwidth. For a link between nodes, the model assumes that the ranks of a node share
-    /// it.
+    /// The bandwidth of one rank.
     pub(crate) bytes_per_ns: f64,
-    /// A longer message pays one more latency for its grant.
+    /// How fast a rank reduces what comes by this link. If the CPU drives the link, this counts only the
+    /// time that reducing adds to a plain receive.
+    pub(crate) reduce_bytes_per_ns: f64,
+    /// This much of a message must arrive before any of it is reduced or forwarded.
+    pub(crate) chunk_bytes: f64,
+    /// A longer message needs a grant.
     pub(crate) eager_bytes: u64,
     /// The core that reduces also moves the bytes, so the two do not overlap.
     pub(crate) is_driven_by_cpu: bool,
 }
 
 /// The placement of a group, the same on each of its ranks.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub(crate) struct Topology {
     /// The ranks node by node, with nodes in the order of their lowest ranks.
     order: Vec<u32>,
@@ -32,10 +56,15 @@ pub(crate) struct Topology {
     largest_node: u32,
     local: LinkCost,
     remote: LinkCost,
+    /// The rate of all rails of a node together.
+    node_bytes_per_ns: f64,
+    /// The costs are those of calls that are on GPUs everywhere.
+    is_on_gpus: bool,
 }
 
 impl Topology {
-    /// Ranks with equal labels in `node_of` share memory. There is at least one rank.
+    /// Ranks with equal labels in `node_of` share memory. There is at least one rank. A node's ranks
+    /// share one link to the other nodes.
     pub(crate) fn new(node_of: &[u32], local: LinkCost, remote: LinkCost) -> Topology {
         // Sort the ranks by their leaders. The leader of a node is its lowest rank.
         let mut leaders = HashMap::new();
@@ -66,7 +95,53 @@ impl Topology {
             positions,
             local,
             remote,
+            node_bytes_per_ns: remote.bytes_per_ns,
+            is_on_gpus: false,
         }
+    }
+
+    /// The same where each node has rails of this combined rate.
+    pub(crate) fn with_rails(self, node_bytes_per_ns: f64) -> Topology {
+        Topology { node_bytes_per_ns, ..self }
+    }
+
+    /// The same ranks in a call that is on GPUs everywhere, each of which can read its neighbours'.
+    pub(crate) fn on_gpus(&self) -> Topology {
+        let remote = LinkCost {
+            latency_ns: self.remote.latency_ns + GPU_LINK.latency_ns,
+            message_ns: self.remote.message_ns + GPU_LINK.message_ns,
+            reduce_bytes_per_ns: GPU_LINK.reduce_bytes_per_ns,
+            chunk_bytes: gpu::SLOT_BYTES as f64,
+            eager_bytes: u64::MAX,
+            ..self.remote
+        };
+        Topology { local: GPU_LINK, remote, is_on_gpus: true, ..self.clone() }
+    }
+
+    pub(super) fn is_on_gpus(&self) -> bool {
+        self.is_on_gpus
+    }
+
+    /// Whether one kernel can read all ranks of a node.
+    pub(super) fn fuses(&self) -> bool {
+        self.is_on_gpus && self.largest_node <= MAX_FUSED_RANKS
+    }
+
+    /// The scratch that a schedule may use, for a whole vector of this size.
+    pub(crate) fn scratch_bytes(&self, bytes: u64) -> u64 {
+        let [.., most] = GPU_SCRATCH_BYTES;
+        match self.is_on_gpus {
+            true => GPU_SCRATCH_BYTES.into_iter().find(|it| it / 4 >= bytes).unwrap_or(most),
+            false => SCRATCH_BYTES,
+        }
+    }
+
+    pub(super) fn copy_bytes_per_ns(&self) -> f64 {
+        if self.is_on_gpus { GPU_COPY_BYTES_PER_NS } else { COPY_BYTES_PER_NS }
+    }
+
+    pub(super) fn node_bytes_per_ns(&self) -> f64 {
+        self.node_bytes_per_ns
     }
 
     pub(crate) fn size(&self) -> u32 {

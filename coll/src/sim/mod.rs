@@ -416,7 +416,7 @@ impl Cluster {
 
     /// As [`crate::Communicator::algorithms`].
     pub fn algorithms(&self) -> String {
-        self.rank(0).map(|rank| rank.engine().table().to_string()).unwrap_or_default()
+        self.rank(0).map(|rank| rank.engine().describe_algorithms()).unwrap_or_default()
     }
 
     /// How many connections the ranks have asked for, each end counted. A call that adds to this

@@ -367,7 +367,7 @@ impl Cluster {
         let cpu = Cpu::new(CpuProfile::of_host(1, 1)).with_scratch(scratch, &transports);
         let table =
             Table::new(Arc::clone(&shared.topology), options.reproducible, options.algorithm);
-        let engine = Engine::new(rank, table, self.backends(host, cpu));
+        let engine = Engine::new(rank, table, self.backends(host, cpu), shared.plan.may_use_gpus());
         let own = RankInfo { rank, size: peer_table.size(), reproducible: options.reproducible };
         self.hosts[host].rank =
             Some(Rank::new(own, peer_table, transports, engine, watch, options.first_call));
@@ -407,6 +407,8 @@ pub(super) fn hang() -> Error {
 
 fn identity(options: &Options, rank: u32, size: u32) -> Identity {
     let node = u64::from(rank) / options.ranks_per_node as u64;
+    #[expect(clippy::cast_possible_truncation, reason = "the rate has been checked")]
+    let reduce_gbps = (8.0 * options.machine.cpu.reduce_bytes_per_ns).ceil() as u32;
     let info = PeerInfo {
         job_rank: rank,
         addr: Network::address(rank as usize),
@@ -419,6 +421,8 @@ fn identity(options: &Options, rank: u32, size: u32) -> Identity {
         rdma_gbps: Err(String::new()),
         nearest_nics: None,
         may_offload: false,
+        reduce_gbps,
+        may_use_gpu: options.machine.gpu.is_some(),
     };
     // If a second job will start, this one acts as a job without a name. Named jobs never mix, so
     // there would be nothing to test.

@@ -3,7 +3,7 @@
 use fastrand::Rng;
 use ringspan_gdr::Dtype::{self, *};
 use ringspan_gdr::Form::{self, Partial, Plain};
-use ringspan_gdr::{Op, Reduction};
+use ringspan_gdr::{MAX_SOURCES, Move, Op, Reduction};
 
 use super::Rig;
 use super::reference::{Model, encode, is_float, largest, width};
@@ -127,6 +127,72 @@ pub(crate) fn every_16_bit_float_matches_the_reference(rig: &mut Rig) {
         let sources =
             [((0..1 << 16).collect(), Plain), operand(&mut rig.rng, &model, Plain, 1 << 16)];
         check(rig, memory.address(), &model, Plain, &sources);
+    }
+}
+
+/// The result of the fixed tree, by the reference for two operands.
+fn tree(model: &Model, into: Form, sources: &[u128]) -> u128 {
+    let pair = |it: &[(u128, Form)]| (model.apply(Partial, it[0], Some(it[1])), Partial);
+    let leaves = Vec::from_iter(sources.iter().map(|value| (*value, Plain)));
+    let (paired, rest) = leaves.split_at(2 * (leaves.len() - (1 << leaves.len().ilog2())));
+    let mut level = Vec::from_iter(paired.chunks(2).map(pair).chain(rest.iter().copied()));
+    while level.len() > 2 {
+        level = level.chunks(2).map(pair).collect();
+    }
+    model.apply(into, level[0], level.get(1).copied())
+}
+
+pub(crate) fn one_kernel_reduces_many_sources_in_the_fixed_tree(rig: &mut Rig) {
+    const EACH: u64 = 8192;
+    let memory = rig.device.alloc(EACH * (1 + MAX_SOURCES as u64)).unwrap();
+    for mut model in models().filter(|model| model.wide_halves && model.exists()) {
+        for count in 1..=MAX_SOURCES {
+            model.ranks = count.try_into().unwrap();
+            let (into, elems) = ([Plain, Partial][rig.rng.usize(..2)], rig.rng.usize(..200));
+            let (shared_skip, is_aligned) = (rig.rng.usize(..16), rig.rng.bool());
+            let mut place = |room: usize, form| {
+                let skip = if is_aligned { shared_skip } else { rig.rng.usize(..16) };
+                memory.address() + room as u64 * EACH + (skip * model.bytes(form)) as u64
+            };
+            let target = place(MAX_SOURCES, into);
+            let at = Vec::from_iter((0..count).map(|room| place(room, Plain)));
+            let sources = Vec::from_iter(at.iter().map(|at| {
+                let (values, _) = operand(&mut rig.rng, &model, Plain, elems);
+                rig.write(*at, &pack(&values, model.bytes(Plain)));
+                values
+            }));
+            let (reduction, bytes) = (reduction(&model).unwrap(), elems * model.bytes(into));
+            let after = rig.read(target + bytes as u64, 32);
+            // SAFETY: each operand fits its room, and the read below waits for the kernel.
+            let ticket =
+                unsafe { rig.queue.reduce_all(&reduction, (target, into), &at, elems as u64) };
+            rig.queue.wait(ticket.unwrap()).unwrap();
+            let column = |index| Vec::from_iter(sources.iter().map(|it: &Vec<_>| it[index]));
+            let want = Vec::from_iter((0..elems).map(|index| tree(&model, into, &column(index))));
+            let want = [pack(&want, model.bytes(into)), after].concat();
+            assert_eq!(rig.read(target, bytes + 32), want, "{model:?} {into:?} {at:x?}");
+        }
+    }
+}
+
+pub(crate) fn one_kernel_copies_many_ranges(rig: &mut Rig) {
+    const EACH: usize = 40_000;
+    for count in 1..=MAX_SOURCES {
+        let (source, mut want) = (rig.random(count * EACH), rig.random(count * EACH));
+        let (from, to) = (rig.holding(&source), rig.holding(&want));
+        let moves = Vec::from_iter((0..count).map(|room| {
+            let (skip, most) = (rig.rng.usize(..32), [1, 40, EACH - 32][rig.rng.usize(..3)]);
+            let other = if rig.rng.bool() { skip } else { rig.rng.usize(..32) };
+            let (read, written) = (room * EACH + skip, room * EACH + other);
+            let bytes = rig.rng.usize(..most);
+            want[written..][..bytes].copy_from_slice(&source[read..][..bytes]);
+            let (from, to) = (from.address() + read as u64, to.address() + written as u64);
+            Move { to, from, bytes: bytes as u64 }
+        }));
+        // SAFETY: the ranges are apart and inside the allocations, which outlive the wait.
+        let ticket = unsafe { rig.queue.copy_all(&moves) };
+        rig.queue.wait(ticket.unwrap()).unwrap();
+        assert!(rig.read(to.address(), want.len()) == want, "{moves:x?}");
     }
 }
 

@@ -25,6 +25,8 @@ macro_rules! shared_cases {
             kernels::every_type_operator_and_form_matches_the_reference,
             kernels::every_16_bit_float_matches_the_reference,
             kernels::documented_results_hold,
+            kernels::one_kernel_reduces_many_sources_in_the_fixed_tree,
+            kernels::one_kernel_copies_many_ranges,
             memory::memory_is_zeroed_aligned_and_out_of_the_hosts_reach,
             memory::a_reused_address_has_a_new_buffer_id,
             memory::bad_arguments_are_errors,

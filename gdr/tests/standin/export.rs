@@ -59,6 +59,17 @@ fn only_a_device_that_needs_a_flush_gets_one() {
 }
 
 #[test]
+fn from_hopper_on_a_nic_reaches_a_device_that_cannot_flush() {
+    for (major, is_reached) in [(8, false), (9, true)] {
+        let _turn = set_up();
+        set(c"flush", 0);
+        set(c"major", major);
+        let device = Rig::new().device;
+        assert_eq!(device.capabilities().ordered_for == Some(Scope::AllDevices), is_reached);
+    }
+}
+
+#[test]
 fn another_device_needs_the_wider_flush() {
     let _turn = set_up();
     let (owner, peer) = (Rig::new().device, Device::open(1, TIMEOUT).unwrap());

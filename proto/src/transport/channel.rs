@@ -154,9 +154,6 @@ impl<'a> Channel<'a> {
     }
 
     pub fn takes_gpu(self, transfer: &Transfer<'_>) -> Result<Option<bool>> {
-        if transfer.bytes <= EAGER_BYTES {
-            return Ok(Some(false));
-        }
         self.transport.takes_gpu(self.id.connection, transfer)
     }
 

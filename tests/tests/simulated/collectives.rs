@@ -22,6 +22,16 @@ fn varied(seed: u64) -> Options {
     options
 }
 
+/// The same on nodes of several ranks. The last node may have fewer.
+fn on_nodes(seed: u64, is_one_node: bool) -> Options {
+    let (mut options, mut random) = (varied(seed), fastrand::Rng::with_seed(seed));
+    options.ranks = random.usize(4..=11);
+    options.ranks_per_node = if is_one_node { options.ranks } else { random.usize(2..=3) };
+    options.nics = random.usize(1..=3);
+    options.device.pin_limit_bytes = None;
+    options
+}
+
 /// Empty, shorter than the group, eager, near the eager limit, or of several chunks.
 fn length(job: &mut Job) -> usize {
     let (ranks, random) = (job.options.ranks, &mut job.random);
@@ -44,8 +54,8 @@ fn check(job: &mut Job, kind: Kind, elems: usize) {
 
 #[test]
 fn every_collective_is_right_under_many_seeds() {
-    for seed in 0..60 {
-        let mut job = Job::start(&varied(seed));
+    for seed in 0..72 {
+        let mut job = Job::start(&if seed < 60 { varied(seed) } else { on_nodes(seed, false) });
         let mut kinds = KINDS;
         job.random.shuffle(&mut kinds);
         for kind in kinds {
@@ -57,17 +67,17 @@ fn every_collective_is_right_under_many_seeds() {
 
 #[test]
 fn every_forced_algorithm_is_right_under_many_seeds() {
-    use Algorithm::{Hierarchical, HierarchicalSliced, OneShot, RingDirect, TwoShot};
-    // These need ranks that share a node.
-    let between_nodes = |it: &&Algorithm| {
-        !matches!(it, OneShot | TwoShot | RingDirect | Hierarchical | HierarchicalSliced)
-    };
-    for (&algorithm, first) in
-        Algorithm::ALL.iter().filter(between_nodes).zip((1000..).step_by(100))
-    {
+    use Algorithm::*;
+    // `Fused` needs GPUs, which move no data here.
+    let on_hosts = Algorithm::ALL.iter().filter(|it| **it != Fused);
+    for (&algorithm, first) in on_hosts.zip((1000..).step_by(100)) {
         let mut served = 0;
         for seed in first..first + 8 {
-            let mut options = varied(seed);
+            let mut options = match algorithm {
+                OneShot | TwoShot | RingDirect => on_nodes(seed, true),
+                Hierarchical | HierarchicalSliced | MultiRail => on_nodes(seed, false),
+                _ => varied(seed),
+            };
             options.algorithm = Some(algorithm);
             options.fan_in =
                 (algorithm == Algorithm::Aggregation).then(|| 2 + u32::from(seed % 2 == 0));

@@ -2,12 +2,13 @@
 
 use std::collections::BTreeSet;
 
-use ringspan::sim::Request;
+use ringspan::untyped::Collective;
+use ringspan::sim::{Case, Options, Request};
 use ringspan::{Algorithm, Error};
 
 use crate::call::{Call, Kind};
 use crate::job::{Job, seeded};
-use crate::model::{self, Bench, End, range_ends};
+use crate::model::{COLLECTIVES, End, case, range_ends};
 
 #[test]
 fn call_numbers_and_link_counters_run_across_their_wraps() {
@@ -73,15 +74,22 @@ fn a_large_transfer_is_split_at_the_devices_limit() {
 /// The roots of ring broadcasts at the ring's own sizes, which are tens of megabytes.
 const RING_ROOTS: [usize; 2] = [0, 1];
 
+/// Makes a call that moves no payload, and gives its algorithm.
+fn call(job: &mut Job, collective: Collective, bytes: usize, root: usize) -> Algorithm {
+    let case = Case { root, ..case(job, collective, bytes) };
+    job.call(&case).unwrap();
+    job.last_algorithm().unwrap()
+}
+
 /// A ring broadcast's peers do not depend on its size, so a short one shows that no root makes a
 /// connection beyond those of `RING_ROOTS`.
 fn assert_other_ring_roots_add_no_peer(ranks: usize) {
-    let mut options = model::options(ranks);
+    let mut options = Options::modelled(ranks);
     options.algorithm = Some(Algorithm::Ring);
-    let mut bench = Bench::start(&options);
+    let mut job = Job::start(&options);
     let mut connections_after = |root| {
-        assert_eq!(bench.call(Kind::Broadcast, 8, root), Algorithm::Ring);
-        bench.job.connections()
+        assert_eq!(call(&mut job, Collective::Broadcast, 8, root), Algorithm::Ring);
+        job.connections()
     };
     let [_, made] = RING_ROOTS.map(&mut connections_after);
     for root in 0..ranks {
@@ -93,26 +101,28 @@ fn assert_other_ring_roots_add_no_peer(ranks: usize) {
 #[ignore = "takes minutes"]
 fn large_groups_connect_each_rank_to_few_peers() {
     for ranks in [255, 256] {
-        let mut options = model::options(ranks);
+        let mut options = Options::modelled(ranks);
         options.rendezvous = true;
-        let mut bench = Bench::start(&options);
-        let table = bench.job.algorithms();
-        for (kind, name) in model::KINDS.into_iter().zip(model::NAMES) {
-            bench.call(kind, 0, 0);
+        let mut job = Job::start(&options);
+        for collective in COLLECTIVES {
+            call(&mut job, collective, 0, 0);
             let mut met = BTreeSet::new();
-            for End { bytes, algorithm } in range_ends(&table, name, model::grain(kind, ranks)) {
-                assert_eq!(bench.call(kind, bytes, 0), algorithm, "{name} of {bytes} B");
+            for End { bytes, algorithm } in range_ends(&job, collective) {
+                let used = call(&mut job, collective, bytes, 0);
+                assert_eq!(used, algorithm, "{collective:?} of {bytes} B");
                 // Other roots take each algorithm at its least size.
-                if met.insert(algorithm.to_string()) && kind == Kind::Broadcast {
+                if met.insert(algorithm.to_string()) && collective == Collective::Broadcast {
                     let is_run =
                         |root: &_| algorithm != Algorithm::Ring || RING_ROOTS.contains(root);
-                    (1..ranks).filter(is_run).for_each(|root| _ = bench.call(kind, bytes, root));
+                    for root in (1..ranks).filter(is_run) {
+                        call(&mut job, collective, bytes, root);
+                    }
                 }
             }
         }
         assert_other_ring_roots_add_no_peer(ranks);
-        let most = (0..ranks).map(|rank| bench.job.peer_count(rank)).max().unwrap();
-        println!("{ranks} ranks: at most {most} peers, {} on rank 0", bench.job.peer_count(0));
+        let most = (0..ranks).map(|rank| job.peer_count(rank)).max().unwrap();
+        println!("{ranks} ranks: at most {most} peers, {} on rank 0", job.peer_count(0));
         assert!(most as f64 <= 4.0 * (ranks as f64).log2() + 8.0, "{most} peers among {ranks}");
     }
 }

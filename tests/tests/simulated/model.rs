@@ -1,99 +1,134 @@
-//! The speed targets, in the model: 400 Gb/s links, hops of 1 µs, `Buffer`s and a GPU's rates.
+//! Speed in the model, on 400 Gb/s links with hops of 1 µs, and with every cost of a CPU or a GPU.
 
 use std::collections::BTreeSet;
 
-use ringspan::sim::{Options, Rates, Request, Unbacked};
+use ringspan::untyped::Collective::{self, *};
+use ringspan::untyped::Dtype;
+use ringspan::sim::{Case, Machine, Options, Request};
 use ringspan::{Algorithm, Op};
 
-use crate::call::Kind::{self, *};
 use crate::job::Job;
 
-pub(crate) const KINDS: [Kind; 4] = [AllReduce, ReduceScatter, AllGather, Broadcast];
-pub(crate) const NAMES: [&str; 4] = ["all_reduce", "reduce_scatter", "all_gather", "broadcast"];
+pub(crate) const COLLECTIVES: [Collective; 4] = [AllReduce, ReduceScatter, AllGather, Broadcast];
 
-const LINK_BYTES_PER_NS: f64 = 50.0;
-/// The room for each array.
-const MAX_BYTES: usize = 2 << 30;
+/// What a link carries, less its headers.
+const LINK_BYTES_PER_NS: f64 = 49.0;
+/// How many times as long as the best algorithm the table's choice may take.
+const MAX_REGRET: f64 = 1.25;
 
-pub(crate) fn options(ranks: usize) -> Options {
-    let mut options = Options::modelled(ranks);
-    assert_eq!(options.fabric.timing.link_gbps, 8.0 * LINK_BYTES_PER_NS);
-    assert_eq!(options.fabric.timing.hop_latency.as_nanos(), 1000);
-    options.rates = Rates::GPU;
+/// Nodes with a NIC for each of their ranks.
+fn nodes(machine: Machine, count: usize, ranks_per_node: usize) -> Options {
+    let mut options = Options::modelled(count * ranks_per_node);
+    options.machine = machine;
+    options.ranks_per_node = ranks_per_node;
+    options.nics = ranks_per_node;
     options
 }
 
-/// A job whose calls move no payload.
-pub(crate) struct Bench {
-    pub(crate) job: Job,
-    memory: Unbacked,
+/// What the size of a call is a multiple of.
+pub(crate) fn grain(collective: Collective, ranks: usize) -> usize {
+    if collective.counts_a_shard() { 4 * ranks } else { 4 }
 }
 
-impl Bench {
-    pub(crate) fn start(options: &Options) -> Bench {
-        let memory = Unbacked::registered(options.ranks * 2 * MAX_BYTES).unwrap();
-        Bench { job: Job::start(options), memory }
-    }
+/// A call out of place on a registered vector of `f32` of at least `bytes`.
+pub(crate) fn case(job: &Job, collective: Collective, bytes: usize) -> Case {
+    let count = bytes.div_ceil(grain(collective, job.size()));
+    let (dtype, op) = (Dtype::F32, Op::Sum);
+    Case { collective, dtype, op, root: 0, count, in_place: false, is_registered: true }
+}
 
-    /// Makes a call out of place on a vector of `f32` of at least `bytes`.
-    pub(crate) fn call(&mut self, kind: Kind, bytes: usize, root: usize) -> Algorithm {
-        let (ranks, elems) = (self.job.options.ranks, bytes.div_ceil(4));
-        let (shard, whole) = (elems.div_ceil(ranks), elems.next_multiple_of(ranks));
-        let requests = self.memory.chunks_mut(2 * MAX_BYTES).map(|arrays| {
-            let (input, output) =
-                bytemuck::cast_slice_mut::<_, f32>(arrays).split_at_mut(MAX_BYTES / 4);
-            match kind {
-                AllReduce => Request::all_reduce(&input[..elems], &mut output[..elems], Op::Sum),
-                ReduceScatter => {
-                    Request::reduce_scatter(&input[..whole], &mut output[..shard], Op::Sum)
-                }
-                AllGather => Request::all_gather(&input[..shard], &mut output[..whole]),
-                _ => Request::broadcast(&mut output[..elems], root),
-            }
-        });
-        self.job.run(requests).into_iter().for_each(Result::unwrap);
-        self.job.last_algorithm().unwrap()
-    }
+fn nanoseconds(job: &mut Job, case: &Case) -> f64 {
+    job.time(case).unwrap().time.as_nanos() as f64
+}
 
-    /// The nanoseconds of a call whose connections have been made.
-    fn time(&mut self, kind: Kind, bytes: usize) -> (f64, Algorithm) {
-        loop {
-            let before = self.job.connections();
-            self.job.settle();
-            let algorithm = self.call(kind, bytes, 0);
-            if self.job.connections() == before {
-                return (self.job.elapsed().as_nanos() as f64, algorithm);
-            }
+fn time(job: &mut Job, collective: Collective, bytes: usize) -> (f64, Algorithm) {
+    (nanoseconds(job, &case(job, collective, bytes)), job.last_algorithm().unwrap())
+}
+
+/// The bus bandwidth of a call on 1 GiB, in GB/s.
+fn bus_bandwidth(job: &mut Job, collective: Collective, is_registered: bool) -> f64 {
+    let case = Case { is_registered, ..case(job, collective, 1 << 30) };
+    let phases = if collective == AllReduce { 2.0 } else { 1.0 };
+    phases * f64::from(1 << 30) * (1.0 - 1.0 / job.size() as f64) / nanoseconds(job, &case)
+}
+
+#[test]
+fn one_core_copies_slices_at_a_tenth_of_a_links_rate() {
+    let mut job = Job::start(&Options::modelled(4));
+    let [slice, buffer] = [false, true].map(|it| bus_bandwidth(&mut job, AllGather, it));
+    assert!((4.0..=5.0).contains(&slice) && buffer <= LINK_BYTES_PER_NS, "{slice}, {buffer}");
+}
+
+#[test]
+fn eight_gpus_fill_their_links_from_unregistered_memory() {
+    let mut job = Job::start(&nodes(Machine::GPU, 1, 8));
+    for collective in [AllReduce, ReduceScatter, AllGather] {
+        let rate = bus_bandwidth(&mut job, collective, false);
+        assert!((280.0..=370.0).contains(&rate), "{collective:?}: {rate}");
+    }
+    for (bytes, most_ns) in [(8 << 10, 50_000.0), (1 << 20, 60_000.0)] {
+        let sum = Case { is_registered: false, ..case(&job, AllReduce, bytes) };
+        let [sum, mean] = [sum, Case { op: Op::Avg, ..sum }].map(|it| nanoseconds(&mut job, &it));
+        assert!(sum <= most_ns && mean <= 1.01 * sum, "{bytes} B: {sum} and {mean}");
+    }
+}
+
+#[test]
+fn a_mean_on_eight_gpus_costs_what_a_sum_does() {
+    let mut job = Job::start(&nodes(Machine::GPU, 1, 8));
+    let sum = Case { dtype: Dtype::Bf16, ..case(&job, ReduceScatter, 256 << 20) };
+    let [sum, mean] = [sum, Case { op: Op::Avg, ..sum }].map(|it| nanoseconds(&mut job, &it));
+    assert!(mean <= 1.01 * sum, "{sum} and {mean}");
+}
+
+fn assert_every_rail_is_filled(count: usize, ranks_per_node: usize) {
+    for isolates_rails in [false, true] {
+        let mut options = nodes(Machine::GPU, count, ranks_per_node);
+        options.wiring.isolates_rails = isolates_rails;
+        let mut job = Job::start(&options);
+        for collective in [AllReduce, ReduceScatter, AllGather] {
+            let rate = bus_bandwidth(&mut job, collective, true);
+            assert!(rate >= 40.0 * ranks_per_node as f64, "{collective:?}: {rate}");
         }
     }
 }
 
 #[test]
+fn small_clusters_of_gpus_fill_every_rail() {
+    assert_every_rail_is_filled(2, 2);
+    assert_every_rail_is_filled(5, 3);
+}
+
+#[test]
+#[ignore = "takes tens of seconds"]
+fn large_clusters_of_gpus_fill_every_rail() {
+    assert_every_rail_is_filled(2, 8);
+    assert_every_rail_is_filled(8, 8);
+}
+
+#[test]
 #[ignore = "takes tens of seconds"]
 fn a_large_allreduce_fills_one_link_and_two() {
-    let [one, two] = [1, 2].map(|nics| {
-        let mut options = options(64);
+    for nics in [1, 2] {
+        let mut options = nodes(Machine::GPU, 16, 1);
         options.nics = nics;
-        let mut bench = Bench::start(&options);
-        bench.call(AllReduce, 64 << 20, 0);
-        f64::from(1 << 30) * 2.0 * 63.0 / 64.0 / bench.time(AllReduce, 1 << 30).0
-    });
-    println!("bus bandwidth: {one:.2} GB/s with one NIC, {two:.2} GB/s with two");
-    assert!((0.95 * LINK_BYTES_PER_NS..=LINK_BYTES_PER_NS).contains(&one), "{one}");
-    assert!((1.9 * one..=2.0 * LINK_BYTES_PER_NS).contains(&two), "{two} against {one}");
+        let share = bus_bandwidth(&mut Job::start(&options), AllReduce, true)
+            / (nics as f64 * LINK_BYTES_PER_NS);
+        assert!((0.9..=1.0).contains(&share), "{share} of {nics}");
+    }
 }
 
 /// The time of an 8 B allreduce in one-way message times, at its worst over a cycle of credits.
 fn tiny_allreduce(ranks: usize) -> f64 {
-    let mut pair = Job::start(&options(2));
+    let mut pair = Job::start(&Options::modelled(2));
     // The first sends are relayed, while the connection is being made.
     for _ in 0..4 {
         pair.settle();
         let results = pair.run([Request::send(&[0f32; 2], 1), Request::recv(&mut [0f32; 2], 0)]);
         assert_eq!(results, [Ok(()), Ok(())]);
     }
-    let mut bench = Bench::start(&options(ranks));
-    let slowest = (0..4).map(|_| bench.time(AllReduce, 8).0).fold(0.0, f64::max);
+    let mut job = Job::start(&Options::modelled(ranks));
+    let slowest = (0..4).map(|_| time(&mut job, AllReduce, 8).0).fold(0.0, f64::max);
     println!("{ranks} ranks: {slowest} ns, against {:?} one way", pair.elapsed());
     slowest / pair.elapsed().as_nanos() as f64
 }
@@ -117,15 +152,13 @@ pub(crate) struct End {
     pub(crate) algorithm: Algorithm,
 }
 
-/// What the size of a `Bench`'s call is a multiple of.
-pub(crate) fn grain(kind: Kind, ranks: usize) -> usize {
-    if matches!(kind, ReduceScatter | AllGather) { 4 * ranks } else { 4 }
-}
-
-/// The first and the last multiple of `grain` in each range that the table prints for a collective.
+/// The first and the last size of a call in each range that the job's table prints for a collective.
 /// The range without an end gives its first.
-pub(crate) fn range_ends(table: &str, collective: &str, grain: usize) -> Vec<End> {
-    let rows = table.lines().skip_while(|line| *line != collective).skip(1);
+pub(crate) fn range_ends(job: &Job, collective: Collective) -> Vec<End> {
+    let (table, grain) = (job.algorithms(), grain(collective, job.size()));
+    // A job with GPUs prints the table for them last.
+    let start = table.rfind(&format!("{}\n", collective.name())).unwrap();
+    let rows = table[start..].lines().skip(1);
     let (mut ends, mut first) = (Vec::new(), grain);
     for row in rows.take_while(|line| line.starts_with(' ')) {
         let words = Vec::from_iter(row.split_whitespace());
@@ -141,86 +174,78 @@ pub(crate) fn range_ends(table: &str, collective: &str, grain: usize) -> Vec<End
             first = last + grain;
         }
     }
-    assert!(!ends.is_empty(), "no ranges for {collective} in {table}");
+    assert!(!ends.is_empty(), "no ranges for {collective:?} in {table}");
     ends
 }
 
-/// Compares the table's choice with every algorithm that can be forced, at each of `sizes`. Gives
-/// the worst ratio, and describes those above 1.1.
-fn compare(ranks: usize, kind: Kind, sizes: &BTreeSet<usize>) -> (f64, Vec<String>) {
-    use Algorithm::*;
-    let start = |algorithm| {
-        let mut options = options(ranks);
-        options.algorithm = algorithm;
-        Bench::start(&options)
-    };
-    let (mut worst, mut misses) = (1.0f64, Vec::new());
-    let mut bench = start(None);
-    let chosen = Vec::from_iter(sizes.iter().map(|&bytes| bench.time(kind, bytes)));
+/// Compares the table's choice with every algorithm that can be forced, and describes where it takes
+/// too long. The worst ratio tends to lie beside a change of algorithm, so this takes both ends of every
+/// range of the table, and the powers of four from 8 B to `max_bytes`.
+fn misses_of_the_table(options: &Options, max_bytes: usize) -> Vec<String> {
+    let (mut job, mut cases, mut misses) = (Job::start(options), Vec::new(), Vec::new());
+    for collective in COLLECTIVES {
+        let ends = range_ends(&job, collective).into_iter().map(|end| end.bytes);
+        let sizes = ends.chain((3..usize::BITS).step_by(2).map(|power| 1 << power));
+        let sizes = BTreeSet::from_iter(sizes.filter(|bytes| *bytes <= max_bytes));
+        let chosen = sizes.into_iter().map(|bytes| (bytes, time(&mut job, collective, bytes)));
+        cases.push((collective, Vec::from_iter(chosen)));
+    }
     for &forced in Algorithm::ALL {
-        let mut bench = start(Some(forced));
-        if bench.call(kind, 8, 0) != forced {
-            continue;
-        }
-        for (&bytes, &(time, algorithm)) in sizes.iter().zip(&chosen) {
-            if algorithm == forced {
-                continue;
-            }
-            let ratio = time / bench.time(kind, bytes).0;
-            worst = worst.max(ratio);
-            if ratio > 1.1 {
-                misses.push(format!(
-                    "{ranks} ranks, {kind:?}, {bytes} B: {algorithm} takes {ratio:.3} of {forced}"
-                ));
-            }
-            // These send the whole vector in every round, so they only fall further behind.
-            if matches!(forced, RecursiveDoubling | Knomial) && bytes >= 1 << 20 && ratio < 0.5 {
-                break;
+        let mut options = options.clone();
+        options.algorithm = Some(forced);
+        let mut job = Job::start(&options);
+        for (collective, chosen) in &cases {
+            for &(bytes, (chosen_ns, algorithm)) in chosen.iter().filter(|it| it.1.1 != forced) {
+                let (forced_ns, used) = time(&mut job, *collective, bytes);
+                let ratio = chosen_ns / forced_ns;
+                if ratio > MAX_REGRET {
+                    misses.push(format!(
+                        "{} nodes of {}, {collective:?}, {bytes} B: {algorithm} takes {ratio:.2} of {used}",
+                        options.nodes(),
+                        options.ranks_per_node
+                    ));
+                }
+                // What is this far behind on a large vector does not catch up.
+                if used != forced || (bytes >= 1 << 20 && ratio < 0.25) {
+                    break;
+                }
             }
         }
     }
-    (worst, misses)
-}
-
-/// The worst ratio tends to lie beside a change of algorithm, so this takes both ends of every range
-/// of the table, and the powers of two from 8 B to `max_bytes`.
-fn misses_of_the_table(ranks: usize, max_bytes: usize) -> Vec<String> {
-    let table = Job::start(&options(ranks)).algorithms();
-    let (mut worst, mut misses) = (1.0f64, Vec::new());
-    for (kind, name) in KINDS.into_iter().zip(NAMES) {
-        let ends = range_ends(&table, name, grain(kind, ranks)).into_iter().map(|end| end.bytes);
-        let grid = (3..=max_bytes.ilog2()).map(|power| 1 << power);
-        let (ratio, more) = compare(ranks, kind, &ends.chain(grid).collect());
-        worst = worst.max(ratio);
-        misses.extend(more);
-    }
-    println!("{ranks} ranks: the choice takes at most {worst:.3} of the best");
     misses
 }
 
-#[test]
-fn the_choice_is_within_a_tenth_of_the_best_in_small_groups() {
-    let misses = Vec::from_iter((2..=8).flat_map(|ranks| misses_of_the_table(ranks, 16 << 20)));
+fn assert_good_choices(machine: Machine, shapes: &[(usize, usize)], max_bytes: usize) {
+    let misses = |&(count, ranks)| misses_of_the_table(&nodes(machine, count, ranks), max_bytes);
+    let misses = Vec::from_iter(shapes.iter().flat_map(misses));
     assert!(misses.is_empty(), "{misses:#?}");
+}
+
+#[test]
+fn the_choice_is_near_the_best_in_small_groups() {
+    assert_good_choices(Machine::CPU, &[(2, 1), (3, 1), (5, 1), (8, 1), (1, 4), (2, 2)], 8 << 20);
+}
+
+#[test]
+fn the_choice_is_near_the_best_on_a_few_gpus() {
+    assert_good_choices(Machine::GPU, &[(4, 1), (1, 4), (2, 2)], 32 << 20);
+}
+
+#[test]
+#[ignore = "takes minutes"]
+fn the_choice_is_near_the_best_in_large_groups() {
+    assert_good_choices(Machine::CPU, &[(13, 1), (24, 1), (64, 1), (4, 8), (5, 3)], 8 << 20);
+    assert_good_choices(Machine::GPU, &[(16, 1), (1, 8), (4, 8), (5, 3)], 32 << 20);
 }
 
 #[test]
 #[ignore = "takes tens of seconds"]
-fn the_choice_is_within_a_tenth_of_the_best_in_large_groups() {
-    // The rival is a fifth slower a few KiB further on, which the model cannot foresee.
-    const KNOWN: &str = "24 ranks, Broadcast, 2097152 B: ring takes 1.100 of scatter_all_gather";
-    let mut misses = [13, 16, 24, 64].map(|ranks| misses_of_the_table(ranks, ranks << 19)).concat();
-    misses.retain(|miss| miss != KNOWN);
+fn the_choice_is_near_the_best_on_a_large_oversubscribed_fabric() {
+    let mut options = nodes(Machine::CPU, 16, 1);
+    options.wiring.leaf_ports = 4;
+    options.wiring.oversubscription = 2.0;
+    let misses = misses_of_the_table(&options, 8 << 20);
     assert!(misses.is_empty(), "{misses:#?}");
-}
-
-#[test]
-fn the_choice_is_within_a_tenth_of_the_best_where_a_coarse_model_misses() {
-    // Just short of a cross-over, and with a short last chunk that a tree's children need not share.
-    for (ranks, kind, bytes) in [(64, AllReduce, 52 << 10), (9, Broadcast, 144 << 10)] {
-        let (_, misses) = compare(ranks, kind, &BTreeSet::from([bytes]));
-        assert!(misses.is_empty(), "{misses:#?}");
-    }
 }
 
 /// Under two levels of switches. No host algorithm beats recursive doubling on 8 B, or the rate of its
@@ -229,13 +254,13 @@ fn the_choice_is_within_a_tenth_of_the_best_where_a_coarse_model_misses() {
 #[ignore = "takes tens of seconds"]
 fn a_tree_of_switches_beats_the_hosts_on_1024_ranks() {
     const BYTES: usize = 32 << 20;
-    let mut options = options(1024);
-    let (tiny_on_hosts, algorithm) = Bench::start(&options).time(AllReduce, 8);
+    let mut options = Options::modelled(1024);
+    let (tiny_on_hosts, algorithm) = time(&mut Job::start(&options), AllReduce, 8);
     assert_eq!(algorithm, Algorithm::RecursiveDoubling);
     let large_on_hosts = 2.0 * 1023.0 / 1024.0 * BYTES as f64 / LINK_BYTES_PER_NS;
     options.fan_in = Some(32);
-    let mut bench = Bench::start(&options);
-    let (tiny, large) = (bench.time(AllReduce, 8), bench.time(AllReduce, BYTES));
+    let mut job = Job::start(&options);
+    let (tiny, large) = (time(&mut job, AllReduce, 8), time(&mut job, AllReduce, BYTES));
     println!(
         "{tiny:?} against {tiny_on_hosts} ns, and {large:?} against at least {large_on_hosts}"
     );

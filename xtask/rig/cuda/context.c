@@ -63,6 +63,7 @@ uint64_t random_below(uint64_t bound) {
 }
 
 int check_context(void) {
+    values.calls++;
     return depth ? (int)values.fault : misuse(INVALID_CONTEXT, "a call with no current context");
 }
 
@@ -121,6 +122,7 @@ int cuDeviceGetPCIBusId(char *text, int length, int device) {
 int cuDeviceGetAttribute(int *value, int attribute, int device) {
     LOCK();
     switch (attribute) {
+    case 75: *value = (int)values.major; break;
     case 116: *value = (int)values.gpudirect_rdma; break;
     case 117: *value = values.flush ? 3 : 2; break;  // Bit 1 is for stream memory operations.
     case 118: *value = (int)values.ordering; break;

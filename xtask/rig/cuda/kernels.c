@@ -3,6 +3,7 @@
 
 #include <dlfcn.h>
 #include <math.h>
+#include <stdlib.h>
 #include <string.h>
 
 #include "standin.h"
@@ -20,7 +21,7 @@ static void *translate(uint64_t address, size_t bytes, bool writes) {
         if (!values.fault) values.fault = misuse(status, "a kernel's access");
         return nowhere;
     }
-    check_flushed(this_device, a);
+    check_readable(this_device, a);
     values.vector_accesses += bytes == 16;
     if (a->kind == PINNED) *(writes ? &values.to_host_bytes : &values.from_host_bytes) += bytes;
     return a->data + (address - a->base);
@@ -28,6 +29,7 @@ static void *translate(uint64_t address, size_t bytes, bool writes) {
 
 #define INLINE static inline __attribute__((unused))
 #define ENTRY
+#define SHARED_ARGUMENT const
 #define UNROLLED
 #define ROLLED
 #define THREAD this_thread
@@ -57,21 +59,33 @@ static uint16_t narrow_f16(float value) {
 
 #include "../../../gdr/kernels/reduce.cu"
 
-_Static_assert(sizeof(Job) == sizeof(struct argument), "a launch copies the whole argument");
+union job { Job pair; JointJob joint; Moves moves; };
+_Static_assert(sizeof(union job) == sizeof(struct argument), "a launch copies the whole argument");
 
-void *kernel_named(const char *name) {
+struct kernel *kernel_named(const char *name) {
     void *self = dlopen("libcuda.so.1", RTLD_NOW | RTLD_NOLOAD);
-    return self ? dlsym(self, name) : NULL;
+    void *entry = self ? dlsym(self, name) : NULL;
+    struct kernel *kernel = entry ? malloc(sizeof *kernel) : NULL;
+    if (!kernel) return NULL;
+    kernel->entry = entry;
+    kernel->argument_bytes = !strcmp(name, "copy_all")      ? sizeof(Moves)
+                             : !strncmp(name, "joint_", 6) ? sizeof(JointJob)
+                                                           : sizeof(Job);
+    return kernel;
 }
 
-void run_kernel(void *kernel, int device, uint64_t threads, struct argument argument) {
-    Job job;
+void run_kernel(const struct kernel *kernel, int device, uint64_t threads, struct argument argument) {
+    union job job;
     memcpy(&job, &argument, sizeof job);
     this_device = device;
     all_threads = threads;
     uint64_t first = random_below(threads);
     for (uint64_t i = 0; i < threads && !values.fault; i++) {
         this_thread = (first + i) % threads;
-        ((void (*)(Job))kernel)(job);
+        switch (kernel->argument_bytes) {
+        case sizeof(Moves): ((void (*)(Moves))kernel->entry)(job.moves); break;
+        case sizeof(JointJob): ((void (*)(JointJob))kernel->entry)(job.joint); break;
+        default: ((void (*)(Job))kernel->entry)(job.pair);
+        }
     }
 }

@@ -36,9 +36,19 @@ static const struct allocation *find_reserved(uint64_t address) {
     return NULL;
 }
 
-void check_flushed(int device, const struct allocation *a) {
+void check_readable(int device, const struct allocation *a) {
+    // CUDA leaves this undefined. It is no misuse, as no program can rule out a neighbour's death.
+    if (a->is_orphan && !values.fault) values.fault = ILLEGAL_ADDRESS;
     if (a->shared->owner_only && a->shared->device != device && !values.fault)
         values.fault = misuse(ILLEGAL_ADDRESS, "a peer's read after a flush for the owner only");
+}
+
+void find_orphans(void) {
+    for (struct allocation *a = allocations; a; a = a->next) {
+        struct flock owner = {.l_type = F_WRLCK};
+        if (a->kind == IMPORTED && !fcntl(a->fd, F_OFD_GETLK, &owner))
+            a->is_orphan = owner.l_type == F_UNLCK;
+    }
 }
 
 void show_to_peers(void) {
@@ -102,7 +112,9 @@ int standin_alloc(uint64_t *address, size_t bytes, enum kind kind) {
     struct allocation *a = add(fd, bytes, kind);
     if (!a) return OUT_OF_MEMORY;
     *a->shared = (struct shared){(uint64_t)getpid() << 32 | a->id, bytes, a->device, 0, false};
-    memset(a->data, 0xa5, bytes);
+    // The lock lasts as long as this process has the file, and so tells importers that it lives.
+    fcntl(fd, F_OFD_SETLK, &(struct flock){.l_type = F_WRLCK});
+    if (!values.dry) memset(a->data, 0xa5, bytes);
     *address = a->base;
     return 0;
 }

@@ -22,9 +22,9 @@ enum { STATUSES(X) };
 #define VALUES(X)                                                                                  \
     X(seed, 1) X(version, 12000) X(devices, 2) X(gpudirect_rdma, 1) X(dma_buf, 1) X(flush, 1)      \
     X(ordering, 0) X(peer_access, 1) X(ipc, 1) X(fail_dma_buf, 0) X(paused, 0) X(fault, 0)         \
-    X(drop_flushes, 0) X(drop_waits, 0) X(stalled, 0)                                              \
+    X(drop_flushes, 0) X(drop_waits, 0) X(stalled, 0) X(dry, 0) X(major, 8)                        \
     X(misuses, 0) X(flushes, 0) X(device_syncs, 0) X(to_host_bytes, 0) X(from_host_bytes, 0)       \
-    X(vector_accesses, 0) X(allocations, 0)
+    X(vector_accesses, 0) X(allocations, 0) X(launches, 0) X(copies, 0) X(events, 0) X(calls, 0)
 #define X(name, initial) int64_t name;
 extern PRIVATE struct values { VALUES(X) } values;
 #undef X
@@ -46,6 +46,7 @@ struct allocation {
     enum kind kind;
     int device, fd, references;
     bool sync_memops;
+    bool is_orphan;  // It is another process's, and that has exited.
     struct shared *shared;
     char *data;  // Where the bytes really are. Unless they are pinned, `base` is unmapped.
 };
@@ -75,8 +76,10 @@ PRIVATE uint64_t random_below(uint64_t bound);
 // The allocation that holds all of a range.
 PRIVATE struct allocation *find(uint64_t address, uint64_t bytes);
 
-// Faults a device that reads what has been flushed for another one only.
-PRIVATE void check_flushed(int device, const struct allocation *allocation);
+// Faults a device that reads what has been flushed for another one only, or the memory of a process
+// that had exited at the last `find_orphans`.
+PRIVATE void find_orphans(void);
+PRIVATE void check_readable(int device, const struct allocation *allocation);
 // Ends that for all memory of the current device.
 PRIVATE void show_to_peers(void);
 
@@ -87,7 +90,9 @@ PRIVATE void wait_unless_running(void);
 // The reference only says that such a call may wait, so it does not wait for work that is `stalled`.
 PRIVATE void synchronize_device(void);
 
-// A kernel's one argument.
-struct argument { uint64_t words[6]; };
-PRIVATE void run_kernel(void *kernel, int device, uint64_t threads, struct argument argument);
-PRIVATE void *kernel_named(const char *name);
+// Room for any kernel's one argument.
+struct argument { uint64_t words[49]; };
+// Never freed, as no module is ever unloaded.
+struct kernel { void *entry; size_t argument_bytes; };
+PRIVATE void run_kernel(const struct kernel *, int device, uint64_t threads, struct argument);
+PRIVATE struct kernel *kernel_named(const char *name);

@@ -16,7 +16,7 @@ struct work {
     struct work *next;
     enum { COPY, FILL, LAUNCH, WAIT } type;
     uint64_t to, from, count;
-    void *kernel;
+    const struct kernel *kernel;
     struct argument argument;
     struct event event;
 };
@@ -43,6 +43,7 @@ static bool has_happened(const struct event *event) {
 }
 
 static void run(const struct work *work, int device) {
+    find_orphans();
     if (work->type == LAUNCH) run_kernel(work->kernel, device, work->count, work->argument);
     if (work->type != COPY && work->type != FILL) return;
     struct allocation *to = find(work->to, work->count);
@@ -52,7 +53,7 @@ static void run(const struct work *work, int device) {
     } else if (work->type == FILL) {
         memset(to->data + (work->to - to->base), (int)work->from, work->count);
     } else {
-        check_flushed(device, from);
+        check_readable(device, from);
         const char *source = from->data + (work->from - from->base);
         memcpy(to->data + (work->to - to->base), source, work->count);
         if (to->kind == PINNED) values.to_host_bytes += (int64_t)work->count;
@@ -76,7 +77,7 @@ static bool step(void) {
     if (!chosen) return false;
     struct stream *stream = *chosen;
     struct work *work = stream->first;
-    if (!values.fault) run(work, stream->device);
+    if (!values.fault && !values.dry) run(work, stream->device);
     stream->done++;
     if (!(stream->first = work->next)) *chosen = stream->next;
     free(work);
@@ -208,6 +209,7 @@ int cuEventRecord(struct event *event, struct stream *stream) {
     if (!(stream = usable(stream)) || stream->device != event->device)
         return misuse(INVALID_HANDLE, "an event and a stream of different contexts");
     if (stream == capturing) return spoil_capture("an event in a graph, which never happens");
+    values.events++;
     event->stream = stream;
     event->position = stream->queued;
     return 0;
@@ -232,6 +234,7 @@ int cuMemcpyAsync(uint64_t to, uint64_t from, size_t bytes, struct stream *strea
         return misuse(INVALID_VALUE, "a copy of pageable, unmapped or overlapping memory");
     if (find(to, bytes)->kind == PINNED && find(from, bytes)->kind == PINNED)
         return misuse(NOT_PERMITTED, "a copy within the host, which blocks");
+    values.copies++;
     return enqueue(stream, (struct work){.type = COPY, .to = to, .from = from, .count = bytes});
 }
 
@@ -241,7 +244,7 @@ int cuMemsetD8Async(uint64_t to, unsigned char value, size_t bytes, struct strea
     return enqueue(stream, (struct work){.type = FILL, .to = to, .from = value, .count = bytes});
 }
 
-int cuLaunchKernel(void *kernel, unsigned grid_x, unsigned grid_y, unsigned grid_z,
+int cuLaunchKernel(struct kernel *kernel, unsigned grid_x, unsigned grid_y, unsigned grid_z,
                    unsigned block_x, unsigned block_y, unsigned block_z, unsigned shared_bytes,
                    struct stream *stream, void **arguments, void **extra) {
     ENTER();
@@ -249,6 +252,7 @@ int cuLaunchKernel(void *kernel, unsigned grid_x, unsigned grid_y, unsigned grid
         block_y != 1 || block_z != 1 || shared_bytes || extra)
         return misuse(INVALID_VALUE, "a launch's shape");
     struct work work = {.type = LAUNCH, .kernel = kernel, .count = (uint64_t)grid_x * block_x};
-    memcpy(&work.argument, arguments[0], sizeof work.argument);
+    memcpy(&work.argument, arguments[0], kernel->argument_bytes);
+    values.launches++;
     return enqueue(stream, work);
 }

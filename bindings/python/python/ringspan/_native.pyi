@@ -81,6 +81,7 @@ class Communicator:
         transport: str | None = None,
         reproducible: bool | None = None,
         aggregation: str | None = None,
+        gpu: int | None = None,
         listener: Listener | None = None,
     ) -> Self: ...
     @staticmethod

@@ -134,7 +134,7 @@ impl Backend for Cpu {
         memories.resolve(call, transports);
         memories.scratch.clone_from(memory);
         let scratch = Span { start: region.start(), bytes: region.bytes() as u64 };
-        Ok(Manner { scratch, is_queued: false, local_bytes: LOCAL_BYTES })
+        Ok(Manner { scratch, is_queued: false, is_staged: false, local_bytes: LOCAL_BYTES })
     }
 
     #[inline]

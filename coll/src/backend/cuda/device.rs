@@ -2,11 +2,13 @@
 
 use std::ffi::c_void;
 use std::fmt::Debug;
+use std::sync::Arc;
 
-use ringspan_gdr::{Form, Reduction, Result, Scope};
+use ringspan_gdr::{Form, Move, Reduction, Result, Scope};
 use ringspan_proto::memory::{Mapper, RegionGuard};
 use ringspan_proto::transport::Copier;
 
+use super::scratch::ScratchPool;
 use crate::call::Span;
 
 /// A device address, and how the elements there are stored.
@@ -27,6 +29,9 @@ pub(crate) trait Device: Debug + Send {
     fn alloc(&self, bytes: u64) -> Result<(RegionGuard, u64)>;
 
     fn alloc_pinned(&self, bytes: u64) -> Result<Box<dyn PinnedPages>>;
+
+    /// The one pool that this process has for this GPU.
+    fn scratch_pool(&self) -> Arc<ScratchPool>;
 
     fn queue(&self) -> Result<Box<dyn Queue>>;
 
@@ -55,6 +60,16 @@ pub(crate) trait Queue: Send {
         into: Operand,
         from: Operand,
         with: Option<Operand>,
+        elems: u64,
+    ) -> Result<()>;
+
+    unsafe fn copy_all(&mut self, moves: &[Move]) -> Result<()>;
+
+    unsafe fn reduce_all(
+        &mut self,
+        reduction: &Reduction,
+        into: Operand,
+        sources: &[u64],
         elems: u64,
     ) -> Result<()>;
 

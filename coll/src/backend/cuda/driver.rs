@@ -2,15 +2,18 @@
 
 use std::collections::VecDeque;
 use std::ffi::c_void;
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
+use parking_lot::Mutex;
 use ringspan_gdr as gdr;
-use ringspan_gdr::{Origin, PinnedMemory, Reduction, Result, Scope, Ticket};
+use ringspan_gdr::{Move, Origin, PinnedMemory, Reduction, Result, Scope, Ticket};
 use ringspan_proto::memory::{Mapper, RegionGuard};
 use ringspan_proto::transport::Copier;
 
 use super::device::{Device, Operand, PinnedPages, Queue};
 use super::memory::{self, address};
+use super::scratch::ScratchPool;
 use crate::backend::cpu::{Cpu, CpuProfile};
 use crate::call::Span;
 use crate::error::Error;
@@ -87,6 +90,18 @@ impl Device for gdr::Device {
         Ok(Box::new(self.alloc_pinned(bytes)?))
     }
 
+    fn scratch_pool(&self) -> Arc<ScratchPool> {
+        static POOLS: Mutex<Vec<(u32, Weak<ScratchPool>)>> = Mutex::new(Vec::new());
+        let mut pools = POOLS.lock();
+        pools.retain(|(_, pool)| pool.strong_count() > 0);
+        let mut own = pools.iter().filter(|(ordinal, _)| *ordinal == self.ordinal());
+        own.find_map(|(_, pool)| pool.upgrade()).unwrap_or_else(|| {
+            let pool = Arc::default();
+            pools.push((self.ordinal(), Arc::downgrade(&pool)));
+            pool
+        })
+    }
+
     fn queue(&self) -> Result<Box<dyn Queue>> {
         let unfinished = VecDeque::with_capacity(gdr::Queue::DEPTH);
         Ok(Box::new(DriverQueue { queue: self.queue()?, unfinished }))
@@ -147,6 +162,24 @@ impl Queue for DriverQueue {
     ) -> Result<()> {
         // SAFETY: the caller's promise is passed on.
         let queued = unsafe { self.queue.reduce(reduction, into, from, with, elems) };
+        self.note(queued)
+    }
+
+    unsafe fn copy_all(&mut self, moves: &[Move]) -> Result<()> {
+        // SAFETY: the caller's promise is passed on.
+        let queued = unsafe { self.queue.copy_all(moves) };
+        self.note(queued)
+    }
+
+    unsafe fn reduce_all(
+        &mut self,
+        reduction: &Reduction,
+        into: Operand,
+        sources: &[u64],
+        elems: u64,
+    ) -> Result<()> {
+        // SAFETY: the caller's promise is passed on.
+        let queued = unsafe { self.queue.reduce_all(reduction, into, sources, elems) };
         self.note(queued)
     }
 

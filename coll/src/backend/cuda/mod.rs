@@ -1,9 +1,11 @@
-//! The backend for CUDA memory. The schedules, the engine and the transports are the same as ever.
+//! The backend for CUDA memory.
 //!
-//! Copies and reductions are queued on one stream of our own, and the engine goes on sweeping while
-//! they run. Nothing waits for the whole device, and nothing spins on it. The order is:
+//! Copies and reductions are queued on two streams of our own, and the engine goes on sweeping while
+//! they run. One reads the neighbours, and the other does the rest, so that staging and a NIC's chunks
+//! do not hold up NVLink. Nothing waits for the whole device, and nothing spins on it. The order is:
 //!
-//! 1. Nothing touches the call's memory until the work on the caller's streams has finished.
+//! 1. Nothing touches the call's memory until the work on the caller's streams has finished. The local
+//!    stream waits for those itself, and all else waits until the host has seen that.
 //! 2. What a NIC has written is flushed before it is read, or counts as received.
 //! 3. A result counts only once its work has finished, so NICs, peers and every stream then see it.
 //! 4. If a call fails and its work does not finish, the caller's streams are made to wait for it.
@@ -12,25 +14,30 @@ pub(crate) mod device;
 pub(crate) mod driver;
 pub(crate) mod memory;
 mod routes;
+pub(crate) mod scratch;
 mod staging;
 mod stream;
 mod workspace;
 
 use std::collections::VecDeque;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use device::Device;
 use memory::{address, pointer};
+use ringspan_gdr::Reduction;
 use ringspan_proto::Result;
 use ringspan_proto::limits::to_usize;
+use ringspan_proto::memory::Memory;
 use ringspan_proto::transport::{ChannelId, Copier, Held, Sent, Target, Transfer, Transports};
+use scratch::{Block, ScratchPool};
 use staging::Staging;
 use stream::{Stream, Ticket, failed};
 use workspace::Workspace;
 
 use crate::backend::GpuDirect;
 use crate::call::{Call, Place, Span, Stats};
-use crate::engine::{Backend, Manner, Memories, Opener, Outgoing, Refusal, Work};
+use crate::engine::{Backend, Manner, Memories, Opener, Outgoing, Part, Refusal, Work};
 use crate::schedule::SCRATCH_BYTES;
 
 /// The longest that a failing call waits for its own work, which takes milliseconds on a GPU that
@@ -65,8 +72,12 @@ impl From<ringspan_gdr::Error> for Refusal {
 /// A communicator's GPU.
 struct Gpu {
     device: Box<dyn Device>,
-    stream: Stream,
+    /// For each [`Reads`].
+    streams: [Stream; 2],
     workspace: Workspace,
+    pool: Arc<ScratchPool>,
+    /// From the pool, while a call has it. One that has failed keeps it.
+    scratch: Option<Block>,
     staging: Staging,
     /// Copies between pinned host memory and the transports' own.
     host: Box<dyn Copier + Send>,
@@ -94,12 +105,19 @@ impl CurrentCall {
     }
 }
 
+/// What some work reads, which decides its stream.
+#[derive(Clone, Copy)]
+enum Reads {
+    Own,
+    Neighbours,
+}
+
 /// A chunk that has yet to count as done.
 struct Pending {
     task: usize,
     bytes: u64,
     /// `None` if it needed no work.
-    ticket: Option<Ticket>,
+    ticket: Option<(Reads, Ticket)>,
     source: Source,
 }
 
@@ -116,13 +134,15 @@ impl Gpu {
         direct: GpuDirect,
         transports: &mut Transports,
     ) -> ringspan_gdr::Result<Gpu> {
-        let stream = Stream::new(device.queue()?);
+        let streams = [Stream::new(device.queue()?), Stream::new(device.queue()?)];
         let workspace = Workspace::new(&*device, direct, transports)?;
         let places = [Place::HOST; 2];
         let gpu = Gpu {
             host: device.host_copier(),
+            pool: device.scratch_pool(),
+            scratch: None,
             device,
-            stream,
+            streams,
             staging: Staging::new(&workspace),
             workspace,
             call: CurrentCall { places, arrays: [0; 2], quiesce_time: QUIESCE_TIME },
@@ -153,10 +173,18 @@ impl Gpu {
     ///
     /// As for [`Backend::run`], with a source that the GPU can read.
     unsafe fn launch(&mut self, work: &Work, source: Source) -> Result<()> {
+        let reads = match &source {
+            Source::Held(channel, _) if channel.reads_in_place() => Reads::Neighbours,
+            _ => Reads::Own,
+        };
         // SAFETY: the caller's promise is passed on.
-        let ticket = Some(unsafe { self.stream.launch(work)? });
+        let ticket = Some((reads, unsafe { self.streams[reads as usize].launch(work)? }));
         self.pending.push_back(Pending { task: work.task, bytes: work.bytes, ticket, source });
         Ok(())
+    }
+
+    fn poll_streams(&mut self) -> Result<()> {
+        self.streams.iter_mut().try_for_each(Stream::poll)
     }
 
     /// Leaves the call's unfinished work to run late. The caller's streams wait for it, and all
@@ -164,11 +192,16 @@ impl Gpu {
     #[cold]
     fn abandon(&mut self) {
         let streams = Vec::from_iter(self.call.streams());
-        let addresses = Vec::from_iter(self.workspace.addresses().chain(self.call.arrays));
+        let scratch = self.scratch.as_ref().map(|block| address(block.region.start()));
+        let addresses = self.workspace.addresses().chain(self.call.arrays).chain(scratch);
+        let addresses = Vec::from_iter(addresses);
         // These hold the mappings of the neighbours' memory that the work reads.
-        let chunks = Vec::from_iter(self.pending.drain(..));
+        let chunks = Arc::new(Vec::from_iter(self.pending.drain(..)));
         // SAFETY: work is unfinished only during a call, and so the call's streams are still live.
-        match unsafe { self.stream.queue().abandon(&streams, &addresses, Box::new(chunks)) } {
+        let [own, neighbours] = self.streams.each_mut().map(|stream| unsafe {
+            stream.queue().abandon(&streams, &addresses, Box::new(Arc::clone(&chunks)))
+        });
+        match own.and(neighbours) {
             Ok(()) => tracing::warn!(
                 "{:?} has not finished the work of a failed call, so the call's streams wait for it",
                 self.device
@@ -220,20 +253,46 @@ impl Backend for Gpu {
         let mut gate = None;
         for stream in self.call.streams() {
             // SAFETY: whoever made the request vouches for its streams.
-            gate = Some(unsafe { self.stream.after(stream)? });
+            gate = Some(unsafe { self.streams[Reads::Own as usize].after(stream)? });
         }
         self.gate = gate;
+        self.staging.lends_whole = false;
+        let is_exported = |span: Span, memory: &Memory| span.bytes == 0 || memory.is_shared();
+        let is_staged = !is_exported(call.input, &input) || !is_exported(call.output, &output);
         *memories = Memories { input, output, scratch: self.workspace.memory.clone() };
         let scratch = Span { start: pointer(self.workspace.scratch()), bytes: SCRATCH_BYTES };
-        Ok(Manner { scratch, is_queued: true, local_bytes: LOCAL_BYTES })
+        Ok(Manner { scratch, is_queued: true, is_staged, local_bytes: LOCAL_BYTES })
+    }
+
+    fn enlarge_scratch(
+        &mut self,
+        bytes: u64,
+        memories: &mut Memories,
+        transports: &Transports,
+    ) -> Option<Span> {
+        let warn = |error: &_| {
+            tracing::warn!(
+                "this call takes short passes, as {bytes} bytes of scratch cannot be had: {error}"
+            )
+        };
+        let block = self.pool.take(&*self.device, bytes).inspect_err(warn).ok()?;
+        let span = Span { start: block.region.start(), bytes: block.region.bytes() as u64 };
+        memories.scratch =
+            transports.resolve_gpu(span.start, span.bytes, block.allocation, self.is_direct());
+        self.scratch = Some(block);
+        Some(span)
+    }
+
+    fn handle_agreement(&mut self, is_on_devices: bool) {
+        self.staging.lends_whole = is_on_devices;
     }
 
     /// Lets the work of a failed call end before the caller gets its buffers back. Work that does not
     /// end in time is abandoned.
-    fn end_call(&mut self) {
+    fn end_call(&mut self, has_failed: bool) {
         let start = Instant::now();
         // An error means that the context is lost, and then no work runs any more.
-        while self.stream.poll().is_ok() && self.stream.is_working() {
+        while self.poll_streams().is_ok() && self.streams.iter().any(Stream::is_working) {
             if start.elapsed() > self.call.quiesce_time {
                 self.abandon();
                 break;
@@ -242,12 +301,15 @@ impl Backend for Gpu {
         }
         self.pending.clear();
         self.gate = None;
+        if let Some(block) = self.scratch.take_if(|_| !has_failed) {
+            self.pool.give_back(block);
+        }
     }
 
     fn begin_sweep(&mut self) -> Result<bool> {
         self.is_flushed = false;
-        self.stream.poll()?;
-        self.gate.take_if(|gate| self.stream.has_finished(*gate));
+        self.poll_streams()?;
+        self.gate.take_if(|gate| self.streams[Reads::Own as usize].has_finished(*gate));
         Ok(self.gate.is_none())
     }
 
@@ -256,12 +318,28 @@ impl Backend for Gpu {
     }
 
     fn is_working(&self) -> bool {
-        self.gate.is_some() || !self.pending.is_empty() || self.stream.is_working()
+        self.gate.is_some()
+            || !self.pending.is_empty()
+            || self.streams.iter().any(Stream::is_working)
     }
 
     unsafe fn run(&mut self, work: &Work) -> Result<()> {
         // SAFETY: the caller's promise is passed on.
         unsafe { self.launch(work, Source::Nothing) }
+    }
+
+    unsafe fn run_fused(&mut self, parts: &mut Vec<Part>, sum: Option<Reduction>) -> Result<()> {
+        let has_neighbours = parts.iter().any(|part| part.held.is_some());
+        let reads = if has_neighbours { Reads::Neighbours } else { Reads::Own };
+        // SAFETY: the caller's promise is passed on, and what is held is kept until the work is done.
+        let launched = unsafe { self.streams[reads as usize].launch_fused(parts, sum) };
+        let ticket = launched.as_ref().ok().map(|ticket| (reads, *ticket));
+        self.pending.extend(parts.drain(..).map(|Part { work, held }| {
+            let source =
+                held.map_or(Source::Nothing, |(channel, held)| Source::Held(channel, held));
+            Pending { task: work.task, bytes: work.bytes, ticket, source }
+        }));
+        launched.map(drop)
     }
 
     unsafe fn send(
@@ -270,7 +348,7 @@ impl Backend for Gpu {
         transports: &mut Transports,
         stats: &mut Stats,
     ) -> Result<Option<Sent>> {
-        let Gpu { staging, stream, workspace, host, .. } = self;
+        let Gpu { staging, streams: [stream, _], workspace, host, .. } = self;
         // SAFETY: the caller's promise is passed on.
         let staged = unsafe { staging.prepare(send, stream, workspace, transports, stats)? };
         let Some(staged) = staged else { return Ok(None) };
@@ -319,11 +397,9 @@ impl Backend for Gpu {
     }
 
     fn poll_finished(&mut self, transports: &mut Transports) -> Option<(usize, Result<u64>)> {
-        // What needed no work does not wait behind what does.
-        let at = self.pending.iter().position(|it| it.ticket.is_none()).unwrap_or(0);
-        if self.pending.get(at)?.ticket.is_some_and(|ticket| !self.stream.has_finished(ticket)) {
-            return None;
-        }
+        let has_finished =
+            |(reads, ticket): (Reads, Ticket)| self.streams[reads as usize].has_finished(ticket);
+        let at = self.pending.iter().position(|chunk| chunk.ticket.is_none_or(has_finished))?;
         let Pending { task, bytes, source, .. } = self.pending.remove(at)?;
         let outcome = match source {
             Source::Nothing => Ok(()),

@@ -6,8 +6,8 @@
 use std::collections::VecDeque;
 
 use ringspan_proto::Result;
-use ringspan_proto::limits::gpu::SLOT_BYTES;
-use ringspan_proto::limits::to_usize;
+use ringspan_proto::limits::gpu::{LEND_BYTES, SLOT_BYTES};
+use ringspan_proto::limits::{EAGER_BYTES, to_usize};
 use ringspan_proto::memory::Memory;
 use ringspan_proto::transport::{Transfer, Transports};
 
@@ -55,12 +55,19 @@ pub(super) struct Staging {
     messages: [Message; WINDOW_TASKS],
     /// For each [`Side`].
     free: [Vec<u64>; 2],
+    /// The call is on GPUs everywhere. A neighbour is then lent even a short message, and a long one in as
+    /// few parts as can be, since each takes it a launch.
+    pub(super) lends_whole: bool,
 }
 
 impl Staging {
     pub(super) fn new(workspace: &Workspace) -> Staging {
         let message = |_| Message { pieces: VecDeque::with_capacity(PIECES), ..Message::default() };
-        Staging { messages: std::array::from_fn(message), free: workspace.outbound() }
+        Staging {
+            messages: std::array::from_fn(message),
+            free: workspace.outbound(),
+            lends_whole: false,
+        }
     }
 
     pub(super) fn release(&mut self, task: usize, done: u64, is_all: bool) {
@@ -96,12 +103,20 @@ impl Staging {
                 ..*send
             }));
         }
+        let lends_whole = self.lends_whole && send.channel.reads_in_place();
         let way = &mut self.messages[send.task].way;
         if way.is_none() {
-            *way = choose_way(send, workspace, transports)?;
+            *way = match transfer.bytes <= EAGER_BYTES && !lends_whole {
+                true => Some(Way::Through(Side::Host)),
+                false => choose_way(send, workspace, transports)?,
+            };
         }
         let side = match *way {
             None => return Ok(None),
+            Some(Way::InPlace) if lends_whole => {
+                let ready = transfer.bytes.min(send.issued + LEND_BYTES);
+                return Ok((ready <= send.ready).then_some(Outgoing { ready, ..*send }));
+            }
             Some(Way::InPlace) => return Ok(Some(Outgoing { ..*send })),
             Some(Way::Through(side)) => side,
         };

@@ -2,11 +2,15 @@
 
 use std::ffi::c_void;
 
+use ringspan_gdr::{MAX_SOURCES, Move, Reduction};
 use ringspan_proto::{Error, Result};
 
 use super::device::Queue;
 use super::memory::address;
-use crate::engine::{Typed, Work};
+use crate::engine::{Part, Typed, Work};
+use crate::schedule::MAX_FUSED_RANKS;
+
+const _: () = assert!(MAX_FUSED_RANKS as usize <= MAX_SOURCES);
 
 pub(super) fn failed(error: ringspan_gdr::Error) -> Error {
     Error::Gpu(error.to_string())
@@ -85,5 +89,33 @@ impl Stream {
             self.queue.reduce(&reduction, into, from, with, work.elems).map_err(failed)?;
         }
         Ok(self.ticket())
+    }
+
+    /// # Safety
+    ///
+    /// As for `launch`, for each part.
+    pub(super) unsafe fn launch_fused(
+        &mut self,
+        parts: &[Part],
+        sum: Option<Reduction>,
+    ) -> Result<Ticket> {
+        let mut moves = [Move::default(); MAX_SOURCES];
+        for (Part { work, .. }, entry) in parts.iter().zip(&mut moves) {
+            *entry =
+                Move { to: address(work.into.0), from: address(work.from.0), bytes: work.bytes };
+        }
+        let Work { into, elems, .. } = parts[0].work;
+        // SAFETY: the caller's promise is passed on.
+        let queued = unsafe {
+            match (sum, &moves[..parts.len()]) {
+                (Some(sum), _) => {
+                    let sources = &moves.map(|it| it.from)[..parts.len()];
+                    self.queue.reduce_all(&sum, (address(into.0), into.1), sources, elems)
+                }
+                (None, &[Move { to, from, bytes }]) => self.queue.copy(to, from, bytes),
+                (None, moves) => self.queue.copy_all(moves),
+            }
+        };
+        queued.map(|()| self.ticket()).map_err(failed)
     }
 }

@@ -19,23 +19,6 @@ use super::prelude::*;
 /// The most bytes that one element of a reduction takes in scratch.
 const MAX_ELEM_BYTES: u64 = 16;
 
-/// The fraction by which the bytes after the first chunk are slowed when the messages of
-/// overlapping rounds contend for a port. A ring has only one peer in each direction, and has no
-/// such loss.
-const LOSS: f64 = 0.15;
-/// The loss when a rank always has another message to send in the meantime.
-const LOSS_WHEN_BUSY: f64 = 0.05;
-/// How many turns on the link are lost by each round of an allgather that sends several chunks,
-/// when a block is shorter than one chunk.
-pub(super) const STALLED_TURNS: f64 = 1.4;
-/// The time of each later pass of an allreduce relative to the first, if a block is a whole number
-/// of turns on the link.
-const LATER_PASS_ALIGNED: f64 = 0.9;
-/// The same ratio for blocks of any other length.
-const LATER_PASS_UNALIGNED: f64 = 1.3;
-/// The table does not know the element type of an allreduce, and assumes `f32`.
-const ELEM_BYTES: u64 = 4;
-
 pub(super) struct Circulant;
 
 impl Method for Circulant {
@@ -45,7 +28,7 @@ impl Method for Circulant {
 
     fn serves(&self, case: &Case) -> bool {
         let blocks = u64::from(case.topology.size().div_ceil(2));
-        !case.collective.reduces() || blocks <= SCRATCH_BYTES / MAX_ELEM_BYTES
+        !case.collective.reduces() || blocks <= case.scratch_bytes() / MAX_ELEM_BYTES
     }
 
     fn piece_elems(&self, topology: &Topology, scratch_elems: u64) -> u64 {
@@ -98,47 +81,6 @@ impl Method for Circulant {
                 case.in_passes(net.size, |bytes| phase_cost(net, bytes, true) + apart)
             }
         }
-    }
-
-    fn close_cost(&self, case: &Case, net: Network) -> Option<f64> {
-        let (ranks, whole) = (f64::from(net.size), case.whole());
-        let passes = net.passes(case, net.size);
-        Some(match case.collective {
-            // With two ranks the steps are those of the ring, so leave the call to the ring.
-            _ if net.size == 2 => f64::INFINITY,
-            AllReduce => {
-                // A pass overlaps the end of the previous one, so a short last pass adds time only
-                // in proportion to its length.
-                let later = (whole / passes.window_bytes as f64 - 1.0).max(0.0);
-                let is_aligned = case.piece_bytes() as f64 % TURN_BYTES == 0.0;
-                let pace = if is_aligned { LATER_PASS_ALIGNED } else { LATER_PASS_UNALIGNED };
-                let bytes = case.bytes.min(passes.window_bytes);
-                let first = close_phase_cost(net, bytes as f64 * net.widening, LOSS)
-                    + close_all_gather_cost(net, bytes as f64, LOSS)
-                    + 2.0 * net.edge(ragged_half(net, bytes, ELEM_BYTES));
-                first * (1.0 + later * pace)
-            }
-            AllGather | AllGatherV => {
-                let block = whole / ranks;
-                // With a chunk to send in every round from the start, the link never waits.
-                let rounds = match block > NETWORK_CHUNK_BYTES {
-                    true => net.wire((whole - block) * (1.0 + LOSS_WHEN_BUSY)),
-                    false => close_all_gather_cost(net, whole, 0.0),
-                };
-                rounds + net.edge(block) + net.edge(half(net, whole))
-            }
-            _ => {
-                let half = half(net, passes.plain);
-                // The pieces of several passes lie apart, and each is a message in the first round.
-                let (starts, loss) = match passes.count > 1.0 {
-                    true => (ranks / 2.0 * net.link.message_ns, LOSS_WHEN_BUSY),
-                    false => (0.0, LOSS),
-                };
-                let apart = (starts - net.wire(half)).max(0.0);
-                let edges = net.edge(half) + net.edge(passes.partial / ranks);
-                passes.count * (close_phase_cost(net, passes.partial, loss) + edges + apart)
-            }
-        })
     }
 }
 
@@ -234,33 +176,5 @@ fn paired(
 pub(super) fn phase_cost(net: Net, bytes: f64, reduced: bool) -> f64 {
     let wrapped = if net.size > 3 { net.link.message_ns } else { 0.0 };
     let odd_block = if reduced { f64::from(net.size % 2) * bytes / net.ranks() } else { 0.0 };
-    net.log_phase(bytes, reduced) + wrapped + odd_block / COPY_BYTES_PER_NS
-}
-
-fn close_phase_cost(net: Network, bytes: f64, loss: f64) -> f64 {
-    let wrapped = if net.size > 3 { net.link.message_ns } else { 0.0 };
-    net.log_phase(bytes, loss) + wrapped - net.spared_rounds() * net.hop(0.0)
-}
-
-/// The time of an allgather in the close model. The first chunk of a round can leave before the
-/// previous round has ended, and then delays that round.
-pub(super) fn close_all_gather_cost(net: Network, bytes: f64, loss: f64) -> f64 {
-    let stalled = match bytes / f64::from(net.size) > NETWORK_CHUNK_BYTES {
-        true => 0,
-        false => net.messages(bytes).filter(|&message| message > NETWORK_CHUNK_BYTES).count(),
-    };
-    let stalls = stalled as f64 * STALLED_TURNS * TURN_BYTES / net.link.bytes_per_ns;
-    close_phase_cost(net, bytes, loss) + stalls
-}
-
-/// The longest message of a circulant phase with equal blocks.
-fn half(net: Network, bytes: f64) -> f64 {
-    bytes / f64::from(net.size) * f64::from(net.size / 2)
-}
-
-/// The longest message of a circulant phase when the schedule itself cuts the vector, into blocks
-/// that may differ in length.
-pub(super) fn ragged_half(net: Network, bytes: u64, elem_bytes: u64) -> f64 {
-    let cut = Cut::slices(bytes.div_ceil(elem_bytes), net.size, net.size);
-    (cut.elems(0, net.size / 2) * elem_bytes) as f64
+    net.log_phase(bytes, reduced) + wrapped + net.copy(odd_block)
 }

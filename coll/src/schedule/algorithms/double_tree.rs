@@ -11,11 +11,6 @@
 
 use super::prelude::*;
 
-/// Beyond this length, the half that one tree carries has to wait for room in scratch.
-const LONG_HALF_BYTES: f64 = 4_194_304.0;
-/// The fraction by which the bytes beyond that length are slowed.
-const LONG_HALF_LOSS: f64 = 0.1;
-
 pub(super) struct DoubleTree;
 
 impl Method for DoubleTree {
@@ -38,11 +33,6 @@ impl Method for DoubleTree {
     fn cost(&self, case: &Case) -> f64 {
         let net = Net::flat(case);
         phase_cost(net, case.whole(), true) + phase_cost(net, case.whole(), false)
-    }
-
-    fn close_cost(&self, case: &Case, net: Network) -> Option<f64> {
-        let up = close_phase_cost(net, case.whole() * net.widening / 2.0);
-        Some(up + close_phase_cost(net, case.whole() / 2.0))
     }
 }
 
@@ -113,17 +103,7 @@ fn down(p: &mut Program, piece: Span) {
 
 fn phase_cost(net: Net, bytes: f64, reduced: bool) -> f64 {
     let half = net.on_wire(bytes, reduced) / 2.0;
-    let level = net.hop(half, reduced) + net.busy(half.min(CHUNK_BYTES), reduced);
-    net.depth() * level + 2.0 * net.busy((half - CHUNK_BYTES).max(0.0), reduced)
-}
-
-/// The time of one direction through both trees, each of which carries `half` bytes.
-fn close_phase_cost(net: Network, half: f64) -> f64 {
-    let levels = f64::from(net.size.ilog2());
-    // The levels at which a second child shares the link.
-    let forks = levels - if net.size.is_power_of_two() { 1.0 } else { 0.5 };
-    let rest =
-        (half - NETWORK_CHUNK_BYTES).max(0.0) + LONG_HALF_LOSS * (half - LONG_HALF_BYTES).max(0.0);
-    let first = levels * net.hop(half) + forks * net.wire(half.min(NETWORK_CHUNK_BYTES));
-    first + 2.0 * rest / net.link.bytes_per_ns + net.edge(half)
+    let chunk = net.link.chunk_bytes;
+    let level = net.hop(half, reduced) + net.busy(half.min(chunk), reduced);
+    net.depth() * level + 2.0 * net.busy((half - chunk).max(0.0), reduced) + net.handshake(half)
 }

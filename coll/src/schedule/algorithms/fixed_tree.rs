@@ -121,21 +121,15 @@ pub(super) fn fold_pairs(
 
 /// The time that `reduce` takes to copy out what a rank keeps.
 pub(super) fn copy_out_cost(case: &Case) -> f64 {
-    match case.collective {
+    Net::flat(case).copy(match case.collective {
         AllReduce => 0.0,
-        Reduce => case.whole() / COPY_BYTES_PER_NS,
-        _ => case.whole() / f64::from(case.topology.size()) / COPY_BYTES_PER_NS,
-    }
+        Reduce => case.whole(),
+        _ => case.whole() / f64::from(case.topology.size()),
+    })
 }
 
 /// The time that [`fold_pairs`] adds when the size is not a power of two.
 pub(super) fn pairing_cost(net: Net, bytes: f64) -> f64 {
     let both_ways = net.message(bytes, true) + net.message(bytes, false);
-    if net.size.is_power_of_two() { 0.0 } else { both_ways }
-}
-
-/// Like [`pairing_cost`], in the close model.
-pub(super) fn close_pairing_cost(net: Network, bytes: f64) -> f64 {
-    let both_ways = 2.0 * net.round(bytes, 0.0) - net.spared_rounds() * net.link.latency_ns;
     if net.size.is_power_of_two() { 0.0 } else { both_ways }
 }

@@ -12,10 +12,6 @@
 use super::fixed_tree::{self, *};
 use super::prelude::*;
 
-/// The fraction by which the bytes after the first chunk are slowed when the messages of several
-/// rounds contend for a port.
-const LOSS: f64 = 0.6;
-
 pub(super) struct HalvingDoubling;
 
 impl Method for HalvingDoubling {
@@ -56,15 +52,6 @@ impl Method for HalvingDoubling {
                 + pairing_cost(net, bytes)
         };
         case.in_passes(1, pass) + copy_out_cost(case)
-    }
-
-    fn close_cost(&self, case: &Case, net: Network) -> Option<f64> {
-        let (passes, folded) =
-            (net.passes(case, 1), Network { size: 1 << net.size.ilog2(), ..net });
-        let first = if net.size.is_power_of_two() { passes.plain / 2.0 } else { passes.plain };
-        let phases = folded.log_phase(passes.partial, LOSS) + folded.log_phase(passes.plain, LOSS);
-        let pass = phases + close_pairing_cost(net, passes.plain) + 2.0 * net.edge(first);
-        Some(passes.count * pass)
     }
 }
 

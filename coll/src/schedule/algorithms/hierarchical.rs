@@ -27,7 +27,7 @@ impl Method for Hierarchical {
     fn serves(&self, case: &Case) -> bool {
         let copies = REDUCE_SCATTER_COPIES << u32::from(case.wide);
         let is_scattered = matches!(case.collective, ReduceScatter | ReduceScatterV);
-        let fits = !is_scattered || case.bytes <= SCRATCH_BYTES / copies;
+        let fits = !is_scattered || case.bytes <= case.scratch_bytes() / copies;
         case.topology.nodes() > 1 && case.topology.largest_node() > 1 && fits
     }
 

@@ -43,13 +43,9 @@ impl Method for Knomial {
             return net.barrier().max(net.binomial(bytes, false).min(radix_four_cost(net, bytes)));
         }
         // Relays overlap the root's own transfers, unless the same cores must do both.
-        let relayed = if net.shared_memory { (net.depth() - 1.0).max(0.0) / 2.0 } else { 0.0 };
-        net.barrier() + net.log_phase(bytes, false) + relayed * bytes / COPY_BYTES_PER_NS
-    }
-
-    fn close_cost(&self, case: &Case, net: Network) -> Option<f64> {
-        (case.collective == Broadcast)
-            .then(|| net.barrier().max(close_broadcast_cost(net, case.whole())))
+        let relayed =
+            if net.link.is_driven_by_cpu { (net.depth() - 1.0).max(0.0) / 2.0 } else { 0.0 };
+        net.barrier() + net.log_phase(bytes, false) + relayed * net.copy(bytes)
     }
 }
 
@@ -204,51 +200,13 @@ impl Relay {
 fn prefers_radix_four(plan: &Plan) -> bool {
     let bytes = plan.elems.saturating_mul(plan.shape.elem_bytes);
     let case = Case::new(plan.topology, Broadcast, bytes);
-    if let Some(net) = Network::of(&case) {
-        return close_prefers_radix_four(net, case.whole());
-    }
     let net = Net::flat(&case);
     radix_four_cost(net, case.whole()) < net.binomial(case.whole(), false)
 }
 
 fn radix_four_cost(net: Net, bytes: f64) -> f64 {
     let rounds = depth(net.size);
-    f64::from(rounds / 2) * (net.delay(bytes) + 3.0 * net.busy(bytes, false))
+    f64::from(rounds / 2) * (net.link.latency_ns + 3.0 * net.busy(bytes, false))
         + f64::from(rounds % 2) * net.message(bytes, false)
-}
-
-/// Whether one round with three children is faster than two rounds with one.
-fn close_prefers_radix_four(net: Network, bytes: f64) -> bool {
-    net.wire(bytes) < net.link.latency_ns + net.edge(bytes)
-}
-
-/// The time of a broadcast in the close model. It follows the chain of first children down from the
-/// root, since they have the most children of their own. A parent's messages to its children take
-/// turns on its link, and a child forwards each chunk once it has all of it.
-fn close_broadcast_cost(net: Network, bytes: f64) -> f64 {
-    let radix_four = close_prefers_radix_four(net, bytes);
-    let time = |bytes: f64| bytes / net.link.bytes_per_ns;
-    let body = ((bytes / NETWORK_CHUNK_BYTES).ceil() - 1.0).max(0.0) * NETWORK_CHUNK_BYTES;
-    let tail = bytes - body;
-    // The times at which the parent has the first chunk, the *body* (all chunks but the last), and
-    // the *tail* (the last chunk).
-    let (mut has_first, mut has_body, mut has_tail) = (0.0, 0.0, 0.0f64);
-    let (mut parent, mut end) = (0, 0.0f64);
-    loop {
-        let mut children =
-            Round::all(net.size, radix_four).flat_map(|round| round.children(parent));
-        let Some(first) = children.next() else { return end + 2.0 * net.edge(bytes) };
-        let others = children.count() as f64;
-        let (all, their_turns) = (others + 1.0, others * time(TURN_BYTES));
-        let body_sent = match body > 0.0 {
-            true => (has_first + all * time(body)).max(has_body + all * time(NETWORK_CHUNK_BYTES)),
-            false => 0.0,
-        };
-        let tail_starts = has_tail.max(body_sent);
-        end = end.max(tail_starts + all * net.wire(tail) + net.link.latency_ns);
-        has_first += net.hop(NETWORK_CHUNK_BYTES) + their_turns;
-        has_body = body_sent - their_turns + net.hop(0.0);
-        has_tail = tail_starts + net.hop(tail) + if tail > TURN_BYTES { their_turns } else { 0.0 };
-        parent = first;
-    }
+        + net.handshake(bytes)
 }

@@ -12,10 +12,13 @@ mod circulant;
 mod dissemination;
 mod double_tree;
 mod fixed_tree;
+mod fused;
 mod halving_doubling;
 mod hierarchical;
 mod hierarchical_sliced;
 mod knomial;
+mod multi_rail;
+mod neighbours;
 mod one_shot;
 mod pairwise;
 mod prelude;
@@ -96,6 +99,10 @@ algorithms! {
     hierarchical::Hierarchical,
     /// Several ranks of each node each take a slice of an allreduce to the other nodes.
     hierarchical_sliced::HierarchicalSliced,
+    /// Every rank takes a slice round a ring of the nodes, on its own rail. For large vectors.
+    multi_rail::MultiRail,
+    /// One kernel reads all other GPUs of the node. For calls that are on GPUs everywhere.
+    fused::Fused,
     /// One rank of each node talks to an [aggregation tree](crate::Aggregation).
     aggregation::Aggregation,
 }

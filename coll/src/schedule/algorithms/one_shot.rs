@@ -95,7 +95,11 @@ impl Method for OneShot {
 pub(super) fn gather_cost(net: Net, bytes: f64) -> f64 {
     let block = bytes / net.ranks();
     net.direct(block, false)
-        * if block >= SHARED_COPY_BYTES && net.size > 2 { SHARED_COPY_FACTOR } else { 1.0 }
+        * if block >= SHARED_COPY_BYTES && net.size > 2 && net.link.is_driven_by_cpu {
+            SHARED_COPY_FACTOR
+        } else {
+            1.0
+        }
 }
 
 /// Reduces `block(m)` of `source` on each member `m`, and leaves this member's in `into`.

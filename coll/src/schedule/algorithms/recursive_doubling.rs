@@ -11,13 +11,6 @@
 use super::fixed_tree::{self, *};
 use super::prelude::*;
 
-/// The close model charges only for the bytes that this algorithm reduces in excess of the others,
-/// and does so at this rate. The table does not know whether a CPU or a GPU will reduce, so the
-/// rate lies between theirs.
-const REDUCE_BYTES_PER_NS: f64 = 160.0;
-/// The rate at which a core reduces what it has just taken from a socket, and stores the result.
-const SOCKET_REDUCE_BYTES_PER_NS: f64 = 4.0;
-
 pub(super) struct RecursiveDoubling;
 
 impl Method for RecursiveDoubling {
@@ -45,18 +38,7 @@ impl Method for RecursiveDoubling {
 
     fn cost(&self, case: &Case) -> f64 {
         let net = Net::flat(case);
-        case.in_passes(1, |bytes| all_reduce_cost(net, bytes))
-            + copy_out_cost(case)
-            + exposed_cost(case)
-    }
-
-    fn close_cost(&self, case: &Case, net: Network) -> Option<f64> {
-        let (passes, rounds) = (net.passes(case, 1), f64::from(net.size.ilog2()));
-        let bytes = passes.partial;
-        let excess = (rounds - 1.0) * bytes / REDUCE_BYTES_PER_NS;
-        let exchanges = rounds * net.round(bytes, 0.0);
-        let pass = exchanges + excess + close_pairing_cost(net, bytes) + 2.0 * net.edge(bytes);
-        Some(passes.count * pass + exposed_cost(case))
+        case.in_passes(1, |bytes| all_reduce_cost(net, bytes)) + copy_out_cost(case)
     }
 }
 
@@ -83,17 +65,5 @@ pub(super) fn all_reduce(p: &mut Program, job: Reduction, slots: Slots) {
 
 pub(super) fn all_reduce_cost(net: Net, bytes: f64) -> f64 {
     let round = net.message(net.on_wire(bytes, true), true);
-    f64::from(net.size.ilog2()) * round + pairing_cost(net, bytes)
-}
-
-/// The time of this algorithm's extra reductions, when the core that reduces also drives the link
-/// between nodes and so cannot overlap the two. It reduces the whole vector in every round, whereas
-/// the other algorithms reduce less than one whole vector in total.
-fn exposed_cost(case: &Case) -> f64 {
-    let topology = case.topology;
-    if topology.nodes() == 1 || !topology.remote().is_driven_by_cpu {
-        return 0.0;
-    }
-    let surplus = f64::from(topology.size().ilog2()) - 1.0 + 1.0 / f64::from(topology.size());
-    surplus * case.whole() / SOCKET_REDUCE_BYTES_PER_NS
+    f64::from(net.size.ilog2()) * round + pairing_cost(net, bytes) + 2.0 * net.handshake(bytes)
 }

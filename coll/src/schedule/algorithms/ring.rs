@@ -54,8 +54,8 @@ impl Method for Ring {
     }
 
     fn cost(&self, case: &Case) -> f64 {
-        let (net, reduced) = (Net::ring(case), case.collective.reduces());
-        match case.collective {
+        let reduced = case.collective.reduces();
+        Net::round_the_ring(case, |net| match case.collective {
             Broadcast | Reduce => {
                 Net::flat(case).barrier().max(chain_cost(net, case.whole(), reduced))
             }
@@ -63,23 +63,6 @@ impl Method for Ring {
                 phase_cost(net, bytes, true) + phase_cost(net, bytes, false)
             }),
             _ => case.in_passes(net.size, |bytes| phase_cost(net, bytes, reduced)),
-        }
-    }
-
-    fn close_cost(&self, case: &Case, net: Network) -> Option<f64> {
-        Some(match case.collective {
-            Broadcast => net.barrier().max(close_chain_cost(net, case.whole())),
-            Reduce => net.barrier().max(close_chain_cost(net, case.whole() * net.widening)),
-            _ => {
-                let (passes, ranks) = (net.passes(case, net.size), f64::from(net.size));
-                let back = match case.collective {
-                    AllReduce => net.round(passes.plain / ranks, 0.0),
-                    _ => 0.0,
-                };
-                let block = passes.partial / ranks;
-                passes.count * (ranks - 1.0) * (net.round(block, 0.0) + back)
-                    + 2.0 * net.edge(block)
-            }
         })
     }
 }
@@ -143,15 +126,11 @@ fn reduce(p: &mut Program, elems: u64, source: Loc, into: Loc, slot: Loc) {
 pub(super) fn phase_cost(net: Net, bytes: f64, reduced: bool) -> f64 {
     let block = net.on_wire(bytes, reduced) / net.ranks();
     (net.ranks() - 1.0) * net.streamed(block, reduced).max(net.hop(block, reduced))
+        + net.handshake(block)
 }
 
 fn chain_cost(net: Net, bytes: f64, reduced: bool) -> f64 {
     let bytes = net.on_wire(bytes, reduced);
-    let rest = net.streamed((bytes - CHUNK_BYTES).max(0.0), reduced);
-    (net.ranks() - 1.0) * net.hop(bytes, reduced) + rest
-}
-
-fn close_chain_cost(net: Network, bytes: f64) -> f64 {
-    let rest = (bytes - NETWORK_CHUNK_BYTES).max(0.0) / net.link.bytes_per_ns;
-    f64::from(net.size - 1) * net.hop(bytes) + rest + 2.0 * net.edge(bytes)
+    let rest = net.streamed((bytes - net.link.chunk_bytes).max(0.0), reduced);
+    (net.ranks() - 1.0) * net.hop(bytes, reduced) + rest + net.handshake(bytes)
 }

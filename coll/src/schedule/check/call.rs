@@ -11,13 +11,17 @@ pub(super) const SHARED_MEMORY: LinkCost = LinkCost {
     latency_ns: 150.0,
     message_ns: 30.0,
     bytes_per_ns: 10.0,
-    eager_bytes: 8192,
-    is_driven_by_cpu: false,
+    reduce_bytes_per_ns: 32.0,
+    chunk_bytes: 65_536.0,
+    eager_bytes: u64::MAX,
+    is_driven_by_cpu: true,
 };
 pub(super) const FABRIC: LinkCost = LinkCost {
     latency_ns: 1000.0,
     message_ns: 100.0,
     bytes_per_ns: 50.0,
+    reduce_bytes_per_ns: 5.0,
+    chunk_bytes: 131_072.0,
     eager_bytes: 4096,
     is_driven_by_cpu: false,
 };
@@ -32,6 +36,10 @@ pub(super) fn topology(node_of: impl IntoIterator<Item = u32>) -> Arc<Topology> 
     Arc::new(Topology::new(&Vec::from_iter(node_of), SHARED_MEMORY, FABRIC))
 }
 
+pub(super) fn on_gpus(topology: &Topology) -> Arc<Topology> {
+    Arc::new(topology.on_gpus())
+}
+
 /// `size` ranks, numbered node by node.
 pub(super) fn cluster(size: u32, per_node: u32) -> Arc<Topology> {
     topology((0..size).map(|rank| rank / per_node))
@@ -39,7 +47,7 @@ pub(super) fn cluster(size: u32, per_node: u32) -> Arc<Topology> {
 
 pub(super) fn shape(collective: Collective, elems: u64) -> Shape {
     let elem_bytes = if collective.reduces() { 4 } else { 1 };
-    Shape { collective, elems, elem_bytes, wide: false, root: 0, in_place: false }
+    Shape { collective, elems, elem_bytes, wide: false, root: 0, in_place: false, is_staged: false }
 }
 
 pub(super) fn offsets(counts: impl IntoIterator<Item = u64>) -> Vec<u64> {
@@ -63,6 +71,7 @@ pub(super) struct Call {
     pub(super) shape: Shape,
     pub(super) scratch_bytes: u64,
     pub(super) in_place: Vec<bool>,
+    pub(super) is_staged: Vec<bool>,
     /// The offsets of uneven shards.
     pub(super) shards: Vec<u64>,
     /// Each rank's send and receive offsets, where only pairs know their counts.
@@ -76,6 +85,7 @@ impl Call {
             shape,
             scratch_bytes: SCRATCH_BYTES,
             in_place: vec![shape.in_place; topology.size() as usize],
+            is_staged: vec![shape.is_staged; topology.size() as usize],
             shards: Vec::new(),
             pairs: Vec::new(),
         }
@@ -113,7 +123,8 @@ impl Call {
     }
 
     pub(super) fn schedule(&self, algorithm: Algorithm, rank: u32) -> Schedule {
-        let shape = Shape { in_place: self.in_place[rank as usize], ..self.shape };
+        let (in_place, is_staged) = (self.in_place[rank as usize], self.is_staged[rank as usize]);
+        let shape = Shape { in_place, is_staged, ..self.shape };
         let (topology, layout) = (&self.topology, self.layout(rank));
         Schedule::new(algorithm, None, topology, self.scratch_bytes, rank, shape, layout)
     }

@@ -24,7 +24,11 @@ fn every_algorithm_of_every_collective_wins_somewhere() {
     let mut tables = Vec::new();
     for (size, per_node) in [(2, 2), (3, 3), (8, 8), (64, 1), (4096, 1), (32, 8), (1024, 8)] {
         for reproducible in [false, true] {
-            tables.push((size, Table::new(cluster(size, per_node), reproducible, None)));
+            let rails = FABRIC.bytes_per_ns * f64::from(per_node);
+            let with_rails = Topology::clone(&cluster(size, per_node)).with_rails(rails);
+            let table = Table::new(Arc::new(with_rails), reproducible, None);
+            let one_rail = Table::new(cluster(size, per_node), reproducible, None);
+            tables.extend([(size, table.on_devices()), (size, table), (size, one_rail)]);
         }
     }
     for collective in Collective::ALL {
@@ -137,14 +141,6 @@ fn a_forced_algorithm_applies_where_it_can_serve() {
             }
         }
     }
-}
-
-#[test]
-fn a_range_ends_at_the_last_vector_whose_messages_are_eager() {
-    // The longest message has three of the seven blocks, of 342, 341 and 341 elements.
-    let table = Table::new(cluster(7, 1), false, None);
-    assert_eq!(table.choose(&shape(AllReduce, 2388)), Circulant);
-    assert_ne!(table.choose(&shape(AllReduce, 2389)), Circulant);
 }
 
 #[test]

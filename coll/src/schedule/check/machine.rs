@@ -6,7 +6,7 @@
 
 use super::call::Call;
 use super::memory::{Data, Memory, Ranks, Tree, Trees};
-use crate::schedule::{Collective, Loc, Place, Step};
+use crate::schedule::{Collective, Loc, Place, STAGE_RATIO, Step};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Fault {
@@ -51,15 +51,27 @@ pub(super) struct Rules {
 
 pub(super) const STRICT: Rules = Rules { window: 2, fixed_order: false, lost: None };
 
-/// Scratch follows the user's buffers in a rank's address space.
+/// Scratch and the stage follow the user's buffers in a rank's address space.
 const SCRATCH_ADDRESS: u64 = 1 << 63;
+const STAGE_ADDRESS: u64 = 3 << 62;
+
+/// A step on its own, or all those of a `Fuse`.
+#[derive(Clone, Copy, PartialEq)]
+struct Set {
+    /// How many steps of the program follow it.
+    followers: usize,
+    is_fused: bool,
+    sums: bool,
+}
 
 struct Rank<'a> {
     rest: std::slice::Iter<'a, Step>,
     window: Vec<Step>,
+    /// For each step of the window, the set that it was admitted with.
+    sets: Vec<Set>,
     memory: Memory,
     /// The address and length of each `Place`.
-    places: [(u64, u64); 3],
+    places: [(u64, u64); 4],
     /// The signatures that have arrived in signals, and in any message.
     awaited: Ranks,
     heard: Ranks,
@@ -71,7 +83,7 @@ fn operands(step: Step) -> (u64, [Option<Loc>; 2], Option<Loc>) {
         Step::Send { elems, from, .. } => (elems, [Some(from), None], None),
         Step::Recv { elems, with, into, .. } => (elems, [with, None], Some(into)),
         Step::Local { elems, from, with, into } => (elems, [Some(from), with], Some(into)),
-        Step::Signal { .. } | Step::Await { .. } => (0, [None, None], None),
+        Step::Signal { .. } | Step::Await { .. } | Step::Fuse { .. } => (0, [None, None], None),
     }
 }
 
@@ -80,7 +92,7 @@ pub(super) fn lane(step: Step) -> Option<(u32, bool)> {
     match step {
         Step::Send { peer, .. } | Step::Signal { peer, .. } => Some((peer.rank()?, true)),
         Step::Recv { peer, .. } | Step::Await { peer, .. } => Some((peer.rank()?, false)),
-        Step::Local { .. } => None,
+        Step::Local { .. } | Step::Fuse { .. } => None,
     }
 }
 
@@ -113,7 +125,12 @@ impl Rank<'_> {
     fn is_ready(&self, slot: usize) -> bool {
         let step = self.window[slot];
         let (elems, reads, write) = operands(step);
-        !self.window[..slot].iter().any(|&older| {
+        let first = if self.sets[slot].sums {
+            self.work_of(slot).first().map_or(slot, |first| slot.min(*first))
+        } else {
+            slot
+        };
+        !self.window[..first].iter().any(|&older| {
             let (older_elems, older_reads, older_write) = operands(older);
             let clash = |mine, theirs| self.overlap(mine, elems, theirs, older_elems);
             lane(step).is_some() && lane(step) == lane(older)
@@ -124,9 +141,37 @@ impl Rank<'_> {
         })
     }
 
-    fn retire(&mut self, slot: usize) {
-        self.window.remove(slot);
-        self.window.extend(self.rest.next());
+    /// The slots of the steps that are fused with this one, without the sends.
+    fn work_of(&self, slot: usize) -> Vec<usize> {
+        let is_work = |at: &usize| {
+            self.sets[*at] == self.sets[slot] && !matches!(self.window[*at], Step::Send { .. })
+        };
+        (0..self.window.len()).filter(is_work).collect()
+    }
+
+    /// Takes finished steps out of the window, and fills it with up to `most` sets.
+    fn retire(&mut self, slots: &[usize], most: usize) {
+        for &slot in slots.iter().rev() {
+            self.window.remove(slot);
+            self.sets.remove(slot);
+        }
+        let mut sets = self.sets.chunk_by(Set::eq).count();
+        while sets < most
+            && let Some(&step) = self.rest.next()
+        {
+            let (is_fused, sums) = match step {
+                Step::Fuse { steps, sums } => {
+                    self.window.extend(self.rest.by_ref().take(steps as usize));
+                    (true, sums)
+                }
+                _ => {
+                    self.window.push(step);
+                    (false, false)
+                }
+            };
+            self.sets.resize(self.window.len(), Set { followers: self.rest.len(), is_fused, sums });
+            sets += 1;
+        }
     }
 }
 
@@ -153,6 +198,9 @@ impl<'a> Machine<'a> {
     pub(super) fn new(call: &'a Call, programs: &'a [Vec<Step>], rules: Rules) -> Self {
         let shape = call.shape;
         let scratch_elems = call.scratch_bytes / (shape.elem_bytes << u32::from(shape.wide));
+        let stage_bytes =
+            if call.topology.is_on_gpus() { STAGE_RATIO * call.scratch_bytes } else { 0 };
+        let stage_elems = stage_bytes / shape.elem_bytes;
         let start = |(rank, program): (u32, &'a Vec<Step>)| {
             let (input, output) = call.addresses(rank);
             let output_elems = call.expected(rank).iter().map(|range| range.elems).sum();
@@ -160,6 +208,7 @@ impl<'a> Machine<'a> {
                 (input, call.input_elems(rank)),
                 (output, output_elems),
                 (SCRATCH_ADDRESS, scratch_elems),
+                (STAGE_ADDRESS, stage_elems),
             ];
             let is_source = shape.collective == Collective::Broadcast && rank == shape.root;
             let (address, elems) = places[usize::from(is_source)];
@@ -169,9 +218,11 @@ impl<'a> Machine<'a> {
                     Data { elems, tree: rank as Tree, index: 0, finished: false, signatures };
                 memory.write(address, data);
             }
-            let mut rest = program.iter();
-            let window = rest.by_ref().take(rules.window).copied().collect();
-            Rank { rest, window, memory, places, awaited: signatures, heard: signatures }
+            let (rest, window, sets) = (program.iter(), Vec::new(), Vec::new());
+            let mut rank =
+                Rank { rest, window, sets, memory, places, awaited: signatures, heard: signatures };
+            rank.retire(&[], rules.window);
+            rank
         };
         let ranks = (0..).zip(programs).map(start).collect();
         Machine { call, rules, ranks, trees: Trees::new(call.size()) }
@@ -193,9 +244,8 @@ impl<'a> Machine<'a> {
         while let Some(me) = woken.pop() {
             let mut slot = 0;
             while let Some(&step) = self.ranks[me as usize].window.get(slot) {
-                let ran = self.try_step(me, slot).map_err(|fault| (fault, me, Some(step)))?;
-                slot = if ran { 0 } else { slot + 1 };
-                woken.extend(lane(step).filter(|_| ran).map(|(peer, _)| peer));
+                let ran = self.try_step(me, slot, &mut woken);
+                slot = if ran.map_err(|fault| (fault, me, Some(step)))? { 0 } else { slot + 1 };
             }
         }
         Ok(())
@@ -221,49 +271,133 @@ impl<'a> Machine<'a> {
         for read in reads.into_iter().flatten() {
             let apart = !rank.overlap(Some(read), elems, write, elems);
             require(apart || rank.address(read) == rank.address(into), Fault::Malformed)?;
-            require(read.place != Place::Output, Fault::WrongType)?;
+            let is_staging = into.place == Place::Stage && !shape.collective.reduces();
+            require(read.place != Place::Output || is_staging, Fault::WrongType)?;
         }
         Ok(())
     }
 
-    fn try_step(&mut self, me: u32, slot: usize) -> Result<bool, Fault> {
-        let step = self.ranks[me as usize].window[slot];
-        if !self.ranks[me as usize].is_ready(slot) {
+    /// The slot of the other end of a message, if that is ready.
+    fn other_end(&self, me: u32, step: Step) -> Option<(u32, usize)> {
+        let (peer, sends) = lane(step)?;
+        let other = &self.ranks[peer as usize];
+        let end = other.window.iter().position(|&step| lane(step) == Some((me, !sends)))?;
+        other.is_ready(end).then_some((peer, end))
+    }
+
+    /// Runs a step if it can, and notes the peers that this may have let go on.
+    fn try_step(&mut self, me: u32, slot: usize, woken: &mut Vec<u32>) -> Result<bool, Fault> {
+        let (rank, most) = (&self.ranks[me as usize], self.rules.window);
+        let step = rank.window[slot];
+        if !rank.is_ready(slot) {
             return Ok(false);
+        } else if rank.sets[slot].is_fused && !matches!(step, Step::Send { .. }) {
+            return self.try_fused(me, slot, woken);
         }
         if let Step::Local { elems, from, with, into } = step {
             let data = self.read(me, from, elems)?;
-            self.store(me, data, with, into)?;
-        } else if let Some((peer, sends)) = lane(step) {
+            self.store(me, data, with, into, from.place == Place::Scratch)?;
+        } else if let Some((_, sends)) = lane(step) {
+            let Some((peer, end)) = self.other_end(me, step) else { return Ok(false) };
             let other = &self.ranks[peer as usize];
-            let end = other.window.iter().position(|&step| lane(step) == Some((me, !sends)));
-            let Some(end) = end.filter(|&end| other.is_ready(end)) else { return Ok(false) };
+            if sends && other.sets[end].is_fused {
+                return self.try_fused(peer, end, woken);
+            }
             let (mine, theirs) = ((me, step), (peer, other.window[end]));
             let (sender, receiver) = if sends { (mine, theirs) } else { (theirs, mine) };
             if self.rules.lost == Some((sender.0, receiver.0)) && operands(step).0 > 0 {
                 return Ok(false);
             }
-            self.deliver(sender, receiver)?;
-            self.ranks[peer as usize].retire(end);
+            let data = self.deliver(sender, receiver)?;
+            if let Step::Recv { partial, with, into, .. } = receiver.1 {
+                self.store(receiver.0, data, with, into, partial)?;
+            }
+            self.ranks[peer as usize].retire(&[end], most);
+            woken.push(peer);
         }
-        self.ranks[me as usize].retire(slot);
+        self.ranks[me as usize].retire(&[slot], most);
         Ok(true)
     }
 
+    /// Runs all the work that is fused with a step, if all of it can run.
+    fn try_fused(&mut self, me: u32, slot: usize, woken: &mut Vec<u32>) -> Result<bool, Fault> {
+        let rank = &self.ranks[me as usize];
+        let (slots, sums) = (rank.work_of(slot), rank.sets[slot].sums);
+        let steps = Vec::from_iter(slots.iter().map(|at| rank.window[*at]));
+        let has_source = |step: &Step| lane(*step).is_none() || self.other_end(me, *step).is_some();
+        if !slots.iter().all(|at| rank.is_ready(*at)) || !steps.iter().all(has_source) {
+            return Ok(false);
+        }
+        let mut parts = Vec::new();
+        for &step in &steps {
+            let (data, into) = match (step, self.other_end(me, step)) {
+                (Step::Local { elems, from, with: None, into }, _)
+                    if from.place != Place::Scratch =>
+                {
+                    (self.read(me, from, elems)?, into)
+                }
+                (Step::Recv { partial: false, with: None, into, .. }, Some((peer, end))) => {
+                    let sender = &self.ranks[peer as usize];
+                    let sent @ Step::Send { from, .. } = sender.window[end] else {
+                        return Err(Fault::Mismatch);
+                    };
+                    // A kernel needs all of a message in a neighbour's memory that it can read.
+                    let is_readable =
+                        from.place == Place::Stage || !self.call.is_staged[peer as usize];
+                    let is_neighbour = self.call.topology.local_index(me, peer).is_some();
+                    require(is_readable && is_neighbour, Fault::Malformed)?;
+                    let data = self.deliver((peer, sent), (me, step))?;
+                    self.ranks[peer as usize].retire(&[end], self.rules.window);
+                    woken.push(peer);
+                    (data, into)
+                }
+                _ => return Err(Fault::Malformed),
+            };
+            parts.push((data, into));
+        }
+        if sums {
+            let into = parts[0].1;
+            require(parts.iter().all(|(_, other)| *other == into), Fault::Malformed)?;
+            let sum = self.fold(parts.into_iter().map(|(data, _)| data).collect())?;
+            self.store(me, vec![sum], None, into, true)?;
+        } else {
+            parts
+                .into_iter()
+                .try_for_each(|(data, into)| self.store(me, data, None, into, false))?;
+        }
+        self.ranks[me as usize].retire(&slots, self.rules.window);
+        woken.push(me);
+        Ok(true)
+    }
+
+    /// The fused sum of some contributions.
+    fn fold(&mut self, operands: Vec<Vec<Data>>) -> Result<Data, Fault> {
+        let mut sum = operands[0][0];
+        for operand in &operands {
+            let [Data { elems, index, finished: false, signatures, .. }] = operand[..] else {
+                return Err(Fault::WrongType);
+            };
+            require((elems, index) == (sum.elems, sum.index), Fault::Misaligned)?;
+            sum.signatures = sum.signatures.union(signatures);
+        }
+        let tree = self.trees.fold(operands.iter().map(|operand| operand[0].tree).collect());
+        Ok(Data { tree: tree.ok_or(Fault::Duplicate)?, ..sum })
+    }
+
+    /// Passes on the signatures of a message, and gives its data.
     fn deliver(
         &mut self,
         (sender, sent): (u32, Step),
         (receiver, received): (u32, Step),
-    ) -> Result<(), Fault> {
+    ) -> Result<Vec<Data>, Fault> {
         require(agree(sent, received), Fault::Mismatch)?;
-        let mut signatures = Ranks::default();
-        if let (Step::Send { elems, from, .. }, Step::Recv { with, into, .. }) = (sent, received) {
-            let mut data = self.read(sender, from, elems)?;
+        let (mut signatures, mut data) = (Ranks::default(), Vec::new());
+        if let Step::Send { elems, from, .. } = sent {
+            data = self.read(sender, from, elems)?;
             for piece in &mut data {
                 piece.signatures = piece.signatures.union(Ranks::only(sender));
                 signatures = signatures.union(piece.signatures);
             }
-            self.store(receiver, data, with, into)?;
         } else {
             signatures = self.ranks[sender as usize].awaited;
             let awaited = &mut self.ranks[receiver as usize].awaited;
@@ -271,7 +405,7 @@ impl<'a> Machine<'a> {
         }
         let heard = &mut self.ranks[receiver as usize].heard;
         *heard = heard.union(signatures);
-        Ok(())
+        Ok(data)
     }
 
     fn read(&self, me: u32, loc: Loc, elems: u64) -> Result<Vec<Data>, Fault> {
@@ -279,25 +413,33 @@ impl<'a> Machine<'a> {
         let data = rank.memory.read(rank.address(loc), elems).ok_or(Fault::Uninitialised)?;
         // In place, this catches an input that a result has replaced, and the reverse.
         let finished = self.call.shape.collective.reduces() && loc.place == Place::Output;
-        require(data.iter().all(|piece| piece.finished == finished), Fault::WrongType)?;
+        let is_right = |piece: &Data| piece.finished == finished || loc.place == Place::Stage;
+        require(data.iter().all(is_right), Fault::WrongType)?;
         Ok(data)
     }
 
+    /// `is_partial` says that the data is a partial result, which only scratch holds as it is.
     fn store(
         &mut self,
         me: u32,
         data: Vec<Data>,
         with: Option<Loc>,
         into: Loc,
+        is_partial: bool,
     ) -> Result<(), Fault> {
         let reduces = self.call.shape.collective.reduces();
-        let finished = reduces && into.place == Place::Output;
+        let is_only_staged = into.place == Place::Stage && with.is_none() && !is_partial;
         let mut address = self.ranks[me as usize].address(into);
         for piece in match with {
             Some(with) if reduces => self.add(me, data, with)?,
             Some(_) => return Err(Fault::WrongType),
             None => data,
         } {
+            let finished = if is_only_staged {
+                piece.finished
+            } else {
+                reduces && into.place != Place::Scratch
+            };
             let complete = self.trees.width(piece.tree) == self.call.size();
             require(if finished { complete } else { !piece.finished }, Fault::WrongType)?;
             self.ranks[me as usize].memory.write(address, Data { finished, ..piece });

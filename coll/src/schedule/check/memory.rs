@@ -54,15 +54,20 @@ impl Trees {
 
     /// The tree of reproducible mode, built from its definition alone.
     pub(super) fn fixed(&mut self, size: u32) -> Tree {
-        let mut level: Vec<Tree> = (0..size as usize).collect();
-        let mut pairs = level.len() - (1 << size.ilog2());
+        self.fold((0..size as usize).collect()).unwrap()
+    }
+
+    /// The sum of these in the shape of that tree.
+    pub(super) fn fold(&mut self, mut level: Vec<Tree>) -> Option<Tree> {
+        let mut pairs = level.len() - (1 << level.len().ilog2());
         while level.len() > 1 {
             let rest = level.split_off(2 * pairs);
-            level = level.chunks(2).map(|pair| self.sum(pair[0], pair[1]).unwrap()).collect();
+            level =
+                level.chunks(2).map(|pair| self.sum(pair[0], pair[1])).collect::<Option<_>>()?;
             level.extend(rest);
             pairs = level.len() / 2;
         }
-        level[0]
+        Some(level[0])
     }
 }
 

@@ -4,12 +4,12 @@ use std::sync::Arc;
 
 use fastrand::Rng;
 
-use super::call::{Call, algorithms, cluster, shape, topology};
+use super::call::{Call, algorithms, cluster, on_gpus, shape, topology};
 use super::machine::{Fault, Machine, Rules, STRICT, Verdict, check};
 use crate::schedule::Algorithm::{self, *};
 use crate::schedule::Collective::{self, *};
 use crate::schedule::algorithms::MAX_DIRECT_RANKS;
-use crate::schedule::{Layout, SCRATCH_BYTES, Shape, Step, Table, Topology};
+use crate::schedule::{Layout, MAX_FUSED_RANKS, SCRATCH_BYTES, Shape, Step, Table, Topology};
 
 const MAX_RANKS: u32 = 130;
 
@@ -27,6 +27,21 @@ fn placement(rng: &mut Rng, size: u32) -> Arc<Topology> {
         rng.shuffle(&mut node_of);
     }
     topology(node_of)
+}
+
+/// The same with two or more ranks on each node, and often as many on each.
+fn several_lanes(rng: &mut Rng, size: u32) -> Option<Arc<Topology>> {
+    let even = (2..size).filter(|per_node| size.is_multiple_of(*per_node));
+    let Some(per_node) = rng.choice(Vec::from_iter(even)).filter(|_| rng.bool()) else {
+        return (0..20)
+            .map(|_| placement(rng, size))
+            .find(|it| it.smallest_node() > 1 && it.nodes() > 1);
+    };
+    let mut node_of = Vec::from_iter((0..size).map(|rank| rank / per_node));
+    if rng.bool() {
+        rng.shuffle(&mut node_of);
+    }
+    Some(topology(node_of))
 }
 
 /// Gives a call shards of about `elems` each.
@@ -58,6 +73,7 @@ fn random_call(
     let shape = Shape { wide, root: rng.u32(..size), ..shape(collective, 0) };
     let mut call = Call::new(topology, shape);
     call.in_place.fill_with(|| rng.bool());
+    call.is_staged.fill_with(|| rng.bool());
     // With a small scratch, pieces are a few elements long and many blocks are empty.
     if rng.bool() {
         call.scratch_bytes = shape.scratch_elem_bytes() * (u64::from(size) * rng.u64(1..6) + 16);
@@ -99,6 +115,12 @@ fn prove(collective: Collective) {
             let seed = u64::from(size) << 32 | (algorithm as u64) << 16 | round;
             let rng = &mut Rng::with_seed(seed);
             let topology = match algorithm {
+                Fused if size > MAX_FUSED_RANKS => continue,
+                Fused => on_gpus(&cluster(size, size)),
+                MultiRail => {
+                    let Some(topology) = several_lanes(rng, size) else { continue };
+                    if rng.bool() { on_gpus(&topology) } else { topology }
+                }
                 Hierarchical | HierarchicalSliced => placement(rng, size),
                 _ if rng.bool() => placement(rng, size),
                 _ => cluster(size, size),
@@ -141,6 +163,7 @@ fn every_candidate_is_right_and_reproducible_ones_keep_the_fixed_tree() {
         let rng = &mut Rng::with_seed(seed);
         let (size, reproducible) = (rng.u32(1..=20), rng.bool());
         let topology = if rng.u8(..3) == 0 { cluster(size, size) } else { placement(rng, size) };
+        let topology = if rng.u8(..3) == 0 { on_gpus(&topology) } else { topology };
         let collective = Collective::ALL[rng.usize(..AllToAllV as usize)];
         let mut shape = Shape { root: rng.u32(..size), ..shape(collective, 0) };
         if collective.reduces() {
@@ -151,7 +174,9 @@ fn every_candidate_is_right_and_reproducible_ones_keep_the_fixed_tree() {
         let elems = rng.u64(..=1 << magnitude);
         let mut call = resize(rng, Call::new(&topology, shape), elems);
         call.in_place.fill_with(|| rng.bool());
+        call.is_staged.fill_with(|| rng.bool());
         let table = Table::new(topology, reproducible, None);
+        call.scratch_bytes = table.scratch_bytes(&call.shape);
         let candidates = table.candidates(&call.shape);
         assert!(candidates.contains(&table.choose(&call.shape)), "seed {seed}");
         for algorithm in candidates {

@@ -8,7 +8,7 @@ use std::ffi::c_void;
 use std::sync::Arc;
 use std::time::Duration;
 
-use ringspan_gdr::{Error, Form, Reduction, Result, Scope};
+use ringspan_gdr::{Error, Form, Move, Reduction, Result, Scope};
 use ringspan_proto::limits::to_usize;
 use ringspan_proto::memory::{Export, GpuMemory, Mapper, Region, RegionGuard};
 use ringspan_proto::transport::Copier;
@@ -20,6 +20,7 @@ use super::unbacked::Unbacked;
 use crate::backend::cpu::{Cpu, CpuProfile};
 use crate::backend::cuda::device::{Device, Operand, PinnedPages, Queue};
 use crate::backend::cuda::memory::{address, pointer};
+use crate::backend::cuda::scratch::ScratchPool;
 use crate::call::Span;
 
 const FIRST_ADDRESS: u64 = 1 << 62;
@@ -105,6 +106,10 @@ impl Device for ModelledGpu {
         Ok(Box::new(pages.map_err(|error| Error::Unavailable(error.to_string()))?))
     }
 
+    fn scratch_pool(&self) -> Arc<ScratchPool> {
+        Arc::default()
+    }
+
     fn queue(&self) -> Result<Box<dyn Queue>> {
         let streams = &mut self.meter.0.lock().gpus[self.host].streams;
         streams.push(0.0);
@@ -175,6 +180,20 @@ impl ModelledStream {
         self.unfinished.push_back(state.set_alarm(host, self.free + costs.notice_ns));
     }
 
+    fn launch_reduction(
+        &mut self,
+        reduction: &Reduction,
+        into: Operand,
+        sources: impl Iterator<Item = Operand>,
+        elems: u64,
+    ) {
+        let reads = sources.map(|(at, form)| Access::read(at, elems * reduction.bytes(form)));
+        let write = Access::write(into.0, elems * reduction.bytes(into.1));
+        let accesses = Vec::from_iter(reads.chain([write]));
+        self.launch(&accesses, 3.0 * self.gpu.costs.rates.reduce_bytes_per_ns);
+        self.count(false);
+    }
+
     fn count(&self, is_copy: bool) {
         let counts = &mut self.gpu.meter.0.lock().gpus[self.gpu.host].counts;
         *(if is_copy { &mut counts.copies } else { &mut counts.launches }) += 1;
@@ -241,14 +260,26 @@ impl Queue for ModelledStream {
         with: Option<Operand>,
         elems: u64,
     ) -> Result<()> {
-        let bytes = |form| {
-            (elems * reduction.dtype().bytes())
-                << u32::from(form == Form::Partial && reduction.is_wide())
-        };
-        let reads = [from].into_iter().chain(with).map(|(at, form)| Access::read(at, bytes(form)));
-        let accesses = Vec::from_iter(reads.chain([Access::write(into.0, bytes(into.1))]));
-        self.launch(&accesses, 3.0 * self.gpu.costs.rates.reduce_bytes_per_ns);
+        self.launch_reduction(reduction, into, [from].into_iter().chain(with), elems);
+        Ok(())
+    }
+
+    unsafe fn copy_all(&mut self, moves: &[Move]) -> Result<()> {
+        let ends = |it: &Move| [Access::read(it.from, it.bytes), Access::write(it.to, it.bytes)];
+        let accesses = Vec::from_iter(moves.iter().flat_map(ends));
+        self.launch(&accesses, 2.0 * self.gpu.costs.rates.copy_bytes_per_ns);
         self.count(false);
+        Ok(())
+    }
+
+    unsafe fn reduce_all(
+        &mut self,
+        reduction: &Reduction,
+        into: Operand,
+        sources: &[u64],
+        elems: u64,
+    ) -> Result<()> {
+        self.launch_reduction(reduction, into, sources.iter().map(|at| (*at, Form::Plain)), elems);
         Ok(())
     }
 

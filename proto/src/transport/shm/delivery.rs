@@ -6,7 +6,7 @@
 use std::ops::Range;
 
 use crate::limits::shm::{LEND_BYTES, SLOT_BYTES};
-use crate::limits::{EAGER_BYTES, SHARED_COPY_BYTES, SHARED_COPY_READERS, gpu};
+use crate::limits::{SHARED_COPY_BYTES, SHARED_COPY_READERS, gpu};
 use crate::memory::Region;
 use crate::transport::interface::{Delivery, Usage};
 use crate::transport::message::{Transfer, cut};
@@ -41,7 +41,7 @@ impl<'a> Method<'a> {
         allows_cma: bool,
     ) -> Method<'a> {
         let longest_copy = match (transfer.memory.on_gpu, transfer.is_reduced) {
-            (true, _) => EAGER_BYTES,
+            (true, _) => 0,
             (false, false) => COPY_BYTES,
             (false, true) => OPERAND_BYTES,
         };

@@ -130,7 +130,7 @@ impl Outbound {
         mailbox: &mut Mailbox,
     ) -> Result<Option<Sent>> {
         let bytes = transfer.bytes;
-        if bytes > EAGER_BYTES {
+        if bytes > EAGER_BYTES || transfer.memory.on_gpu {
             // SAFETY: the caller's promise is passed on.
             return unsafe { self.send_chunks(transfer, ready, copier, peers_ring, mailbox) };
         } else if ready.end < bytes || !self.has_room() {

@@ -50,7 +50,7 @@ use pool::Pool;
 use queue_pair::{Halt, RequestId};
 use ringspan_verbs::Completion;
 pub use selection::HostNics;
-pub use sharing::share_rates;
+pub use sharing::{share_rates, slowest_node_rate};
 pub use survey::{Gap, Survey};
 
 use super::interface::{Abilities, Awaited, GpuAccess, Held, Outbox, PollSet, Setup, Transport};
@@ -388,7 +388,7 @@ impl Transport for Verbs {
     }
 
     fn takes_gpu(&mut self, _: usize, transfer: &Transfer<'_>) -> Result<Option<bool>> {
-        Ok(Some(transfer.memory.is_pinned()))
+        Ok(Some(transfer.bytes > EAGER_BYTES && transfer.memory.is_pinned()))
     }
 
     fn hold(&mut self, connection: usize, transfer: &Transfer<'_>) -> Option<Held> {

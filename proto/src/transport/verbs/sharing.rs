@@ -55,6 +55,22 @@ pub fn share_rates(peers: &[PeerInfo]) -> impl Iterator<Item = Result<u32, &str>
     })
 }
 
+/// The least combined rate in Gb/s of the NICs that the ranks of any one node use.
+pub fn slowest_node_rate(peers: &[PeerInfo]) -> u32 {
+    let mut nodes = BTreeMap::<_, (u32, BTreeMap<u32, u32>)>::new();
+    for (rank, (info, gbps)) in peers.iter().zip(share_rates(peers)).enumerate() {
+        let (shares, ports) = nodes.entry(info.node.map(|(node, _)| node).ok_or(rank)).or_default();
+        *shares = shares.saturating_add(gbps.unwrap_or(0));
+        let nearest = info.nearest_nics.iter();
+        ports.extend(nearest.flat_map(|it| it.ids.iter().map(|id| (*id, it.gbps_each))));
+    }
+    // Where ranks outnumber the ports, their shares count some of those twice.
+    let rate = |(shares, ports): (u32, BTreeMap<u32, u32>)| {
+        ports.into_values().reduce(u32::saturating_add).map_or(shares, |all| all.min(shares))
+    };
+    nodes.into_values().map(rate).min().unwrap_or(0)
+}
+
 /// A candidate that a rank keeps.
 pub(super) struct Kept {
     pub(super) place: usize,

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from .._errors import ArgumentError, Error, SettingError
 from .._native import Communicator, timeout_from_env
-from . import _jobs
+from . import _cuda, _jobs
 from ._lane import Job, Lane
 from ._meeting import Meeting
 from ._tensors import Unusable, only, refuse
@@ -76,7 +76,8 @@ class ProcessGroup(dist.ProcessGroup):
         self._pairs_lock = threading.RLock()
         self._early: dict[int, _jobs.Early] = {}
         self._is_open = True
-        self._lane = Lane(lambda _: meeting.join_group(not global_ranks), self._global_ranks)
+        gpu = _cuda.expected_gpu()
+        self._lane = Lane(lambda _: meeting.join_group(not global_ranks, gpu), self._global_ranks)
         try:
             self._lane.submit(lambda _: None, Work([]), in_background=False).wait()
         except BaseException:
@@ -100,10 +101,16 @@ class ProcessGroup(dist.ProcessGroup):
             except Unusable as reason:
                 comm._refuse(name, str(reason))
 
+        def refused(comm: Communicator) -> None:
+            comm._refuse(name, "the current stream is capturing a CUDA graph")
+
         run: Job = checked
         lane = lane or self._lane
         if tensors and tensors[0].is_cuda:
-            run = lane.after_current_stream(checked, tensors[0].device)
+            # A stream that waited for a capturing one would join the capture, and spoil it.
+            device = tensors[0].device
+            is_capturing = _cuda.is_capturing(device)
+            run = refused if is_capturing else lane.after_current_stream(checked, device)
         return lane.submit(run, work, getattr(opts, "asyncOp", True))
 
     def allreduce(self, tensors: Tensors | Tensor, opts: Any = None, op: Any = None) -> Work:
@@ -215,7 +222,14 @@ class ProcessGroup(dist.ProcessGroup):
         return self._start("all_to_all", job, Work([output]), [tensor], opts)
 
     def barrier(self, opts: Any = None) -> Work:
-        return self._start("barrier", Communicator.barrier, Work([]), [], opts)
+        """As with NCCL, a rank arrives only when the work on its current stream has finished."""
+        wait_for_gpu = _cuda.current_work(getattr(opts, "device_ids", ()), self._meeting.timeout)
+
+        def job(comm: Communicator) -> None:
+            wait_for_gpu()
+            comm.barrier()
+
+        return self._start("barrier", job, Work([]), [], opts)
 
     def send(self, tensors: Tensors, peer: int, tag: int) -> Work:
         tensors = list(tensors)
@@ -223,11 +237,12 @@ class ProcessGroup(dist.ProcessGroup):
         def job(pair: Communicator) -> None:
             _jobs.send(pair, only(tensors), tag)
 
-        return self._start("send", job, Work(tensors), tensors, None, self._pair(peer, True))
+        lane = self._pair(peer, True, tensors)
+        return self._start("send", job, Work(tensors), tensors, None, lane)
 
     def recv(self, tensors: Tensors, peer: int, tag: int) -> Work:
         tensors = list(tensors)
-        lane, early = self._pair(peer, False), self._early.setdefault(peer, {})
+        lane, early = self._pair(peer, False, tensors), self._early.setdefault(peer, {})
 
         def job(pair: Communicator) -> None:
             _jobs.recv(pair, only(tensors), tag, early)
@@ -237,7 +252,7 @@ class ProcessGroup(dist.ProcessGroup):
     def recv_anysource(self, tensors: Tensors, tag: int) -> Work:
         raise ArgumentError("recv: Ringspan cannot receive from any rank; pass src")
 
-    def _pair(self, peer: int, is_sender: bool) -> Lane:
+    def _pair(self, peer: int, is_sender: bool, tensors: Tensors) -> Lane:
         with self._pairs_lock:
             if not self._is_open:
                 raise Error("this process group has been aborted or destroyed")
@@ -247,7 +262,8 @@ class ProcessGroup(dist.ProcessGroup):
                     reason = f"the peer is {peer}, but the group has ranks 0 to {last}"
                     raise ArgumentError(f"{call}: {reason}")
                 ends = (self.rank(), peer) if is_sender else (peer, self.rank())
-                connect = functools.partial(self._meeting.join_pair, peer, is_sender)
+                gpu = _cuda.expected_gpu(tensors)
+                connect = functools.partial(self._meeting.join_pair, peer, is_sender, gpu)
                 self._pairs[peer, is_sender] = Lane(connect, [self._global_ranks[r] for r in ends])
             return self._pairs[peer, is_sender]
 

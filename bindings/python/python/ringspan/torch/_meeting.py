@@ -28,17 +28,17 @@ class Meeting:
         self._door: Listener | None = None
         self._doors = bytearray(size * _ADDRESS_BYTES)
 
-    def join_group(self, is_world: bool) -> Communicator:
+    def join_group(self, is_world: bool, gpu: int | None) -> Communicator:
         """Returns when all ranks have come."""
         # An aggregation node serves one group at a time.
         aggregation = None if is_world else "off"
         if self._rank == 0:
             listener, self._token = Listener(self._host), secrets.token_hex(16)
             with self._inviting(listener.addr):
-                comm = self._connect(0, self._size, listener.addr, listener, aggregation)
+                comm = self._connect(0, self._size, listener.addr, listener, aggregation, gpu)
         else:
             addr, self._token = self._invitation()
-            comm = self._connect(self._rank, self._size, addr, None, aggregation)
+            comm = self._connect(self._rank, self._size, addr, None, aggregation, gpu)
         # Nobody answers at a door, but the kernel shows whether its process still runs.
         self._door = Listener(self._host)
         comm.all_gather(self._door.addr.encode().ljust(_ADDRESS_BYTES), self._doors)
@@ -75,7 +75,9 @@ class Meeting:
             1:
         ]
 
-    def join_pair(self, peer: int, is_sender: bool, aborted: threading.Event) -> Communicator:
+    def join_pair(
+        self, peer: int, is_sender: bool, gpu: int | None, aborted: threading.Event
+    ) -> Communicator:
         """Makes a communicator whose rank 0 sends to its rank 1, once the peer asks for it too."""
         own = int(not is_sender)
         sender, receiver = (self._rank, peer) if is_sender else (peer, self._rank)
@@ -102,13 +104,19 @@ class Meeting:
             next_probe = 0
             check()
             raise
-        return self._connect(own, 2, addr if is_sender else theirs, listener, "off")
+        return self._connect(own, 2, addr if is_sender else theirs, listener, "off", gpu)
 
     def close(self) -> None:
         self._door = None
 
     def _connect(
-        self, rank: int, size: int, addr: str, listener: Listener | None, aggregation: str | None
+        self,
+        rank: int,
+        size: int,
+        addr: str,
+        listener: Listener | None,
+        aggregation: str | None,
+        gpu: int | None,
     ) -> Communicator:
         # Anyone who can reach the store can read the token, so it is a name and no secret.
         return Communicator(
@@ -118,6 +126,7 @@ class Meeting:
             job_name=self._token,
             timeout=self.timeout,
             aggregation=aggregation,
+            gpu=gpu,
             listener=listener,
         )
 
