@@ -40,8 +40,9 @@ fn main() -> std::result::Result<(), Box<dyn std::error::Error>> {
     // SAFETY: as above.
     let transfer = |queue: &mut Queue, to, from| unsafe { queue.copy(to, from, bytes) };
     // SAFETY: as above.
-    let reduce =
-        |queue: &mut Queue, elems| unsafe { queue.reduce_all(&sum, (to, Plain), &[to, from], elems) };
+    let reduce = |queue: &mut Queue, elems| unsafe {
+        queue.reduce_all(&sum, (to, Plain), &[to, from], elems)
+    };
 
     println!("# {device:?}");
     let [queued, alone] = time(queue, 1, &|queue| reduce(queue, 1))?;
@@ -51,7 +52,8 @@ fn main() -> std::result::Result<(), Box<dyn std::error::Error>> {
     println!("{:10.1} us more until the host sees that it has ended", alone - queued);
 
     let mut rate = |what: &str, launch: Launch<'_>| {
-        time(queue, 1, launch).map(|[_, us]| println!("{:10.1} GB/s {what}", bytes as f64 / us / 1e3))
+        time(queue, 1, launch)
+            .map(|[_, us]| println!("{:10.1} GB/s {what}", bytes as f64 / us / 1e3))
     };
     rate("copied", &|queue| copy(queue, to, from))?;
     rate("reduced from two operands", &|queue| reduce(queue, bytes / 4))?;

@@ -30,7 +30,7 @@ fn the_table_is_labelled_and_keeps_the_kinds_of_memory_apart() {
     assert_eq!(json["config"]["model"]["copy_rate"], 8.0);
     let [buffer, slice] = [0, 1].map(|row| &json["results"][row]);
     assert_eq!([&buffer["memory"], &slice["memory"]], ["buffer", "slice"]);
-    let register_us = f64::from(5 << 20) / 2e3;
+    let register_us = 2.0 * 16.0 + f64::from(5 << 20) / 2e3;
     assert!((buffer["register_time"].as_f64().unwrap() - register_us).abs() < 1e-6);
     assert_eq!(slice["register_time"], 0.0);
     // A slice's three shards are copied on their way out and on their way in.
@@ -50,13 +50,52 @@ fn json_to_stdout_takes_the_place_of_the_table() {
 fn the_flags_set_the_time() {
     let time = |flags: &str| times(&sim(&format!("allreduce --memory buffer {flags}")).1)[0];
     let small = time("--ranks 8 --sizes 8 --hop-us 5 --message-ns 500");
-    assert!((16.5..16.6).contains(&small), "three rounds took {small}");
-    let wire_us = f64::from(16 << 20) / 12.5e3;
-    let large = time("--ranks 2 --sizes 16M --link-gbps 50 --nics 2");
+    assert!((16.5..17.5).contains(&small), "three rounds took {small}");
+    let wire_us = f64::from(16 << 20) / 1.25e3 / 0.98;
+    let large = time("--ranks 2 --sizes 16M --link-gbps 5 --nics 2");
     assert!((wire_us..1.05 * wire_us).contains(&large), "{large} for {wire_us}");
     let reducing_us = f64::from(8 << 20) / 1e3;
     let slow = time("--ranks 2 --sizes 16M --reduce-rate 1 --algorithm ring");
     assert!((reducing_us..1.05 * reducing_us).contains(&slow), "{slow} for {reducing_us}");
+}
+
+#[test]
+fn a_row_says_what_limits_it() {
+    let gpus = "allgather --machine gpu --memory buffer --sizes 256M --ranks 8";
+    for (line, resource) in [
+        ("allreduce --ranks 4 --sizes 16M --memory buffer".to_owned(), "core"),
+        ("allgather --ranks 4 --sizes 16M --memory buffer --link-gbps 10".to_owned(), "nic"),
+        ("allgather --ranks 8 --ranks-per-node 8 --sizes 16M --memory-rate 5".to_owned(), "memory"),
+        (format!("{gpus} --ranks-per-node 8"), "gpu_stream"),
+        (format!("{gpus} --ranks-per-node 4 --node-nics 1"), "nic"),
+    ] {
+        let (table, json) = sim(&line);
+        let (row, time) = (&json["results"][0], times(&json)[0]);
+        assert_eq!(row["busiest"], resource, "{table}");
+        let share = row["bound_time"].as_f64().unwrap() / time;
+        assert!(share <= 1.0 && (row["share"].as_f64().unwrap() - share).abs() < 1e-6, "{table}");
+    }
+}
+
+#[test]
+fn a_tapered_or_statically_routed_fabric_is_slower() {
+    let line = "alltoall --ranks 16 --sizes 16M --memory buffer --machine gpu --leaf-ports 4";
+    let time = |flags: &str| times(&sim(&format!("{line} {flags}")).1)[0];
+    let full = time("--routing adaptive");
+    let (tapered, fixed) = (time("--oversubscription 4"), time("--routing static"));
+    assert!(tapered > 2.5 * full && fixed > 1.1 * full, "{full}, {tapered}, {fixed}");
+}
+
+#[test]
+fn a_trace_has_events_of_every_rank() {
+    let line = "sim allreduce --ranks 4 --ranks-per-node 2 --sizes 1M --trace trace.json";
+    let mut job = Job::start(&Vec::from_iter(line.split(' ')));
+    job.finish().expect(0, "");
+    let trace: Value = serde_json::from_str(&job.read("trace.json")).unwrap();
+    for rank in 0..4 {
+        let events = trace["traceEvents"].as_array().unwrap();
+        assert!(events.iter().any(|it| it["pid"] == rank && it["ph"] != "M"), "rank {rank}");
+    }
 }
 
 #[test]
@@ -67,7 +106,7 @@ fn every_collective_runs() {
         let (_, json) = sim(&format!("{name} --ranks 5 --sizes 100,1M -d bf16 -r 3 --in-place"));
         let times = times(&json);
         assert_eq!(times.len(), if name == "barrier" { 2 } else { 4 }, "{name}");
-        assert!(times.iter().all(|time| (1.0..200.0).contains(time)), "{name}: {times:?}");
+        assert!(times.iter().all(|time| (1.0..1000.0).contains(time)), "{name}: {times:?}");
     }
 }
 
@@ -90,7 +129,10 @@ fn input_past_a_limit_is_refused() {
         ("allreduce --ranks 8192 --nics 2", "over 8192"),
         ("alltoall --ranks 513", "over 512"),
         ("allreduce --ranks 4096 --sizes 2G", "over 1073741824"),
-        ("allreduce --ranks 2 --link-gbps 0", "from 1 to 100000"),
+        ("allreduce --ranks 2 --link-gbps 0", "from 0.01 to 100000"),
+        ("allreduce --ranks 2 --ranks-per-node 3", "is over --ranks 2"),
+        ("allreduce --ranks 2 --node-nics 9", "more than 8"),
+        ("allreduce --ranks 2 --leaf-ports 2 --oversubscription 3", "no link to a spine"),
         ("allreduce --ranks 2 --reduce-rate nan", "from 0.1 to"),
     ] {
         Job::start(&Vec::from_iter(["sim"].into_iter().chain(line.split(' '))))

@@ -177,9 +177,14 @@ impl TransportPlan {
     }
 
     pub(crate) fn topology(&self) -> Topology {
-        let local = if self.is_crowded() { CROWDED_SHM_COST } else { SHM_COST };
+        let mut local = if self.is_crowded() { CROWDED_SHM_COST } else { SHM_COST };
         let peers = &self.peer_table.peers;
         let reducing = bytes_per_ns(peers.iter().map(|info| info.reduce_gbps).min().unwrap_or(0));
+        if self.neighbours(0) + 1 < self.node_of.len() {
+            // Calls between nodes have larger chunks, which leave the cache. Half of the time to reduce
+            // them is that of the copy which it replaces.
+            local.reduce_bytes_per_ns = local.reduce_bytes_per_ns.min(2.0 * reducing);
+        }
         match self.verbs_gbps {
             None => Topology::new(&self.node_of, local, tcp_cost(reducing)),
             Some(gbps) => Topology::new(&self.node_of, local, verbs_cost(gbps, reducing))

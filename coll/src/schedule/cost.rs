@@ -5,9 +5,11 @@
 //! on, and only the floating-point operations whose results IEEE 754 defines exactly. Times are in
 //! nanoseconds.
 
+use ringspan_proto::limits::EAGER_BYTES;
+
 use super::group::{depth, rounds};
 use super::shape::Collective;
-use super::topology::{LinkCost, Topology};
+use super::topology::{GPU_NEIGHBOUR_BYTES_PER_NS, LinkCost, Topology};
 use super::tree::TreeModel;
 
 /// The factor by which a transfer is slower if it goes to a rank other than a ring neighbour, or
@@ -71,12 +73,15 @@ pub(super) struct Net {
     pub(super) widening: f64,
     /// The rate of a copy within one rank.
     pub(super) copy_bytes_per_ns: f64,
+    /// What it adds that a GPU's eager messages go through the host at both ends.
+    pub(super) detour_ns: f64,
 }
 
 impl Net {
     fn new(case: &Case, size: u32, link: LinkCost) -> Net {
         let copy_bytes_per_ns = case.topology.copy_bytes_per_ns();
-        Net { size, link, widening: case.widening(), copy_bytes_per_ns }
+        let detour_ns = if case.topology.is_on_gpus() { 2.0 * link.latency_ns } else { 0.0 };
+        Net { size, link, widening: case.widening(), copy_bytes_per_ns, detour_ns }
     }
 
     /// The ranks of the largest node, over the link inside it.
@@ -97,6 +102,17 @@ impl Net {
             1 => Net::inside(case),
             _ => Net::across(case, case.topology.size(), case.topology.largest_node()),
         }
+    }
+
+    /// The time of something whose rounds double the distance between partners. If ranks are numbered
+    /// node by node, the first rounds stay inside the nodes.
+    pub(super) fn by_doubling(case: &Case, cost: impl Fn(Net) -> f64) -> f64 {
+        let (topology, flat) = (case.topology, Net::flat(case));
+        if topology.nodes() == 1 || topology.runs() > 1 {
+            return cost(flat);
+        }
+        let inside = f64::from(topology.smallest_node().trailing_zeros()) / flat.depth();
+        inside * cost(Net { size: flat.size, ..Net::inside(case) }) + (1.0 - inside) * cost(flat)
     }
 
     /// The time of something in which all ranks form a ring that goes node by node. It has the
@@ -152,7 +168,9 @@ impl Net {
     }
 
     pub(super) fn message(self, bytes: f64, reduced: bool) -> f64 {
-        self.link.latency_ns + self.busy(bytes, reduced)
+        let is_short = bytes > 0.0 && bytes <= EAGER_BYTES as f64;
+        let detour = if is_short { self.detour_ns } else { 0.0 };
+        self.link.latency_ns + detour + self.busy(bytes, reduced)
     }
 
     /// The time until the receiver can start to forward a message.
@@ -193,8 +211,9 @@ impl Net {
             + parked * self.copy(bytes)
     }
 
-    /// The time of one kernel that reads `bytes` from every peer.
-    pub(super) fn fused(self, bytes: f64) -> f64 {
-        self.message((self.ranks() - 1.0) * bytes, false)
+    /// The time of some kernels in a row, which read `bytes` from every peer between them.
+    pub(super) fn fused(self, kernels: f64, bytes: f64) -> f64 {
+        let reading = (self.ranks() - 1.0) * bytes / GPU_NEIGHBOUR_BYTES_PER_NS;
+        self.link.latency_ns + kernels * self.link.message_ns + reading
     }
 }

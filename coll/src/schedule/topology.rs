@@ -9,11 +9,14 @@ use super::step::{MAX_FUSED_RANKS, SCRATCH_BYTES};
 /// The rate of a copy within one rank, in host memory and on a GPU.
 const COPY_BYTES_PER_NS: f64 = 16.0;
 const GPU_COPY_BYTES_PER_NS: f64 = 1500.0;
-/// A GPU reads its neighbours through NVLink. Each message is a launch, whose end the host must see.
+/// A kernel reads its GPU's neighbours through NVLink.
+pub(super) const GPU_NEIGHBOUR_BYTES_PER_NS: f64 = 370.0;
+/// Each message between GPUs is a launch, whose end the host must see. Unless it is fused, one from
+/// unregistered memory takes two launches for each slot, and those set its rate.
 const GPU_LINK: LinkCost = LinkCost {
     latency_ns: 8000.0,
     message_ns: 4000.0,
-    bytes_per_ns: 370.0,
+    bytes_per_ns: gpu::SLOT_BYTES as f64 / 8000.0,
     reduce_bytes_per_ns: 1000.0,
     chunk_bytes: gpu::LEND_BYTES as f64,
     eager_bytes: u64::MAX,

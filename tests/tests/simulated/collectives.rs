@@ -25,8 +25,10 @@ fn varied(seed: u64) -> Options {
 /// The same on nodes of several ranks. The last node may have fewer.
 fn on_nodes(seed: u64, is_one_node: bool) -> Options {
     let (mut options, mut random) = (varied(seed), fastrand::Rng::with_seed(seed));
-    options.ranks = random.usize(4..=11);
-    options.ranks_per_node = if is_one_node { options.ranks } else { random.usize(2..=3) };
+    options.ranks_per_node = random.usize(2..=4);
+    let nodes = if is_one_node { 1 } else { random.usize(2..=3) };
+    let missing = usize::from(!is_one_node && random.u8(..3) == 0);
+    options.ranks = nodes * options.ranks_per_node - missing;
     options.nics = random.usize(1..=3);
     options.device.pin_limit_bytes = None;
     options

@@ -2,8 +2,8 @@
 
 use std::collections::BTreeSet;
 
-use ringspan::untyped::Collective;
 use ringspan::sim::{Case, Options, Request};
+use ringspan::untyped::Collective;
 use ringspan::{Algorithm, Error};
 
 use crate::call::{Call, Kind};

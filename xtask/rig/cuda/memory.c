@@ -43,12 +43,22 @@ void check_readable(int device, const struct allocation *a) {
         values.fault = misuse(ILLEGAL_ADDRESS, "a peer's read after a flush for the owner only");
 }
 
+// The owner and the importers of an allocation each lock a byte of its file. The kernel drops a
+// process's locks when it exits, as the driver drops its mappings.
+enum holder { OWNER, IMPORTER };
+
+static void hold(const struct allocation *a, enum holder holder) {
+    fcntl(a->fd, F_OFD_SETLK, &(struct flock){.l_type = F_RDLCK, .l_start = holder, .l_len = 1});
+}
+
+static bool is_held_by(const struct allocation *a, enum holder holder) {
+    struct flock probe = {.l_type = F_WRLCK, .l_start = holder, .l_len = 1};
+    return !fcntl(a->fd, F_OFD_GETLK, &probe) && probe.l_type != F_UNLCK;
+}
+
 void find_orphans(void) {
-    for (struct allocation *a = allocations; a; a = a->next) {
-        struct flock owner = {.l_type = F_WRLCK};
-        if (a->kind == IMPORTED && !fcntl(a->fd, F_OFD_GETLK, &owner))
-            a->is_orphan = owner.l_type == F_UNLCK;
-    }
+    for (struct allocation *a = allocations; a; a = a->next)
+        a->is_orphan = a->kind == IMPORTED && !is_held_by(a, OWNER);
 }
 
 void show_to_peers(void) {
@@ -111,9 +121,8 @@ int standin_alloc(uint64_t *address, size_t bytes, enum kind kind) {
     if (ftruncate(fd, (off_t)(HEADER_BYTES + bytes))) return close(fd), OUT_OF_MEMORY;
     struct allocation *a = add(fd, bytes, kind);
     if (!a) return OUT_OF_MEMORY;
-    *a->shared = (struct shared){(uint64_t)getpid() << 32 | a->id, bytes, a->device, 0, false};
-    // The lock lasts as long as this process has the file, and so tells importers that it lives.
-    fcntl(fd, F_OFD_SETLK, &(struct flock){.l_type = F_WRLCK});
+    *a->shared = (struct shared){(uint64_t)getpid() << 32 | a->id, bytes, a->device, false};
+    hold(a, OWNER);
     if (!values.dry) memset(a->data, 0xa5, bytes);
     *address = a->base;
     return 0;
@@ -133,7 +142,7 @@ static int release(uint64_t address, bool pinned) {
     struct allocation *a = find(address, 1);
     if (!a || a->base != address || a->kind == IMPORTED || (a->kind == PINNED) != pinned)
         return misuse(INVALID_VALUE, "to free what was not allocated");
-    if (a->shared->openers) return misuse(NOT_PERMITTED, "to free memory that a peer has open");
+    if (is_held_by(a, IMPORTER)) return misuse(NOT_PERMITTED, "to free memory that a peer has open");
     discard(a);
     return 0;
 }
@@ -209,7 +218,7 @@ int cuIpcOpenMemHandle_v2(uint64_t *address, struct handle handle, unsigned flag
         if (header.device != current_device() && !values.peer_access)
             return close(fd), PEER_ACCESS_UNSUPPORTED;
         if (!(a = add(fd, header.bytes, IMPORTED))) return OUT_OF_MEMORY;
-        a->shared->openers++;
+        hold(a, IMPORTER);
     }
     a->references++;
     *address = a->base;
@@ -225,9 +234,6 @@ int cuIpcCloseMemHandle(uint64_t address) {
     struct allocation *a = find(address, 1);
     if (!a || a->base != address || a->kind != IMPORTED)
         return misuse(INVALID_VALUE, "to close what was not opened");
-    if (--a->references == 0) {
-        a->shared->openers--;
-        discard(a);
-    }
+    if (--a->references == 0) discard(a);
     return (int)values.fault;
 }

@@ -36,7 +36,6 @@ enum kind { ORDINARY, POOL, MANAGED, VIRTUAL, PINNED, IMPORTED };
 struct shared {
     uint64_t id, bytes;
     int device;
-    _Atomic int openers;
     _Atomic bool owner_only;  // A NIC's writes have been flushed, but not for other devices.
 };
 

@@ -176,5 +176,7 @@ fn paired(
 pub(super) fn phase_cost(net: Net, bytes: f64, reduced: bool) -> f64 {
     let wrapped = if net.size > 3 { net.link.message_ns } else { 0.0 };
     let odd_block = if reduced { f64::from(net.size % 2) * bytes / net.ranks() } else { 0.0 };
-    net.log_phase(bytes, reduced) + wrapped + net.copy(odd_block)
+    // Unless the size is a power of two, one round does not wait for the one before.
+    let overlap = if net.size.is_power_of_two() { 0.0 } else { net.link.latency_ns };
+    net.log_phase(bytes, reduced) - overlap + wrapped + net.copy(odd_block)
 }

@@ -64,10 +64,10 @@ impl Method for Fused {
 
     fn cost(&self, case: &Case) -> f64 {
         let net = Net::inside(case);
-        let phase = case.in_passes(net.size, |bytes| net.fused(bytes / net.ranks()));
+        let phase = net.fused(case.passes(net.size), case.whole() / net.ranks());
         match case.collective {
-            AllReduce => net.fused(case.whole()).min(2.0 * phase),
-            Broadcast | Reduce => phase + net.direct(case.whole() / net.ranks(), false),
+            AllReduce => net.fused(1.0, case.whole()).min(2.0 * phase),
+            Broadcast | Reduce => 2.0 * phase + net.barrier(),
             _ => phase,
         }
     }
@@ -79,7 +79,7 @@ fn is_one_shot(plan: &Plan) -> bool {
     let net = Net::inside(&Case::new(plan.topology, AllReduce, bytes));
     plan.shape.collective == AllReduce
         && plan.elems <= plan.piece_elems
-        && net.fused(bytes as f64) <= 2.0 * net.fused(bytes as f64 / net.ranks())
+        && net.fused(1.0, bytes as f64) <= 2.0 * net.fused(1.0, bytes as f64 / net.ranks())
 }
 
 fn one_shot(plan: &Plan, p: &mut Program) {

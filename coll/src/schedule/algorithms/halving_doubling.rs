@@ -44,14 +44,14 @@ impl Method for HalvingDoubling {
     }
 
     fn cost(&self, case: &Case) -> f64 {
-        let net = Net::flat(case);
-        let folded = Net { size: 1 << net.size.ilog2(), ..net };
-        let pass = |bytes| {
+        let pass = |net: Net, bytes| {
+            let folded = Net { size: 1 << net.size.ilog2(), ..net };
             folded.log_phase(bytes, true)
                 + folded.log_phase(bytes, false)
                 + pairing_cost(net, bytes)
         };
-        case.in_passes(1, pass) + copy_out_cost(case)
+        case.in_passes(1, |bytes| Net::by_doubling(case, |net| pass(net, bytes)))
+            + copy_out_cost(case)
     }
 }
 

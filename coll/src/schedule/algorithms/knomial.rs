@@ -40,7 +40,9 @@ impl Method for Knomial {
     fn cost(&self, case: &Case) -> f64 {
         let (net, bytes) = (Net::flat(case), case.whole());
         if case.collective == Broadcast {
-            return net.barrier().max(net.binomial(bytes, false).min(radix_four_cost(net, bytes)));
+            return Net::by_doubling(case, |net| {
+                net.barrier().max(net.binomial(bytes, false).min(radix_four_cost(net, bytes)))
+            });
         }
         // Relays overlap the root's own transfers, unless the same cores must do both.
         let relayed =

@@ -73,20 +73,22 @@ impl Method for MultiRail {
         let phase = |reduced: bool| {
             let inside = neighbours::cost(case, block, reduced);
             let sent = if reduced { block * lane.widening } else { block };
-            // A CPU does the work of both levels itself.
-            let is_cpus = reduced && !case.topology.is_on_gpus();
-            let adding = if is_cpus { sent / lane.link.reduce_bytes_per_ns } else { 0.0 };
-            let pace = (inside + adding).max(lane.streamed(sent, reduced));
+            // A GPU works while its NIC does. A CPU's blocks are too few and too short for that.
+            let across = lane.streamed(sent, reduced);
+            let pace = if case.topology.fuses() { inside.max(across) } else { inside + across };
             let hop = lane.hop(sent, reduced);
             match is_rooted {
                 true => inside + (lane.ranks() - 1.0) * hop + passes * pace,
                 false => passes * (inside + (lane.ranks() - 1.0) * pace.max(hop)),
             }
         };
-        match case.collective {
+        let phases = match case.collective {
             AllReduce => phase(true) + phase(false),
             collective => phase(collective.reduces()),
-        }
+        };
+        // The barrier launches nothing, so on GPUs it passes while the first kernels run.
+        let barrier = Hierarchical.cost(&Case { collective: Barrier, ..*case }) / 2.0;
+        if case.topology.fuses() { phases.max(barrier) } else { phases + barrier }
     }
 }
 
@@ -162,6 +164,7 @@ impl<'a> Ring<'a> {
                 _ if hop + 1 < ring.size => slot,
                 Some((owner, offset)) if owner == lane => OUTPUT.plus(offset + block.start),
                 Some(_) => slot,
+                None if plan.shape.collective == Reduce => slot,
                 None if plan.shape.collective != AllReduce => plan.own_output(pass),
                 None => self.phase(0).home(OUTPUT.plus(blocks.start + block.start)),
             };

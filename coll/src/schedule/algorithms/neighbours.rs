@@ -136,7 +136,7 @@ pub(super) fn sum(p: &mut Program, elems: u64, own: Loc, into: Loc) {
 pub(super) fn cost(case: &Case, block: f64, reduced: bool) -> f64 {
     let node = Net::inside(case);
     match case.topology.fuses() {
-        true => node.fused(block),
+        true => node.fused(1.0, block),
         false if reduced => ring::phase_cost(node, block * node.ranks(), true),
         false => node.direct(block, false),
     }

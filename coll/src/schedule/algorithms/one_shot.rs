@@ -11,14 +11,16 @@
 //! members thus reach each other's leaves at the same point of their walks, and exchange their
 //! blocks then.
 
+use ringspan_proto::limits::SHARED_COPY_READERS;
+
 use super::fixed_tree::FixedTree;
 use super::prelude::*;
 
 /// Connecting every pair of ranks pays off only in groups of up to this many.
 pub(in crate::schedule) const MAX_DIRECT_RANKS: u32 = 32;
-/// From this size on, all peers read a block of an allgather from one copy.
+/// From this size on, all peers read a block from one copy.
 const SHARED_COPY_BYTES: f64 = 32768.0;
-/// The factor by which that shortens the allgather. It also reflects that nothing is forwarded, so
+/// The factor by which that shortens an allgather. It also reflects that nothing is forwarded, so
 /// that every rank can use non-temporal stores.
 const SHARED_COPY_FACTOR: f64 = 0.6;
 
@@ -54,6 +56,7 @@ impl Method for OneShot {
     fn passes(&self, plan: &Plan) -> u64 {
         match plan.shape.collective {
             AllReduce => plan.window_passes(1),
+            Broadcast if shares_copies(plan.topology) => plan.window_passes(1),
             Broadcast | Gather | Scatter => 1,
             _ => plan.shard_passes(),
         }
@@ -66,7 +69,10 @@ impl Method for OneShot {
                 let window = plan.window(pass);
                 reduce(p, plan, &|_| window, INPUT, OUTPUT.plus(window.start), shape.in_place);
             }
-            Broadcast => send_from_root(p, shape.root, plan.elems, |_| OUTPUT),
+            Broadcast => {
+                let Span { start, elems } = plan.window(pass);
+                send_from_root(p, shape.root, elems, |_| OUTPUT.plus(start), OUTPUT.plus(start));
+            }
             Gather => gather(p, shape.root, shape.elems),
             Scatter => scatter(p, shape.root, shape.elems),
             AllGather | AllGatherV => {
@@ -83,12 +89,23 @@ impl Method for OneShot {
         let (net, whole) = (Net::flat(case), case.whole());
         match case.collective {
             AllReduce => case.in_passes(1, |bytes| net.direct(bytes, true)),
+            Broadcast if shares_copies(case.topology) && whole >= SHARED_COPY_BYTES => {
+                // The root copies one piece while all peers read the one before.
+                let passes = case.passes(1);
+                let starts = passes * (net.ranks() - 1.0) * net.link.message_ns;
+                net.copy(whole / passes) + net.message(whole, false) + starts
+            }
             Broadcast => net.barrier().max(net.direct(whole, false)),
             Gather | Scatter => net.barrier().max(net.direct(whole / net.ranks(), false)),
             AllGather | AllGatherV => case.in_passes(net.size, |bytes| gather_cost(net, bytes)),
             _ => case.in_passes(net.size, |bytes| net.direct(bytes / net.ranks(), true)),
         }
     }
+}
+
+/// Whether a rank's peers are so many that it makes one copy of a piece for them all.
+fn shares_copies(topology: &Topology) -> bool {
+    topology.ranks_of(0).len() > SHARED_COPY_READERS && !topology.is_on_gpus()
 }
 
 /// The time of an allgather of a whole vector of `bytes`.
@@ -208,16 +225,16 @@ fn gather(p: &mut Program, root: u32, shard_elems: u64) {
 
 fn scatter(p: &mut Program, root: u32, shard_elems: u64) {
     let shard = |member: u32| INPUT.plus(u64::from(member) * shard_elems);
-    send_from_root(p, root, shard_elems, shard);
+    send_from_root(p, root, shard_elems, shard, OUTPUT);
     if p.group.me == root {
         p.copy(shard_elems, shard(root), OUTPUT);
     }
 }
 
-/// The root sends `source(peer)` to each peer, which receives it into its output.
-fn send_from_root(p: &mut Program, root: u32, elems: u64, source: impl Fn(u32) -> Loc) {
+/// The root sends `source(peer)` to each peer, which receives it in `into`.
+fn send_from_root(p: &mut Program, root: u32, elems: u64, source: impl Fn(u32) -> Loc, into: Loc) {
     if p.group.me != root {
-        return p.recv(root, elems, OUTPUT);
+        return p.recv(root, elems, into);
     }
     for distance in 1..p.group.size {
         let peer = p.group.ahead(distance);

@@ -37,8 +37,8 @@ impl Method for RecursiveDoubling {
     }
 
     fn cost(&self, case: &Case) -> f64 {
-        let net = Net::flat(case);
-        case.in_passes(1, |bytes| all_reduce_cost(net, bytes)) + copy_out_cost(case)
+        let pass = |bytes| Net::by_doubling(case, |net| all_reduce_cost(net, bytes));
+        case.in_passes(1, pass) + copy_out_cost(case)
     }
 }
 

@@ -57,7 +57,10 @@ impl Method for Ring {
         let reduced = case.collective.reduces();
         Net::round_the_ring(case, |net| match case.collective {
             Broadcast | Reduce => {
-                Net::flat(case).barrier().max(chain_cost(net, case.whole(), reduced))
+                // Through shared memory, a rank in the middle copies the vector in and out again.
+                let is_relayed = case.topology.nodes() == 1 && net.size > 2;
+                let relay = if is_relayed && !reduced { net.copy(case.whole()) } else { 0.0 };
+                Net::flat(case).barrier().max(chain_cost(net, case.whole(), reduced) + relay)
             }
             AllReduce => case.in_passes(net.size, |bytes| {
                 phase_cost(net, bytes, true) + phase_cost(net, bytes, false)

@@ -267,7 +267,8 @@ impl<'a> Machine<'a> {
         }
         let Some(into) = write else { return Ok(()) };
         let is_source = shape.collective == Collective::Broadcast && me == shape.root;
-        require(into.place != Place::Input && !is_source, Fault::ReadOnly)?;
+        let is_writable = into.place != Place::Input && (!is_source || into.place == Place::Stage);
+        require(is_writable, Fault::ReadOnly)?;
         for read in reads.into_iter().flatten() {
             let apart = !rank.overlap(Some(read), elems, write, elems);
             require(apart || rank.address(read) == rank.address(into), Fault::Malformed)?;

@@ -35,7 +35,8 @@ fn offsets_past_2_to_the_40() {
             }
             _ => {}
         }
-        for algorithm in algorithms(collective) {
+        // `Fused` needs a single node. It cuts a vector as `MultiRail` does.
+        for algorithm in algorithms(collective).into_iter().filter(|it| *it != Algorithm::Fused) {
             call.scratch_bytes = if algorithm == Hierarchical { 1 << 48 } else { 1 << 42 };
             let verdict = check(&call, &call.programs(algorithm), STRICT);
             assert_eq!(verdict, Ok(()), "{algorithm} for {collective:?}");
