@@ -66,7 +66,7 @@ fn a_row_says_what_limits_it() {
         ("allreduce --ranks 4 --sizes 16M --memory buffer".to_owned(), "core"),
         ("allgather --ranks 4 --sizes 16M --memory buffer --link-gbps 10".to_owned(), "nic"),
         ("allgather --ranks 8 --ranks-per-node 8 --sizes 16M --memory-rate 5".to_owned(), "memory"),
-        (format!("{gpus} --ranks-per-node 8"), "gpu_stream"),
+        (format!("{gpus} --ranks-per-node 8"), "nvlink"),
         (format!("{gpus} --ranks-per-node 4 --node-nics 1"), "nic"),
     ] {
         let (table, json) = sim(&line);
@@ -91,10 +91,11 @@ fn a_trace_has_events_of_every_rank() {
     let line = "sim allreduce --ranks 4 --ranks-per-node 2 --sizes 1M --trace trace.json";
     let mut job = Job::start(&Vec::from_iter(line.split(' ')));
     job.finish().expect(0, "");
-    let trace: Value = serde_json::from_str(&job.read("trace.json")).unwrap();
+    let trace: Value =
+        serde_json::from_slice(&std::fs::read(job.path("trace.json")).unwrap()).unwrap();
     for rank in 0..4 {
         let events = trace["traceEvents"].as_array().unwrap();
-        assert!(events.iter().any(|it| it["pid"] == rank && it["ph"] != "M"), "rank {rank}");
+        assert!(events.iter().any(|it| it["pid"] == rank + 1 && it["ph"] != "M"), "rank {rank}");
     }
 }
 

@@ -178,11 +178,14 @@ impl Cluster {
         }
     }
 
-    /// The resource that has been busiest since the last call.
+    /// The resource that has been busiest since the last call. A core or a stream is busy while it waits
+    /// for a link or for memory, so those come first, and win a near tie.
     fn take_loads(&self) -> (&'static str, Duration) {
         let [port, spine] = self.fabric.take_loads();
         let loads = [("nic", port), ("spine", spine)].into_iter().chain(self.meter.take_loads());
-        loads.reduce(|most, next| if next.1 > most.1 { next } else { most }).unwrap_or_default()
+        loads
+            .reduce(|most, next| if next.1 > most.1.mul_f64(1.1) { next } else { most })
+            .unwrap_or_default()
     }
 
     fn arrays(&self, host: usize, bytes: usize, is_registered: bool) -> Result<Arrays> {

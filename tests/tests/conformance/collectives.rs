@@ -147,9 +147,15 @@ fn forced_algorithms(rig: Rig) {
             (OneShot | TwoShot | RingDirect, Rig::Shm) | (Hierarchical, Rig::Namespaces) => {
                 rig.jobs(&[2, 5])
             }
-            (HierarchicalSliced, Rig::Namespaces) => vec![Job::placed(&[0, 1, 2, 1, 0, 2, 1])],
+            (HierarchicalSliced | MultiRail, Rig::Namespaces) => {
+                vec![Job::placed(&[0, 1, 2, 1, 0, 2, 1])]
+            }
             // These serve only one node, or only several nodes with several ranks.
-            (OneShot | TwoShot | RingDirect | Hierarchical | HierarchicalSliced, _) => continue,
+            (OneShot | TwoShot | RingDirect | Hierarchical | HierarchicalSliced | MultiRail, _) => {
+                continue;
+            }
+            // This needs GPU memory on every rank, and is tested with that.
+            (Fused, _) => continue,
             // This needs a tree, and has a suite of its own.
             (Aggregation, _) => continue,
             // These take other steps unless the size is a power of two.

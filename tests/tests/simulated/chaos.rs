@@ -409,6 +409,13 @@ fn reports_from_beyond_a_healed_outage_harm_no_healthy_rank() {
 }
 
 #[test]
+fn a_report_of_a_second_outage_is_believed_after_the_first_has_healed() {
+    for seed in [30_297, 34_690, 37_118, 38_711, 38_726, 67_434, 85_150] {
+        Life::begin(seed).live();
+    }
+}
+
+#[test]
 #[ignore = "takes minutes"]
 fn a_hundred_thousand_lives_end_without_a_hang_or_a_wrong_result() {
     std::thread::scope(|scope| {

@@ -16,6 +16,8 @@ const LINK_BYTES_PER_NS: f64 = 49.0;
 /// How many times as long as the best algorithm the table's choice may take, between CPUs that have a
 /// node each.
 const NEAR: f64 = 1.25;
+/// The same for their broadcasts, whose times jump at the sizes of an eager message and of a grant.
+const NEAR_FOR_BROADCAST: f64 = 1.4;
 /// The same inside nodes and on GPUs. There the best algorithm for registered memory can be a poor one
 /// for other memory, and the table does not know which a rank has.
 const WITHIN_REACH: f64 = 2.0;
@@ -187,7 +189,6 @@ pub(crate) fn range_ends(job: &Job, collective: Collective) -> Vec<End> {
 /// range of the table, and the powers of four from 8 B to `max_bytes`.
 fn misses_of_the_table(options: &Options, max_bytes: usize) -> Vec<String> {
     let is_simple = options.ranks_per_node == 1 && options.machine.gpu.is_none();
-    let most = if is_simple { NEAR } else { WITHIN_REACH };
     let (mut job, mut cases, mut misses) = (Job::start(options), Vec::new(), Vec::new());
     for collective in COLLECTIVES {
         let ends = range_ends(&job, collective).into_iter().map(|end| end.bytes);
@@ -204,6 +205,8 @@ fn misses_of_the_table(options: &Options, max_bytes: usize) -> Vec<String> {
             for &(bytes, (chosen_ns, algorithm)) in chosen.iter().filter(|it| it.1.1 != forced) {
                 let (forced_ns, used) = time(&mut job, *collective, bytes);
                 let ratio = chosen_ns / forced_ns;
+                let near = if *collective == Broadcast { NEAR_FOR_BROADCAST } else { NEAR };
+                let most = if is_simple { near } else { WITHIN_REACH };
                 if ratio > most {
                     misses.push(format!(
                         "{} nodes of {}, {collective:?}, {bytes} B: {algorithm} takes {ratio:.2} of {used}",

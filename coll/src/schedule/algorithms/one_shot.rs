@@ -89,7 +89,7 @@ impl Method for OneShot {
         let (net, whole) = (Net::flat(case), case.whole());
         match case.collective {
             AllReduce => case.in_passes(1, |bytes| net.direct(bytes, true)),
-            Broadcast if shares_copies(case.topology) && whole >= SHARED_COPY_BYTES => {
+            Broadcast if shares_copies(case.topology) && whole > SHARED_COPY_BYTES / 2.0 => {
                 // The root copies one piece while all peers read the one before.
                 let passes = case.passes(1);
                 let starts = passes * (net.ranks() - 1.0) * net.link.message_ns;

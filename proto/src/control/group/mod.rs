@@ -126,13 +126,16 @@ impl Group {
 
     pub(super) fn poll_timeout(&self) -> Option<Duration> {
         let linking = self.linking.as_ref().map(|(deadline, _)| *deadline);
-        [linking, self.inquiry.poll_timeout(), self.election_timeout].into_iter().flatten().min()
+        let (inquiry, report) = (self.inquiry.poll_timeout(), self.outages.poll_timeout());
+        [linking, inquiry, report, self.election_timeout].into_iter().flatten().min()
     }
 
     pub(super) fn handle_time(&mut self, now: Duration) {
         self.inquiry.handle_time(now);
         self.election.set_time(now);
-        self.outages.set_time(now);
+        if let Some((witness, failure)) = self.outages.handle_time(now) {
+            self.fail(witness, failure);
+        }
         if let Some((_, neighbours)) = self.linking.as_mut().filter(|(until, _)| now >= *until) {
             neighbours.clear();
         }
@@ -257,14 +260,7 @@ impl Group {
                 self.inquiry.handle_suspect(round, suspect);
             }
             GroupMessage::Rejected(failure) => self.reject(failure),
-            GroupMessage::Failed(mut witness, mut failure) => {
-                if let Cause::Lost { rank, how: Departure::Unreachable(why) } = &mut failure.cause
-                    && self.reassign_blame(witness, rank, why)
-                {
-                    witness = self.rank;
-                }
-                self.fail(witness, failure);
-            }
+            GroupMessage::Failed(witness, failure) => self.handle_report(witness, failure),
             GroupMessage::Leaving(how, last_send) => {
                 self.emit(Event::Leaving(peer, how, last_send))
             }
@@ -273,6 +269,24 @@ impl Group {
             GroupMessage::Ballot(ballot) => self.election.handle_ballot(ballot),
             GroupMessage::Conceded(ballot, cause) => self.election.concede(ballot, cause),
             GroupMessage::Decided(view) => self.decide(&view),
+        }
+    }
+
+    /// Takes another member's failure. If that may come from beyond an outage, it is turned against its
+    /// witness. Unless the outage is beyond doubt, only the accused is told so at first: if it is within
+    /// reach, it floods that account, and otherwise the report was true and counts after a while.
+    fn handle_report(&mut self, witness: u32, failure: Failure) {
+        let mut turned = failure.clone();
+        let Cause::Lost { rank, how: Departure::Unreachable(why) } = &mut turned.cause else {
+            return self.fail(witness, failure);
+        };
+        let accused = *rank;
+        if self.failure.is_some() || !self.reassign_blame(witness, rank, why) {
+            self.fail(witness, failure);
+        } else if accused == self.rank || self.outages.has_given_up(witness) {
+            self.fail(self.rank, turned);
+        } else if self.outages.hold(witness, failure) {
+            self.tell(accused, GroupMessage::Failed(self.rank, turned));
         }
     }
 

@@ -7,8 +7,12 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
+use super::Failure;
+
 /// How long after a failed dial the messages that its outage has held up may still arrive.
 const HEALING_TIME: Duration = Duration::from_secs(10);
+/// How long a doubtful report is held back, for the accused to show that it is within reach.
+const HOLDING_TIME: Duration = Duration::from_secs(1);
 
 #[derive(Default)]
 pub(super) struct Outages {
@@ -16,6 +20,8 @@ pub(super) struct Outages {
     last_failed_dial: BTreeMap<u32, Duration>,
     /// Members that have been out of reach for the whole link timeout.
     given_up: BTreeSet<u32>,
+    /// A doubtful report and its witness, with the time at which it is to be believed.
+    held: Option<(Duration, u32, Failure)>,
 }
 
 impl Outages {
@@ -23,8 +29,25 @@ impl Outages {
         Outages { now, ..Outages::default() }
     }
 
-    pub(super) fn set_time(&mut self, now: Duration) {
+    /// Gives the report that was held, with its witness, once its time has come.
+    pub(super) fn handle_time(&mut self, now: Duration) -> Option<(u32, Failure)> {
         self.now = now;
+        self.held.take_if(|(until, ..)| now >= *until).map(|(_, witness, it)| (witness, it))
+    }
+
+    pub(super) fn poll_timeout(&self) -> Option<Duration> {
+        self.held.as_ref().map(|(until, ..)| *until)
+    }
+
+    /// Says whether this is the first report to be held. Any other is dropped.
+    pub(super) fn hold(&mut self, witness: u32, failure: Failure) -> bool {
+        let is_first = self.held.is_none();
+        self.held.get_or_insert((self.now + HOLDING_TIME, witness, failure));
+        is_first
+    }
+
+    pub(super) fn has_given_up(&self, rank: u32) -> bool {
+        self.given_up.contains(&rank)
     }
 
     pub(super) fn handle_failed_dial(&mut self, rank: u32) {

@@ -219,7 +219,7 @@ impl Endpoint {
         if std::mem::take(&mut self.peer_has_finished) {
             connection.confirm(context.pool);
         }
-        self.epoch = self.epoch.wrapping_add(1).max(1);
+        self.epoch = self.next_epoch();
         if let Err(error) = self.begin_epoch(context) {
             self.give_up(error, context.outbox);
         }
@@ -240,7 +240,7 @@ impl Endpoint {
         Handshake { epoch, step }: Handshake,
         context: &mut Context<'_>,
     ) -> Result<()> {
-        let is_next = epoch == self.epoch.wrapping_add(1).max(1) && self.connection.is_some();
+        let is_next = epoch == self.next_epoch() && self.connection.is_some();
         match step {
             _ if self.fault.is_some() => self.say_fault(context.outbox),
             Step::Failed(reason) => {
@@ -474,6 +474,11 @@ impl Endpoint {
             }
         }
         std::mem::replace(&mut self.halt, Halt::Destroyed)
+    }
+
+    /// Epoch 0 is that of the first connection, so a repair never has it.
+    fn next_epoch(&self) -> u32 {
+        self.epoch.wrapping_add(1).max(1)
     }
 }
 
