@@ -34,9 +34,12 @@ pub trait Core: Send {
     fn signal(&self, job_rank: u32) -> Duration;
 }
 
-/// The rings between the neighbours of one group, by sender, receiver and lane. Clones share them.
+/// The rings between the neighbours of one group. Clones share them.
 #[derive(Clone, Default)]
-pub struct Rings(Arc<Mutex<BTreeMap<(u32, u32, Lane), SharedRing>>>);
+pub struct Rings(Arc<Mutex<BTreeMap<Direction, SharedRing>>>);
+
+/// A sender, a receiver and their lane.
+type Direction = (u32, u32, Lane);
 
 type SharedRing = Arc<Mutex<Ring>>;
 
