@@ -21,7 +21,10 @@ class Streams(unittest.TestCase):
     def test_nics_follow_the_tensor_then_the_current_gpu_then_the_local_rank(self):
         tensor = mock.Mock(is_cuda=True, device=torch.device("cuda", 3))
         answers = {"device_count": lambda: 4, "current_device": lambda: 2}
-        with mock.patch.multiple(torch.cuda, **answers), mock.patch.dict(os.environ, LOCAL_RANK="5"):
+        with (
+            mock.patch.multiple(torch.cuda, **answers),
+            mock.patch.dict(os.environ, LOCAL_RANK="5"),
+        ):
             self.assertEqual(_cuda.expected_gpu([tensor]), 3)
             self.assertIsNone(_cuda.expected_gpu([torch.ones(1)]))
             self.assertEqual(_cuda.expected_gpu(), 1)

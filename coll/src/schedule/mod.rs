@@ -26,7 +26,9 @@ pub use algorithms::Algorithm;
 pub(crate) use passes::Schedule;
 pub use shape::Collective;
 pub(crate) use shape::{Layout, Shape};
-pub(crate) use step::{Loc, MAX_FUSED_RANKS, Place, SCRATCH_BYTES, STAGE_RATIO, Step};
+#[cfg(feature = "cuda")]
+pub(crate) use step::MAX_FUSED_RANKS;
+pub(crate) use step::{Loc, Place, SCRATCH_BYTES, STAGE_RATIO, Step};
 pub(crate) use stream::{Framing, Piece, TreeCall};
 pub(crate) use table::Table;
 pub(crate) use topology::{LinkCost, Topology};

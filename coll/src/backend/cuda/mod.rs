@@ -275,7 +275,10 @@ impl Backend for Gpu {
                 "this call takes short passes, as {bytes} bytes of scratch cannot be had: {error}"
             )
         };
-        let block = self.pool.take(&*self.device, bytes).inspect_err(warn).ok()?;
+        let block = self.pool.take(bytes).or_else(|| {
+            let (region, allocation) = self.device.alloc(bytes).inspect_err(warn).ok()?;
+            Some(Block { region, allocation })
+        })?;
         let span = Span { start: block.region.start(), bytes: block.region.bytes() as u64 };
         memories.scratch =
             transports.resolve_gpu(span.start, span.bytes, block.allocation, self.is_direct());

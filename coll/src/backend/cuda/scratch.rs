@@ -7,8 +7,6 @@
 use parking_lot::Mutex;
 use ringspan_proto::memory::RegionGuard;
 
-use super::device::Device;
-
 pub(super) struct Block {
     pub(super) region: RegionGuard,
     /// The number of its allocation.
@@ -20,15 +18,12 @@ pub(super) struct Block {
 pub(crate) struct ScratchPool(Mutex<Vec<Block>>);
 
 impl ScratchPool {
-    /// The smallest free block that is large enough, or else a new one.
-    pub(super) fn take(&self, device: &dyn Device, bytes: u64) -> ringspan_gdr::Result<Block> {
+    /// The smallest free block that is large enough.
+    pub(super) fn take(&self, bytes: u64) -> Option<Block> {
         let mut free = self.0.lock();
         let fitting = (0..free.len()).filter(|at| free[*at].region.bytes() as u64 >= bytes);
-        if let Some(at) = fitting.min_by_key(|at| free[*at].region.bytes()) {
-            return Ok(free.swap_remove(at));
-        }
-        drop(free);
-        device.alloc(bytes).map(|(region, allocation)| Block { region, allocation })
+        let at = fitting.min_by_key(|at| free[*at].region.bytes())?;
+        Some(free.swap_remove(at))
     }
 
     /// Nothing may use the block any longer, so that of a call that has failed is never given back.
