@@ -56,6 +56,7 @@ pub(super) struct State {
 }
 
 #[derive(Clone)]
+#[cfg_attr(not(feature = "cuda"), expect(dead_code, reason = "only that feature models GPUs"))]
 pub(super) struct Gpu {
     pub(super) memory: Bandwidth,
     /// Inbound, and then outbound.
