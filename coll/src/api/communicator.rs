@@ -1,6 +1,5 @@
 //! Making a communicator, and steering how its calls wait and end.
 
-use std::collections::BTreeSet;
 use std::fmt;
 use std::net::TcpListener;
 use std::time::Duration;
@@ -113,7 +112,10 @@ impl Communicator {
         let (own, transports) = (driver.rank().own(), driver.rank().transports());
         let peers = (0..own.size).filter(|rank| *rank != own.rank).map(Peer::Rank);
         let used = peers.filter_map(|peer| transports.iter().find(|it| it.reaches(peer)));
-        Vec::from_iter(BTreeSet::from_iter(used.map(|transport| transport.name()))).join(",")
+        let mut names = Vec::from_iter(used.map(|transport| transport.name().to_owned()));
+        names.sort_unstable();
+        names.dedup();
+        names.join(",")
     }
 
     /// Makes a call. Every collective method, and every front end, comes through here.

@@ -1,6 +1,6 @@
 //! Chooses the transports that connect a group's ranks, from facts that all of them share.
 
-use std::collections::BTreeMap;
+use std::collections::HashMap;
 use std::sync::Arc;
 
 use ringspan_proto::limits::{EAGER_BYTES, SHARED_COPY_READERS, to_usize};
@@ -94,7 +94,7 @@ pub(crate) struct TransportPlan {
     peer_table: Arc<PeerTable>,
     /// For each rank, the lowest one with which it shares memory.
     node_of: Vec<u32>,
-    machines: BTreeMap<u64, Machine>,
+    machines: HashMap<u64, Machine>,
     /// The rate of the slowest rank's NICs, if nodes are joined by verbs.
     verbs_gbps: Option<u32>,
     /// Why TCP is used though verbs was allowed.
@@ -107,12 +107,12 @@ impl TransportPlan {
         peer_table: &Arc<PeerTable>,
         transport: Transport,
     ) -> Result<TransportPlan, String> {
-        let mut leaders = BTreeMap::new();
+        let mut leaders = HashMap::new();
         let leader = |(rank, info): (u32, &PeerInfo)| {
             info.node.map_or(rank, |(node, _)| *leaders.entry(node).or_insert(rank))
         };
         let node_of = (0..).zip(&peer_table.peers).map(leader).collect();
-        let mut machines = BTreeMap::new();
+        let mut machines = HashMap::new();
         for &PeerInfo { machine, cpus, .. } in &peer_table.peers {
             machines.entry(machine).or_insert(Machine { ranks: 0, cpus }).ranks += 1;
         }

@@ -1,6 +1,6 @@
 //! Runs a [`Control`] on real sockets, on a thread that sleeps until there is something to do.
 
-use std::collections::BTreeMap;
+use std::collections::HashMap;
 use std::io::{self, Read};
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::os::fd::{AsFd, BorrowedFd};
@@ -147,8 +147,8 @@ pub(super) struct Driver {
     /// Rank 0's listener at the rendezvous address.
     rendezvous_listener: Option<Private<TcpListener>>,
     listener: Option<Private<TcpListener>>,
-    sockets: BTreeMap<ConnectionId, Socket>,
-    subscribers: BTreeMap<Handle, Subscriber>,
+    sockets: HashMap<ConnectionId, Socket>,
+    subscribers: HashMap<Handle, Subscriber>,
 }
 
 struct Socket {
@@ -199,8 +199,8 @@ impl Driver {
             scopes: Scopes::default(),
             rendezvous_listener: None,
             listener: None,
-            sockets: BTreeMap::new(),
-            subscribers: BTreeMap::new(),
+            sockets: HashMap::new(),
+            subscribers: HashMap::new(),
         };
         if let Some(mut listener) = listener.map(TcpListener::from_std).map(Private::adopt) {
             let own = listener.local_addr().during(action)?;

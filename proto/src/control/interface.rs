@@ -72,7 +72,7 @@ pub struct KeyFile {
 }
 
 /// Names one of a process's groups to its control plane. A group that shrinks keeps its handle.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Handle(pub u64);
 
 impl Handle {

@@ -9,7 +9,8 @@ use super::machine::{Fault, Machine, Rules, STRICT, Verdict, check};
 use crate::schedule::Algorithm::{self, *};
 use crate::schedule::Collective::{self, *};
 use crate::schedule::algorithms::MAX_DIRECT_RANKS;
-use crate::schedule::{Layout, MAX_FUSED_RANKS, SCRATCH_BYTES, Shape, Step, Table, Topology};
+use crate::schedule::step::MAX_FUSED_RANKS;
+use crate::schedule::{Layout, SCRATCH_BYTES, Shape, Step, Table, Topology};
 
 const MAX_RANKS: u32 = 130;
 

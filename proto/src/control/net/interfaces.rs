@@ -1,6 +1,5 @@
 //! This host's network interfaces, and the choice of one to listen on.
 
-use std::collections::BTreeSet;
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener};
 use std::ops::RangeInclusive;
@@ -71,7 +70,9 @@ impl Interfaces {
             ]
         };
         admitted.min_by_key(drawbacks_worst_first).map(|it| it.addr).ok_or_else(|| {
-            let names = Vec::from_iter(BTreeSet::from_iter(own.iter().map(|it| &it.name)));
+            let mut names = Vec::from_iter(own.iter().map(|it| it.name.clone()));
+            names.sort_unstable();
+            names.dedup();
             Error::Unavailable(format!(
                 "RINGSPAN_IFNAME is `{}`, but the interfaces that are up are {names:?}",
                 self.names

@@ -1,15 +1,15 @@
 //! Passes pings down the tree to the ranks that they are for, and the answers back.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeSet, HashMap};
 
 use crate::control::interface::ConnectionId;
 
 #[derive(Default)]
 pub(super) struct Pings {
     /// The edge that leads to each descendant that has attached.
-    next_hop: BTreeMap<u32, ConnectionId>,
+    next_hop: HashMap<u32, ConnectionId>,
     /// The connections that wait to hear from each rank.
-    askers: BTreeMap<u32, BTreeSet<ConnectionId>>,
+    askers: HashMap<u32, BTreeSet<ConnectionId>>,
 }
 
 impl Pings {

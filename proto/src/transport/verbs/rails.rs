@@ -2,7 +2,7 @@
 //! its ranks have made. If one port reaches a second, and that a third, all three are taken to be on
 //! one switched fabric. A cable between two hosts is a rail of two ports.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::net::Ipv6Addr;
 
 use serde::{Deserialize, Serialize};
@@ -28,7 +28,7 @@ type PortId = (u64, Ipv6Addr, u16);
 
 /// A union-find structure over the job's ports, which are numbered as they are first heard of.
 pub(super) struct Rails {
-    numbers: BTreeMap<PortId, u32>,
+    numbers: HashMap<PortId, u32>,
     parents: Vec<u32>,
     /// Whether a probe has ever crossed the port.
     is_linked: Vec<bool>,
@@ -38,7 +38,7 @@ pub(super) struct Rails {
 impl Rails {
     pub(super) fn new(ranks: usize) -> Rails {
         let ports_of = vec![Vec::new(); ranks];
-        Rails { numbers: BTreeMap::new(), parents: Vec::new(), is_linked: Vec::new(), ports_of }
+        Rails { numbers: HashMap::new(), parents: Vec::new(), is_linked: Vec::new(), ports_of }
     }
 
     /// Takes one pass's findings. `machine_of` gives `None` for a rank that does not exist.

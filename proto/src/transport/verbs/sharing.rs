@@ -5,7 +5,7 @@
 //! on like nodes get the same rail, and no message is needed beyond the peer table.
 
 use std::cmp::Reverse;
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use super::candidate::Ranking;
 use crate::PeerInfo;
@@ -57,7 +57,7 @@ pub fn share_rates(peers: &[PeerInfo]) -> impl Iterator<Item = Result<u32, &str>
 
 /// The least combined rate in Gb/s of the NICs that the ranks of any one node use.
 pub fn slowest_node_rate(peers: &[PeerInfo]) -> u32 {
-    let mut nodes = BTreeMap::<_, (u32, BTreeMap<u32, u32>)>::new();
+    let mut nodes = HashMap::<_, (u32, BTreeMap<u32, u32>)>::new();
     for (rank, (info, gbps)) in peers.iter().zip(share_rates(peers)).enumerate() {
         let (shares, ports) = nodes.entry(info.node.map(|(node, _)| node).ok_or(rank)).or_default();
         *shares = shares.saturating_add(gbps.unwrap_or(0));
