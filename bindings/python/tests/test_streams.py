@@ -18,6 +18,7 @@ class OnGpu(torch.Tensor):
 
 
 class Streams(unittest.TestCase):
+    @mock.patch.object(torch.version, "cuda", "12.8")
     def test_nics_follow_the_tensor_then_the_current_gpu_then_the_local_rank(self):
         tensor = mock.Mock(is_cuda=True, device=torch.device("cuda", 3))
         answers = {"device_count": lambda: 4, "current_device": lambda: 2}

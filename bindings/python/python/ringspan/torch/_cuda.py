@@ -10,7 +10,8 @@ from torch import Tensor
 
 def expected_gpu(tensors: Sequence[Tensor] = ()) -> int | None:
     """The GPU to which a new communicator's NICs should be near, unless `RINGSPAN_GPU` says it."""
-    if os.environ.get("RINGSPAN_GPU", "").strip():
+    # PyTorch's builds for other vendors' GPUs call those `cuda` too, but have no CUDA version.
+    if os.environ.get("RINGSPAN_GPU", "").strip() or not torch.version.cuda:
         return None
     if tensors:
         return tensors[0].device.index if tensors[0].is_cuda else None
