@@ -1,5 +1,5 @@
 //! The latency and bandwidth model that ranks the algorithms. Each algorithm's formula is in its own
-//! file, and none has a constant that was fitted to the simulator.
+//! file.
 //!
 //! Every rank must choose the same algorithm, so the formulas use only facts that the ranks have agreed
 //! on, and only the floating-point operations whose results IEEE 754 defines exactly. Times are in
@@ -15,6 +15,9 @@ use super::tree::TreeModel;
 /// The factor by which a transfer is slower if it goes to a rank other than a ring neighbour, or
 /// does not stay in the cache.
 const SCATTERED: f64 = 1.05;
+/// The further factor for rounds that go to distant peers at the rate of a NIC. They meet at ports, and
+/// share the links between switches.
+const CONTENDED: f64 = 1.25;
 
 /// A call whose cost is to be estimated.
 #[derive(Clone, Copy)]
@@ -194,7 +197,9 @@ impl Net {
 
     /// The time of a reduce-scatter or an allgather that sends one message in each round.
     pub(super) fn log_phase(self, bytes: f64, reduced: bool) -> f64 {
-        let block = self.on_wire(bytes, reduced) / self.ranks();
+        let is_on_fabric = !self.link.is_driven_by_cpu && !reduced && self.size > 3;
+        let contention = if is_on_fabric { CONTENDED } else { 1.0 };
+        let block = contention * self.on_wire(bytes, reduced) / self.ranks();
         let round =
             |(skip, reach): (u32, u32)| self.message(block * f64::from(reach - skip), reduced);
         rounds(self.size).map(round).sum::<f64>() + self.handshake(block * f64::from(self.size / 2))

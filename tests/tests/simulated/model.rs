@@ -17,7 +17,7 @@ const LINK_BYTES_PER_NS: f64 = 49.0;
 /// node each.
 const NEAR: f64 = 1.25;
 /// The same for their broadcasts, whose times jump at the sizes of an eager message and of a grant.
-const NEAR_FOR_BROADCAST: f64 = 1.4;
+const NEAR_FOR_BROADCAST: f64 = 1.6;
 /// The same inside nodes and on GPUs. There the best algorithm for registered memory can be a poor one
 /// for other memory, and the table does not know which a rank has.
 const WITHIN_REACH: f64 = 2.0;

@@ -166,9 +166,9 @@ fn near_ties_do_not_break_the_table_into_many_ranges() {
 fn the_table_prints_its_ranges() {
     let table = Table::new(cluster(64, 1), false, None);
     let text = table.to_string();
-    let expected = "\nall_gather\n  up to 10 MiB    circulant\n  above 10 MiB    ring\n";
+    let expected = "\nall_gather\n  up to 8 MiB     circulant\n  above 8 MiB     ring\n";
     assert!(text.contains(expected), "{text}");
-    assert_eq!(table.choose(&shape(AllGather, (10 << 20) / 64)), Circulant);
-    assert_eq!(table.choose(&shape(AllGather, (10 << 20) / 64 + 1)), Ring);
+    assert_eq!(table.choose(&shape(AllGather, (8 << 20) / 64)), Circulant);
+    assert_eq!(table.choose(&shape(AllGather, (8 << 20) / 64 + 1)), Ring);
     assert!(text.contains("\nbarrier\n  any size        dissemination\n"), "{text}");
 }
