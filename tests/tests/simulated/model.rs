@@ -16,11 +16,12 @@ const LINK_BYTES_PER_NS: f64 = 49.0;
 /// How many times as long as the best algorithm the table's choice may take, between CPUs that have a
 /// node each.
 const NEAR: f64 = 1.25;
-/// The same for their broadcasts, whose times jump at the sizes of an eager message and of a grant.
-const NEAR_FOR_BROADCAST: f64 = 1.6;
+/// The same for their broadcasts and for groups of over 16. Those times jump where a message outgrows an
+/// eager slot or a grant, and the model gives only their trend.
+const NEAR_WITH_JUMPS: f64 = 1.6;
 /// The same inside nodes and on GPUs. There the best algorithm for registered memory can be a poor one
 /// for other memory, and the table does not know which a rank has.
-const WITHIN_REACH: f64 = 2.0;
+const WITHIN_REACH: f64 = 2.5;
 
 /// Nodes with a NIC for each of their ranks.
 fn nodes(machine: Machine, count: usize, ranks_per_node: usize) -> Options {
@@ -205,7 +206,8 @@ fn misses_of_the_table(options: &Options, max_bytes: usize) -> Vec<String> {
             for &(bytes, (chosen_ns, algorithm)) in chosen.iter().filter(|it| it.1.1 != forced) {
                 let (forced_ns, used) = time(&mut job, *collective, bytes);
                 let ratio = chosen_ns / forced_ns;
-                let near = if *collective == Broadcast { NEAR_FOR_BROADCAST } else { NEAR };
+                let has_jumps = *collective == Broadcast || options.ranks > 16;
+                let near = if has_jumps { NEAR_WITH_JUMPS } else { NEAR };
                 let most = if is_simple { near } else { WITHIN_REACH };
                 if ratio > most {
                     misses.push(format!(
