@@ -39,5 +39,5 @@ pub use error::{Error, Result};
 pub use filter::NameFilter;
 pub use fork::{Generation, Stream};
 pub use nic::{Nic, subnet};
-pub use peers::{JobId, NearestNics, Peer, PeerInfo, PeerTable};
+pub use peers::{JobId, NearestNics, Peer, PeerInfo, PeerTable, PortRail};
 pub use tag::{Lane, Signature, Tag, precedes};

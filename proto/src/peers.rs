@@ -50,6 +50,15 @@ pub struct NearestNics {
     pub(crate) gbps_each: u32,
 }
 
+/// What a group has found out about one of a rank's ports.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct PortRail {
+    pub(crate) rail: u32,
+    pub(crate) is_spare: bool,
+    /// It reaches some port on another node.
+    pub(crate) is_linked: bool,
+}
+
 /// One rank's description of itself.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct PeerInfo {
@@ -73,6 +82,9 @@ pub struct PeerInfo {
     pub rdma_gbps: Result<u32, String>,
     /// As they were when it joined the job. `None` if it has none to divide.
     pub nearest_nics: Option<NearestNics>,
+    /// Its ports, once the group has found its rails. Each rank fills this in for its own table.
+    #[serde(skip)]
+    pub rails: Vec<PortRail>,
     /// Whether its fabric may have switches that aggregate.
     pub may_offload: bool,
     /// How fast it reduces host memory that is not in its cache, in Gb/s of output.
@@ -99,6 +111,7 @@ impl PeerInfo {
             cpus: cpus.and_then(|cpus| cpus.try_into().ok()).unwrap_or(1),
             rdma_gbps,
             nearest_nics: None,
+            rails: Vec::new(),
             may_offload: false,
             reduce_gbps: CORE_REDUCE_GBPS,
             may_use_gpu: false,

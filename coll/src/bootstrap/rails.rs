@@ -28,8 +28,9 @@ pub(crate) struct RailSearch {
 /// What a rank knows at the end of the survey.
 pub(crate) struct Surveyed {
     pub(crate) watch: Watch,
-    /// With their rails, if those were found.
+    /// Both have their rails, if those were found.
     pub(crate) nics: Vec<Nic>,
+    pub(crate) peer_table: Arc<PeerTable>,
     /// Why the group must use TCP.
     pub(crate) why_tcp: Option<String>,
     /// Set if the group has failed, in which case the watch fails every call.
@@ -38,8 +39,8 @@ pub(crate) struct Surveyed {
 
 impl Surveyed {
     /// For a group that needs no survey.
-    pub(crate) fn skipped(watch: Watch, nics: Vec<Nic>) -> Surveyed {
-        Surveyed { watch, nics, why_tcp: None, failure: None }
+    pub(crate) fn skipped(watch: Watch, nics: Vec<Nic>, peer_table: Arc<PeerTable>) -> Surveyed {
+        Surveyed { watch, nics, peer_table, why_tcp: None, failure: None }
     }
 }
 
@@ -127,12 +128,8 @@ impl RailSearch {
             let [first, second] = gap.ranks.map(name);
             format!("RDMA does not connect {first} and {second}: {}", gap.reason)
         });
-        Surveyed {
-            watch: self.watch,
-            nics: self.survey.into_nics(),
-            why_tcp,
-            failure: self.failure,
-        }
+        let (nics, peer_table) = self.survey.finish();
+        Surveyed { watch: self.watch, nics, peer_table, why_tcp, failure: self.failure }
     }
 
     /// Blocks until the survey is over, and also gives the notices that are meant for the rank. It

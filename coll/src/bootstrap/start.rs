@@ -95,10 +95,14 @@ pub(super) fn start(
             RailSearch::new(own.rank, &peer_table, node_of, nics, watch, config.transport.tcp)
                 .run(service, origin, must_stop)
         }
-        _ => (Surveyed::skipped(watch, nics), Vec::new()),
+        _ => (Surveyed::skipped(watch, nics, peer_table), Vec::new()),
     };
-    let Surveyed { watch, nics, why_tcp, failure } = surveyed;
+    let Surveyed { watch, nics, peer_table, why_tcp, failure } = surveyed;
     why_tcp.into_iter().for_each(|why| plan.fall_back_to_tcp(why));
+    if failure.is_none() {
+        plan.follow_rails(&peer_table, config.transport)
+            .map_err(|reason| Error::Startup { reason })?;
+    }
     if let Some(why) = plan.why_tcp().filter(|_| own.rank == 0) {
         tracing::warn!("using TCP between nodes, since {why}");
     }

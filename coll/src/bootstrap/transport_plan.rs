@@ -6,7 +6,7 @@ use std::sync::Arc;
 use ringspan_proto::limits::{EAGER_BYTES, SHARED_COPY_READERS, to_usize};
 use ringspan_proto::transport::shm::{Mailbox, Shm};
 use ringspan_proto::transport::tcp::Tcp;
-use ringspan_proto::transport::verbs::{self, Verbs};
+use ringspan_proto::transport::verbs::{self, Reach, Verbs};
 use ringspan_proto::transport::{self, Transports};
 use ringspan_proto::{Nic, PeerInfo, PeerTable};
 
@@ -97,6 +97,8 @@ pub(crate) struct TransportPlan {
     machines: HashMap<u64, Machine>,
     /// The rate of the slowest rank's NICs, if nodes are joined by verbs.
     verbs_gbps: Option<u32>,
+    /// If their rails are isolated, the ranks that are to talk on each.
+    lanes: Vec<Vec<u32>>,
     /// Why TCP is used though verbs was allowed.
     why_tcp: Option<String>,
 }
@@ -117,8 +119,14 @@ impl TransportPlan {
             machines.entry(machine).or_insert(Machine { ranks: 0, cpus }).ranks += 1;
         }
         let peer_table = Arc::clone(peer_table);
-        let mut plan =
-            TransportPlan { peer_table, node_of, machines, verbs_gbps: None, why_tcp: None };
+        let mut plan = TransportPlan {
+            peer_table,
+            node_of,
+            machines,
+            verbs_gbps: None,
+            lanes: Vec::new(),
+            why_tcp: None,
+        };
         let Some(remote) = plan.node_of.iter().position(|leader| *leader != 0) else {
             return Ok(plan);
         };
@@ -163,6 +171,29 @@ impl TransportPlan {
         self.why_tcp = Some(why);
     }
 
+    /// Takes the peer table with the rails, which the group has found or inherited.
+    pub(crate) fn follow_rails(
+        &mut self,
+        peer_table: &Arc<PeerTable>,
+        transport: Transport,
+    ) -> Result<(), String> {
+        self.peer_table = Arc::clone(peer_table);
+        match self.verbs_nodes().map(|node_of| Reach::of(&peer_table.peers, node_of)) {
+            None | Some(Reach::Full) => {}
+            Some(Reach::Lanes(lanes)) => self.lanes = lanes,
+            Some(Reach::Broken(ranks)) => {
+                let why = verbs::describe_gap(&peer_table.peers, ranks).unwrap_or_default();
+                if !transport.tcp {
+                    return Err(format!(
+                        "the transport is `{transport}`, but in the new group {why}"
+                    ));
+                }
+                self.fall_back_to_tcp(why);
+            }
+        }
+        Ok(())
+    }
+
     pub(crate) fn why_tcp(&self) -> Option<&str> {
         self.why_tcp.as_deref()
     }
@@ -180,21 +211,27 @@ impl TransportPlan {
         let mut local = if self.is_crowded() { CROWDED_SHM_COST } else { SHM_COST };
         let peers = &self.peer_table.peers;
         let reducing = bytes_per_ns(peers.iter().map(|info| info.reduce_gbps).min().unwrap_or(0));
-        if self.neighbours(0) + 1 < self.node_of.len() {
+        if self.spans_nodes() {
             // Calls between nodes have larger chunks, which leave the cache. Half of the time to reduce
             // them is that of the copy which it replaces.
             local.reduce_bytes_per_ns = local.reduce_bytes_per_ns.min(2.0 * reducing);
         }
         match self.verbs_gbps {
             None => Topology::new(&self.node_of, local, tcp_cost(reducing)),
-            Some(gbps) => Topology::new(&self.node_of, local, verbs_cost(gbps, reducing))
-                .with_rails(bytes_per_ns(verbs::slowest_node_rate(peers))),
+            Some(gbps) => {
+                Topology::on_lanes(&self.node_of, &self.lanes, local, verbs_cost(gbps, reducing))
+                    .with_rails(bytes_per_ns(verbs::slowest_node_rate(peers)))
+            }
         }
     }
 
     /// Whether some call of the group may be on GPUs everywhere.
     pub(crate) fn may_use_gpus(&self) -> bool {
         self.node_of.len() > 1 && self.peer_table.peers.iter().all(|info| info.may_use_gpu)
+    }
+
+    fn spans_nodes(&self) -> bool {
+        self.node_of.iter().any(|leader| *leader != 0)
     }
 
     /// How many other ranks share memory with this one.
@@ -220,11 +257,19 @@ impl TransportPlan {
         let shm =
             mailbox.map(|it| Shm::new(it, Arc::clone(&self.peer_table), rank, copied_call_bytes));
         let nics = if self.verbs_gbps.is_some() { nics } else { Vec::new() };
-        let has_other_nodes = self.neighbours(rank) + 1 < self.node_of.len();
-        // An aggregation node may have no NIC.
-        let needs_tcp = nics.is_empty() || matches!(config.aggregation, Aggregation::Nodes(_));
-        let tcp = (has_other_nodes && needs_tcp).then(|| Tcp::new(rank));
-        open_transports(shm.map(boxed), nics, config.verbs_options(Some(rank)), tcp.map(boxed))
+        // An aggregation node may have no NIC, and a `send` may have no rail.
+        let needs_tcp = nics.is_empty()
+            || matches!(config.aggregation, Aggregation::Nodes(_))
+            || config.transport.tcp && !self.lanes.is_empty();
+        let tcp = (self.spans_nodes() && needs_tcp).then(|| Tcp::new(rank));
+        open_transports(shm.map(boxed), nics, self.verbs_options(rank, config), tcp.map(boxed))
+    }
+
+    pub(crate) fn verbs_options(&self, rank: u32, config: &Config) -> verbs::Options {
+        verbs::Options {
+            peer_table: Arc::clone(&self.peer_table),
+            ..config.verbs_options(Some(rank))
+        }
     }
 }
 

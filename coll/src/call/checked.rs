@@ -36,7 +36,7 @@ pub(crate) struct Call {
 enum Offsets {
     Even,
     Uneven(Vec<u64>),
-    Pairs { send: Vec<u64>, recv: Vec<u64> },
+    Pairs { send: Vec<u64>, recv: Vec<u64>, of_node: Vec<u64> },
     Peers { send: Option<(u32, u64)>, recv: Option<(u32, u64)> },
 }
 
@@ -70,8 +70,15 @@ impl Call {
         match &self.offsets {
             Offsets::Even => Layout::Even,
             Offsets::Uneven(offsets) => Layout::Uneven(offsets),
-            Offsets::Pairs { send, recv } => Layout::Pairs { send, recv },
+            Offsets::Pairs { send, recv, of_node } => Layout::Pairs { send, recv, of_node },
             &Offsets::Peers { send, recv } => Layout::Peers { send, recv },
+        }
+    }
+
+    /// Gives an uneven all-to-all the offsets of the whole node, as [`Layout::Pairs`] has them.
+    pub(crate) fn set_offsets_of_node(&mut self, offsets: Vec<u64>) {
+        if let Offsets::Pairs { of_node, .. } = &mut self.offsets {
+            *of_node = offsets;
         }
     }
 
@@ -227,6 +234,7 @@ impl RankInfo {
                 let offsets = Offsets::Pairs {
                     send: self.prefix("send_counts", send, input, scale)?,
                     recv: self.prefix("recv_counts", recv, output, scale)?,
+                    of_node: Vec::new(),
                 };
                 check_self_transfer(send[rank], recv[rank])?;
                 offsets

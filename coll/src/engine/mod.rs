@@ -11,8 +11,10 @@
 mod agreement;
 mod backend;
 mod bind;
+mod counts;
 mod fault;
 mod feed;
+mod preamble;
 mod shared_copy;
 mod short;
 mod sweep;
@@ -32,6 +34,7 @@ use bind::Binder;
 pub(crate) use bind::Tags;
 pub(crate) use fault::Fault;
 use feed::Feed;
+use preamble::Preamble;
 use ringspan_proto::transport::{ChannelId, Transports};
 pub(crate) use shared_copy::SHARED_COPY_ROOM_BYTES;
 use short::ShortCall;
@@ -62,6 +65,7 @@ pub(crate) struct Engine {
     table: Table,
     /// `None` if no call of the group can be on devices everywhere.
     agreement: Option<Box<Agreement>>,
+    preamble: Option<Box<Preamble>>,
     backends: Backends,
     stats: Stats,
     /// The current or last call, the index of its backend, and how that works on it.
@@ -101,6 +105,7 @@ impl Engine {
             rank,
             agreement: may_use_devices.then(|| Agreement::new(&table)),
             table,
+            preamble: None,
             backends,
             stats: Stats::default(),
             call: Call::none(),
@@ -204,11 +209,11 @@ impl Engine {
         if self.agreement.is_some() && Agreement::is_needed_for(&self.call) {
             return self.propose(transports).map(|()| false);
         }
-        let Call { signature, shape, .. } = self.call;
-        self.run(
-            self.table.schedule(self.rank, &signature, shape, self.call.layout()),
-            transports,
-        )?;
+        let schedule = self.schedule();
+        if schedule.needs_offsets_of_node() {
+            return self.compare_counts(transports).map(|()| false);
+        }
+        self.run(schedule, transports)?;
         let is_repeatable = self.resident.is_some() && !self.manner.is_queued;
         let tasks = &self.window.tasks[..self.window.len()];
         if is_repeatable && tasks.iter().all(ShortCall::suits) {
@@ -218,6 +223,11 @@ impl Engine {
             self.is_short = true;
         }
         Ok(is_repeatable)
+    }
+
+    /// That of the current call, from the table for hosts.
+    fn schedule(&self) -> Schedule {
+        self.table.schedule(self.rank, &self.call.signature, self.call.shape, self.call.layout())
     }
 
     fn run(&mut self, schedule: Schedule, transports: &mut Transports) -> Result<(), Box<Fault>> {
@@ -264,7 +274,8 @@ impl Engine {
 
     /// Ends the call at once. Afterwards nothing uses its memory, and the transports carry no more.
     pub(crate) fn abort(&mut self, transports: &mut Transports) {
-        self.withdraw();
+        // A preamble's memory must outlive the transfers.
+        let _preamble = self.end_preamble();
         transports.abort(&[&self.memories.input, &self.memories.output]);
         self.finish(true);
     }
@@ -326,7 +337,7 @@ impl Engine {
             }
         }
         if self.window.live == 0 {
-            if self.agreement.as_ref().is_some_and(|it| it.is_under_way()) {
+            if self.preamble.is_some() {
                 return self.proceed(transports).map(|()| Progress::Moved);
             }
             self.finish(false);

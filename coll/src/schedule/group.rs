@@ -31,8 +31,7 @@ impl<'a> Group<'a> {
         Group { members: Members::Listed(ranks), first: 0, size: index(ranks.len()), me }
     }
 
-    /// The `lane`-th rank of each node, as the one on `node` sees them. On a node that has too few
-    /// ranks, the count wraps round.
+    /// The `lane`-th rank of each node, as the one on `node` sees them.
     pub(super) fn lane(topology: &'a Topology, node: u32, lane: u32) -> Self {
         Group { members: Members::Lane(topology, lane), first: 0, size: topology.nodes(), me: node }
     }
@@ -47,10 +46,7 @@ impl<'a> Group<'a> {
         match self.members {
             Members::All => member,
             Members::Listed(ranks) => ranks[member as usize],
-            Members::Lane(topology, lane) => {
-                let ranks = topology.ranks_of(member);
-                ranks[lane as usize % ranks.len()]
-            }
+            Members::Lane(topology, lane) => topology.ranks_of(member)[lane as usize],
         }
     }
 

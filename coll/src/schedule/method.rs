@@ -20,7 +20,12 @@ pub(super) trait Method {
     }
 
     /// Whether it sums in the order of reproducible mode.
-    fn is_reproducible(&self) -> bool {
+    fn is_reproducible(&self, _case: &Case) -> bool {
+        false
+    }
+
+    /// Whether its messages between nodes keep to their lanes, as isolated rails require.
+    fn keeps_to_lanes(&self) -> bool {
         false
     }
 

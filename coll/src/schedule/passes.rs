@@ -70,6 +70,11 @@ impl Schedule {
         self.algorithm
     }
 
+    /// Whether it is of use only if it was made from a [`Layout::Pairs`] that has the node's offsets.
+    pub(crate) fn needs_offsets_of_node(&self) -> bool {
+        (self.algorithm, self.shape.collective) == (Algorithm::Forwarded, Collective::AllToAllV)
+    }
+
     /// The most steps that the engine should have in flight, if it has room for that many.
     pub(crate) fn steps_at_once(&self) -> usize {
         self.framing.map_or(usize::MAX, |framing| framing.steps_at_once).min(self.most_steps)

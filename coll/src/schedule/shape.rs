@@ -96,6 +96,8 @@ pub(crate) enum Layout<'a> {
     Pairs {
         send: &'a [u64],
         recv: &'a [u64],
+        /// On isolated rails, both lists of each member of this rank's node, one after another.
+        of_node: &'a [u64],
     },
     /// The peer and element count of each direction. If one peer is this rank, both are.
     Peers {

@@ -20,6 +20,8 @@ use ringspan_proto::Peer;
 pub(crate) const SCRATCH_BYTES: u64 = 2 << 20;
 /// Such a call also has a stage, of this many times the size of its scratch.
 pub(crate) const STAGE_RATIO: u64 = 3;
+/// The most bytes that one element of a reduction takes in scratch.
+pub(super) const MAX_ELEM_BYTES: u64 = 16;
 /// The most ranks that one kernel reads.
 pub(crate) const MAX_FUSED_RANKS: u32 = 16;
 

@@ -9,11 +9,12 @@ use std::sync::{Arc, OnceLock};
 
 use ringspan_proto::Signature;
 
-use super::algorithms::Algorithm;
+use super::algorithms::{Algorithm, circulant};
 use super::cost::Case;
+use super::cut::{Cut, Pass, Shards};
 use super::group::Group;
 use super::passes::Schedule;
-use super::program::{Program, SCRATCH};
+use super::program::{OUTPUT, Program, SCRATCH};
 use super::shape::Collective::{self, *};
 use super::shape::{Layout, Shape};
 use super::step::Step;
@@ -125,6 +126,16 @@ impl Table {
         steps
     }
 
+    /// The steps in which the ranks of a node gather `elems` from each. A rank's own are in place.
+    pub(crate) fn node_gather_steps(&self, rank: u32, elems: u64) -> Vec<Step> {
+        let (node, me) = self.topology.locate(rank);
+        let (group, mut steps) = (Group::listed(self.topology.ranks_of(node), me), Vec::new());
+        let whole = Pass { index: 0, count: 1 };
+        let cut = Cut::pieces(Shards::Even(elems), group.size, whole, None);
+        circulant::all_gather(&mut Program::new(group, &mut steps), cut, None, OUTPUT);
+        steps
+    }
+
     /// The model's time for an allreduce on the hosts.
     pub(crate) fn host_time(&self, bytes: u64) -> f64 {
         let case = Case::new(&self.topology, AllReduce, bytes);
@@ -176,12 +187,17 @@ impl Table {
         // Two contributions can be added in only one way, so every algorithm is then reproducible.
         let any_order =
             !(self.reproducible && case.collective.reduces()) || self.topology.size() <= 2;
-        Algorithm::ALL.iter().copied().filter(move |&algorithm| {
+        let serving = Algorithm::ALL.iter().copied().filter(move |&algorithm| {
             let method = algorithm.method();
             method.collectives().contains(&case.collective)
-                && (any_order || method.is_reproducible())
+                && (any_order || method.is_reproducible(&case))
                 && method.serves(&case)
-        })
+        });
+        // A `send` has no algorithm that keeps to the lanes, and leaves it to the transports to find a way.
+        let keeps_to_lanes = |algorithm: &Algorithm| algorithm.method().keeps_to_lanes();
+        let must_keep =
+            self.topology.has_isolated_rails() && serving.clone().any(|it| keeps_to_lanes(&it));
+        serving.filter(move |algorithm| !must_keep || keeps_to_lanes(algorithm))
     }
 }
 

@@ -48,7 +48,8 @@ pub(crate) struct LinkCost {
 /// The placement of a group, the same on each of its ranks.
 #[derive(Clone, Debug)]
 pub(crate) struct Topology {
-    /// The ranks node by node, with nodes in the order of their lowest ranks.
+    /// The ranks node by node, with nodes in the order of their lowest ranks. Within a node they are in
+    /// the order of their lanes, and otherwise in their own.
     order: Vec<u32>,
     /// Where each node starts in `order`, and then the length of `order`.
     starts: Vec<u32>,
@@ -57,6 +58,8 @@ pub(crate) struct Topology {
     runs: u32,
     smallest_node: u32,
     largest_node: u32,
+    /// Set if the rails are isolated. Between nodes, only this many members reach their counterparts.
+    isolated_lanes: Option<u32>,
     local: LinkCost,
     remote: LinkCost,
     /// The rate of all rails of a node together.
@@ -69,18 +72,32 @@ impl Topology {
     /// Ranks with equal labels in `node_of` share memory. There is at least one rank. A node's ranks
     /// share one link to the other nodes.
     pub(crate) fn new(node_of: &[u32], local: LinkCost, remote: LinkCost) -> Topology {
-        // Sort the ranks by their leaders. The leader of a node is its lowest rank.
-        let mut leaders = HashMap::new();
-        let mut by_leader: Vec<(u32, u32)> = (0..=u32::MAX)
+        Topology::on_lanes(node_of, &[], local, remote)
+    }
+
+    /// The same, on isolated rails unless `lanes` is empty. Each lane has one rank of every node, and
+    /// ranks of different nodes reach each other only if they are in the same lane.
+    pub(crate) fn on_lanes(
+        node_of: &[u32],
+        lanes: &[Vec<u32>],
+        local: LinkCost,
+        remote: LinkCost,
+    ) -> Topology {
+        let mut lowest = HashMap::new();
+        let mut sorted: Vec<[u32; 3]> = (0..=u32::MAX)
             .zip(node_of)
-            .map(|(rank, label)| (*leaders.entry(label).or_insert(rank), rank))
+            .map(|(rank, label)| [*lowest.entry(label).or_insert(rank), u32::MAX, rank])
             .collect();
-        by_leader.sort_unstable();
+        for (lane, ranks) in (0..).zip(lanes) {
+            ranks.iter().for_each(|rank| sorted[*rank as usize][1] = lane);
+        }
+        sorted.sort_unstable();
 
         let (mut order, mut starts) = (Vec::new(), Vec::new());
         let mut positions = vec![0; node_of.len()];
-        for (position, (leader, rank)) in (0..).zip(by_leader) {
-            if rank == leader {
+        let mut previous = None;
+        for (position, [node, _, rank]) in (0..).zip(sorted) {
+            if previous.replace(node) != Some(node) {
                 starts.push(position);
             }
             positions[rank as usize] = position;
@@ -92,6 +109,7 @@ impl Topology {
         Topology {
             smallest_node: node_sizes().min().unwrap_or(1),
             largest_node: node_sizes().max().unwrap_or(1),
+            isolated_lanes: (!lanes.is_empty()).then(|| index(lanes.len())),
             runs: index(order.chunk_by(|rank, next| rank + 1 == *next).count()),
             order,
             starts,
@@ -165,6 +183,22 @@ impl Topology {
         self.largest_node
     }
 
+    /// How many of each node's first members may talk to their counterparts on the other nodes.
+    pub(super) fn lanes(&self) -> u32 {
+        self.isolated_lanes.unwrap_or(self.smallest_node)
+    }
+
+    /// Whether those are the only pairs of ranks that should talk between nodes.
+    pub(crate) fn has_isolated_rails(&self) -> bool {
+        self.isolated_lanes.is_some()
+    }
+
+    /// Whether the fixed tree of reproducible mode sums each node's members first, and then the nodes by
+    /// the fixed tree of their number.
+    pub(super) fn nodes_are_subtrees(&self) -> bool {
+        self.runs == 1 && self.lanes() == self.largest_node && self.largest_node.is_power_of_two()
+    }
+
     /// The links within a node.
     pub(super) fn local(&self) -> LinkCost {
         self.local
@@ -213,7 +247,7 @@ impl Topology {
         (node == self.locate(rank).0).then_some(member)
     }
 
-    /// All ranks of the node of `rank` if it is that node's leader (its lowest rank), and otherwise
+    /// All ranks of the node of `rank` if it is that node's leader (its first member), and otherwise
     /// none.
     pub(crate) fn led_by(&self, rank: u32) -> &[u32] {
         let (node, member) = self.locate(rank);

@@ -426,6 +426,12 @@ impl Cluster {
         ranks.map(|rank| rank.transports().peers().count()).sum()
     }
 
+    /// How many ranks on other nodes a rank has connections to.
+    pub fn rdma_peer_count(&self, rank: usize) -> usize {
+        let channels = self.rank(rank).into_iter().flat_map(|rank| rank.transports().channels());
+        BTreeSet::from_iter(channels.filter(|it| !it.reads_in_place()).map(|it| it.peer())).len()
+    }
+
     /// How many other ranks a rank has a queue pair or a control connection with.
     pub fn peer_count(&self, rank: usize) -> usize {
         let linked = self.rank(rank).into_iter().flat_map(|rank| rank.transports().peers());

@@ -35,6 +35,8 @@ pub struct Options {
     /// Where a node has one rank, how many of those, the last ones, are spares: the rank uses them only
     /// for a peer that its other NICs do not reach.
     pub spare_nics: usize,
+    /// Whether each rank of a node may use only one of them, as if `RINGSPAN_DEVICE` named that.
+    pub names_one_nic: bool,
     /// The switches between the nodes.
     pub wiring: Wiring,
     /// What work costs on each node.
@@ -91,6 +93,7 @@ impl Options {
             device: DeviceOptions::default(),
             nics: 1,
             spare_nics: 0,
+            names_one_nic: false,
             wiring,
             machine: Machine::CPU,
             queue_pairs: 1,

@@ -32,9 +32,19 @@ pub(super) const CONTROL_DELAY: Duration = Duration::from_micros(100);
 
 /// What all ranks of a group have in common.
 struct Shared {
+    peer_table: Arc<PeerTable>,
     plan: TransportPlan,
     topology: Arc<Topology>,
     rings: Rings,
+}
+
+impl Shared {
+    fn new(peer_table: Arc<PeerTable>) -> std::result::Result<Shared, String> {
+        let mut plan = TransportPlan::choose(&peer_table, Transport::VERBS)?;
+        plan.follow_rails(&peer_table, Transport::VERBS)?;
+        let topology = Arc::new(plan.topology());
+        Ok(Shared { peer_table, plan, topology, rings: Rings::default() })
+    }
 }
 
 /// What the control plane gives a rank of a new group.
@@ -183,6 +193,10 @@ impl Cluster {
         config.timeout = self.options.timeout;
         config.queue_pairs = self.options.queue_pairs;
         config.simulated_devices.clone_from(&self.hosts[host].devices);
+        if self.options.names_one_nic {
+            let nic = host % self.options.ranks_per_node % self.options.nics;
+            config.simulated_devices = vec![self.hosts[host].devices[nic].clone()];
+        }
         config.simulated_spares = self.options.spare_nics;
         config
     }
@@ -247,18 +261,15 @@ impl Cluster {
     ) -> Vec<(usize, Result<Option<Failure>>)> {
         let timeout = Timeout { time: self.options.timeout, is_overridden: false };
         let (mut outcomes, mut searches, mut ready) = (Vec::new(), BTreeMap::new(), Vec::new());
-        let mut plans = BTreeMap::new();
-        let mut groups = BTreeMap::new();
+        let (mut plans, mut ranks) = (BTreeMap::new(), BTreeMap::new());
         for (host, Started { rank, peer_table, activity }, nics) in starting {
-            let plan = plans.entry(peer_table.job).or_insert_with(|| {
-                let plan = TransportPlan::choose(&peer_table, Transport::VERBS)?;
-                let topology = Arc::new(plan.topology());
-                Ok::<_, String>(Arc::new(Shared { plan, topology, rings: Rings::default() }))
-            });
+            let plan = plans
+                .entry(peer_table.job)
+                .or_insert_with(|| TransportPlan::choose(&peer_table, Transport::VERBS));
             let nics = nics.and_then(|nics| {
                 nics.share_out(&peer_table.peers, rank as usize).map_err(Error::system)
             });
-            let (nics, shared) =
+            let (nics, plan) =
                 match nics.and_then(|it| Ok((it, plan.as_ref().map_err(Error::system)?))) {
                     Ok(parts) => parts,
                     Err(error) => {
@@ -270,23 +281,28 @@ impl Cluster {
                     }
                 };
             let watch = Watch::new(rank, timeout, activity);
-            match shared.plan.verbs_nodes().filter(|_| must_survey) {
+            match plan.verbs_nodes().filter(|_| must_survey) {
                 Some(node_of) => {
                     let search = RailSearch::new(rank, &peer_table, node_of, nics, watch, false);
                     searches.insert(host, search);
                 }
-                None => ready.push((host, Surveyed::skipped(watch, nics), Vec::new())),
+                None => ready.push((host, Surveyed::skipped(watch, nics, peer_table), Vec::new())),
             }
-            groups.insert(host, (rank, peer_table, Arc::clone(shared)));
+            ranks.insert(host, rank);
         }
+        let mut groups = BTreeMap::new();
         let mut build = |cluster: &mut Cluster, host, surveyed: Surveyed, events: Vec<Event>| {
-            let Some(group) = groups.remove(&host) else { return };
-            let built = cluster.build_rank(host, group, surveyed.nics, surveyed.watch);
+            let Some(rank) = ranks.remove(&host) else { return };
+            let Surveyed { watch, nics, peer_table, failure, .. } = surveyed;
+            let shared = groups.entry(peer_table.job).or_insert_with(|| Shared::new(peer_table));
+            let shared =
+                shared.as_ref().map_err(|reason| Error::Startup { reason: reason.clone() });
+            let built = shared.and_then(|it| cluster.build_rank(host, rank, it, nics, watch));
             if let (Ok(()), Some(rank)) = (&built, &mut cluster.hosts[host].rank) {
                 events.into_iter().for_each(|event| rank.handle_event(event));
                 cluster.send_commands(host);
             }
-            outcomes.push((host, built.map(|()| surveyed.failure)));
+            outcomes.push((host, built.map(|()| failure)));
         };
         ready.into_iter().for_each(|(host, it, events)| build(self, host, it, events));
         self.survey(searches, build);
@@ -341,11 +357,13 @@ impl Cluster {
     fn build_rank(
         &mut self,
         host: usize,
-        (rank, peer_table, shared): (u32, Arc<PeerTable>, Arc<Shared>),
+        rank: u32,
+        shared: &Shared,
         mut nics: Vec<Nic>,
         watch: Watch,
     ) -> Result<()> {
-        let (options, verbs) = (&self.options, self.config(host).verbs_options(Some(rank)));
+        let (options, peer_table) = (&self.options, Arc::clone(&shared.peer_table));
+        let verbs = shared.plan.verbs_options(rank, &self.config(host));
         let has_neighbours = shared.plan.neighbours(rank) > 0;
         let shm = has_neighbours.then(|| {
             let (rings, core) = (shared.rings.clone(), Box::new(self.meter.clone()));
@@ -420,6 +438,7 @@ fn identity(options: &Options, rank: u32, size: u32) -> Identity {
         cpus: u32::MAX,
         rdma_gbps: Err(String::new()),
         nearest_nics: None,
+        rails: Vec::new(),
         may_offload: false,
         reduce_gbps,
         may_use_gpu: options.machine.gpu.is_some(),

@@ -115,6 +115,11 @@ pub trait Transport: Send {
     /// Whether it can connect to this peer by itself.
     fn reaches(&self, peer: Peer) -> bool;
 
+    /// Why it does not, if it reaches others like that peer.
+    fn why_unreached(&self, peer: Peer) -> Option<String> {
+        None
+    }
+
     /// Starts to make a connection, which the peer must ask for too. This is called once for each.
     fn open(&mut self, peer: Peer, lane: Lane, outbox: &mut Outbox) -> Result<usize>;
 

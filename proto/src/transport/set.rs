@@ -15,6 +15,8 @@ use crate::limits::{EAGER_BYTES, to_usize};
 use crate::memory::{Memory, Region};
 use crate::{Error, Lane, Nic, Peer, Result};
 
+const ISOLATED_ADVICE: &str = "allow another NIC in RINGSPAN_DEVICE, or tcp in RINGSPAN_TRANSPORT";
+
 /// A rank's transports and their connections, each of which is made when it is first asked for.
 ///
 /// A method that has the name of one of [`Transport`] calls that on all of them. Only
@@ -25,6 +27,7 @@ pub struct Transports {
     channels: BTreeMap<(Peer, Lane), ChannelId>,
     outbox: Outbox,
     relays: Relays,
+    has_warned: bool,
 }
 
 #[allow(clippy::missing_errors_doc)]
@@ -73,14 +76,40 @@ impl Transports {
     fn transport_to(&self, peer: Peer, lane: Lane) -> Result<usize> {
         let opened = self.channels.get(&(peer, lane)).map(|channel| channel.transport);
         let index = opened.or_else(|| self.iter().position(|transport| transport.reaches(peer)));
-        index.ok_or_else(|| Error::Link(format!("no transport reaches {peer:?}")))
+        index.ok_or_else(|| {
+            Error::Link(match self.why_unreached(peer) {
+                Some(why) => format!("{why}; {ISOLATED_ADVICE}"),
+                None => format!("no transport reaches {peer}"),
+            })
+        })
+    }
+
+    fn why_unreached(&self, peer: Peer) -> Option<String> {
+        self.iter().find_map(|transport| transport.why_unreached(peer))
+    }
+
+    /// Tells the user, once, of a send that takes a slower transport than those to other peers.
+    #[cold]
+    fn warn_of_detour(&mut self, peer: Peer, transport: usize) {
+        let mut preferred = self.all[..transport].iter();
+        if let Some(why) = preferred.find_map(|it| it.why_unreached(peer))
+            && !std::mem::replace(&mut self.has_warned, true)
+        {
+            tracing::warn!("sending by {}, since {why}", self.all[transport].name());
+        }
     }
 
     /// The connection to a peer, for a send or else a receive. The first request starts to make it.
     pub fn connect(&mut self, peer: Peer, lane: Lane, is_send: bool) -> Result<ChannelId> {
         let channel = match self.channels.get(&(peer, lane)) {
             Some(channel) => *channel,
-            None => self.open(peer, lane, self.transport_to(peer, lane)?)?,
+            None => {
+                let transport = self.transport_to(peer, lane)?;
+                if is_send {
+                    self.warn_of_detour(peer, transport);
+                }
+                self.open(peer, lane, transport)?
+            }
         };
         let may_relay = lane == Lane::Pair
             && if is_send { self.relays.may_send(peer) } else { self.relays.may_receive(peer) };

@@ -34,6 +34,15 @@ fn on_nodes(seed: u64, is_one_node: bool) -> Options {
     options
 }
 
+/// The same on isolated rails, with no spare NIC to cross them by.
+fn on_isolated_rails(seed: u64) -> Options {
+    let mut options = on_nodes(seed, false);
+    options.nics = options.nics.max(2);
+    options.names_one_nic = true;
+    options.wiring.isolates_rails = true;
+    options
+}
+
 /// Empty, shorter than the group, eager, near the eager limit, or of several chunks.
 fn length(job: &mut Job) -> usize {
     let (ranks, random) = (job.options.ranks, &mut job.random);
@@ -68,6 +77,17 @@ fn every_collective_is_right_under_many_seeds() {
 }
 
 #[test]
+fn no_collective_needs_a_path_between_rails() {
+    for seed in 0..40 {
+        let mut job = Job::start(&on_isolated_rails(seed));
+        for kind in KINDS.into_iter().filter(|kind| *kind != Kind::SendRecv) {
+            let elems = if seed < 2 { 1_500_000 } else { length(&mut job) };
+            check(&mut job, kind, elems);
+        }
+    }
+}
+
+#[test]
 fn every_forced_algorithm_is_right_under_many_seeds() {
     use Algorithm::*;
     // `Fused` needs GPUs, which move no data here.
@@ -78,13 +98,22 @@ fn every_forced_algorithm_is_right_under_many_seeds() {
             let mut options = match algorithm {
                 OneShot | TwoShot | RingDirect => on_nodes(seed, true),
                 Hierarchical | HierarchicalSliced | MultiRail => on_nodes(seed, false),
+                Forwarded | ForwardedSum => on_isolated_rails(seed),
+                MultiRailFixed => {
+                    let mut options = on_nodes(seed, false);
+                    options.ranks_per_node = 2 << (seed % 2);
+                    options.ranks = options.ranks_per_node * (2 + (seed % 3) as usize);
+                    options
+                }
                 _ => varied(seed),
             };
             options.algorithm = Some(algorithm);
             options.fan_in =
                 (algorithm == Algorithm::Aggregation).then(|| 2 + u32::from(seed % 2 == 0));
             let mut job = Job::start(&options);
-            for kind in KINDS {
+            for kind in
+                KINDS.into_iter().filter(|kind| *kind != Kind::SendRecv || !options.names_one_nic)
+            {
                 let elems = length(&mut job);
                 check(&mut job, kind, elems);
                 if job.last_algorithm() == Some(algorithm) {

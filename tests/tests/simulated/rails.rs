@@ -3,9 +3,9 @@
 use std::time::Duration;
 
 use ringspan::Error;
-use ringspan::sim::{Cluster, Fault, LinkLayer, Options};
+use ringspan::sim::{Cluster, Fault, LinkLayer, Options, Request};
 
-use crate::call::{Call, Kind};
+use crate::call::{Call, KINDS, Kind};
 use crate::job::{Job, seeded};
 
 /// A job in which `rail_of` gives the rail of each NIC of each host.
@@ -108,5 +108,65 @@ fn a_rank_makes_as_few_probes_in_a_large_job_as_in_a_small_one() {
             assert_eq!(probes.sum::<u64>(), 4 * 4, "four paths to each of four peers");
             assert!(cluster.devices(rank).iter().all(|it| stats(it).queue_pairs == 0));
         }
+    }
+}
+
+/// Three nodes of three ranks, each with a NIC of its own. The nodes number their rails differently.
+fn isolated(names_one_nic: bool) -> Job {
+    let mut options = cabled(9, 3, |host, nic| (host / 3 + nic) % 3);
+    options.ranks_per_node = 3;
+    options.names_one_nic = names_one_nic;
+    Job::start(&options)
+}
+
+#[test]
+fn isolated_rails_share_every_large_call_however_they_are_numbered() {
+    for names_one_nic in [false, true] {
+        let mut job = isolated(names_one_nic);
+        KINDS[..KINDS.len() - 1]
+            .iter()
+            .for_each(|kind| Call::new(&mut job, *kind, 50).check::<u32>(&mut job));
+        for kind in [Kind::AllReduce, Kind::ReduceScatter, Kind::AllGather, Kind::AllToAll] {
+            let before = job.bytes_sent();
+            Call::new(&mut job, kind, 1 << 21).check::<u32>(&mut job);
+            assert_eq!(job.carriers_since(&before), [[true; 3]; 9], "{kind:?}");
+        }
+        assert!((0..9).all(|rank| job.rdma_peer_count(rank) == 2), "a rank has left its lane");
+    }
+}
+
+/// Rank 0 is on the first rail, and rank 3 on the second.
+#[test]
+fn crossing_rails_takes_a_spare_nic_or_fails_and_names_them() {
+    let send = |job: &mut Job| {
+        let mut received = [0u8; 5000];
+        let results = job.run([
+            Some(Request::send(&[1u8; 5000], 3)),
+            None,
+            None,
+            Some(Request::recv(&mut received, 0)),
+        ]);
+        results[3].clone().map(|()| assert_eq!(received, [1; 5000]))
+    };
+    let split = |job: &mut Job| {
+        job.split(&[0, 1, 2, 0, 3, 4, 5, 6, 7])[0]
+            .clone()
+            .map(|()| Call::new(job, Kind::AllReduce, 5000).check::<u32>(job))
+    };
+    for cross in [&send as &dyn Fn(&mut Job) -> ringspan::Result<()>, &split] {
+        assert_eq!(cross(&mut isolated(false)), Ok(()));
+        let error = cross(&mut isolated(true)).unwrap_err().to_string();
+        assert!(error.contains("rank 0 is on rail ") && error.contains("no path joins"), "{error}");
+    }
+}
+
+#[test]
+fn a_wrong_count_is_blamed_on_its_pair_and_not_on_those_who_forward() {
+    let mut job = isolated(true);
+    let mut call = Call::new(&mut job, Kind::AllToAllV, 90_000);
+    call.expects[7][2] += 1;
+    for result in call.run::<u32>(&mut job) {
+        let error = result.unwrap_err().to_string();
+        assert!(error.contains("rank 7") && error.contains("rank 2"), "{error}");
     }
 }

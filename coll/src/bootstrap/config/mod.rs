@@ -276,6 +276,7 @@ impl Config {
     pub(crate) fn verbs_options(&self, rank: Option<u32>) -> verbs::Options {
         let defaults = verbs::Options::default();
         verbs::Options {
+            peer_table: Default::default(),
             rank,
             pairs_per_nic: self.queue_pairs,
             ack_timeout: self.inherited.ack_timeout.unwrap_or(defaults.ack_timeout),

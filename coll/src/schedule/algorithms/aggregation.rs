@@ -35,7 +35,11 @@ impl Method for Aggregation {
     }
 
     /// In reproducible mode, a tree is given only the reductions whose order does not matter.
-    fn is_reproducible(&self) -> bool {
+    fn is_reproducible(&self, _: &Case) -> bool {
+        true
+    }
+
+    fn keeps_to_lanes(&self) -> bool {
         true
     }
 

@@ -16,9 +16,6 @@
 
 use super::prelude::*;
 
-/// The most bytes that one element of a reduction takes in scratch.
-const MAX_ELEM_BYTES: u64 = 16;
-
 pub(super) struct Circulant;
 
 impl Method for Circulant {
@@ -120,7 +117,7 @@ pub(super) fn reduce_scatter(p: &mut Program, cut: Cut, source: Loc, into: Loc, 
 }
 
 /// Fills `all` with every block. This member's own is in `own`, or else already in its place.
-pub(super) fn all_gather(p: &mut Program, cut: Cut, own: Option<Loc>, all: Loc) {
+pub(in crate::schedule) fn all_gather(p: &mut Program, cut: Cut, own: Option<Loc>, all: Loc) {
     all_gather_rounds(p, cut, own, all, None);
 }
 

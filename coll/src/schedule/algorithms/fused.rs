@@ -33,7 +33,7 @@ impl Method for Fused {
         case.topology.nodes() == 1 && case.topology.fuses()
     }
 
-    fn is_reproducible(&self) -> bool {
+    fn is_reproducible(&self, _: &Case) -> bool {
         true
     }
 

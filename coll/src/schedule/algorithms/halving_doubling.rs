@@ -19,7 +19,7 @@ impl Method for HalvingDoubling {
         fixed_tree::REDUCTIONS
     }
 
-    fn is_reproducible(&self) -> bool {
+    fn is_reproducible(&self, _: &Case) -> bool {
         true
     }
 

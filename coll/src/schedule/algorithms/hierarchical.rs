@@ -7,8 +7,8 @@
 //! **Cost.** For m nodes of up to g ranks, 2 log2 g rounds in shared memory and log2 m between
 //! nodes. Each node sends what one rank of a flat algorithm would.
 //!
-//! **Order.** A binomial tree inside each node. Between nodes, the fixed tree for allreduce, and the
-//! circulant algorithm's for reduce-scatter.
+//! **Order.** For allreduce and reduce, a binary tree inside each node and the fixed tree between nodes.
+//! For reduce-scatter, the circulant algorithm's in both.
 
 use super::fixed_tree::Reduction;
 use super::prelude::*;
@@ -21,7 +21,16 @@ pub(super) struct Hierarchical;
 
 impl Method for Hierarchical {
     fn collectives(&self) -> &'static [Collective] {
-        &[AllReduce, ReduceScatter, ReduceScatterV, AllGather, AllGatherV, Broadcast, Barrier]
+        &[
+            AllReduce,
+            ReduceScatter,
+            ReduceScatterV,
+            AllGather,
+            AllGatherV,
+            Broadcast,
+            Barrier,
+            Reduce,
+        ]
     }
 
     fn serves(&self, case: &Case) -> bool {
@@ -31,20 +40,25 @@ impl Method for Hierarchical {
         case.topology.nodes() > 1 && case.topology.largest_node() > 1 && fits
     }
 
+    fn is_reproducible(&self, case: &Case) -> bool {
+        matches!(case.collective, AllReduce | Reduce) && case.topology.nodes_are_subtrees()
+    }
+
+    fn keeps_to_lanes(&self) -> bool {
+        true
+    }
+
     fn piece_elems(&self, _: &Topology, scratch_elems: u64) -> u64 {
-        slice_elems(scratch_elems, 1)
+        fit(scratch_elems / (1 + Slots::COUNT))
     }
 
     fn passes(&self, plan: &Plan) -> u64 {
-        if plan.shape.collective == AllReduce { plan.window_passes(1) } else { 1 }
+        if matches!(plan.shape.collective, AllReduce | Reduce) { plan.window_passes(1) } else { 1 }
     }
 
     fn steps(&self, plan: &Plan, pass: Pass, p: &mut Program) {
         match plan.shape.collective {
-            AllReduce => all_reduce(p, plan, pass, 1, |p, job, first| {
-                let slots = Slots { first, elems: plan.piece_elems, used: 0 };
-                recursive_doubling::all_reduce(p, job, slots);
-            }),
+            AllReduce | Reduce => reduce(&mut p.among(plan.node()), plan, plan.window(pass)),
             AllGather | AllGatherV => all_gather(&mut p.among(plan.node()), plan),
             Broadcast => broadcast(p, plan),
             _ => reduce_scatter(&mut p.among(plan.node()), plan),
@@ -63,7 +77,7 @@ impl Method for Hierarchical {
         let apart = f64::from(topology.runs() - 1) * lane.link.message_ns;
         let across = |reduced| circulant::phase_cost(lane, bytes, reduced);
         match case.collective {
-            AllReduce => case.in_passes(1, |bytes| {
+            AllReduce | Reduce => case.in_passes(1, |bytes| {
                 let across = recursive_doubling::all_reduce_cost(lane, bytes);
                 node.binomial(bytes, true) + across + node.binomial(bytes, false)
             }),
@@ -77,35 +91,42 @@ impl Method for Hierarchical {
     }
 }
 
-/// The longest slice of an allreduce. Scratch holds the node's sums for every lane, this lane's
-/// total, and the slots for the exchange between nodes.
-pub(super) fn slice_elems(scratch_elems: u64, lanes: u32) -> u64 {
-    fit(scratch_elems / (u64::from(lanes) + 1 + Slots::COUNT))
+/// One pass of an allreduce or a reduce. The program's group is the node.
+fn reduce(p: &mut Program, plan: &Plan, Span { start, elems }: Span) {
+    let (node, output) = (p.group, OUTPUT.plus(start));
+    let sum = sum_on_leader(p, elems, INPUT.plus(start));
+    let is_rooted = plan.shape.collective == Reduce;
+    let slots = Slots { first: SCRATCH.plus(plan.piece_elems), elems: plan.piece_elems, used: 0 };
+    let total = if is_rooted { slots.turn(plan.topology.nodes().ilog2()) } else { output };
+    if node.me == 0 {
+        p.copy(if sum == SCRATCH { 0 } else { elems }, sum, SCRATCH);
+        let job = Reduction { elems, source: SCRATCH, into: total, aliased: false };
+        recursive_doubling::all_reduce(&mut p.among(plan.lane(0)), job, slots);
+    }
+    match (plan.topology.local_index(plan.rank, plan.shape.root), node.me) {
+        _ if !is_rooted => circulant::all_gather(p, Cut::slices(elems, 1, node.size), None, output),
+        (Some(0), 0) => p.copy(elems, total, output),
+        (Some(root), 0) => p.send(root, elems, total),
+        (Some(root), me) if root == me => p.recv_operand(0, elems, true, None, output),
+        _ => {}
+    }
 }
 
-/// One pass of an allreduce. The node first reduces the pass's window, leaving one slice on each of
-/// its first `lanes` ranks. Each of those then runs `across` among the ranks of its lane, with the
-/// start of the scratch that is still free. Last, the results are gathered on every rank of the node.
-pub(super) fn all_reduce(
-    p: &mut Program,
-    plan: &Plan,
-    pass: Pass,
-    lanes: u32,
-    across: impl FnOnce(&mut Program, Reduction, Loc),
-) {
-    let (node, window) = (plan.node(), plan.window(pass));
-    let cut = Cut::slices(window.elems, lanes, node.size);
-    let (input, output) = (INPUT.plus(window.start), OUTPUT.plus(window.start));
-    let (total, sums) = (SCRATCH, SCRATCH.plus(plan.piece_elems));
-    let spare = sums.plus(u64::from(lanes) * plan.piece_elems);
-
-    circulant::reduce_scatter(&mut p.among(node), cut, input, total, sums);
-    if node.me < lanes {
-        let Span { start, elems } = cut.block(node.me);
-        let job = Reduction { elems, source: total, into: output.plus(start), aliased: false };
-        across(&mut p.among(plan.lane(node.me)), job, spare);
+/// Adds neighbouring members, then neighbouring pairs and so on, at the start of scratch. Says where this
+/// member's sum is, which on member zero is that of all.
+fn sum_on_leader(p: &mut Program, elems: u64, mut held: Loc) -> Loc {
+    let (me, size) = (p.group.me, p.group.size);
+    for distance in (0..depth(size)).map(|round| 1 << round) {
+        if me & distance != 0 {
+            p.send_operand(me - distance, elems, held, true);
+            break;
+        } else if me + distance < size {
+            let has_added = distance > 1 && me + distance + 1 < size;
+            p.recv_operand(me + distance, elems, has_added, Some(held), SCRATCH);
+            held = SCRATCH;
+        }
     }
-    circulant::all_gather(&mut p.among(node), cut, None, output);
+    held
 }
 
 /// Reduces on the leader, scatters among the leaders, and sends each rank its shard. The program's
@@ -149,15 +170,22 @@ fn all_gather(p: &mut Program, plan: &Plan) {
     circulant::all_gather(p, Cut::slices(plan.elems, 1, node.size), None, OUTPUT);
 }
 
-/// Broadcasts along the root's own lane, and then within each node.
+/// Broadcasts along the root's own lane, and then within each node. A root that is on no lane starts
+/// with its own node, and the first lane goes on from there.
 fn broadcast(p: &mut Program, plan: &Plan) {
-    let (root_node, lane) = plan.topology.locate(plan.shape.root);
-    let node = plan.node().rooted_at(lane % plan.node().size);
-    if node.me == 0 {
-        let lane = plan.lane(lane).rooted_at(root_node);
-        knomial::broadcast(&mut p.among(lane), plan.elems, false, false);
+    let (root_node, root) = plan.topology.locate(plan.shape.root);
+    let lane = if root < plan.topology.lanes() { root } else { 0 };
+    let (node, across) = (plan.node(), plan.lane(lane));
+    let is_node_first = across.me == root_node && root != lane;
+    if is_node_first {
+        knomial::broadcast(&mut p.among(node.rooted_at(root)), plan.elems, false, false);
     }
-    knomial::broadcast(&mut p.among(node), plan.elems, false, false);
+    if node.me == lane {
+        knomial::broadcast(&mut p.among(across.rooted_at(root_node)), plan.elems, false, false);
+    }
+    if !is_node_first {
+        knomial::broadcast(&mut p.among(node.rooted_at(lane)), plan.elems, false, false);
+    }
 }
 
 /// A barrier of a node's ranks. Once they have all arrived, member zero runs `meet` to wait for the

@@ -1,7 +1,7 @@
 //! A hierarchical allreduce on several lanes.
 //!
-//! **Steps.** There is a lane for each rank of the smallest node, and each takes a slice of the
-//! vector. A circulant reduce-scatter brings the node's sums to the lanes, each lane runs a circulant
+//! **Steps.** There is a lane for each rank of the smallest node, or for each isolated rail, and each
+//! takes a slice of the vector. A circulant reduce-scatter brings the node's sums to the lanes, each lane runs a circulant
 //! allreduce between the nodes, and an allgather spreads the results inside each node.
 //!
 //! **Cost.** For m nodes of up to g ranks, 2 log2 g rounds in shared memory and 2 log2 m between
@@ -10,7 +10,7 @@
 //! **Order.** That of the circulant algorithm, inside each node and then between them.
 
 use super::circulant;
-use super::hierarchical::{self, Hierarchical, slice_elems};
+use super::hierarchical::Hierarchical;
 use super::prelude::*;
 
 /// More lanes would only make the slices shorter.
@@ -27,8 +27,13 @@ impl Method for HierarchicalSliced {
         case.topology.nodes() > 1 && lanes(case.topology) > 1
     }
 
+    fn keeps_to_lanes(&self) -> bool {
+        true
+    }
+
+    /// Scratch holds this lane's total, the node's sums for every lane, and the sums between nodes.
     fn piece_elems(&self, topology: &Topology, scratch_elems: u64) -> u64 {
-        slice_elems(scratch_elems, lanes(topology))
+        fit(scratch_elems / (u64::from(lanes(topology)) + 1 + Slots::COUNT))
     }
 
     fn passes(&self, plan: &Plan) -> u64 {
@@ -36,9 +41,18 @@ impl Method for HierarchicalSliced {
     }
 
     fn steps(&self, plan: &Plan, pass: Pass, p: &mut Program) {
-        hierarchical::all_reduce(p, plan, pass, lanes(plan.topology), |p, job, spare| {
-            circulant::all_reduce(p, job.elems, job.source, job.into, spare);
-        });
+        let (node, window, lanes) = (plan.node(), plan.window(pass), lanes(plan.topology));
+        let cut = Cut::slices(window.elems, lanes, node.size);
+        let (input, output) = (INPUT.plus(window.start), OUTPUT.plus(window.start));
+        let (total, sums) = (SCRATCH, SCRATCH.plus(plan.piece_elems));
+        let spare = sums.plus(u64::from(lanes) * plan.piece_elems);
+
+        circulant::reduce_scatter(&mut p.among(node), cut, input, total, sums);
+        if node.me < lanes {
+            let (Span { start, elems }, lane) = (cut.block(node.me), plan.lane(node.me));
+            circulant::all_reduce(&mut p.among(lane), elems, total, output.plus(start), spare);
+        }
+        circulant::all_gather(&mut p.among(node), cut, None, output);
     }
 
     fn barrier(&self, plan: &Plan, p: &mut Program) {
@@ -61,5 +75,5 @@ impl Method for HierarchicalSliced {
 }
 
 fn lanes(topology: &Topology) -> u32 {
-    topology.smallest_node().min(MAX_LANES)
+    topology.lanes().min(MAX_LANES)
 }

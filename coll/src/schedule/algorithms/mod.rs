@@ -8,16 +8,20 @@
 //! those two never touch the same memory.
 
 mod aggregation;
-mod circulant;
+mod bruck;
+pub(super) mod circulant;
 mod dissemination;
 mod double_tree;
 mod fixed_tree;
+mod forwarded;
+mod forwarded_sum;
 mod fused;
 mod halving_doubling;
 mod hierarchical;
 mod hierarchical_sliced;
 mod knomial;
 mod multi_rail;
+mod multi_rail_fixed;
 mod neighbours;
 mod one_shot;
 mod pairwise;
@@ -27,6 +31,7 @@ mod ring;
 mod ring_direct;
 mod scatter_all_gather;
 mod two_shot;
+mod walk;
 
 use std::fmt;
 use std::str::FromStr;
@@ -93,6 +98,12 @@ algorithms! {
     ring_direct::RingDirect,
     /// Exchanges with one peer after another. For all-to-all, send and receive.
     pairwise::Pairwise,
+    /// An all-to-all of short blocks, in a logarithmic number of rounds.
+    bruck::Bruck,
+    /// All-to-all, gather and scatter on isolated rails. A block goes by the neighbour on the right rail.
+    forwarded::Forwarded,
+    /// A reproducible reduction made of such exchanges, for any placement of the ranks.
+    forwarded_sum::ForwardedSum,
     /// A barrier in a logarithmic number of rounds.
     dissemination::Dissemination,
     /// One rank of each node talks to the other nodes. For small calls.
@@ -101,6 +112,8 @@ algorithms! {
     hierarchical_sliced::HierarchicalSliced,
     /// Every rank takes a slice round a ring of the nodes, on its own rail. For large vectors.
     multi_rail::MultiRail,
+    /// The same in the order of reproducible mode, for nodes of 2, 4, 8 or more consecutive ranks.
+    multi_rail_fixed::MultiRailFixed,
     /// One kernel reads all other GPUs of the node. For calls that are on GPUs everywhere.
     fused::Fused,
     /// One rank of each node talks to an [aggregation tree](crate::Aggregation).

@@ -1,12 +1,12 @@
 //! Large calls over all rails of every node at once.
 //!
-//! **Steps.** There is a *lane* for each rank of the smallest node, and each lane is a ring through one
-//! rank of every node. At each hop of a reduce-scatter, a node reduces the blocks that are meant for one
+//! **Steps.** There is a *lane* for each rank of the smallest node, or for each isolated rail, and each lane
+//! is a ring through one rank of every node. At each hop of a reduce-scatter, a node reduces the blocks that are meant for one
 //! other node, one block on each lane. Each lane adds what the previous node has sent, and sends the sum
 //! on. An allgather passes blocks round in the same way, and each node gathers them as they go by.
 //! Allreduce is one and then the other. Reduce and broadcast have blocks for the root's node only.
 //!
-//! If all nodes have as many ranks, the block of a lane is a piece of its own rank's shard. Otherwise a
+//! If every rank is on a lane, the block of a lane is a piece of its own rank's shard. Otherwise a
 //! pass takes one rank of each node, and spreads its piece over all lanes.
 //!
 //! **Cost.** For m nodes with L lanes and n bytes, m hops and n(m - 1)/(mL) bytes on each lane in each
@@ -28,7 +28,12 @@ impl Method for MultiRail {
     }
 
     fn serves(&self, case: &Case) -> bool {
-        case.topology.nodes() > 1 && case.topology.smallest_node() > 1
+        let topology = case.topology;
+        topology.nodes() > 1 && (topology.lanes() > 1 || topology.has_isolated_rails())
+    }
+
+    fn keeps_to_lanes(&self) -> bool {
+        true
     }
 
     fn piece_elems(&self, topology: &Topology, scratch_elems: u64) -> u64 {
@@ -36,7 +41,7 @@ impl Method for MultiRail {
     }
 
     fn passes(&self, plan: &Plan) -> u64 {
-        let (topology, lanes) = (plan.topology, plan.topology.smallest_node());
+        let (topology, lanes) = (plan.topology, plan.topology.lanes());
         match plan.shape.collective {
             AllReduce => plan.window_passes(topology.nodes() * lanes),
             Broadcast | Reduce => plan.window_passes(lanes),
@@ -54,17 +59,15 @@ impl Method for MultiRail {
     }
 
     fn steps(&self, plan: &Plan, pass: Pass, p: &mut Program) {
-        let ring = Ring { plan, pass, lane: plan.node().me };
+        let ring = Ring::new(plan, pass);
         if plan.shape.collective.reduces() {
             ring.reduce_scatter(p);
         }
-        if !matches!(plan.shape.collective, ReduceScatter | ReduceScatterV | Reduce) {
-            ring.all_gather(p);
-        }
+        ring.spread(p);
     }
 
     fn cost(&self, case: &Case) -> f64 {
-        let (nodes, lanes) = (case.topology.nodes(), case.topology.smallest_node());
+        let (nodes, lanes) = (case.topology.nodes(), case.topology.lanes());
         let lane = Net::across(case, nodes, lanes);
         let is_rooted = case.collective.is_rooted();
         let blocks = if is_rooted { lanes } else { nodes * lanes };
@@ -92,17 +95,17 @@ impl Method for MultiRail {
     }
 }
 
-/// Whether all nodes have as many ranks.
+/// Whether every rank is on a lane.
 fn is_even(topology: &Topology) -> bool {
-    topology.smallest_node() == topology.largest_node()
+    topology.lanes() == topology.largest_node()
 }
 
 /// The part of a pass that belongs to one node, as a block for each member of this one.
 #[derive(Clone, Copy)]
-struct Blocks<'a> {
-    cut: Cut<'a>,
+pub(super) struct Blocks<'a> {
+    pub(super) cut: Cut<'a>,
     /// Where the cut starts in the vector.
-    start: u64,
+    pub(super) start: u64,
     /// The member of that node to which all the blocks belong, and where they start in its shard.
     /// Otherwise each belongs to the member on its lane.
     owner: Option<(u32, u64)>,
@@ -110,18 +113,22 @@ struct Blocks<'a> {
 
 /// One pass, as a rank on `lane` sees it. A rank beyond the lanes has only empty blocks.
 #[derive(Clone, Copy)]
-struct Ring<'a> {
+pub(super) struct Ring<'a> {
     plan: &'a Plan<'a>,
     pass: Pass,
     lane: u32,
 }
 
 impl<'a> Ring<'a> {
-    fn blocks(self, node: u32) -> Blocks<'a> {
+    pub(super) fn new(plan: &'a Plan<'a>, pass: Pass) -> Ring<'a> {
+        Ring { plan, pass, lane: plan.node().me }
+    }
+
+    pub(super) fn blocks(self, node: u32) -> Blocks<'a> {
         let Ring { plan, pass, .. } = self;
         let (topology, ranks) = (plan.topology, plan.topology.ranks_of(node));
         let spread = |span: Span, owner| {
-            let cut = Cut::slices(span.elems, topology.smallest_node(), plan.node().size);
+            let cut = Cut::slices(span.elems, topology.lanes(), plan.node().size);
             Blocks { cut, start: span.start, owner }
         };
         let nothing = || spread(Span::between(0, 0), None);
@@ -146,7 +153,7 @@ impl<'a> Ring<'a> {
         }
     }
 
-    fn phase(self, hop: u32) -> Phase<'a> {
+    pub(super) fn phase(self, hop: u32) -> Phase<'a> {
         let hops =
             if self.plan.shape.collective.is_rooted() { 1 } else { self.plan.topology.nodes() };
         let turn = self.pass.index.wrapping_mul(hops.into()).wrapping_add((hop % hops).into());
@@ -154,20 +161,13 @@ impl<'a> Ring<'a> {
     }
 
     fn reduce_scatter(self, p: &mut Program) {
-        let Ring { plan, pass, lane } = self;
+        let Ring { plan, lane, .. } = self;
         let (node, ring) = (plan.node(), plan.lane(lane));
         let mut previous = (0, SCRATCH);
         for hop in 0..ring.size {
             let (phase, blocks) = (self.phase(hop), self.blocks(ring.behind(hop + 1)));
             let (block, slot) = (blocks.cut.block(lane), phase.sum_slot());
-            let result = match blocks.owner {
-                _ if hop + 1 < ring.size => slot,
-                Some((owner, offset)) if owner == lane => OUTPUT.plus(offset + block.start),
-                Some(_) => slot,
-                None if plan.shape.collective == Reduce => slot,
-                None if plan.shape.collective != AllReduce => plan.own_output(pass),
-                None => self.phase(0).home(OUTPUT.plus(blocks.start + block.start)),
-            };
+            let result = if hop + 1 < ring.size { slot } else { self.total() };
             let sum = if ring.size == 1 { result } else { slot };
             phase.reduce(&mut p.among(node), blocks.cut, blocks.start, sum);
             if hop > 0 {
@@ -177,10 +177,38 @@ impl<'a> Ring<'a> {
             }
             previous = (block.elems, result);
         }
+    }
+
+    /// Where the reduction must leave this rank's block of its own node.
+    pub(super) fn total(self) -> Loc {
+        let Ring { plan, pass, lane } = self;
+        let ring = plan.lane(lane);
+        let (blocks, slot) = (self.blocks(ring.me), self.phase(ring.size - 1).sum_slot());
+        let start = blocks.cut.block(lane).start;
+        match blocks.owner {
+            Some((owner, offset)) if owner == lane => OUTPUT.plus(offset + start),
+            Some(_) => slot,
+            None if plan.shape.collective == Reduce => slot,
+            None if plan.shape.collective != AllReduce => plan.own_output(pass),
+            None => self.phase(0).home(OUTPUT.plus(blocks.start + start)),
+        }
+    }
+
+    /// Takes the blocks, which are reduced by now if the call reduces, to the ranks that need them.
+    pub(super) fn spread(self, p: &mut Program) {
+        match self.plan.shape.collective {
+            ReduceScatter | ReduceScatterV | Reduce => self.hand_to_owner(p),
+            _ => self.all_gather(p),
+        }
+    }
+
+    fn hand_to_owner(self, p: &mut Program) {
+        let Ring { plan, lane, .. } = self;
+        let (node, ring) = (plan.node(), plan.lane(lane));
         let Blocks { cut, owner: Some((owner, offset)), .. } = self.blocks(ring.me) else { return };
         let p = &mut p.among(node);
         if owner != lane {
-            return p.send(owner, previous.0, previous.1);
+            return p.send(owner, cut.block(lane).elems, self.total());
         }
         for member in (1..node.size).map(|distance| node.ahead(distance)) {
             let Span { start, elems } = cut.block(member);

@@ -6,6 +6,7 @@
 
 use super::prelude::*;
 use super::ring;
+use super::walk::Walk;
 
 const CONTRIBUTION_SETS: u64 = 2;
 
@@ -74,7 +75,9 @@ impl Phase<'_> {
 
     /// Reduces each block of the input from `start` on, and leaves this member's in `into`.
     pub(super) fn reduce(self, p: &mut Program, cut: Cut, start: u64, into: Loc) {
-        if !self.plan.topology.fuses() {
+        if p.group.size == 1 {
+            return p.copy(cut.block(0).elems, INPUT.plus(start + cut.block(0).start), into);
+        } else if !self.plan.topology.fuses() {
             let elems = self.plan.piece_elems;
             let used = self.turn.wrapping_mul((p.group.size - 2).into());
             let slots = Slots { first: SCRATCH.plus(Slots::COUNT * elems), elems, used };
@@ -83,6 +86,17 @@ impl Phase<'_> {
         let block = |member| Span { start: start + cut.block(member).start, ..cut.block(member) };
         let own = block(p.group.me);
         self.scatter(p, &block, true, |p| sum(p, own.elems, INPUT.plus(own.start), into));
+    }
+
+    /// The same by the fixed tree. It uses the slots of a [`Walk`] of the node, after the first [`Slots`].
+    pub(super) fn reduce_in_order(self, p: &mut Program, cut: Cut, start: u64, into: Loc) {
+        if self.plan.topology.fuses() {
+            return self.reduce(p, cut, start, into);
+        }
+        let block = |member| (cut.block(member).elems, INPUT.plus(start + cut.block(member).start));
+        let ((elems, own), slot_elems) = (block(p.group.me), self.plan.piece_elems);
+        let stack = SCRATCH.plus(Slots::COUNT * slot_elems);
+        Walk { own, elems, outgoing: &|_, member| block(member), stack, slot_elems }.sum(p, into);
     }
 
     /// Gives every member the others' blocks, in `all`. This one's is in `own`, which must be its

@@ -7,14 +7,12 @@
 //! **Cost.** One latency, but p - 1 messages and connections, so this serves only a few ranks that
 //! share memory. A reduction keeps about log2 p blocks in scratch.
 //!
-//! **Order.** The fixed tree. Each member walks the tree from its own leaf outwards. Any two
-//! members thus reach each other's leaves at the same point of their walks, and exchange their
-//! blocks then.
+//! **Order.** The fixed tree, by a [`Walk`].
 
 use ringspan_proto::limits::SHARED_COPY_READERS;
 
-use super::fixed_tree::FixedTree;
 use super::prelude::*;
+use super::walk::Walk;
 
 /// Connecting every pair of ranks pays off only in groups of up to this many.
 pub(in crate::schedule) const MAX_DIRECT_RANKS: u32 = 32;
@@ -44,12 +42,12 @@ impl Method for OneShot {
         case.topology.nodes() == 1 && case.topology.size() <= MAX_DIRECT_RANKS
     }
 
-    fn is_reproducible(&self) -> bool {
+    fn is_reproducible(&self, _: &Case) -> bool {
         true
     }
 
     fn piece_elems(&self, topology: &Topology, scratch_elems: u64) -> u64 {
-        let blocks = u64::from(depth(topology.size())) + 1;
+        let blocks = Walk::slots(topology.size());
         fit(slot_elems(topology, scratch_elems).min(scratch_elems / blocks))
     }
 
@@ -129,71 +127,21 @@ pub(super) fn reduce(
     into: Loc,
     into_is_sent: bool,
 ) {
-    let (me, tree) = (p.group.me, FixedTree::new(p.group.size));
-    let virtual_rank = tree.virtual_rank(me);
-    let leaf = 2 * virtual_rank + (me - tree.member(virtual_rank));
-    let walk = Walk { tree, leaf, block, source, own: block(me), slot_elems: plan.piece_elems };
+    let own = block(p.group.me);
+    let walk = Walk {
+        own: source.plus(own.start),
+        elems: own.elems,
+        outgoing: &|_, peer| (block(peer).elems, source.plus(block(peer).start)),
+        stack: SCRATCH,
+        slot_elems: plan.piece_elems,
+    };
     // In a group of two or three, the last receive would write `into` while the send beside it
     // still reads that memory, so the result goes through scratch.
     if into_is_sent && p.group.size <= 3 {
-        let sum = walk.sum(p, 0, 2 * tree.virtual_ranks, 0, SCRATCH);
-        p.copy(walk.own.elems, sum, into);
+        let sum = walk.sum(p, SCRATCH);
+        p.copy(own.elems, sum, into);
     } else {
-        walk.sum(p, 0, 2 * tree.virtual_ranks, 0, into);
-    }
-}
-
-/// One member's walk through the fixed tree. Here the tree has two leaves for each virtual rank, of
-/// which the second is vacant unless the virtual rank is a pair. Position `i` of the walk is leaf
-/// `self.leaf ^ i`, so every aligned range of positions is a subtree.
-struct Walk<'a> {
-    tree: FixedTree,
-    leaf: u32,
-    block: &'a dyn Fn(u32) -> Span,
-    source: Loc,
-    own: Span,
-    slot_elems: u64,
-}
-
-impl Walk<'_> {
-    /// The position of the only member in a subtree, if it has only one.
-    fn single(&self, first: u32, width: u32) -> Option<u32> {
-        match width {
-            1 => Some(first),
-            2 if !self.tree.is_pair((self.leaf ^ first) / 2) => Some(first | (self.leaf & 1)),
-            _ => None,
-        }
-    }
-
-    /// Sums a subtree into `into`, using slots from `slot` on, and says where the sum is.
-    fn sum(&self, p: &mut Program, first: u32, width: u32, slot: u64, into: Loc) -> Loc {
-        match self.single(first, width) {
-            Some(0) => return self.source.plus(self.own.start),
-            Some(position) => self.exchange(p, position, None, into),
-            None => {
-                let at = |slot| SCRATCH.plus(slot * self.slot_elems);
-                let half = width / 2;
-                let near = self.sum(p, first, half, slot, at(slot));
-                if let Some(position) = self.single(first + half, half) {
-                    self.exchange(p, position, Some(near), into);
-                } else {
-                    let far = self.sum(p, first + half, half, slot + 1, at(slot + 1));
-                    p.reduce(self.own.elems, far, near, into);
-                }
-            }
-        }
-        into
-    }
-
-    /// Sends the member at `position` its block, and receives its contribution to ours.
-    fn exchange(&self, p: &mut Program, position: u32, with: Option<Loc>, into: Loc) {
-        let leaf = self.leaf ^ position;
-        let peer = self.tree.member(leaf / 2) + leaf % 2;
-        // The peer reduces on arrival if this member is the far half of a subtree in its walk.
-        let reduced = if self.tree.is_pair(self.leaf / 2) { position } else { position / 2 };
-        let block = (self.block)(peer);
-        p.send_operand(peer, block.elems, self.source.plus(block.start), reduced % 2 == 1);
-        p.recv_operand(peer, self.own.elems, false, with, into);
+        walk.sum(p, into);
     }
 }
 

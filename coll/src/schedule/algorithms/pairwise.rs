@@ -45,7 +45,7 @@ impl Method for Pairwise {
     fn steps(&self, plan: &Plan, pass: Pass, p: &mut Program) {
         match plan.layout {
             Layout::Peers { send, recv } => send_recv(p, send, recv),
-            Layout::Pairs { send, recv } => {
+            Layout::Pairs { send, recv, .. } => {
                 all_to_all_v(p, Shards::Uneven(send), Shards::Uneven(recv), pass.index);
             }
             _ => all_to_all(p, plan.shards(), plan.shards(), false, pass.index),

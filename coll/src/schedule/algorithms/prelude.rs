@@ -7,5 +7,6 @@ pub(super) use crate::schedule::method::{Method, slot_elems};
 pub(super) use crate::schedule::plan::Plan;
 pub(super) use crate::schedule::program::{INPUT, OUTPUT, Program, SCRATCH, STAGE, Slots};
 pub(super) use crate::schedule::shape::Collective::{self, *};
+pub(super) use crate::schedule::step::MAX_ELEM_BYTES;
 pub(super) use crate::schedule::stream::Stream;
 pub(super) use crate::schedule::{Layout, Loc, Place, STAGE_RATIO, Step, Topology};

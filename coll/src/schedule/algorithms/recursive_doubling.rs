@@ -18,7 +18,7 @@ impl Method for RecursiveDoubling {
         fixed_tree::REDUCTIONS
     }
 
-    fn is_reproducible(&self) -> bool {
+    fn is_reproducible(&self, _: &Case) -> bool {
         true
     }
 

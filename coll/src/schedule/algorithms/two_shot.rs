@@ -20,7 +20,7 @@ impl Method for TwoShot {
         OneShot.serves(case)
     }
 
-    fn is_reproducible(&self) -> bool {
+    fn is_reproducible(&self, _: &Case) -> bool {
         true
     }
 

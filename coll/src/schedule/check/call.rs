@@ -36,6 +36,17 @@ pub(super) fn topology(node_of: impl IntoIterator<Item = u32>) -> Arc<Topology> 
     Arc::new(Topology::new(&Vec::from_iter(node_of), SHARED_MEMORY, FABRIC))
 }
 
+/// The same nodes on isolated rails. `members` gives the ranks of a node that are on each lane.
+pub(super) fn isolated(
+    nodes: &Topology,
+    mut members: impl FnMut(&[u32]) -> Vec<u32>,
+) -> Arc<Topology> {
+    let members = Vec::from_iter((0..nodes.nodes()).map(|node| members(nodes.ranks_of(node))));
+    let lanes = (0..).map_while(|lane| members.iter().map(|it| it.get(lane).copied()).collect());
+    let node_of = Vec::from_iter((0..nodes.size()).map(|rank| nodes.locate(rank).0));
+    Arc::new(Topology::on_lanes(&node_of, &Vec::from_iter(lanes), SHARED_MEMORY, FABRIC))
+}
+
 pub(super) fn on_gpus(topology: &Topology) -> Arc<Topology> {
     Arc::new(topology.on_gpus())
 }
@@ -76,6 +87,7 @@ pub(super) struct Call {
     pub(super) shards: Vec<u64>,
     /// Each rank's send and receive offsets, where only pairs know their counts.
     pub(super) pairs: Vec<(Vec<u64>, Vec<u64>)>,
+    pairs_of_nodes: Vec<Vec<u64>>,
 }
 
 impl Call {
@@ -88,6 +100,7 @@ impl Call {
             is_staged: vec![shape.is_staged; topology.size() as usize],
             shards: Vec::new(),
             pairs: Vec::new(),
+            pairs_of_nodes: Vec::new(),
         }
     }
 
@@ -104,6 +117,11 @@ impl Call {
             (send, offsets(ranks().map(|from| count(from, me))))
         };
         self.pairs = ranks().map(of).collect();
+        let of_node = |node| {
+            let pairs = self.topology.ranks_of(node).iter().map(|rank| &self.pairs[*rank as usize]);
+            pairs.flat_map(|(send, recv)| send.iter().chain(recv)).copied().collect()
+        };
+        self.pairs_of_nodes = (0..self.topology.nodes()).map(of_node).collect();
         self
     }
 
@@ -116,7 +134,11 @@ impl Call {
             AllGatherV | ReduceScatterV => Layout::Uneven(&self.shards),
             AllToAllV => {
                 let (send, recv) = &self.pairs[rank as usize];
-                Layout::Pairs { send, recv }
+                Layout::Pairs {
+                    send,
+                    recv,
+                    of_node: &self.pairs_of_nodes[self.topology.locate(rank).0 as usize],
+                }
             }
             _ => Layout::Even,
         }

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::call::{Call, FABRIC, algorithms, cluster, shape};
+use super::call::{Call, FABRIC, algorithms, cluster, isolated, shape};
 use super::machine::lane;
 use crate::schedule::Algorithm::{self, *};
 use crate::schedule::Collective::{self, *};
@@ -29,6 +29,9 @@ fn every_algorithm_of_every_collective_wins_somewhere() {
             let table = Table::new(Arc::new(with_rails), reproducible, None);
             let one_rail = Table::new(cluster(size, per_node), reproducible, None);
             tables.extend([(size, table.on_devices()), (size, table), (size, one_rail)]);
+            let reversed = |ranks: &[u32]| ranks.iter().rev().copied().collect();
+            let apart = isolated(&cluster(size, per_node), reversed);
+            tables.push((size, Table::new(apart, reproducible, None)));
         }
     }
     for collective in Collective::ALL {

@@ -12,6 +12,8 @@ use crate::schedule::{Collective, Loc, Place, STAGE_RATIO, Step};
 pub(super) enum Fault {
     /// A step has no elements, names no other rank, or has operands that partly overlap.
     Malformed,
+    /// A message between nodes needs a path from one isolated rail to another.
+    CrossesRails,
     /// A range leaves its buffer or the scratch.
     OutOfBounds,
     /// A step writes the input, or the output of a broadcast's root.
@@ -257,6 +259,14 @@ impl<'a> Machine<'a> {
         let (elems, reads, write) = operands(step);
         let is_peer = |(peer, _)| peer != me && peer < self.call.size();
         require(lane(step).is_none_or(is_peer), Fault::Malformed)?;
+        let topology = &self.call.topology;
+        let has_path = |(peer, _)| {
+            let [(node, member), (other, lane)] = [me, peer].map(|rank| topology.locate(rank));
+            !topology.has_isolated_rails()
+                || node == other
+                || member == lane && lane < topology.lanes()
+        };
+        require(lane(step).is_none_or(has_path), Fault::CrossesRails)?;
         for loc in reads.into_iter().chain([write]).flatten() {
             require(elems > 0, Fault::Malformed)?;
             let room = rank.places[loc.place as usize].1;

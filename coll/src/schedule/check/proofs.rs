@@ -4,11 +4,12 @@ use std::sync::Arc;
 
 use fastrand::Rng;
 
-use super::call::{Call, algorithms, cluster, on_gpus, shape, topology};
+use super::call::{Call, algorithms, cluster, isolated, on_gpus, shape, topology};
 use super::machine::{Fault, Machine, Rules, STRICT, Verdict, check};
 use crate::schedule::Algorithm::{self, *};
 use crate::schedule::Collective::{self, *};
 use crate::schedule::algorithms::MAX_DIRECT_RANKS;
+use crate::schedule::cost::Case;
 use crate::schedule::step::MAX_FUSED_RANKS;
 use crate::schedule::{Layout, SCRATCH_BYTES, Shape, Step, Table, Topology};
 
@@ -43,6 +44,19 @@ fn several_lanes(rng: &mut Rng, size: u32) -> Option<Arc<Topology>> {
         rng.shuffle(&mut node_of);
     }
     Some(topology(node_of))
+}
+
+/// The same nodes on isolated rails, with some of each node's ranks on lanes, in any order.
+fn isolate(rng: &mut Rng, nodes: &Topology) -> Arc<Topology> {
+    let (is_shuffled, most) = (rng.bool(), if rng.bool() { rng.usize(1..4) } else { usize::MAX });
+    isolated(nodes, |ranks| {
+        let mut members = ranks.to_vec();
+        if is_shuffled {
+            rng.shuffle(&mut members);
+        }
+        members.truncate(most);
+        members
+    })
 }
 
 /// Gives a call shards of about `elems` each.
@@ -93,6 +107,9 @@ fn random_call(
     if algorithm == Hierarchical && matches!(collective, ReduceScatter | ReduceScatterV) {
         call.scratch_bytes = 3 * call.shape.vector_elems(size) * shape.scratch_elem_bytes();
     }
+    if algorithm == Bruck {
+        call.scratch_bytes = (call.shape.vector_elems(size) / 2) * call.schedule(Bruck, 0).passes();
+    }
     call
 }
 
@@ -103,13 +120,14 @@ fn prove(collective: Collective) {
         // Small groups have the most special cases, and large ones are slow to check, so some large
         // ones are skipped. The table never gives them the direct algorithms, and the uneven
         // collectives use the same phases as the even ones.
-        let is_optional = matches!(algorithm, OneShot | TwoShot | RingDirect)
-            || matches!(collective, AllGatherV | ReduceScatterV);
+        let is_optional =
+            matches!(algorithm, OneShot | TwoShot | RingDirect | Forwarded | ForwardedSum)
+                || matches!(collective, AllGatherV | ReduceScatterV);
         let (rounds, pass_counts): (_, &[u64]) = match algorithm {
             _ if size <= 9 => (40, &[0, 1, 2, 3, 7]),
             _ if size <= MAX_DIRECT_RANKS => (3, &[0, 1, 2]),
             _ if is_optional && size % 13 != 0 => continue,
-            Ring | OneShot | TwoShot | RingDirect | Pairwise => (1, &[2]),
+            Ring | OneShot | TwoShot | RingDirect | Pairwise | Bruck => (1, &[2]),
             _ => (3, &[0, 1, 2]),
         };
         for (round, &passes) in (0..rounds).zip(pass_counts.iter().cycle()) {
@@ -119,15 +137,37 @@ fn prove(collective: Collective) {
                 Fused if size > MAX_FUSED_RANKS => continue,
                 Fused => on_gpus(&cluster(size, size)),
                 MultiRail => {
-                    let Some(topology) = several_lanes(rng, size) else { continue };
+                    let Some(mut topology) = several_lanes(rng, size) else { continue };
+                    if rng.u8(..3) == 0 {
+                        let nodes = placement(rng, size);
+                        topology = isolate(rng, &nodes);
+                    }
                     if rng.bool() { on_gpus(&topology) } else { topology }
                 }
-                Hierarchical | HierarchicalSliced => placement(rng, size),
+                MultiRailFixed => {
+                    let per_node = 1 << rng.u32(1..=size.trailing_zeros().max(1));
+                    if size % per_node != 0 || size == per_node {
+                        continue;
+                    }
+                    let topology = isolated(&cluster(size, per_node), <[u32]>::to_vec);
+                    if rng.bool() { on_gpus(&topology) } else { topology }
+                }
+                Hierarchical if size > 8 && rng.u8(..4) == 0 => cluster(size, 1 << rng.u32(..4)),
+                Hierarchical | HierarchicalSliced | Forwarded | ForwardedSum => {
+                    placement(rng, size)
+                }
                 _ if rng.bool() => placement(rng, size),
                 _ => cluster(size, size),
             };
+            let is_isolated = match algorithm {
+                Forwarded | ForwardedSum => true,
+                Hierarchical | HierarchicalSliced => rng.bool(),
+                _ => false,
+            };
+            let topology = if is_isolated { isolate(rng, &topology) } else { topology };
             let call = random_call(rng, &topology, collective, algorithm, passes);
-            let fixed_order = algorithm.method().is_reproducible();
+            let case = Case::new(&topology, collective, 0);
+            let fixed_order = algorithm.method().is_reproducible(&case);
             let verdict = check(&call, &call.programs(algorithm), Rules { fixed_order, ..STRICT });
             assert_eq!(verdict, Ok(()), "seed {seed:#x}: {algorithm} for {call:?}");
         }
@@ -160,10 +200,12 @@ proofs! {
 /// Goes through the table, so it also proves that candidates fit the real scratch.
 #[test]
 fn every_candidate_is_right_and_reproducible_ones_keep_the_fixed_tree() {
-    for seed in 0..1500 {
+    for seed in 0..2000 {
         let rng = &mut Rng::with_seed(seed);
         let (size, reproducible) = (rng.u32(1..=20), rng.bool());
         let topology = if rng.u8(..3) == 0 { cluster(size, size) } else { placement(rng, size) };
+        let is_isolated = topology.nodes() > 1 && topology.largest_node() > 1 && rng.bool();
+        let topology = if is_isolated { isolate(rng, &topology) } else { topology };
         let topology = if rng.u8(..3) == 0 { on_gpus(&topology) } else { topology };
         let collective = Collective::ALL[rng.usize(..AllToAllV as usize)];
         let mut shape = Shape { root: rng.u32(..size), ..shape(collective, 0) };
@@ -210,6 +252,22 @@ fn all_to_all_v() {
             let verdict = check(&call, &call.programs(Pairwise), STRICT);
             assert_eq!(verdict, Ok(()), "{size} ranks, pattern {pattern}");
         }
+    }
+}
+
+#[test]
+fn all_to_all_v_on_isolated_rails() {
+    for seed in 0..300 {
+        let rng = &mut Rng::with_seed(seed);
+        let size = rng.u32(3..=24);
+        let (nodes, most) = (placement(rng, size), rng.u64(..40));
+        let count = |from: u32, to: u32| {
+            let count = Rng::with_seed(seed << 16 | u64::from(from << 8 | to)).u64(..60);
+            count.saturating_sub(60 - most)
+        };
+        let mut call = Call::new(&isolate(rng, &nodes), shape(AllToAllV, 0)).with_pairs(count);
+        call.scratch_bytes = 8 * rng.u64(1..50);
+        assert_eq!(check(&call, &call.programs(Forwarded), STRICT), Ok(()), "seed {seed}");
     }
 }
 

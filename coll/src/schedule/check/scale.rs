@@ -35,9 +35,13 @@ fn offsets_past_2_to_the_40() {
             }
             _ => {}
         }
-        // `Fused` needs a single node. It cuts a vector as `MultiRail` does.
-        for algorithm in algorithms(collective).into_iter().filter(|it| *it != Algorithm::Fused) {
-            call.scratch_bytes = if algorithm == Hierarchical { 1 << 48 } else { 1 << 42 };
+        // `Fused` and `MultiRailFixed` need other nodes. They cut a vector as `MultiRail` does.
+        for algorithm in algorithms(collective) {
+            if matches!(algorithm, Fused | MultiRailFixed) {
+                continue;
+            }
+            call.scratch_bytes =
+                if matches!(algorithm, Hierarchical | Bruck) { 1 << 48 } else { 1 << 42 };
             let verdict = check(&call, &call.programs(algorithm), STRICT);
             assert_eq!(verdict, Ok(()), "{algorithm} for {collective:?}");
         }

@@ -9,7 +9,7 @@
 //! |---|---|
 //! | `selection`, `budget` | Which NICs a rank opens |
 //! | `candidate`, `sharing` | Which of them suit it best, and which it leaves to its neighbours |
-//! | `survey`, `rails` | Which NICs reach which, as the job finds out at its start |
+//! | `survey`, `rails`, `reach` | Which NICs and ranks reach which, as the job finds out at its start |
 //! | `pairing`, `probe` | Which paths between two ranks to try, and which of them work |
 //! | `endpoint`, `handshake`, `offer`, `outage` | Making a connection, and repairing it when a link fails |
 //! | `connection`, `incoming`, `outgoing`, `wire` | Messages, credits and grants |
@@ -32,6 +32,7 @@ mod pool;
 mod probe;
 mod queue_pair;
 mod rails;
+mod reach;
 mod selection;
 mod sharing;
 mod survey;
@@ -48,6 +49,7 @@ pub use options::Options;
 pub use pairing::{PortInfo, pair_ports};
 use pool::Pool;
 use queue_pair::{Halt, RequestId};
+pub use reach::{Reach, describe_gap};
 use ringspan_verbs::Completion;
 pub use selection::HostNics;
 pub use sharing::{share_rates, slowest_node_rate};
@@ -66,7 +68,7 @@ pub const NAME: &str = "verbs";
 /// How often the ports are looked at while a connection lacks one.
 const PORT_CHECK_TIME: Duration = Duration::from_millis(500);
 
-/// A rank's connections over its NICs. They reach every other rank.
+/// A rank's connections over its NICs. They reach every rank that is not known to be on other rails.
 pub struct Verbs {
     /// Declared before the pool, so that the queue pairs are gone before it is freed.
     endpoints: Vec<Endpoint>,
@@ -208,7 +210,11 @@ impl Transport for Verbs {
     }
 
     fn reaches(&self, peer: Peer) -> bool {
-        peer.rank().is_some()
+        peer.rank().is_some() && self.why_unreached(peer).is_none()
+    }
+
+    fn why_unreached(&self, peer: Peer) -> Option<String> {
+        describe_gap(&self.options.peer_table.peers, [self.options.rank?, peer.rank()?])
     }
 
     fn open(&mut self, peer: Peer, lane: Lane, outbox: &mut Outbox) -> Result<usize> {

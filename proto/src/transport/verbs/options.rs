@@ -1,12 +1,17 @@
 //! The settings of the verbs transport.
 
+use std::sync::Arc;
 use std::time::Duration;
 
+use crate::PeerTable;
+
 /// How a rank or an aggregation node makes and keeps its connections.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Debug)]
 pub struct Options {
     /// `None` for an aggregation node.
     pub rank: Option<u32>,
+    /// That of its group, for the ranks' rails. It may be empty.
+    pub peer_table: Arc<PeerTable>,
     /// How many queue pairs a connection has on each of its paths.
     pub pairs_per_nic: usize,
     /// As in [`ringspan_verbs::QpOptions`].
@@ -26,6 +31,7 @@ impl Default for Options {
     fn default() -> Options {
         Options {
             rank: None,
+            peer_table: Arc::default(),
             pairs_per_nic: 1,
             // 0.27 s, so that a lost packet is sent again before its link is taken for lost.
             ack_timeout: 16,

@@ -2,12 +2,14 @@
 //! its ranks have made. If one port reaches a second, and that a third, all three are taken to be on
 //! one switched fabric. A cable between two hosts is a rail of two ports.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::collections::{BTreeSet, HashMap};
 use std::net::Ipv6Addr;
 
 use serde::{Deserialize, Serialize};
 
 use super::pairing::{PathSet, every_path};
+use super::reach::{Kinds, linked_rails};
+use crate::PortRail;
 use crate::limits::MAX_NICS;
 
 /// The most pairs of ranks that are asked to probe in one further pass.
@@ -17,8 +19,8 @@ const MOST_PAIRS: usize = 64;
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(super) struct Finding {
     pub(super) rank: u32,
-    /// The GID and LID of each of its ports.
-    pub(super) ports: Vec<(Ipv6Addr, u16)>,
+    /// The GID and LID of each of its ports, and whether it is a spare.
+    pub(super) ports: Vec<(Ipv6Addr, u16, bool)>,
     /// Each higher rank that it has probed in this pass, with the paths that work.
     pub(super) reached: Vec<(u32, PathSet)>,
 }
@@ -32,13 +34,35 @@ pub(super) struct Rails {
     parents: Vec<u32>,
     /// Whether a probe has ever crossed the port.
     is_linked: Vec<bool>,
-    ports_of: Vec<Vec<u32>>,
+    /// Each rank's ports, and whether they are its spares.
+    ports_of: Vec<Vec<(u32, bool)>>,
+    /// The pairs of ranks that have probed and found no path.
+    gaps: Vec<[u32; 2]>,
+    stage: Stage,
+}
+
+/// Who has probed in the last pass.
+#[derive(Clone, Copy, PartialEq)]
+enum Stage {
+    /// Ranks with the same place on nearby nodes.
+    Counterparts,
+    /// Those that did not reach their counterparts, and the other ranks of those nodes.
+    Neighbours,
+    /// Ranks whose rails were not yet known to be joined.
+    Strangers,
 }
 
 impl Rails {
     pub(super) fn new(ranks: usize) -> Rails {
         let ports_of = vec![Vec::new(); ranks];
-        Rails { numbers: HashMap::new(), parents: Vec::new(), is_linked: Vec::new(), ports_of }
+        Rails {
+            numbers: HashMap::new(),
+            parents: Vec::new(),
+            is_linked: Vec::new(),
+            ports_of,
+            gaps: Vec::new(),
+            stage: Stage::Counterparts,
+        }
     }
 
     /// Takes one pass's findings. `machine_of` gives `None` for a rank that does not exist.
@@ -46,8 +70,8 @@ impl Rails {
         for Finding { rank, ports, .. } in findings {
             let Some(machine) = machine_of(*rank) else { continue };
             let ports = ports.iter().take(MAX_NICS);
-            let numbers = ports.map(|&(gid, lid)| self.number((machine, gid, lid))).collect();
-            self.ports_of[*rank as usize] = numbers;
+            let number = |&(gid, lid, is_spare)| (self.number((machine, gid, lid)), is_spare);
+            self.ports_of[*rank as usize] = ports.map(number).collect();
         }
         for Finding { rank, reached, .. } in findings {
             for (peer, paths) in reached {
@@ -55,7 +79,10 @@ impl Rails {
                     |rank: u32| self.ports_of.get(rank as usize).cloned().unwrap_or_default();
                 let (own, theirs) = (ports(*rank), ports(*peer));
                 for path in every_path(own.len(), theirs.len()).filter(|it| paths.contains(*it)) {
-                    self.join(own[path.own], theirs[path.peer]);
+                    self.join(own[path.own].0, theirs[path.peer].0);
+                }
+                if *paths == PathSet::default() && !own.is_empty() && !theirs.is_empty() {
+                    self.gaps.push([*rank, *peer]);
                 }
             }
         }
@@ -87,33 +114,63 @@ impl Rails {
     }
 
     /// For each rank, the rail of each of its ports. A port that reaches nothing has one of its own.
-    pub(super) fn by_rank(&mut self) -> Vec<Vec<u32>> {
+    pub(super) fn by_rank(&mut self) -> Vec<Vec<PortRail>> {
         let all = self.ports_of.clone();
-        let rails = |ports: Vec<u32>| ports.into_iter().map(|port| self.rail(port)).collect();
-        all.into_iter().map(rails).collect()
+        let mut describe = |(port, is_spare): (u32, bool)| PortRail {
+            rail: self.rail(port),
+            is_spare,
+            is_linked: self.is_linked[port as usize],
+        };
+        all.into_iter().map(|ports| ports.into_iter().map(&mut describe).collect()).collect()
     }
 
-    /// Pairs of ranks on different nodes that have no rail in common, as far as is known. Ranks with
-    /// the same rails stand for each other, so a regular job has few sets of rails to compare.
-    pub(super) fn unproven(&mut self, node_of: &[u32]) -> Vec<(u32, u32)> {
-        // For each set of rails, a rank that has it, and a second on another node if there is one.
-        let mut groups = BTreeMap::<BTreeSet<u32>, Vec<u32>>::new();
-        let node = |rank: u32| node_of[rank as usize];
-        for (rank, mut ports) in (0..).zip(self.ports_of.clone()) {
-            ports.retain(|port| self.is_linked[*port as usize]);
-            let ranks = groups.entry(ports.iter().map(|it| self.rail(*it)).collect()).or_default();
-            if ranks.len() < 2 && ranks.iter().all(|other| node(*other) != node(rank)) {
-                ranks.push(rank);
+    /// The pairs of ranks that should probe in another pass.
+    pub(super) fn next_pairs(&mut self, node_of: &[u32]) -> Vec<[u32; 2]> {
+        let rails = Vec::from_iter(self.by_rank().iter().map(|ports| linked_rails(ports, true)));
+        let kind = |rank: u32| &rails[rank as usize];
+        if self.stage == Stage::Counterparts {
+            self.stage = Stage::Neighbours;
+            let mut pairs = self.around_gaps(node_of);
+            pairs.retain(|[a, b]| kind(*a).is_disjoint(kind(*b)));
+            if !pairs.is_empty() {
+                return pairs;
             }
         }
-        let groups = Vec::from_iter(groups);
-        let pairs = groups.iter().enumerate().flat_map(|(at, (rails, ranks))| {
-            let strangers = groups[..at].iter().filter(|(others, _)| others.is_disjoint(rails));
-            strangers.filter_map(|(_, others)| {
-                let mut pairs = ranks.iter().flat_map(|a| others.iter().map(move |b| (*a, *b)));
-                pairs.find(|(a, b)| node(*a) != node(*b))
-            })
-        });
-        pairs.take(MOST_PAIRS).collect()
+        // A pass with a gap waits for paths that never answer, so there is only one of those from here on.
+        if std::mem::replace(&mut self.stage, Stage::Strangers) == Stage::Strangers
+            && !self.gaps.is_empty()
+        {
+            return Vec::new();
+        }
+        let both_ways = |&[a, b]: &[u32; 2]| [(kind(a), kind(b)), (kind(b), kind(a))];
+        let apart = BTreeSet::from_iter(self.gaps.iter().flat_map(both_ways));
+        let kinds = Kinds::new(rails.iter().cloned(), node_of);
+        let untried = kinds.strangers().filter(|[a, b]| !apart.contains(&(kind(*a), kind(*b))));
+        untried.take(MOST_PAIRS).collect()
+    }
+
+    /// Pairs each end of a gap with the other ranks on the far end's node. Of the ranks that have the same
+    /// ports, one stands for all.
+    fn around_gaps(&self, node_of: &[u32]) -> Vec<[u32; 2]> {
+        let (mut firsts, mut members) = (HashMap::new(), HashMap::<u32, Vec<u32>>::new());
+        let first_like =
+            Vec::from_iter((0..).zip(&self.ports_of).zip(node_of).map(|((rank, ports), node)| {
+                let numbers = Vec::from_iter(ports.iter().map(|(number, _)| *number));
+                *firsts.entry((*node, numbers)).or_insert_with(|| {
+                    members.entry(*node).or_default().push(rank);
+                    rank
+                })
+            }));
+        let pair = |a: u32, b: u32| {
+            let (a, b) = (first_like[a as usize], first_like[b as usize]);
+            [a.min(b), a.max(b)]
+        };
+        let ends = self.gaps.iter().flat_map(|&[a, b]| [(a, b), (b, a)]);
+        let others = |far: u32| &members[&node_of[far as usize]];
+        let mut pairs = BTreeSet::from_iter(
+            ends.flat_map(|(near, far)| others(far).iter().map(move |it| pair(near, *it))),
+        );
+        self.gaps.iter().for_each(|[a, b]| _ = pairs.remove(&pair(*a, *b)));
+        pairs.into_iter().collect()
     }
 }

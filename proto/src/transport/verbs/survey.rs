@@ -1,10 +1,9 @@
-//! Finds a job's [rails](super::rails) at its start, and whether verbs can connect every pair of ranks.
+//! Finds a job's [rails](super::rails) at its start, and whether they can [carry](super::reach) the job.
 //!
 //! The survey goes in passes. In the first, each rank probes its counterparts on the two nodes before
-//! and the two after its own. The findings go up a binary tree to rank 0. If that cannot yet prove that
+//! and the two after its own. The findings go up a binary tree to rank 0. If that cannot yet tell whether
 //! some ranks have a rail in common, as between hosts that are cabled to each other, it has them probe
-//! in a further pass. It ends the survey when all pairs are proven, or when some pair that has probed
-//! has found no path. So a rank makes a handful of probes, however large the job is.
+//! in a further pass. So a rank makes a handful of probes, however large the job is.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::ops::Range;
@@ -16,8 +15,9 @@ use serde::{Deserialize, Serialize};
 use super::pairing::{self, Ends, Path, PathSet, PortInfo};
 use super::probe::{Patience, Probe, ProbeStep};
 use super::rails::{Finding, Rails};
+use super::reach::{Reach, describe_gap};
 use crate::error::violation;
-use crate::{Nic, PeerTable, Result};
+use crate::{Nic, PeerTable, PortRail, Result};
 
 /// Each node is probed from this many on either side, so that a rail stays whole where some lack it.
 const NODES_PROBED: usize = 2;
@@ -44,9 +44,9 @@ struct Report {
 #[derive(Clone, Serialize, Deserialize)]
 enum Order {
     /// These pairs must probe in another pass.
-    Probe(Vec<(u32, u32)>),
-    /// The rails of each rank of the receiver's subtree.
-    Rails(Vec<Vec<u32>>),
+    Probe(Vec<[u32; 2]>),
+    /// The rails of each rank.
+    Rails(Vec<Vec<PortRail>>),
     Unconnected(Gap),
 }
 
@@ -77,6 +77,8 @@ pub struct Survey {
     report: Option<Report>,
     /// Only rank 0 has this.
     rails: Option<Rails>,
+    /// The first pair that has found no path, which only rank 0 learns of.
+    gap: Option<Gap>,
     outcome: Option<std::result::Result<(), Gap>>,
     outbox: VecDeque<(u32, Message)>,
 }
@@ -105,6 +107,7 @@ impl Survey {
             pairs: BTreeMap::new(),
             early: Vec::new(),
             report: None,
+            gap: None,
             outcome: None,
             outbox: VecDeque::new(),
         };
@@ -116,7 +119,7 @@ impl Survey {
         let ports = Vec::from_iter(self.nics.iter().map(|nic| PortInfo::of(nic, true)));
         let own = Finding {
             rank: self.rank,
-            ports: ports.iter().map(|port| (port.gid, port.lid)).collect(),
+            ports: ports.iter().map(|port| (port.gid, port.lid, port.is_spare)).collect(),
             reached: Vec::new(),
         };
         self.report = Some(Report { findings: vec![own], gap: None });
@@ -243,40 +246,52 @@ impl Survey {
         let Some(rails) = &mut self.rails else { return };
         let peers = &self.peer_table.peers;
         rails.add(&report.findings, |rank| Some(peers.get(rank as usize)?.machine));
-        let order = match (report.gap, rails.unproven(&self.node_of)) {
-            (Some(gap), _) => Order::Unconnected(gap),
-            (None, pairs) if pairs.is_empty() => Order::Rails(rails.by_rank()),
-            (None, pairs) => Order::Probe(pairs),
+        self.gap = self.gap.take().or(report.gap);
+        let pairs = rails.next_pairs(&self.node_of);
+        if !pairs.is_empty() {
+            return self.follow(Order::Probe(pairs));
+        }
+        let all = rails.by_rank();
+        self.learn(all.clone());
+        let peers = &self.peer_table.peers;
+        let order = match Reach::of(peers, &self.node_of) {
+            Reach::Broken(ranks) => Order::Unconnected(self.gap.take().unwrap_or_else(|| Gap {
+                ranks,
+                reason: describe_gap(peers, ranks).unwrap_or_default(),
+            })),
+            _ => Order::Rails(all),
         };
         self.follow(order);
+    }
+
+    fn learn(&mut self, all: Vec<Vec<PortRail>>) {
+        let peers = &mut Arc::make_mut(&mut self.peer_table).peers;
+        peers.iter_mut().zip(all).for_each(|(info, rails)| info.rails = rails);
     }
 
     /// Passes an order on, and carries it out.
     fn follow(&mut self, order: Order) {
         for subtree in &self.subtrees {
-            let order = match &order {
-                Order::Rails(all) => {
-                    let theirs = all.iter().skip((subtree.start - self.rank) as usize);
-                    Order::Rails(theirs.take(subtree.len()).cloned().collect())
-                }
-                order => order.clone(),
-            };
-            self.outbox.push_back((subtree.start, Message::Order(order)));
+            self.outbox.push_back((subtree.start, Message::Order(order.clone())));
         }
         self.outcome = Some(match order {
             Order::Probe(pairs) => {
-                let ends = pairs.into_iter().flat_map(|(a, b)| [(a, b), (b, a)]);
+                let ends = pairs.into_iter().flat_map(|[a, b]| [(a, b), (b, a)]);
                 let is_ours = |(own, peer): &(u32, u32)| {
                     *own == self.rank && *peer != self.rank && *peer < self.peer_table.size()
                 };
                 return self.begin_pass(ends.filter(is_ours).map(|(_, peer)| peer).collect());
             }
             Order::Rails(all) => {
-                let own = all.into_iter().next().unwrap_or_default();
-                self.nics.iter_mut().zip(own).for_each(|(nic, rail)| nic.rail = Some(rail));
+                self.learn(all);
+                let own = &self.peer_table.peers[self.rank as usize].rails;
+                self.nics.iter_mut().zip(own).for_each(|(nic, port)| nic.rail = Some(port.rail));
                 Ok(())
             }
-            Order::Unconnected(gap) => Err(gap),
+            Order::Unconnected(gap) => {
+                self.learn(vec![Vec::new(); self.node_of.len()]);
+                Err(gap)
+            }
         });
         self.awaited_children = self.subtrees.iter().map(|subtree| subtree.start).collect();
         self.outbox.extend(self.parent.map(|parent| (parent, Message::Done)));
@@ -299,9 +314,9 @@ impl Survey {
         self.outcome.as_ref().filter(|_| self.awaited_children.is_empty())
     }
 
-    /// The NICs, each with its rail if that has been found.
-    pub fn into_nics(self) -> Vec<Nic> {
-        self.nics
+    /// The NICs and the peer table, with their rails if those have been found.
+    pub fn finish(self) -> (Vec<Nic>, Arc<PeerTable>) {
+        (self.nics, self.peer_table)
     }
 }
 
