@@ -90,7 +90,7 @@ impl Job {
                 count.to_le_bytes()
             };
             let mut control = Control::new(identity, Box::new(random), None);
-            control.set_addresses(address(rank), address(0).ip());
+            control.set_addresses(address(rank), Vec::new(), address(0).ip());
             Host { control, seat: None, activity: Activity::default(), is_shrinking: false }
         };
         let mut job = Job { hosts: (0..size).map(host).collect(), ..Job::default() };

@@ -99,9 +99,9 @@ fn shm(moves: Vec<ShmMove>) {
 
 /// A socket that is full or empty takes or gives nothing, which is no fault of the rank's.
 fn tcp(moves: Vec<TcpMove>) {
-    let mut rank = new_rank(Tcp::new(0));
+    let mut rank = new_rank(Tcp::on_several_interfaces(0));
     let (stream, mut peer) = stream_pair();
-    rank.transports.handle_setup(PEER, Lane::Collective, Setup::Stream(stream)).unwrap();
+    rank.transports.handle_setup(PEER, Lane::Collective, Setup::Stream(0, stream)).unwrap();
     for action in moves {
         let _ = match action {
             TcpMove::Rank(step) if !rank.step(&step) => return,

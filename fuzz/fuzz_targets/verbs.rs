@@ -69,7 +69,12 @@ impl AnyHandshake {
             AnyStep::Open { setbacks, eager_arrived, eager_consumed, grants } => {
                 let grants_sent = grant_number(grants);
                 let received = Received { eager_arrived, eager_consumed, grants_sent };
-                encode(verbs::Step::Open(Open { ports: vec![port.clone()], setbacks, received }))
+                encode(verbs::Step::Open(Open {
+                    ports: vec![port.clone()],
+                    setbacks,
+                    is_lean: setbacks % 4 == 1,
+                    received,
+                }))
             }
             AnyStep::Offer { queue_pairs, inbox } => {
                 encode(verbs::Step::Offer(Offer { queue_pairs, inbox }))

@@ -21,6 +21,11 @@ impl NameFilter {
         self.entries.is_empty()
     }
 
+    /// Whether it names what it selects, and not what it leaves out.
+    pub fn is_list(&self) -> bool {
+        !self.is_any() && !self.exclude
+    }
+
     /// Each entry, as a list that selects what the entry matches.
     pub fn entries(&self) -> impl Iterator<Item = NameFilter> {
         let alone = |entry| NameFilter { exclude: false, exact: self.exact, entries: vec![entry] };

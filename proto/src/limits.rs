@@ -16,8 +16,13 @@ pub const SHARED_COPY_BYTES: u64 = 256 << 10;
 pub const SHARED_COPY_READERS: usize = 3;
 /// The most NICs that a rank uses.
 pub const MAX_NICS: usize = 8;
-/// The most queue pairs in one connection.
+/// The most interfaces that a TCP connection uses, with a socket on each.
+pub const MAX_SOCKETS: usize = 8;
+/// The most queue pairs that carry one connection's chunks.
 pub const MAX_QUEUE_PAIRS: usize = 16;
+
+/// A process keeps idle control connections to this many peers. Each takes two descriptors.
+pub const KEPT_CONTROL_PEERS: usize = 24;
 
 /// Links cut messages only at multiples of this, so a chunk holds whole elements of every numeric
 /// type.
@@ -58,7 +63,8 @@ pub mod gpu {
     /// The most that one cell lends to a neighbour.
     pub const LEND_BYTES: u64 = 8 << 20;
 
-    const _: () = assert!(SLOT_BYTES.is_multiple_of(super::verbs::CHUNK_BYTES));
+    const _: () = assert!(SLOT_BYTES.is_multiple_of(super::verbs::LONGEST_CHUNK_BYTES));
+    const _: () = assert!(HOST_CHUNK_BYTES >= super::verbs::LONGEST_CHUNK_BYTES);
     const _: () = assert!(SLOT_BYTES.is_multiple_of(super::shm::SLOT_BYTES));
 }
 
@@ -88,43 +94,101 @@ pub mod shm {
 
 /// Limits of the verbs link.
 pub(crate) mod verbs {
-    /// Slots for eager messages in each direction of a connection.
-    pub(crate) const EAGER_SLOTS: u8 = 8;
-    /// The same for send and receive. A receiver returns credits for half of the slots at a time, so
-    /// only the other half is sure to be free once it has received everything.
+    /// Slots for eager messages in each direction of a connection for send and receive. A receiver returns
+    /// credits for half of the slots at a time, so only the other half is sure to be free once it has
+    /// received everything.
     pub(crate) const PAIR_EAGER_SLOTS: u8 = 2 * super::UNRECEIVED_SENDS;
-    /// Grants that a connection may have outstanding.
+    /// The longest eager message in a group of two. A call there is one exchange, so no grant can be sent
+    /// ahead. In larger groups grants do run ahead, and the copy would cost more than it saves.
+    pub(crate) const LONG_EAGER_BYTES: u64 = 8192;
+    /// The most grants that a connection has outstanding.
     pub(crate) const GRANTS: u32 = 32;
-    /// What one grant covers.
+    /// What one grant covers, up to a combined rate of [`CHUNK_GBPS`].
     pub(crate) const CHUNK_BYTES: u64 = 128 << 10;
+    pub(crate) const CHUNK_GBPS: u32 = 400;
+    /// What it covers at most on faster links.
+    pub(crate) const LONGEST_CHUNK_BYTES: u64 = 512 << 10;
     /// The pool's slots do not shrink below this to fit the locked-memory limit.
     pub(crate) const MIN_SLOT_BYTES: u64 = 4096;
     /// Pooled slots for arriving chunks.
     pub(crate) const INBOUND_SLOTS: u8 = 16;
     /// Pooled slots for chunks that leave from unregistered memory.
     pub(crate) const OUTBOUND_SLOTS: u8 = 8;
-    pub(crate) const SEND_DEPTH: u32 = 64;
-    /// At least one request in this many is signalled.
-    pub(crate) const SIGNAL_EVERY: u32 = 32;
     /// Work requests that are posted with one doorbell.
     pub(crate) const SEND_BATCH: usize = 8;
     /// A shorter write is not worth the second request that adaptive routing takes.
     pub(crate) const ADAPTIVE_ROUTING_BYTES: u64 = 8192;
-    pub(crate) const RECV_DEPTH: u32 = 128;
     /// Receives are replaced this many at a time.
-    pub(crate) const RECV_BATCH: usize = 32;
-    pub(crate) const INLINE_BYTES: u32 = 220;
-    /// Queue pairs that share a completion queue, if the device allows one that deep.
-    pub(crate) const PAIRS_PER_CQ: u32 = 16;
+    pub(crate) const RECV_BATCH: u32 = 32;
+    /// A rank's further connections for collectives are [lean](Sizes::LEAN). Only an all-to-all has so many.
+    pub(crate) const FULL_CONNECTIONS: usize = 32;
+    /// The entries of a NIC's first completion queue, with the one that stays empty.
+    pub(crate) const FIRST_CQ_ENTRIES: u32 = 4096;
 
-    // A receive must be waiting for every eager message, grant, granted chunk and credit that a
-    // peer can have in flight, while a batch is still to be replaced.
-    const _: () = assert!(
-        RECV_DEPTH as usize >= PAIR_EAGER_SLOTS as usize + 2 * GRANTS as usize + 2 + RECV_BATCH
-    );
-    const _: () = assert!(SIGNAL_EVERY as usize + SEND_BATCH <= SEND_DEPTH as usize);
-    const _: () = assert!(PAIR_EAGER_SLOTS.is_power_of_two() && PAIR_EAGER_SLOTS >= EAGER_SLOTS);
-    const _: () = assert!(EAGER_SLOTS.is_power_of_two() && GRANTS.is_power_of_two());
+    /// The queues of one queue pair. The send depths fill the pages that mlx5 rounds them up to.
+    #[derive(Clone, Copy)]
+    pub(crate) struct Depths {
+        pub(crate) send: u32,
+        pub(crate) recv: u32,
+        pub(crate) inline_bytes: u32,
+    }
+
+    impl Depths {
+        /// An error flushes every request, signalled or not, and an overrun would kill the queue.
+        pub(crate) const fn completions(self) -> u32 {
+            self.send + self.recv
+        }
+    }
+
+    /// What a connection has of everything.
+    #[derive(Clone, Copy)]
+    pub(crate) struct Sizes {
+        /// In each direction.
+        pub(crate) eager_slots: u8,
+        pub(crate) grants: u32,
+        /// Queue pair 0, which carries eager messages, grants and credits.
+        pub(crate) notices: Depths,
+        /// The queue pairs for chunks. With `None`, all are like the first, which takes chunks too.
+        pub(crate) chunks: Option<Depths>,
+    }
+
+    impl Sizes {
+        pub(crate) const COLLECTIVE: Sizes = Sizes {
+            eager_slots: 8,
+            grants: GRANTS,
+            notices: Depths { send: 36, recv: 96, inline_bytes: 220 },
+            chunks: Some(Depths { send: 64, recv: 64, inline_bytes: 0 }),
+        };
+        pub(crate) const PAIR: Sizes = Sizes { eager_slots: PAIR_EAGER_SLOTS, ..Sizes::COLLECTIVE };
+        /// Under a third of the locked memory. It still fills a link, and a grant waits behind eight chunks at
+        /// most.
+        pub(crate) const LEAN: Sizes = Sizes {
+            eager_slots: 2,
+            grants: 24,
+            notices: Depths { send: 18, recv: 96, inline_bytes: 220 },
+            chunks: None,
+        };
+
+        /// A receive must be waiting for every eager message, grant, granted chunk and credit that a peer
+        /// can have in flight, while a batch is still to be replaced. After a repair, all eager messages must
+        /// fit the send queue.
+        const fn fits(self) -> bool {
+            let (notices, slots) = (self.notices, self.eager_slots as u32);
+            let (shared, chunks) = match self.chunks {
+                Some(chunks) => (0, chunks),
+                None => (self.grants, notices),
+            };
+            notices.recv >= slots + self.grants + shared + 2 + RECV_BATCH
+                && chunks.recv >= self.grants + RECV_BATCH
+                && notices.recv.is_multiple_of(RECV_BATCH)
+                && chunks.recv.is_multiple_of(RECV_BATCH)
+                && notices.send > slots + 1
+                && slots.is_power_of_two()
+        }
+    }
+
+    const _: () = assert!(Sizes::COLLECTIVE.fits() && Sizes::PAIR.fits() && Sizes::LEAN.fits());
+    const _: () = assert!(GRANTS.is_power_of_two());
 }
 
 /// Narrows a length that is known to describe memory. Only 64-bit targets are supported.

@@ -68,6 +68,8 @@ pub struct PeerInfo {
     pub addr: SocketAddr,
     /// Another address that may lead to the same port, if there is NAT between the ranks.
     pub alias: Option<IpAddr>,
+    /// Its addresses on other interfaces, at which the same port takes further sockets of the TCP link.
+    pub further_ips: Vec<IpAddr>,
     /// Host name, for messages only.
     pub host: String,
     /// Process id, for messages only.
@@ -104,6 +106,7 @@ impl PeerInfo {
             job_rank: 0,
             addr: (Ipv4Addr::UNSPECIFIED, 0).into(),
             alias: None,
+            further_ips: Vec::new(),
             host,
             pid: std::process::id(),
             node,

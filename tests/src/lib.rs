@@ -69,7 +69,9 @@ macro_rules! on_every_rig {
             #[ignore = "slow; the vendors module runs a part of the suite"]
             every_vendor: SimulatedVendors,
             #[ignore = "needs root; see cargo xtask test namespaces"]
-            namespaces: Namespaces
+            namespaces: Namespaces,
+            #[ignore = "needs Soft-RoCE; see cargo xtask test rails"]
+            isolated_rails: IsolatedRails
         ] $case);)+
     };
 }

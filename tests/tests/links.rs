@@ -151,13 +151,22 @@ fn neighbours() -> [End; 2] {
 
 /// Two connected ranks on a fabric that moves only in `settle`.
 fn on_nics(device: &DeviceOptions) -> (Fabric, [End; 2]) {
-    let fabric = Fabric::new(FabricOptions { drive: Drive::Stepped, ..FabricOptions::default() });
+    after_handshakes(device, &[0, 1, 0, 1])
+}
+
+/// The same once each of these ranks in turn has had its handshakes delivered.
+fn after_handshakes(device: &DeviceOptions, turns: &[u8]) -> (Fabric, [End; 2]) {
+    let fabric = Fabric::new(FabricOptions {
+        drive: Drive::Stepped,
+        scramble: false,
+        ..FabricOptions::default()
+    });
     let mut ends = [0, 1].map(|rank| {
         let nics = Nic::adopt(&[fabric.add_device(device.clone())], &PortOptions::default());
         let options = Options { rank: Some(rank), ..Options::default() };
         End::new(rank, Verbs::new(nics.unwrap(), options).unwrap())
     });
-    for from in [0u8, 1, 0, 1] {
+    for &from in turns {
         let at = usize::from(from);
         while let Some(Command::Handshake(_, lane, bytes)) = ends[at].transports.poll_command() {
             ends[1 - at]
@@ -300,4 +309,31 @@ fn credits_that_find_the_send_queue_full_are_returned_later() {
     assert!(talker.send(&short, 0).unwrap().is_none());
     settle(&fabric, [&mut talker, &mut busy]);
     assert!(talker.send(&short, 0).unwrap().is_some(), "the credits never came");
+}
+
+#[test]
+fn a_grant_does_not_wait_behind_data() {
+    let (fabric, [mut busy, mut peer]) = on_nics(&DeviceOptions::default());
+    let places = [(); 16].map(|()| Message::registered(0));
+    places.iter().for_each(|place| peer.grant(place));
+    settle(&fabric, [&mut busy, &mut peer]);
+    let long = Message::registered(1);
+    places.iter().for_each(|_| assert!(busy.send(&long, 0).unwrap().is_some()));
+
+    busy.grant(&Message::registered(0));
+    while peer.send(&long, 0).unwrap().is_none() {
+        fabric.advance(fabric.next_event().unwrap());
+        while peer.transports.progress().unwrap() {}
+    }
+    assert!(places[2..].iter().all(|place| place.is_all(0)), "the data came first");
+}
+
+#[test]
+fn credits_do_not_wait_for_the_last_handshake() {
+    let (fabric, [mut early, mut late]) = after_handshakes(&DeviceOptions::default(), &[0, 1, 0]);
+    for value in 0..20 {
+        assert!(late.send(&Message::plain(1, value), 0).unwrap().is_some(), "message {value}");
+        settle(&fabric, [&mut early, &mut late]);
+        early.expect(1, value);
+    }
 }

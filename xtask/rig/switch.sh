@@ -8,22 +8,31 @@ if [ -z "${SHAPED_BED_INSIDE:-}" ]; then
 fi
 mount -t tmpfs run /run
 
-# build_bed HOSTS MBIT_PER_SECOND MTU: host N is the namespace nodeN at 10.77.0.N+1, behind portN,
-# which is shaped both ways. The switch itself is at 10.77.0.254.
+# build_bed HOSTS MBIT_PER_SECOND MTU: host N is the namespace nodeN, on network 0. The switch itself is at
+# 10.77.0.254.
 build_bed() {
-    local host shape=(root tbf rate "${2}mbit" burst 256kb latency 100ms)
-    ip link add name switch up type bridge
-    ip address add 10.77.0.254/24 dev switch
+    local host
     ip link set dev lo up
     for ((host = 0; host < $1; host++)); do
         ip netns add "node$host"
-        ip link add name "port$host" mtu "$3" type veth peer name eth0 mtu "$3" netns "node$host"
-        ip link set dev "port$host" master switch up
-        ip -n "node$host" address add "10.77.0.$((host + 1))/24" dev eth0
-        ip -n "node$host" link set dev eth0 up
         ip -n "node$host" link set dev lo up
-        tc qdisc add dev "port$host" "${shape[@]}"
-        tc -n "node$host" qdisc add dev eth0 "${shape[@]}"
+    done
+    add_network "$1" 0 "$2" "$3"
+    ip address add 10.77.0.254/24 dev switch0
+}
+
+# add_network HOSTS NUMBER MBIT_PER_SECOND MTU: gives each host the interface ethNUMBER at 10.77.NUMBER.N+1,
+# behind portN-NUMBER of a switch of its own. That is shaped both ways.
+add_network() {
+    local host shape=(root tbf rate "${3}mbit" burst 256kb latency 100ms)
+    ip link add name "switch$2" up type bridge
+    for ((host = 0; host < $1; host++)); do
+        ip link add name "port$host-$2" mtu "$4" type veth peer name "eth$2" mtu "$4" netns "node$host"
+        ip link set dev "port$host-$2" master "switch$2" up
+        ip -n "node$host" address add "10.77.$2.$((host + 1))/24" dev "eth$2"
+        ip -n "node$host" link set dev "eth$2" up
+        tc qdisc add dev "port$host-$2" "${shape[@]}"
+        tc -n "node$host" qdisc add dev "eth$2" "${shape[@]}"
     done
 }
 

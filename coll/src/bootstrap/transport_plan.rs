@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use ringspan_proto::limits::{EAGER_BYTES, SHARED_COPY_READERS, to_usize};
+use ringspan_proto::limits::{SHARED_COPY_READERS, to_usize};
 use ringspan_proto::transport::shm::{Mailbox, Shm};
 use ringspan_proto::transport::tcp::Tcp;
 use ringspan_proto::transport::verbs::{self, Reach, Verbs};
@@ -39,14 +39,14 @@ fn tcp_cost(reduce_bytes_per_ns: f64) -> LinkCost {
     }
 }
 
-fn verbs_cost(gbps: u32, reduce_bytes_per_ns: f64) -> LinkCost {
+fn verbs_cost(gbps: u32, eager_bytes: u64, reduce_bytes_per_ns: f64) -> LinkCost {
     LinkCost {
         latency_ns: 1000.0,
         message_ns: 200.0,
         bytes_per_ns: bytes_per_ns(gbps),
         reduce_bytes_per_ns,
         chunk_bytes: 131_072.0,
-        eager_bytes: EAGER_BYTES,
+        eager_bytes,
         is_driven_by_cpu: false,
     }
 }
@@ -218,10 +218,13 @@ impl TransportPlan {
         }
         match self.verbs_gbps {
             None => Topology::new(&self.node_of, local, tcp_cost(reducing)),
-            Some(gbps) => {
-                Topology::on_lanes(&self.node_of, &self.lanes, local, verbs_cost(gbps, reducing))
-                    .with_rails(bytes_per_ns(verbs::slowest_node_rate(peers)))
-            }
+            Some(gbps) => Topology::on_lanes(
+                &self.node_of,
+                &self.lanes,
+                local,
+                verbs_cost(gbps, verbs::eager_bytes(peers), reducing),
+            )
+            .with_rails(bytes_per_ns(verbs::slowest_node_rate(peers))),
         }
     }
 
@@ -261,7 +264,9 @@ impl TransportPlan {
         let needs_tcp = nics.is_empty()
             || matches!(config.aggregation, Aggregation::Nodes(_))
             || config.transport.tcp && !self.lanes.is_empty();
-        let tcp = (self.spans_nodes() && needs_tcp).then(|| Tcp::new(rank));
+        let has_one_interface = self.peer_table.peers[rank as usize].further_ips.is_empty();
+        let tcp = if has_one_interface { Tcp::new(rank) } else { Tcp::on_several_interfaces(rank) };
+        let tcp = (self.spans_nodes() && needs_tcp).then_some(tcp);
         open_transports(shm.map(boxed), nics, self.verbs_options(rank, config), tcp.map(boxed))
     }
 

@@ -360,8 +360,8 @@ impl Driver {
     pub(crate) fn handle_notice(&mut self, notice: Notice) {
         match notice {
             Notice::Event(event) => self.rank.handle_event(event),
-            Notice::Stream(peer, lane, stream) => {
-                self.rank.handle_setup(peer, lane, Setup::Stream(stream))
+            Notice::Stream(peer, lane, socket, stream) => {
+                self.rank.handle_setup(peer, lane, Setup::Stream(socket, stream))
             }
         }
     }

@@ -14,6 +14,8 @@ use crate::schedule::Place;
 
 /// The most chunks that a receive takes in one sweep, so that they are sent on while still in cache.
 const CHUNKS_PER_SWEEP: usize = 4;
+/// Local work up to this size costs less than a sweep, and so does not wait for the end of one.
+const TINY_BYTES: u64 = 1024;
 
 pub(super) struct Sweep<'a> {
     pub(super) window: &'a mut Window,
@@ -59,6 +61,10 @@ impl Sweep<'_> {
                 Kind::Recv(channel) => self
                     .grant(id, &channel, &mut may_grant)
                     .and_then(|has_granted| Ok(self.recv(id, &channel)? || has_granted)),
+                Kind::Local if task.bytes() <= TINY_BYTES => {
+                    let limit = self.window.limit(task, task.taken);
+                    limit.map_or(Ok(false), |limit| self.local(id, limit).map(|()| true))
+                }
                 Kind::Local if local.is_some() => Ok(false),
                 Kind::Local => {
                     local = self.window.limit(task, task.taken).map(|limit| (id, limit));
@@ -270,10 +276,8 @@ impl Sweep<'_> {
                 } else {
                     &mut self.stats.copied_bytes
                 }) += task.bytes();
-            } else if task.into.is_some_and(|into| into.place == Place::Stage) && !sums {
-                self.stats.staged_bytes += task.bytes();
             } else {
-                self.stats.local_bytes += task.bytes();
+                count_local(self.stats, task, task.bytes(), sums);
             }
             bytes += task.bytes();
             self.note_taken(id, task.bytes());
@@ -323,10 +327,7 @@ impl Sweep<'_> {
             unsafe { self.backend.run(&work)? };
         }
         began.end("local", None, bytes);
-        match task.into.is_some_and(|into| into.place == Place::Stage) {
-            true => self.stats.staged_bytes += bytes,
-            false => self.stats.local_bytes += bytes,
-        }
+        count_local(self.stats, task, bytes, task.with.is_some());
         self.note_taken(id, taken + bytes);
         Ok(())
     }
@@ -353,6 +354,13 @@ impl Sweep<'_> {
 /// The error for a neighbour whose scratch could be read in the group's trial, but whose array cannot.
 fn unreadable() -> Error {
     Error::Link("its memory cannot be mapped; this rank's log says why".into())
+}
+
+fn count_local(stats: &mut Stats, task: &Task, bytes: u64, is_reduced: bool) {
+    match task.into.is_some_and(|into| into.place == Place::Stage) && !is_reduced {
+        true => stats.staged_bytes += bytes,
+        false => stats.local_bytes += bytes,
+    }
 }
 
 /// Also gives the name of the chunk's work in a trace.

@@ -426,6 +426,11 @@ impl Cluster {
         ranks.map(|rank| rank.transports().peers().count()).sum()
     }
 
+    /// How many control connections a rank's process has, each of which takes a descriptor.
+    pub fn sockets(&self, rank: usize) -> usize {
+        self.members.get(rank).map_or(0, |host| self.network.sockets(*host))
+    }
+
     /// How many ranks on other nodes a rank has connections to.
     pub fn rdma_peer_count(&self, rank: usize) -> usize {
         let channels = self.rank(rank).into_iter().flat_map(|rank| rank.transports().channels());

@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
-use ringspan_proto::limits::MAX_NICS;
 use ringspan_proto::limits::tree::MAX_CHILDREN;
+use ringspan_proto::limits::{KEPT_CONTROL_PEERS, MAX_NICS};
 use ringspan_verbs::sim::{DeviceOptions, Drive, FabricOptions, Switches};
 
 use super::Fault;
@@ -52,6 +52,8 @@ pub struct Options {
     /// Whether ranks find each other and their rails as real ones do, which takes memory in the square of their
     /// number. Otherwise they start with the peer table in hand, and look only for isolated rails.
     pub rendezvous: bool,
+    /// With control connections to more peers than this, a rank closes idle ones.
+    pub kept_control_peers: usize,
     /// The number of the first call, to test its wrap.
     pub first_call: u64,
     /// If set, the nodes are under a tree of switches that aggregate, each with this many children.
@@ -101,6 +103,7 @@ impl Options {
             reproducible: false,
             timeout: Duration::from_secs(600),
             rendezvous: true,
+            kept_control_peers: KEPT_CONTROL_PEERS,
             first_call: 1,
             fan_in: None,
             faults: Vec::new(),

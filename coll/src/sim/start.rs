@@ -431,6 +431,7 @@ fn identity(options: &Options, rank: u32, size: u32) -> Identity {
         job_rank: rank,
         addr: Network::address(rank as usize),
         alias: None,
+        further_ips: Vec::new(),
         host: format!("node-{node}"),
         pid: 1,
         node: Some((node, rank.into())),
@@ -446,5 +447,6 @@ fn identity(options: &Options, rank: u32, size: u32) -> Identity {
     // If a second job will start, this one acts as a job without a name. Named jobs never mix, so
     // there would be nothing to test.
     let settles = options.faults.iter().any(|(_, fault)| matches!(fault, Fault::SecondJob));
-    Identity { settles, ..Identity::new(rank, size, b"", info, options.timeout) }
+    let kept_peers = options.kept_control_peers;
+    Identity { settles, kept_peers, ..Identity::new(rank, size, b"", info, options.timeout) }
 }

@@ -32,8 +32,8 @@ pub(super) enum Role {
     Outgoing(u32),
     /// Messages from that process.
     Incoming(u32),
-    /// For the TCP link to this member.
-    Stream(Member, Lane),
+    /// The socket with this number of a TCP link to this member.
+    Stream(Member, Lane, u8),
     /// Dialled to poll this member in an election.
     Poll(Member),
     /// Accepted to answer a poll in the group with this id.

@@ -48,18 +48,20 @@ pub(super) fn is_shortage(error: &io::Error) -> bool {
     matches!(error.raw_os_error(), Some(libc::EMFILE | libc::ENFILE | libc::ENOBUFS | libc::ENOMEM))
 }
 
-/// Whom a connection is dialled to. The variants are those of [`Target`].
+/// Whom a connection is dialled to. The first three variants are those of [`Target`].
 #[derive(Clone, Copy)]
 pub(super) enum Callee {
     Root,
     Parent(Route),
     Member(Route),
+    /// A further interface of a member. What happens there says nothing of the member itself.
+    Interface(SocketAddr),
 }
 
 impl Callee {
     fn route(self) -> Option<Route> {
         match self {
-            Callee::Root => None,
+            Callee::Root | Callee::Interface(_) => None,
             Callee::Parent(route) | Callee::Member(route) => Some(route),
         }
     }
@@ -155,6 +157,7 @@ impl Dial {
         };
         match self.callee {
             Callee::Root => Target::Root,
+            Callee::Interface(addr) => Target::Member(addr),
             Callee::Parent(_) => Target::Parent(self.candidates[0].addr),
             Callee::Member(_) => Target::Member(self.candidates[0].addr),
         }

@@ -17,8 +17,8 @@ use super::dial::is_shortage;
 use super::failure::{Cause, Failure};
 use super::interface::{Action, Command, ConnectionId, Event, Handle, Identity, Target};
 use super::net::{
-    Address, Interfaces, RootListener, Scopes, accept, loopback, prepare_control, prepare_listener,
-    prepare_stream, write_available,
+    Address, Interfaces, RootListener, Scopes, accept, listen, loopback, prepare_control,
+    prepare_listener, prepare_stream, write_available,
 };
 use super::plane::Control;
 use crate::error::During;
@@ -64,8 +64,8 @@ impl Meeting {
 pub enum Notice {
     /// An event of the control plane.
     Event(Event),
-    /// A connection for the TCP link, to this peer on this lane.
-    Stream(u32, Lane, Stream),
+    /// A socket for the TCP link to this peer on this lane, with its number.
+    Stream(u32, Lane, u8, Stream),
 }
 
 /// Is told of the notices that a rank must act on even between its calls.
@@ -146,7 +146,8 @@ pub(super) struct Driver {
     outage_time: Duration,
     /// Rank 0's listener at the rendezvous address.
     rendezvous_listener: Option<Private<TcpListener>>,
-    listener: Option<Private<TcpListener>>,
+    /// For peers, on each interface.
+    listeners: Vec<Private<TcpListener>>,
     sockets: HashMap<ConnectionId, Socket>,
     subscribers: HashMap<Handle, Subscriber>,
 }
@@ -198,7 +199,7 @@ impl Driver {
             elsewhere,
             scopes: Scopes::default(),
             rendezvous_listener: None,
-            listener: None,
+            listeners: Vec::new(),
             sockets: HashMap::new(),
             subscribers: HashMap::new(),
         };
@@ -275,20 +276,36 @@ impl Driver {
     fn listen(&mut self, default: SocketAddr, like: IpAddr, root: IpAddr) -> Result<()> {
         let action = "listen for peers";
         let open = || self.meeting.interfaces.listen_like(default, like).map(TcpListener::from_std);
-        let mut listener = Private::open(open)?;
-        self.poll.registry().register(&mut *listener, OTHER, Interest::READABLE).during(action)?;
-        let addr = listener.local_addr().during(action)?;
+        let first = Private::open(open)?;
+        let addr = first.local_addr().during(action)?;
+        let (mut further_ips, mut listeners) = (Vec::new(), vec![first]);
+        for ip in self.meeting.interfaces.further_ips(addr.ip()).during(action)? {
+            match Private::open(|| listen((ip, addr.port()).into()).map(TcpListener::from_std)) {
+                Ok(listener) => {
+                    further_ips.push(ip);
+                    listeners.push(listener);
+                }
+                Err(error) => tracing::debug!("going on without {ip}: {error}"),
+            }
+        }
+        for listener in &mut listeners {
+            self.poll
+                .registry()
+                .register(&mut **listener, OTHER, Interest::READABLE)
+                .during(action)?;
+        }
         self.scopes.set_listener(addr);
-        self.control.set_addresses(addr, root);
-        self.listener = Some(listener);
+        self.control.set_addresses(addr, further_ips, root);
+        self.listeners = listeners;
         Ok(())
     }
 
     fn accept(&mut self) -> io::Result<()> {
-        for is_rendezvous in [true, false] {
-            while let Some(listener) =
-                if is_rendezvous { &self.rendezvous_listener } else { &self.listener }
-            {
+        for nth in 0..=self.listeners.len() {
+            while let Some(listener) = match nth.checked_sub(1) {
+                None => self.rendezvous_listener.as_ref(),
+                Some(interface) => self.listeners.get(interface),
+            } {
                 let stream = match accept(listener) {
                     Err(error) if error.kind() == io::ErrorKind::WouldBlock => break,
                     accepted => accepted?,
@@ -397,7 +414,7 @@ impl Driver {
         }
         self.scopes.learn(root);
         self.control.set_ends(id, own.ip(), root.ip());
-        self.listener = None;
+        self.listeners.clear();
         let default = self.meeting.root.listen_address(own, root.ip());
         if let Err(error) = self.listen(default, own.ip(), root.ip()) {
             let failure = Failure::at_startup(Cause::Startup(error.to_string()));
@@ -449,14 +466,14 @@ impl Driver {
     fn deliver(&mut self) {
         while let Some((handle, event)) = self.control.poll_event() {
             let notice = match event {
-                Event::Stream(peer, lane, id) => {
+                Event::Stream(peer, lane, socket, id) => {
                     let Some(Socket { mut stream, .. }) = self.sockets.remove(&id) else {
                         continue;
                     };
                     // If either fails because the socket is broken, the link will say so.
                     let _ = self.poll.registry().deregister(&mut *stream);
                     let _ = prepare_stream(&SockRef::from(&*stream));
-                    Notice::Stream(peer, lane, stream)
+                    Notice::Stream(peer, lane, socket, stream)
                 }
                 event => Notice::Event(event),
             };

@@ -16,12 +16,12 @@ use super::message::{Content, GroupMessage, Message, Purpose};
 use super::peers::Peers;
 use super::route::Route;
 use super::vote::{View, Vote};
+use crate::limits::MAX_SOCKETS;
 use crate::{Error, JobId, Lane, PeerTable};
 
 /// How many shrunk groups a process remembers, so that it can tell a latecomer who went on.
 const FORMER_GROUPS_KEPT: usize = 64;
 
-#[derive(Default)]
 pub(super) struct Groups {
     /// The peer table of the whole job, once that has started.
     job: Option<Arc<PeerTable>>,
@@ -40,6 +40,11 @@ struct FormerGroup {
 }
 
 impl Groups {
+    pub(super) fn new(kept_peers: usize) -> Groups {
+        let (groups, former, events) = Default::default();
+        Groups { job: None, peers: Peers::new(kept_peers), groups, former, events }
+    }
+
     /// Opens the first group, which is the whole job.
     pub(super) fn start(&mut self, io: &mut Connections, rank: u32, job: Arc<PeerTable>) {
         self.job = Some(Arc::clone(&job));
@@ -64,12 +69,21 @@ impl Groups {
     }
 
     pub(super) fn poll_timeout(&self) -> Option<Duration> {
-        self.groups.values().filter_map(Group::poll_timeout).min()
+        self.groups.values().filter_map(Group::poll_timeout).chain(self.peers.poll_timeout()).min()
     }
 
     /// The caller must then call `run_all`.
     pub(super) fn handle_time(&mut self, now: Duration) {
         self.groups.values_mut().for_each(|group| group.handle_time(now));
+    }
+
+    /// Retires the connections that have become idle. No group may have outputs waiting.
+    pub(super) fn retire_idle(&mut self, io: &mut Connections) {
+        let is_needed = |job_rank| self.groups.values().any(|group| group.needs(job_rank));
+        for job_rank in self.peers.poll_idle(io.now(), is_needed) {
+            self.groups.values_mut().for_each(|group| group.forget_contact(job_rank));
+            self.peers.retire(io, job_rank);
+        }
     }
 
     pub(super) fn handle_command(
@@ -99,9 +113,9 @@ impl Groups {
         match role {
             Role::Outgoing(job_rank) => Some((job_rank, Purpose::Messages)),
             Role::Poll(to) => self.job_rank(to).zip(group(to).map(|it| Purpose::Poll(it.id()))),
-            Role::Stream(to, lane) => {
-                self.job_rank(to).zip(group(to).map(|it| Purpose::Stream(it.id(), it.rank(), lane)))
-            }
+            Role::Stream(to, lane, socket) => self
+                .job_rank(to)
+                .zip(group(to).map(|it| Purpose::Stream(it.id(), it.rank(), lane, socket))),
             _ => None,
         }
     }
@@ -119,11 +133,11 @@ impl Groups {
                 self.peers.handle_accepted(io, from, id)
             }
             Purpose::Poll(group) => _ = io.admit(id, Role::Polled(group)),
-            Purpose::Stream(group, rank, lane) => {
+            Purpose::Stream(group, rank, lane, socket) => {
                 let member = self.find_group(io, group).map(|handle| Member { handle, rank });
                 match member.filter(|it| self.job_rank(*it) == Some(from)) {
-                    Some(member) if io.admit(id, Role::Stream(member, lane)) => {
-                        self.hand_over(io, id, member, lane)
+                    Some(member) if io.admit(id, Role::Stream(member, lane, socket)) => {
+                        self.hand_over(io, id, member, lane, socket)
                     }
                     _ => io.close(id),
                 }
@@ -137,8 +151,17 @@ impl Groups {
             (Role::Outgoing(job_rank), update) => self.handle_outgoing(io, job_rank, update),
             (Role::Incoming(from), Update::Message(it)) => self.handle_message(io, from, it),
             (Role::Incoming(from), Update::Ended(end)) => self.handle_end(io, from, &end),
-            (Role::Stream(member, lane), Update::Opened) => self.hand_over(io, id, member, lane),
-            (Role::Stream(member, _), update) => {
+            (Role::Stream(member, lane, socket), Update::Opened) => {
+                self.hand_over(io, id, member, lane, socket)
+            }
+            (Role::Stream(member, _, 1..), Update::Retry(error)) => {
+                tracing::debug!(
+                    "going on without a further socket to rank {}: {error}",
+                    member.rank
+                );
+                io.close(id);
+            }
+            (Role::Stream(member, _, 0), update) => {
                 if let Some(how) = self.diagnose(io, member, &update) {
                     io.close(id);
                     self.depart(io, member, how, None);
@@ -163,9 +186,16 @@ impl Groups {
     }
 
     /// Gives an open connection to a group's TCP link.
-    fn hand_over(&mut self, io: &mut Connections, id: ConnectionId, to: Member, lane: Lane) {
+    fn hand_over(
+        &mut self,
+        io: &mut Connections,
+        id: ConnectionId,
+        to: Member,
+        lane: Lane,
+        socket: u8,
+    ) {
         io.release(id);
-        self.events.push_back((to.handle, Event::Stream(to.rank, lane, id)));
+        self.events.push_back((to.handle, Event::Stream(to.rank, lane, socket, id)));
     }
 
     fn depart(&mut self, io: &mut Connections, member: Member, how: Departure, vote: Option<Vote>) {
@@ -394,10 +424,12 @@ impl Groups {
             }
             Output::Stream(rank, lane) => {
                 let Some(peer) = group.peer(rank) else { return };
-                io.dial(
-                    Role::Stream(Member { handle, rank }, lane),
-                    Callee::Member(Route::to(peer)),
-                );
+                let role = |socket| Role::Stream(Member { handle, rank }, lane, socket);
+                io.dial(role(0), Callee::Member(Route::to(peer)));
+                let own = group.own_info().further_ips.len().min(MAX_SOCKETS - 1);
+                for (socket, ip) in (1..).zip(&peer.further_ips).take(own) {
+                    io.dial(role(socket), Callee::Interface((*ip, peer.addr.port()).into()));
+                }
             }
             Output::CancelPolls => {
                 io.close_where(|role| matches!(role, Role::Poll(to) if to.handle == handle))
@@ -421,7 +453,7 @@ impl Groups {
         self.groups.remove(&handle);
         self.peers.retract(io, id);
         io.close_where(
-            |it| matches!(it, Role::Poll(to) | Role::Stream(to, _) if to.handle == handle),
+            |it| matches!(it, Role::Poll(to) | Role::Stream(to, ..) if to.handle == handle),
         );
     }
 }

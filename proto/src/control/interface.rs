@@ -37,6 +37,8 @@ pub struct Identity {
     pub timeout: Duration,
     /// How long a peer's host may be out of reach before it counts as lost.
     pub outage_time: Duration,
+    /// With connections to more peers than this, it closes idle ones.
+    pub kept_peers: usize,
     /// [`crate::limits::WIRE_VERSION`], except in tests.
     pub version: u32,
 }
@@ -56,6 +58,7 @@ impl Identity {
             settings: Vec::new(),
             timeout,
             outage_time: super::net::OUTAGE_TIME,
+            kept_peers: crate::limits::KEPT_CONTROL_PEERS,
             version: crate::limits::WIRE_VERSION,
         }
     }
@@ -234,8 +237,9 @@ pub enum Event {
     Survey(u32, Vec<u8>),
     /// A peer has relayed a message, or a receipt.
     Relay(u32, Relay),
-    /// The driver must give the connection of this number to the TCP link, for this peer and lane.
-    Stream(u32, Lane, ConnectionId),
+    /// The driver must give the connection of this number to the TCP link, for this peer and lane, as the
+    /// socket with the given number.
+    Stream(u32, Lane, u8, ConnectionId),
     /// A peer makes no more calls, but what it has sent may still arrive. The number is that of its
     /// last `send` to this rank.
     Leaving(u32, Departure, Option<u64>),

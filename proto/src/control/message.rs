@@ -43,8 +43,8 @@ pub(super) enum Purpose {
     Tree,
     /// The dialler's messages for all its groups. The acceptor writes nothing.
     Messages,
-    /// A connection for the TCP link of a group, from this rank of it.
-    Stream(JobId, u32, Lane),
+    /// A socket for the TCP link of a group, from this rank of it, with its number in its connection.
+    Stream(JobId, u32, Lane, u8),
     /// One question of a group's election, and its answer.
     Poll(JobId),
     /// Only shows that the acceptor can be dialled. It closes the connection after the handshake.
@@ -70,6 +70,8 @@ pub(super) enum Message {
     NotInGroup(Option<Arc<View>>),
     /// The sender has had the receiver's numbered messages up to this one.
     Acknowledge(u64),
+    /// The sender closes this connection because it is idle, so its end proves nothing.
+    Idle,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -164,9 +166,9 @@ mod tests {
         let bye = GroupMessage::Bye(Departure::Left(Some(7)), Vote::default());
         assert_eq!(frame(&bye), [7, 0, 0, 0, 10, 0, 1, 7, 0, 0, 0]);
 
-        let purpose = Purpose::Stream([8; 16], 3, Lane::Pair);
+        let purpose = Purpose::Stream([8; 16], 3, Lane::Pair, 4);
         let intro = Intro::Member { job: [7; 16], rank: 2, to: 5, purpose };
-        let expected = [&[38, 0, 0, 0, 1][..], &[7; 16], &[2, 5, 2], &[8; 16], &[3, 1]].concat();
+        let expected = [&[39, 0, 0, 0, 1][..], &[7; 16], &[2, 5, 2], &[8; 16], &[3, 1, 4]].concat();
         assert_eq!(frame(&intro), expected);
     }
 

@@ -11,8 +11,12 @@
 //!
 //! A connection that breaks is dialled again, and the messages that the reader has not acknowledged
 //! are repeated on the new one. Their numbers let the reader skip those that it has had.
+//!
+//! An all-to-all exchanges a few messages with every peer, and then no more. So a process with many
+//! connections [retires](Peers::retire) those that are idle. It says so before it closes one.
 
 use std::collections::{BTreeMap, VecDeque};
+use std::time::Duration;
 
 use super::connections::{Connections, End, Role};
 use super::dial::Callee;
@@ -26,13 +30,28 @@ use crate::JobId;
 /// A reader acknowledges this many messages at a time, so a writer keeps only about that many.
 const ACKNOWLEDGE_EVERY: u64 = 8;
 
+/// A connection may be retired when it has carried nothing for this long.
+const IDLE_TIME: Duration = Duration::from_millis(20);
+
 /// A process's vote in each of its groups.
 type Votes = BTreeMap<JobId, Vote>;
 
 /// The other processes, by their ranks in the job.
-#[derive(Default)]
 pub(super) struct Peers {
     peers: BTreeMap<u32, Peer>,
+    /// The peers that have an `outgoing` connection, and how it has been used.
+    usage: BTreeMap<u32, Usage>,
+    /// Up to this many of those are kept although they are idle.
+    kept: usize,
+    /// When to look for connections to retire.
+    next_review: Option<Duration>,
+}
+
+#[derive(Clone, Copy)]
+struct Usage {
+    last: Duration,
+    /// The peer has retired its own connection since, and so would like this one closed too.
+    is_unwanted: bool,
 }
 
 #[derive(Default)]
@@ -67,9 +86,13 @@ impl Peer {
 }
 
 impl Peers {
+    pub(super) fn new(kept: usize) -> Peers {
+        Peers { peers: BTreeMap::new(), usage: BTreeMap::new(), kept, next_review: None }
+    }
+
     /// The peers to which there is a connection, or is about to be.
     pub(super) fn connected(&self) -> impl Iterator<Item = u32> {
-        self.peers.iter().filter(|(_, peer)| peer.outgoing.is_some()).map(|(rank, _)| *rank)
+        self.usage.keys().copied()
     }
 
     pub(super) fn has_ended(&self, rank: u32) -> bool {
@@ -94,7 +117,53 @@ impl Peers {
         if peer.outgoing.is_none() && !peer.has_ended {
             let id = io.dial(Role::Outgoing(route.rank), Callee::Member(route));
             peer.outgoing = Some(Outgoing { id, route, is_open: false });
+            self.usage.insert(route.rank, Usage { last: io.now(), is_unwanted: false });
         }
+    }
+
+    fn note_use(&mut self, rank: u32, now: Duration, is_unwanted: bool) {
+        self.usage.entry(rank).and_modify(|usage| *usage = Usage { last: now, is_unwanted });
+        if is_unwanted || self.usage.len() > self.kept {
+            self.next_review.get_or_insert(now.saturating_add(IDLE_TIME));
+        }
+    }
+
+    pub(super) fn poll_timeout(&self) -> Option<Duration> {
+        self.next_review
+    }
+
+    /// The peers whose connections should be retired now, of those that no group needs.
+    pub(super) fn poll_idle(&mut self, now: Duration, is_needed: impl Fn(u32) -> bool) -> Vec<u32> {
+        if self.next_review.take_if(|at| now >= *at).is_none() {
+            return Vec::new();
+        }
+        let is_spare =
+            |rank: u32| self.peers[&rank].open_connection().is_some() && !is_needed(rank);
+        let mut spare = BTreeMap::new();
+        for (rank, usage) in self.usage.iter().filter(|(rank, _)| is_spare(**rank)) {
+            spare.insert((!usage.is_unwanted, usage.last, *rank), *rank);
+        }
+        let mut retired = Vec::new();
+        for ((is_wanted, last, _), rank) in spare {
+            if is_wanted && self.usage.len() - retired.len() <= self.kept {
+                break;
+            } else if now >= last.saturating_add(IDLE_TIME) {
+                retired.push(rank);
+            } else {
+                self.next_review = Some(now.saturating_add(IDLE_TIME));
+            }
+        }
+        retired
+    }
+
+    /// Closes the open connection to a peer that is no longer a contact in any group. The next one repeats
+    /// whatever the peer has not acknowledged, and has only the votes that are published from now on.
+    pub(super) fn retire(&mut self, io: &mut Connections, rank: u32) {
+        if let Some(peer) = self.peers.get_mut(&rank) {
+            peer.open_connection().into_iter().for_each(|id| io.send(id, &Message::Idle));
+            peer.published = Votes::new();
+        }
+        self.disconnect(io, rank);
     }
 
     /// Sends a message. One for a peer that is out of reach is kept, in case that comes back.
@@ -104,6 +173,7 @@ impl Peers {
         let frame = frame(&Message::Numbered(peer.sent, group, content));
         peer.open_connection().into_iter().for_each(|id| io.send_frame(id, &frame));
         peer.unacknowledged.push_back(frame);
+        self.note_use(rank, io.now(), false);
     }
 
     /// Tells a peer this process's vote in a group, now and on every later connection.
@@ -131,6 +201,7 @@ impl Peers {
         let vote = |(group, vote): (&JobId, &Vote)| frame(&Message::Vote(*group, vote.clone()));
         let frames = peer.unacknowledged.iter().cloned().chain(peer.published.iter().map(vote));
         io.send_frame(outgoing.id, &Vec::from_iter(frames.flatten()));
+        self.note_use(rank, io.now(), false);
     }
 
     /// Dials again after the open connection to a peer has ended.
@@ -142,12 +213,13 @@ impl Peers {
         }
     }
 
-    /// Stops dialling a peer. There must be no open connection to it, unless it has ended:
-    /// closing one would tell it that this process has.
+    /// Stops dialling a peer. There must be no open connection to it, unless it has ended or has
+    /// been told why: closing one would tell it that this process has ended.
     pub(super) fn disconnect(&mut self, io: &mut Connections, rank: u32) {
         if let Some(outgoing) = self.peers.get_mut(&rank).and_then(|peer| peer.outgoing.take()) {
             io.close(outgoing.id);
         }
+        self.usage.remove(&rank);
     }
 
     /// Takes a connection that a peer has dialled. It has given up on any earlier one.
@@ -181,11 +253,17 @@ impl Peers {
                     io.send(id, &Message::Acknowledge(number));
                     peer.acknowledged = number;
                 }
+                self.note_use(rank, io.now(), false);
                 return Some(message);
             }
             Message::Acknowledge(number) => {
                 let kept = crate::limits::to_usize(peer.sent.saturating_sub(number));
                 peer.unacknowledged.drain(..peer.unacknowledged.len().saturating_sub(kept));
+            }
+            Message::Idle => {
+                peer.votes = None;
+                peer.incoming.take().into_iter().for_each(|id| io.close(id));
+                self.note_use(rank, io.now(), true);
             }
             _ => {}
         }

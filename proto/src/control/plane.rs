@@ -54,16 +54,17 @@ impl Control {
             connections: Connections::new(identity, random),
             rendezvous: None,
             early_members: Vec::new(),
-            groups: Groups::default(),
+            groups: Groups::new(identity.kept_peers),
         }
     }
 
     /// Says where this rank listens and how it reaches rank 0. Rank 0 must be told before it accepts
     /// a connection, and any other rank before it reads from one.
-    pub fn set_addresses(&mut self, own: SocketAddr, root: IpAddr) {
+    pub fn set_addresses(&mut self, own: SocketAddr, further_ips: Vec<IpAddr>, root: IpAddr) {
         self.connections.set_root_ip(root);
-        if let Some(rendezvous) = &mut self.rendezvous {
-            rendezvous.set_own_address(own);
+        if let Some(info) = self.rendezvous.as_mut().and_then(|it| it.own_info()) {
+            info.addr = own;
+            info.further_ips = further_ips;
         }
     }
 
@@ -138,6 +139,7 @@ impl Control {
         }
         self.run_rendezvous();
         self.groups.run_all(&mut self.connections);
+        self.groups.retire_idle(&mut self.connections);
     }
 
     /// Takes a request for one of the groups.

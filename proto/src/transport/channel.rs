@@ -14,6 +14,7 @@ pub struct ChannelId {
     pub(super) connection: usize,
     pub(super) peer: Peer,
     pub(super) abilities: Abilities,
+    pub(super) ungranted_bytes: u64,
     /// Set while its messages may still be [relayed](super::relay).
     pub(super) may_relay: bool,
 }
@@ -26,7 +27,7 @@ impl ChannelId {
 
     /// Whether the receiver of a message of this length must [grant](Channel::grant) it.
     pub fn needs_grants(self, bytes: u64) -> bool {
-        self.abilities.needs_grants && bytes > EAGER_BYTES
+        bytes > self.ungranted_bytes
     }
 
     /// Whether the peer can read this rank's memory in place.

@@ -15,9 +15,6 @@ use crate::{Error, Lane, Nic, Peer, Result, Stream, Tag};
 /// What a transport's users must allow for.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Abilities {
-    /// A NIC writes straight to the receiver's memory, so a message that is not eager must be
-    /// [granted](Transport::grant) a place first.
-    pub needs_grants: bool,
     /// The receiver can read the sender's memory in place.
     pub reads_in_place: bool,
     /// An eager message leaves and arrives as one chunk. A byte stream may cut it anywhere.
@@ -59,8 +56,8 @@ pub enum SetupRequest {
 
 /// The outcome of a [`SetupRequest`].
 pub enum Setup {
-    /// A connection to the peer.
-    Stream(Stream),
+    /// One of the sockets of a connection to the peer, with its number.
+    Stream(u8, Stream),
     /// What the peer's transport has said.
     Handshake(Vec<u8>),
 }
@@ -111,6 +108,12 @@ pub trait Transport: Send {
 
     /// These are the same for all its connections.
     fn abilities(&self) -> Abilities;
+
+    /// A longer message must be [granted](Transport::grant) a place first, since a NIC writes it straight
+    /// to the receiver's memory.
+    fn ungranted_bytes(&self, peer: Peer) -> u64 {
+        u64::MAX
+    }
 
     /// Whether it can connect to this peer by itself.
     fn reaches(&self, peer: Peer) -> bool;

@@ -127,7 +127,9 @@ impl Transports {
     fn open(&mut self, peer: Peer, lane: Lane, transport: usize) -> Result<ChannelId> {
         let connection = self.all[transport].open(peer, lane, &mut self.outbox)?;
         let abilities = self.all[transport].abilities();
-        let channel = ChannelId { transport, connection, peer, abilities, may_relay: false };
+        let ungranted_bytes = self.all[transport].ungranted_bytes(peer);
+        let channel =
+            ChannelId { transport, connection, peer, abilities, ungranted_bytes, may_relay: false };
         self.channels.insert((peer, lane), channel);
         Ok(channel)
     }

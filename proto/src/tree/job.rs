@@ -191,7 +191,7 @@ impl Job {
         if let Some((index, member)) = members.find(|(_, it)| it.ticket == Some(ticket)) {
             member.ticket = None;
             socket.admit();
-            let stream = Setup::Stream(socket.into_stream());
+            let stream = Setup::Stream(0, socket.into_stream());
             // A child has a ticket only if its connection is on TCP, which takes any stream.
             let _ = self.transports.handle_setup(Peer::Tree(index), Lane::Collective, stream);
         }

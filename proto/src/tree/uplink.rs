@@ -101,7 +101,7 @@ impl Uplink {
             && data.poll().map_err(|error| unreachable(&self.name, &error))?.is_some()
             && let Stage::Linking(data) = std::mem::replace(&mut self.stage, Stage::Linked)
         {
-            let stream = Setup::Stream(data.into_stream());
+            let stream = Setup::Stream(0, data.into_stream());
             let adopted = transports.handle_setup(self.peer, Lane::Collective, stream);
             adopted.map_err(|error| TreeFailure::new(&self.name, error))?;
         }

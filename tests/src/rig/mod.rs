@@ -22,6 +22,9 @@ const CALL_TIME: Duration = Duration::from_secs(90);
 const JOB_TIME: Duration = Duration::from_secs(400);
 /// The node of each rank in a mixed job: one, two and four ranks, interleaved.
 const MIXED_NODES: [usize; 7] = [2, 1, 2, 0, 2, 1, 2];
+/// The node and the device of each rank on isolated rails.
+const RAIL_NODES: [usize; 4] = [0, 1, 1, 0];
+const RAIL_DEVICES: [&str; 4] = ["=a0", "=b0", "=b1", "=a1"];
 
 /// The seed of all test data and simulated fabrics: `RINGSPAN_TEST_SEED`, or 1.
 pub fn seed() -> u64 {
@@ -52,12 +55,16 @@ pub enum Rig {
     Verbs,
     /// Processes in network namespaces, with shared memory inside each and TCP between them.
     Namespaces,
+    /// Two such namespaces of two ranks. Each rank has one of the RDMA devices that `cargo xtask test rails`
+    /// makes, which are on two isolated rails. Only what has no rail in common takes TCP.
+    IsolatedRails,
 }
 
 impl Rig {
     /// A job of `size` ranks with default settings.
     pub fn job(self, size: usize) -> Job {
-        let nodes = MIXED_NODES.into_iter().cycle().take(size).collect();
+        let nodes: &[usize] = if self == Rig::IsolatedRails { &RAIL_NODES } else { &MIXED_NODES };
+        let nodes = nodes.iter().copied().cycle().take(size).collect();
         let (algorithm, reproducible, victims, wrapper, network) = Default::default();
         let (tree, gpu) = (Tree::from_env(), Gpu::from_env());
         Job {
@@ -74,9 +81,13 @@ impl Rig {
         }
     }
 
-    /// A job of each size. The namespaces hold their mixed job of seven ranks instead.
+    /// A job of each size. The namespaces hold their one mixed job instead.
     pub fn jobs(self, sizes: &[usize]) -> Vec<Job> {
-        let sizes = if self == Rig::Namespaces { &[MIXED_NODES.len()] } else { sizes };
+        let sizes = match self {
+            Rig::Namespaces => &[MIXED_NODES.len()],
+            Rig::IsolatedRails => &[RAIL_NODES.len()],
+            _ => sizes,
+        };
         sizes.iter().map(|size| self.job(*size)).collect()
     }
 
@@ -203,6 +214,9 @@ impl Job {
         let mut config = self.links();
         (config.rank, config.size, config.addr) = (rank, self.size, addr.to_string());
         (config.algorithm, config.reproducible) = (self.algorithm, self.reproducible);
+        if self.rig == Rig::IsolatedRails {
+            config.device = RAIL_DEVICES[rank % RAIL_DEVICES.len()].to_owned();
+        }
         if let Some(tree) = self.tree {
             config.algorithm.get_or_insert(Algorithm::Aggregation);
             tree.configure(&mut config, nodes);
@@ -224,6 +238,7 @@ impl Job {
             Rig::Shm => Transport::SHM,
             Rig::Tcp => Transport::TCP,
             Rig::Namespaces => "shm,tcp".parse().unwrap(),
+            Rig::IsolatedRails => "shm,verbs,tcp".parse().unwrap(),
             _ => Transport::VERBS,
         };
         config
@@ -239,6 +254,8 @@ impl Job {
             Rig::Namespaces if neighbours == self.size => "shm",
             Rig::Namespaces if neighbours == 1 => "tcp",
             Rig::Namespaces => "shm,tcp",
+            Rig::IsolatedRails if self.size >= RAIL_NODES.len() => "shm,tcp,verbs",
+            Rig::IsolatedRails => return assert_eq!(comm.summary().why_tcp, None),
             _ => "verbs",
         };
         let summary = comm.summary();

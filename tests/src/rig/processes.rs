@@ -99,7 +99,8 @@ pub(super) fn run(job: &Job, body: &dyn Fn(Start<'_>)) -> Option<Vec<String>> {
 
 fn launch(job: &Job, number: usize) -> Vec<String> {
     job.announce();
-    let network = (job.rig == Rig::Namespaces).then(|| Network::new(&job.nodes, job.network));
+    let network = matches!(job.rig, Rig::Namespaces | Rig::IsolatedRails)
+        .then(|| Network::new(&job.nodes, job.network));
     let listener = match &network {
         Some(network) => network.listen(job.nodes[0]),
         None => TcpListener::bind("127.0.0.1:0").unwrap(),

@@ -150,10 +150,16 @@ fn forced_algorithms(rig: Rig) {
             (HierarchicalSliced | MultiRail, Rig::Namespaces) => {
                 vec![Job::placed(&[0, 1, 2, 1, 0, 2, 1])]
             }
-            // These serve only one node, or only several nodes with several ranks.
-            (OneShot | TwoShot | RingDirect | Hierarchical | HierarchicalSliced | MultiRail, _) => {
-                continue;
-            }
+            (MultiRailFixed, Rig::Namespaces) => vec![Job::placed(&[0, 0, 1, 1, 2, 2])],
+            (
+                Hierarchical | HierarchicalSliced | MultiRail | Forwarded | ForwardedSum,
+                Rig::IsolatedRails,
+            ) => rig.jobs(&[]),
+            // These serve only one node, only several nodes with several ranks, or only isolated rails.
+            (OneShot | TwoShot | RingDirect | Hierarchical | HierarchicalSliced | MultiRail, _)
+            | (MultiRailFixed | Forwarded | ForwardedSum, _) => continue,
+            // The others would cross the rails.
+            (_, Rig::IsolatedRails) => continue,
             // This needs GPU memory on every rank, and is tested with that.
             (Fused, _) => continue,
             // This needs a tree, and has a suite of its own.

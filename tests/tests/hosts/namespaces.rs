@@ -186,3 +186,39 @@ fn a_partition_names_the_other_side() {
         cutter.into_iter().for_each(|cutter| cutter.join().unwrap());
     });
 }
+
+/// A second network on the same bridge. Node 2 has its address, but drops all that comes there.
+const SECOND_NETWORK: &str = "
+    ip link add link eth0 name eth1 up type macvlan mode bridge
+    ip address add 10.78.0.$((NODE + 1))/24 dev eth1
+    echo 1 >/proc/sys/net/ipv4/conf/all/arp_ignore
+    [ $NODE != 2 ] || nft 'add table ip cut
+        add chain ip cut in { type filter hook input priority 0; }; add rule ip cut in iifname eth1 drop'";
+
+#[test]
+#[ignore = "needs root; see cargo xtask test namespaces"]
+fn tcp_shares_messages_among_the_named_interfaces_that_work() {
+    const BYTES: usize = 8 << 20;
+    Job::placed(&[0, 1, 2]).configure_nodes(SECOND_NETWORK).launch(|mut start| {
+        start.config.ifname = "eth0,eth1".into();
+        let mut comm = start.connect().unwrap();
+        exercise(&mut comm);
+        let (rank, next) = (comm.rank(), (comm.rank() + 1) % 3);
+        let (sent, mut got) = (vec![rank; BYTES / 8], vec![9; BYTES / 8]);
+        let mut shares = (0..50).map(|_| {
+            let before = bytes_sent("eth1");
+            comm.send_recv(&sent, next, &mut got, (rank + 2) % 3).unwrap();
+            comm.barrier().unwrap();
+            assert!(got.iter().all(|it| *it == (rank + 2) % 3));
+            (bytes_sent("eth1") - before) * 10 / BYTES
+        });
+        // A further socket may come after the first message has started.
+        assert_eq!(shares.nth(4), Some(if rank == 0 { 5 } else { 0 }));
+    });
+}
+
+fn bytes_sent(interface: &str) -> usize {
+    let table = std::fs::read_to_string("/proc/thread-self/net/dev").unwrap();
+    let counts = table.split_once(&format!("{interface}:")).unwrap().1;
+    counts.split_whitespace().nth(8).unwrap().parse().unwrap()
+}

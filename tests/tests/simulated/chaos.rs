@@ -48,6 +48,10 @@ impl Life {
         let ranks = if seed.is_multiple_of(50) { 23 } else { random.usize(2..10) };
         let mut options = seeded(ranks, seed);
         (options.timeout, options.audit, options.nics) = (TIMEOUT, true, random.usize(1..=2));
+        // In a group of over eight, that closes every connection that is idle and not to a neighbour.
+        if seed % 100 >= 50 {
+            options.kept_control_peers = 0;
+        }
         let mut harm = Harm::default();
         let at = Duration::from_micros(random.u64(..3000));
         match random.u8(..20) {

@@ -1,12 +1,13 @@
 //! Counters at their wrap, transfers past 32 bits, and how many peers a rank connects to.
 
 use std::collections::BTreeSet;
+use std::time::Duration;
 
-use ringspan::sim::{Case, Options, Request};
+use ringspan::sim::{Case, Fault, Options, Request};
 use ringspan::untyped::Collective;
 use ringspan::{Algorithm, Error};
 
-use crate::call::{Call, Kind};
+use crate::call::{Call, KINDS, Kind};
 use crate::job::{Job, seeded};
 use crate::model::{COLLECTIVES, End, case, range_ends};
 
@@ -125,4 +126,68 @@ fn large_groups_connect_each_rank_to_few_peers() {
         println!("{ranks} ranks: at most {most} peers, {} on rank 0", job.peer_count(0));
         assert!(most as f64 <= 4.0 * (ranks as f64).log2() + 8.0, "{most} peers among {ranks}");
     }
+}
+
+#[test]
+fn lean_connections_and_closed_control_connections_serve_every_call() {
+    let mut options = seeded(40, 5);
+    options.nics = 2;
+    let mut job = Job::start(&options);
+    Call::new(&mut job, Kind::AllToAll, 80_000).check::<u32>(&mut job);
+    job.idle(Duration::from_millis(100));
+    assert!((0..40).all(|rank| job.sockets(rank) <= 48));
+    job.inject(Duration::from_micros(30), Fault::PortDown(7, 1)).unwrap();
+    for (kind, elems) in KINDS.into_iter().zip([300_000, 100, 30_000].into_iter().cycle()) {
+        Call::new(&mut job, kind, elems).check::<u32>(&mut job);
+    }
+    job.idle(Duration::from_millis(100));
+    job.inject(Duration::ZERO, Fault::Kill(21)).unwrap();
+    for result in Call::new(&mut job, Kind::AllToAll, 80_000).run::<u32>(&mut job).drain(..21) {
+        assert!(matches!(&result, Err(Error::Lost { rank, .. }) if rank.rank == 21), "{result:?}");
+    }
+    assert!(job.elapsed() < Duration::from_secs(1), "{:?}", job.elapsed());
+}
+
+/// Whichever of the two calls comes first gets the connections that are not lean.
+fn assert_idle_peers_cost_little(ranks: usize) {
+    // The listener, the control thread's two, the rank's bell, and three for the NIC.
+    const OTHER_DESCRIPTORS: usize = 7;
+    let tiny = |job: &mut Job| {
+        let case = case(job, Collective::AllReduce, 8);
+        (0..40).map(|_| job.time(&case).unwrap().time).sum::<Duration>().as_secs_f64() / 40.0
+    };
+    let mut job = Job::start(&Options::modelled(ranks));
+    let before = tiny(&mut job);
+    for mut job in [job, Job::start(&Options::modelled(ranks))] {
+        assert_eq!(call(&mut job, Collective::AllToAll, ranks << 16, 0), Algorithm::Pairwise);
+        job.idle(Duration::from_millis(100));
+        let ratio = tiny(&mut job) / before;
+        let pinned = (0..ranks).map(|rank| job.fabric().stats(&job.devices(rank)[0]).pinned_bytes);
+        // The arrays of the all-to-all are still registered.
+        let pinned = pinned.max().unwrap() - 2 * (ranks << 16) as u64;
+        let descriptors = OTHER_DESCRIPTORS + (0..ranks).map(|it| job.sockets(it)).max().unwrap();
+        println!("{ranks} ranks: {ratio:.3} times as long, {pinned} B, {descriptors} descriptors");
+        assert!(ratio <= 1.2 && pinned <= 32 << 20 && descriptors <= 64);
+    }
+}
+
+#[test]
+fn idle_peers_cost_little() {
+    assert_idle_peers_cost_little(64);
+}
+
+#[test]
+#[ignore = "takes a minute"]
+fn idle_peers_cost_little_in_a_large_group() {
+    assert_idle_peers_cost_little(512);
+}
+
+#[test]
+#[ignore = "takes gigabytes of memory"]
+fn a_tiny_all_to_all_in_a_large_group_needs_few_peers() {
+    let mut job = Job::start(&Options::modelled(4096));
+    assert_eq!(call(&mut job, Collective::AllToAll, 8 * 4096, 0), Algorithm::Bruck);
+    let most = (0..4096).map(|rank| job.peer_count(rank)).max().unwrap();
+    println!("at most {most} peers");
+    assert!(most <= 64);
 }

@@ -52,7 +52,7 @@ pub struct FabricOptions {
     pub scramble: bool,
     /// The model of time.
     pub timing: Timing,
-    /// If false, requests of more than 8 KiB and writes to a region with relaxed ordering are
+    /// If false, requests of more than 9 KiB and writes to a region with relaxed ordering are
     /// checked and timed, but their bytes are not moved, so their addresses need no memory behind
     /// them. By default true.
     pub move_payloads: bool,

@@ -11,7 +11,7 @@ use crate::backend::Handle;
 use crate::{Access, Opcode, Remote, Sge};
 
 /// Requests up to this long are moved even without `move_payloads`.
-const ALWAYS_MOVED_BYTES: u64 = 8 << 10;
+const ALWAYS_MOVED_BYTES: u64 = 9 << 10;
 /// The longest piece of a write that may be held back.
 const MAX_HELD_BYTES: u64 = 16 << 10;
 

@@ -34,6 +34,9 @@ fn every_algorithm_of_every_collective_wins_somewhere() {
             tables.push((size, Table::new(apart, reproducible, None)));
         }
     }
+    let link = LinkCost { message_ns: 200.0, ..FABRIC };
+    let wide = Topology::new(&Vec::from_iter(0..1024), link, link);
+    tables.push((1024, Table::new(Arc::new(wide), false, None)));
     for collective in Collective::ALL {
         for algorithm in algorithms(collective) {
             let wins = tables.iter().any(|(size, table)| {

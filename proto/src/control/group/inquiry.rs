@@ -108,6 +108,12 @@ impl Inquiry {
         self.wait.as_ref().filter(|wait| wait.activity == self.activity.count())
     }
 
+    /// Whether the rank waits for this peer, or for an answer from it.
+    pub(super) fn awaits(&self, peer: u32) -> bool {
+        self.unanswered.contains_key(&peer)
+            || self.current_wait().is_some_and(|it| it.peers.contains(&peer))
+    }
+
     fn silent_peer(&self) -> Option<u32> {
         let is_silent = |peer: &u32| {
             self.unanswered.get(peer).is_some_and(|at| self.now >= at.saturating_add(ANSWER_TIME))

@@ -2,7 +2,7 @@
 //! departures, and runs its inquiries and its election.
 //!
 //! A *contact* is a member that this rank has a connection to for the group's sake: a neighbour, or
-//! one that it has exchanged messages with. To *flood* a message is to send it to every contact, each
+//! one that it has recently exchanged messages with. To *flood* a message is to send it to every contact, each
 //! of which passes it on the first time that it sees it.
 
 mod election;
@@ -97,6 +97,10 @@ impl Group {
         self.rank
     }
 
+    pub(super) fn own_info(&self) -> &PeerInfo {
+        &self.peer_table.peers[self.rank as usize]
+    }
+
     /// The peer info of another member.
     pub(super) fn peer(&self, rank: u32) -> Option<&PeerInfo> {
         self.peer_table.peers.get(rank as usize).filter(|_| rank != self.rank)
@@ -111,6 +115,22 @@ impl Group {
     pub(super) fn find(&self, job_rank: u32) -> Option<u32> {
         let is_match = |rank: &u32| self.peer(*rank).is_some_and(|it| it.job_rank == job_rank);
         self.contact_for(job_rank).or_else(|| (0..self.peer_table.size()).find(is_match))
+    }
+
+    /// Whether the connection to a process must stay, however idle it is.
+    pub(super) fn needs(&self, job_rank: u32) -> bool {
+        self.contact_for(job_rank).is_some_and(|rank| {
+            let is_ending = self.failure.is_some() || self.leaving.is_some();
+            let neighbours = neighbours::neighbours(self.rank, self.peer_table.size());
+            is_ending
+                || self.is_gone(rank)
+                || self.inquiry.awaits(rank)
+                || neighbours.contains(&rank)
+        })
+    }
+
+    pub(super) fn forget_contact(&mut self, job_rank: u32) {
+        self.contacts.remove(&job_rank);
     }
 
     pub(super) fn is_gone(&self, rank: u32) -> bool {

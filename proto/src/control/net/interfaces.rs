@@ -8,6 +8,7 @@ use nix::net::if_::InterfaceFlags;
 
 use super::listen;
 use crate::error::During;
+use crate::limits::MAX_SOCKETS;
 use crate::{Error, NameFilter, Result};
 
 /// Where a rank may listen for its peers.
@@ -51,6 +52,37 @@ impl Interfaces {
                 ports.end()
             ))),
         }
+    }
+
+    /// An address on each other interface that the list names, and that can share the load with the one
+    /// which has `first`. A slower one would hold the rest back.
+    pub(in crate::control) fn further_ips(&self, first: IpAddr) -> io::Result<Vec<IpAddr>> {
+        if !self.names.is_list() || first.is_loopback() {
+            return Ok(Vec::new());
+        }
+        let mut own = interface_addresses()?;
+        let Some(name) = own.iter().find(|it| it.addr.ip() == first).map(|it| it.name.clone())
+        else {
+            return Ok(Vec::new());
+        };
+        let mbps = |name: &str| {
+            let text = std::fs::read_to_string(format!("/sys/class/net/{name}/speed"));
+            text.ok().and_then(|text| text.trim().parse::<u32>().ok())
+        };
+        let mut taken = vec![name.clone()];
+        own.retain(|it| {
+            let ip = it.addr.ip();
+            let leads_out =
+                it.has_carrier && !ip.is_loopback() && !is_link_local(ip) && !is_bridge(&it.name);
+            let is_like = ip.is_ipv4() == first.is_ipv4() && mbps(&it.name) >= mbps(&name);
+            let is_used = self.names.admits(&it.name, None)
+                && leads_out
+                && is_like
+                && !taken.contains(&it.name);
+            taken.extend(is_used.then(|| it.name.clone()));
+            is_used
+        });
+        Ok(own.iter().map(|it| it.addr.ip()).take(MAX_SOCKETS - 1).collect())
     }
 
     /// The best address that the list admits, which is `like` if that leads to other hosts. An

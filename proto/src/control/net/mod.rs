@@ -45,7 +45,7 @@ pub(super) fn hold_time(outage_time: Duration) -> Duration {
 }
 
 /// A wildcard address of either family stands for both, if the host has both.
-fn listen(mut addr: SocketAddr) -> io::Result<TcpListener> {
+pub(super) fn listen(mut addr: SocketAddr) -> io::Result<TcpListener> {
     let open = |domain| Socket::new(domain, Type::STREAM, None);
     let socket = if !addr.ip().is_unspecified() {
         open(Domain::for_address(addr))?

@@ -1,7 +1,6 @@
 //! The side of the rendezvous that every rank but the first takes.
 
 use std::io::ErrorKind;
-use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -15,7 +14,7 @@ use crate::control::interface::{ConnectionId, Identity};
 use crate::control::message::{Message, Step};
 use crate::control::route::Route;
 use crate::control::session::Refusal;
-use crate::{Error, JobId, PeerTable};
+use crate::{Error, JobId, PeerInfo, PeerTable};
 
 /// How long a name may fail to resolve. Some clusters publish it only once the host is up.
 const RESOLVE_TIME: Duration = Duration::from_secs(30);
@@ -159,8 +158,8 @@ impl Rendezvous for Joiner {
         self.place.map(|place| place.job)
     }
 
-    fn set_own_address(&mut self, addr: SocketAddr) {
-        self.identity.info.addr = addr;
+    fn own_info(&mut self) -> Option<&mut PeerInfo> {
+        Some(&mut self.identity.info)
     }
 
     fn has_transient_connections(&self) -> bool {

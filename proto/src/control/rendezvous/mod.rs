@@ -20,7 +20,6 @@ mod pings;
 mod root;
 mod trial;
 
-use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -29,7 +28,7 @@ pub(super) use root::Root;
 
 use super::connections::{Connections, Input};
 use super::failure::Cause;
-use crate::{JobId, PeerTable};
+use crate::{JobId, PeerInfo, PeerTable};
 
 type Outcome = Result<Arc<PeerTable>, Cause>;
 
@@ -38,8 +37,8 @@ pub(super) trait Rendezvous: Send {
     /// The job's id, which a joiner learns when it is admitted.
     fn job(&self) -> Option<JobId>;
 
-    /// Sets the address at which this rank listens for its peers.
-    fn set_own_address(&mut self, addr: SocketAddr);
+    /// What this rank tells the others of itself, to which the caller adds its addresses.
+    fn own_info(&mut self) -> Option<&mut PeerInfo>;
 
     /// Makes rank 0 announce itself at the rendezvous address, in case that leads to another.
     fn look_for_rival(&mut self, _: &mut Connections) {}

@@ -2,7 +2,6 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt::Display;
-use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -207,8 +206,8 @@ impl Rendezvous for Root {
         Some(self.job)
     }
 
-    fn set_own_address(&mut self, addr: SocketAddr) {
-        self.peers[0].iter_mut().for_each(|info| info.addr = addr);
+    fn own_info(&mut self) -> Option<&mut PeerInfo> {
+        self.peers[0].as_mut()
     }
 
     fn look_for_rival(&mut self, io: &mut Connections) {

@@ -96,7 +96,7 @@ impl Network {
             }
         };
         let addr = Network::address(number);
-        control.set_addresses(addr, addr.ip());
+        control.set_addresses(addr, Vec::new(), addr.ip());
         self.processes.push(Process {
             control,
             host,
@@ -122,6 +122,11 @@ impl Network {
     /// A process's control plane.
     pub fn control(&self, process: usize) -> &Control {
         &self.processes[process].control
+    }
+
+    /// How many connections a process has.
+    pub fn sockets(&self, process: usize) -> usize {
+        self.processes[process].sockets.len()
     }
 
     /// Passes on a command for one of a process's groups.

@@ -47,8 +47,7 @@ use crate::{Lane, Peer, PeerTable, Result};
 /// This transport's [name](Transport::name).
 pub const NAME: &str = "shm";
 
-const ABILITIES: Abilities =
-    Abilities { needs_grants: false, reads_in_place: true, delivers_whole: true };
+const ABILITIES: Abilities = Abilities { reads_in_place: true, delivers_whole: true };
 
 /// The name of a peer's mailbox, if that peer is a neighbour of `rank`.
 fn mailbox_of(peer_table: &PeerTable, rank: u32, peer: Peer) -> Option<u64> {

@@ -1,19 +1,29 @@
 //! A rank's NICs, with the state of their ports and the completion queues of its connections.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
 use ringspan_verbs::{CompletionChannel, CompletionQueue, PreparedQueuePair, QpOptions};
 
 use super::Options;
 use super::pairing::PortInfo;
-use crate::limits::verbs::{INLINE_BYTES, PAIRS_PER_CQ, RECV_DEPTH, SEND_DEPTH};
+use crate::limits::verbs::{Depths, FIRST_CQ_ENTRIES};
 use crate::{Nic, Result};
 
-/// An error flushes every request, signalled or not, and an overrun would kill the queue.
-pub(super) const COMPLETIONS_PER_PAIR: u32 = SEND_DEPTH + RECV_DEPTH;
+/// What an entry of a completion queue pins on mlx5.
+pub(super) const COMPLETION_BYTES: usize = 64;
 
 /// A queue pair's share of a completion queue, which is free again when this is dropped.
-pub(super) type Share = Arc<()>;
+pub(super) struct Share {
+    free: Arc<AtomicU32>,
+    entries: u32,
+}
+
+impl Drop for Share {
+    fn drop(&mut self) {
+        self.free.fetch_add(self.entries, Relaxed);
+    }
+}
 
 /// Each method names a NIC by its place in the list.
 pub(super) struct Adapters {
@@ -22,15 +32,15 @@ pub(super) struct Adapters {
     outages: Vec<Option<String>>,
     /// Made when a NIC gets its first queue pair, so that a spare costs nothing until it is used.
     channels: Vec<Option<CompletionChannel>>,
-    /// Added as connections are, so that a large group does not cost a large queue.
+    /// Added as connections are. Every sweep polls them all, so each is four times the size of the last.
     queues: Vec<Queue>,
 }
 
 pub(super) struct Queue {
     pub(super) completions: CompletionQueue,
     pub(super) nic: usize,
-    most_pairs: usize,
-    shares: Share,
+    depth: u32,
+    free: Arc<AtomicU32>,
 }
 
 impl Adapters {
@@ -85,18 +95,22 @@ impl Adapters {
     pub(super) fn create_qp(
         &mut self,
         nic: usize,
+        depths: Depths,
         options: &Options,
     ) -> Result<(PreparedQueuePair, Share)> {
-        let has_room = |it: &Queue| it.nic == nic && Arc::strong_count(&it.shares) <= it.most_pairs;
-        let queue = match self.queues.iter().rposition(has_room) {
+        let entries = depths.completions();
+        let has_room = |it: &Queue| it.nic == nic && it.free.load(Relaxed) >= entries;
+        let queue = match self.queues.iter().position(has_room) {
             Some(index) => index,
-            None => self.add_queue(nic)?,
+            None => self.add_queue(nic, entries)?,
         };
-        let Queue { completions, shares, .. } = &self.queues[queue];
+        let Queue { completions, free, .. } = &self.queues[queue];
+        free.fetch_sub(entries, Relaxed);
+        let share = Share { free: Arc::clone(free), entries };
         let options = QpOptions {
-            send_depth: SEND_DEPTH,
-            recv_depth: RECV_DEPTH,
-            inline_bytes: INLINE_BYTES,
+            send_depth: depths.send,
+            recv_depth: depths.recv,
+            inline_bytes: depths.inline_bytes,
             ack_timeout: options.ack_timeout,
             retries: options.retries,
             // A peer's address that does not resolve is a failed link, which a probe then looks into.
@@ -104,19 +118,23 @@ impl Adapters {
             ..QpOptions::new(completions)
         };
         let Nic { domain, port, .. } = &self.nics[nic];
-        Ok((domain.pd.create_qp(port, &options)?, Arc::clone(shares)))
+        Ok((domain.pd.create_qp(port, &options)?, share))
     }
 
-    fn add_queue(&mut self, nic: usize) -> Result<usize> {
-        let device = &self.nics[nic].domain.device;
+    fn add_queue(&mut self, nic: usize, least: u32) -> Result<usize> {
+        let domain = &self.nics[nic].domain;
+        let device = &domain.device;
         let channel = match &mut self.channels[nic] {
             Some(channel) => channel,
             vacant => vacant.insert(device.create_channel()?),
         };
-        let pairs = (device.limits().max_cqe / COMPLETIONS_PER_PAIR).clamp(1, PAIRS_PER_CQ);
-        let completions = device.create_cq(pairs * COMPLETIONS_PER_PAIR, Some(channel))?;
-        let most_pairs = pairs as usize;
-        self.queues.push(Queue { completions, nic, most_pairs, shares: Share::default() });
+        let earlier = self.queues.iter().filter(|queue| queue.nic == nic);
+        let grown = earlier.map(|queue| (queue.depth + 1).saturating_mul(4)).max();
+        // A long queue is of no use unless its connections can be pinned too.
+        let grown = grown.filter(|it| domain.hold(4 * COMPLETION_BYTES * *it as usize).is_ok());
+        let depth = (grown.unwrap_or(FIRST_CQ_ENTRIES) - 1).min(device.limits().max_cqe).max(least);
+        let completions = device.create_cq(depth, Some(channel))?;
+        self.queues.push(Queue { completions, nic, depth, free: Arc::new(depth.into()) });
         Ok(self.queues.len() - 1)
     }
 

@@ -2,23 +2,16 @@
 //!
 //! Soft-RoCE pins only registered memory. mlx5 pins its queues too, so they are counted at its sizes.
 
-use super::adapter::COMPLETIONS_PER_PAIR;
+use super::adapter::COMPLETION_BYTES;
 use super::pool::Pool;
 use super::wire::box_bytes;
-use crate::limits::verbs::{
-    EAGER_SLOTS, INLINE_BYTES, MIN_SLOT_BYTES, PAIRS_PER_CQ, RECV_DEPTH, SEND_DEPTH,
-};
+use crate::limits::EAGER_BYTES;
+use crate::limits::verbs::{Depths, FIRST_CQ_ENTRIES, MIN_SLOT_BYTES, Sizes};
 
 /// A rank that has no room for this many connections does not use its NICs.
 const LEAST_CONNECTIONS: usize = 4;
 /// The pool and the regions give way to this many more.
 const SPARE_CONNECTIONS: usize = 8;
-
-const CQ_BYTES: usize = 64 * (PAIRS_PER_CQ * COMPLETIONS_PER_PAIR + 1).next_power_of_two() as usize;
-/// A send request has 196 bytes besides its inline data, and a receive request takes 16.
-const PAIR_BYTES: usize = (SEND_DEPTH * (196 + INLINE_BYTES).next_multiple_of(64))
-    .next_power_of_two() as usize
-    + 16 * RECV_DEPTH as usize;
 
 /// What a rank needs to use this many NICs. Each is charged for the pool again.
 pub(super) fn least_bytes(nics: usize) -> usize {
@@ -31,10 +24,21 @@ pub(super) fn headroom_bytes(nics: usize, queue_pairs: usize) -> usize {
 }
 
 fn connections_bytes(connections: usize, nics: usize, queue_pairs: usize) -> usize {
-    let queues_per_nic = (connections * queue_pairs.div_ceil(nics)).div_ceil(PAIRS_PER_CQ as usize);
+    let Sizes { eager_slots, notices, chunks, .. } = Sizes::COLLECTIVE;
+    let chunks = chunks.unwrap_or(notices);
+    let completions =
+        notices.completions() as usize + queue_pairs.div_ceil(nics) * chunks.completions() as usize;
+    let queues_per_nic = (connections * completions).div_ceil(FIRST_CQ_ENTRIES as usize - 1);
+    let boxes = nics * pages(2 * box_bytes(eager_slots, EAGER_BYTES));
     // The doorbell records of a queue and its queue pairs fit one more page.
-    nics * queues_per_nic * pages(CQ_BYTES + 1)
-        + connections * (nics * pages(2 * box_bytes(EAGER_SLOTS)) + queue_pairs * pages(PAIR_BYTES))
+    nics * queues_per_nic * pages(COMPLETION_BYTES * FIRST_CQ_ENTRIES as usize + 1)
+        + connections * (boxes + pair_bytes(notices) + queue_pairs * pair_bytes(chunks))
+}
+
+/// A send request has 196 bytes besides its inline data, and a receive request takes 16.
+fn pair_bytes(Depths { send, recv, inline_bytes }: Depths) -> usize {
+    let sends = (send * (196 + inline_bytes).next_multiple_of(64)).next_power_of_two();
+    pages(sends as usize + 16 * recv.next_power_of_two() as usize)
 }
 
 /// Rounds up to whole pages, which have 64 KiB on some Arm hosts.

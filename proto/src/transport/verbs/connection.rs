@@ -1,7 +1,7 @@
 //! The state of a verbs connection, which outlives its queue pairs: eager messages, credits and grants.
 //!
 //! Eager messages, grants and credits travel on queue pair 0, so they keep their order. Granted chunks
-//! take the queue pairs in turn. A grant's place in the inbox is free again once its chunk has arrived,
+//! take the other queue pairs in turn, so that no grant waits behind them. A grant's place in the inbox is free again once its chunk has arrived,
 //! so only eager slots need credits, and these ride on whatever else is sent.
 //!
 //! An eager message stays in the outbox until its credit returns. So when the queue pairs are replaced,
@@ -20,8 +20,8 @@ use super::wire::{
     EAGER_HEADER_BYTES, Grant, Notice, box_bytes, eager_offset, grant_offset, narrow,
 };
 use crate::error::violation;
-use crate::limits::verbs::{GRANTS, PAIR_EAGER_SLOTS};
-use crate::limits::{EAGER_BYTES, to_usize};
+use crate::limits::to_usize;
+use crate::limits::verbs::{GRANTS, PAIR_EAGER_SLOTS, Sizes};
 use crate::transport::message::{Arrival, Copier, Sent, Target, Transfer, check_tag};
 use crate::{Nic, Result, Tag};
 
@@ -34,13 +34,15 @@ pub(super) struct Connection {
     /// Their key on the NIC of queue pair 0.
     lkey: u32,
     outbox_offset: usize,
-    /// In each direction. It is a power of two.
-    eager_slots: u8,
+    sizes: Sizes,
+    /// The longest eager message.
+    eager_bytes: u64,
     /// The peer's queue pairs are known to be able to receive.
     is_ready: bool,
     /// They have been at some time. From then on the peer repairs the connection without being asked,
     /// so an eager message may be left in the outbox for it.
     has_been_ready: bool,
+    has_been_stopped: bool,
     sent: EagerSent,
     arrived: EagerArrived,
     outgoing: Outgoing,
@@ -68,16 +70,18 @@ struct EagerArrived {
 }
 
 impl Connection {
-    pub(super) fn new(eager_slots: u8) -> Result<Connection> {
-        let outbox_offset = box_bytes(eager_slots);
+    pub(super) fn new(sizes: Sizes, eager_bytes: u64) -> Result<Connection> {
+        let outbox_offset = box_bytes(sizes.eager_slots, eager_bytes);
         Ok(Connection {
             queue_pairs: Vec::new(),
             boxes: Pinned::new(2 * outbox_offset, Access::LOCAL_WRITE | Access::REMOTE_WRITE)?,
             lkey: 0,
             outbox_offset,
-            eager_slots,
+            sizes,
+            eager_bytes,
             is_ready: false,
             has_been_ready: false,
+            has_been_stopped: false,
             sent: EagerSent::default(),
             arrived: EagerArrived::default(),
             outgoing: Outgoing::new(),
@@ -85,10 +89,24 @@ impl Connection {
         })
     }
 
+    pub(super) fn sizes(&self) -> Sizes {
+        self.sizes
+    }
+
+    /// Follows a peer that has only a lean end. That must be known before anything is sent.
+    pub(super) fn make_lean(&mut self) {
+        self.sizes = Sizes::LEAN;
+    }
+
+    #[inline(always)]
+    pub(super) fn is_eager(&self, transfer: &Transfer<'_>) -> bool {
+        transfer.bytes <= self.eager_bytes
+    }
+
     /// The slot of the eager message with this number.
     #[inline(always)]
     fn eager_slot(&self, count: u8) -> usize {
-        usize::from(count & self.eager_slots.wrapping_sub(1) & (PAIR_EAGER_SLOTS - 1))
+        usize::from(count & self.sizes.eager_slots.wrapping_sub(1) & (PAIR_EAGER_SLOTS - 1))
     }
 
     #[inline(always)]
@@ -139,7 +157,8 @@ impl Connection {
         match notice {
             Notice::Filled(number) => return self.incoming.handle_filled(number).map(|()| true),
             Notice::Eager(bytes) => {
-                if self.arrived.count.wrapping_sub(self.arrived.consumed) >= self.eager_slots {
+                if self.arrived.count.wrapping_sub(self.arrived.consumed) >= self.sizes.eager_slots
+                {
                     return Err(violation("an eager message without a credit"));
                 }
                 self.arrived.bytes[self.eager_slot(self.arrived.count)] = bytes;
@@ -164,7 +183,7 @@ impl Connection {
 
     #[inline(always)]
     fn take_credit(&mut self, consumed: u8) -> Result<()> {
-        if self.sent.count.wrapping_sub(consumed) > self.eager_slots {
+        if self.sent.count.wrapping_sub(consumed) > self.sizes.eager_slots {
             return Err(violation("a credit for a slot that was not used"));
         }
         self.sent.freed = consumed;
@@ -176,15 +195,18 @@ impl Connection {
     #[inline]
     fn return_credit(&mut self) -> Result<()> {
         let unreported = self.arrived.consumed.wrapping_sub(self.arrived.reported);
-        if unreported >= self.eager_slots / 2 && self.can_announce() {
-            self.send_credit()?;
-        }
-        Ok(())
+        if unreported >= 2.max(self.sizes.eager_slots / 2) { self.send_credit() } else { Ok(()) }
     }
 
     #[inline(never)]
     fn send_credit(&mut self) -> Result<()> {
-        self.announce(Notice::Credit, 0, 0)
+        // On the first queue pairs, the peer's messages prove that it is ready. Its word of that may come only
+        // after this rank's last call.
+        let is_ready = self.is_ready || !self.has_been_stopped;
+        if is_ready && self.queue_pairs[0].has_room() {
+            self.announce(Notice::Credit, 0, 0)?;
+        }
+        Ok(())
     }
 
     /// # Safety
@@ -199,11 +221,11 @@ impl Connection {
     ) -> Result<Option<Sent>> {
         let in_flight = self.sent.count.wrapping_sub(self.sent.freed);
         let has_way = if self.is_ready { self.can_announce() } else { self.has_been_ready };
-        if ready < transfer.bytes || in_flight >= self.eager_slots || !has_way {
+        if ready < transfer.bytes || in_flight >= self.sizes.eager_slots || !has_way {
             return Ok(None);
         }
         let (slot, bytes) = (self.eager_slot(self.sent.count), to_usize(transfer.bytes));
-        let start = self.outbox(eager_offset(slot));
+        let start = self.outbox(eager_offset(slot, self.eager_bytes));
         // SAFETY: the slot is aligned, has room for an eager message, and its credit has returned.
         unsafe {
             start.cast::<Tag>().write(*transfer.tag);
@@ -219,7 +241,11 @@ impl Connection {
 
     #[inline(always)]
     fn announce_eager(&mut self, slot: usize, bytes: u32) -> Result<()> {
-        self.announce(Notice::Eager(bytes), eager_offset(slot), EAGER_HEADER_BYTES + bytes as usize)
+        self.announce(
+            Notice::Eager(bytes),
+            eager_offset(slot, self.eager_bytes),
+            EAGER_HEADER_BYTES + bytes as usize,
+        )
     }
 
     /// # Safety
@@ -264,7 +290,7 @@ impl Connection {
         let (first, outbox) = (self.incoming.grants_sent(), self.outbox(0));
         let parts = Parts { queue_pairs: &mut self.queue_pairs, pool, nics };
         // SAFETY: the caller's promise is passed on.
-        let bytes = unsafe { self.incoming.grant(transfer, offset, writable, outbox, parts)? };
+        let bytes = unsafe { self.incoming.grant(transfer, offset..writable, outbox, parts)? };
         let count = self.incoming.grants_sent().wrapping_sub(first);
         if count > 0 {
             let grant_bytes = count as usize * size_of::<Grant>();
@@ -276,7 +302,7 @@ impl Connection {
     /// The next chunk of a message, whether or not the caller has room for it.
     #[inline(always)]
     pub(super) fn peek(&self, transfer: &Transfer<'_>, pool: &Pool) -> Result<Option<Arrival>> {
-        if transfer.bytes > EAGER_BYTES {
+        if !self.is_eager(transfer) {
             return Ok(self.incoming.peek(pool));
         }
         let Some(tag) = self.next_tag() else { return Ok(None) };
@@ -285,7 +311,8 @@ impl Connection {
         if u64::from(self.arrived.bytes[slot]) != transfer.bytes {
             return Err(violation("a message has the wrong length"));
         }
-        let data = self.boxes.at(eager_offset(slot) + EAGER_HEADER_BYTES).cast_const();
+        let data =
+            self.boxes.at(eager_offset(slot, self.eager_bytes) + EAGER_HEADER_BYTES).cast_const();
         Ok(Some(Arrival { bytes: transfer.bytes, data: Some(data) }))
     }
 
@@ -293,7 +320,8 @@ impl Connection {
     #[inline]
     pub(super) fn next_tag(&self) -> Option<Tag> {
         let EagerArrived { count, consumed, .. } = self.arrived;
-        let slot = self.boxes.at(eager_offset(self.eager_slot(consumed))).cast::<Tag>();
+        let slot =
+            self.boxes.at(eager_offset(self.eager_slot(consumed), self.eager_bytes)).cast::<Tag>();
         // SAFETY: the slot's write has completed, and the peer has no credit to write it again.
         (count != consumed).then(|| unsafe { slot.read() })
     }
@@ -301,7 +329,7 @@ impl Connection {
     /// Gives back the chunk that `peek` showed.
     #[inline(always)]
     pub(super) fn release(&mut self, transfer: &Transfer<'_>, pool: &mut Pool) -> Result<()> {
-        if transfer.bytes <= EAGER_BYTES {
+        if self.is_eager(transfer) {
             self.arrived.consumed = self.arrived.consumed.wrapping_add(1);
             return self.return_credit();
         }
@@ -313,8 +341,7 @@ impl Connection {
 
     /// Moves past that chunk and gives up its slot, if that is one for a GPU.
     pub(super) fn hold(&mut self, transfer: &Transfer<'_>) -> Option<u8> {
-        (transfer.bytes > EAGER_BYTES && self.incoming.is_in_landing())
-            .then(|| self.incoming.pass())?
+        (!self.is_eager(transfer) && self.incoming.is_in_landing()).then(|| self.incoming.pass())?
     }
 
     /// A measure of what the peer has yet to acknowledge. A ping follows unsignalled requests, which
@@ -340,6 +367,7 @@ impl Connection {
 
     /// Stops the queue pairs. Completions that they have made may still be handled.
     pub(super) fn stop(&mut self) {
+        self.has_been_stopped = true;
         if std::mem::take(&mut self.is_ready) {
             let is_all_acknowledged = self.queue_pairs[0].is_all_acknowledged();
             self.sent.delivered =
@@ -390,7 +418,8 @@ impl Connection {
     ) -> Result<Vec<(u32, Grant)>> {
         self.lkey = self.boxes.on(nics, queue_pairs[0].nic())?.lkey();
         self.queue_pairs = queue_pairs;
-        self.incoming.redirect(&mut Parts { queue_pairs: &mut self.queue_pairs, pool, nics })
+        self.incoming
+            .redirect(self.sizes, &mut Parts { queue_pairs: &mut self.queue_pairs, pool, nics })
     }
 
     /// Takes the grants that the peer has made again, and sends whatever it lacks.

@@ -26,7 +26,7 @@ use super::pool::Pool;
 use super::probe::{Patience, Probe};
 use super::queue_pair::{Halt, RequestId};
 use crate::error::violation;
-use crate::limits::verbs::{EAGER_SLOTS, PAIR_EAGER_SLOTS};
+use crate::limits::verbs::Sizes;
 use crate::transport::interface::{Outbox, SetupRequest};
 use crate::{Error, Lane, Nic, Peer, Result};
 
@@ -140,11 +140,8 @@ impl Endpoint {
     }
 
     /// Asks for the connection.
-    pub(super) fn open(&mut self, context: &mut Context<'_>) -> Result<()> {
-        self.connection = Some(Connection::new(match self.lane {
-            Lane::Collective => EAGER_SLOTS,
-            Lane::Pair => PAIR_EAGER_SLOTS,
-        })?);
+    pub(super) fn open(&mut self, sizes: Sizes, context: &mut Context<'_>) -> Result<()> {
+        self.connection = Some(Connection::new(sizes, context.options.eager_bytes(self.peer))?);
         self.ends.is_first = match (self.peer, context.options.rank) {
             (Peer::Rank(peer), Some(own)) => own < peer,
             // A rank is the child of each of its trees, and an aggregation node of its link 0.
@@ -229,7 +226,8 @@ impl Endpoint {
         let Some(connection) = &mut self.connection else { return Ok(()) };
         self.ends.own = context.adapters.ports();
         let (ports, setbacks) = (self.ends.own.clone(), self.outage.setbacks());
-        let open = Open { ports, setbacks, received: connection.report() };
+        let is_lean = connection.sizes().chunks.is_none();
+        let open = Open { ports, setbacks, is_lean, received: connection.report() };
         self.say(Step::Open(open), context.outbox);
         self.stage = Stage::Opened { setbacks };
         self.peers_open.take().map_or(Ok(()), |open| self.take_step(Step::Open(open), context))
@@ -266,6 +264,9 @@ impl Endpoint {
             (Step::Open(open), &mut Stage::Opened { setbacks }, Some(connection))
                 if pairing::is_valid(&open.ports) =>
             {
+                if open.is_lean && self.epoch == 0 {
+                    connection.make_lean();
+                }
                 connection.handle_report(open.received)?;
                 self.outage.note_backlog(connection.backlog());
                 self.outage.warn(self.peer);
@@ -276,7 +277,9 @@ impl Endpoint {
                 probe.handle(step)?;
                 self.conclude_probe(context)
             }
-            (Step::Offer(offer), Stage::Offered(own), _) if !offer.queue_pairs.is_empty() => {
+            (Step::Offer(offer), Stage::Offered(own), Some(connection))
+                if offer.queue_pairs.len() > connection.sizes().chunks.is_some().into() =>
+            {
                 let own = std::mem::take(own);
                 self.connect(own, &offer, context)
             }

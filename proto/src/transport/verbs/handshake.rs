@@ -40,6 +40,8 @@ pub struct Open {
     pub ports: Vec<PortInfo>,
     /// How many of its attempts in a row have come to nothing. The probe is the more thorough for that.
     pub setbacks: u8,
+    /// It has many connections, and only little memory for this one. That then holds for both ends.
+    pub is_lean: bool,
     /// What it has received.
     pub received: Received,
 }

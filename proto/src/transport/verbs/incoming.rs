@@ -2,6 +2,7 @@
 //! grant until its chunk is released, so that it can be made again for another queue pair.
 
 use std::collections::VecDeque;
+use std::ops::Range;
 use std::sync::Arc;
 
 use super::outgoing::Parts;
@@ -10,7 +11,7 @@ use super::wire::{Grant, Notice, grant_offset, narrow};
 use crate::Result;
 use crate::error::violation;
 use crate::limits::FIRST_COUNT;
-use crate::limits::verbs::{CHUNK_BYTES, GRANTS};
+use crate::limits::verbs::{CHUNK_BYTES, GRANTS, Sizes};
 use crate::memory::Region;
 use crate::transport::message::{Arrival, Transfer, cut};
 
@@ -18,7 +19,10 @@ pub(super) struct Incoming {
     /// The number of the oldest grant whose chunk has not been released.
     first: u32,
     granted: VecDeque<Granted>,
-    next_queue_pair: usize,
+    most_grants: usize,
+    /// The queue pairs that carry chunks, and how many grants have taken turns on them.
+    carriers: Range<usize>,
+    turns: usize,
 }
 
 struct Granted {
@@ -45,14 +49,18 @@ impl Granted {
 impl Incoming {
     pub(super) fn new() -> Incoming {
         let granted = VecDeque::with_capacity(GRANTS as usize);
-        Incoming { first: FIRST_COUNT, granted, next_queue_pair: 0 }
+        Incoming { first: FIRST_COUNT, granted, most_grants: 0, carriers: 0..1, turns: 0 }
+    }
+
+    fn next_carrier(&self) -> usize {
+        self.carriers.start + self.turns % self.carriers.len()
     }
 
     pub(super) fn grants_sent(&self) -> u32 {
         self.first.wrapping_add(narrow(self.granted.len() as u64))
     }
 
-    /// Writes to the outbox what it can grant of a message from `offset` on, and says how many bytes
+    /// Writes to the outbox what it can grant of the `writable` part of a message, and says how many bytes
     /// that is. The grants take the queue pairs in turn, and do not wrap around the outbox.
     ///
     /// # Safety
@@ -61,21 +69,23 @@ impl Incoming {
     pub(super) unsafe fn grant(
         &mut self,
         transfer: &Transfer<'_>,
-        offset: u64,
-        writable: u64,
+        Range { start: offset, end: writable }: Range<u64>,
         outbox: *mut u8,
         parts: Parts<'_>,
     ) -> Result<u64> {
+        // Long chunks spare the CPU, but every link should get two of a message.
+        let share = transfer.bytes / (2 * self.carriers.len() as u64);
+        let chunk_bytes = (1 << share.max(CHUNK_BYTES).ilog2()).min(parts.pool.chunk_bytes());
         let mut at = offset;
-        while at < transfer.bytes && self.granted.len() < GRANTS as usize {
-            let queue_pair = self.next_queue_pair % parts.queue_pairs.len();
+        while at < transfer.bytes && self.granted.len() < self.most_grants {
+            let queue_pair = self.next_carrier();
             let nic = parts.queue_pairs[queue_pair].nic();
             let region = transfer.memory.region.as_ref().filter(|_| !transfer.is_reduced);
             let in_place =
                 region.and_then(|it| Some((it, transfer.memory.keys(parts.nics, nic)?.rkey?)));
             let (place, start, rkey, bytes) = match in_place {
                 Some((region, rkey)) => {
-                    let bytes = cut(transfer, at, transfer.bytes, CHUNK_BYTES);
+                    let bytes = cut(transfer, at, transfer.bytes, chunk_bytes);
                     if at + bytes > writable {
                         break;
                     }
@@ -87,6 +97,7 @@ impl Incoming {
                     };
                     let rkey = parts.pool.keys(slot, parts.nics, nic)?.rkey;
                     let rkey = rkey.ok_or_else(|| pool::unreachable(&parts.nics[nic]))?;
+                    let most = if Pool::is_landing(slot) { most } else { most.min(chunk_bytes) };
                     let bytes = cut(transfer, at, transfer.bytes, most);
                     (Place::Slot(slot), parts.pool.start(slot), rkey, bytes)
                 }
@@ -103,7 +114,7 @@ impl Incoming {
             // SAFETY: aligned, and the grant that stood there has been filled.
             unsafe { entry.write(grant) };
             self.granted.push_back(Granted { grant, place, is_filled: false });
-            self.next_queue_pair = queue_pair + 1;
+            self.turns = self.turns.wrapping_add(1);
             at += bytes;
             if grant_offset(self.grants_sent()) == 0 {
                 break;
@@ -142,10 +153,16 @@ impl Incoming {
 
     /// Makes the unfilled grants again, for new queue pairs, and gives them with their numbers. The
     /// old queue pairs must have been destroyed, so that nothing can still arrive by them.
-    pub(super) fn redirect(&mut self, parts: &mut Parts<'_>) -> Result<Vec<(u32, Grant)>> {
+    pub(super) fn redirect(
+        &mut self,
+        sizes: Sizes,
+        parts: &mut Parts<'_>,
+    ) -> Result<Vec<(u32, Grant)>> {
+        self.most_grants = sizes.grants as usize;
+        self.carriers = usize::from(sizes.chunks.is_some())..parts.queue_pairs.len();
         let mut open = Vec::new();
         for (nth, granted) in (0..).zip(&mut self.granted).filter(|(_, it)| !it.is_filled) {
-            let queue_pair = open.len() % parts.queue_pairs.len();
+            let queue_pair = self.carriers.start + open.len() % self.carriers.len();
             let nic = parts.queue_pairs[queue_pair].nic();
             let keys = match &granted.place {
                 Place::Slot(slot) => Some(parts.pool.keys(*slot, parts.nics, nic)?),

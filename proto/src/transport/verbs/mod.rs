@@ -1,6 +1,6 @@
 //! The verbs transport: reliable-connected queue pairs, made on first use.
 //!
-//! A message up to [`EAGER_BYTES`] is one write into a slot reserved for the connection. For a
+//! A message up to the [eager size](eager_bytes) is one write into a slot reserved for the connection. For a
 //! larger one the receiver grants a place for each chunk: its final place if that is registered and
 //! the bytes need no reduction, and otherwise a pooled slot. The sender writes from registered
 //! memory, or copies through a slot of its own. Neither end knows what the other chose.
@@ -45,7 +45,7 @@ use adapter::Adapters;
 use endpoint::{Context, Endpoint};
 pub use handshake::{Handshake, Offer, Open, Received, Step};
 use nix::poll::{PollFd, PollFlags};
-pub use options::Options;
+pub use options::{Options, eager_bytes};
 pub use pairing::{PortInfo, pair_ports};
 use pool::Pool;
 use queue_pair::{Halt, RequestId};
@@ -58,7 +58,8 @@ pub use survey::{Gap, Survey};
 use super::interface::{Abilities, Awaited, GpuAccess, Held, Outbox, PollSet, Setup, Transport};
 use super::message::{Arrival, Copier, Sent, Transfer};
 use crate::error::violation;
-use crate::limits::{EAGER_BYTES, MAX_NICS, MAX_QUEUE_PAIRS};
+use crate::limits::verbs::{FULL_CONNECTIONS, Sizes};
+use crate::limits::{MAX_NICS, MAX_QUEUE_PAIRS};
 use crate::memory::{Keys, Memory, Region};
 use crate::{Error, Lane, Nic, Peer, Result, Tag};
 
@@ -78,6 +79,8 @@ pub struct Verbs {
     /// The locked memory that pinning a region leaves for connections.
     headroom_bytes: usize,
     by_peer: BTreeMap<(Peer, Lane), usize>,
+    /// How many connections for collectives this end has not made lean.
+    full_connections: usize,
     /// The endpoints that may have something to do as time passes.
     unsettled: BTreeSet<usize>,
     /// When one of those next has. It is zero after any news.
@@ -113,6 +116,7 @@ impl Verbs {
             options,
             headroom_bytes,
             by_peer: BTreeMap::new(),
+            full_connections: 0,
             unsettled: BTreeSet::new(),
             next_repair: Duration::ZERO,
             ports_checked: Duration::ZERO,
@@ -206,7 +210,11 @@ impl Transport for Verbs {
     }
 
     fn abilities(&self) -> Abilities {
-        Abilities { needs_grants: true, reads_in_place: false, delivers_whole: true }
+        Abilities { reads_in_place: false, delivers_whole: true }
+    }
+
+    fn ungranted_bytes(&self, peer: Peer) -> u64 {
+        self.options.eager_bytes(peer)
     }
 
     fn reaches(&self, peer: Peer) -> bool {
@@ -219,7 +227,16 @@ impl Transport for Verbs {
 
     fn open(&mut self, peer: Peer, lane: Lane, outbox: &mut Outbox) -> Result<usize> {
         let index = self.find(peer, lane);
-        self.with_context(index, outbox, Endpoint::open)?;
+        let sizes = match (lane, peer) {
+            (Lane::Pair, _) => Sizes::PAIR,
+            (_, Peer::Rank(_)) if self.full_connections == FULL_CONNECTIONS => Sizes::LEAN,
+            (_, Peer::Rank(_)) => {
+                self.full_connections += 1;
+                Sizes::COLLECTIVE
+            }
+            (_, Peer::Tree(_)) => Sizes::COLLECTIVE,
+        };
+        self.with_context(index, outbox, |endpoint, context| endpoint.open(sizes, context))?;
         self.restart_stopped(outbox).map(|()| index)
     }
 
@@ -232,7 +249,7 @@ impl Transport for Verbs {
     ) -> Result<()> {
         let handshake = match setup {
             Setup::Handshake(bytes) => Handshake::decode(&bytes),
-            Setup::Stream(_) => None,
+            Setup::Stream(..) => None,
         };
         let handshake = handshake.ok_or_else(|| violation("a handshake cannot be read"))?;
         let index = self.find(peer, lane);
@@ -261,7 +278,7 @@ impl Transport for Verbs {
         let Some(connection) = endpoint.sendable() else { return endpoint.blocked() };
         // SAFETY: the caller's promise is passed on.
         unsafe {
-            if transfer.bytes <= EAGER_BYTES {
+            if connection.is_eager(transfer) {
                 return connection.send_eager(transfer, ready, copier);
             }
             let shared = (&mut self.pool, self.adapters.nics());
@@ -393,8 +410,9 @@ impl Transport for Verbs {
         self.pool.set_landing(gpu.landing_memory, gpu.landing);
     }
 
-    fn takes_gpu(&mut self, _: usize, transfer: &Transfer<'_>) -> Result<Option<bool>> {
-        Ok(Some(transfer.bytes > EAGER_BYTES && transfer.memory.is_pinned()))
+    fn takes_gpu(&mut self, connection: usize, transfer: &Transfer<'_>) -> Result<Option<bool>> {
+        let eager_bytes = self.options.eager_bytes(self.endpoints[connection].peer());
+        Ok(Some(transfer.bytes > eager_bytes && transfer.memory.is_pinned()))
     }
 
     fn hold(&mut self, connection: usize, transfer: &Transfer<'_>) -> Option<Held> {

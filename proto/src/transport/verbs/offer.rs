@@ -10,11 +10,12 @@ use super::handshake::Offer;
 use super::pairing::Path;
 use super::queue_pair::{Facts, QueuePair, RequestId};
 use crate::limits::MAX_QUEUE_PAIRS;
+use crate::limits::verbs::Depths;
 use crate::{Error, Nic, Result};
 
 /// Queue pairs that have been offered to the peer, each with its NIC's place in the list.
 #[derive(Default)]
-pub(super) struct Offered(Vec<(PreparedQueuePair, usize, Share)>);
+pub(super) struct Offered(Vec<(PreparedQueuePair, usize, Depths, Share)>);
 
 /// Why queue pairs have not been connected.
 pub(super) enum Refusal {
@@ -24,7 +25,8 @@ pub(super) enum Refusal {
 }
 
 impl Offered {
-    /// Makes queue pairs, which take the paths in turn. There must be at least one path.
+    /// Makes queue pairs for chunks, which take the paths in turn, after any that is only for notices.
+    /// There must be at least one path.
     pub(super) fn new(
         paths: &[Path],
         connection: &mut Connection,
@@ -33,12 +35,15 @@ impl Offered {
     ) -> Result<(Offered, Offer)> {
         let count = paths.len().saturating_mul(options.pairs_per_nic).clamp(1, MAX_QUEUE_PAIRS);
         let (mut own, mut offer) = (Vec::new(), Offer { queue_pairs: Vec::new(), inbox: 0 });
-        for path in paths.iter().cycle().take(count) {
+        let sizes = connection.sizes();
+        let for_notices = sizes.chunks.map(|_| (&paths[0], sizes.notices));
+        let for_chunks = paths.iter().cycle().map(|it| (it, sizes.chunks.unwrap_or(sizes.notices)));
+        for (path, depths) in for_notices.into_iter().chain(for_chunks.take(count)) {
             let inbox = connection.inbox(adapters.nics(), path.own)?;
-            let (queue_pair, share) = adapters.create_qp(path.own, options)?;
+            let (queue_pair, share) = adapters.create_qp(path.own, depths, options)?;
             offer.queue_pairs.push((encode(&queue_pair, options), inbox.rkey));
             offer.inbox = inbox.addr;
-            own.push((queue_pair, path.own, share));
+            own.push((queue_pair, path.own, depths, share));
         }
         Ok((Offered(own), offer))
     }
@@ -54,7 +59,8 @@ impl Offered {
         // Every queue pair must take any write, since it may have to stand in for any other.
         let max_message_bytes = nics.iter().map(|it| it.port.max_message_bytes()).min();
         let mut queue_pairs = Vec::new();
-        for ((prepared, nic, share), (address, rkey)) in self.0.into_iter().zip(&peers.queue_pairs)
+        for ((prepared, nic, depths, share), (address, rkey)) in
+            self.0.into_iter().zip(&peers.queue_pairs)
         {
             let connected = connect(prepared, address, options).map_err(|error| {
                 match is_unreachable(&error) || nics[nic].has_changed() {
@@ -65,6 +71,7 @@ impl Offered {
             let facts = Facts {
                 id: id(queue_pairs.len()),
                 nic,
+                depths,
                 max_message_bytes: max_message_bytes.unwrap_or(0),
                 routes_adaptively: options.adaptive_routing.unwrap_or(nics[nic].is_infiniband()),
                 peer_inbox: Remote { addr: peers.inbox, rkey: *rkey },

@@ -3,14 +3,16 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use crate::PeerTable;
+use crate::limits::EAGER_BYTES;
+use crate::limits::verbs::LONG_EAGER_BYTES;
+use crate::{Peer, PeerInfo, PeerTable};
 
 /// How a rank or an aggregation node makes and keeps its connections.
 #[derive(Clone, Debug)]
 pub struct Options {
     /// `None` for an aggregation node.
     pub rank: Option<u32>,
-    /// That of its group, for the ranks' rails. It may be empty.
+    /// That of its group, which may be empty.
     pub peer_table: Arc<PeerTable>,
     /// How many queue pairs a connection has on each of its paths.
     pub pairs_per_nic: usize,
@@ -25,6 +27,21 @@ pub struct Options {
     pub negotiates_ece: bool,
     /// How long a connection may have no working path before it fails.
     pub link_timeout: Duration,
+}
+
+/// The longest message between two ranks of a group that needs no grant. A GPU's goes through the host,
+/// and so gains nothing from a higher limit.
+pub fn eager_bytes(peers: &[PeerInfo]) -> u64 {
+    match peers {
+        [first, second] if !first.may_use_gpu && !second.may_use_gpu => LONG_EAGER_BYTES,
+        _ => EAGER_BYTES,
+    }
+}
+
+impl Options {
+    pub(super) fn eager_bytes(&self, peer: Peer) -> u64 {
+        peer.rank().map_or(EAGER_BYTES, |_| eager_bytes(&self.peer_table.peers))
+    }
 }
 
 impl Default for Options {

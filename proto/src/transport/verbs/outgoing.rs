@@ -10,7 +10,7 @@ use super::pool::{self, Pool};
 use super::queue_pair::{QueuePair, Write};
 use super::wire::{Grant, Notice, grant_offset, narrow};
 use crate::error::violation;
-use crate::limits::verbs::{ADAPTIVE_ROUTING_BYTES, GRANTS, SEND_BATCH, SEND_DEPTH};
+use crate::limits::verbs::{ADAPTIVE_ROUTING_BYTES, GRANTS, SEND_BATCH};
 use crate::limits::{FIRST_COUNT, to_usize};
 use crate::memory::Region;
 use crate::transport::loans::reached;
@@ -103,7 +103,7 @@ impl Outgoing {
             grants_filled: FIRST_COUNT,
             grant_offset: 0,
             position: u64::MAX - (1 << 20),
-            pieces: VecDeque::with_capacity(SEND_DEPTH as usize + SEND_BATCH),
+            pieces: VecDeque::with_capacity(2 * GRANTS as usize + SEND_BATCH),
             posted: 0,
         }
     }

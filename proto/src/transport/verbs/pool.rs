@@ -1,7 +1,9 @@
 //! Registered slots that all connections of a rank share, for chunks that cannot go in place.
 
 use super::pinned::Pinned;
-use crate::limits::verbs::{CHUNK_BYTES, INBOUND_SLOTS, MIN_SLOT_BYTES, OUTBOUND_SLOTS};
+use crate::limits::verbs::{
+    CHUNK_BYTES, CHUNK_GBPS, INBOUND_SLOTS, LONGEST_CHUNK_BYTES, MIN_SLOT_BYTES, OUTBOUND_SLOTS,
+};
 use crate::limits::{gpu, to_usize};
 use crate::memory::{Keys, Memory};
 use crate::nic::{Domain, Nic};
@@ -12,6 +14,8 @@ const FIRST_LANDING: u8 = INBOUND_SLOTS + OUTBOUND_SLOTS;
 
 pub(super) struct Pool {
     memory: Pinned,
+    chunk_bytes: u64,
+    /// Less than a chunk if locked memory is short.
     slot_bytes: u64,
     /// Free slots. The last one freed, and so the warmest, is used first.
     inbound: Vec<u8>,
@@ -31,7 +35,7 @@ impl Pool {
     /// `headroom_bytes`. If none does, it makes the smallest. Spare NICs are not charged until used.
     pub(super) fn new(nics: &[Nic], headroom_bytes: usize) -> Result<Pool> {
         let first = nics.iter().find(|nic| !nic.is_spare).unwrap_or(&nics[0]);
-        let mut slot_bytes = CHUNK_BYTES;
+        let mut slot_bytes = chunk_bytes(nics);
         while slot_bytes > MIN_SLOT_BYTES {
             let headroom = first.domain.hold(headroom_bytes.max(Pool::bytes(slot_bytes)));
             match headroom.and_then(|_held| Pool::with_slots(nics, slot_bytes)) {
@@ -53,6 +57,7 @@ impl Pool {
         }
         Ok(Pool {
             memory,
+            chunk_bytes: chunk_bytes(nics),
             slot_bytes,
             inbound: (0..INBOUND_SLOTS).collect(),
             outbound: (INBOUND_SLOTS..FIRST_LANDING).collect(),
@@ -70,6 +75,11 @@ impl Pool {
 
     pub(super) fn is_landing(slot: u8) -> bool {
         slot >= FIRST_LANDING
+    }
+
+    /// The longest chunk in host memory.
+    pub(super) fn chunk_bytes(&self) -> u64 {
+        self.chunk_bytes
     }
 
     /// The length of a slot that is not a GPU's.
@@ -115,6 +125,13 @@ impl Pool {
             _ => self.inbound.push(slot),
         }
     }
+}
+
+/// Chunks grow with the combined rate of a rank's NICs, and the slots and the grants in flight with them.
+/// The inbound slots then cover 40 µs of up to four links of 400 Gb/s, and 20 µs of eight.
+fn chunk_bytes(nics: &[Nic]) -> u64 {
+    let gbps = nics.iter().filter(|nic| !nic.is_spare).map(Nic::gbps).fold(0, u32::saturating_add);
+    (CHUNK_BYTES << (gbps / CHUNK_GBPS).max(1).ilog2()).min(LONGEST_CHUNK_BYTES)
 }
 
 /// The error for memory that a transfer needs on a spare NIC, and that cannot be registered there.

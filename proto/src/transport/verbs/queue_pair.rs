@@ -6,26 +6,26 @@ use ringspan_verbs::{Opcode, RecvRequest, Remote, SendFlags, SendRequest, Sge};
 
 use super::adapter::Share;
 use crate::Result;
-use crate::limits::verbs::{RECV_BATCH, RECV_DEPTH, SEND_BATCH, SEND_DEPTH, SIGNAL_EVERY};
+use crate::limits::verbs::{Depths, RECV_BATCH, SEND_BATCH};
 use crate::limits::{FIRST_COUNT, MAX_QUEUE_PAIRS, MAX_RANKS};
 use crate::transport::loans::reached;
 
 /// The id of a work request, which leads from its completion back to its queue.
 ///
-/// From the top: connection (22 bits), the low bits of its epoch (5), queue pair (4), whether it is a
+/// From the top: connection (22 bits), the low bits of its epoch (4), queue pair (5), whether it is a
 /// receive (1), and for a send the number of requests that the queue pair has posted, this one
 /// included (32).
 #[derive(Clone, Copy)]
 pub(super) struct RequestId(pub(super) u64);
 
-const _: () = assert!(MAX_QUEUE_PAIRS <= 16 && MAX_RANKS < 1 << 21);
+const _: () = assert!(MAX_QUEUE_PAIRS < 32 && MAX_RANKS < 1 << 21);
 
 impl RequestId {
     const RECEIVE: u64 = 1 << 32;
 
     pub(super) fn new(connection: usize, epoch: u32, queue_pair: usize) -> RequestId {
-        let epoch = u64::from(epoch % 32);
-        RequestId((connection as u64) << 42 | epoch << 37 | (queue_pair as u64) << 33)
+        let epoch = u64::from(epoch % 16);
+        RequestId((connection as u64) << 42 | epoch << 38 | (queue_pair as u64) << 33)
     }
 
     pub(super) fn connection(self) -> usize {
@@ -34,11 +34,11 @@ impl RequestId {
 
     /// A queue pair that has been destroyed may leave completions behind.
     pub(super) fn is_of_epoch(self, epoch: u32) -> bool {
-        self.0 >> 37 & 31 == u64::from(epoch % 32)
+        self.0 >> 38 & 15 == u64::from(epoch % 16)
     }
 
     pub(super) fn queue_pair(self) -> usize {
-        (self.0 >> 33 & 15) as usize
+        (self.0 >> 33 & 31) as usize
     }
 
     /// `None` for a receive.
@@ -61,6 +61,7 @@ pub(super) struct Facts {
     pub(super) id: RequestId,
     /// Which of the rank's NICs it is on.
     pub(super) nic: usize,
+    pub(super) depths: Depths,
     pub(super) max_message_bytes: u32,
     pub(super) routes_adaptively: bool,
     /// With its key on the NIC at the other end.
@@ -91,7 +92,7 @@ pub(super) struct QueuePair {
     ping: Option<u32>,
     /// `completed` when a signalled request was seen to be under way, and the time of that.
     waiting: Option<(u32, Duration)>,
-    spent_receives: usize,
+    spent_receives: u32,
     /// Whether `stop` has succeeded, if it has been called.
     is_stopped: Option<bool>,
 }
@@ -110,7 +111,7 @@ impl QueuePair {
             spent_receives: 0,
             is_stopped: None,
         };
-        for _ in 0..RECV_DEPTH as usize / RECV_BATCH {
+        for _ in 0..queue_pair.facts.depths.recv / RECV_BATCH {
             queue_pair.post_receives()?;
         }
         Ok(queue_pair)
@@ -140,7 +141,7 @@ impl QueuePair {
         }
         let request = RecvRequest { id: self.facts.id.0 | RequestId::RECEIVE, local: &[] };
         // SAFETY: the receives name no memory; each only lets one immediate in.
-        unsafe { self.qp.post_recv(&[request; RECV_BATCH]) }.map_err(Into::into)
+        unsafe { self.qp.post_recv(&[request; RECV_BATCH as usize]) }.map_err(Into::into)
     }
 
     #[inline]
@@ -155,15 +156,18 @@ impl QueuePair {
         self.ping.take_if(|ping| *ping == count).is_some()
     }
 
-    /// Free entries in the send queue. One is kept for a ping.
+    /// Free entries in the send queue for chunks. One is kept for a ping, and one so that chunks never
+    /// shut out a grant.
     #[inline]
     pub(super) fn room(&self) -> usize {
-        (SEND_DEPTH - 1).saturating_sub(self.posted.wrapping_sub(self.completed)) as usize
+        (self.facts.depths.send - 2).saturating_sub(self.posted.wrapping_sub(self.completed))
+            as usize
     }
 
+    /// Whether there is an entry for a notice.
     #[inline]
     pub(super) fn has_room(&self) -> bool {
-        self.posted.wrapping_sub(self.completed) < SEND_DEPTH - 1
+        self.posted.wrapping_sub(self.completed) < self.facts.depths.send - 1
     }
 
     /// The value of `completed` that will show the next `requests` to be done.
@@ -216,7 +220,7 @@ impl QueuePair {
     fn request<'a>(&mut self, write: &Write, source: &'a Sge, signalled: bool) -> SendRequest<'a> {
         self.posted = self.posted.wrapping_add(1);
         let mut flags = SendFlags::empty();
-        if signalled || self.posted.wrapping_sub(self.signalled) >= SIGNAL_EVERY {
+        if signalled || self.posted.wrapping_sub(self.signalled) >= self.facts.depths.send / 2 {
             self.signalled = self.posted;
             flags |= SendFlags::SIGNALED;
         }

@@ -4,7 +4,7 @@
 //! other end writes from an *outbox* of the same layout:
 //!
 //! ```text
-//! inbox        grants (32 x 48 bytes), then eager slots (8 x 4160 bytes, or 16 for send and receive)
+//! inbox        grants (32 x 48 bytes), then 2, 8 or 16 eager slots (of the eager size plus 64 bytes)
 //! grant        0: tag   24: address (u64)   32: rkey   36: bytes   40: queue pair   44: 0 (u32 each)
 //! eager slot   0: tag   24: 0 (u64)   32: payload
 //! immediate    bits 31-30: kind   29-22: eager slots consumed, modulo 256   21-0: value
@@ -15,24 +15,24 @@ use ringspan_verbs::Remote;
 use serde::{Deserialize, Serialize};
 
 use crate::error::violation;
+use crate::limits::to_usize;
 use crate::limits::verbs::GRANTS;
-use crate::limits::{EAGER_BYTES, to_usize};
 use crate::{Result, Tag};
 
 pub(super) const EAGER_HEADER_BYTES: usize = 32;
-const EAGER_STRIDE: usize = to_usize(EAGER_BYTES) + 64;
 const FIRST_EAGER: usize = GRANTS as usize * size_of::<Grant>();
 
-pub(super) fn box_bytes(eager_slots: u8) -> usize {
-    eager_offset(eager_slots.into())
+pub(super) fn box_bytes(eager_slots: u8, eager_bytes: u64) -> usize {
+    eager_offset(eager_slots.into(), eager_bytes)
 }
 
 pub(super) fn grant_offset(count: u32) -> usize {
     (count % GRANTS) as usize * size_of::<Grant>()
 }
 
-pub(super) fn eager_offset(slot: usize) -> usize {
-    FIRST_EAGER + slot * EAGER_STRIDE
+#[inline]
+pub(super) fn eager_offset(slot: usize, eager_bytes: u64) -> usize {
+    FIRST_EAGER + slot * (to_usize(eager_bytes) + 64)
 }
 
 /// Permission to write the next `bytes` of a message at an address, on one queue pair.
@@ -120,6 +120,6 @@ mod tests {
             assert_eq!(notice.encode(consumed), imm);
             assert_eq!(Notice::decode(imm), (notice, consumed));
         }
-        assert_eq!((size_of::<Grant>(), box_bytes(8)), (48, 32 * 48 + 8 * 4160));
+        assert_eq!((size_of::<Grant>(), box_bytes(8, 4096)), (48, 32 * 48 + 8 * 4160));
     }
 }

@@ -1,24 +1,23 @@
-//! The TCP transport, for nodes without RDMA.
+//! One connection's sockets, and the message that is on its way in each direction.
 //!
-//! The control plane dials and authenticates each connection, and hands it over. A message is a
-//! 32-byte header (the tag, then the length as a `u64`) and its bytes.
+//! A message is a header of 32 bytes on socket 0, and then its bytes in [stripes](super::stripes):
+//!
+//! ```text
+//! header   0: tag   24: length (56 bits)   31: a bit for each socket that carries stripes, but for socket 0
+//! ```
 
-use std::collections::BTreeMap;
 use std::io::ErrorKind;
 use std::os::fd::{AsFd, AsRawFd};
-use std::time::Duration;
 
 use bytemuck::{Pod, Zeroable};
 use nix::poll::{PollFd, PollFlags, poll};
 
-use super::interface::{Abilities, Outbox, PollSet, Setup, SetupRequest, Transport};
-use super::message::{Arrival, Copier, Sent, Transfer, check_tag, cut};
+use super::stripes::Stripes;
 use crate::error::{During, violation};
-use crate::limits::{EAGER_BYTES, to_usize};
-use crate::{Error, Lane, Peer, Result, Stream, Tag};
-
-/// This transport's [name](Transport::name).
-pub const NAME: &str = "tcp";
+use crate::limits::{EAGER_BYTES, MAX_SOCKETS, to_usize};
+use crate::transport::interface::PollSet;
+use crate::transport::message::{Arrival, Sent, Transfer, check_tag, cut};
+use crate::{Error, Result, Stream, Tag};
 
 const HEADER_BYTES: usize = size_of::<Header>();
 /// The most that one system call moves, so that sending and receiving take turns. Each write ends in
@@ -35,23 +34,30 @@ const _: () = assert!(CHUNK_BYTES <= crate::limits::gpu::HOST_CHUNK_BYTES);
 #[repr(C)]
 struct Header {
     tag: Tag,
-    bytes: u64,
+    bytes_and_sockets: u64,
 }
 
-/// A rank's TCP connections. They reach every other rank.
-pub struct Tcp {
-    rank: u32,
-    connections: Vec<Connection>,
-    by_peer: BTreeMap<(Peer, Lane), usize>,
+impl Header {
+    /// No address space holds a message with a longer length.
+    const LENGTH_BITS: u32 = 56;
+
+    fn new(transfer: &Transfer<'_>, stripes: Stripes) -> Header {
+        let sockets = u64::from(stripes.further_sockets()) << Header::LENGTH_BITS;
+        Header { tag: *transfer.tag, bytes_and_sockets: transfer.bytes | sockets }
+    }
 }
 
 #[derive(Default)]
-struct Connection {
-    stream: Option<Stream>,
+pub(super) struct Connection {
+    /// Only socket 0 is sure to come. Any other is used for the messages that start after it has.
+    sockets: [Option<Stream>; MAX_SOCKETS],
+    may_stripe: bool,
+    outgoing: Stripes,
     /// How much of the outgoing message's header is written.
     header_sent: usize,
     /// The incoming message's header has been checked.
     in_message: bool,
+    incoming: Stripes,
     /// `inbox[head..tail]` is what has been read of the incoming message and not yet released.
     /// It is as long as the longest read asked for, so its memory does not depend on what arrives.
     inbox: Vec<u8>,
@@ -59,143 +65,76 @@ struct Connection {
     tail: usize,
     /// The chunk that the caller holds: how much of `inbox` it takes, and whether it is the last.
     held: (usize, bool),
-    awaits_data: bool,
-    awaits_room: bool,
+    /// The sockets on which the last attempts would have blocked.
+    awaits_data: Option<usize>,
+    awaits_room: Option<usize>,
 }
 
-impl Tcp {
-    /// The transport of this rank.
-    pub fn new(rank: u32) -> Tcp {
-        Tcp { rank, connections: Vec::new(), by_peer: BTreeMap::new() }
+impl Connection {
+    pub(super) fn new(may_stripe: bool) -> Connection {
+        Connection { may_stripe, ..Connection::default() }
     }
 
-    fn find(&mut self, peer: Peer, lane: Lane) -> usize {
-        *self.by_peer.entry((peer, lane)).or_insert_with(|| {
-            self.connections.push(Connection::default());
-            self.connections.len() - 1
-        })
-    }
-}
-
-impl Transport for Tcp {
-    fn name(&self) -> &'static str {
-        NAME
-    }
-
-    fn abilities(&self) -> Abilities {
-        Abilities::default()
-    }
-
-    fn reaches(&self, peer: Peer) -> bool {
-        peer.rank().is_some()
-    }
-
-    /// Of two ranks, the lower one dials.
-    fn open(&mut self, peer: Peer, lane: Lane, outbox: &mut Outbox) -> Result<usize> {
-        if peer.rank().is_some_and(|rank| self.rank < rank) {
-            outbox.push_back((peer, lane, SetupRequest::Dial));
-        }
-        Ok(self.find(peer, lane))
-    }
-
-    fn handle_setup(&mut self, peer: Peer, lane: Lane, setup: Setup, _: &mut Outbox) -> Result<()> {
-        let Setup::Stream(stream) = setup else {
-            return Err(Error::Link("the peer offers verbs, which this job does not use".into()));
-        };
-        let index = self.find(peer, lane);
-        self.connections[index].stream.get_or_insert(stream);
+    pub(super) fn add_socket(&mut self, socket: u8, stream: Stream) -> Result<()> {
+        let place =
+            self.sockets.get_mut(usize::from(socket)).filter(|_| socket == 0 || self.may_stripe);
+        place.ok_or_else(|| violation("too many sockets"))?.get_or_insert(stream);
         Ok(())
     }
 
-    unsafe fn send(
-        &mut self,
-        connection: usize,
-        transfer: &Transfer<'_>,
-        offset: u64,
-        ready: u64,
-        _: &mut dyn Copier,
-    ) -> Result<Option<Sent>> {
-        // SAFETY: the caller's promise is passed on.
-        unsafe { self.connections[connection].send(transfer, offset, ready) }
+    pub(super) fn is_connected(&self) -> bool {
+        self.sockets[0].is_some()
     }
 
-    unsafe fn recv(
-        &mut self,
-        connection: usize,
-        transfer: &Transfer<'_>,
-        offset: u64,
-        writable: u64,
-    ) -> Result<Option<Arrival>> {
-        // SAFETY: the caller's promise is passed on.
-        unsafe { self.connections[connection].recv(transfer, offset, writable) }
+    pub(super) fn forget_waits(&mut self) {
+        self.awaits_data = None;
+        self.awaits_room = None;
     }
 
-    fn release(&mut self, connection: usize, _: &Transfer<'_>) -> Result<()> {
-        self.connections[connection].release();
-        Ok(())
-    }
-
-    fn next_tag(&mut self, connection: usize) -> Result<Option<Tag>> {
-        self.connections[connection].next_tag()
-    }
-
-    fn reports_close(&self, connection: usize) -> bool {
-        self.connections[connection].stream.is_some()
-    }
-
-    /// Forgets what the sockets were waited for. A step that is now held back by another would
-    /// otherwise keep waking the rank for bytes that it does not read.
-    fn arm(&mut self) -> Result<()> {
-        for connection in &mut self.connections {
-            connection.awaits_data = false;
-            connection.awaits_room = false;
-        }
-        Ok(())
-    }
-
-    /// Adds the sockets on which the last attempt would have blocked.
-    fn watch<'a>(&'a self, fds: &mut PollSet<'a>) -> Duration {
-        for connection in &self.connections {
-            let mut events = PollFlags::empty();
-            events.set(PollFlags::POLLIN, connection.awaits_data);
-            events.set(PollFlags::POLLOUT, connection.awaits_room);
-            let stream = connection.stream.as_ref().filter(|_| !events.is_empty());
+    pub(super) fn watch<'a>(&'a self, fds: &mut PollSet<'a>) {
+        let waits = [(self.awaits_data, PollFlags::POLLIN), (self.awaits_room, PollFlags::POLLOUT)];
+        for (socket, events) in waits {
+            let stream = socket.and_then(|socket| self.sockets[socket].as_ref());
             fds.extend(stream.map(|stream| PollFd::new(stream.as_fd(), events)));
         }
-        Duration::MAX
     }
 
-    /// Counts the bytes that a peer's host has yet to acknowledge. They would be lost if the socket
-    /// were closed with unread input, which resets it.
-    fn poll_undelivered(&mut self) -> Vec<(Peer, u64)> {
-        let unacknowledged = self.by_peer.iter().filter_map(|((peer, _), index)| {
-            let stream = self.connections[*index].stream.as_ref()?;
+    /// Counts the bytes that the peer's host has yet to acknowledge, unless the connection is broken. They
+    /// would be lost if a socket were closed with unread input, which resets it.
+    pub(super) fn poll_unacknowledged(&self) -> Option<u64> {
+        let count = |stream: &Stream| {
             // Errors and hang-ups are reported whatever is asked for.
             let is_broken =
                 poll(&mut [PollFd::new(stream.as_fd(), PollFlags::empty())], 0u8) == Ok(1);
             let mut bytes: libc::c_int = 0;
             // SAFETY: this request writes one `int`.
             unsafe { libc::ioctl(stream.as_raw_fd(), libc::TIOCOUTQ, &raw mut bytes) };
-            (!is_broken).then_some((*peer, bytes.unsigned_abs().into()))
-        });
-        unacknowledged.collect()
+            (!is_broken).then_some(u64::from(bytes.unsigned_abs()))
+        };
+        self.sockets.iter().flatten().map(count).sum()
     }
-}
 
-impl Connection {
     /// # Safety
     ///
     /// As for [`crate::transport::Transport::send`].
-    unsafe fn send(
+    pub(super) unsafe fn send(
         &mut self,
         transfer: &Transfer<'_>,
         offset: u64,
         ready: u64,
     ) -> Result<Option<Sent>> {
-        let Some(stream) = &self.stream else { return Ok(None) };
-        let header = Header { tag: *transfer.tag, bytes: transfer.bytes };
+        if offset == 0 && self.header_sent == 0 {
+            let further = self.sockets[1..]
+                .iter()
+                .rev()
+                .fold(0, |bits, it| bits << 1 | u8::from(it.is_some()));
+            self.outgoing = Stripes::new(transfer.bytes, further);
+        }
+        let (socket, stripe_end) = self.outgoing.at(offset);
+        let Some(stream) = &self.sockets[socket] else { return Ok(None) };
+        let header = Header::new(transfer, self.outgoing);
         let header = &bytemuck::bytes_of(&header)[self.header_sent..];
-        let bytes = to_usize(CALL_BYTES.min(ready - offset));
+        let bytes = to_usize(CALL_BYTES.min(ready.min(stripe_end) - offset));
         let mut parts = [
             libc::iovec { iov_base: header.as_ptr().cast_mut().cast(), iov_len: header.len() },
             libc::iovec { iov_base: transfer.at(offset).cast(), iov_len: bytes },
@@ -207,7 +146,7 @@ impl Connection {
             (message.msg_iov, message.msg_iovlen) = (parts.as_mut_ptr(), 2);
             libc::sendmsg(stream.as_raw_fd(), &message, libc::MSG_NOSIGNAL)
         })?;
-        self.awaits_room = written.is_none_or(|written| written < header.len() + bytes);
+        self.awaits_room = written.is_none_or(|it| it < header.len() + bytes).then_some(socket);
         let payload = written.and_then(|written| self.count(written, transfer.bytes - offset));
         Ok(payload.map(|bytes| Sent { bytes, copied_bytes: 0, position: 0 }))
     }
@@ -226,7 +165,7 @@ impl Connection {
     /// # Safety
     ///
     /// As for [`crate::transport::Transport::recv`].
-    unsafe fn recv(
+    pub(super) unsafe fn recv(
         &mut self,
         transfer: &Transfer<'_>,
         offset: u64,
@@ -234,46 +173,54 @@ impl Connection {
     ) -> Result<Option<Arrival>> {
         let buffered = !transfer.is_placed() || transfer.bytes <= EAGER_BYTES;
         let wanted = if buffered { to_usize(CHUNK_BYTES.min(transfer.bytes - offset)) } else { 0 };
+        let has_read_on =
+            !self.in_message && !(self.may_stripe && Stripes::may_split(transfer.bytes));
         if !self.in_message {
-            self.fill(HEADER_BYTES + wanted)?;
+            // Only the header says how much of a long message follows it on the same socket.
+            self.fill(HEADER_BYTES + if has_read_on { wanted } else { 0 }, 0)?;
             if self.tail < HEADER_BYTES {
                 return Ok(None);
             }
             let header: Header = bytemuck::pod_read_unaligned(&self.inbox[..HEADER_BYTES]);
             check_tag(transfer.tag, header.tag)?;
-            if header.bytes != transfer.bytes {
+            let [.., further] = header.bytes_and_sockets.to_le_bytes();
+            self.incoming = Stripes::new(transfer.bytes, if self.may_stripe { further } else { 0 });
+            if header.bytes_and_sockets != Header::new(transfer, self.incoming).bytes_and_sockets {
                 return Err(violation("a message has the wrong length"));
             }
             (self.in_message, self.head) = (true, HEADER_BYTES);
-        } else if buffered && cut(transfer, offset, offset + self.pending(), CHUNK_BYTES) == 0 {
+        }
+        let next = offset + self.pending();
+        let (socket, stripe_end) = self.incoming.at(next);
+        if buffered && !has_read_on && cut(transfer, offset, next, CHUNK_BYTES) == 0 {
             self.inbox.copy_within(self.head..self.tail, 0);
             (self.head, self.tail) = (0, self.tail - self.head);
-            self.fill(wanted)?;
+            self.fill(wanted.min(to_usize(stripe_end - offset)), socket)?;
         }
         let (bytes, data) = if buffered {
             let bytes = cut(transfer, offset, writable.min(offset + self.pending()), CHUNK_BYTES);
             (bytes, Some(self.inbox[self.head..].as_ptr()))
         } else {
-            let room = to_usize(CALL_BYTES.min(writable - offset));
+            let room = to_usize(CALL_BYTES.min(writable.min(stripe_end) - offset));
             // SAFETY: the caller vouches for the message's place up to `writable`.
-            (unsafe { self.read(transfer.at(offset), room)? } as u64, None)
+            (unsafe { self.read(socket, transfer.at(offset), room)? } as u64, None)
         };
         let last = offset + bytes == transfer.bytes;
         self.held = (if buffered { to_usize(bytes) } else { 0 }, last);
         Ok((bytes > 0 || last).then_some(Arrival { bytes, data }))
     }
 
-    fn next_tag(&mut self) -> Result<Option<Tag>> {
-        self.fill(HEADER_BYTES)?;
+    pub(super) fn next_tag(&mut self) -> Result<Option<Tag>> {
+        self.fill(HEADER_BYTES, 0)?;
         let header = self.inbox[..self.tail].get(..HEADER_BYTES);
         Ok(header.map(|header| bytemuck::pod_read_unaligned::<Header>(header).tag))
     }
 
-    fn release(&mut self) {
+    pub(super) fn release(&mut self) {
         let (bytes, last) = std::mem::take(&mut self.held);
         self.head += bytes;
         if last {
-            (self.in_message, self.head, self.tail, self.awaits_data) = (false, 0, 0, false);
+            (self.in_message, self.head, self.tail, self.awaits_data) = (false, 0, 0, None);
         }
     }
 
@@ -282,14 +229,14 @@ impl Connection {
     }
 
     /// Reads into `inbox`, up to index `end`.
-    fn fill(&mut self, end: usize) -> Result<()> {
-        if self.stream.is_some() && self.inbox.len() < end {
+    fn fill(&mut self, end: usize, socket: usize) -> Result<()> {
+        if self.is_connected() && self.inbox.len() < end {
             self.grow_inbox(end)?;
         }
         if let Some(room) = self.inbox.get_mut(self.tail..end) {
             let (to, bytes) = (room.as_mut_ptr(), room.len());
             // SAFETY: the range is part of `inbox`.
-            self.tail += unsafe { self.read(to, bytes)? };
+            self.tail += unsafe { self.read(socket, to, bytes)? };
         }
         Ok(())
     }
@@ -312,15 +259,17 @@ impl Connection {
     /// # Safety
     ///
     /// `to` must be writable for `bytes`.
-    unsafe fn read(&mut self, to: *mut u8, bytes: usize) -> Result<usize> {
-        self.awaits_data = false;
-        let Some(stream) = self.stream.as_ref().filter(|_| bytes > 0) else { return Ok(0) };
+    unsafe fn read(&mut self, socket: usize, to: *mut u8, bytes: usize) -> Result<usize> {
+        self.awaits_data = None;
+        let Some(stream) = self.sockets[socket].as_ref().filter(|_| bytes > 0) else {
+            return Ok(0);
+        };
         // SAFETY: the caller vouches for the destination.
         let read = outcome(unsafe { libc::recv(stream.as_raw_fd(), to.cast(), bytes, 0) })?;
         if read == Some(0) {
             return Err(Error::Link("the peer closed the connection".into()));
         }
-        self.awaits_data = read.is_none_or(|read| read < bytes);
+        self.awaits_data = read.is_none_or(|read| read < bytes).then_some(socket);
         Ok(read.unwrap_or(0))
     }
 }
@@ -344,14 +293,19 @@ mod tests {
     use super::*;
     use crate::memory::Memory;
 
-    /// A link and the other end of its socket. That is a local one, which delivers at once.
-    fn ends() -> (Tcp, UnixStream) {
-        let (ours, theirs) = UnixStream::pair().unwrap();
-        ours.set_nonblocking(true).unwrap();
-        let (mut link, ours) = (Tcp::new(0), OwnedFd::from(ours));
-        let stream = Setup::Stream(Stream::adopt(mio::net::TcpStream::from_std(ours.into())));
-        link.handle_setup(Peer::Rank(1), Lane::Pair, stream, &mut Outbox::new()).unwrap();
-        (link, theirs)
+    /// Two ends of a local socket, which delivers at once.
+    fn pair() -> [Stream; 2] {
+        <[_; 2]>::from(UnixStream::pair().unwrap()).map(|end| {
+            end.set_nonblocking(true).unwrap();
+            Stream::adopt(mio::net::TcpStream::from_std(OwnedFd::from(end).into()))
+        })
+    }
+
+    /// A connection, and the other end of its socket.
+    fn ends() -> (Connection, Stream) {
+        let (mut connection, [ours, theirs]) = (Connection::new(false), pair());
+        connection.add_socket(0, ours).unwrap();
+        (connection, theirs)
     }
 
     fn with_transfer<T>(data: &mut [u8], act: impl FnOnce(&Transfer<'_>) -> T) -> T {
@@ -360,7 +314,7 @@ mod tests {
     }
 
     fn header(bytes: u64) -> [u8; HEADER_BYTES] {
-        bytemuck::cast(Header { tag: Tag::default(), bytes })
+        bytemuck::cast(Header { tag: Tag::default(), bytes_and_sockets: bytes })
     }
 
     #[test]
@@ -368,7 +322,7 @@ mod tests {
         let message = Vec::from_iter(0..=u8::MAX);
         for piece in [1, 31, 33, 100] {
             let ((mut link, mut peer), mut seen) = (ends(), Vec::new());
-            let connection = &mut link.connections[0];
+            let connection = &mut link;
             for bytes in [&header(256)[..], &message].concat().chunks(piece) {
                 peer.write_all(bytes).unwrap();
                 // SAFETY: a reduced transfer is not written.
@@ -399,12 +353,11 @@ mod tests {
 
     #[test]
     fn a_message_of_another_length_is_refused() {
-        for bytes in [7, 9] {
+        for bytes in [7, 9, 8 | 1 << 56] {
             let (mut link, mut peer) = ends();
             peer.write_all(&header(bytes)).unwrap();
             // SAFETY: a reduced transfer is not written.
-            let got =
-                with_transfer(&mut [0; 8], |it| unsafe { link.connections[0].recv(it, 0, 8) });
+            let got = with_transfer(&mut [0; 8], |it| unsafe { link.recv(it, 0, 8) });
             assert!(got.unwrap_err().to_string().contains("the wrong length"));
         }
     }
@@ -415,7 +368,7 @@ mod tests {
         with_transfer(&mut vec![0; 64 << 20], |it| {
             let mut offset = 0;
             // SAFETY: the whole message is readable.
-            let mut send = |offset| unsafe { link.connections[0].send(it, offset, it.bytes) };
+            let mut send = |offset| unsafe { link.send(it, offset, it.bytes) };
             while let Some(sent) = send(offset).unwrap() {
                 offset += sent.bytes;
                 assert!(offset < it.bytes, "the socket took everything");
@@ -424,5 +377,50 @@ mod tests {
         let mut fds = PollSet::new();
         link.watch(&mut fds);
         assert_eq!(Vec::from_iter(fds.iter().map(PollFd::events)), [PollFlags::POLLOUT]);
+    }
+
+    #[test]
+    fn long_messages_take_all_sockets_that_their_sender_has() {
+        for seed in 0..60 {
+            let mut random = fastrand::Rng::with_seed(seed);
+            let [mut sender, mut receiver] = [true; 2].map(Connection::new);
+            for socket in [0, random.u8(1..4), random.u8(4..8)] {
+                let [ours, theirs] = pair();
+                sender.add_socket(socket, ours).unwrap();
+                receiver.add_socket(socket, theirs).unwrap();
+                let bytes = random.usize(1..[100, 70_000, 900_000][seed as usize % 3]);
+                let mut message =
+                    Vec::from_iter(std::iter::repeat_with(|| random.u8(..)).take(bytes));
+                let (mut got, is_reduced) = (vec![0; bytes], random.bool());
+                let (mut sent, mut received, bytes) = (0, 0, bytes as u64);
+                while received < bytes {
+                    let ready = bytes.min(sent + random.u64(1..200_000));
+                    // SAFETY: both vectors are as long as the message, and a chunk is read while it is held.
+                    unsafe {
+                        if sent < bytes {
+                            let taken =
+                                with_transfer(&mut message, |it| sender.send(it, sent, ready));
+                            sent += taken.unwrap().map_or(0, |it| it.bytes);
+                        }
+                        let arrival = with_transfer(&mut got, |it| {
+                            receiver.recv(&Transfer { is_reduced, ..*it }, received, bytes)
+                        });
+                        let Some(Arrival { bytes, data }) = arrival.unwrap() else { continue };
+                        let place = got.as_mut_ptr().add(to_usize(received));
+                        data.inspect(|data| place.copy_from(*data, to_usize(bytes)));
+                        received += bytes;
+                    }
+                    receiver.release();
+                }
+                assert!(got == message, "seed {seed}");
+                let further = sender.sockets.iter().flatten().count() - 1;
+                let used = receiver.incoming.further_sockets().count_ones() as usize;
+                assert_eq!(
+                    used,
+                    if Stripes::may_split(bytes) { further } else { 0 },
+                    "seed {seed}"
+                );
+            }
+        }
     }
 }
