@@ -5,22 +5,21 @@
 //! never be used, and their owner checks that with [`Generation`].
 
 use std::cell::RefCell;
-use std::collections::BTreeSet;
 use std::mem::ManuallyDrop;
 use std::ops::{Deref, DerefMut};
 use std::os::fd::{AsRawFd, RawFd};
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::{Mutex, MutexGuard, Once, PoisonError};
 
-static SOCKETS: Mutex<BTreeSet<RawFd>> = Mutex::new(BTreeSet::new());
+static SOCKETS: Mutex<Vec<RawFd>> = Mutex::new(Vec::new());
 static FORKS: AtomicU32 = AtomicU32::new(0);
 
 thread_local! {
-    /// Held across a fork, so that the child never sees the set in the middle of a change.
+    /// Held across a fork, so that the child never sees the list in the middle of a change.
     static FORKING: RefCell<Option<ManuallyDrop<Sockets>>> = const { RefCell::new(None) };
 }
 
-type Sockets = MutexGuard<'static, BTreeSet<RawFd>>;
+type Sockets = MutexGuard<'static, Vec<RawFd>>;
 
 fn sockets() -> Sockets {
     SOCKETS.lock().unwrap_or_else(PoisonError::into_inner)
@@ -82,7 +81,7 @@ impl<T: AsRawFd> Private<T> {
         let generation = Generation::current();
         let mut sockets = sockets();
         let socket = open()?;
-        sockets.insert(socket.as_raw_fd());
+        sockets.push(socket.as_raw_fd());
         Ok(Private { socket: ManuallyDrop::new(socket), generation })
     }
 
@@ -114,7 +113,7 @@ impl<T: AsRawFd> Drop for Private<T> {
             return;
         }
         let mut sockets = sockets();
-        sockets.remove(&self.socket.as_raw_fd());
+        sockets.retain(|fd| *fd != self.socket.as_raw_fd());
         // SAFETY: the field is not used again.
         unsafe { ManuallyDrop::drop(&mut self.socket) };
     }

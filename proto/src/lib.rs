@@ -29,6 +29,7 @@ mod fork;
 pub mod limits;
 pub mod memory;
 mod nic;
+pub mod order;
 mod peers;
 mod tag;
 pub mod transport;

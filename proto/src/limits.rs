@@ -14,6 +14,8 @@ pub const UNRECEIVED_SENDS: u8 = 8;
 pub const SHARED_COPY_BYTES: u64 = 256 << 10;
 /// See [`SHARED_COPY_BYTES`].
 pub const SHARED_COPY_READERS: usize = 3;
+/// The most threads that work on one rank's call.
+pub const MAX_THREADS: usize = 64;
 /// The most NICs that a rank uses.
 pub const MAX_NICS: usize = 8;
 /// The most interfaces that a TCP connection uses, with a socket on each.

@@ -3,7 +3,8 @@
 use std::fmt;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 
-use nix::unistd::{SysconfVar, gethostname, sysconf};
+use nix::sched::{CpuSet, sched_getaffinity};
+use nix::unistd::{Pid, SysconfVar, gethostname, sysconf};
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
@@ -80,6 +81,8 @@ pub struct PeerInfo {
     pub machine: u64,
     /// How many CPUs its host has, whichever of them the rank may use.
     pub cpus: u32,
+    /// A bit for each of those that it may run on.
+    pub affinity: Vec<u64>,
     /// The combined rate in Gb/s of its NICs before any are given to neighbours, or why it has none.
     pub rdma_gbps: Result<u32, String>,
     /// As they were when it joined the job. `None` if it has none to divide.
@@ -112,6 +115,7 @@ impl PeerInfo {
             node,
             machine: bytemuck::pod_read_unaligned(&machine[..size_of::<u64>()]),
             cpus: cpus.and_then(|cpus| cpus.try_into().ok()).unwrap_or(1),
+            affinity: affinity(),
             rdma_gbps,
             nearest_nics: None,
             rails: Vec::new(),
@@ -120,6 +124,17 @@ impl PeerInfo {
             may_use_gpu: false,
         }
     }
+}
+
+/// That of the calling thread. It is empty if the host has too many CPUs to ask.
+fn affinity() -> Vec<u64> {
+    let allowed = sched_getaffinity(Pid::from_raw(0)).unwrap_or_default();
+    let mut words = Vec::new();
+    for cpu in (0..CpuSet::count()).filter(|cpu| allowed.is_set(*cpu) == Ok(true)) {
+        words.resize(cpu / 64 + 1, 0);
+        words[cpu / 64] |= 1 << (cpu % 64);
+    }
+    words
 }
 
 /// The members of a job.

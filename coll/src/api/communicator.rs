@@ -5,6 +5,7 @@ use std::net::TcpListener;
 use std::time::Duration;
 
 use ringspan_proto::control::Timeout;
+use ringspan_proto::order;
 use ringspan_proto::transport::shm::Mailbox;
 use ringspan_proto::{Peer, PeerInfo};
 
@@ -113,7 +114,7 @@ impl Communicator {
         let peers = (0..own.size).filter(|rank| *rank != own.rank).map(Peer::Rank);
         let used = peers.filter_map(|peer| transports.iter().find(|it| it.reaches(peer)));
         let mut names = Vec::from_iter(used.map(|transport| transport.name().to_owned()));
-        names.sort_unstable();
+        order::sort(&mut names);
         names.dedup();
         names.join(",")
     }

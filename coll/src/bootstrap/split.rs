@@ -8,6 +8,7 @@ use std::sync::Arc;
 
 use bytemuck::{Pod, Zeroable};
 use ringspan_proto::control::{Cause, Failure};
+use ringspan_proto::order;
 use ringspan_proto::{PeerInfo, PeerTable};
 
 use crate::error::Error;
@@ -54,7 +55,7 @@ impl Subgroup {
             info.joins != 0 && info.color == color
         };
         let mut parent_ranks = Vec::from_iter((0..parent.size()).filter(is_member));
-        parent_ranks.sort_by_key(|rank| gathered[*rank as usize].key);
+        order::sort_by_key(&mut parent_ranks, |rank| gathered[*rank as usize].key);
         let rank = (0..).zip(&parent_ranks).find(|(_, it)| **it == own)?.0;
         let info = |rank: &u32| {
             let (old, split_info) = (&parent.peers[*rank as usize], &gathered[*rank as usize]);

@@ -77,7 +77,7 @@ impl Group {
 
 /// Builds a rank of a group that has met. Its waits for the others end when `must_stop` says so.
 pub(super) fn start(
-    config: Config,
+    mut config: Config,
     timeout: Timeout,
     membership: Membership,
     (mailbox, nics): (Option<Mailbox>, Nics),
@@ -106,11 +106,22 @@ pub(super) fn start(
     if let Some(why) = plan.why_tcp().filter(|_| own.rank == 0) {
         tracing::warn!("using TCP between nodes, since {why}");
     }
+    if let Some(what) = plan.describe_stranded().filter(|_| own.rank == 0 && needs_survey) {
+        tracing::warn!("{what}; `ringspan doctor` names the ports");
+    }
     let machine = plan.machine_of(own.rank);
+    // Groups that are split from this one keep the number, since they do not see all ranks of the host.
+    let cores = || std::thread::available_parallelism().map_or(1, usize::from);
+    let threads = *config.threads.get_or_insert_with(|| plan.threads(own.rank, cores()));
     let mailbox = mailbox.filter(|_| plan.neighbours(own.rank) > 0);
     let parts = plan.transports(own.rank, mailbox.clone(), nics, &config).and_then(|transports| {
         let scratch = Region::alloc(plan.scratch_bytes(own.rank), transports.has_neighbours())?;
-        Ok((Cpu::new(machine.cpu_profile()).with_scratch(scratch, &transports), transports))
+        Ok((
+            Cpu::new(machine.cpu_profile())
+                .with_threads(threads)
+                .with_scratch(scratch, &transports),
+            transports,
+        ))
     });
     let (cpu, transports) = parts.map_err(|error| {
         let cause = Cause::Link { rank: own.rank, peer: None, reason: error.to_string() };

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use ringspan_proto::limits::{SHARED_COPY_READERS, to_usize};
+use ringspan_proto::limits::{MAX_THREADS, SHARED_COPY_READERS, to_usize};
 use ringspan_proto::transport::shm::{Mailbox, Shm};
 use ringspan_proto::transport::tcp::Tcp;
 use ringspan_proto::transport::verbs::{self, Reach, Verbs};
@@ -194,12 +194,41 @@ impl TransportPlan {
         Ok(())
     }
 
+    /// Says which ranks must work through their neighbours, because their own NICs lead nowhere.
+    pub(crate) fn describe_stranded(&self) -> Option<String> {
+        let mut stranded =
+            verbs::stranded(&self.peer_table.peers).filter(|_| !self.lanes.is_empty());
+        let first = self.name(stranded.next()?);
+        let others = match stranded.count() {
+            0 => String::new(),
+            count => format!(" and {count} more"),
+        };
+        Some(format!(
+            "the NICs of {first}{others} reach no other node, so the job does without them"
+        ))
+    }
+
     pub(crate) fn why_tcp(&self) -> Option<&str> {
         self.why_tcp.as_deref()
     }
 
     pub(crate) fn machine_of(&self, rank: u32) -> Machine {
         self.machines[&self.peer_table.peers[rank as usize].machine]
+    }
+
+    /// How many threads a rank needs to reduce as fast as its NICs deliver, with one to spare for the time
+    /// that handing work over takes. It gets at most its share of the `cores` that it may use.
+    pub(crate) fn threads(&self, rank: u32, cores: usize) -> usize {
+        let (peers, own) = (&self.peer_table.peers, &self.peer_table.peers[rank as usize]);
+        let needed = match self.verbs_gbps.unwrap_or(0).div_ceil(own.reduce_gbps.max(1)) as usize {
+            ..=1 => 1,
+            needed => needed + 1,
+        };
+        let is_rival = |peer: &&PeerInfo| {
+            let overlaps = peer.affinity.iter().zip(&own.affinity).any(|(a, b)| a & b != 0);
+            peer.machine == own.machine && (overlaps || own.affinity.is_empty())
+        };
+        needed.min(cores / peers.iter().filter(is_rival).count().max(1)).clamp(1, MAX_THREADS)
     }
 
     /// All ranks must choose the same algorithms, so one crowded host counts for all.
@@ -266,6 +295,7 @@ impl TransportPlan {
             || config.transport.tcp && !self.lanes.is_empty();
         let has_one_interface = self.peer_table.peers[rank as usize].further_ips.is_empty();
         let tcp = if has_one_interface { Tcp::new(rank) } else { Tcp::on_several_interfaces(rank) };
+        let tcp = if config.transport.tcp { tcp } else { tcp.only_for_trees() };
         let tcp = (self.spans_nodes() && needs_tcp).then_some(tcp);
         open_transports(shm.map(boxed), nics, self.verbs_options(rank, config), tcp.map(boxed))
     }
@@ -299,6 +329,26 @@ mod tests {
     fn one_node_with_more_ranks_than_cpus_crowds_the_job() {
         assert!(!plan(&[(4, 4), (2, 2)]).is_crowded());
         assert!(plan(&[(4, 4), (3, 2)]).is_crowded());
+    }
+
+    #[test]
+    fn helpers_take_only_cores_that_no_other_rank_needs() {
+        // Two nodes whose ranks may run on these CPUs.
+        let threads = |masks: &[u64], gbps| {
+            let node = |node| {
+                masks.iter().map(move |mask| PeerInfo {
+                    machine: node,
+                    affinity: vec![*mask],
+                    ..PeerInfo::new(Some((node, 0)), Ok(gbps))
+                })
+            };
+            let table = PeerTable { job: [0; 16], peers: (0..2).flat_map(node).collect() };
+            let plan = TransportPlan::choose(&table.into(), Transport::VERBS).unwrap();
+            plan.threads(0, masks[0].count_ones() as usize)
+        };
+        assert_eq!([25, 100, 400].map(|gbps| threads(&[u64::MAX], gbps)), [1, 4, 11]);
+        assert_eq!(threads(&[0xff, 0xff, 0xff00, 0xff00], 400), 4);
+        assert_eq!([threads(&[1, 2], 400), threads(&[3, 3, 3], 400)], [1, 1]);
     }
 
     #[test]

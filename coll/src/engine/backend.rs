@@ -89,6 +89,23 @@ pub(crate) struct Work {
     pub(crate) is_reused: bool,
 }
 
+impl Work {
+    /// A copy that belongs to no task.
+    pub(crate) fn copy(to: *mut u8, from: *const u8, bytes: u64) -> Work {
+        let (into, from) = ((to, Form::Plain), (from, Form::Plain));
+        Work {
+            task: 0,
+            bytes,
+            elems: bytes,
+            reduction: None,
+            into,
+            from,
+            with: None,
+            is_reused: true,
+        }
+    }
+}
+
 /// One source of some fused work. If it is a neighbour's, the backend must give it back afterwards.
 #[allow(dead_code, reason = "only a backend that queues its work needs this")]
 pub(crate) struct Part {

@@ -5,7 +5,7 @@
 //! briefly for the control plane to name the cause. In the end it reports the *verdict*, which is
 //! the first failure that the control plane heard of.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{HashMap, VecDeque};
 use std::time::Duration;
 
 use ringspan_proto::Error::Mismatch;
@@ -106,7 +106,7 @@ pub(crate) struct Watch {
     /// The best explanation of a stall that has passed its deadline.
     suspect: Option<Suspect>,
     pending: Option<PendingFailure>,
-    departed: BTreeMap<u32, Departed>,
+    departed: HashMap<u32, Departed>,
     rejections: VecDeque<Failure>,
     /// The group's failure, according to the control plane.
     verdict: Option<Failure>,
@@ -123,7 +123,7 @@ impl Watch {
             stall: None,
             suspect: None,
             pending: None,
-            departed: BTreeMap::new(),
+            departed: HashMap::new(),
             rejections: VecDeque::new(),
             verdict: None,
         }

@@ -6,6 +6,7 @@
 use std::time::Duration;
 
 use ringspan_proto::control::{Command, Departure};
+use ringspan_proto::order;
 
 use super::Rank;
 use super::trouble::INSPECTION_TIME;
@@ -49,7 +50,7 @@ impl Rank {
             if outstanding > 0 || matches!(how, Departure::Exited(_)) {
                 let sent = self.pair_seqs.iter().filter(|(_, [next, _])| *next != self.first_seq);
                 let last_sends = sent.map(|(peer, [next, _])| (*peer, next.wrapping_sub(1)));
-                self.watch.command(Command::Leaving(how.clone(), last_sends.collect()));
+                self.watch.command(Command::Leaving(how.clone(), order::collect(last_sends)));
             }
             Flush { began: now, is_watching: false, outstanding, progressed: now }
         });

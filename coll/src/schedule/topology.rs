@@ -91,7 +91,7 @@ impl Topology {
         for (lane, ranks) in (0..).zip(lanes) {
             ranks.iter().for_each(|rank| sorted[*rank as usize][1] = lane);
         }
-        sorted.sort_unstable();
+        ringspan_proto::order::sort(&mut sorted);
 
         let (mut order, mut starts) = (Vec::new(), Vec::new());
         let mut positions = vec![0; node_of.len()];

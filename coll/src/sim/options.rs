@@ -43,6 +43,8 @@ pub struct Options {
     pub machine: Machine,
     /// As in [`crate::Config`].
     pub queue_pairs: usize,
+    /// As in [`crate::Config`], but 1 by default.
+    pub threads: usize,
     /// As in [`crate::Config`].
     pub algorithm: Option<Algorithm>,
     /// As in [`crate::Config`].
@@ -99,6 +101,7 @@ impl Options {
             wiring,
             machine: Machine::CPU,
             queue_pairs: 1,
+            threads: 1,
             algorithm: None,
             reproducible: false,
             timeout: Duration::from_secs(600),
@@ -148,6 +151,7 @@ impl Options {
     pub(super) fn check(&self) -> Result<u32> {
         let mut config = Config::new(0, self.ranks, "");
         config.queue_pairs = self.queue_pairs;
+        config.threads = Some(self.threads);
         config.timeout = self.timeout;
         let size = config.rank_info()?.size;
         let most_nics = if self.ranks_per_node > 1 { MAX_NODE_NICS } else { MAX_NICS };

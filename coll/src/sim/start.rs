@@ -382,7 +382,9 @@ impl Cluster {
             open_transports(shm.map(boxed), nics, verbs, None).map_err(Error::system)?;
         let scratch =
             Region::alloc(shared.plan.scratch_bytes(rank), false).map_err(Error::system)?;
-        let cpu = Cpu::new(CpuProfile::of_host(1, 1)).with_scratch(scratch, &transports);
+        let cpu = Cpu::new(CpuProfile::of_host(1, 1))
+            .with_threads(options.threads)
+            .with_scratch(scratch, &transports);
         let table =
             Table::new(Arc::clone(&shared.topology), options.reproducible, options.algorithm);
         let engine = Engine::new(rank, table, self.backends(host, cpu), shared.plan.may_use_gpus());
@@ -437,6 +439,7 @@ fn identity(options: &Options, rank: u32, size: u32) -> Identity {
         node: Some((node, rank.into())),
         machine: node,
         cpus: u32::MAX,
+        affinity: Vec::new(),
         rdma_gbps: Err(String::new()),
         nearest_nics: None,
         rails: Vec::new(),

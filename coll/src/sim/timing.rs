@@ -113,8 +113,9 @@ impl Case {
             _ => 1.0,
         };
         let node_rate = options.nic_bytes_per_ns() * options.nics as f64;
-        let neighbours =
-            machine.gpu.map_or(rates.copy_bytes_per_ns, |it| it.neighbour_bytes_per_ns);
+        let threads = if machine.gpu.is_some() { 1.0 } else { options.threads as f64 };
+        let copies = rates.copy_bytes_per_ns * threads;
+        let neighbours = machine.gpu.map_or(copies, |it| it.neighbour_bytes_per_ns);
         let rank_rate = if near > 1.0 { neighbours } else { 0.0 }
             + if nodes > 1.0 { node_rate / near.min(options.nics as f64) } else { 0.0 };
         // A kernel reads all operands at once, where a CPU thread takes them in pairs.
@@ -129,7 +130,7 @@ impl Case {
         };
         let ns_per_byte = (share(nodes, near) / node_rate)
             .max(share(all, 1.0) / rank_rate)
-            .max(reduced / rates.reduce_bytes_per_ns);
+            .max(reduced / (rates.reduce_bytes_per_ns * threads));
         Duration::from_secs_f64(hop_ns.max(bytes * ns_per_byte) / 1e9)
     }
 }

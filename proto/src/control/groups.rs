@@ -286,7 +286,10 @@ impl Groups {
 
     /// Takes the end of a peer's incoming connection, which may prove that its process has ended.
     fn handle_end(&mut self, io: &mut Connections, job_rank: u32, end: &End) {
-        let Some(votes) = self.peers.handle_end(io, job_rank, end) else { return };
+        let Some(votes) = self.peers.handle_end(io, job_rank, end) else {
+            // If the peer has retired the connection meanwhile, it repeats what was lost only when asked again.
+            return self.groups.values_mut().for_each(|group| group.forget_question(job_rank));
+        };
         for (id, vote) in votes {
             self.handle_last_vote(io, job_rank, id, Departure::Died, vote);
         }
@@ -437,6 +440,10 @@ impl Groups {
             Output::Event(event) => self.events.push_back((handle, event)),
             Output::Install(view) => {
                 let (successor, survivors) = group.successor(&view, io.now());
+                // The survivors have just voted, so an outage from before must not count against them.
+                for peer in survivors.old_ranks.iter().filter_map(|rank| group.peer(*rank)) {
+                    self.peers.renew_dial(io, peer.job_rank);
+                }
                 if self.former.len() == FORMER_GROUPS_KEPT {
                     self.former.pop_front();
                 }

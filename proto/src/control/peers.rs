@@ -25,7 +25,7 @@ use super::message::{Content, Message};
 use super::route::Route;
 use super::session::frame;
 use super::vote::Vote;
-use crate::JobId;
+use crate::{JobId, order};
 
 /// A reader acknowledges this many messages at a time, so a writer keeps only about that many.
 const ACKNOWLEDGE_EVERY: u64 = 8;
@@ -39,19 +39,12 @@ type Votes = BTreeMap<JobId, Vote>;
 /// The other processes, by their ranks in the job.
 pub(super) struct Peers {
     peers: BTreeMap<u32, Peer>,
-    /// The peers that have an `outgoing` connection, and how it has been used.
-    usage: BTreeMap<u32, Usage>,
+    /// The peers that have an `outgoing` connection, and when each was last used.
+    usage: BTreeMap<u32, Duration>,
     /// Up to this many of those are kept although they are idle.
     kept: usize,
     /// When to look for connections to retire.
     next_review: Option<Duration>,
-}
-
-#[derive(Clone, Copy)]
-struct Usage {
-    last: Duration,
-    /// The peer has retired its own connection since, and so would like this one closed too.
-    is_unwanted: bool,
 }
 
 #[derive(Default)]
@@ -70,6 +63,8 @@ struct Peer {
     acknowledged: u64,
     published: Votes,
     has_ended: bool,
+    /// It has retired its own connection since ours was last used, and would like ours closed too.
+    has_retired: bool,
 }
 
 #[derive(Clone, Copy)]
@@ -117,13 +112,14 @@ impl Peers {
         if peer.outgoing.is_none() && !peer.has_ended {
             let id = io.dial(Role::Outgoing(route.rank), Callee::Member(route));
             peer.outgoing = Some(Outgoing { id, route, is_open: false });
-            self.usage.insert(route.rank, Usage { last: io.now(), is_unwanted: false });
+            self.usage.insert(route.rank, io.now());
         }
     }
 
-    fn note_use(&mut self, rank: u32, now: Duration, is_unwanted: bool) {
-        self.usage.entry(rank).and_modify(|usage| *usage = Usage { last: now, is_unwanted });
-        if is_unwanted || self.usage.len() > self.kept {
+    fn note_use(&mut self, rank: u32, now: Duration, has_retired: bool) {
+        self.usage.entry(rank).and_modify(|last| *last = now);
+        self.peers.entry(rank).and_modify(|peer| peer.has_retired = has_retired);
+        if has_retired || self.usage.len() > self.kept {
             self.next_review.get_or_insert(now.saturating_add(IDLE_TIME));
         }
     }
@@ -139,13 +135,11 @@ impl Peers {
         }
         let is_spare =
             |rank: u32| self.peers[&rank].open_connection().is_some() && !is_needed(rank);
-        let mut spare = BTreeMap::new();
-        for (rank, usage) in self.usage.iter().filter(|(rank, _)| is_spare(**rank)) {
-            spare.insert((!usage.is_unwanted, usage.last, *rank), *rank);
-        }
+        let mut spare = Vec::from_iter(self.usage.iter().filter(|(rank, _)| is_spare(**rank)));
+        order::sort_by_key(&mut spare, |(rank, last)| (!self.peers[rank].has_retired, **last));
         let mut retired = Vec::new();
-        for ((is_wanted, last, _), rank) in spare {
-            if is_wanted && self.usage.len() - retired.len() <= self.kept {
+        for (&rank, last) in spare {
+            if !self.peers[&rank].has_retired && self.usage.len() - retired.len() <= self.kept {
                 break;
             } else if now >= last.saturating_add(IDLE_TIME) {
                 retired.push(rank);
@@ -210,6 +204,13 @@ impl Peers {
             let callee = Callee::Member(outgoing.route);
             outgoing.id = io.redial(Role::Outgoing(rank), callee, end.is_timeout());
             outgoing.is_open = false;
+        }
+    }
+
+    /// Counts a peer's outage afresh, if it is being dialled.
+    pub(super) fn renew_dial(&self, io: &mut Connections, rank: u32) {
+        if let Some(outgoing) = self.peers.get(&rank).and_then(|peer| peer.outgoing) {
+            io.renew_dial(outgoing.id);
         }
     }
 

@@ -419,6 +419,12 @@ fn a_report_of_a_second_outage_is_believed_after_the_first_has_healed() {
     }
 }
 
+/// An outage heals and the group shrinks while a dial is making its last attempt.
+#[test]
+fn an_outage_before_a_shrink_does_not_count_in_the_new_group() {
+    Life::begin(63_759).live();
+}
+
 #[test]
 #[ignore = "takes minutes"]
 fn a_hundred_thousand_lives_end_without_a_hang_or_a_wrong_result() {

@@ -131,6 +131,19 @@ fn every_forced_algorithm_is_right_under_many_seeds() {
 }
 
 #[test]
+fn helper_threads_give_the_same_results() {
+    for seed in 0..4 {
+        let mut options = if seed < 2 { seeded(3, seed) } else { on_nodes(seed, false) };
+        (options.threads, options.reproducible) = (3, seed % 2 == 0);
+        let mut job = Job::start(&options);
+        for kind in [Kind::AllReduce, Kind::ReduceScatter, Kind::AllGather, Kind::AllToAll] {
+            let elems = job.random.usize(1_100_000..1_200_000);
+            check(&mut job, kind, elems);
+        }
+    }
+}
+
+#[test]
 fn a_repeated_call_sees_new_data() {
     for seed in 0..12 {
         let mut job = Job::start(&varied(seed));

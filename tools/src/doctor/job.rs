@@ -11,7 +11,8 @@ use serde::Serialize;
 use super::fabric::{self, Director, Link, Order};
 use super::finding::{Findings, Severity};
 use super::host::{self, Host};
-use super::rails::Layout;
+use super::rails::{Layout, with_other_ports};
+use super::survey::Reach;
 use super::text::{self, counted, some_of, who};
 use super::verdict::Judge;
 use super::{Diagnosis, DoctorArgs, differences, probe, survey};
@@ -155,6 +156,8 @@ fn examine_fabric(
     if !compares {
         nodes = Vec::from_iter(0..hosts.len());
         job += ", so each rank stands for a node";
+    } else if reach == Reach::Rdma {
+        nodes = with_other_ports(hosts, nodes);
     }
     let layout = Layout::new(hosts, &nodes);
     *rails = layout.plan(reach, args.rounds.map_or(usize::MAX, |rounds| rounds.get()));

@@ -148,6 +148,22 @@ impl<'a> Layout<'a> {
     }
 }
 
+/// Adds the ranks that use a port which no rank among `nodes` may open, as when each is given its own NIC.
+pub(super) fn with_other_ports(hosts: &[Host], mut nodes: Vec<usize>) -> Vec<usize> {
+    let key =
+        |rank: usize, port: &PortFacts| (&hosts[rank].name, port.name.clone(), port.address());
+    let ports = |rank: usize| hosts[rank].rails().map(move |port| key(rank, port));
+    let mut covered = BTreeSet::from_iter(nodes.iter().flat_map(|rank| ports(*rank)));
+    for (rank, host) in hosts.iter().enumerate() {
+        if host.rails().any(|port| port.used && !covered.contains(&key(rank, port))) {
+            covered.extend(ports(rank));
+            nodes.push(rank);
+        }
+    }
+    nodes.sort_unstable();
+    nodes
+}
+
 /// The `nth` path that the library takes between each pair of a group's nodes.
 fn nth_paths(
     group: Group,

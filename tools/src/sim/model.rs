@@ -16,7 +16,7 @@ const MAX_RANK_NICS: u8 = 8;
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum, Serialize)]
 #[serde(rename_all = "lowercase")]
 enum Kind {
-    /// Arrays in host memory, and one thread for each rank
+    /// Arrays in host memory, which a rank's threads work on
     Cpu,
     /// Arrays on a GPU for each rank, with NVLink inside a node
     Gpu,
@@ -63,6 +63,10 @@ pub(crate) struct Model {
     /// The time that a NIC takes to start a message, in nanoseconds
     #[arg(long, value_name = "TIME", default_value_t = 50.0, value_parser = within(0.0..=1e6))]
     message_ns: f64,
+
+    /// Threads that share each rank's copies and reductions on the host, up to 64
+    #[arg(long, value_name = "N", default_value_t = 1, value_parser = clap::value_parser!(u8).range(1..=64))]
+    threads: u8,
 
     /// NICs for each rank, up to 32 on a node
     #[arg(long, value_name = "N", default_value_t = 1)]
@@ -186,6 +190,7 @@ impl Model {
         options.wiring.isolates_rails = self.rails == Rails::Isolated;
         options.ranks_per_node = ranks_per_node.into();
         options.nics = self.node_nics();
+        options.threads = self.threads.into();
         options.fan_in = self.fan_in;
         options.machine = self.machine();
         Ok(options)
@@ -217,6 +222,9 @@ impl fmt::Display for Model {
         )?;
         if let Some(fan_in) = self.fan_in {
             writeln!(f, "switches that aggregate, with {fan_in} children each")?;
+        }
+        if self.threads > 1 {
+            writeln!(f, "{} threads a rank", self.threads)?;
         }
         let rates = machine.rates();
         write!(

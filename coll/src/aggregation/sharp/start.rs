@@ -144,8 +144,11 @@ fn exchange(
         GATHER => {
             let mut counts = vec![0; driver.rank().own().size as usize];
             leaders.iter().for_each(|leader| counts[*leader] = len);
-            answer = vec![0; len * leaders.len()];
-            driver.run(&Request::all_gather_v(own, &mut answer, &counts))?;
+            let mut by_rank = vec![0; len * leaders.len()];
+            driver.run(&Request::all_gather_v(own, &mut by_rank, &counts))?;
+            // On isolated rails, the leaders of the nodes need not be in the order of their ranks.
+            let block = |leader: &usize| &by_rank[counts[..*leader].iter().sum()..][..len];
+            answer = leaders.iter().flat_map(block).copied().collect();
         }
         _ => {}
     }

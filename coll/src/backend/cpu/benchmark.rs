@@ -15,9 +15,10 @@ use half::{bf16, f16};
 use ringspan_element::Form::Plain;
 use ringspan_element::{Op, Reduction};
 
-use super::CpuProfile;
 use super::kernel::{Kernels, Table};
+use super::{Cpu, CpuProfile};
 use crate::call::{Element, Number};
+use crate::engine::{Backend, Work};
 
 type Group<'a> = criterion::BenchmarkGroup<'a, criterion::measurement::WallTime>;
 
@@ -36,6 +37,29 @@ fn sum<T: Number + PartialEq>(group: &mut Group<'_>, bytes: usize, [one, two, th
     group.throughput(Throughput::Bytes(3 * bytes as u64));
     group.bench_function(format!("sum {}", dtype.name()), |bencher| bencher.iter(&mut apply));
     assert!(into.iter().all(|sum| *sum == three));
+}
+
+/// A sum in place through the backend, in the chunks in which a link would bring one operand.
+fn sum_on_threads(group: &mut Group<'_>, bytes: usize, threads: usize) {
+    const CHUNK_BYTES: usize = 128 << 10;
+    let dtype = Element::of::<f32>().dtype.expect("a number");
+    let (from, mut into) = (vec![1f32; bytes / 4], vec![1f32; bytes / 4]);
+    let mut cpu = Cpu::new(CpuProfile::of_host(1, 1)).with_threads(threads);
+    cpu.suit_call(2 * bytes as u64);
+    let mut apply = || {
+        for (from, into) in from.chunks(CHUNK_BYTES / 4).zip(into.chunks_mut(CHUNK_BYTES / 4)) {
+            let (to, elems) = (into.as_mut_ptr().cast::<u8>(), from.len() as u64);
+            let (reduction, with) =
+                (Reduction::new(dtype, Op::Sum, 2, false), Some((to.cast_const(), Plain)));
+            let copy = Work::copy(to, from.as_ptr().cast(), 4 * elems);
+            // SAFETY: both chunks have that many elements.
+            unsafe { cpu.run(&Work { elems, reduction, with, ..copy }).unwrap() };
+        }
+    };
+    apply();
+    group.throughput(Throughput::Bytes(3 * bytes as u64));
+    group.bench_function(format!("sum in place, {threads} threads"), |it| it.iter(&mut apply));
+    assert!(into[0] > 1.0 && into.iter().all(|sum| *sum == into[0]));
 }
 
 #[test]
@@ -57,5 +81,6 @@ fn kernels() {
         sum(group, bytes, [1.0, 2.0, 3.0].map(f16::from_f32));
         sum(group, bytes, [1.0f64, 2.0, 3.0]);
         sum(group, bytes, [1i32, 2, 3]);
+        [1, 2].into_iter().for_each(|threads| sum_on_threads(group, bytes, threads));
     }
 }

@@ -1,18 +1,22 @@
-//! The backend for host memory, which does its work at once on the calling thread.
+//! The backend for host memory, which does its work at once: on the calling thread, and in a large call on
+//! [`Helpers`] too.
 //!
 //! It alone decides how a byte is stored. [`CpuProfile`] holds what that depends on, and a
 //! [`StoreTimer`] finds out the one thing that no description tells: how far away a neighbour is.
 
 #[cfg(all(test, ringspan_bench))]
 mod benchmark;
+mod helpers;
 mod kernel;
 mod profile;
 mod store_timer;
 
 use std::time::Duration;
 
+use helpers::Helpers;
 use kernel::{Kernels, Move, Store, Table};
 pub(crate) use profile::CpuProfile;
+use ringspan_element::Form;
 use ringspan_proto::Result;
 use ringspan_proto::limits::{shm, to_usize};
 use ringspan_proto::memory::{Memory, RegionGuard};
@@ -22,8 +26,14 @@ use store_timer::StoreTimer;
 use crate::call::{Call, Span, Stats};
 use crate::engine::{Backend, Manner, Memories, Outgoing, Refusal, Work};
 
-/// The most local work between two looks at the channels.
+/// The most local work for one thread between two looks at the channels.
 const LOCAL_BYTES: u64 = 128 << 10;
+/// A call with less input and output stays on one thread, whose cache may hold it all.
+const SPREAD_CALL_BYTES: u64 = 2 << 20;
+/// A thread's least share of some work. Handing that over takes about half as long as doing it.
+const PART_BYTES: u64 = 8 << 10;
+/// Shares start at multiples of this many elements, so that threads share no cache line.
+const PART_ELEMS: u64 = 64;
 
 /// The instruction set in use: `avx512`, `avx2`, `neon` or `portable`.
 pub(crate) fn instruction_set() -> &'static str {
@@ -39,6 +49,11 @@ pub(crate) struct Cpu {
     store: Store,
     /// One for each connection to a neighbour, by its index.
     timers: Vec<StoreTimer>,
+    /// The most threads that work on a call, with the caller's, and how many work on this one.
+    threads: usize,
+    call_threads: usize,
+    /// Started by the first work that needs them.
+    helpers: Option<Helpers>,
 }
 
 impl Cpu {
@@ -50,7 +65,71 @@ impl Cpu {
             scratch: None,
             store: Store::Cached,
             timers: Vec::new(),
+            threads: 1,
+            call_threads: 1,
+            helpers: None,
         }
+    }
+
+    pub(crate) fn with_threads(self, threads: usize) -> Cpu {
+        Cpu { threads: threads.max(1), ..self }
+    }
+
+    /// Prepares for a call whose input and output have this many bytes.
+    fn suit_call(&mut self, bytes: u64) {
+        self.store = self.profile.store(bytes);
+        self.call_threads = if bytes >= SPREAD_CALL_BYTES { self.threads } else { 1 };
+    }
+
+    /// How many threads share work of this size in the current call.
+    #[inline]
+    pub(crate) fn parts(&self, bytes: u64) -> usize {
+        if self.call_threads == 1 {
+            1
+        } else {
+            to_usize(bytes / PART_BYTES).clamp(1, self.call_threads)
+        }
+    }
+
+    /// # Safety
+    ///
+    /// As for [`Backend::run`].
+    #[inline]
+    unsafe fn run_with(&mut self, work: &Work, store: Store) {
+        let store = if work.reduction.is_some() {
+            store
+        } else {
+            store.max(self.profile.cached_copy(to_usize(work.bytes)))
+        };
+        // SAFETY: the caller's promise is passed on, and the table is this CPU's.
+        unsafe {
+            match self.parts(work.bytes) {
+                1 => apply(self.table, work, store),
+                parts => self.spread(work, store, parts),
+            }
+        }
+    }
+
+    /// Every kernel works element by element, so the result does not depend on where this cuts.
+    ///
+    /// # Safety
+    ///
+    /// As for [`Backend::run`].
+    #[inline(never)]
+    unsafe fn spread(&mut self, work: &Work, store: Store, parts: usize) {
+        struct Shared<'a>(&'a Work);
+        // SAFETY: each thread touches only its own part of the ranges.
+        unsafe impl Sync for Shared<'_> {}
+
+        let (table, shared) = (self.table, &Shared(work));
+        let helpers = self.helpers.get_or_insert_with(|| Helpers::start(self.threads - 1));
+        let each = work.elems.div_ceil(parts as u64).next_multiple_of(PART_ELEMS);
+        helpers.run(to_usize(work.elems.div_ceil(each)), &move |part| {
+            let (Shared(work), first) = (shared, part as u64 * each);
+            let part = part_of(table, work, first, each.min(work.elems - first));
+            // SAFETY: this is a part of the caller's work, and no other thread has it.
+            unsafe { apply(table, &part, store) };
+        });
     }
 
     /// The transports must be aborted or dropped before the result is.
@@ -99,6 +178,38 @@ impl Cpu {
     }
 }
 
+/// # Safety
+///
+/// As for [`Backend::run`]. The CPU must have the table's instruction set.
+#[inline(always)]
+unsafe fn apply(table: &Table, work: &Work, store: Store) {
+    let &Work { bytes, elems, into, from, with, .. } = work;
+    // SAFETY: the caller's promise is passed on.
+    unsafe {
+        match work.reduction.map(|reduction| Kernels::new(table, &reduction)) {
+            Some(kernels) => kernels.apply(into, from, with, to_usize(elems), store),
+            None => kernel::copy(table, into.0, from.0, to_usize(bytes), store),
+        }
+    }
+}
+
+/// The same work on `elems` elements from `first` on.
+fn part_of(table: &Table, work: &Work, first: u64, elems: u64) -> Work {
+    let elem_bytes = work.bytes / work.elems;
+    let kernels = work.reduction.map(|reduction| Kernels::new(table, &reduction));
+    let offset =
+        |form| to_usize(first) * kernels.map_or(to_usize(elem_bytes), |it| it.elem_bytes(form));
+    let source = |(start, form): (*const u8, Form)| (start.wrapping_add(offset(form)), form);
+    Work {
+        bytes: elems * elem_bytes,
+        elems,
+        into: (work.into.0.wrapping_add(offset(work.into.1)), work.into.1),
+        from: source(work.from),
+        with: work.with.map(source),
+        ..*work
+    }
+}
+
 impl Copier for Cpu {
     #[inline]
     unsafe fn copy(&mut self, to: *mut u8, from: *const u8, bytes: usize, target: Target) -> bool {
@@ -107,6 +218,10 @@ impl Copier for Cpu {
             match target {
                 Target::Neighbour(connection) => {
                     self.copy_to_neighbour(connection, to, from, bytes)
+                }
+                Target::Local if self.call_threads > 1 => {
+                    self.run_with(&Work::copy(to, from, bytes as u64), Store::Cached);
+                    false
                 }
                 Target::Local => {
                     self.copy_with(Store::Cached, to, from, bytes);
@@ -129,25 +244,19 @@ impl Backend for Cpu {
         memories: &mut Memories,
         transports: &Transports,
     ) -> std::result::Result<Manner, Refusal> {
+        self.suit_call(call.bytes());
         let (region, memory) = self.scratch.as_ref().expect("a rank's backend has scratch");
-        self.store = self.profile.store(call.bytes());
         memories.resolve(call, transports);
         memories.scratch.clone_from(memory);
         let scratch = Span { start: region.start(), bytes: region.bytes() as u64 };
-        Ok(Manner { scratch, is_queued: false, is_staged: false, local_bytes: LOCAL_BYTES })
+        let local_bytes = LOCAL_BYTES * self.call_threads as u64;
+        Ok(Manner { scratch, is_queued: false, is_staged: false, local_bytes })
     }
 
     #[inline]
     unsafe fn run(&mut self, work: &Work) -> Result<()> {
-        let &Work { bytes, elems, into, from, with, .. } = work;
-        let store = self.store_for(work);
-        // SAFETY: the caller vouches for the ranges, and the table is this CPU's.
-        unsafe {
-            match work.reduction.map(|reduction| Kernels::new(self.table, &reduction)) {
-                Some(kernels) => kernels.apply(into, from, with, to_usize(elems), store),
-                None => self.copy_with(store, into.0, from.0, to_usize(bytes)),
-            }
-        }
+        // SAFETY: the caller's promise is passed on.
+        unsafe { self.run_with(work, self.store_for(work)) };
         Ok(())
     }
 
@@ -166,6 +275,7 @@ impl Backend for Cpu {
     /// that is longer than a slot is a loan, which is read from main memory too.
     fn gains_by_pairing(&self, work: &Work, channel: &ChannelId) -> bool {
         self.store_for(work) == Store::Streamed
+            && self.call_threads == 1
             && work.reduction.is_none()
             && channel.reads_in_place()
             && work.bytes <= shm::SLOT_BYTES

@@ -4,6 +4,7 @@ use std::fs;
 use std::sync::LazyLock;
 
 use super::kernel::Store;
+use ringspan_proto::order;
 
 /// From this size the C library copies with `rep movsb`.
 const REP_MOVSB_BYTES: usize = 2048;
@@ -120,7 +121,7 @@ static CACHES: LazyLock<[Cache; 2]> = LazyLock::new(|| {
         .map_while(|index| read(index, "size").zip(read(index, "shared_cpu_map")))
         .filter_map(|(size, map)| Cache::parse(&size, &map));
     let mut caches = Vec::from_iter(caches);
-    caches.sort_unstable();
+    order::sort(&mut caches);
     caches.last_chunk().map_or(TYPICAL, |&[own, last]| [last, own])
 });
 

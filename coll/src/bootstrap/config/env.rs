@@ -73,6 +73,7 @@ fn settings(env: &Variables, rank: usize, size: usize) -> Result<Config> {
         aggregation: env.get("RINGSPAN_AGGREGATION", keyword)?.unwrap_or_default(),
         sharp_shim: env.get("RINGSPAN_SHARP_SHIM", |path| Ok(path.into()))?,
         queue_pairs: queue_pairs.unwrap_or(defaults.queue_pairs),
+        threads: env.get("RINGSPAN_THREADS", or_default(number))?.flatten(),
         gid_index: inherited.read_gid_index(env)?,
         pkey: env.get("RINGSPAN_PKEY", or_default(number))?.flatten(),
         service_level: service_level.unwrap_or_default(),
@@ -290,6 +291,8 @@ mod tests {
             ("AGGREGATION", "a:1,b"),
             ("AGGREGATION", ","),
             ("QUEUE_PAIRS", "0"),
+            ("THREADS", "0"),
+            ("THREADS", "65"),
             ("GID_INDEX", "256"),
             ("SERVICE_LEVEL", "16"),
         ];

@@ -16,7 +16,7 @@ pub use aggregation::Aggregation;
 use ringspan_proto::Distance;
 use ringspan_proto::NameFilter;
 use ringspan_proto::control::{Address, Interfaces};
-use ringspan_proto::limits::{MAX_QUEUE_PAIRS, MAX_RANKS};
+use ringspan_proto::limits::{MAX_QUEUE_PAIRS, MAX_RANKS, MAX_THREADS};
 use ringspan_proto::transport::verbs;
 use ringspan_verbs::PortOptions;
 pub use transport::Transport;
@@ -81,6 +81,9 @@ pub struct Config {
     /// `RINGSPAN_QUEUE_PAIRS`: queue pairs that a connection has on each NIC, from 1 to 16. More
     /// than one spreads a transfer over the routes of a fabric.
     pub queue_pairs: usize,
+    /// `RINGSPAN_THREADS`: how many threads share the copies and reductions of a large call, the calling one
+    /// included, from 1 to 64. By default as many as the NICs need, on cores that no other rank does.
+    pub threads: Option<usize>,
     /// `RINGSPAN_GID_INDEX`: the GID to use. By default RoCE v2 over IPv4 is preferred.
     pub gid_index: Option<u8>,
     /// `RINGSPAN_PKEY`: the partition key. By default the first with full membership.
@@ -129,6 +132,7 @@ impl Config {
             aggregation: Aggregation::Auto,
             sharp_shim: None,
             queue_pairs: 1,
+            threads: None,
             gid_index: None,
             pkey: None,
             service_level: 0,
@@ -179,6 +183,13 @@ impl Config {
         if !(1..=MAX_QUEUE_PAIRS).contains(&self.queue_pairs) {
             let reason = format!("it must be from 1 to {MAX_QUEUE_PAIRS}");
             return Err(Error::setting("RINGSPAN_QUEUE_PAIRS", self.queue_pairs, reason));
+        }
+        if let Some(threads) = self.threads.filter(|it| !(1..=MAX_THREADS).contains(it)) {
+            return Err(Error::setting(
+                "RINGSPAN_THREADS",
+                threads,
+                format!("it must be from 1 to {MAX_THREADS}"),
+            ));
         }
         if self.service_level > 15 {
             return Err(Error::setting("RINGSPAN_SERVICE_LEVEL", self.service_level, LEVEL_RULE));
@@ -323,6 +334,7 @@ impl fmt::Debug for Config {
             .field("aggregation", &self.aggregation)
             .field("sharp_shim", &self.sharp_shim)
             .field("queue_pairs", &self.queue_pairs)
+            .field("threads", &self.threads)
             .field("port", &self.port_options())
             .field("gpu", &self.gpu)
             .field("gpu_direct", &self.gpu_direct)

@@ -1,6 +1,6 @@
 //! Calls that run through aggregation trees.
 //!
-//! **Steps.** The lowest rank of each node is its leader. For each piece of the [`Stream`], the
+//! **Steps.** The first member of each node is its leader. For each piece of the [`Stream`], the
 //! node's ranks bring their data to the leader along a binomial tree, and the leader sends it up
 //! the aggregation tree. The leader then passes what comes down to the node's ranks, again along a
 //! binomial tree. Many pieces are in flight at once.

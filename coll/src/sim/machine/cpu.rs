@@ -20,7 +20,8 @@ pub(in crate::sim) struct ModelledCpu {
 
 impl Copier for ModelledCpu {
     unsafe fn copy(&mut self, to: *mut u8, from: *const u8, bytes: usize, target: Target) -> bool {
-        self.meter.work(bytes as u64, false);
+        let threads = if target == Target::Local { self.cpu.parts(bytes as u64) } else { 1 };
+        self.meter.work(bytes as u64, false, threads);
         // SAFETY: the caller's promise is passed on.
         self.moves_payloads && unsafe { self.cpu.copy(to, from, bytes, target) }
     }
@@ -43,7 +44,7 @@ impl Backend for ModelledCpu {
     }
 
     unsafe fn run(&mut self, work: &Work) -> Result<()> {
-        self.meter.work(work.bytes, work.reduction.is_some());
+        self.meter.work(work.bytes, work.reduction.is_some(), self.cpu.parts(work.bytes));
         // SAFETY: the caller's promise is passed on.
         if self.moves_payloads { unsafe { self.cpu.run(work) } } else { Ok(()) }
     }

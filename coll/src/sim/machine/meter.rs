@@ -170,8 +170,9 @@ impl Meter {
         (outcome, now + duration(state.clock - state.now))
     }
 
-    /// Charges the running host for a copy or a reduction that writes `bytes`.
-    pub(super) fn work(&self, bytes: u64, reduces: bool) {
+    /// Charges the running host for a copy or a reduction that writes `bytes`. If threads share it, one
+    /// flag hands it out and another reports its end.
+    pub(super) fn work(&self, bytes: u64, reduces: bool, threads: usize) {
         let state = &mut *self.0.lock();
         let (Some(host), rates) = (state.running, state.machine.cpu) else { return };
         let (rate, operands) = match reduces {
@@ -179,8 +180,10 @@ impl Meter {
             false => (rates.copy_bytes_per_ns, 2.0),
         };
         let (bytes, memory) = (bytes as f64, &mut state.memories[host / state.ranks_per_node]);
-        let end = memory.reserve(state.now, state.clock, bytes / rate, operands * bytes);
-        state.spend(end - state.clock);
+        let end =
+            memory.reserve(state.now, state.clock, bytes / rate / threads as f64, operands * bytes);
+        let flags = if threads > 1 { 2.0 * state.machine.flag_ns } else { 0.0 };
+        state.spend(end - state.clock + flags);
     }
 
     pub(in crate::sim) fn next_alarm(&self) -> Option<Duration> {

@@ -102,7 +102,7 @@ use crate::control::failure::Cause;
 use crate::control::interface::Volunteer;
 use crate::control::message::GroupMessage;
 use crate::control::vote::{Absences, Ballot, Poll, Proposal, Status, View, Vote};
-use crate::{JobId, precedes};
+use crate::{JobId, order, precedes};
 
 /// A poll has a connection of its own, so this bounds the leader's descriptors.
 const POLLS_AT_ONCE: usize = 256;
@@ -304,13 +304,13 @@ impl Election {
         let round = self.vote.promised.round.saturating_add(1);
         self.promise(Ballot { round, leader: Reverse(self.rank) });
         let others = (0..self.size).filter(|rank| !self.has_ended(*rank));
-        self.begin(None, others.collect(), self.now + SETTLE_TIME);
+        self.begin(None, order::collect(others), self.now + SETTLE_TIME);
     }
 
     fn begin(&mut self, view: Option<Arc<View>>, mut pending: BTreeSet<u32>, at: Duration) {
         pending.remove(&self.rank);
-        let due = pending.iter().map(|rank| (at, *rank)).collect();
-        let statuses = BTreeMap::from([(self.rank, self.status())]);
+        let due = order::collect(pending.iter().map(|rank| (at, *rank)));
+        let statuses = order::collect([(self.rank, self.status())]);
         let phase = Phase { view, pending, due, statuses, last_progress: at, ..Phase::default() };
         self.set_state(State::Leading(Box::new(phase)));
     }
@@ -437,7 +437,7 @@ impl Election {
     fn end_prepare(&mut self, statuses: &BTreeMap<u32, Status>) {
         let running = statuses.iter().filter(|(rank, _)| !self.has_ended(**rank));
         let volunteers = running.filter_map(|(rank, it)| Some((*rank, it.volunteer.as_ref()?)));
-        let volunteers: Volunteers<'_> = volunteers.collect();
+        let volunteers: Volunteers<'_> = order::collect(volunteers);
         let count = |ranks: usize| u32::try_from(ranks).unwrap_or(u32::MAX);
         let present = count(volunteers.len());
         let running = self.size - count(self.absences.ended.len());
@@ -448,7 +448,7 @@ impl Election {
             let view = self.binding_view(statuses);
             let view = view.unwrap_or_else(|| self.new_view(group, last_call, &volunteers));
             self.vote.accepted = Some(Proposal { ballot: self.vote.promised, view: view.clone() });
-            self.begin(Some(view), volunteers.into_keys().collect(), self.now);
+            self.begin(Some(view), order::collect(volunteers.into_keys()), self.now);
         } else if !std::mem::replace(&mut proposer.has_retried, true) {
             // A neighbour of a dead rank may have answered just before it saw that rank end, so ask
             // once more.
@@ -476,8 +476,8 @@ impl Election {
             origin,
             // Each view gets an id of its own, since an id that is in use proves its view final.
             group: (u128::from_le_bytes(group) ^ u128::from(origin.round)).to_le_bytes(),
-            absent: (0..self.size).filter(|rank| !volunteers.contains_key(rank)).collect(),
-            rdma_gbps: volunteers.iter().filter_map(changed_nics).collect(),
+            absent: order::collect((0..self.size).filter(|rank| !volunteers.contains_key(rank))),
+            rdma_gbps: order::collect(volunteers.iter().filter_map(changed_nics)),
             last_call: volunteers.values().map(|it| it.last_call).fold(own_last_call, earlier),
         })
     }

@@ -9,7 +9,7 @@
 //! deadline has passed turns such a suspect into a failure, and only if its call is still stuck. So
 //! nobody is blamed for what they were doing just as a stopped or late rank got going again.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{BTreeMap, HashMap, VecDeque};
 use std::time::Duration;
 
 use crate::control::failure::{Cause, Failure, Suspect};
@@ -49,7 +49,7 @@ pub(super) struct Inquiry {
     /// never fills.
     unanswered: BTreeMap<u32, Duration>,
     /// Peers whose last dial has failed, and why.
-    dial_errors: BTreeMap<u32, String>,
+    dial_errors: HashMap<u32, String>,
     /// The activity count of the last call that was warned about.
     warned: Option<u64>,
     /// The number of the latest round, and that round while it lasts.

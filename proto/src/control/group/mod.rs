@@ -9,6 +9,7 @@ mod election;
 mod inquiry;
 mod neighbours;
 mod outages;
+mod succession;
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
@@ -20,8 +21,8 @@ use inquiry::Inquiry;
 use outages::Outages;
 
 use super::failure::{Cause, Departure, Failure, Stall, Suspect};
-use super::interface::{Activity, Command, Event, Relay, Survivors};
-use super::message::{GroupMessage, Message};
+use super::interface::{Activity, Command, Event, Relay};
+use super::message::GroupMessage;
 use super::vote::{Poll, View, Vote};
 use crate::{Error, JobId, Lane, PeerInfo, PeerTable, precedes};
 
@@ -121,12 +122,19 @@ impl Group {
     pub(super) fn needs(&self, job_rank: u32) -> bool {
         self.contact_for(job_rank).is_some_and(|rank| {
             let is_ending = self.failure.is_some() || self.leaving.is_some();
-            let neighbours = neighbours::neighbours(self.rank, self.peer_table.size());
-            is_ending
-                || self.is_gone(rank)
-                || self.inquiry.awaits(rank)
-                || neighbours.contains(&rank)
+            is_ending || self.is_gone(rank) || self.inquiry.awaits(rank) || self.is_neighbour(rank)
         })
+    }
+
+    pub(super) fn forget_question(&mut self, job_rank: u32) {
+        let is_retirable = |rank: &u32| !self.is_neighbour(*rank);
+        if let Some(rank) = self.contact_for(job_rank).filter(is_retirable) {
+            self.inquiry.forget_question(rank);
+        }
+    }
+
+    fn is_neighbour(&self, rank: u32) -> bool {
+        neighbours::neighbours(self.rank, self.peer_table.size()).contains(&rank)
     }
 
     pub(super) fn forget_contact(&mut self, job_rank: u32) {
@@ -407,92 +415,5 @@ impl Group {
                 }
             }
         }
-    }
-
-    /// Answers a poll. The outputs must be carried out before the answer is sent, since they
-    /// publish its vote.
-    pub(super) fn answer(&mut self, poll: Poll) -> Message {
-        match &self.decided {
-            // The others have gone on without this rank.
-            Some(view) => Message::NotInGroup(Some(Arc::clone(view))),
-            None => Message::Status(Box::new(self.election.handle_poll(poll))),
-        }
-    }
-
-    /// Notes that a member's host has accepted the connection for a poll.
-    pub(super) fn handle_reached(&mut self, peer: u32) {
-        self.election.handle_reached(peer);
-    }
-
-    pub(super) fn handle_reply(&mut self, peer: u32, reply: Reply) {
-        self.election.handle_reply(peer, reply);
-    }
-
-    fn run_election(&mut self) {
-        self.election_timeout = self.election.advance();
-        if self.published != *self.election.vote() {
-            self.published = self.election.vote().clone();
-            let publish = |rank: &u32| Output::Publish(*rank, self.published.clone());
-            self.outputs.extend(self.contacts.values().map(publish));
-        }
-        while let Some(output) = self.election.poll_output() {
-            match output {
-                election::Output::Poll(to, poll) => self.outputs.push_back(Output::Poll(to, poll)),
-                election::Output::CancelPolls => self.outputs.push_back(Output::CancelPolls),
-                election::Output::Flood(message) => self.flood(&message),
-                election::Output::Decide(view) => self.decide(&view),
-                election::Output::GiveUp(cause) => self.stop_proposing(cause),
-            }
-        }
-    }
-
-    fn stop_proposing(&mut self, cause: Cause) {
-        if self.election.is_volunteer() {
-            self.election.withdraw();
-            self.election_timeout = None;
-            self.outputs.push_back(Output::CancelPolls);
-            self.emit(Event::Shrunk(Err(cause)));
-        }
-    }
-
-    /// Notes that some process uses a group id. If it is that of the view that this rank has
-    /// accepted, the view must have been decided, and this returns true.
-    pub(super) fn handle_group_id(&mut self, id: JobId) -> bool {
-        let accepted = self.election.vote().accepted.clone().filter(|it| it.view.group == id);
-        accepted.inspect(|accepted| self.decide(&accepted.view)).is_some()
-    }
-
-    pub(super) fn decide(&mut self, view: &Arc<View>) {
-        if self.decided.is_some() {
-            return;
-        }
-        self.decided = Some(Arc::clone(view));
-        self.flood(&GroupMessage::Decided(Arc::clone(view)));
-        if self.election.is_volunteer() && !view.absent.contains(&self.rank) {
-            self.election.withdraw();
-            self.outputs.push_back(Output::Install(Arc::clone(view)));
-        } else {
-            self.fail(self.rank, Failure::at_startup(Cause::Excluded));
-            self.stop_proposing(Cause::Excluded);
-        }
-    }
-
-    /// The group that a view describes. This rank must be a member of it.
-    pub(super) fn successor(&self, view: &View, now: Duration) -> (Group, Survivors) {
-        let is_member = |rank: &u32| !view.absent.contains(rank);
-        let old_ranks = Vec::from_iter((0..self.peer_table.size()).filter(is_member));
-        let info = |rank: &u32| {
-            let old = &self.peer_table.peers[*rank as usize];
-            let rdma_gbps = view.rdma_gbps.get(rank).unwrap_or(&old.rdma_gbps).clone();
-            PeerInfo { rdma_gbps, ..old.clone() }
-        };
-        let peer_table = PeerTable { job: view.group, peers: old_ranks.iter().map(info).collect() };
-        let rank = (0..self.rank).filter(is_member).fold(0, |rank, _| rank + 1);
-        let mut group = Group::new(rank, Arc::new(peer_table), now);
-        // A member that ended before it could go on has never voted in the new group.
-        for (rank, _) in (0..).zip(&old_ranks).filter(|(_, old)| self.election.has_ended(**old)) {
-            group.handle_departure(rank, Departure::Died, Some(&Vote::default()));
-        }
-        (group, Survivors { old_ranks, last_call: view.last_call })
     }
 }

@@ -4,6 +4,8 @@
 
 use std::collections::BTreeSet;
 
+use crate::order;
+
 /// Up to this size, every rank is a neighbour of every other.
 const ALL_PAIRS: u32 = 8;
 
@@ -12,11 +14,11 @@ const ALL_PAIRS: u32 = 8;
 /// with several ranks dead.
 pub(super) fn neighbours(rank: u32, size: u32) -> BTreeSet<u32> {
     if size <= ALL_PAIRS {
-        return (0..size).filter(|other| *other != rank).collect();
+        return order::collect((0..size).filter(|other| *other != rank));
     }
     let root = (2..).take_while(|root: &u32| root.pow(3) <= size).last().unwrap_or(2);
     let both_ways = |distance| [(rank + distance) % size, (rank + size - distance) % size];
-    [1, root, root * root].into_iter().flat_map(both_ways).collect()
+    order::collect([1, root, root * root].into_iter().flat_map(both_ways))
 }
 
 #[cfg(test)]

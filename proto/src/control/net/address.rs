@@ -10,6 +10,7 @@ use super::scopes::on_every_link;
 use super::{EVERY_INTERFACE, listen};
 use crate::Result;
 use crate::error::During;
+use crate::order;
 
 /// Where the ranks dial rank 0: `host:port`, with an IPv6 address in brackets.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -106,7 +107,9 @@ impl Address {
         }
         if found.len() > 1 {
             let own = own_addresses().unwrap_or_default();
-            found.sort_by_key(|to| own.iter().any(|(name, ip)| *ip == to.ip() && is_bridge(name)));
+            order::sort_by_key(&mut found, |to| {
+                own.iter().any(|(name, ip)| *ip == to.ip() && is_bridge(name))
+            });
         }
         if found.is_empty() { Err(unknown(&"no address")) } else { Ok(found) }
     }

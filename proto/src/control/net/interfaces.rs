@@ -9,6 +9,7 @@ use nix::net::if_::InterfaceFlags;
 use super::listen;
 use crate::error::During;
 use crate::limits::MAX_SOCKETS;
+use crate::order;
 use crate::{Error, NameFilter, Result};
 
 /// Where a rank may listen for its peers.
@@ -103,7 +104,7 @@ impl Interfaces {
         };
         admitted.min_by_key(drawbacks_worst_first).map(|it| it.addr).ok_or_else(|| {
             let mut names = Vec::from_iter(own.iter().map(|it| it.name.clone()));
-            names.sort_unstable();
+            order::sort(&mut names);
             names.dedup();
             Error::Unavailable(format!(
                 "RINGSPAN_IFNAME is `{}`, but the interfaces that are up are {names:?}",

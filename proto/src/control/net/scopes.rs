@@ -8,6 +8,7 @@ use std::net::{Ipv6Addr, SocketAddr, SocketAddrV6};
 
 use super::interfaces::{interface_addresses, is_bridge};
 use crate::limits::MAX_RANKS;
+use crate::order;
 
 fn link_local(addr: SocketAddr) -> Option<SocketAddrV6> {
     match addr {
@@ -29,7 +30,7 @@ pub(super) fn on_every_link(addr: SocketAddr, zone: Option<&str>) -> Vec<SocketA
         let is_hinted = is_named || scope == to.scope_id();
         links.push(([own.ip() != to.ip(), !is_hinted, is_bridge(&interface.name)], scope));
     }
-    links.sort_unstable();
+    order::sort(&mut links);
     let scoped = |(_, scope)| SocketAddrV6::new(*to.ip(), to.port(), 0, scope).into();
     links.into_iter().map(scoped).collect()
 }

@@ -6,8 +6,8 @@
 use std::collections::BTreeSet;
 use std::net::{IpAddr, Ipv4Addr};
 
-use crate::PeerInfo;
 use crate::control::route::{Ends, Route};
+use crate::{PeerInfo, order};
 
 pub(super) struct Nat {
     /// The ranks that are on rank 0's host.
@@ -18,7 +18,7 @@ pub(super) struct Nat {
 
 impl Nat {
     pub(super) fn new() -> Nat {
-        Nat { beside_root: BTreeSet::from([0]), forwarded_to: None }
+        Nat { beside_root: order::collect([0]), forwarded_to: None }
     }
 
     /// Compares the two views of a joining rank's connection, and sets the rank's alias.

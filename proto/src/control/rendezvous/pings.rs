@@ -1,6 +1,6 @@
 //! Passes pings down the tree to the ranks that they are for, and the answers back.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::HashMap;
 
 use crate::control::interface::ConnectionId;
 
@@ -9,7 +9,7 @@ pub(super) struct Pings {
     /// The edge that leads to each descendant that has attached.
     next_hop: HashMap<u32, ConnectionId>,
     /// The connections that wait to hear from each rank.
-    askers: HashMap<u32, BTreeSet<ConnectionId>>,
+    askers: HashMap<u32, Vec<ConnectionId>>,
 }
 
 impl Pings {
@@ -18,12 +18,14 @@ impl Pings {
     pub(super) fn handle_ping(&mut self, from: ConnectionId, rank: u32) -> Option<ConnectionId> {
         let askers = self.askers.entry(rank).or_default();
         let is_first = askers.is_empty();
-        askers.insert(from);
+        if !askers.contains(&from) {
+            askers.push(from);
+        }
         self.next_hop.get(&rank).copied().filter(|_| is_first)
     }
 
     /// Notes that a rank has been heard from on an edge, and gives the connections that wait for that.
-    pub(super) fn handle_heard(&mut self, edge: ConnectionId, rank: u32) -> BTreeSet<ConnectionId> {
+    pub(super) fn handle_heard(&mut self, edge: ConnectionId, rank: u32) -> Vec<ConnectionId> {
         self.next_hop.insert(rank, edge);
         self.askers.remove(&rank).unwrap_or_default()
     }

@@ -1,6 +1,6 @@
 //! Rank 0's side of the rendezvous: admits the ranks, and decides whether the job starts.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeSet, HashMap};
 use std::fmt::Display;
 use std::sync::Arc;
 use std::time::Duration;
@@ -15,7 +15,7 @@ use crate::control::interface::{ConnectionId, Identity};
 use crate::control::message::{Intro, Join, Message, Step};
 use crate::control::session::{Refusal, frame};
 use crate::limits::control::PEER_INFO_BYTES;
-use crate::{JobId, PeerInfo, PeerTable};
+use crate::{JobId, PeerInfo, PeerTable, order};
 
 const FAN_OUT: usize = 4;
 const MISSING_LISTED: usize = 64;
@@ -36,7 +36,7 @@ pub(in crate::control) struct Root {
     attached: BTreeSet<u32>,
     /// Missing ranks that a process of this user has claimed with the wrong key, each with a
     /// description of that process.
-    refused: BTreeMap<u32, String>,
+    refused: HashMap<u32, String>,
     has_warned: bool,
     /// When the last rank came or attached. Refused ones count only for `last_refusal`.
     last_progress: Duration,
@@ -68,8 +68,8 @@ impl Root {
             nat: Nat::new(),
             claim: None,
             order: vec![0],
-            attached: BTreeSet::from([0]),
-            refused: BTreeMap::new(),
+            attached: order::collect([0]),
+            refused: HashMap::new(),
             has_warned: false,
             last_progress: Duration::ZERO,
             last_refusal: Duration::ZERO,
@@ -88,7 +88,7 @@ impl Root {
     }
 
     fn explain_absence(&self) -> Cause {
-        if let Some((rank, process)) = self.refused.first_key_value() {
+        if let Some((rank, process)) = self.refused.iter().min() {
             let own = describe(&self.identity.info);
             return Cause::Secret(format!(
                 "rank {rank} ({process}) and rank 0 ({own}) have no secret in common"

@@ -6,7 +6,7 @@
 //! header   0: tag   24: length (56 bits)   31: a bit for each socket that carries stripes, but for socket 0
 //! ```
 
-use std::io::ErrorKind;
+use std::io::{ErrorKind, Write};
 use std::os::fd::{AsFd, AsRawFd};
 
 use bytemuck::{Pod, Zeroable};
@@ -51,6 +51,8 @@ impl Header {
 pub(super) struct Connection {
     /// Only socket 0 is sure to come. Any other is used for the messages that start after it has.
     sockets: [Option<Stream>; MAX_SOCKETS],
+    /// A bit for each whose dialler has yet to confirm it.
+    unconfirmed: u8,
     may_stripe: bool,
     outgoing: Stripes,
     /// How much of the outgoing message's header is written.
@@ -75,11 +77,41 @@ impl Connection {
         Connection { may_stripe, ..Connection::default() }
     }
 
-    pub(super) fn add_socket(&mut self, socket: u8, stream: Stream) -> Result<()> {
+    /// A dialler gets its socket last, and may give a further one up before that. So it confirms such a socket
+    /// with one byte, and only then does the acceptor send on it.
+    pub(super) fn add_socket(
+        &mut self,
+        socket: u8,
+        stream: Stream,
+        has_dialled: bool,
+    ) -> Result<()> {
         let place =
             self.sockets.get_mut(usize::from(socket)).filter(|_| socket == 0 || self.may_stripe);
-        place.ok_or_else(|| violation("too many sockets"))?.get_or_insert(stream);
+        let place @ None = place.ok_or_else(|| violation("too many sockets"))? else {
+            return Ok(());
+        };
+        if socket > 0 && !has_dialled {
+            self.unconfirmed |= 1 << socket;
+        }
+        let is_usable = socket == 0 || !has_dialled || (&*stream).write(&[0]).is_ok();
+        *place = is_usable.then_some(stream);
         Ok(())
+    }
+
+    /// Whether a socket has come, and carries nothing but messages from here on.
+    fn poll_confirmed(&mut self, socket: usize) -> Result<bool> {
+        let Some(stream) = &self.sockets[socket] else { return Ok(false) };
+        if self.unconfirmed >> socket & 1 == 1 {
+            // SAFETY: the kernel writes at most one byte.
+            match outcome(unsafe {
+                libc::recv(stream.as_raw_fd(), [0u8].as_mut_ptr().cast(), 1, 0)
+            })? {
+                None => return Ok(false),
+                Some(0) => return Err(closed()),
+                Some(_) => self.unconfirmed ^= 1 << socket,
+            }
+        }
+        Ok(true)
     }
 
     pub(super) fn is_connected(&self) -> bool {
@@ -111,7 +143,9 @@ impl Connection {
             unsafe { libc::ioctl(stream.as_raw_fd(), libc::TIOCOUTQ, &raw mut bytes) };
             (!is_broken).then_some(u64::from(bytes.unsigned_abs()))
         };
-        self.sockets.iter().flatten().map(count).sum()
+        let used =
+            self.sockets.iter().enumerate().filter(|(at, _)| self.unconfirmed >> at & 1 == 0);
+        used.filter_map(|(_, stream)| stream.as_ref()).map(count).sum()
     }
 
     /// # Safety
@@ -124,10 +158,10 @@ impl Connection {
         ready: u64,
     ) -> Result<Option<Sent>> {
         if offset == 0 && self.header_sent == 0 {
-            let further = self.sockets[1..]
-                .iter()
-                .rev()
-                .fold(0, |bits, it| bits << 1 | u8::from(it.is_some()));
+            let may_split = self.may_stripe && Stripes::may_split(transfer.bytes);
+            let usable = (1..MAX_SOCKETS)
+                .filter(|it| may_split && self.poll_confirmed(*it).unwrap_or(false));
+            let further = usable.fold(0, |bits, socket| bits | 1 << (socket - 1));
             self.outgoing = Stripes::new(transfer.bytes, further);
         }
         let (socket, stripe_end) = self.outgoing.at(offset);
@@ -260,6 +294,10 @@ impl Connection {
     ///
     /// `to` must be writable for `bytes`.
     unsafe fn read(&mut self, socket: usize, to: *mut u8, bytes: usize) -> Result<usize> {
+        if !self.poll_confirmed(socket)? {
+            self.awaits_data = Some(socket);
+            return Ok(0);
+        }
         self.awaits_data = None;
         let Some(stream) = self.sockets[socket].as_ref().filter(|_| bytes > 0) else {
             return Ok(0);
@@ -267,11 +305,15 @@ impl Connection {
         // SAFETY: the caller vouches for the destination.
         let read = outcome(unsafe { libc::recv(stream.as_raw_fd(), to.cast(), bytes, 0) })?;
         if read == Some(0) {
-            return Err(Error::Link("the peer closed the connection".into()));
+            return Err(closed());
         }
         self.awaits_data = read.is_none_or(|read| read < bytes).then_some(socket);
         Ok(read.unwrap_or(0))
     }
+}
+
+fn closed() -> Error {
+    Error::Link("the peer closed the connection".into())
 }
 
 /// The result of a socket call, or `None` if it should be tried again.
@@ -286,7 +328,6 @@ fn outcome(returned: isize) -> Result<Option<usize>> {
 
 #[cfg(test)]
 mod tests {
-    use std::io::Write;
     use std::os::fd::OwnedFd;
     use std::os::unix::net::UnixStream;
 
@@ -304,7 +345,7 @@ mod tests {
     /// A connection, and the other end of its socket.
     fn ends() -> (Connection, Stream) {
         let (mut connection, [ours, theirs]) = (Connection::new(false), pair());
-        connection.add_socket(0, ours).unwrap();
+        connection.add_socket(0, ours, true).unwrap();
         (connection, theirs)
     }
 
@@ -380,15 +421,28 @@ mod tests {
     }
 
     #[test]
+    fn a_socket_that_its_dialler_has_given_up_is_left_out() {
+        let (mut link, [first, _kept], [second, abandoned]) =
+            (Connection::new(true), pair(), pair());
+        link.add_socket(0, first, false).unwrap();
+        link.add_socket(1, second, false).unwrap();
+        drop(abandoned);
+        // SAFETY: the whole message is readable.
+        with_transfer(&mut vec![0; 1 << 20], |it| unsafe { link.send(it, 0, it.bytes) }).unwrap();
+        assert_eq!(link.outgoing.further_sockets(), 0);
+    }
+
+    #[test]
     fn long_messages_take_all_sockets_that_their_sender_has() {
         for seed in 0..60 {
             let mut random = fastrand::Rng::with_seed(seed);
             let [mut sender, mut receiver] = [true; 2].map(Connection::new);
             for socket in [0, random.u8(1..4), random.u8(4..8)] {
                 let [ours, theirs] = pair();
-                sender.add_socket(socket, ours).unwrap();
-                receiver.add_socket(socket, theirs).unwrap();
-                let bytes = random.usize(1..[100, 70_000, 900_000][seed as usize % 3]);
+                sender.add_socket(socket, ours, seed % 2 == 0).unwrap();
+                receiver.add_socket(socket, theirs, seed % 2 == 1).unwrap();
+                let bytes =
+                    random.usize(1..[100, 70_000, 900_000][usize::try_from(seed % 3).unwrap()]);
                 let mut message =
                     Vec::from_iter(std::iter::repeat_with(|| random.u8(..)).take(bytes));
                 let (mut got, is_reduced) = (vec![0; bytes], random.bool());

@@ -23,6 +23,7 @@ pub struct Tcp {
     rank: u32,
     /// The rank has several interfaces.
     may_stripe: bool,
+    reaches_ranks: bool,
     connections: Vec<Connection>,
     by_peer: BTreeMap<(Peer, Lane), usize>,
 }
@@ -30,12 +31,23 @@ pub struct Tcp {
 impl Tcp {
     /// The transport of this rank.
     pub fn new(rank: u32) -> Tcp {
-        Tcp { rank, may_stripe: false, connections: Vec::new(), by_peer: BTreeMap::new() }
+        Tcp {
+            rank,
+            may_stripe: false,
+            reaches_ranks: true,
+            connections: Vec::new(),
+            by_peer: BTreeMap::new(),
+        }
     }
 
     /// The same for a rank that listens on [further interfaces](crate::PeerInfo::further_ips) too.
     pub fn on_several_interfaces(rank: u32) -> Tcp {
         Tcp { may_stripe: true, ..Tcp::new(rank) }
+    }
+
+    /// The same, but it takes only the connections to trees that it is given.
+    pub fn only_for_trees(self) -> Tcp {
+        Tcp { reaches_ranks: false, ..self }
     }
 
     fn find(&mut self, peer: Peer, lane: Lane) -> usize {
@@ -56,7 +68,7 @@ impl Transport for Tcp {
     }
 
     fn reaches(&self, peer: Peer) -> bool {
-        peer.rank().is_some()
+        self.reaches_ranks && peer.rank().is_some()
     }
 
     /// Of two ranks, the lower one dials.
@@ -72,7 +84,11 @@ impl Transport for Tcp {
             return Err(Error::Link("the peer offers verbs, which this job does not use".into()));
         };
         let index = self.find(peer, lane);
-        self.connections[index].add_socket(socket, stream)
+        self.connections[index].add_socket(
+            socket,
+            stream,
+            peer.rank().is_some_and(|it| self.rank < it),
+        )
     }
 
     unsafe fn send(

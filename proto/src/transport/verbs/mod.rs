@@ -49,7 +49,7 @@ pub use options::{Options, eager_bytes};
 pub use pairing::{PortInfo, pair_ports};
 use pool::Pool;
 use queue_pair::{Halt, RequestId};
-pub use reach::{Reach, describe_gap};
+pub use reach::{Reach, describe_gap, stranded};
 use ringspan_verbs::Completion;
 pub use selection::HostNics;
 pub use sharing::{share_rates, slowest_node_rate};

@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::Nic;
 use crate::limits::MAX_NICS;
+use crate::order;
 
 /// A first probe tries no more paths than this. Two nodes of eight NICs have 64.
 const MOST_LIKELY_PATHS: usize = 16;
@@ -110,7 +111,7 @@ impl Ends {
             let (own, peer) = self.ports(*path);
             own.is_up && peer.is_up && own.is_compatible(peer)
         });
-        paths.sort_unstable_by_key(|path| {
+        order::sort_by_key(&mut paths, |path| {
             let (own, peer) = self.ports(*path);
             let places = if self.is_first { (path.own, path.peer) } else { (path.peer, path.own) };
             (self.cost(*path), !own.shares_subnet(peer), path.own.abs_diff(path.peer), places)

@@ -2,15 +2,15 @@
 //! its ranks have made. If one port reaches a second, and that a third, all three are taken to be on
 //! one switched fabric. A cable between two hosts is a rail of two ports.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::{HashMap, HashSet};
 use std::net::Ipv6Addr;
 
 use serde::{Deserialize, Serialize};
 
 use super::pairing::{PathSet, every_path};
-use super::reach::{Kinds, linked_rails};
-use crate::PortRail;
+use super::reach::{Kinds, RailSet};
 use crate::limits::MAX_NICS;
+use crate::{PortRail, order};
 
 /// The most pairs of ranks that are asked to probe in one further pass.
 const MOST_PAIRS: usize = 64;
@@ -126,7 +126,7 @@ impl Rails {
 
     /// The pairs of ranks that should probe in another pass.
     pub(super) fn next_pairs(&mut self, node_of: &[u32]) -> Vec<[u32; 2]> {
-        let rails = Vec::from_iter(self.by_rank().iter().map(|ports| linked_rails(ports, true)));
+        let rails = Vec::from_iter(self.by_rank().iter().map(|ports| RailSet::of(ports, true)));
         let kind = |rank: u32| &rails[rank as usize];
         if self.stage == Stage::Counterparts {
             self.stage = Stage::Neighbours;
@@ -143,7 +143,7 @@ impl Rails {
             return Vec::new();
         }
         let both_ways = |&[a, b]: &[u32; 2]| [(kind(a), kind(b)), (kind(b), kind(a))];
-        let apart = BTreeSet::from_iter(self.gaps.iter().flat_map(both_ways));
+        let apart = HashSet::<_>::from_iter(self.gaps.iter().flat_map(both_ways));
         let kinds = Kinds::new(rails.iter().cloned(), node_of);
         let untried = kinds.strangers().filter(|[a, b]| !apart.contains(&(kind(*a), kind(*b))));
         untried.take(MOST_PAIRS).collect()
@@ -167,10 +167,12 @@ impl Rails {
         };
         let ends = self.gaps.iter().flat_map(|&[a, b]| [(a, b), (b, a)]);
         let others = |far: u32| &members[&node_of[far as usize]];
-        let mut pairs = BTreeSet::from_iter(
+        let mut pairs = HashSet::<_>::from_iter(
             ends.flat_map(|(near, far)| others(far).iter().map(move |it| pair(near, *it))),
         );
         self.gaps.iter().for_each(|[a, b]| _ = pairs.remove(&pair(*a, *b)));
-        pairs.into_iter().collect()
+        let mut pairs = Vec::from_iter(pairs);
+        order::sort(&mut pairs);
+        pairs
     }
 }

@@ -1,8 +1,8 @@
 //! Which ranks of a group verbs can connect, by the rails of their ports.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::HashMap;
 
-use crate::{PeerInfo, PortRail};
+use crate::{PeerInfo, PortRail, order};
 
 /// How a group's ranks reach those on other nodes.
 #[derive(Debug, PartialEq)]
@@ -23,7 +23,7 @@ impl Reach {
             return Reach::Full;
         }
         let strangers = |uses_spares| {
-            let rails = peers.iter().map(|info| linked_rails(&info.rails, uses_spares));
+            let rails = peers.iter().map(|info| RailSet::of(&info.rails, uses_spares));
             Kinds::new(rails, node_of).strangers().next()
         };
         if strangers(false).is_none() {
@@ -36,27 +36,48 @@ impl Reach {
     }
 }
 
-pub(super) fn linked_rails(ports: &[PortRail], uses_spares: bool) -> BTreeSet<u32> {
-    let used = ports.iter().filter(|port| port.is_linked && (uses_spares || !port.is_spare));
-    used.map(|port| port.rail).collect()
+/// The rails on which a rank reaches some other node.
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub(super) struct RailSet(Vec<u32>);
+
+impl RailSet {
+    pub(super) fn of(ports: &[PortRail], uses_spares: bool) -> RailSet {
+        let used = ports.iter().filter(|port| port.is_linked && (uses_spares || !port.is_spare));
+        let mut rails = Vec::from_iter(used.map(|port| port.rail));
+        order::sort(&mut rails);
+        rails.dedup();
+        RailSet(rails)
+    }
+
+    pub(super) fn is_disjoint(&self, other: &RailSet) -> bool {
+        !self.0.iter().any(|rail| other.0.contains(rail))
+    }
 }
 
 /// Gives a lane to each rank of the first node for which every other node has a partner left.
 fn lanes(peers: &[PeerInfo], node_of: &[u32]) -> Vec<Vec<u32>> {
-    let rails = |rank: u32| linked_rails(&peers[rank as usize].rails, false);
-    let mut free = BTreeMap::<u32, Vec<u32>>::new();
-    (0..).zip(node_of).for_each(|(rank, node)| free.entry(*node).or_default().push(rank));
-    let first_node = free.pop_first().map(|(_, ranks)| ranks).unwrap_or_default();
+    let rails = |rank: u32| RailSet::of(&peers[rank as usize].rails, false).0;
+    let mut free = vec![Vec::new(); node_of.len()];
+    (0..).zip(node_of).for_each(|(rank, node)| free[*node as usize].push(rank));
+    free.retain(|ranks| !ranks.is_empty());
+    let first_node = free.remove(0);
     let lane_of = |first: u32| {
         let partners = |rail: u32| -> Option<Vec<usize>> {
             let is_on_rail = |rank: &u32| rails(*rank).contains(&rail);
-            free.values().map(|ranks| ranks.iter().position(is_on_rail)).collect()
+            free.iter().map(|ranks| ranks.iter().position(is_on_rail)).collect()
         };
         let places = rails(first).into_iter().find_map(partners)?;
-        let partners = free.values_mut().zip(places).map(|(ranks, place)| ranks.remove(place));
+        let partners = free.iter_mut().zip(places).map(|(ranks, place)| ranks.remove(place));
         Some(partners.chain([first]).collect())
     };
     first_node.into_iter().filter_map(lane_of).collect()
+}
+
+/// The ranks whose own NICs have been found to reach no other node.
+pub fn stranded(peers: &[PeerInfo]) -> impl Iterator<Item = usize> {
+    let is_stranded =
+        |ports: &[PortRail]| !ports.is_empty() && RailSet::of(ports, false).0.is_empty();
+    (0..peers.len()).filter(move |rank| is_stranded(&peers[*rank].rails))
 }
 
 /// Why verbs cannot connect two ranks, if it is known that it cannot.
@@ -64,8 +85,7 @@ pub fn describe_gap(peers: &[PeerInfo], ranks: [u32; 2]) -> Option<String> {
     let [first, second] =
         ranks.map(|rank| peers.get(rank as usize).map_or(&[][..], |it| &it.rails));
     let is_known = !first.is_empty() && !second.is_empty();
-    let has_no_path =
-        is_known && linked_rails(first, true).is_disjoint(&linked_rails(second, true));
+    let has_no_path = is_known && RailSet::of(first, true).is_disjoint(&RailSet::of(second, true));
     let describe = |rank: u32, ports: &[PortRail]| {
         let rails = Vec::from_iter(ports.iter().map(|port| port.rail.to_string()));
         let noun = if rails.len() == 1 { "rail" } else { "rails" };
@@ -80,20 +100,22 @@ pub fn describe_gap(peers: &[PeerInfo], ranks: [u32; 2]) -> Option<String> {
 /// The sets of rails that ranks have. Ranks with the same set stand for each other, so a regular job has
 /// few to compare. Each set comes with a rank that has it, and a second on another node if there is one.
 pub(super) struct Kinds<'a> {
-    all: Vec<(BTreeSet<u32>, Vec<u32>)>,
+    all: Vec<(RailSet, Vec<u32>)>,
     node_of: &'a [u32],
 }
 
 impl<'a> Kinds<'a> {
-    pub(super) fn new(rails: impl Iterator<Item = BTreeSet<u32>>, node_of: &'a [u32]) -> Self {
-        let mut all = BTreeMap::<_, Vec<u32>>::new();
+    pub(super) fn new(rails: impl Iterator<Item = RailSet>, node_of: &'a [u32]) -> Self {
+        let (mut all, mut places) = (Vec::new(), HashMap::new());
         for ((rank, rails), node) in (0..).zip(rails).zip(node_of) {
-            let ranks = all.entry(rails).or_default();
+            let place = *places.entry(rails.clone()).or_insert(all.len());
+            all.extend((place == all.len()).then(|| (rails, Vec::new())));
+            let ranks = &mut all[place].1;
             if ranks.len() < 2 && ranks.iter().all(|other| node_of[*other as usize] != *node) {
                 ranks.push(rank);
             }
         }
-        Kinds { all: Vec::from_iter(all), node_of }
+        Kinds { all, node_of }
     }
 
     /// For each two sets that have no rail in common, a pair of their ranks on different nodes.

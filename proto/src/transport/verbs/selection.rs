@@ -10,6 +10,7 @@ use super::sharing::{Kept, share_out};
 use crate::distance::Position;
 use crate::limits::MAX_NICS;
 use crate::nic::{Domain, Nic};
+use crate::order;
 use crate::{Error, NameFilter, NearestNics, PeerInfo, Result};
 
 /// The active ports that a rank may use, before it has learnt of its neighbours.
@@ -43,7 +44,7 @@ impl HostNics {
 
     fn rank(nics: Vec<Nic>, filter: &NameFilter, position: &Position) -> Result<HostNics> {
         let mut ports = Vec::from_iter(nics.into_iter().map(|nic| (Candidate::of(&nic), nic)));
-        ports.sort_by_cached_key(|(candidate, _)| candidate.sort_key(filter));
+        order::sort_by_key(&mut ports, |(candidate, _)| candidate.sort_key(filter));
         let (candidates, nics) = ports.into_iter().unzip();
         let host = HostNics { nics, ranking: Ranking::new(candidates, position) };
         // The rank may turn out to be alone on its node.
@@ -143,7 +144,7 @@ impl Nic {
 fn active_ports(filter: &NameFilter, options: &PortOptions) -> Result<Vec<Nic>> {
     let (mut nics, mut reasons) = (Vec::new(), Vec::new());
     let mut names = Device::names()?;
-    names.sort_unstable();
+    order::sort(&mut names);
     for name in &names {
         let admitted = |port: &u8| filter.admits(name, Some(*port));
         if !(1..=u8::MAX).any(|port| admitted(&port)) {

@@ -5,11 +5,12 @@
 //! on like nodes get the same rail, and no message is needed beyond the peer table.
 
 use std::cmp::Reverse;
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::collections::{BTreeSet, HashMap};
 
 use super::candidate::Ranking;
 use crate::PeerInfo;
 use crate::limits::MAX_NICS;
+use crate::order;
 
 /// A rank's place among those that divide the same NICs.
 #[derive(Clone, Copy)]
@@ -22,7 +23,7 @@ impl Turn {
     const ALONE: Turn = Turn { place: 0, ranks: 1 };
 
     fn of_each(peers: &[PeerInfo]) -> Vec<Turn> {
-        let mut sets = BTreeMap::<_, Vec<usize>>::new();
+        let mut sets = HashMap::<_, Vec<usize>>::new();
         for (rank, info) in peers.iter().enumerate() {
             if let (Some((node, _)), Some(nearest)) = (info.node, &info.nearest_nics) {
                 sets.entry((node, &nearest.ids)).or_default().push(rank);
@@ -57,7 +58,7 @@ pub fn share_rates(peers: &[PeerInfo]) -> impl Iterator<Item = Result<u32, &str>
 
 /// The least combined rate in Gb/s of the NICs that the ranks of any one node use.
 pub fn slowest_node_rate(peers: &[PeerInfo]) -> u32 {
-    let mut nodes = HashMap::<_, (u32, BTreeMap<u32, u32>)>::new();
+    let mut nodes = HashMap::<_, (u32, HashMap<u32, u32>)>::new();
     for (rank, (info, gbps)) in peers.iter().zip(share_rates(peers)).enumerate() {
         let (shares, ports) = nodes.entry(info.node.map(|(node, _)| node).ok_or(rank)).or_default();
         *shares = shares.saturating_add(gbps.unwrap_or(0));
@@ -65,7 +66,7 @@ pub fn slowest_node_rate(peers: &[PeerInfo]) -> u32 {
         ports.extend(nearest.flat_map(|it| it.ids.iter().map(|id| (*id, it.gbps_each))));
     }
     // Where ranks outnumber the ports, their shares count some of those twice.
-    let rate = |(shares, ports): (u32, BTreeMap<u32, u32>)| {
+    let rate = |(shares, ports): (u32, HashMap<u32, u32>)| {
         ports.into_values().reduce(u32::saturating_add).map_or(shares, |all| all.min(shares))
     };
     nodes.into_values().map(rate).min().unwrap_or(0)
@@ -91,14 +92,14 @@ pub(super) fn share_out(ranking: &Ranking, peers: &[PeerInfo], rank: usize) -> V
     let node = peers.get(rank).and_then(node_of);
     let neighbours = peers.iter().filter(|info| node.is_some() && node_of(info) == node);
     let in_use = neighbours.flat_map(|info| &info.nearest_nics).flat_map(|nearest| &nearest.ids);
-    let in_use = BTreeSet::from_iter(in_use.copied());
+    let in_use: BTreeSet<_> = order::collect(in_use.copied());
     let mut places = Vec::from_iter(0..candidates.len());
-    places.sort_by_cached_key(|place| {
+    order::sort_by_key(&mut places, |place| {
         let candidate = &candidates[*place];
         (Reverse((own.contains(place), in_use.contains(&candidate.id()))), candidate.class())
     });
     places.truncate(MAX_NICS);
-    places.sort_unstable();
+    order::sort(&mut places);
     places.into_iter().map(|place| Kept { place, is_spare: !own.contains(&place) }).collect()
 }
 

@@ -17,7 +17,7 @@ use super::probe::{Patience, Probe, ProbeStep};
 use super::rails::{Finding, Rails};
 use super::reach::{Reach, describe_gap};
 use crate::error::violation;
-use crate::{Nic, PeerTable, PortRail, Result};
+use crate::{Nic, PeerTable, PortRail, Result, order};
 
 /// Each node is probed from this many on either side, so that a rail stays whole where some lack it.
 const NODES_PROBED: usize = 2;
@@ -123,7 +123,7 @@ impl Survey {
             reached: Vec::new(),
         };
         self.report = Some(Report { findings: vec![own], gap: None });
-        self.awaited_children = self.subtrees.iter().map(|subtree| subtree.start).collect();
+        self.awaited_children = order::collect(self.subtrees.iter().map(|subtree| subtree.start));
         for peer in peers {
             let ends = Ends { own: ports.clone(), peer: Vec::new(), is_first: self.rank < peer };
             self.pairs.insert(peer, Pair { ends, probe: None, working: Vec::new() });
@@ -280,7 +280,7 @@ impl Survey {
                 let is_ours = |(own, peer): &(u32, u32)| {
                     *own == self.rank && *peer != self.rank && *peer < self.peer_table.size()
                 };
-                return self.begin_pass(ends.filter(is_ours).map(|(_, peer)| peer).collect());
+                return self.begin_pass(order::collect(ends.filter(is_ours).map(|(_, peer)| peer)));
             }
             Order::Rails(all) => {
                 self.learn(all);
@@ -293,7 +293,7 @@ impl Survey {
                 Err(gap)
             }
         });
-        self.awaited_children = self.subtrees.iter().map(|subtree| subtree.start).collect();
+        self.awaited_children = order::collect(self.subtrees.iter().map(|subtree| subtree.start));
         self.outbox.extend(self.parent.map(|parent| (parent, Message::Done)));
     }
 

@@ -74,6 +74,10 @@ impl Kernels {
         Kernels { family, ranks: reduction.contributions() }
     }
 
+    pub(crate) fn elem_bytes(&self, form: Form) -> usize {
+        self.family.bytes(form)
+    }
+
     /// Sets `into[i]` to `from[i] op with[i]`, or to `from[i]` if there is no `with`.
     ///
     /// # Safety
