@@ -242,13 +242,6 @@ impl Connections {
         id
     }
 
-    /// [Renews](Dial::renew) a connection's dial, if that is still going on.
-    pub(super) fn renew_dial(&mut self, id: ConnectionId) {
-        if let Some(dial) = self.dials.get_mut(&id) {
-            dial.renew(self.now);
-        }
-    }
-
     fn attempt(&mut self, id: ConnectionId) {
         let Some(dial) = self.dials.get_mut(&id) else { return };
         self.actions.push_back(Action::Dial(id, dial.attempt(self.now)));

@@ -136,12 +136,6 @@ impl Dial {
         }
     }
 
-    /// Gives the callee the whole outage time again, since it is known to have been within reach just now.
-    pub(super) fn renew(&mut self, now: Duration) {
-        self.begin_outage(now, false);
-        self.is_last_attempt = false;
-    }
-
     pub(super) fn is_paused(&self) -> bool {
         self.stage == Stage::Paused
     }

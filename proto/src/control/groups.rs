@@ -440,10 +440,6 @@ impl Groups {
             Output::Event(event) => self.events.push_back((handle, event)),
             Output::Install(view) => {
                 let (successor, survivors) = group.successor(&view, io.now());
-                // The survivors have just voted, so an outage from before must not count against them.
-                for peer in survivors.old_ranks.iter().filter_map(|rank| group.peer(*rank)) {
-                    self.peers.renew_dial(io, peer.job_rank);
-                }
                 if self.former.len() == FORMER_GROUPS_KEPT {
                     self.former.pop_front();
                 }

@@ -207,13 +207,6 @@ impl Peers {
         }
     }
 
-    /// Counts a peer's outage afresh, if it is being dialled.
-    pub(super) fn renew_dial(&self, io: &mut Connections, rank: u32) {
-        if let Some(outgoing) = self.peers.get(&rank).and_then(|peer| peer.outgoing) {
-            io.renew_dial(outgoing.id);
-        }
-    }
-
     /// Stops dialling a peer. There must be no open connection to it, unless it has ended or has
     /// been told why: closing one would tell it that this process has ended.
     pub(super) fn disconnect(&mut self, io: &mut Connections, rank: u32) {

@@ -419,9 +419,9 @@ fn a_report_of_a_second_outage_is_believed_after_the_first_has_healed() {
     }
 }
 
-/// An outage heals and the group shrinks while a dial is making its last attempt.
+/// Two hosts enter the new group just before a long outage, and the others only towards its end.
 #[test]
-fn an_outage_before_a_shrink_does_not_count_in_the_new_group() {
+fn a_new_group_remembers_the_outage_that_it_was_made_in() {
     Life::begin(63_759).live();
 }
 

@@ -29,6 +29,16 @@ impl Outages {
         Outages { now, ..Outages::default() }
     }
 
+    /// The record for the group that follows a `shrink`. A member beyond an outage may have entered that
+    /// group long before this rank, and its reports are yet to come.
+    pub(super) fn inherit(&self, old_ranks: &[u32], now: Duration) -> Outages {
+        let mut outages = Outages::new(now);
+        for (rank, _) in (0..).zip(old_ranks).filter(|(_, old)| self.was_cut_off(**old)) {
+            outages.handle_failed_dial(rank);
+        }
+        outages
+    }
+
     /// Gives the report that was held, with its witness, once its time has come.
     pub(super) fn handle_time(&mut self, now: Duration) -> Option<(u32, Failure)> {
         self.now = now;

@@ -92,6 +92,7 @@ impl Group {
         let peer_table = PeerTable { job: view.group, peers: old_ranks.iter().map(info).collect() };
         let rank = (0..self.rank).filter(is_member).fold(0, |rank, _| rank + 1);
         let mut group = Group::new(rank, Arc::new(peer_table), now);
+        group.outages = self.outages.inherit(&old_ranks, now);
         // A member that ended before it could go on has never voted in the new group.
         for (rank, _) in (0..).zip(&old_ranks).filter(|(_, old)| self.election.has_ended(**old)) {
             group.handle_departure(rank, Departure::Died, Some(&Vote::default()));
