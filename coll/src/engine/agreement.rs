@@ -8,7 +8,7 @@
 use ringspan_element::Op;
 use ringspan_proto::transport::Transports;
 
-use super::preamble::{self, describe};
+use super::preamble::{self, AgreementStage as Stage, describe};
 use super::{Engine, Fault};
 use crate::call::{Call, Request};
 use crate::schedule::{Collective, STAGE_RATIO, Table};
@@ -21,13 +21,6 @@ pub(super) struct Agreement {
     has_passed_trial: bool,
     /// This rank's vote, and then the outcome.
     ballot: u8,
-}
-
-#[derive(Clone, Copy)]
-pub(super) enum Stage {
-    Vote,
-    Trial,
-    VoteOnTrial,
 }
 
 impl Agreement {

@@ -7,16 +7,10 @@
 use ringspan_proto::transport::Transports;
 use ringspan_proto::{Error, Peer, Tag};
 
-use super::preamble::{self, describe};
+use super::preamble::{self, CountsStage as Stage, describe};
 use super::{Engine, Fault};
 use crate::call::Request;
 use crate::schedule::Layout;
-
-pub(super) enum Stage {
-    /// The bytes that this rank sends to each, and then those that each says it sends to this one.
-    Compare(Vec<u64>),
-    Gather(Vec<u64>),
-}
 
 fn counts(offsets: &[u64]) -> impl Iterator<Item = u64> {
     offsets.windows(2).map(|ends| ends[1] - ends[0])

@@ -5,7 +5,7 @@ use std::time::Duration;
 use ringspan_proto::transport::Transports;
 
 use super::backend::{Manner, Memories, Refusal};
-use super::{Engine, Fault, agreement, counts};
+use super::{Engine, Fault};
 use crate::call::{Call, RankInfo, Request, Stats};
 
 /// The backend for host memory.
@@ -21,9 +21,23 @@ pub(super) struct Preamble {
 }
 
 pub(super) enum Stage {
-    Agreement(agreement::Stage),
-    /// It owns the memory that the exchange works on.
-    Counts(counts::Stage),
+    Agreement(AgreementStage),
+    Counts(CountsStage),
+}
+
+/// How far the ranks are in agreeing that a call is on devices.
+#[derive(Clone, Copy)]
+pub(super) enum AgreementStage {
+    Vote,
+    Trial,
+    VoteOnTrial,
+}
+
+/// How far an uneven all-to-all is prepared, with the memory that the exchange works on.
+pub(super) enum CountsStage {
+    /// The bytes that this rank sends to each, and then those that each says it sends to this one.
+    Compare(Vec<u64>),
+    Gather(Vec<u64>),
 }
 
 struct Deferred {

@@ -208,7 +208,7 @@ impl Connection {
         let buffered = !transfer.is_placed() || transfer.bytes <= EAGER_BYTES;
         let wanted = if buffered { to_usize(CHUNK_BYTES.min(transfer.bytes - offset)) } else { 0 };
         let has_read_on =
-            !self.in_message && !(self.may_stripe && Stripes::may_split(transfer.bytes));
+            !(self.in_message || self.may_stripe && Stripes::may_split(transfer.bytes));
         if !self.in_message {
             // Only the header says how much of a long message follows it on the same socket.
             self.fill(HEADER_BYTES + if has_read_on { wanted } else { 0 }, 0)?;
