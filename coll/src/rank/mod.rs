@@ -230,7 +230,7 @@ impl Rank {
         {
             Ok(true) => self.repeatable = request.repeat_key(),
             Ok(false) => {}
-            Err(fault) => self.fault = Some(fault),
+            Err(fault) => _ = self.fault.get_or_insert(fault),
         }
         Ok(())
     }

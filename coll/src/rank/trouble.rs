@@ -52,7 +52,7 @@ impl Rank {
         if self.poison.is_none()
             && let Err(error) = self.transports.handle_setup(Peer::Rank(rank), lane, setup)
         {
-            self.fault = Some(Fault::new(Some(Peer::Rank(rank)), None, error));
+            self.fault.get_or_insert(Fault::new(Some(Peer::Rank(rank)), None, error));
         }
     }
 
@@ -74,7 +74,7 @@ impl Rank {
 
     /// Takes note of a failure on this host that concerns no one peer.
     pub(crate) fn handle_local_error(&mut self, error: ringspan_proto::Error) {
-        self.fault = Some(Fault::local(error));
+        self.fault.get_or_insert(Fault::local(error));
     }
 
     pub(crate) fn handle_event(&mut self, event: Event) {
@@ -84,7 +84,7 @@ impl Rank {
             }
             Some(Event::Relay(peer, relay)) => {
                 if let Err(error) = self.transports.handle_relay(peer, relay) {
-                    self.fault = Some(Fault::new(Some(Peer::Rank(peer)), None, error));
+                    self.fault.get_or_insert(Fault::new(Some(Peer::Rank(peer)), None, error));
                 }
             }
             Some(Event::Linked) => self.is_linked = true,
