@@ -48,7 +48,7 @@ pub struct Meeting {
 }
 
 impl Meeting {
-    /// The address that rank 0 prefers among those of named interfaces, given that of its listener.
+    /// The address that a rank prefers among those of named interfaces, given its default one.
     fn preferred_ip(&self, listening: IpAddr) -> IpAddr {
         if !listening.is_unspecified() || self.interfaces.names.is_any() {
             return listening;
@@ -416,7 +416,9 @@ impl Driver {
         self.control.set_ends(id, own.ip(), root.ip());
         self.listeners.clear();
         let default = self.meeting.root.listen_address(own, root.ip());
-        if let Err(error) = self.listen(default, own.ip(), root.ip()) {
+        // On rank 0's host, it is chance which of a name's addresses has answered first.
+        let like = self.meeting.preferred_ip(default.ip());
+        if let Err(error) = self.listen(default, like, root.ip()) {
             let failure = Failure::at_startup(Cause::Startup(error.to_string()));
             self.control.handle_command(Handle::FIRST, Command::Fail(failure));
         }
