@@ -49,14 +49,14 @@ static bool add_uneven_parts(side_t *side) {
     return true;
 }
 
-bool measure(side_t *side, const buffer_t *buffer, int parts, size_t *room) {
+bool measure(side_t *side, const buffer_t *buffer, const type_t *type, int parts, size_t *room) {
     side->buffer = *buffer;
+    side->type = *type;
     side->parts = parts;
     if (buffer->counts.width) {
         side->part_bytes = room;
         side->part_starts = room + parts;
     }
-    describe_type(buffer->type, &side->type);
     return (side->part_bytes ? add_uneven_parts(side) : add_parts(side, buffer->count, parts)) &&
            (side->bytes == 0 || buffer->start != MPI_IN_PLACE);
 }

@@ -5,11 +5,9 @@
  * before the others have come. Programs rely on that, and every call of Ringspan's waits for all. */
 enum { MOST_EAGER_BYTES = 256 << 10 };
 
-bool is_eager(const buffer_t *message) {
-    type_t type;
+bool is_eager(int64_t count, const type_t *type) {
     int64_t bytes;
-    describe_type(message->type, &type);
-    return __builtin_mul_overflow(message->count, type.bytes, &bytes) || bytes <= MOST_EAGER_BYTES;
+    return __builtin_mul_overflow(count, type->bytes, &bytes) || bytes <= MOST_EAGER_BYTES;
 }
 
 /* Ringspan plans a call with uneven shards or a custom operator afresh each time. That takes about a

@@ -143,12 +143,16 @@ static int start_group(group_t *group) {
     return code;
 }
 
+void count_served_call(group_t *group) {
+    if (++group->calls % CALLS_FOR_EACH_PROGRESS == 0) advance_mpi(NULL);
+}
+
 int enter_group(group_t *group, size_t bytes) {
-    int64_t calls = ++group->calls;
     if (group->comm) {
-        if (calls % CALLS_FOR_EACH_PROGRESS == 0) advance_mpi(NULL);
+        count_served_call(group);
         return MPI_SUCCESS;
     }
+    int64_t calls = ++group->calls;
     if (group == world) return start_group(group);
 
     /* In an uneven all-to-all, each rank knows only its own bytes. So a vote decides. */

@@ -33,37 +33,41 @@ static bool count_shards(call_t *call, list_t counts, buffer_t *whole, buffer_t 
     return true;
 }
 
-/* Whether an allreduce needs no copy and no look at its type. Preparing sides for a short one of these
- * would add about an eighth to its time. */
-static bool is_plain(const call_t *call, const void *input, const buffer_t *recv) {
-    uintptr_t from = (uintptr_t)input, to = (uintptr_t)recv->start;
-    return call->group->comm && !call->reduction->is_custom && recv->count > 0 && recv->count <= INT32_MAX &&
-           recv->start != MPI_IN_PLACE && (call->is_in_place || from != to) &&
-           ((from | to) & (call->reduction->alignment - 1)) == 0 && gpu_holding(from) == HOST &&
-           gpu_holding(to) == HOST;
+/* Whether an allreduce can go to Ringspan as it is, with no `call_t`. Measuring and locating its sides
+ * would add about an eighth to the time of a short one. */
+static bool is_plain(const group_t *group, const reduction_t *how, const void *send, const buffer_t *recv) {
+    uintptr_t to = (uintptr_t)recv->start, from = send == MPI_IN_PLACE ? to : (uintptr_t)send;
+    return group->comm && !how->is_custom && recv->count > 0 && recv->count <= INT32_MAX &&
+           recv->start != MPI_IN_PLACE && recv->start != send && ((from | to) & (how->alignment - 1)) == 0 &&
+           gpu_holding(to) == HOST && (from == to || gpu_holding(from) == HOST);
 }
 
-static int serve_plain(call_t *call, const void *input, const buffer_t *recv, const type_t *type) {
-    const reduction_t *how = call->reduction;
-    size_t count = (size_t)recv->count;
-    call->from.bytes = count * (size_t)type->bytes;
-    /* A group that has started takes every call. */
-    (void)enter_group(call->group, call->from.bytes);
-    ringspanResult_t result = ringspanAllReduce(input, (void *)recv->start, count * how->elems, how->type,
-                                                how->op, call->group->comm, RINGSPAN_HOST);
-    return result == ringspanSuccess ? MPI_SUCCESS : fail(call, result);
+static int serve_plain(group_t *group, reduction_t *how, const void *send, const buffer_t *recv, size_t bytes) {
+    void *output = (void *)recv->start;
+    bool is_in_place = send == MPI_IN_PLACE;
+    count_served_call(group);
+    ringspanResult_t result = ringspanAllReduce(is_in_place ? output : send, output, (size_t)recv->count * how->elems,
+                                                how->type, how->op, group->comm, RINGSPAN_HOST);
+    if (result == ringspanSuccess) return MPI_SUCCESS;
+    call_t failed = {
+        .collective = ALLREDUCE, .group = group, .is_in_place = is_in_place, .reduction = how, .from.bytes = bytes,
+    };
+    return fail(&failed, result);
 }
 
 int serve_reduce(collective_t collective, const void *send, const buffer_t *recv, MPI_Op op,
                  int root, MPI_Comm comm) {
-    if (root < 0 || (collective == REDUCE && is_eager(recv))) return DECLINED;
+    if (root < 0) return DECLINED;
+    type_t type;
+    describe_type(recv->type, &type);
+    if (collective == REDUCE && is_eager(recv->count, &type)) return DECLINED;
     group_t *group;
     int code = find_group(comm, &group);
     if (code != MPI_SUCCESS) return code;
     reduction_t reduction;
-    type_t type;
-    describe_type(recv->type, &type);
     if (root >= group->size || !find_reduction(&type, op, &reduction)) return DECLINED;
+    if (collective == ALLREDUCE && is_plain(group, &reduction, send, recv))
+        return serve_plain(group, &reduction, send, recv, (size_t)(recv->count * type.bytes));
 
     call_t call;
     begin_call(&call, collective, group, root);
@@ -73,14 +77,12 @@ int serve_reduce(collective_t collective, const void *send, const buffer_t *recv
     /* In place, the whole vector is in `recv`, and the result goes to the start of that. */
     buffer_t output = {.start = recv->start, .type = recv->type, .count = recv->count}, input = output;
     if (!call.is_in_place) input.start = send;
-    if (collective == ALLREDUCE && is_plain(&call, input.start, recv))
-        return serve_plain(&call, input.start, recv, &type);
     if (collective == REDUCE_SCATTER && !count_shards(&call, recv->counts, &input, &output))
         return DECLINED;
     bool has_output = collective != REDUCE || group->rank == root;
     if ((call.is_in_place && !has_output) ||
-        !measure(&call.from, &input, collective == REDUCE_SCATTER_BLOCK ? group->size : 1, NULL) ||
-        (has_output && !measure(&call.to, &output, 1, NULL)) || call.from.bytes == 0)
+        !measure(&call.from, &input, &type, collective == REDUCE_SCATTER_BLOCK ? group->size : 1, NULL) ||
+        (has_output && !measure(&call.to, &output, &type, 1, NULL)) || call.from.bytes == 0)
         return DECLINED;
     /* What lies beyond a shard must not change, and other ranks read the start until the call ends. */
     call.to.is_staged = call.is_in_place && collective != ALLREDUCE && collective != REDUCE;

@@ -122,6 +122,8 @@ void close_groups(void);
 int find_group(MPI_Comm comm, group_t **group);
 /* Counts a call that all ranks could serve, and succeeds if they will. This may be collective. */
 int enter_group(group_t *group, size_t bytes);
+/* The same for a group that has started, and so takes every call. */
+void count_served_call(group_t *group);
 void leave_to_mpi(group_t *group);
 int raise_error(const group_t *group, int code);
 /* Replaces a number with the greatest of all ranks, through MPI. */
@@ -198,8 +200,8 @@ typedef struct {
     type_t type;
 } side_t;
 
-/* Says whether the buffer is valid. An uneven one keeps two lists in `room`. */
-bool measure(side_t *side, const buffer_t *buffer, int parts, size_t *room);
+/* Says whether the buffer, whose type has been described, is valid. An uneven one keeps two lists in `room`. */
+bool measure(side_t *side, const buffer_t *buffer, const type_t *type, int parts, size_t *room);
 size_t bytes_of(const side_t *side, int part);
 /* Makes one part of a side that has been located into a side of its own. */
 void take_part(const side_t *whole, int part, side_t *side);
@@ -268,7 +270,7 @@ int serve(call_t *call);
 /* choice.c: which valid calls are better left to MPI. All ranks get the same answer. */
 
 /* Whether a call with a root must be left to MPI, given what the root and any one rank exchange. */
-bool is_eager(const buffer_t *message);
+bool is_eager(int64_t count, const type_t *type);
 /* Gives MPI_SUCCESS to serve a call, DECLINED or an MPI error code. This may be collective. */
 int choose(const call_t *call);
 
