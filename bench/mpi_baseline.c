@@ -14,13 +14,27 @@
 
 #include "timing.h"
 
-enum { PAGE = 4096, PROBE_CALLS = 2 };
-static const double BATCH_SECONDS = 0.04;
 static int rank, ranks;
 
-static void call(op_t op, const float *in, float *out, int count) {
+typedef struct {
+    op_t op;
+    float *in, *out;
+    int count;
+} arguments_t;
+
+static void write_input(const void *context, int index) {
+    const arguments_t *arguments = context;
+    size_t in_count = arguments->op == ALLGATHER ? arguments->count / ranks : arguments->count;
+    (void)index;
+    for (size_t at = 0; at < in_count; at += FLOATS_PER_LINE) arguments->in[at] = rank + 1;
+}
+
+static inline void call(const void *context) {
+    const arguments_t *arguments = context;
+    op_t op = arguments->op;
+    float *in = arguments->in, *out = arguments->out;
     MPI_Comm all = MPI_COMM_WORLD;
-    int shard = count / ranks;
+    int count = arguments->count, shard = count / ranks;
     if (op == ALLREDUCE) MPI_Allreduce(in, out, count, MPI_FLOAT, MPI_SUM, all);
     if (op == REDUCE_SCATTER) MPI_Reduce_scatter_block(in, out, shard, MPI_FLOAT, MPI_SUM, all);
     if (op == ALLGATHER) MPI_Allgather(in, shard, MPI_FLOAT, out, shard, MPI_FLOAT, all);
@@ -38,33 +52,14 @@ static void check(op_t op, const float *out, int count) {
     }
 }
 
-/* Returns the slowest rank's mean time for a call, in seconds. */
-static double time_batch(op_t op, float *in, float *out, int count, int calls) {
-    size_t in_count = op == ALLGATHER ? count / ranks : count;
-    double total = 0, slowest;
-    MPI_Barrier(MPI_COMM_WORLD);
-    for (int i = 0; i < calls; i++) {
-        for (size_t at = 0; at < in_count; at += FLOATS_PER_LINE) in[at] = rank + 1;
-        double start = MPI_Wtime();
-        call(op, in, out, count);
-        total += MPI_Wtime() - start;
-    }
-    /* Non-blocking, so that a library preloaded for timing does not carry the figures. */
-    MPI_Request request;
-    MPI_Iallreduce(&total, &slowest, 1, MPI_DOUBLE, MPI_MAX, MPI_COMM_WORLD, &request);
-    MPI_Wait(&request, MPI_STATUS_IGNORE);
-    return slowest / calls;
-}
-
 static void measure(op_t op, int count) {
     float *in = allocate(count, PAGE), *out = allocate(count, PAGE);
     for (int i = 0; i < count; i++) in[i] = rank + 1, out[i] = 0;
-    time_batch(op, in, out, count, PROBE_CALLS);
+    timed_t timed = {write_input, call, &(arguments_t){op, in, out, count}, .most_calls = 1000000};
+    time_batch(timed, PROBE_CALLS);
     check(op, out, count);
-    double fitting = BATCH_SECONDS / time_batch(op, in, out, count, PROBE_CALLS);
-    int calls = fitting < 1e6 ? 1 + (int)fitting : 1000000;
     double seconds[BATCHES];
-    for (int i = 0; i < BATCHES; i++) seconds[i] = time_batch(op, in, out, count, calls);
+    time_batches(timed, seconds);
     if (rank == 0) print_median(op_names[op], count * sizeof(float), seconds);
     free(in);
     free(out);

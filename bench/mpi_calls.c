@@ -12,8 +12,7 @@
 #include "timing.h"
 
 #define WORLD MPI_COMM_WORLD
-enum { PAGE = 4096, MOST_RANKS = 64, LINE = 64 };
-static const double BATCH_SECONDS = 0.04;
+enum { MOST_RANKS = 64, LINE = 64 };
 static int rank, ranks;
 static char *in, *out;
 static MPI_Op own_sum;
@@ -87,28 +86,27 @@ static const case_t cases[] = {
     CASE(life_of_32768_calls, 8),
 };
 
-static double time_batch(const case_t *timed, int bytes, int calls) {
-    double total = 0, slowest;
-    MPI_Request request;
-    MPI_Barrier(WORLD);
-    for (int i = 0; i < calls; i++) {
-        for (size_t at = 0; at < (size_t)ranks * bytes; at += LINE) in[at] = (char)i;
-        double start = MPI_Wtime();
-        timed->call(bytes);
-        total += MPI_Wtime() - start;
-    }
-    /* Non-blocking, so that the preload does not carry the figures. */
-    MPI_Iallreduce(&total, &slowest, 1, MPI_DOUBLE, MPI_MAX, WORLD, &request);
-    MPI_Wait(&request, MPI_STATUS_IGNORE);
-    return slowest / calls;
+typedef struct {
+    void (*call)(int bytes);
+    int bytes;
+} sized_call_t;
+
+static void write_input(const void *context, int index) {
+    size_t bytes = (size_t)ranks * ((const sized_call_t *)context)->bytes;
+    for (size_t at = 0; at < bytes; at += LINE) in[at] = (char)index;
 }
 
-static void measure(const case_t *timed, int bytes) {
-    time_batch(timed, bytes, 2);
-    double fitting = BATCH_SECONDS / time_batch(timed, bytes, 2), seconds[BATCHES];
-    int calls = fitting < 1e5 ? 1 + (int)fitting : 100000;
-    for (int i = 0; i < BATCHES; i++) seconds[i] = time_batch(timed, bytes, calls);
-    if (rank == 0) print_median(timed->name, (size_t)bytes, seconds);
+static void make_call(const void *context) {
+    const sized_call_t *sized = context;
+    sized->call(sized->bytes);
+}
+
+static void measure(const case_t *chosen, int bytes) {
+    timed_t timed = {write_input, make_call, &(sized_call_t){chosen->call, bytes}, .most_calls = 100000};
+    double seconds[BATCHES];
+    time_batch(timed, PROBE_CALLS);
+    time_batches(timed, seconds);
+    if (rank == 0) print_median(chosen->name, (size_t)bytes, seconds);
 }
 
 int main(int argc, char **argv) {

@@ -1,4 +1,5 @@
-/* What the baseline and the floor have in common, so that they are timed and placed alike. */
+/* What the C benchmarks have in common, so that they are timed and placed alike. Those that use MPI
+ * include mpi.h first. */
 #ifndef RINGSPAN_BENCH_TIMING_H
 #define RINGSPAN_BENCH_TIMING_H
 
@@ -61,5 +62,46 @@ static inline void print_median(const char *name, size_t bytes, double seconds[B
     printf("%s %zu %.3f\n", name, bytes, seconds[BATCHES / 2] * 1e6);
     fflush(stdout);
 }
+
+#ifdef MPI_VERSION
+
+enum { PAGE = 4096, PROBE_CALLS = 2 };
+static const double BATCH_SECONDS = 0.04;
+
+/* A call to time. Both functions are given `context`. */
+typedef struct {
+    /* Runs before each call, untimed. `index` counts the calls of a batch. */
+    void (*write_input)(const void *context, int index);
+    void (*call)(const void *context);
+    const void *context;
+    /* The limit for one batch. */
+    int most_calls;
+} timed_t;
+
+/* Returns the slowest rank's mean time for a call, in seconds. It is inlined, so that the timed call is direct. */
+static inline __attribute__((always_inline)) double time_batch(timed_t timed, int calls) {
+    double total = 0, slowest;
+    MPI_Barrier(MPI_COMM_WORLD);
+    for (int i = 0; i < calls; i++) {
+        timed.write_input(timed.context, i);
+        double start = MPI_Wtime();
+        timed.call(timed.context);
+        total += MPI_Wtime() - start;
+    }
+    /* Non-blocking, so that a library preloaded for timing does not carry the figures. */
+    MPI_Request request;
+    MPI_Iallreduce(&total, &slowest, 1, MPI_DOUBLE, MPI_MAX, MPI_COMM_WORLD, &request);
+    MPI_Wait(&request, MPI_STATUS_IGNORE);
+    return slowest / calls;
+}
+
+/* Times batches of about BATCH_SECONDS each, of a call that has been warmed up. */
+static inline __attribute__((always_inline)) void time_batches(timed_t timed, double seconds[BATCHES]) {
+    double fitting = BATCH_SECONDS / time_batch(timed, PROBE_CALLS);
+    int calls = fitting < timed.most_calls ? 1 + (int)fitting : timed.most_calls;
+    for (int i = 0; i < BATCHES; i++) seconds[i] = time_batch(timed, calls);
+}
+
+#endif
 
 #endif
