@@ -8,7 +8,7 @@
 
 #include "shim.h"
 
-MPI_Comm private_self;
+MPI_Comm private_self = MPI_COMM_NULL;
 bool mpi_allows_aliasing;
 /* A copy of MPI_COMM_WORLD for the final report. No message is sent on it, so a probe finds none. */
 static MPI_Comm silent_world;

@@ -49,7 +49,8 @@ static inline int64_t list_at(list_t list, int index) {
 
 /* session.c: the time from MPI_Init to MPI_Finalize. */
 
-/* A communicator of this process alone, on which the program sends nothing. */
+/* A communicator of this process alone, on which the program sends nothing. Outside that time it is
+ * MPI_COMM_NULL, though a program that uses MPI's sessions may still make calls. */
 extern MPI_Comm private_self;
 /* This MPI takes the same buffer for the input and the output of a one-element allreduce. */
 extern bool mpi_allows_aliasing;
@@ -166,7 +167,8 @@ typedef struct {
 } type_t;
 
 void learn_types(void);
-/* Sets the handle and the size. A type that is invalid or not committed becomes MPI_DATATYPE_NULL. */
+/* Sets the handle and the size. A type that is invalid, not committed or cannot be checked becomes
+ * MPI_DATATYPE_NULL. */
 void describe_type(MPI_Datatype handle, type_t *type);
 int find_layout(type_t *type);
 /* Copies `count` elements to or from their packed form on the host, and gives an MPI error code. */

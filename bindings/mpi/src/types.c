@@ -125,7 +125,7 @@ void describe_type(MPI_Datatype handle, type_t *type) {
     type->named = find_named(handle);
     MPI_Count bytes = type->named ? type->named->bytes : 0;
     /* A send to nobody checks the type. Asking for its size would raise an error on MPI_COMM_WORLD. */
-    if (!type->named && (handle == MPI_DATATYPE_NULL ||
+    if (!type->named && (handle == MPI_DATATYPE_NULL || private_self == MPI_COMM_NULL ||
                          PMPI_Send(&bytes, 1, handle, MPI_PROC_NULL, 0, private_self) ||
                          PMPI_Type_size_x(handle, &bytes) || bytes < 0)) {
         type->handle = MPI_DATATYPE_NULL;
