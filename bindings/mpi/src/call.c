@@ -25,7 +25,7 @@ static int choose_memory(call_t *call) {
     side_t *sides[] = {&call->from, &call->to};
     const reduction_t *reduction = call->reduction;
     int gpu = call->to.bytes > 0 ? call->to.gpu : call->from.gpu, kept = call->group->gpu;
-    if ((reduction && reduction->is_custom) || (kept != HOST && kept != gpu)) gpu = HOST;
+    if (gpu == AMD_GPU || (reduction && reduction->is_custom) || (kept != HOST && kept != gpu)) gpu = HOST;
     for (int i = 0; i < 2; i++) {
         side_t *side = sides[i];
         /* MPI lets a buffer have any address, as in a packed struct. */

@@ -24,7 +24,7 @@ enum { ON_A_DEVICE = 2, NON_BLOCKING = 1, NO_TIMING = 2, NOT_READY = 600 };
 
 #define DECLARE(name, parameters) static int(*name) parameters;
 FUNCTIONS(DECLARE)
-static bool has_driver;
+static bool has_driver, has_amd_driver;
 
 enum { MOST_GPUS = 64, BOUNCE_BYTES = 2 << 20 };
 
@@ -36,14 +36,16 @@ typedef struct {
 static gpu_t gpus[MOST_GPUS];
 static pthread_mutex_t gpus_lock = PTHREAD_MUTEX_INITIALIZER;
 
-void load_cuda(void) {
+void find_gpu_drivers(void) {
     void *driver = dlopen("libcuda.so.1", RTLD_LAZY);
 #define AND_LOAD(name, parameters) &&(name = dlsym(driver, #name))
     has_driver = driver FUNCTIONS(AND_LOAD);
+    has_amd_driver = may_have_amd_gpu();
 }
 
 /* Managed memory counts as the host's, since the CPU can use it. */
 int gpu_holding(uintptr_t address) {
+    if (has_amd_driver && is_on_amd_gpu(address)) return AMD_GPU;
     static const int names[] = {MEMORY_TYPE, IS_MANAGED, DEVICE_ORDINAL};
     int type = 0, is_managed = 0, gpu = HOST;
     if (!has_driver || cuPointerGetAttributes(3, names, (void *[]){&type, &is_managed, &gpu}, address))

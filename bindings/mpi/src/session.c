@@ -122,7 +122,7 @@ void start_session(void) {
     if (has_started) return;
     has_started = true;
     learn_types();
-    load_cuda();
+    find_gpu_drivers();
     /* The program may have a logger of its own, if it also uses the C library. */
     (void)ringspanSetLogger(log_warning, NULL);
     if (PMPI_Comm_dup(MPI_COMM_WORLD, &silent_world) != MPI_SUCCESS ||

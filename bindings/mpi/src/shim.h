@@ -81,15 +81,20 @@ bool tally(collective_t collective, int code);
 
 /* gpu.c: memory that the CPU cannot touch. */
 
-/* In place of a GPU's number. */
-enum { HOST = -1 };
+/* In place of an NVIDIA GPU's number. No call runs on an AMD GPU, and only MPI copies its memory. */
+enum { HOST = -1, AMD_GPU = -2 };
 
-void load_cuda(void);
+void find_gpu_drivers(void);
 int gpu_holding(uintptr_t address);
 /* A stream that waits for no other, or NULL if the driver fails. */
 void *stream_of(int gpu);
-/* Copies to or from a GPU, and says whether that worked. */
+/* Copies to or from an NVIDIA GPU, and says whether that worked. */
 bool copy_with_gpu(int gpu, void *on_gpu, void *on_host, size_t bytes, bool to_host);
+
+/* rocm.c: AMD's GPUs. */
+
+bool may_have_amd_gpu(void);
+bool is_on_amd_gpu(uintptr_t address);
 
 /* group.c: the Ringspan communicator behind an MPI one. */
 

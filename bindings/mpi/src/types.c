@@ -241,9 +241,9 @@ static int make_long_type(int64_t bytes, MPI_Datatype *type) {
 int convert(const type_t *type, uintptr_t address, int gpu, int64_t count, char *packed, bool packs) {
     int64_t bytes = count * type->bytes;
     void *elements = (void *)address;
-    if (type->is_dense && gpu != HOST)
+    if (type->is_dense && gpu != HOST && gpu != AMD_GPU)
         return copy_with_gpu(gpu, elements, packed, (size_t)bytes, packs) ? MPI_SUCCESS : MPI_ERR_OTHER;
-    if (type->is_dense) {
+    if (type->is_dense && gpu == HOST) {
         memcpy(packs ? packed : elements, packs ? elements : packed, (size_t)bytes);
         return MPI_SUCCESS;
     }
