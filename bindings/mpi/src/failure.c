@@ -79,6 +79,11 @@ int fail(const call_t *call, ringspanResult_t result) {
     const char *why = ringspanGetLastError();
     if (result == ringspanInvalidArgument || result == ringspanInvalidUsage)
         return settle(call, result == ringspanInvalidUsage, DECLINED, why);
-    say("%s failed on rank %d: %s", collective_names[call->collective], call->group->rank, why);
+    /* A rank that is inside MPI runs none of this library, so it cannot be asked what it has passed. */
+    const char *hint = result == ringspanTimeout && call->collective != BARRIER
+                           ? ". Check also that all ranks pass the same length: one whose call is short "
+                             "or empty leaves it to MPI, and never joins the others"
+                           : "";
+    say("%s failed on rank %d: %s%s", collective_names[call->collective], call->group->rank, why, hint);
     return raise_error(call->group, MPI_ERR_OTHER);
 }
