@@ -1,6 +1,6 @@
 //! The class `Communicator`. The doc comments are its Python docstrings.
 
-use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
+use parking_lot::MappedMutexGuard;
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyTuple};
 use ringspan::untyped::Arguments::{Counts, PairCounts, Peers, Root, RootAndCounts};
@@ -9,7 +9,8 @@ use ringspan::untyped::Operation;
 use ringspan::{AbortHandle, Config};
 
 use crate::call::{Arguments, Object, Operands};
-use crate::error::{convert, raise};
+use crate::error::convert;
+use crate::guarded::{Guarded, closed};
 use crate::lobby::Lobby;
 use crate::memory::{Buffer, Region};
 use crate::start::{self, Listener, setting};
@@ -25,8 +26,7 @@ type Array<'a, 'py> = &'a Bound<'py, PyAny>;
 /// collective calls in the same order. A call blocks until this rank's part is done, without the GIL.
 #[pyclass(frozen, module = "ringspan")]
 pub(crate) struct Communicator {
-    /// `None` once it is closed.
-    inner: Mutex<Option<ringspan::Communicator>>,
+    inner: Guarded,
     abort: AbortHandle,
     /// This rank's number, from 0.
     #[pyo3(get)]
@@ -42,21 +42,19 @@ pub(crate) struct Communicator {
     lineage: Option<(Vec<usize>, u64)>,
 }
 
-impl From<ringspan::Communicator> for Communicator {
-    fn from(mut comm: ringspan::Communicator) -> Communicator {
-        signals::listen(&mut comm);
+impl Communicator {
+    fn wrap(py: Python<'_>, mut comm: ringspan::Communicator) -> Communicator {
+        py.detach(|| signals::listen(&mut comm));
         Communicator {
             abort: comm.abort_handle(),
             rank: comm.rank(),
             size: comm.size(),
             local_rank: comm.local_rank(),
             lineage: comm.lineage().map(|it| (it.old_ranks.clone(), it.last_call)),
-            inner: Mutex::new(Some(comm)),
+            inner: Guarded::new(comm),
         }
     }
-}
 
-impl Communicator {
     /// Joins a group, and gives its port and its rank up again if a signal handler raises.
     fn start(
         py: Python<'_>,
@@ -65,24 +63,15 @@ impl Communicator {
     ) -> PyResult<Self> {
         let abort = config.abort.insert(AbortHandle::new()).clone();
         let comm = signals::beside(py, || join(config));
-        comm.inspect_err(|_| abort.abort()).map(Communicator::from)
-    }
-
-    /// Never waits: the ranks could not agree on the order of two calls that race.
-    fn lock(&self) -> PyResult<MutexGuard<'_, Option<ringspan::Communicator>>> {
-        let busy = "this communicator is in another call; give each thread its own, from split";
-        self.inner.try_lock().ok_or_else(|| raise("Error", busy))
+        comm.inspect_err(|_| abort.abort()).map(|it| Communicator::wrap(py, it))
     }
 
     pub(crate) fn open(&self) -> PyResult<MappedMutexGuard<'_, ringspan::Communicator>> {
-        MutexGuard::try_map(self.lock()?, Option::as_mut).map_err(|_| closed())
+        self.inner.open()
     }
 
-    fn refuse(&self, name: &str, reason: String) -> PyErr {
-        match self.open() {
-            Ok(mut comm) => convert(comm.refuse(name, reason)),
-            Err(error) => error,
-        }
+    fn refuse(&self, py: Python<'_>, name: &str, reason: String) -> PyErr {
+        self.inner.briefly(py, |comm| comm.refuse(name, reason)).map_or_else(|it| it, convert)
     }
 
     fn run(
@@ -93,7 +82,7 @@ impl Communicator {
         call: fn(&Operands) -> Operation<'_>,
     ) -> PyResult<()> {
         let operands = arguments.check().map_err(|error| match reason(py, &error) {
-            Some(reason) => self.refuse(name, reason),
+            Some(reason) => self.refuse(py, name, reason),
             None => {
                 self.abort.abort();
                 error
@@ -107,10 +96,6 @@ impl Communicator {
     fn at_root<'a, 'py>(&self, root: i64, array: Object<'a, 'py>) -> Object<'a, 'py> {
         array.filter(|_| usize::try_from(root) == Ok(self.rank))
     }
-}
-
-fn closed() -> PyErr {
-    raise("Error", "this communicator has been closed or shrunk")
 }
 
 fn apart<'a, 'py>(input: Array<'a, 'py>, output: Array<'a, 'py>) -> Arguments<'a, 'py> {
@@ -166,7 +151,7 @@ impl Communicator {
     #[staticmethod]
     fn local(py: Python<'_>, size: usize) -> PyResult<Vec<Communicator>> {
         let ranks = signals::beside(py, move || ringspan::Communicator::local(size))?;
-        Ok(ranks.into_iter().map(Communicator::from).collect())
+        Ok(ranks.into_iter().map(|it| Communicator::wrap(py, it)).collect())
     }
 
     /// Waits in the lobby at `addr` until its group grows, and becomes the last rank.
@@ -303,7 +288,7 @@ impl Communicator {
     ) -> PyResult<()> {
         if send_counts.is_some() != recv_counts.is_some() {
             let reason = "pass both send_counts and recv_counts, or neither";
-            return Err(self.refuse("all_to_all", reason.to_owned()));
+            return Err(self.refuse(input.py(), "all_to_all", reason.to_owned()));
         }
         let shards = send_counts.is_none().then_some(self.size);
         let counts = [send_counts, recv_counts];
@@ -370,7 +355,8 @@ impl Communicator {
 
     /// Exposes every rank's window to the others. All ranks must call this.
     fn expose(&self, py: Python<'_>, window: &Window) -> PyResult<()> {
-        let mut window = window.open().map_err(|error| self.refuse("expose", error.to_string()))?;
+        let mut window =
+            window.open().map_err(|error| self.refuse(py, "expose", error.to_string()))?;
         let (comm, window) = (&mut *self.open()?, &mut *window);
         signals::during_call(py, || comm.expose(window))
     }
@@ -381,7 +367,7 @@ impl Communicator {
     fn grow(&self, py: Python<'_>, lobby: Option<&Lobby>) -> PyResult<Option<Communicator>> {
         let mut lobby = lobby.and_then(Lobby::open);
         let (comm, lobby) = (&mut *self.open()?, lobby.as_deref_mut());
-        Ok(signals::during_call(py, || comm.grow(lobby))?.map(Communicator::from))
+        Ok(signals::during_call(py, || comm.grow(lobby))?.map(|it| Communicator::wrap(py, it)))
     }
 
     /// Returns once every rank has made the call, which shows that no earlier call failed on any.
@@ -403,15 +389,16 @@ impl Communicator {
         let unsigned = |number: i64| usize::try_from(number.abs_diff(i64::MIN));
         let (color, key) = (color.map(unsigned).transpose()?, unsigned(key)?);
         let comm = &mut *self.open()?;
-        Ok(signals::during_call(py, || comm.split(color, key))?.map(Communicator::from))
+        Ok(signals::during_call(py, || comm.split(color, key))?
+            .map(|it| Communicator::wrap(py, it)))
     }
 
     /// Closes this communicator, and makes one of the ranks that are left after a failure. All of
     /// them must call this.
     fn shrink(&self, py: Python<'_>) -> PyResult<Communicator> {
-        let mut comm = self.lock()?.take().ok_or_else(closed)?;
+        let mut comm = self.inner.lock()?.take().ok_or_else(closed)?;
         let survivors = signals::beside(py, move || comm.shrink());
-        survivors.inspect_err(|_| self.abort.abort()).map(Communicator::from)
+        survivors.inspect_err(|_| self.abort.abort()).map(|it| Communicator::wrap(py, it))
     }
 
     /// Ends the call that is under way, or else the next, on every rank. Any thread may call this.
@@ -421,7 +408,7 @@ impl Communicator {
 
     /// Waits until what this rank has sent has arrived, and leaves the group.
     fn close(&self, py: Python<'_>) -> PyResult<()> {
-        let Some(comm) = self.lock()?.take() else { return Ok(()) };
+        let Some(comm) = self.inner.lock()?.take() else { return Ok(()) };
         let leave = || {
             drop(comm);
             Ok(())
@@ -442,35 +429,35 @@ impl Communicator {
     }
 
     /// Sets the seconds that a call may go without progress. `math.inf` waits for live peers for ever.
-    fn set_timeout(&self, seconds: f64) -> PyResult<()> {
-        self.open()?.set_timeout(start::timeout(seconds)?);
-        Ok(())
+    fn set_timeout(&self, py: Python<'_>, seconds: f64) -> PyResult<()> {
+        let timeout = start::timeout(seconds)?;
+        self.inner.briefly(py, |comm| comm.set_timeout(timeout))
     }
 
     /// The number of the last collective that this rank has completed, or 0.
-    fn last_call(&self) -> PyResult<u64> {
-        Ok(self.open()?.last_call())
+    fn last_call(&self, py: Python<'_>) -> PyResult<u64> {
+        self.inner.briefly(py, |comm| comm.last_call())
     }
 
     /// This rank's last 32 calls, oldest first, for a bug report.
-    fn recent_calls(&self) -> PyResult<Vec<String>> {
-        Ok(self.open()?.recent_calls().iter().map(ToString::to_string).collect())
+    fn recent_calls(&self, py: Python<'_>) -> PyResult<Vec<String>> {
+        self.inner.briefly(py, |comm| comm.recent_calls().iter().map(ToString::to_string).collect())
     }
 
     /// What this communicator runs on.
     fn summary<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyDict>> {
-        report::summary(py, self.open()?.summary())
+        report::summary(py, self.inner.briefly(py, |comm| comm.summary())?)
     }
 
     /// How many bytes all calls so far have sent, how many of those were first copied, and how many
     /// of GPU arrays they have sent or received by way of the host.
     fn stats<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyDict>> {
-        report::stats(py, self.open()?.stats())
+        report::stats(py, self.inner.briefly(py, |comm| comm.stats())?)
     }
 
     /// Stands in for a call whose arguments Python code has found wrong.
-    fn _refuse(&self, call: &str, reason: String) -> PyResult<()> {
-        Err(self.refuse(call, reason))
+    fn _refuse(&self, py: Python<'_>, call: &str, reason: String) -> PyResult<()> {
+        Err(self.refuse(py, call, reason))
     }
 
     fn __enter__(this: Py<Self>) -> Py<Self> {
@@ -484,13 +471,5 @@ impl Communicator {
 
     fn __repr__(&self) -> String {
         format!("<ringspan.Communicator, rank {} of {}>", self.rank, self.size)
-    }
-}
-
-impl Drop for Communicator {
-    /// The control thread may need the GIL, to log, before it ends.
-    fn drop(&mut self) {
-        let comm = self.inner.get_mut();
-        Python::try_attach(|py| py.detach(|| *comm = None));
     }
 }

@@ -7,6 +7,7 @@ mod communicator;
 mod dlpack;
 mod element;
 mod error;
+mod guarded;
 mod lightgbm;
 mod lobby;
 mod logging;

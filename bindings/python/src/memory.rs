@@ -18,13 +18,21 @@ use crate::view::View;
 pub(crate) struct Buffer {
     start: usize,
     bytes: usize,
-    _memory: ringspan::Buffer<u8>,
+    /// `None` only while it is dropped.
+    memory: Option<ringspan::Buffer<u8>>,
 }
 
 impl Buffer {
     pub(crate) fn new(mut memory: ringspan::Buffer<u8>) -> Buffer {
         let (start, bytes) = (memory.as_mut_ptr().expose_provenance(), memory.len());
-        Buffer { start, bytes, _memory: memory }
+        Buffer { start, bytes, memory: Some(memory) }
+    }
+}
+
+impl Drop for Buffer {
+    /// Freeing takes locks of the library, whose holders may need the GIL to log.
+    fn drop(&mut self) {
+        Python::try_attach(|py| py.detach(|| self.memory = None));
     }
 }
 

@@ -43,7 +43,10 @@ pub(crate) fn during_call<T: Send, E: Into<ringspan_raw::Error> + Send>(
     call: impl FnOnce() -> Result<T, E> + Send,
 ) -> PyResult<T> {
     let outcome = py.detach(call);
-    RAISED.take().map_or_else(|| outcome.map_err(convert), Err)
+    let Some(raised) = RAISED.take() else { return outcome.map_err(convert) };
+    // It may be a new communicator, whose drop waits for threads that log.
+    py.detach(|| drop(outcome));
+    Err(raised)
 }
 
 /// Runs what blocks outside any call. If a handler raises, the work is left to end by itself.
@@ -55,10 +58,16 @@ pub(crate) fn beside<T: Send + 'static>(
     let spawned = std::thread::Builder::new().spawn(move || _ = sender.send(work()));
     spawned.map_err(|error| raise("Error", format_args!("cannot start a thread: {error}")))?;
     loop {
-        let receiver = &mut receiver;
-        match py.detach(move || receiver.recv_timeout(PERIOD)) {
+        let waiting = &mut receiver;
+        match py.detach(move || waiting.recv_timeout(PERIOD)) {
             Ok(outcome) => return outcome.map_err(convert),
-            Err(RecvTimeoutError::Timeout) => py.check_signals()?,
+            Err(RecvTimeoutError::Timeout) => {
+                if let Err(raised) = py.check_signals() {
+                    // A communicator may have arrived meanwhile, as in `during_call`.
+                    py.detach(|| drop(receiver));
+                    return Err(raised);
+                }
+            }
             Err(RecvTimeoutError::Disconnected) => return Err(raise("Error", "Ringspan panicked")),
         }
     }
