@@ -2,15 +2,18 @@
 
 use pyo3::prelude::*;
 use ringspan::Op;
-use ringspan::untyped::{Array, Dtype, Operation};
+use ringspan::untyped::{self, Dtype, Operation};
 use ringspan_raw::{Custom, Elements};
 
+use crate::argument::Deferred;
 use crate::element::Element;
 use crate::operator::{self, Operator};
 use crate::packing;
 use crate::view::{View, unusable};
 
-pub(crate) type Object<'a, 'py> = Option<&'a Bound<'py, PyAny>>;
+pub(crate) type Array<'a, 'py> = &'a Bound<'py, PyAny>;
+pub(crate) type Object<'a, 'py> = Option<Array<'a, 'py>>;
+pub(crate) type Lengths = Option<Deferred<Vec<i64>>>;
 
 /// A method's arguments, without any array that this rank does not have in the call.
 #[derive(Default)]
@@ -23,13 +26,17 @@ pub(crate) struct Arguments<'a, 'py> {
     pub(crate) op: Option<Object<'a, 'py>>,
     /// The root, or the peers.
     pub(crate) ranks: &'a [(&'static str, i64)],
-    pub(crate) counts: [Option<Vec<i64>>; 2],
+    pub(crate) counts: [Lengths; 2],
     /// Into how many equal shards the output is cut, if no array has the length of one. The library
     /// sees only the parts of an element, and would cut between them.
     pub(crate) shards: Option<usize>,
 }
 
-/// The same in the library's terms. A complex number, say, counts as two of its elements.
+pub(crate) fn apart<'a, 'py>(input: Array<'a, 'py>, output: Array<'a, 'py>) -> Arguments<'a, 'py> {
+    Arguments { input: Some(input), output: Some(output), ..Arguments::default() }
+}
+
+/// A method's arguments in the library's terms. A complex number, say, counts as two of its elements.
 pub(crate) struct Operands {
     op: Option<Op>,
     /// The program's own operator, and its elements.
@@ -44,7 +51,7 @@ pub(crate) struct Operands {
 }
 
 impl Arguments<'_, '_> {
-    pub(crate) fn check(self) -> PyResult<Operands> {
+    pub(crate) fn check(self, py: Python<'_>) -> PyResult<Operands> {
         let Arguments { input, output, op, is_only_read, .. } = self;
         let is_one_object = input.zip(output).is_some_and(|(input, output)| input.is(output));
         let input =
@@ -88,8 +95,9 @@ impl Arguments<'_, '_> {
             let scaled = usize::try_from(count).ok().and_then(|count| count.checked_mul(units));
             scaled.ok_or_else(|| unusable(format!("one of the counts is {count}")))
         };
-        let [first, second] =
-            self.counts.map(|counts| counts.map(|it| it.into_iter().map(scale).collect()));
+        let [first, second] = self
+            .counts
+            .map(|counts| counts.map(|it| it.get(py, "counts")?.into_iter().map(scale).collect()));
         let counts = [first.transpose()?, second.transpose()?];
         Ok(Operands {
             op,
@@ -127,10 +135,8 @@ impl Operands {
         elements: Elements<'a>,
     ) -> ringspan_raw::Result<()> {
         let array = |view: &Option<View>| {
-            view.as_ref().map_or(Array::NONE, |&View { start, bytes, place, .. }| Array {
-                start,
-                len: bytes / elements.bytes(),
-                place,
+            view.as_ref().map_or(untyped::Array::NONE, |&View { start, bytes, place, .. }| {
+                untyped::Array { start, len: bytes / elements.bytes(), place }
             })
         };
         let output = array(&self.output);

@@ -8,7 +8,8 @@ use ringspan::untyped::Collective::*;
 use ringspan::untyped::Operation;
 use ringspan::{AbortHandle, Config};
 
-use crate::call::{Arguments, Object, Operands};
+use crate::argument::Deferred;
+use crate::call::{Arguments, Array, Lengths, Object, Operands, apart};
 use crate::error::convert;
 use crate::guarded::{Guarded, closed};
 use crate::lobby::Lobby;
@@ -17,8 +18,6 @@ use crate::start::{self, Listener, setting};
 use crate::view::reason;
 use crate::window::Window;
 use crate::{operator, report, signals};
-
-type Array<'a, 'py> = &'a Bound<'py, PyAny>;
 
 /// One rank's membership of a group, whose rank 0 listens at `addr`. Returns when all have joined.
 ///
@@ -74,6 +73,21 @@ impl Communicator {
         self.inner.briefly(py, |comm| comm.refuse(name, reason)).map_or_else(|it| it, convert)
     }
 
+    /// Gives up a call whose arguments have raised `error`, so that the peers do not pair it with the next.
+    #[cold]
+    fn give_up(&self, py: Python<'_>, name: &str, error: PyErr) -> PyErr {
+        let Some(reason) = reason(py, &error) else {
+            self.abort.abort();
+            return error;
+        };
+        self.refuse(py, name, reason)
+    }
+
+    /// The value of an argument of the call `name`. A wrong type gives the call up.
+    fn take<T>(&self, py: Python<'_>, name: &str, what: &str, it: Deferred<T>) -> PyResult<T> {
+        it.get(py, what).map_err(|error| self.give_up(py, name, error))
+    }
+
     fn run(
         &self,
         py: Python<'_>,
@@ -81,13 +95,7 @@ impl Communicator {
         arguments: Arguments<'_, '_>,
         call: fn(&Operands) -> Operation<'_>,
     ) -> PyResult<()> {
-        let operands = arguments.check().map_err(|error| match reason(py, &error) {
-            Some(reason) => self.refuse(py, name, reason),
-            None => {
-                self.abort.abort();
-                error
-            }
-        })?;
+        let operands = arguments.check(py).map_err(|error| self.give_up(py, name, error))?;
         let comm = &mut *self.open()?;
         operator::catching(|| signals::during_call(py, || operands.run(comm, call(&operands))))
     }
@@ -96,10 +104,6 @@ impl Communicator {
     fn at_root<'a, 'py>(&self, root: i64, array: Object<'a, 'py>) -> Object<'a, 'py> {
         array.filter(|_| usize::try_from(root) == Ok(self.rank))
     }
-}
-
-fn apart<'a, 'py>(input: Array<'a, 'py>, output: Array<'a, 'py>) -> Arguments<'a, 'py> {
-    Arguments { input: Some(input), output: Some(output), ..Arguments::default() }
 }
 
 #[pymethods]
@@ -188,7 +192,7 @@ impl Communicator {
         input: Array<'_, 'py>,
         shard: Array<'_, 'py>,
         op: Object<'_, 'py>,
-        counts: Option<Vec<i64>>,
+        counts: Lengths,
     ) -> PyResult<()> {
         let arguments = Arguments { op: Some(op), counts: [counts, None], ..apart(input, shard) };
         self.run(input.py(), "reduce_scatter", arguments, |it| match &it.counts[0] {
@@ -204,7 +208,7 @@ impl Communicator {
         &self,
         shard: Array<'_, 'py>,
         output: Array<'_, 'py>,
-        counts: Option<Vec<i64>>,
+        counts: Lengths,
     ) -> PyResult<()> {
         let arguments = Arguments { counts: [counts, None], ..apart(shard, output) };
         self.run(shard.py(), "all_gather", arguments, |it| match &it.counts[0] {
@@ -214,8 +218,10 @@ impl Communicator {
     }
 
     /// Copies the root's `data` to every other rank's.
-    #[pyo3(signature = (data, root = 0))]
-    fn broadcast(&self, data: Array<'_, '_>, root: i64) -> PyResult<()> {
+    #[pyo3(signature = (data, root = Deferred::of(0)))]
+    #[pyo3(text_signature = "($self, data, root=0)")]
+    fn broadcast(&self, data: Array<'_, '_>, root: Deferred<i64>) -> PyResult<()> {
+        let root = self.take(data.py(), "broadcast", "root", root)?;
         let is_only_read = self.at_root(root, Some(data)).is_some();
         let arguments = Arguments { ranks: &[("root", root)], is_only_read, ..apart(data, data) };
         self.run(data.py(), "broadcast", arguments, |it| {
@@ -225,14 +231,16 @@ impl Communicator {
 
     /// Reduces all ranks' inputs into the root's output, or else its input. Other ranks' outputs are
     /// ignored.
-    #[pyo3(signature = (input, output = None, op = None, root = 0))]
+    #[pyo3(signature = (input, output = None, op = None, root = Deferred::of(0)))]
+    #[pyo3(text_signature = "($self, input, output=None, op=None, root=0)")]
     fn reduce<'py>(
         &self,
         input: Array<'_, 'py>,
         output: Object<'_, 'py>,
         op: Object<'_, 'py>,
-        root: i64,
+        root: Deferred<i64>,
     ) -> PyResult<()> {
+        let root = self.take(input.py(), "reduce", "root", root)?;
         let (output, ranks) = (self.at_root(root, output.or(Some(input))), &[("root", root)]);
         let arguments = Arguments { output, op: Some(op), ranks, ..apart(input, input) };
         self.run(input.py(), "reduce", arguments, |it| {
@@ -242,14 +250,16 @@ impl Communicator {
 
     /// Gives the root all ranks' shards, in rank order. They are equal, or have `counts[r]` elements.
     /// Other ranks' outputs are ignored.
-    #[pyo3(signature = (shard, output, root = 0, counts = None))]
+    #[pyo3(signature = (shard, output, root = Deferred::of(0), counts = None))]
+    #[pyo3(text_signature = "($self, shard, output, root=0, counts=None)")]
     fn gather<'py>(
         &self,
         shard: Array<'_, 'py>,
         output: Object<'_, 'py>,
-        root: i64,
-        counts: Option<Vec<i64>>,
+        root: Deferred<i64>,
+        counts: Lengths,
     ) -> PyResult<()> {
+        let root = self.take(shard.py(), "gather", "root", root)?;
         let (output, ranks) = (self.at_root(root, output), &[("root", root)]);
         let arguments = Arguments { output, ranks, counts: [counts, None], ..apart(shard, shard) };
         self.run(shard.py(), "gather", arguments, |it| match &it.counts[0] {
@@ -260,14 +270,16 @@ impl Communicator {
 
     /// Gives rank `r` the `r`-th shard of the root's input. Shards are equal, or have `counts[r]`
     /// elements. Other ranks' inputs are ignored.
-    #[pyo3(signature = (input, shard, root = 0, counts = None))]
+    #[pyo3(signature = (input, shard, root = Deferred::of(0), counts = None))]
+    #[pyo3(text_signature = "($self, input, shard, root=0, counts=None)")]
     fn scatter<'py>(
         &self,
         input: Object<'_, 'py>,
         shard: Array<'_, 'py>,
-        root: i64,
-        counts: Option<Vec<i64>>,
+        root: Deferred<i64>,
+        counts: Lengths,
     ) -> PyResult<()> {
+        let root = self.take(shard.py(), "scatter", "root", root)?;
         let (input, ranks) = (self.at_root(root, input), &[("root", root)]);
         let arguments = Arguments { input, ranks, counts: [counts, None], ..apart(shard, shard) };
         self.run(shard.py(), "scatter", arguments, |it| match &it.counts[0] {
@@ -283,8 +295,8 @@ impl Communicator {
         &self,
         input: Array<'_, 'py>,
         output: Array<'_, 'py>,
-        send_counts: Option<Vec<i64>>,
-        recv_counts: Option<Vec<i64>>,
+        send_counts: Lengths,
+        recv_counts: Lengths,
     ) -> PyResult<()> {
         if send_counts.is_some() != recv_counts.is_some() {
             let reason = "pass both send_counts and recv_counts, or neither";
@@ -303,7 +315,8 @@ impl Communicator {
 
     /// Sends to one rank, which must receive as many bytes. It may wait until that does, so ranks
     /// that exchange data should use `send_recv`.
-    fn send(&self, data: Array<'_, '_>, dst: i64) -> PyResult<()> {
+    fn send(&self, data: Array<'_, '_>, dst: Deferred<i64>) -> PyResult<()> {
+        let dst = self.take(data.py(), "send", "destination", dst)?;
         let arguments =
             Arguments { output: None, ranks: &[("destination", dst)], ..apart(data, data) };
         self.run(data.py(), "send", arguments, |it| {
@@ -312,7 +325,8 @@ impl Communicator {
     }
 
     /// Receives the next message of one rank.
-    fn recv(&self, data: Array<'_, '_>, src: i64) -> PyResult<()> {
+    fn recv(&self, data: Array<'_, '_>, src: Deferred<i64>) -> PyResult<()> {
+        let src = self.take(data.py(), "recv", "source", src)?;
         let arguments = Arguments { input: None, ranks: &[("source", src)], ..apart(data, data) };
         self.run(data.py(), "recv", arguments, |it| {
             Operation::new(SendRecv).with(Peers { to: None, from: Some(it.ranks[0]) })
@@ -323,10 +337,12 @@ impl Communicator {
     fn send_recv<'py>(
         &self,
         input: Array<'_, 'py>,
-        dst: i64,
+        dst: Deferred<i64>,
         output: Array<'_, 'py>,
-        src: i64,
+        src: Deferred<i64>,
     ) -> PyResult<()> {
+        let dst = self.take(input.py(), "send_recv", "destination", dst)?;
+        let src = self.take(input.py(), "send_recv", "source", src)?;
         let ranks = &[("destination", dst), ("source", src)];
         self.run(input.py(), "send_recv", Arguments { ranks, ..apart(input, output) }, |it| {
             Operation::new(SendRecv).with(Peers { to: Some(it.ranks[0]), from: Some(it.ranks[1]) })
@@ -354,7 +370,8 @@ impl Communicator {
     }
 
     /// Exposes every rank's window to the others. All ranks must call this.
-    fn expose(&self, py: Python<'_>, window: &Window) -> PyResult<()> {
+    fn expose(&self, py: Python<'_>, window: Deferred<PyRef<'_, Window>>) -> PyResult<()> {
+        let window = self.take(py, "expose", "window", window)?;
         let mut window =
             window.open().map_err(|error| self.refuse(py, "expose", error.to_string()))?;
         let (comm, window) = (&mut *self.open()?, &mut *window);
@@ -364,8 +381,13 @@ impl Communicator {
     /// Makes a group of these ranks and a process that waits in a lobby. All ranks must call this. All
     /// get `None` if nobody waits, or if the newcomer dies. This communicator goes on working.
     #[pyo3(signature = (lobby = None))]
-    fn grow(&self, py: Python<'_>, lobby: Option<&Lobby>) -> PyResult<Option<Communicator>> {
-        let mut lobby = lobby.and_then(Lobby::open);
+    fn grow(
+        &self,
+        py: Python<'_>,
+        lobby: Option<Deferred<PyRef<'_, Lobby>>>,
+    ) -> PyResult<Option<Communicator>> {
+        let lobby = lobby.map(|it| self.take(py, "grow", "lobby", it)).transpose()?;
+        let mut lobby = lobby.as_deref().and_then(Lobby::open);
         let (comm, lobby) = (&mut *self.open()?, lobby.as_deref_mut());
         Ok(signals::during_call(py, || comm.grow(lobby))?.map(|it| Communicator::wrap(py, it)))
     }
@@ -378,14 +400,17 @@ impl Communicator {
 
     /// Makes a group of the ranks that pass the same `color`, ordered by `key` and then by their rank
     /// here. A rank that passes `None` joins none. All ranks must call this.
-    #[pyo3(signature = (color, key = 0))]
+    #[pyo3(signature = (color, key = Deferred::of(0)))]
+    #[pyo3(text_signature = "($self, color, key=0)")]
     fn split(
         &self,
         py: Python<'_>,
-        color: Option<i64>,
-        key: i64,
+        color: Option<Deferred<i64>>,
+        key: Deferred<i64>,
     ) -> PyResult<Option<Communicator>> {
-        // This keeps their order.
+        let color = color.map(|it| self.take(py, "split", "color", it)).transpose()?;
+        let key = self.take(py, "split", "key", key)?;
+        // The library takes unsigned numbers. Adding 2^63 to each leaves negative keys before the others.
         let unsigned = |number: i64| usize::try_from(number.abs_diff(i64::MIN));
         let (color, key) = (color.map(unsigned).transpose()?, unsigned(key)?);
         let comm = &mut *self.open()?;

@@ -2,6 +2,7 @@
 
 #![cfg(feature = "extension")]
 
+mod argument;
 mod call;
 mod communicator;
 mod dlpack;

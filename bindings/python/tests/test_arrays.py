@@ -1,8 +1,10 @@
 """The communicator on NumPy arrays and other objects."""
 
 import array
+import contextlib
 import ctypes
 import logging
+import multiprocessing
 import os
 import pickle
 import threading
@@ -176,6 +178,7 @@ class Failures(unittest.TestCase):
             ("root is 2", lambda: comm.broadcast(ones, 2)),
             ("root is -1", lambda: comm.broadcast(ones, -1)),
             ("counts", lambda: comm.all_gather(ones[0], ones.copy(), [4, -4])),
+            ("root cannot", lambda: comm.reduce(ones, root=0.0)),
             ("both", lambda: comm.all_to_all(ones, ones.copy(), [8, 8])),
         ]
         for text, call in cases:
@@ -208,6 +211,73 @@ class Failures(unittest.TestCase):
         else:
             self.assertRaises(ringspan.ArgumentError, comm.all_reduce, data[::2])
             self.assertRaises(ringspan.Error, comm.all_reduce, data[:4])
+
+    @on_ranks(2)
+    def test_an_argument_of_the_wrong_type_refuses_the_call(self, world):
+        data, whole = np.ones(1), np.ones(2)
+        cases = [
+            ("root", 0, lambda comm, it: comm.broadcast(data, it)),
+            ("root", 0, lambda comm, it: comm.reduce(data, root=it)),
+            ("root", 0, lambda comm, it: comm.gather(data, whole, it)),
+            ("root", 0, lambda comm, it: comm.scatter(whole, data, it)),
+            ("counts", [1, 1], lambda comm, it: comm.all_gather(data, whole, it)),
+            ("counts", [1, 1], lambda comm, it: comm.reduce_scatter(whole, data, counts=it)),
+            ("counts", [1, 1], lambda comm, it: comm.all_to_all(whole, whole + 1, [1, 1], it)),
+            ("color", 0, lambda comm, it: comm.split(it)),
+            ("key", 0, lambda comm, it: comm.split(0, it)),
+            ("lobby", None, lambda comm, it: comm.grow(it)),
+            ("window", ringspan.Window(world, 8), lambda comm, it: comm.expose(it)),
+        ]
+        for name, right, call in cases:
+            with world.split(0) as comm:
+                error = ringspan.ArgumentError if comm.rank else ringspan.RejectedError
+                with self.assertRaisesRegex(error, f"the {name} cannot be used"):
+                    call(comm, 1.5 if comm.rank else right)
+                    # A rank that only sends may have left the call before it hears.
+                    comm.barrier()
+                world.barrier()
+
+    @on_ranks(2)
+    def test_a_thread_that_polls_the_counters_fails_no_call(self, comm):
+        def poll():
+            while not is_done:
+                with contextlib.suppress(ringspan.Error):
+                    comm.summary()
+
+        is_done, poller = False, threading.Thread(target=poll, daemon=True)
+        poller.start()
+        for _ in range(200):
+            comm.barrier()
+        is_done = True
+        poller.join()
+
+    def test_no_method_holds_the_gil_while_a_thread_of_the_library_logs(self):
+        class Slow(logging.Handler):
+            def emit(self, record):
+                is_logging.set()
+                time.sleep(0.05)
+
+        @on_ranks(2, transport="tcp")
+        def job(self, comm):
+            comm.barrier()
+            if comm.rank == 1:
+                return self.assertTrue(is_done.wait(60))
+            # The flush gives up on these bytes, and warns of that while it holds the driver's lock.
+            comm.send(bytes(1 << 20), 1)
+            comm.set_timeout(0.05)
+            logging.getLogger("ringspan").addHandler(Slow())
+            threading.Thread(target=ringspan._native.flush_for_exit).start()
+            self.assertTrue(is_logging.wait(30))
+            with contextlib.suppress(ringspan.ArgumentError):
+                call(comm)
+            is_done.set()
+
+        names = ["last_call", "recent_calls", "summary", "stats"]
+        calls = [getattr(ringspan.Communicator, name) for name in names]
+        calls += [lambda comm: comm.set_timeout(0.05), lambda comm: comm.broadcast(None)]
+        for call in calls:  # noqa: B007
+            is_logging, is_done = threading.Event(), multiprocessing.get_context("fork").Event()
+            job(self)
 
     @on_ranks(2)
     def test_a_disagreement_names_both_ranks(self, comm):
