@@ -1,6 +1,5 @@
 """The handle of one call."""
 
-import contextlib
 import threading
 from collections.abc import Sequence
 from datetime import timedelta
@@ -27,7 +26,10 @@ class Work(dist.Work):
     """A call that is queued, under way or over. Its result is the list of its outputs."""
 
     _error: Exception | None = None
-    _is_over = False
+    # The outcome is known a moment before the call is over, so that its future can complete first.
+    _has_outcome = _is_over = False
+    # Whether the thread in `finish` is the one that completes the future.
+    _ends_with_future = False
     _future: Future[list[Tensor]] | None = None
     # Ends the call's span in the profiler's trace.
     _span: Future[None] | None = None
@@ -62,14 +64,29 @@ class Work(dist.Work):
             _in_flight.discard(self)
         # This waits for no lock, whose holder might be in a signal handler that waits for us.
         self._error = error
-        self._is_over = True
-        self._running.release()
-        if self._trigger:
-            self._complete_future()
+        self._has_outcome = True
+        try:
+            if self._trigger and (trigger := self._take_trigger()) is not None:
+                self._ends_with_future = True
+                trigger.set_result(None)
+        finally:
+            self._mark_over()
 
-    def _complete_future(self) -> None:
-        with contextlib.suppress(IndexError):
-            self._trigger.pop().set_result(None)
+    def _take_trigger(self) -> Future[None] | None:
+        try:
+            return self._trigger.pop()
+        except IndexError:
+            return None
+
+    def _mark_over(self) -> None:
+        if not self._is_over:
+            self._is_over = True
+            self._running.release()
+
+    def _on_future_done(self, _: object) -> None:
+        """The future's first callback. So `wait` follows the future, but waits for no other one."""
+        if self._ends_with_future:
+            self._mark_over()
 
     def wait(self, timeout: timedelta | None = None) -> bool:
         """Raises the call's error. After a `timeout` other than 0, the call itself goes on."""
@@ -112,9 +129,10 @@ class Work(dist.Work):
                 gpus = {tensor.device for tensor in self._outputs if tensor.is_cuda}
                 trigger: Future[None] = torch.futures.Future(devices=list(gpus))
                 self._future = trigger.then(lambda _: self._outcome() and self._outputs)
+                self._future.add_done_callback(self._on_future_done)
                 self._trigger.append(trigger)
-                if self._is_over:
-                    self._complete_future()
+                if self._has_outcome and self._take_trigger() is not None:
+                    trigger.set_result(None)
             return self._future
 
     def result(self) -> list[Tensor]:
