@@ -11,6 +11,7 @@ from torch.distributed import ReduceOp
 from .._errors import DisagreementError
 from .._native import Communicator
 from ._tensors import (
+    check_memory,
     counts,
     dense,
     export,
@@ -53,9 +54,11 @@ def _operand(tensor: Tensor, op: Reduction) -> "tuple[Tensor, _Op]":
     if factor is not None:
         if not (tensor.is_floating_point() or tensor.is_complex()):
             refuse(f"{tensor.dtype} has no operator PREMUL_SUM")
+        check_memory(tensor)
         return (tensor.detach() * factor).to(tensor.dtype), "sum"
     name = OPS.get(int(kind)) or refuse("the operator is unknown, or PREMUL_SUM without its factor")
     if name == "avg" and tensor.dtype in _INTEGERS:
+        check_memory(tensor)
         return tensor.to(torch.int64), "sum"
     return tensor, "sum" if name == "avg" and tensor.dtype is torch.bool else name
 
@@ -87,6 +90,8 @@ def all_reduce(comm: Communicator, tensor: Tensor, op: Reduction) -> None:
 
 def all_reduce_each(comm: Communicator, tensors: Sequence[Tensor], op: Reduction) -> None:
     """Tensors that may overlap, such as tied weights, are copied, or they would be reduced twice."""
+    for tensor in tensors:
+        check_memory(tensor)
     operands = [tensor.detach().clone() for tensor in tensors] if overlap(tensors) else tensors
     for tensor, data in zip(tensors, operands, strict=True):
         all_reduce(comm, data, op)
@@ -152,7 +157,9 @@ def reduce_scatter_single(
     lengths: list[int] | None = None,
 ) -> None:
     shard, (data, name) = landing(output), _operand(whole, op)
-    if shard.dtype is whole.dtype is not data.dtype:
+    # `_operand` widens integers for an average, and the shard must then be as wide. A shard whose
+    # type was wrong from the start stays so, and is refused.
+    if data.dtype is not whole.dtype and shard.dtype is whole.dtype:
         shard = torch.empty_like(shard, dtype=data.dtype)
     data = dense(data)
     if is_misplaced(shard, data, comm.rank):
@@ -205,9 +212,11 @@ def all_to_all_single(
     send_rows: Sequence[int],
 ) -> None:
     sent, received = _split(tensor, send_rows, comm.size), _split(output, recv_rows, comm.size)
-    whole = landing(output)
+    whole, data = landing(output), dense(tensor)
+    if overlap([whole, data]):
+        data = data.detach().clone()
     # Even shards go with counts too, since another rank's may be uneven.
-    comm.all_to_all(export(dense(tensor)), export(whole), sent, received)
+    comm.all_to_all(export(data), export(whole), sent, received)
     store(output, whole)
 
 

@@ -17,6 +17,7 @@ from ._disguise import untraced
 from ._tensors import (
     Unusable,
     as_bytes,
+    check_memory,
     dense,
     in_place,
     is_plain,
@@ -131,10 +132,14 @@ class Message(Work):
         """Ends a receive with these bytes, of which there are `nbytes`."""
         try:
             if self._is_plain and not self.mark:
+                # Its storage may have been freed since the receive was made.
+                check_memory(self.tensor)
                 ctypes.memmove(self.tensor.data_ptr(), payload, self.nbytes)
             elif payload:
                 with self.memory(streams) as room:
                     room.copy_(torch.frombuffer(bytearray(payload), dtype=torch.uint8))
+        except Unusable as reason:
+            return self.finish(ArgumentError(f"recv: {reason}"))
         except Exception as error:
             return self.finish(error)
         self.finish()

@@ -21,6 +21,9 @@ from ._jobs import OPS
 _PARAMETERS = ["tensor", "op", "group", "async_op"]
 # By the addresses of `ReduceOp`'s constants, whose hashes are slow.
 _OPS = {id(op): OPS.get(int(op)) for op in dist.ReduceOp.RedOpType.__members__.values()}
+# A tensor whose storage has been freed has its offset for an address, which is below this. Real
+# addresses are mostly above it, and so need no further check.
+_LOW_ADDRESS = 1 << 40
 
 
 def _host_array(tensor: Tensor) -> Any:
@@ -29,7 +32,9 @@ def _host_array(tensor: Tensor) -> Any:
         if (
             tensor.is_cpu
             and tensor.is_contiguous()
-            and not (tensor.is_neg() or tensor.is_complex() or tensor.data_ptr() % tensor.itemsize)
+            and not (tensor.is_neg() or tensor.is_complex())
+            and not (address := tensor.data_ptr()) % tensor.itemsize
+            and (address > _LOW_ADDRESS or tensor.untyped_storage().nbytes())
         ):
             return to_dlpack(tensor)
     except (RuntimeError, BufferError):

@@ -24,12 +24,30 @@ def only(tensors: Sequence[Any]) -> Any:
     return tensors[0]
 
 
+def check_memory(tensor: Tensor) -> None:
+    """Refuses a tensor whose storage has been freed or shrunk under it, as FSDP does to save memory."""
+    if tensor.layout is not torch.strided or tensor.is_nested or not tensor.numel():
+        return
+    needed = tensor.storage_offset() * tensor.itemsize + _span_bytes(tensor)
+    if (present := tensor.untyped_storage().nbytes()) < needed:
+        refuse(f"the tensor needs {needed} bytes, but its storage has been resized to {present}")
+
+
+def _span_bytes(tensor: Tensor) -> int:
+    """From the start of its first element to the end of its last."""
+    if tensor.is_contiguous():
+        return tensor.nbytes
+    steps = zip(tensor.shape, tensor.stride(), strict=True)
+    return (1 + sum((n - 1) * step for n, step in steps)) * tensor.itemsize
+
+
 def is_plain(tensor: Tensor) -> bool:
     """Whether its memory holds its elements, aligned and in order. Refuses what cannot."""
     if not (tensor.is_cpu or tensor.is_cuda):
         refuse(f"the tensor is on {tensor.device}; move it to the CPU or a CUDA device")
     if tensor.layout is not torch.strided or tensor.is_quantized or tensor.is_nested:
         refuse("the tensor is sparse, quantized or nested; pass a dense one")
+    check_memory(tensor)
     is_aligned = tensor.data_ptr() % tensor.itemsize == 0
     return is_aligned and tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg())
 
@@ -89,9 +107,7 @@ def overlap(tensors: Sequence[Tensor]) -> bool:
     spans = []
     for tensor in tensors:
         if tensor.layout is torch.strided and not tensor.is_nested and tensor.numel():
-            steps = zip(tensor.shape, tensor.stride(), strict=True)
-            length = 1 + sum((n - 1) * step for n, step in steps)
-            spans.append((tensor.data_ptr(), tensor.data_ptr() + length * tensor.itemsize))
+            spans.append((tensor.data_ptr(), tensor.data_ptr() + _span_bytes(tensor)))
     return any(start < end for (_, end), (start, _) in itertools.pairwise(sorted(spans)))
 
 
