@@ -3,6 +3,7 @@
 import functools
 import os
 import socket
+import time
 from datetime import timedelta
 
 import torch
@@ -44,6 +45,13 @@ def in_group(size, killed=(), timeout=60):
         return test
 
     return decorate
+
+
+def wait_until(condition):
+    end = time.monotonic() + 30
+    while not condition():
+        assert time.monotonic() < end
+        time.sleep(0.001)
 
 
 def same(actual, expected):

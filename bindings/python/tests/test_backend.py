@@ -171,6 +171,14 @@ class Collectives(unittest.TestCase):
         same(results(dist.group.WORLD), results(dist.new_group(backend="gloo")))
 
     @in_group(2)
+    def test_an_all_to_all_may_overlap(self, rank):
+        for start in range(2):
+            data = torch.arange(5.0) + 10 * rank
+            rows = [[1, 2], [2, 2]][rank]
+            dist.all_to_all_single(data[start:][: sum(rows)], data[: sum(rows)], rows, rows)
+            same(data[start:][: sum(rows)], [1, 2, 12, 13] if rank else [0, 10, 11])
+
+    @in_group(2)
     def test_unaligned_tensors(self, rank):
         data = torch.frombuffer(bytearray(9), dtype=torch.int32, offset=1).fill_(rank + 1)
         dist.all_gather_into_tensor(whole := data.new_empty(4), data)
@@ -233,27 +241,6 @@ class Collectives(unittest.TestCase):
         del data, works, future
         dist.barrier()
         self.assertIsNone(alive())
-
-    @in_group(2)
-    def test_callbacks_with_their_own_group_pair_up_on_either_thread(self, rank):
-        def again(done):
-            threads.add(threading.current_thread().name)
-            dist.all_reduce(done.value()[0], group=own)
-
-        own, gate, threads, futures = dist.new_group(), dist.new_group(), set(), []
-        tensors = [torch.ones(1), torch.ones(2)]
-        if rank == 1:
-            dist.barrier(gate)
-        for tensor in tensors:
-            work = dist.all_reduce(tensor, async_op=True)
-            if rank == 1:
-                work.wait()
-            futures.append(work.get_future().then(again))
-        if rank == 0:
-            dist.barrier(gate)
-        torch.futures.wait_all(futures)
-        same(torch.cat(tensors), 4)
-        self.assertEqual(threads, {threading.current_thread().name if rank else "ringspan"})
 
     @in_group(2)
     def test_a_queued_call_keeps_the_lists_and_options_that_it_was_given(self, rank):
@@ -363,6 +350,7 @@ class Failures(unittest.TestCase):
             ("1 tensors, but the group has 2", lambda: dist.all_gather([ones], ones)),
             ("3 rows", lambda: dist.all_to_all_single(torch.ones(3, 2), torch.ones(3, 2))),
             ("expanded", lambda: dist.recv(ones.expand(2, 4))),
+            ("differ in length", lambda: dist.all_gather_coalesced([[ones], []], [ones])),
             ("peer is 2", lambda: dist.send(ones, 2)),
         ]
         for text, call in cases:

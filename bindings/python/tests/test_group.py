@@ -1,7 +1,11 @@
 """What PyTorch and programs ask of a group besides its calls, and of a job that has none of ours."""
 
+import atexit
+import gc
+import os
 import subprocess
 import sys
+import threading
 import unittest
 import warnings
 from datetime import timedelta
@@ -9,9 +13,13 @@ from unittest import mock
 
 import torch
 import torch.distributed as dist
-from groups import in_group, same
+from groups import in_group, same, wait_until
 from ranks import launch
-from torch.distributed.distributed_c10d import _device_capability, _set_pg_timeout
+from torch.distributed.distributed_c10d import (
+    _abort_process_group,
+    _device_capability,
+    _set_pg_timeout,
+)
 
 import ringspan
 
@@ -78,6 +86,74 @@ class Group(unittest.TestCase):
         same(data, 8)
         self.assertEqual(pair._get_sequence_number_for_group(), 2)
         pair.shutdown()
+
+    @in_group(4)
+    def test_a_subgroups_start_names_the_missing_by_their_numbers_in_the_job(self, rank):
+        if rank == 1:
+            with self.assertRaisesRegex(ringspan.StartupError, "ranks 2, 3 never came"):
+                dist.group.WORLD.split_group([1, 2, 3], BRIEF)
+        dist.barrier()
+
+    @in_group(2)
+    def test_an_abort_frees_the_threads_and_the_descriptors(self, rank):
+        def cycle():
+            group = dist.new_group()
+            dist.barrier(group, async_op=True).wait()
+            dist.irecv(torch.ones(1), 1 - rank, group)
+            dist.barrier()
+            _abort_process_group(group)
+            self.assertRaises(ringspan.AbortedError, lambda: group.barrier().wait())
+            wait_until(lambda: threading.active_count() == 1)
+            dist.barrier()
+
+        def descriptors():
+            gc.collect()
+            return len(os.listdir("/proc/self/fd"))
+
+        cycle()
+        before = descriptors()
+        for _ in range(3):
+            cycle()
+        wait_until(lambda: descriptors() <= before)
+
+    @in_group(2)
+    def test_an_exit_ends_another_threads_collective(self, rank):
+        def call(tensor, group):
+            self.assertRaises(ringspan.AbortedError, dist.all_reduce, tensor, group=group)
+            ended.append(group)
+
+        side, groups, ended = (
+            dist.new_group(backend="gloo"),
+            [dist.new_group() for _ in range(2)],
+            [],
+        )
+        if rank == 0:
+            # Only the first takes the short cut.
+            for group, tensor in zip(groups, [torch.ones(1), torch.ones(4)[::2]], strict=True):
+                threading.Thread(target=call, args=[tensor, group], daemon=True).start()
+            wait_until(lambda: all(group._lane._turn.locked() for group in groups))
+            atexit._run_exitfuncs()
+            wait_until(lambda: len(ended) == 2)
+        dist.barrier(side)
+
+    @in_group(2)
+    def test_a_tensor_whose_storage_is_freed_is_refused(self, rank):
+        whole, peer = torch.ones(64, dtype=torch.int32), 1 - rank
+        views = [whole, whole[8:], whole[8::2]]
+        pending = dist.irecv(views[1], peer, tag=1)
+        whole.untyped_storage().resize_(0)
+        for view in views:
+            for call in [
+                lambda it: dist.send(it, peer),
+                lambda it: dist.recv(it, peer),
+                lambda it: dist.broadcast(it, 0),
+                lambda it: dist.all_reduce(it),
+                lambda it: dist.all_reduce(it, dist.ReduceOp.AVG),
+            ]:
+                self.assertRaisesRegex(ringspan.ArgumentError, "resized to 0", call, view)
+        dist.barrier()
+        dist.send(torch.ones(1), peer, tag=1)
+        self.assertRaisesRegex(ringspan.ArgumentError, "resized to 0", pending.wait)
 
 
 class OtherJobs(unittest.TestCase):

@@ -1,5 +1,6 @@
 """Sends and receives under `torch.distributed`."""
 
+import atexit
 import os
 import random
 import threading
@@ -11,7 +12,7 @@ from unittest import mock
 
 import torch
 import torch.distributed as dist
-from groups import LARGE, in_group, pattern, same, strided
+from groups import LARGE, in_group, pattern, same, strided, wait_until
 from ranks import interrupt_soon
 from torch.distributed import monitored_barrier
 
@@ -20,13 +21,6 @@ import ringspan
 # Elements on both sides of the most that a note holds.
 LENGTHS = [0, 1, 1012, 1013, 100_000]
 BRIEF = timedelta(seconds=0.2)
-
-
-def wait_until(condition):
-    end = time.monotonic() + 30
-    while not condition():
-        assert time.monotonic() < end
-        time.sleep(0.001)
 
 
 class Messages(unittest.TestCase):
@@ -250,6 +244,44 @@ class Endings(unittest.TestCase):
     test_the_same_over_tcp = mock.patch.dict(os.environ, RINGSPAN_TRANSPORT="tcp")(
         in_group(3)(leave_early)
     )
+
+    def exit_with_a_send_pending(self, rank):
+        side, data = dist.new_group(backend="gloo"), torch.full((LARGE,), 7.0 * rank)
+        if rank == 1:
+            pending = dist.isend(data, 0, tag=1)
+            dist.send(data[:1], 0, tag=2)
+        dist.barrier(side)
+        if rank == 1:
+            # This ends the groups, as the exit does.
+            atexit._run_exitfuncs()
+            self.assertIsInstance(pending.exception(), ringspan.AbortedError)
+        dist.barrier(side)
+        if rank >= 2:
+            (dist.send if rank == 2 else dist.recv)(data, 5 - rank)
+            same(data, 14)
+        dist.barrier(side)
+        if rank == 0:
+            self.assertRaisesRegex(ringspan.LostError, "rank 1", dist.recv, data, 1, tag=1)
+            dist.recv(data[:1], 1, tag=2)
+            same(data[:1], 7)
+
+    test_an_exit_gives_up_only_the_pending_sends = in_group(4)(exit_with_a_send_pending)
+    test_an_exit_over_tcp = mock.patch.dict(os.environ, RINGSPAN_TRANSPORT="tcp")(
+        in_group(4)(exit_with_a_send_pending)
+    )
+
+    @in_group(2)
+    def test_a_receive_notices_a_sender_that_exits_before_it_sees_the_grant(self, rank):
+        side, messages = dist.new_group(backend="gloo"), dist.group.WORLD._backend._messages
+        if rank == 1:
+            messages._matcher.handle = lambda note: None
+        work = (dist.isend if rank else dist.irecv)(torch.ones(LARGE), 1 - rank)
+        wait_until(lambda: rank or work.carrier)
+        dist.barrier(side)
+        if rank == 1:
+            atexit._run_exitfuncs()
+        else:
+            self.assertRaisesRegex(ringspan.LostError, "recv: rank 1", work.wait)
 
     @in_group(2)
     def test_sends_that_are_never_received_do_not_hold_up_the_end(self, rank):

@@ -9,10 +9,10 @@ import unittest
 import torch
 import torch._dynamo  # Optimisers import it, and would do so on each rank.
 import torch.distributed as dist
-from groups import in_group
+from groups import in_group, same
 from ranks import die
 from torch import nn
-from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
+from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_hook
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.nn.parallel import DistributedDataParallel as DDP
@@ -105,6 +105,16 @@ class Training(unittest.TestCase):
 
     test_losses_match_on_2_ranks = in_group(2)(compare)
     test_losses_match_on_4_ranks = in_group(4)(compare)
+
+    @in_group(2)
+    def test_a_hooks_callbacks_may_use_the_group_with_several_buckets(self, rank):
+        model = DDP(network(), bucket_cap_mb=0.001)
+        state = powerSGD_hook.PowerSGDState(None, start_powerSGD_iter=2)
+        model.register_comm_hook(state, powerSGD_hook.powerSGD_hook)
+        train(model)
+        own = torch.cat([it.detach().flatten() for it in model.parameters()])
+        dist.all_gather(both := [own.clone(), own.clone()], own)
+        same(*both)
 
     @in_group(2)
     def test_sparse_gradients(self, rank):

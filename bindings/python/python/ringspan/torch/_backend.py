@@ -2,6 +2,7 @@
 
 import functools
 import os
+import threading
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any
@@ -13,13 +14,16 @@ from torch import Tensor
 from .._errors import Error, SettingError
 from .._native import Communicator, timeout_from_env
 from . import _cuda, _jobs, _last, _monitor
-from ._lane import Job, Lane, explain
+from ._lane import Job, Lane, OwnThread, explain
 from ._meeting import Meeting
 from ._messages import Messages
 from ._tensors import Unusable, only, refuse
 from ._work import Work
 
 Tensors = Sequence[Tensor]
+
+# How long `shutdown` waits for an aborted group to close. Only a callback or a GPU can hold that up.
+_CLOSING_SECONDS = 10
 
 
 def _op(opts: Any) -> _jobs.Reduction:
@@ -67,6 +71,8 @@ class Backend:
         self._streams = _cuda.Streams()
         self._messages = Messages(copies, self.global_ranks)
         self._monitored_barriers = 0
+        # Closes the group after an abort.
+        self._closer: OwnThread | None = None
         _last.register(self._abandon)
 
     def _start(self, name: str, job: Job, work: Work, inputs: Tensors, opts: Any) -> Work:
@@ -88,6 +94,10 @@ class Backend:
 
         work.announce(name, inputs)
         return self.lane.submit(run, work, opts.asyncOp, self._seconds_for(opts.timeout))
+
+    def _refuse(self, name: str, reason: str, opts: Any) -> Work:
+        """Takes a wrong call's place, so that the peers' call does not pair with our next one."""
+        return self._start(name, lambda _: refuse(reason), Work([]), [], opts)
 
     def _seconds_for(self, timeout: timedelta) -> float:
         """Options without a timeout of their own have a negative one."""
@@ -131,6 +141,9 @@ class Backend:
 
     def allgather_coalesced(self, outputs: Sequence[Tensors], inputs: Tensors, opts: Any) -> Work:
         """`outputs` has a list for each rank."""
+        if len(lengths := {len(tensors) for tensors in outputs}) > 1:
+            reason = f"the ranks' lists of outputs differ in length: {sorted(lengths)}"
+            return self._refuse("all_gather", reason, opts)
         return self.allgather(list(zip(*outputs, strict=True)), inputs, opts)
 
     def allgather_into_tensor_coalesced(self, outputs: Tensors, inputs: Tensors, opts: Any) -> Work:
@@ -180,7 +193,10 @@ class Backend:
         input_split_sizes: Sequence[int],
         opts: Any,
     ) -> Work:
-        rows = [int(n) for n in output_split_sizes], [int(n) for n in input_split_sizes]
+        try:
+            rows = [int(n) for n in output_split_sizes], [int(n) for n in input_split_sizes]
+        except (TypeError, ValueError, OverflowError, RuntimeError) as error:
+            return self._refuse("all_to_all", f"the split sizes cannot be used: {error}", opts)
         job = _each(_jobs.all_to_all_single, [output], [tensor], *rows)
         return self._start("all_to_all", job, Work([output]), [tensor], opts)
 
@@ -227,9 +243,19 @@ class Backend:
         self.seconds = seconds
 
     def abort(self) -> None:
-        """Fails the calls that are under way and all later ones, here and on the other ranks."""
+        """Fails the calls that are under way and all later ones, here and on the other ranks.
+
+        It also closes the group, since PyTorch calls no `shutdown` after it. A thread does that, as
+        the caller may be a callback or a signal handler that the pending calls wait for.
+        """
+        if self._pid != os.getpid() or self._closer is not None:
+            return
         self.lane.abort()
+        self.lane.stop(is_aborted=True)
         self._messages.abort()
+        closer = OwnThread(self._close)
+        closer.start()
+        self._closer = closer
 
     def shutdown(self) -> None:
         """Completes the collectives and sends that are queued, and gives up the receives."""
@@ -238,17 +264,24 @@ class Backend:
         if self.lane.is_reentered() or self._messages.is_reentered():
             # The peers are in the interrupted call, and so would take part in no other.
             self.abort()
-        _last.unregister(self._abandon)
+        elif self._closer is None:
+            _last.unregister(self._abandon)
+            self._close()
+        elif not isinstance(threading.current_thread(), OwnThread):
+            self._closer.join(_CLOSING_SECONDS)
+
+    def _close(self) -> None:
         try:
             self.lane.close()
         finally:
-            self._messages.close()
+            try:
+                self._messages.close()
+            finally:
+                _last.unregister(self._abandon)
 
     def _abandon(self) -> None:
         """Shuts down without waiting for peers that may never make the calls that are queued."""
         if self._pid == os.getpid():
-            if not self.lane.is_idle():
-                self.lane.abort()
-            if self._messages.is_sending():
-                self._messages.abort()
+            self.lane.abandon()
+            self._messages.abandon()
             self.shutdown()

@@ -10,20 +10,23 @@ import queue
 import threading
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 
-from .._errors import DeadlineError, Error
+from .._errors import ArgumentError, DeadlineError, Error
 from .._native import Communicator
 from . import _cuda
-from ._lane import LazyThread
+from ._lane import LazyThread, explain
 from ._message import Message
-from ._tensors import export
+from ._notes import find_departure
+from ._tensors import Unusable, export
 
 # How long one probe waits for granted bytes. This rank's sends cannot start meanwhile.
 _LOOK_SECONDS = 0.002
 # The same for a thread that also has notes to read.
 _GLANCE_SECONDS = 0.00002
+# How long granted bytes may stay away before this asks whether their sender has left.
+_DOUBT_SECONDS = 0.05
 
 
 def direction(sender: int, receiver: int) -> int:
@@ -39,8 +42,13 @@ def direction(sender: int, receiver: int) -> int:
 class Carrier:
     """`fail` is told of an error, and gives the one for the messages."""
 
-    def __init__(self, comm: Communicator, fail: Callable[[BaseException], Exception]) -> None:
-        self._comm, self._fail = comm, fail
+    def __init__(
+        self,
+        comm: Communicator,
+        global_ranks: Sequence[int],
+        fail: Callable[[BaseException], Exception],
+    ) -> None:
+        self._comm, self._global_ranks, self._fail = comm, global_ranks, fail
         self._streams = _cuda.Streams()
         # In the order of their grants, which is the same at both ends.
         self._sends: deque[Message] = deque()
@@ -87,6 +95,8 @@ class Carrier:
             self.holder = threading.get_ident()
             if self.pending and (message := self._move(is_brief)):
                 ended.append(message)
+            elif self.pending and time.monotonic() > self._moved_at + _DOUBT_SECONDS:
+                failure, ended = self._take_deserted()
         except BaseException as error:
             failure, ended = self._fail(error), list(self.pending)
             self._tell_peers()
@@ -118,10 +128,22 @@ class Carrier:
             return None
         self._comm.set_timeout(message.seconds)
         assert message.peer is not None
-        with message.memory(self._streams) as data:
-            (self._comm.recv if found else self._comm.send)(export(data), message.peer)
+        try:
+            with message.memory(self._streams) as data:
+                (self._comm.recv if found else self._comm.send)(export(data), message.peer)
+        except Unusable as reason:
+            raise ArgumentError(f"{message.call}: {reason}") from None
         self._moved_at = time.monotonic()
         return message
+
+    def _take_deserted(self) -> tuple[Exception | None, list[Message]]:
+        """The receives of a sender that has exited before it saw their grants, and their error."""
+        for peer, waiting in list(self._receives.items()):
+            if waiting and (lost := find_departure(self._comm, peer, waiting[0].seconds)):
+                error = type(lost)("recv" + str(lost).removeprefix("probe"), lost.ranks)
+                deserted = [waiting.popleft() for _ in range(len(waiting))]
+                return explain(error, self._global_ranks), deserted
+        return None, []
 
     def abort(self) -> None:
         """Fails the pending messages and all later ones, on every rank."""

@@ -9,7 +9,7 @@ import torch.distributed as dist
 
 from _ringspan_plugin import NAME
 
-from . import _cuda, _dispatch, _shortcut
+from . import _cuda, _dispatch, _order, _shortcut
 from ._backend import Backend
 from ._disguise import BackendView, GroupType, allow_monitored_barrier, untraced
 from ._dispatch import METHODS, are_plain, is_watched
@@ -66,6 +66,7 @@ class ProcessGroup(dist.ProcessGroup, metaclass=GroupType):
         dist.Backend.backend_capability[NAME] = self._devices
         allow_monitored_barrier()
         _dispatch.serve_functional()
+        _order.install()
         _shortcut.install(ProcessGroup)
         self._backend = Backend(self, timeout, global_ranks)
         self._lane = self._backend.lane

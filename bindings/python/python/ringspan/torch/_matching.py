@@ -50,10 +50,14 @@ class Matcher:
         self._early: dict[int, deque[Note]] = {}
         # By their serial numbers: the sends that wait for a grant.
         self._offers: dict[int, Message] = {}
+        # The offers to grant, each with its receive, or to decline, with `None`.
+        self._unanswered: deque[tuple[Note, Message | None]] = deque()
         self._serials = itertools.count()
         self._settled: list[Message] = []
         self._failure: Exception | None = None
         self._is_closing = False
+        # Set by `stop_sending`, for a send that another thread has posted meanwhile.
+        self._send_error: Exception | None = None
 
     def take_settled(self) -> list[Message]:
         """The messages whose outcome is known. Ending them runs the program's callbacks."""
@@ -63,10 +67,11 @@ class Matcher:
         return settled
 
     def is_listening(self) -> bool:
-        return bool(self._receives or self._offers or self._notes.blocked)
+        return bool(self._receives or self._offers or self._unanswered or self._notes.blocked)
 
-    def has_settled(self) -> bool:
-        return bool(self._settled or self._notes.sent)
+    def has_work(self) -> bool:
+        """Whether something can be done without waiting for a note."""
+        return bool(self._settled or self._notes.sent or self._unanswered)
 
     def post(self, message: Message) -> None:
         if message.call == "send":
@@ -82,8 +87,8 @@ class Matcher:
     def _send(self, send: Message) -> None:
         assert send.peer is not None
         fields = send.peer, send.tag, (serial := next(self._serials)), send.nbytes
-        if self._failure is not None:
-            self._end(send, self._failure)
+        if error := self._failure or self._send_error:
+            self._end(send, error)
         elif send.peer == self._rank:
             self.handle(Note(Kind.WHOLE, *fields, send.read(self._streams)))
             self._end(send)
@@ -102,6 +107,9 @@ class Matcher:
 
     def handle(self, note: Note) -> None:
         peer = note.peer
+        if note.kind in (Kind.GRANT, Kind.DECLINE) and note.serial not in self._offers:
+            # The send has been given up.
+            return
         if note.kind == Kind.GRANT:
             self._hand_over(self._offers.pop(note.serial), direction(self._rank, peer))
         elif note.kind == Kind.DECLINE:
@@ -132,9 +140,25 @@ class Matcher:
         elif self._failure is not None:
             self._end(receive, self._failure)
         else:
-            # The bytes may come as soon as the grant has gone.
-            self._hand_over(receive, direction(note.peer, self._rank))
-            self._notes.send(Note(Kind.GRANT, note.peer, serial=note.serial))
+            self._unanswered.append((note, receive))
+
+    def answer_offers(self) -> None:
+        """Follows the reading of all notes that have come.
+
+        An offer's sender may have exited since, and an answer would then fail the communicator. That
+        it has left shows only after its last note.
+        """
+        while self._unanswered:
+            note, receive = self._unanswered.popleft()
+            if departure := self._notes.departure(note.peer):
+                if receive is not None:
+                    self._end(receive, self._explain(departure))
+            elif receive is None:
+                self._notes.send(Note(Kind.DECLINE, note.peer, serial=note.serial))
+            else:
+                # The bytes may come as soon as the grant has gone.
+                self._hand_over(receive, direction(note.peer, self._rank))
+                self._notes.send(Note(Kind.GRANT, note.peer, serial=note.serial))
 
     def _hand_over(self, message: Message, index: int) -> None:
         self._carriers[index].add(message)
@@ -142,7 +166,7 @@ class Matcher:
 
     def _decline(self, note: Note) -> None:
         if note.kind == Kind.OFFER and self._failure is None:
-            self._notes.send(Note(Kind.DECLINE, note.peer, serial=note.serial))
+            self._unanswered.append((note, None))
 
     def _end(self, message: Message, error: Exception | None = None) -> None:
         if isinstance(error, Error) and str(error).startswith("probe"):
@@ -199,6 +223,15 @@ class Matcher:
         early, self._early = self._early, {}
         for note in itertools.chain.from_iterable(early.values()):
             self._decline(note)
+        self.answer_offers()
+
+    def stop_sending(self, error: Exception) -> None:
+        """Ends the sends that wait for a grant or for room. Their receivers will see this rank leave."""
+        for send in [*self._offers.values(), *self._notes.queued_sends()]:
+            self._end(send, error)
+        self._offers.clear()
+        self._notes.discard_sends()
+        self._send_error = error
 
     def fail(self, error: Exception) -> None:
         """Ends every pending message. Those that have come whole can still be received."""
@@ -206,6 +239,7 @@ class Matcher:
         for message in self.pending - set(self._notes.sent):
             self._end(message, error)
         self._receives.clear()
+        self._unanswered.clear()
         self._offers.clear()
         for peer in list(self._notes.blocked):
             self._notes.discard(peer)

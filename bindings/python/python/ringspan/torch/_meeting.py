@@ -41,6 +41,7 @@ class Meeting:
     def copies(self, comm: Communicator, count: int) -> list[Communicator]:
         """Makes more of the same ranks, which take no room in an aggregation tree."""
         # A split would join its parent's trees. If there are any, the first copy starts afresh.
+        # Without trees, this entry is "none" and the reason, as `Summary::aggregation` promises.
         has_trees = not comm.summary()["aggregation"].startswith("none")
         listener = Listener(self._host) if has_trees and self._rank == 0 else None
         message = bytearray((listener.addr if listener else "").encode().ljust(_ADDRESS_BYTES))

@@ -17,7 +17,7 @@ from torch import Tensor
 from .._errors import AbortedError, ArgumentError, Error
 from .._native import Communicator
 from ._carrier import Carrier
-from ._lane import DESTROYED, FORKED, REENTERED, LazyThread, explain
+from ._lane import ABORTED, DESTROYED, FORKED, REENTERED, LazyThread, explain
 from ._matching import Matcher
 from ._message import Message
 from ._notes import PAYLOAD_BYTES, Notes
@@ -37,9 +37,9 @@ class Messages:
 
     def __init__(self, comms: Sequence[Communicator], global_ranks: Sequence[int]) -> None:
         self.rank, self.global_ranks, self._pid = comms[0].rank, global_ranks, os.getpid()
-        self._carriers = [Carrier(comm, self._fail) for comm in comms[1:]]
+        self._carriers = [Carrier(comm, global_ranks, self._fail) for comm in comms[1:]]
         self._failure: Exception | None = None
-        self._is_closed = False
+        self._is_closed = self._is_aborted = self._is_abandoned = False
 
         # This lock guards the notes and the matcher. Its next holder takes what has been posted.
         # It is reentrant, so that a thread that Ctrl-C has left holding it can close the group.
@@ -71,7 +71,7 @@ class Messages:
         self, call: str, tensors: Sequence[Tensor], peer: int | None, tag: int, seconds: float
     ) -> Message:
         if self._is_closed:
-            raise Error(DESTROYED)
+            raise AbortedError(ABORTED) if self._is_aborted else Error(DESTROYED)
         self._check_caller()
         if peer is not None and not 0 <= peer < len(self.global_ranks):
             reason = f"the group has ranks 0 to {len(self.global_ranks) - 1}"
@@ -97,12 +97,6 @@ class Messages:
         """Whether a call is under way further up this thread's stack, as in a signal handler."""
         holders = self._holder, self._carriers[0].holder, self._carriers[1].holder
         return threading.get_ident() in holders
-
-    def is_sending(self) -> bool:
-        """Whether a send or a transfer is pending, which only a peer can end."""
-        unmatched = [*self._posted, *self._matcher.pending]
-        is_carrying = any(carrier.pending for carrier in self._carriers)
-        return is_carrying or any(message.call == "send" for message in unmatched)
 
     def _drive(self, message: Message, end: float) -> None:
         """Does what a message needs on the thread that waits for it, which saves waking others."""
@@ -192,11 +186,13 @@ class Messages:
             matcher.fail(self._failure)
         while self._posted:
             matcher.pending.add(self._posted[0])
-            self._notes.set_timeout(self._posted[0].seconds)
-            matcher.post(self._posted.popleft())
+            message = self._posted.popleft()
+            self._notes.set_timeout(message.seconds)
+            matcher.post(message)
         while matcher.is_listening():
-            may_wait = waiter in matcher.pending and not matcher.has_settled()
+            may_wait = waiter in matcher.pending and not matcher.has_work()
             if not (note := self._notes.receive(wait if may_wait else 0)):
+                matcher.answer_offers()
                 now = time.monotonic()
                 if now > self._reviewed_at + _REVIEW_SECONDS or (waiter and now > waiter.deadline):
                     self._reviewed_at = now
@@ -218,17 +214,24 @@ class Messages:
         return self._failure
 
     def abort(self) -> None:
+        self._is_aborted = True
         self._fail(AbortedError(f"rank {self.rank} has aborted the job", [self.rank]))
+
+    def abandon(self) -> None:
+        """Has `close` give up the sends that have no receive yet, and may never get one.
+
+        An abort would do that too, but would lose the sends that have ended and are on their way.
+        """
+        self._is_abandoned = True
 
     def close(self) -> None:
         """Gives up the receives, completes the sends, and waits until those have arrived."""
         was_closed, self._is_closed = self._is_closed, True
-        if was_closed or self.is_reentered():
-            self._bell.put(False)
+        if was_closed:
             return
         try:
             self._turn.acquire()
-            self._take_turn(self._stop_receiving)
+            self._take_turn(self._give_up)
             for send in list(self._matcher.pending):
                 send.start_clock()
                 self._drive(send, math.inf)
@@ -240,6 +243,8 @@ class Messages:
         with self._turn:
             self._notes.comm.close()
 
-    def _stop_receiving(self) -> None:
+    def _give_up(self) -> None:
         self._exchange(None, 0)
         self._matcher.stop_receiving(AbortedError(f"recv: {DESTROYED}"))
+        if self._is_abandoned:
+            self._matcher.stop_sending(AbortedError("send: the process is exiting"))

@@ -18,11 +18,15 @@ from ._message import Message
 
 # The kind, the sender's `received` and `unmatched`, the tag, the serial number and the length.
 _HEADER = struct.Struct("<QQQqQQ")
-_WINDOW = 6
+# The library's limits, as in `proto/src/limits.rs`: a send of up to `EAGER_BYTES` does not wait for
+# its receive, as long as at most `UNRECEIVED_SENDS` are on their way.
+_EAGER_BYTES, _UNRECEIVED_SENDS = 4096, 8
+# The other two are for a `FULL` and a `ROOM`.
+_WINDOW = _UNRECEIVED_SENDS - 2
 _LEAST_SECONDS = 1.0
 # Asking whether a peer has left takes longer than a note, so an answer is kept for this long.
 _PRESENCE_SECONDS = 0.01
-PAYLOAD_BYTES = 4096 - _HEADER.size
+PAYLOAD_BYTES = _EAGER_BYTES - _HEADER.size
 
 
 class Kind(enum.IntEnum):
@@ -34,6 +38,9 @@ class Kind(enum.IntEnum):
     ROOM = 5
 
 
+_ANSWERS = (Kind.GRANT, Kind.DECLINE)
+
+
 class Note(NamedTuple):
     kind: int
     # The rank at the other end.
@@ -42,6 +49,19 @@ class Note(NamedTuple):
     serial: int = 0
     nbytes: int = 0
     payload: bytes = b""
+
+
+def find_departure(comm: Communicator, rank: int | None, seconds: float) -> LostError | None:
+    """How a rank has left, if all that it sent has been received. Sets the timeout to `seconds`."""
+    # A probe reports a departure only if it lasts for the whole timeout, so both are made tiny.
+    comm.set_timeout(1e-6)
+    try:
+        comm.probe(rank, 1e-6)
+    except LostError as error:
+        return error
+    finally:
+        comm.set_timeout(seconds)
+    return None
 
 
 class _Peer:
@@ -104,14 +124,8 @@ class Notes:
         now, peer = time.monotonic(), None if rank is None else self.peers[rank]
         if peer and now < peer.present_at + _PRESENCE_SECONDS:
             return None
-        # A probe reports a departure only if it lasts for the whole timeout, so both are made tiny.
-        self.comm.set_timeout(1e-6)
-        try:
-            self.comm.probe(rank, 1e-6)
-        except LostError as error:
-            return error
-        finally:
-            self.comm.set_timeout(self._seconds)
+        if departure := find_departure(self.comm, rank, self._seconds):
+            return departure
         if peer:
             peer.present_at = now
         return None
@@ -123,6 +137,14 @@ class Notes:
         """Forgets the notes that are queued for a rank."""
         self.peers[rank].queued.clear()
         self.blocked.discard(rank)
+
+    def discard_sends(self) -> None:
+        """Forgets the queued messages and offers. Answers stay, since a peer waits for those."""
+        for rank in list(self.blocked):
+            peer = self.peers[rank]
+            peer.queued = deque(it for it in peer.queued if it[0].kind in _ANSWERS)
+            if not peer.queued:
+                self.blocked.discard(rank)
 
     def tell_of_abort(self) -> None:
         """The other ranks hear of an abort only with this rank's next call, so this makes one."""
@@ -145,6 +167,8 @@ class Notes:
 
     def _write(self, note: Note) -> None:
         peer = self.peers[note.peer]
-        header = _HEADER.pack(note.kind, peer.received, peer.unmatched, *note[2:5])
+        header = _HEADER.pack(
+            note.kind, peer.received, peer.unmatched, note.tag, note.serial, note.nbytes
+        )
         self.comm.send(header + note.payload, note.peer)
         peer.sent += 1
