@@ -14,15 +14,11 @@ use litemap::LiteMap;
 use super::dial::{Callee, Dial, DialError, longest_pause};
 use super::interface::{Action, ConnectionId, Handle, Identity, Random};
 use super::message::{Intro, Message};
+use super::pending::{GRACE_TIME, HANDSHAKE_TIME, MAX_PENDING, may_evict};
 use super::route::{Ends, Routes};
 use super::session::{Key, Received, Refusal, Session, frame, key};
 use crate::limits::control::{FRAME_BYTES, PEER_INFO_BYTES};
 use crate::{JobId, Lane};
-
-/// How long an accepted connection may stay pending.
-const HANDSHAKE_TIME: Duration = Duration::from_secs(10);
-/// The most pending connections that have not sent a greeting. The oldest is closed first.
-const MAX_SILENT: usize = 16;
 
 /// What a connection is for.
 #[derive(Clone, Copy, PartialEq)]
@@ -105,7 +101,7 @@ pub(super) struct Connections {
     next_id: ConnectionId,
     /// Dialled connections that are not open yet.
     dials: LiteMap<ConnectionId, Dial>,
-    /// Accepted connections with their deadlines, oldest first.
+    /// Pending connections and when each was accepted, oldest first.
     pending: VecDeque<(Duration, ConnectionId)>,
     actions: VecDeque<Action>,
 }
@@ -171,19 +167,17 @@ impl Connections {
     }
 
     pub(super) fn poll_timeout(&self) -> Option<Duration> {
-        let pending = self.pending.front().map(|(deadline, _)| *deadline);
+        let patience = if self.has_room() { HANDSHAKE_TIME } else { GRACE_TIME };
+        let pending = self.pending.front().map(|(since, _)| since.saturating_add(patience));
         self.dials.values().filter_map(Dial::poll_timeout).chain(pending).min()
     }
 
     pub(super) fn handle_time(&mut self, now: Duration) -> Vec<Input> {
         self.now = now;
-        while let Some(&(deadline, id)) = self.pending.front() {
-            match self.table.get(&id).map(|connection| connection.role) {
-                Some(Role::Pending) if deadline > now => break,
-                Some(Role::Pending) => self.close(id),
-                _ => {}
-            }
-            self.pending.pop_front();
+        while let Some(&(since, id)) = self.pending.front()
+            && now >= since.saturating_add(HANDSHAKE_TIME)
+        {
+            self.close(id);
         }
         let due = self.dials.iter().filter(|(_, it)| it.poll_timeout().is_some_and(|at| at <= now));
         let mut inputs = Vec::new();
@@ -205,24 +199,36 @@ impl Connections {
         id
     }
 
+    /// Whether another connection may be accepted now.
+    pub(super) fn has_room(&self) -> bool {
+        self.pending.len() < MAX_PENDING || self.evictable().is_some()
+    }
+
     pub(super) fn accept(&mut self) -> ConnectionId {
-        if self.silent().nth(MAX_SILENT - 1).is_some() {
-            self.evict_silent();
+        if self.pending.len() >= MAX_PENDING {
+            self.evict();
         }
         let id = self.add(Role::Pending);
-        self.pending.push_back((self.now.saturating_add(HANDSHAKE_TIME), id));
+        self.pending.push_back((self.now, id));
         id
     }
 
-    fn silent(&self) -> impl Iterator<Item = ConnectionId> {
-        let is_silent = |id: &_| self.table.get(id).is_some_and(|it| !it.session.is_greeted());
-        self.pending.iter().map(|(_, id)| *id).filter(is_silent)
+    /// The oldest pending connection that may be closed to make room.
+    fn evictable(&self) -> Option<ConnectionId> {
+        self.pending.iter().find_map(|&(since, id)| {
+            let is_greeted = self.table.get(&id)?.session.is_greeted();
+            may_evict(is_greeted, self.now.saturating_sub(since)).then_some(id)
+        })
     }
 
-    /// Closes the oldest connection that has not greeted, and says whether there was one.
-    pub(super) fn evict_silent(&mut self) -> bool {
-        let oldest = self.silent().next();
-        oldest.map(|id| self.close(id)).is_some()
+    /// Closes a pending connection to free its descriptor, and says whether there was one to close.
+    pub(super) fn evict(&mut self) -> bool {
+        self.evictable().map(|id| self.close(id)).is_some()
+    }
+
+    fn remove(&mut self, id: ConnectionId) -> Option<Connection> {
+        self.pending.retain(|(_, pending)| *pending != id);
+        self.table.remove(&id)
     }
 
     pub(super) fn dial(&mut self, role: Role, callee: Callee) -> ConnectionId {
@@ -283,7 +289,7 @@ impl Connections {
         error: Option<io::Error>,
     ) -> Option<Input> {
         let Some(dial) = self.dials.get_mut(&id) else {
-            let role = self.table.remove(&id)?.role;
+            let role = self.remove(id)?.role;
             let update = Update::Ended(error.map_or(End::Closed, End::Broken));
             return (role != Role::Pending).then_some(Input { id, role, update });
         };
@@ -360,6 +366,7 @@ impl Connections {
         let Some(connection) = self.table.get_mut(&id) else { return false };
         connection.role = role;
         connection.session.admit(&self.key);
+        self.pending.retain(|(_, pending)| *pending != id);
         self.emit(id);
         true
     }
@@ -399,7 +406,7 @@ impl Connections {
 
     pub(super) fn close(&mut self, id: ConnectionId) {
         self.dials.remove(&id);
-        if self.table.remove(&id).is_some() {
+        if self.remove(id).is_some() {
             self.actions.push_back(Action::Close(id));
         }
     }

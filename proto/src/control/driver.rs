@@ -212,10 +212,15 @@ impl Driver {
             // Carry out the queued dials and closes before accepting, so that if descriptors are
             // short, new connections do not take those that the dials need.
             self.act();
-            let accepting = must_accept && self.control.accepts();
-            if accepting {
-                must_accept =
-                    self.accept().map_err(|error| self.control.handle_accept_error(error)).is_err();
+            let mut retry = None;
+            if must_accept {
+                match self.accept() {
+                    Ok(is_drained) => must_accept = !is_drained,
+                    Err(error) => {
+                        self.control.handle_accept_error(error);
+                        retry = Some(now + ACCEPT_RETRY);
+                    }
+                }
             }
             self.act();
             self.deliver();
@@ -223,7 +228,6 @@ impl Driver {
             if stop_by.is_some_and(|by| now >= by || sent()) {
                 return;
             }
-            let retry = (accepting && must_accept).then(|| now + ACCEPT_RETRY);
             let until = [self.control.poll_timeout(), stop_by, retry].into_iter().flatten().min();
             match self.poll.poll(&mut events, until.map(|at| at.saturating_sub(origin.elapsed()))) {
                 Err(error) if error.kind() != io::ErrorKind::Interrupted => {
@@ -261,12 +265,16 @@ impl Driver {
         Ok(())
     }
 
-    fn accept(&mut self) -> io::Result<()> {
+    /// Accepts as many connections as the control plane takes, and says whether that was all of them.
+    fn accept(&mut self) -> io::Result<bool> {
         for nth in 0..=self.listeners.len() {
             while let Some(listener) = match nth.checked_sub(1) {
                 None => self.rendezvous_listener.as_ref(),
                 Some(interface) => self.listeners.get(interface),
             } {
+                if !self.control.accepts() {
+                    return Ok(false);
+                }
                 let stream = match accept(listener) {
                     Err(error) if error.kind() == io::ErrorKind::WouldBlock => break,
                     accepted => accepted?,
@@ -281,7 +289,7 @@ impl Driver {
                 self.act();
             }
         }
-        Ok(())
+        Ok(true)
     }
 
     /// `dialled` is `None` for a connection that was accepted.

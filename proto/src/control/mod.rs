@@ -8,7 +8,7 @@
 //! | Layer | Job |
 //! |---|---|
 //! | `net`, `route` | Choose where to listen, and at which address to dial a peer |
-//! | `session`, `dial`, `connections` | Authenticate connections, and dial again when that fails |
+//! | `session`, `pending`, `dial`, `connections` | Authenticate connections, and dial again when that fails |
 //! | `rendezvous` | Find the job's ranks |
 //! | `peers` | Carry messages to other processes in order, and detect their exits |
 //! | `group` | Spread a group's failure, find who holds up a call, and elect the survivors |
@@ -28,6 +28,7 @@ mod lobby;
 mod message;
 pub(crate) mod net;
 mod peers;
+pub(crate) mod pending;
 mod plane;
 mod rendezvous;
 mod route;

@@ -80,9 +80,9 @@ impl Control {
         }
     }
 
-    /// Whether the driver should accept connections yet. Until then they wait in the backlog.
+    /// Whether the driver should accept a connection now. Otherwise it waits in the backlog.
     pub fn accepts(&self) -> bool {
-        self.job().is_some()
+        self.job().is_some() && self.connections.has_room()
     }
 
     fn job(&self) -> Option<JobId> {
@@ -165,7 +165,7 @@ impl Control {
             _ => matches!(role, Role::Pending | Role::Rendezvous | Role::Polled(_)),
         };
         let frees_soon = self.connections.roles().any(is_transient);
-        if is_shortage(&error) && !self.connections.evict_silent() && !frees_soon {
+        if is_shortage(&error) && !self.connections.evict() && !frees_soon {
             let error = Error::system("accept a connection", error);
             let reason =
                 format!("rank {} ({}) {error}", self.identity.rank, self.identity.info.host);

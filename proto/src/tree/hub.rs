@@ -12,17 +12,14 @@ use super::message::{FailureKind, Hello, Intro, Message, TreeFailure};
 use super::socket::Socket;
 use super::uplink::Uplink;
 use crate::control::net::{accept, prepare_listener};
+use crate::control::pending::{HANDSHAKE_TIME, MAX_PENDING, may_evict};
 use crate::control::{Address, Received, key};
 use crate::error::During;
 use crate::fork::Private;
 use crate::limits::MAX_RANKS;
-use crate::limits::tree::{MAX_CHILDREN, MAX_TREES};
+use crate::limits::tree::MAX_TREES;
 use crate::transport::Transports;
 use crate::{Error, Peer};
-
-const HANDSHAKE_TIME: Duration = Duration::from_secs(10);
-/// The most accepted connections that have not sent a greeting: two for each child.
-const MAX_SILENT: usize = 2 * MAX_CHILDREN as usize;
 
 /// The data path of one group.
 pub trait Worker {
@@ -65,7 +62,8 @@ struct Served<W> {
 /// An accepted connection that has not sent its intro yet.
 struct Pending {
     socket: Socket,
-    deadline: Instant,
+    /// When it was accepted.
+    since: Instant,
 }
 
 impl<W: Worker> Hub<W> {
@@ -112,20 +110,24 @@ impl<W: Worker> Hub<W> {
     pub fn poll(&mut self, services: &Services<'_, W>) {
         // The groups come first, so that one that has just ended does not turn the next away.
         (0..self.served.len()).rev().for_each(|at| self.poll_group(at, services));
-        let deadline = Instant::now() + HANDSHAKE_TIME;
         for pending in std::mem::take(&mut self.pending) {
             self.poll_pending(pending, services);
         }
         self.is_full = loop {
+            let is_evictable = |it: &Pending| may_evict(it.socket.is_greeted(), it.since.elapsed());
+            let evictable = self.pending.iter().position(is_evictable);
+            if self.pending.len() >= MAX_PENDING && evictable.is_none() {
+                break true;
+            }
             match accept(&self.listener)
                 .and_then(|stream| Socket::new(stream, key(&self.secret), None))
             {
-                Ok(socket) => self.poll_pending(Pending { socket, deadline }, services),
+                Ok(socket) => {
+                    self.poll_pending(Pending { socket, since: Instant::now() }, services)
+                }
                 Err(error) => break error.kind() != std::io::ErrorKind::WouldBlock,
             }
-            let mut silent =
-                (0..self.pending.len()).filter(|at| !self.pending[*at].socket.is_greeted());
-            if let (Some(oldest), Some(_)) = (silent.next(), silent.nth(MAX_SILENT - 1)) {
+            if let Some(oldest) = evictable.filter(|_| self.pending.len() > MAX_PENDING) {
                 self.pending.remove(oldest);
             }
         };
@@ -161,7 +163,7 @@ impl<W: Worker> Hub<W> {
                     served.group.adopt(ticket, pending.socket);
                 }
             }
-            Ok(None) if Instant::now() < pending.deadline => self.pending.push_back(pending),
+            Ok(None) if pending.since.elapsed() < HANDSHAKE_TIME => self.pending.push_back(pending),
             Err(error) if pending.socket.is_greeted() => {
                 tracing::warn!("refusing a connection: {error}")
             }

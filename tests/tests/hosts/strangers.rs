@@ -1,5 +1,6 @@
 //! Where a rank listens, and what else may come there.
 
+use std::fs::File;
 use std::io::Write;
 use std::net::{Ipv4Addr, SocketAddr, TcpStream};
 use std::thread;
@@ -11,7 +12,11 @@ use socket2::SockRef;
 use crate::process::{Limit, listeners};
 use crate::{duplicate, exercise};
 
-on_processes!(a_rank_listens_at_one_address, a_flood_neither_stalls_nor_starves_a_rank);
+on_processes!(
+    a_rank_listens_at_one_address,
+    a_flood_neither_stalls_nor_starves_a_rank,
+    half_finished_handshakes_leave_a_rank_its_descriptors,
+);
 
 /// Far fewer than a flood holds.
 const OPEN_FILES: usize = 128;
@@ -69,5 +74,28 @@ fn a_flood_neither_stalls_nor_starves_a_rank(rig: Rig) {
         });
         // The ports must stay the ranks' until the flood is over.
         comm.barrier().unwrap();
+    });
+}
+
+/// Rank 1 greets rank 0 more often than that has descriptors, and never goes on.
+fn half_finished_handshakes_leave_a_rank_its_descriptors(rig: Rig) {
+    rig.job(2).launch(|start| {
+        let floods = start.config.rank == 1;
+        Limit::OpenFiles.set(if floods { 4096 } else { OPEN_FILES });
+        let mut comm = start.connect().unwrap();
+        let (own, mut ports) = (listeners()[0], [0; 2]);
+        comm.all_gather(&[own.port()], &mut ports).unwrap();
+        let greet = |_| {
+            let mut stream = TcpStream::connect((own.ip(), ports[0])).unwrap();
+            stream.write_all(&[b"RINGSPAN".as_slice(), &[0; 20]].concat()).unwrap();
+            stream
+        };
+        let _strangers = floods.then(|| Vec::from_iter((0..OPEN_FILES).map(greet)));
+        comm.barrier().unwrap();
+        thread::sleep(Duration::from_millis(200));
+        let files = Result::<Vec<_>, _>::from_iter((0..32).map(|_| File::open("/dev/null")));
+        drop(files.unwrap());
+        // Its connections queue behind the strangers.
+        exercise(&mut duplicate(&mut comm));
     });
 }
