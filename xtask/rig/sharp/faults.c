@@ -112,6 +112,9 @@ bool suffers(const struct sharp_coll_context *context, enum fault_kind kind)
 int enter(const struct sharp_coll_context *context, const char *call)
 {
     const char *named = context->fault.call;
+    if (context->comm.is_abandoned && strcmp(call, "dereg_mr") != 0 &&
+        strcmp(call, "comm_destroy") != 0 && strcmp(call, "finalize") != 0)
+        die("a group was used after its teardown began with a request outstanding");
     if (strcmp(named, call) != 0 && !(strcmp(named, "post") == 0 && strncmp(call, "do_", 3) == 0))
         return SHARP_COLL_SUCCESS;
     if (suffers(context, BLOCK))
@@ -121,30 +124,29 @@ int enter(const struct sharp_coll_context *context, const char *call)
     return suffers(context, FAIL) ? INJECTED : SHARP_COLL_SUCCESS;
 }
 
-struct target {
-    char *start;
-    size_t bytes;
-};
-
-static _Noreturn void *write_for_ever(void *argument)
+static void *write_late(void *argument)
 {
-    const struct target *target = argument;
-    for (;;) {
-        usleep(20000);
-        memset(target->start, 0xa5, target->bytes);
+    struct request *request = argument;
+    while (!request->context->is_finalizing) {
+        memset(request->output.buffer.ptr, 0xa5, request->output.buffer.length);
         sharp_standin_late_writes++;
+        usleep(20000);
     }
+    return NULL;
 }
 
-/* Writes until the process ends, so that some write is late whenever the caller gives up. */
-void keep_writing(char *output, size_t bytes)
+/* Writes until the context ends, so that some write is late whenever the caller gives up. */
+void keep_writing(struct request *request)
 {
-    pthread_t thread;
-    struct target *target = malloc(sizeof *target);
-    if (!target)
-        die("out of memory");
-    *target = (struct target){output, bytes};
-    if (pthread_create(&thread, NULL, write_for_ever, target) != 0)
+    if (pthread_create(&request->writer, NULL, write_late, request) != 0)
         die("cannot start a thread");
-    pthread_detach(thread);
+    request->has_writer = true;
+}
+
+void stop_writing(struct sharp_coll_context *context)
+{
+    context->is_finalizing = true;
+    for (int i = 0; i < MAX_REQUESTS; i++)
+        if (context->comm.requests[i].has_writer)
+            pthread_join(context->comm.requests[i].writer, NULL);
 }

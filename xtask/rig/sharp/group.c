@@ -120,11 +120,11 @@ int sharp_coll_comm_init(struct sharp_coll_context *context, struct sharp_coll_c
     return SHARP_COLL_SUCCESS;
 }
 
-void expect_no_requests(const struct sharp_coll_comm *comm)
+void abandon_requests(struct sharp_coll_comm *comm)
 {
     for (int i = 0; i < MAX_REQUESTS; i++)
         if (comm->requests[i].state != FREE)
-            die("teardown began with a request outstanding");
+            comm->is_abandoned = true;
 }
 
 int sharp_coll_comm_destroy(struct sharp_coll_comm *comm)
@@ -132,7 +132,7 @@ int sharp_coll_comm_destroy(struct sharp_coll_comm *comm)
     int status = enter(comm->context, "comm_destroy");
     if (status < 0)
         return status;
-    expect_no_requests(comm);
+    abandon_requests(comm);
     munmap(comm->cells, file_bytes(comm->context));
     comm->cells = NULL;
     return SHARP_COLL_SUCCESS;
@@ -147,6 +147,7 @@ int sharp_coll_finalize(struct sharp_coll_context *context)
         die("a context was finalized before its group or its regions");
     /* The real library may call back here, to gather statistics. */
     context->spec.oob_colls.barrier(context->spec.oob_ctx);
+    stop_writing(context);
     free(context);
     return SHARP_COLL_SUCCESS;
 }

@@ -50,7 +50,7 @@ int sharp_coll_dereg_mr(struct sharp_coll_context *context, void *handle)
     int status = enter(context, "dereg_mr");
     if (status < 0)
         return status;
-    expect_no_requests(&context->comm);
+    abandon_requests(&context->comm);
     if (region->context != context)
         die("an unknown region was deregistered");
     if (region->dma_buf >= 0)

@@ -42,9 +42,10 @@ static int post(struct sharp_coll_comm *comm, struct call call, struct sharp_col
 
     bool stuck = suffers(context, HANG) || suffers(context, LATE) ||
                  (streams && suffers(context, STUCK_STREAMING));
-    if (output.mem_type == SHARP_MEM_TYPE_HOST && suffers(context, LATE))
-        keep_writing(output.buffer.ptr, call.output_bytes);
-    *request = (struct request){context, stuck ? STUCK : PENDING, input, output};
+    *request = (struct request){
+        .context = context, .state = stuck ? STUCK : PENDING, .input = input, .output = output};
+    if (call.output_bytes && output.mem_type == SHARP_MEM_TYPE_HOST && suffers(context, LATE))
+        keep_writing(request);
     *result = request;
     return SHARP_COLL_SUCCESS;
 }

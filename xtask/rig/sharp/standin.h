@@ -9,6 +9,7 @@
 #define STANDIN_H
 
 #include <stdatomic.h>
+#include <pthread.h>
 #include <stdbool.h>
 
 #include <sharp/api/sharp_coll.h>
@@ -66,6 +67,9 @@ struct request {
     struct sharp_coll_context *context;
     enum { FREE, PENDING, STUCK, COMPLETE } state;
     struct sharp_coll_data_desc input, output;
+    /* The thread that overwrites its output, under the fault `late`. */
+    pthread_t writer;
+    bool has_writer;
 };
 
 struct sharp_coll_comm {
@@ -73,6 +77,8 @@ struct sharp_coll_comm {
     struct cell (*cells)[CELLS];
     void *oob;
     bool allocated;
+    /* Its teardown has begun with a request outstanding, so nothing else may follow. */
+    bool is_abandoned;
     uint64_t posted, completed;
     struct request requests[MAX_REQUESTS];
 };
@@ -81,6 +87,7 @@ struct sharp_coll_comm {
 struct sharp_coll_context {
     struct sharp_coll_init_spec spec;
     bool streaming;
+    _Atomic bool is_finalizing;
     struct fault fault;
     /* The operations asked for so far, refused ones included. */
     uint64_t started;
@@ -97,13 +104,14 @@ struct fault read_fault(uint64_t job, int rank);
 bool suffers(const struct sharp_coll_context *, enum fault_kind);
 /* Begins the named call: blocks, or gives an error, if the fault says so. */
 int enter(const struct sharp_coll_context *, const char *call);
-void keep_writing(char *output, size_t bytes);
+void keep_writing(struct request *);
+void stop_writing(struct sharp_coll_context *);
 _Noreturn void block(void);
 /* For a mistake that the caller would not hear of through a status. */
 _Noreturn void die(const char *why);
 
 /* group.c */
-void expect_no_requests(const struct sharp_coll_comm *);
+void abandon_requests(struct sharp_coll_comm *);
 uint64_t offered_dtypes(const struct sharp_coll_context *);
 
 /* memory.c */

@@ -76,7 +76,8 @@ functions! {
 
 impl Library {
     /// Loads the shim, and with it libsharp_coll. Neither is ever unloaded, since SHARP's threads
-    /// or an abandoned one of ours may be in them.
+    /// or an abandoned one of ours may be in them. As for any library, their initialisers run under
+    /// the dynamic loader's lock.
     pub(super) fn load(shim: &Path) -> Result<Library, Objection> {
         let path = shim.display();
         let unusable = |error| Objection {
@@ -222,7 +223,7 @@ impl<'a> Group<'a> {
 
     /// # Safety
     ///
-    /// It must be one of this group's that no request uses, and must not be used again.
+    /// It must be one of this group's. Neither it nor a request that uses it may be used again.
     pub(super) unsafe fn deregister(&self, registration: Registration) -> Result<(), String> {
         // SAFETY: the caller's promise.
         let deregister = |shim: &Library| unsafe { (shim.dereg_mr)(self.context, registration.0) };
@@ -289,7 +290,7 @@ impl<'a> Group<'a> {
     ///
     /// # Safety
     ///
-    /// Every request must have been freed.
+    /// Requests that are still outstanding must not be used again.
     pub(super) unsafe fn close(self) -> Result<(), String> {
         let Group { context, comm, region, .. } = self;
         // SAFETY: each handle is live, and outlasts all that was made from it.

@@ -32,7 +32,7 @@ pub(super) fn make_wanted(group: &Group<'_>, shared: &Shared) -> bool {
 ///
 /// # Safety
 ///
-/// No request may use them, now or later.
+/// No request that uses them may be posted, tested or freed from now on.
 pub(super) unsafe fn release(
     group: &Group<'_>,
     shared: &Shared,

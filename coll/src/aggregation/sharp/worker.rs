@@ -1,8 +1,8 @@
 //! The SHARP thread. It makes every SHARP call of a session, from loading the library to the
 //! teardown, so that the rank can abandon a call that never returns.
 //!
-//! SHARP cannot cancel. Unless the teardown succeeds, this thread therefore leaks everything
-//! that SHARP was given a pointer to, and a late write lands in memory that nothing else will use.
+//! SHARP cannot cancel a request, except by ending its context. If that teardown fails or blocks, this
+//! thread keeps all that SHARP has a pointer to, so a late write lands in memory that nothing else uses.
 
 use std::collections::VecDeque;
 use std::mem::ManuallyDrop;
@@ -66,15 +66,15 @@ fn serve(Referenced { shared, options, oob }: &Referenced) -> bool {
             let requests = VecDeque::with_capacity(window);
             let mut pipeline = Pipeline { requests, window, ..Pipeline::default() };
             oob.close(Ok(Start::Ready(features)));
-            let outcome = pipeline.run(&group, shared).map_err(|fault| shared.report(Err(fault)));
-            // Even a request that SHARP refused may have been begun.
-            if outcome.is_err() || !pipeline.requests.is_empty() || pipeline.refusal.is_some() {
-                return false;
+            if let Err(fault) = pipeline.run(&group, shared) {
+                shared.report(Err(fault));
             }
         }
         Err(why) => oob.close(Err(Objection::new(why))),
     }
-    // SAFETY: no request was made, or all have been freed.
+    // Requests that a failure has left outstanding end with the group. NCCL's plugin also tears down
+    // in this order, and does not wait for them.
+    // SAFETY: no request is tested or freed after this.
     unsafe { registrations::release(&group, shared, |_| true).and_then(|()| group.close()) }
         .inspect_err(|why| tracing::debug!("{why}"))
         .is_ok()

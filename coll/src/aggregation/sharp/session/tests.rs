@@ -262,22 +262,29 @@ fn a_start_up_can_be_left_inside_sharp_or_inside_a_callback() {
 }
 
 #[test]
-fn slots_outlive_a_session_that_sharp_has_not_let_go_of() {
-    for (fault, activity) in [
-        (c"block=post", "in sharp_coll_do_allreduce_nb"),
-        (c"late", "waiting for an allreduce to complete"),
-    ] {
+fn slots_are_kept_for_as_long_as_sharp_may_write_to_them() {
+    // SAFETY: the symbol is an atomic counter, in a library that stays loaded.
+    let writes =
+        unsafe { &**SHIM.1.get::<*const AtomicU64>(b"sharp_standin_late_writes").unwrap() };
+    let drop_during = |fault, activity: &str, late_writes| {
         let (mut session, _) = start(1, fault).remove(0);
         let work = Work::AllReduce { dtype: Dtype::I32, op: Op::Sum, elems: 1024 };
         post(&mut session, 0, None, work, &[]);
         eventually(activity, || session.shared.activity() == activity);
-        let shared = Arc::downgrade(&session.shared);
-        drop(session);
-        assert_eq!(shared.strong_count(), 1, "{fault:?}");
-    }
-    // SAFETY: the symbol is an atomic counter, in a library that stays loaded.
-    let writes =
-        unsafe { &**SHIM.1.get::<*const AtomicU64>(b"sharp_standin_late_writes").unwrap() };
-    let before = writes.load(Ordering::Relaxed);
-    eventually("a late write", || writes.load(Ordering::Relaxed) > before + 1);
+        eventually("a late write", || writes.load(Ordering::Relaxed) >= late_writes);
+        Arc::downgrade(&session.shared)
+    };
+    assert_eq!(drop_during(c"block=post", "in sharp_coll_do_allreduce_nb", 0).strong_count(), 1);
+    let outstanding = drop_during(c"late", "waiting for an allreduce to complete", 2);
+    eventually("the slots freed", || outstanding.strong_count() == 0);
+}
+
+#[test]
+fn a_session_that_has_failed_is_torn_down() {
+    let (mut session, _) = start(1, c"fail=progress").remove(0);
+    post(&mut session, 0, Some(1), Work::Barrier, &[]);
+    wait(&session, 1).unwrap_err();
+    let shared = Arc::downgrade(&session.shared);
+    drop(session);
+    eventually("the slots freed", || shared.strong_count() == 0);
 }
