@@ -70,7 +70,10 @@ impl Domain {
         static OPEN: Mutex<Vec<Weak<Domain>>> = Mutex::new(Vec::new());
         let mut open = OPEN.lock();
         open.retain(|domain| domain.strong_count() > 0);
-        let is_ours = |it: &Arc<Domain>| it.device.name() == name && !it.generation.is_inherited();
+        // A buffer may keep the domain of a device that has since been reset.
+        let is_ours = |it: &Arc<Domain>| {
+            it.device.name() == name && !it.generation.is_inherited() && !it.device.is_removed()
+        };
         if let Some(domain) = open.iter().filter_map(Weak::upgrade).find(is_ours) {
             return Ok(domain);
         }

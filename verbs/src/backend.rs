@@ -161,6 +161,11 @@ impl Object {
     }
 }
 
+/// Whether a call has failed as all do once the kernel has taken the device away.
+pub(crate) fn is_removal(outcome: Sys<()>) -> bool {
+    matches!(outcome, Err(libc::EIO | libc::ENODEV))
+}
+
 impl Drop for Object {
     fn drop(&mut self) {
         // A failure has already leaked what must stay alive, and there is nobody to tell.

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::{fmt, fs};
 
-use crate::backend::Backend;
+use crate::backend::{Backend, is_removal};
 use crate::{AsyncEvent, Error, Result, ffi, ibv};
 
 /// What a device can do, as it reports.
@@ -138,6 +138,12 @@ impl Device {
     /// Where the device sits, read from sysfs.
     pub fn locality(&self) -> Locality {
         self.context().map(|context| Locality::read(context.sysfs())).unwrap_or_default()
+    }
+
+    /// Whether the kernel has taken the device away, as when its driver is reloaded. Its objects can
+    /// then only be dropped. A device that comes back under the same name must be opened again.
+    pub fn is_removed(&self) -> bool {
+        is_removal(self.backend.query_device().map(drop))
     }
 
     /// The libibverbs context, or `None` for a simulated device.

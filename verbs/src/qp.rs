@@ -276,6 +276,7 @@ pub struct QueuePair {
     pub(crate) object: Object,
     number: u32,
     inline_bytes: u32,
+    max_sge: u32,
     shares_receives: bool,
     has_atomics: bool,
 }
@@ -316,6 +317,7 @@ impl QueuePair {
                         object: Object::new(backend, Kind::Qp, handle, held.collect()),
                         number,
                         inline_bytes: init.cap.max_inline_data,
+                        max_sge: max_sge.max(1),
                         shares_receives: srq.is_some(),
                         has_atomics: pd.device().limits().has_atomics,
                     });
@@ -367,9 +369,16 @@ impl QueuePair {
     /// # Errors
     ///
     /// [`Error::Post`], if the queue is full or a request exceeds what was granted. The requests
-    /// before that one are live.
+    /// that it counts as accepted are live.
     #[inline(always)]
     pub unsafe fn post_send(&mut self, requests: &[SendRequest<'_>]) -> Result<()> {
+        // erdma does not check the entries of a read, and ignores those that it has no room for.
+        let is_too_long = |it: &SendRequest<'_>| {
+            matches!(it.opcode, crate::Opcode::Read(_)) && it.local.len() > self.max_sge as usize
+        };
+        if requests.iter().any(is_too_long) {
+            return Err(Error::Post { call: "ibv_post_send", errno: libc::EINVAL, accepted: 0 });
+        }
         post_chains("ibv_post_send", requests, |chain| {
             // SAFETY: the handle is live, the chain is valid, and the caller answers for the memory.
             unsafe { self.object.backend.post_send(self.object.handle, chain) }

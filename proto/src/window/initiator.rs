@@ -141,14 +141,15 @@ impl Initiator {
     }
 
     /// Keeps the NIC from the memory of a transfer that has failed.
-    fn close(self, stations: &mut Stations, region: Option<Arc<Region>>) {
+    fn close(mut self, stations: &mut Stations, region: Option<Arc<Region>>) {
+        let is_stopped = self.queue_pair.stop().is_ok();
         if self.queue_pair.destroy().is_ok() {
             return;
         }
         std::mem::forget(
             stations.opened[self.nic].as_mut().and_then(|station| station.bounce.take()),
         );
-        if let Some(Err(error)) = region.map(|region| region.revoke()) {
+        if let (Some(Err(error)), false) = (region.map(|region| region.revoke()), is_stopped) {
             tracing::error!(
                 "ending the process, as the NIC cannot be kept from its memory: {error}"
             );

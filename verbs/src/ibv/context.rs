@@ -10,7 +10,7 @@ use std::time::{SystemTime, UNIX_EPOCH};
 use std::{fs, io, process, ptr};
 
 use super::library::Library;
-use crate::backend::{Backend, Chain, DmaBuf, Handle, Keys, Kind, MrInit, QpInit, Sys};
+use crate::backend::{Backend, Chain, DmaBuf, Handle, Keys, Kind, MrInit, QpInit, Sys, is_removal};
 use crate::event::Subject;
 use crate::{AsyncEvent, Error, Result, ffi};
 
@@ -305,7 +305,7 @@ impl Backend for Context {
             return Err(libc::ECHILD);
         }
         // SAFETY: the handle is a live one of this kind.
-        checked(|| unsafe {
+        let outcome = checked(|| unsafe {
             match kind {
                 Kind::Pd => (self.library.ibv_dealloc_pd)(handle as _),
                 Kind::Mr => (self.library.ibv_dereg_mr)(handle as _),
@@ -315,7 +315,13 @@ impl Backend for Context {
                 Kind::Qp => (self.library.ibv_destroy_qp)(handle as _),
                 Kind::Ah => (self.library.ibv_destroy_ah)(handle as _),
             }
-        })
+        });
+        // When the kernel takes a device away it releases all its objects, and then refuses every call.
+        if is_removal(outcome) && is_removal(self.query_device().map(drop)) {
+            Ok(())
+        } else {
+            outcome
+        }
     }
 
     unsafe fn post_send(&self, qp: Handle, chain: &mut Chain<ffi::ibv_send_wr>) -> i32 {

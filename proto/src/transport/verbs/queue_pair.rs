@@ -274,8 +274,6 @@ impl QueuePair {
     pub(super) fn destroy(self) -> Halt {
         let Err(error) = self.qp.destroy() else { return Halt::Destroyed };
         tracing::error!("a queue pair cannot be destroyed: {error}");
-        // With these the kernel says that it has taken the device away.
-        let is_dead = matches!(error.errno(), Some(libc::EIO | libc::ENODEV));
-        if self.is_stopped == Some(true) || is_dead { Halt::Stopped } else { Halt::Live }
+        if self.is_stopped == Some(true) { Halt::Stopped } else { Halt::Live }
     }
 }

@@ -196,6 +196,39 @@ fn erdma_refuses_a_post_with_a_negative_errno() {
 }
 
 #[test]
+fn erdma_is_given_no_read_with_entries_that_it_would_ignore() {
+    let mut erdma = Provider::new();
+    replace!(erdma.context.ops.post_send, |_: Opaque, _: Opaque, _: Opaque| -> c_int { 0 });
+    let (mut qp, opcode) =
+        (erdma.connect(None).unwrap(), Opcode::Read(Remote { addr: 0, rkey: 0 }));
+    let entries = [crate::Sge { addr: 0, bytes: 0, lkey: 0 }; 2];
+    let mut read = |local| {
+        // SAFETY: the entries are empty.
+        unsafe { qp.post_send(&[SendRequest { id: 0, opcode, local, flags: SendFlags::empty() }]) }
+    };
+    read(&entries[..1]).unwrap();
+    assert_eq!(read(&entries).unwrap_err().errno(), Some(libc::EINVAL));
+}
+
+#[test]
+fn a_refusal_to_destroy_counts_only_while_the_device_is_there() {
+    thread_local!(static IS_REMOVED: Cell<bool> = const { Cell::new(false) });
+    for is_removed in [false, true] {
+        let mut provider = Provider::new();
+        replace!(provider.library.ibv_query_device, |_: Opaque,
+                                                     attr: &mut ibv_device_attr|
+         -> c_int {
+            (attr.phys_port_cnt, attr.max_cqe) = (1, 1024);
+            if IS_REMOVED.get() { libc::EIO } else { 0 }
+        });
+        replace!(provider.library.ibv_destroy_qp, |_: Opaque| -> c_int { libc::EIO });
+        let qp = provider.connect(None).unwrap();
+        IS_REMOVED.set(is_removed);
+        assert_eq!(qp.destroy().is_ok(), is_removed);
+    }
+}
+
+#[test]
 fn a_port_lends_its_traffic_class_unless_one_is_given() {
     let sysfs = std::env::temp_dir().join(format!("ringspan-traffic-class-{}", process::id()));
     fs::create_dir_all(sysfs.join("tc/1")).unwrap();

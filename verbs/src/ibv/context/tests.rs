@@ -54,7 +54,6 @@ fn no_call_reports_the_errno_of_an_earlier_one() {
         check(libc::EIO, || context.query_pkey(1, 0));
         check(libc::EIO, || context.take_async_event());
         check(libc::EIO, || context.modify_qp(0, Default::default(), 0));
-        check(libc::EIO, || context.destroy(Kind::Qp, 0));
         check(libc::EIO, || context.arm_cq(0));
         check(libc::EIO, || context.take_cq_event(0));
     }
