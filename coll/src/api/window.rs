@@ -9,7 +9,6 @@ use bytemuck::Pod;
 use ringspan_element::Op;
 use ringspan_proto::control::{Cause, Departure, Stall, Timeout};
 use ringspan_proto::limits::to_usize;
-use ringspan_proto::transport::verbs;
 use ringspan_proto::window::{Client, Exposed, Operation, Server, Setback};
 use ringspan_proto::{Generation, Peer, PeerTable};
 
@@ -87,7 +86,7 @@ impl Communicator {
             &Request::all_gather(&[[exposed.bytes, exposed.is_writable.into()]], &mut windows)
                 .serving(Purpose::Expose),
         )?;
-        // No rank is still using the old group's windows now.
+        // No rank of this group is still using the old windows now.
         let opened = window.withdraw().and_then(|()| self.open_group(seq, exposed, windows));
         let mut all_have = [u8::from(opened.is_ok())];
         let opened = opened.map(|group| window.group = Some(group));
@@ -120,8 +119,8 @@ impl Communicator {
             let server = unsafe { Server::start(service, own.rank, exposed, nics.clone()) }
                 .map_err(Error::system)?;
             let transport = |rank| transports.iter().find(|it| it.reaches(Peer::Rank(rank)));
-            let uses_rdma = (0..own.size)
-                .map(|rank| transport(rank).is_some_and(|it| it.name() == verbs::NAME));
+            let uses_rdma =
+                (0..own.size).map(|rank| transport(rank).is_some_and(|it| !it.nics().is_empty()));
             Ok((Client::new(&server, nics, uses_rdma), server))
         });
         let (timeout, generation) = (driver.rank().watch().timeout(), Generation::current());
@@ -185,7 +184,7 @@ impl<T: Pod> Window<T> {
     /// # Errors
     ///
     /// As for [`Window::read`], and [`Error::Argument`] if another rank's window may only be read. After any other error, the
-    /// range may be written in part, even later.
+    /// range may be written in part. An owner that was held up discards what it had not begun to store.
     pub fn write(&mut self, rank: usize, offset: usize, data: &[T]) -> Result<()> {
         let local =
             std::ptr::slice_from_raw_parts_mut(data.as_ptr().cast_mut().cast(), size_of_val(data));

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use nix::poll::{PollFd, PollFlags, ppoll};
+use socket2::SockRef;
 
 use super::Operation;
 use super::initiator::{Initiator, Stations};
@@ -108,7 +109,10 @@ impl Client {
                 Ok(())
             }
             Err(error) => {
-                // The owner's queue pair goes with the socket.
+                // The owner's queue pair goes with the socket. A reset also keeps the rest of a write
+                // from landing later, over another rank's.
+                _ = SockRef::from(&*stream).set_linger(Some(Duration::ZERO));
+                drop(stream);
                 peer.initiator = None;
                 let has_timed_out = error.kind() == ErrorKind::TimedOut;
                 let patience = if has_timed_out { Duration::ZERO } else { EXPLANATION_TIME };
@@ -191,7 +195,7 @@ impl Line<'_> {
 
     /// The inner error says why there is no queue pair, and leaves the socket usable.
     fn connect(self, stations: &mut Stations) -> io::Result<Result<Initiator, String>> {
-        let ports = Vec::from_iter(stations.nics.iter().map(PortInfo::now));
+        let ports = Vec::from_iter(stations.nics.iter_mut().map(PortInfo::afresh));
         let target =
             match self.ask(wire::OFFER, &postcard::to_stdvec(&ports).map_err(io::Error::other)?)? {
                 Ok(answer) => postcard::from_bytes(&answer).map_err(|_| broken_protocol())?,

@@ -144,12 +144,16 @@ fn serve(
             Some(alarm.limit()).filter(|it| *it < Duration::MAX).map(Into::into),
             None,
         );
-        let mut is_ready = Vec::from_iter(fds.iter().map(|fd| fd.any() != Some(false))).into_iter();
+        let mut events = Vec::from_iter(fds.iter().map(PollFd::revents)).into_iter();
         sessions.retain_mut(|session| {
             let peer = session.peer;
             let log = |why: &_| tracing::debug!("rank {peer} no longer uses the window: {why}");
-            is_ready.next() == Some(false)
-                || session.advance(exposed, targets).inspect_err(log).is_ok()
+            match events.next().flatten() {
+                Some(events) if events.is_empty() => true,
+                // The peer has given up, and reset the socket. What is left in that must not be stored.
+                Some(events) if events.contains(PollFlags::POLLHUP) => false,
+                _ => session.advance(exposed, targets).inspect_err(log).is_ok(),
+            }
         });
     }
 }

@@ -57,7 +57,7 @@ impl Targets {
 
     /// Makes a queue pair for a peer that has these ports.
     pub(super) fn offer(&mut self, ports: Vec<PortInfo>) -> Result<(Gate, wire::Target)> {
-        let path = best_path(&self.nics, ports);
+        let path = best_path(&mut self.nics, ports);
         let (own, port) =
             path.ok_or_else(|| Error::Link("no port of the owner's leads to this rank".into()))?;
         let (Nic { domain, port: own_port, .. }, exposed) = (&self.nics[own], self.exposed);

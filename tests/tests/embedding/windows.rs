@@ -212,3 +212,35 @@ fn an_owner_that_is_stopped_is_a_timeout() {
         assert!(matches!(error, Error::Timeout { .. }), "{error}");
     });
 }
+
+#[test]
+fn a_write_that_has_timed_out_does_not_land_when_the_owner_resumes() {
+    Rig::Tcp.job(2).run(|mut comm| {
+        let (mut window, mut pids) = (expose(&mut comm, &[0], Access::ReadWrite), [0; 2]);
+        comm.all_gather(&[std::process::id().cast_signed()], &mut pids).unwrap();
+        if comm.rank() == 0 {
+            // SAFETY: the call takes no pointer, and the target is the other rank of this job.
+            let signal = |signal| unsafe { libc::kill(pids[1], signal) };
+            window.write(1, 0, &[1]).unwrap();
+            signal(libc::SIGSTOP);
+            let is_stopped = || {
+                let threads = std::fs::read_dir(format!("/proc/{}/task", pids[1])).unwrap();
+                let mut states = threads.map(|it| std::fs::read_to_string(it?.path().join("stat")));
+                states.all(|state| state.is_ok_and(|state| state.contains(") T ")))
+            };
+            let began = std::time::Instant::now();
+            while !is_stopped() && began.elapsed() < crate::PATIENCE {
+                std::thread::yield_now();
+            }
+            window.set_timeout(Duration::from_millis(100));
+            let outcome = window.write(1, 0, &[2]);
+            signal(libc::SIGCONT);
+            assert!(matches!(outcome, Err(Error::Timeout { .. })), "{outcome:?}");
+            window.set_timeout(crate::PATIENCE);
+            let mut seen = [0];
+            window.read(1, 0, &mut seen).unwrap();
+            assert_eq!(seen, [1]);
+        }
+        comm.barrier().unwrap();
+    });
+}

@@ -57,6 +57,12 @@ impl PortInfo {
         PortInfo::of(nic, nic.check().is_ok())
     }
 
+    /// The same, after reading its address again, which changes if the port has been down.
+    pub(crate) fn afresh(nic: &mut Nic) -> PortInfo {
+        let is_up = nic.refresh().is_ok();
+        PortInfo::of(nic, is_up)
+    }
+
     /// Whether a queue pair could be connected between the two at all.
     fn is_compatible(&self, other: &PortInfo) -> bool {
         self.is_infiniband == other.is_infiniband
@@ -69,9 +75,9 @@ impl PortInfo {
 }
 
 /// The likeliest pair of one of these NICs and one of a peer's ports, each by its place in its list.
-pub(crate) fn best_path(nics: &[Nic], mut peer: Vec<PortInfo>) -> Option<(usize, usize)> {
+pub(crate) fn best_path(nics: &mut [Nic], mut peer: Vec<PortInfo>) -> Option<(usize, usize)> {
     peer.truncate(MAX_NICS);
-    let ends = Ends { own: nics.iter().map(PortInfo::now).collect(), peer, is_first: true };
+    let ends = Ends { own: nics.iter_mut().map(PortInfo::afresh).collect(), peer, is_first: true };
     ends.likely().first().map(|path| (path.own, path.peer))
 }
 
