@@ -12,7 +12,10 @@ use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::{Mutex, MutexGuard, Once, PoisonError};
 
 static SOCKETS: Mutex<Vec<RawFd>> = Mutex::new(Vec::new());
+/// How many forks lie between the first process and this one.
 static FORKS: AtomicU32 = AtomicU32::new(0);
+/// How many times this process has forked.
+static CHILDREN: AtomicU32 = AtomicU32::new(0);
 
 thread_local! {
     /// Held across a fork, so that the child never sees the list in the middle of a change.
@@ -27,6 +30,7 @@ fn sockets() -> Sockets {
 
 fn watch_forks() {
     extern "C" fn before() {
+        CHILDREN.fetch_add(1, Ordering::Relaxed);
         FORKING.set(Some(ManuallyDrop::new(sockets())));
     }
     extern "C" fn in_parent() {
@@ -65,6 +69,12 @@ impl Generation {
     pub fn is_inherited(self) -> bool {
         self.0 != FORKS.load(Ordering::Relaxed)
     }
+}
+
+/// A number that changes whenever this process forks.
+pub(crate) fn children() -> u32 {
+    watch_forks();
+    CHILDREN.load(Ordering::Relaxed)
 }
 
 /// A socket that forked children do not keep.

@@ -18,7 +18,8 @@ pub(super) fn pin(region: &RegionGuard, transports: &Transports) {
 /// An array that NICs and neighbouring ranks use in place, from [`Communicator::alloc`](crate::Communicator::alloc).
 ///
 /// Any part of it is zero-copy, in any communicator of this process. While it lives, the other
-/// members of those jobs are technically able to reach it. A forked child shares its pages.
+/// members of those jobs are technically able to reach it. A forked child may share its pages
+/// with the parent, so it gets no snapshot and must not write to it.
 pub struct Buffer<T> {
     region: RegionGuard,
     len: usize,

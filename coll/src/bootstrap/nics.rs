@@ -47,7 +47,8 @@ impl Nics {
             && let Err(error) = ringspan_verbs::enable_fork_safety()
             && error.errno().is_some()
         {
-            tracing::warn!("a fork may corrupt transfers that are under way: {error}");
+            let why = format!("a fork could corrupt its transfers: {error}");
+            return Ok(Nics::none(reason(ringspan_proto::Error::Unavailable(why))));
         }
         #[cfg(feature = "cuda")]
         let gpu = crate::backend::cuda::driver::pci_address(config.gpu, config.timeout)?;

@@ -6,7 +6,8 @@
 //! 1. The owner writes the memory's handle to it.
 //! 2. Before it maps the memory, the neighbour writes one byte, and checks that step 3 has not begun.
 //! 3. The owner shuts its direction down, and if the byte has come it waits for step 4.
-//! 4. A thread of the neighbour unmaps the memory and closes the socket. So does its death.
+//! 4. A thread of the neighbour unmaps the memory and closes the socket. So does its death,
+//!    since no forked child keeps the socket.
 
 use std::io::{ErrorKind, Read, Write};
 use std::net::Shutdown;
@@ -21,9 +22,8 @@ use nix::poll::{PollFd, PollFlags, ppoll};
 use nix::sys::socket::{self, MsgFlags};
 use parking_lot::Mutex;
 
-/// How long a thread waits for neighbours, to unmap memory, after its owner's `drop` has stopped
-/// waiting.
-const LATE_RECALL_TIME: Duration = Duration::from_secs(3600);
+use crate::fork::Private;
+
 /// How long the end of a connection waits for its mappings to go, which a busy GPU can hold up.
 const UNMAP_TIME: Duration = Duration::from_secs(1);
 const POLL_TIME: Duration = Duration::from_micros(200);
@@ -69,7 +69,7 @@ pub type Mapper =
 pub(crate) struct Exporter {
     memory: Arc<dyn GpuMemory>,
     handle: OnceLock<Option<Vec<u8>>>,
-    leases: Mutex<Vec<UnixStream>>,
+    leases: Mutex<Vec<Private<UnixStream>>>,
 }
 
 impl Exporter {
@@ -92,8 +92,8 @@ impl Exporter {
         let (mut ours, theirs) = UnixStream::pair()?;
         ours.write_all(self.handle().ok_or(ErrorKind::Unsupported)?)?;
         let mut leases = self.leases.lock();
-        leases.retain(|lease| !has_ended(lease, Instant::now()));
-        leases.push(ours);
+        leases.retain(|lease| !has_ended(lease, Some(Instant::now())));
+        leases.push(Private::adopt(ours));
         Ok(theirs)
     }
 }
@@ -102,17 +102,17 @@ impl Drop for Exporter {
     fn drop(&mut self) {
         let mut leases = std::mem::take(self.leases.get_mut());
         leases.retain(|lease| lease.shutdown(Shutdown::Write).is_ok() && peek(lease) == Ok(1));
-        let deadline = Instant::now() + self.memory.patience();
+        let deadline = Instant::now().checked_add(self.memory.patience());
         leases.retain(|lease| !has_ended(lease, deadline));
         if leases.is_empty() {
             return;
         }
         tracing::warn!("a neighbour that does not answer still has some GPU memory mapped");
-        // If the thread cannot start, or gives up, the memory leaks.
+        // Nothing waits for this thread, which ends when the neighbours resume or die. If it cannot
+        // start, the memory leaks.
         let memory = std::mem::ManuallyDrop::new(Arc::clone(&self.memory));
         let _ = spawn(move || {
-            let deadline = Instant::now() + LATE_RECALL_TIME;
-            if leases.iter().all(|lease| has_ended(lease, deadline)) {
+            if leases.iter().all(|lease| has_ended(lease, None)) {
                 drop(std::mem::ManuallyDrop::into_inner(memory));
             }
         });
@@ -129,11 +129,11 @@ fn peek(lease: &UnixStream) -> nix::Result<usize> {
 }
 
 /// Whether the other end is closed by the deadline.
-fn has_ended(lease: &UnixStream, deadline: Instant) -> bool {
+fn has_ended(lease: &UnixStream, deadline: Option<Instant>) -> bool {
     loop {
-        let left = deadline.saturating_duration_since(Instant::now());
+        let left = deadline.map(|at| at.saturating_duration_since(Instant::now()).into());
         let fds = &mut [PollFd::new(lease.as_fd(), PollFlags::empty())];
-        match ppoll(fds, Some(left.into()), None) {
+        match ppoll(fds, left, None) {
             Err(nix::Error::EINTR) => {}
             outcome => return outcome == Ok(1),
         }
@@ -148,8 +148,8 @@ pub(crate) struct Import {
     lease: Hangup,
 }
 
-/// Ends a lease, even if a forked child has the socket too.
-struct Hangup(UnixStream);
+/// Ends a lease, even if a child that has yet to `exec` has the socket too.
+struct Hangup(Private<UnixStream>);
 
 impl Drop for Hangup {
     fn drop(&mut self) {
@@ -160,14 +160,14 @@ impl Drop for Hangup {
 /// The neighbour's side of a lease.
 pub(crate) struct Importer {
     /// The socket, until the one attempt to map.
-    offered: Option<UnixStream>,
+    offered: Option<Private<UnixStream>>,
     import: Weak<Import>,
     keeper: Option<JoinHandle<()>>,
 }
 
 impl Importer {
     pub(crate) fn new(lease: OwnedFd) -> Importer {
-        Importer { offered: Some(lease.into()), import: Weak::new(), keeper: None }
+        Importer { offered: Some(Private::adopt(lease.into())), import: Weak::new(), keeper: None }
     }
 
     /// The mapping, unless none has been made or its owner has recalled it.
@@ -190,7 +190,7 @@ impl Importer {
         self.import = Arc::downgrade(&import);
         // This sleeps for as long as the mapping is wanted, and either side can wake it.
         let keep = move || {
-            let _ = (&import.lease.0).read_exact(&mut [0]);
+            let _ = (&*import.lease.0).read_exact(&mut [0]);
             let mut import = import;
             // A chunk that is being read has a reference too, until its call ends.
             while let Err(shared) = Arc::try_unwrap(import) {

@@ -14,7 +14,7 @@ use super::{Export, Exporter, GpuMemory, Keys, Mapping, NicKeys};
 use crate::error::During;
 use crate::limits::shm::SHARE_BYTES;
 use crate::nic::{Domain, Nic};
-use crate::{Error, Result};
+use crate::{Error, Result, fork};
 
 static LIVE: RwLock<Table<Arc<Region>>> = RwLock::new(Table::new());
 
@@ -29,6 +29,8 @@ pub struct Region {
     file: Option<OwnedFd>,
     gpu: Option<Exporter>,
     creator: u32,
+    /// [`fork::children`] when it was made.
+    children: u32,
 }
 
 // SAFETY: the pointer is only handed out; a region never reads or writes through it.
@@ -130,7 +132,17 @@ impl Region {
         static NEXT_ID: AtomicU64 = AtomicU64::new(1);
         let id = NEXT_ID.fetch_add(1, Ordering::Relaxed);
         let (pins, creator) = (Mutex::default(), std::process::id());
-        Arc::new(Region { id, start, bytes, pins, owned, file, gpu, creator })
+        Arc::new(Region {
+            id,
+            start,
+            bytes,
+            pins,
+            owned,
+            file,
+            gpu,
+            creator,
+            children: fork::children(),
+        })
     }
 
     fn list(self: Arc<Region>) -> RegionGuard {
@@ -271,7 +283,9 @@ impl Drop for Region {
                 std::mem::forget((self.owned.take(), self.gpu.take()));
             }
         }
-        if let (Some(mapping), Some(_)) = (&mut self.owned, &self.file) {
+        // A child that was forked meanwhile may still be reading the pages. They then go with their last mapping.
+        let may_discard = self.file.is_some() && self.children == fork::children();
+        if let Some(mapping) = self.owned.as_mut().filter(|_| may_discard) {
             mapping.discard();
         }
     }

@@ -1,5 +1,6 @@
 //! A rank that forks.
 
+use std::io::Read;
 use std::time::Duration;
 
 use ringspan::{Error, Op};
@@ -41,6 +42,26 @@ fn a_child_gets_errors_and_harms_nothing(rig: Rig) {
         comm.all_reduce_in_place(&mut data, Op::Sum).unwrap();
         assert!(data.iter().all(|element| *element == 6));
         Checker::new(&mut comm).reduces::<u32>(Reduce::All, Op::Sum, 100_000);
+    });
+}
+
+#[test]
+fn a_child_can_read_a_buffer_that_its_parent_has_dropped() {
+    Rig::Shm.job(2).run(|mut comm| {
+        let mut data = comm.alloc::<u32>(100_000).unwrap();
+        data.fill(7);
+        let (mut reader, writer) = std::io::pipe().unwrap();
+        let Some(child) = fork() else {
+            drop(writer);
+            let is_intact = reader.read(&mut [0]).is_ok() && data.iter().all(|it| *it == 7);
+            // SAFETY: this takes no pointer.
+            unsafe { libc::_exit(i32::from(!is_intact)) };
+        };
+        drop((data, writer));
+        let mut status = -1;
+        // SAFETY: the call writes one `int`.
+        assert_eq!((unsafe { libc::waitpid(child, &raw mut status, 0) }, status), (child, 0));
+        comm.barrier().unwrap();
     });
 }
 
