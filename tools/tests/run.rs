@@ -69,6 +69,10 @@ fn ranks_share_an_address_and_a_secret_that_are_new_for_each_job() {
     let secret = secret_of_a_job();
     assert_eq!(secret.len(), 64);
     assert_ne!(secret, secret_of_a_job());
+
+    let given = |it: &mut std::process::Command| _ = it.env("RINGSPAN_SECRET", "mine");
+    let lines = start_with("--ranks 1", "echo $RINGSPAN_SECRET", given).finish().sorted_lines();
+    assert_eq!(lines, ["mine"]);
 }
 
 #[test]

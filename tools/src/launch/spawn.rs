@@ -106,15 +106,16 @@ impl Meeting {
         let mut random = [0; 40];
         File::open("/dev/urandom")?.read_exact(&mut random)?;
         let hex = |bytes: &[u8]| bytes.iter().map(|byte| format!("{byte:02x}")).collect();
-        let nodes_have_own =
-            std::env::var("RINGSPAN_AGGREGATION_SECRET").is_ok_and(|it| !it.trim().is_empty());
-        let secret = match std::env::var("RINGSPAN_AGGREGATION").unwrap_or_default().parse() {
-            // Aggregation nodes outlive the job, and have a secret already.
-            Ok(Aggregation::Nodes(_)) if !nodes_have_own => {
-                std::env::var("RINGSPAN_SECRET").unwrap_or_default()
+        let given = |name| std::env::var(name).ok().filter(|it| !it.trim().is_empty());
+        let secret = given("RINGSPAN_SECRET").unwrap_or_else(|| {
+            match given("RINGSPAN_AGGREGATION").unwrap_or_default().parse() {
+                // Aggregation nodes outlive the job, so the ranks must use the key file as those do.
+                Ok(Aggregation::Nodes(_)) if given("RINGSPAN_AGGREGATION_SECRET").is_none() => {
+                    String::new()
+                }
+                _ => hex(&random[..32]),
             }
-            _ => hex(&random[..32]),
-        };
+        });
         Ok(Self { address, secret, name: hex(&random[32..]), _reservation: reservation })
     }
 
