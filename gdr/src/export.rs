@@ -2,7 +2,6 @@
 
 use std::ffi::c_int;
 use std::os::fd::{FromRawFd, OwnedFd};
-use std::path::Path;
 
 use cudarc::driver::sys::{
     CUflushGPUDirectRDMAWritesScope::*, CUflushGPUDirectRDMAWritesTarget::*,
@@ -22,23 +21,6 @@ pub enum Scope {
     AllDevices,
 }
 
-/// The ways in which a NIC can register device memory.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Routes {
-    /// The NIC's driver takes a dma-buf.
-    pub dma_buf: bool,
-    /// The `nvidia-peermem` module is loaded.
-    pub peer_memory: bool,
-}
-
-impl Routes {
-    /// The routes on this machine, given what the NIC has said of dma-buf.
-    pub fn detect(nic_takes_dma_buf: bool) -> Routes {
-        let peer_memory = Path::new("/sys/module/nvidia_peermem/version").exists();
-        Routes { dma_buf: nic_takes_dma_buf, peer_memory }
-    }
-}
-
 /// How a NIC is to register a range.
 #[derive(Debug)]
 pub enum Export {
@@ -49,7 +31,7 @@ pub enum Export {
         /// Where the range starts in it: the address's offset in its page, as the NIC requires.
         offset: u64,
     },
-    /// By its address, through `nvidia-peermem`.
+    /// By its address, which works only if `nvidia-peermem` is loaded.
     PeerMemory {
         /// Why there is no dma-buf.
         reason: String,
@@ -62,7 +44,7 @@ pub enum Export {
 }
 
 impl Device {
-    /// Prepares a range for a NIC, by the first of `routes` that works.
+    /// Prepares a range for a NIC, as a dma-buf if the driver can make one.
     ///
     /// The memory must stay allocated for as long as the NIC has it.
     ///
@@ -70,7 +52,7 @@ impl Device {
     ///
     /// [`crate::Error::Invalid`] unless the range lies in one allocation of this device, and
     /// others if the device has failed or stays busy past the deadline.
-    pub fn export(&self, address: u64, bytes: u64, routes: Routes) -> Result<Export> {
+    pub fn export(&self, address: u64, bytes: u64) -> Result<Export> {
         let allocation = self.allocation_for("export", address, bytes)?;
         let can = self.capabilities();
         let obstacle = if !can.gpudirect_rdma {
@@ -84,20 +66,13 @@ impl Device {
             return Ok(Export::Unavailable { reason: reason.into() });
         }
         self.set_sync_memops(allocation.base)?;
-        let reason = if !routes.dma_buf {
-            "the NIC does not take a dma-buf".into()
-        } else if !can.dma_buf {
-            "the GPU's driver has no dma-buf, which needs the open kernel modules".into()
-        } else {
-            match self.dma_buf(address, bytes) {
-                Ok(export) => return Ok(export),
-                Err(error) => error.to_string(),
+        let dma_buf = match can.dma_buf {
+            true => self.dma_buf(address, bytes).map_err(|error| error.to_string()),
+            false => {
+                Err("the GPU's driver has no dma-buf, which needs the open kernel modules".into())
             }
         };
-        if routes.peer_memory {
-            return Ok(Export::PeerMemory { reason });
-        }
-        Ok(Export::Unavailable { reason: format!("{reason}, and nvidia-peermem is not loaded") })
+        Ok(dma_buf.unwrap_or_else(|reason| Export::PeerMemory { reason }))
     }
 
     fn dma_buf(&self, address: u64, bytes: u64) -> Result<Export> {

@@ -41,7 +41,7 @@ mod transfer;
 
 pub use device::{Capabilities, Device};
 pub use error::{Error, Result};
-pub use export::{Export, Routes, Scope};
+pub use export::{Export, Scope};
 pub use ipc::{IPC_HANDLE_BYTES, Mapping};
 pub use memory::{DeviceMemory, PinnedMemory};
 pub use pointer::{Allocation, Origin};

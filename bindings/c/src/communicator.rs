@@ -185,7 +185,6 @@ pub unsafe extern "C" fn ringspanCommSplit(
                 true => format!("the color of a split is {color}, and cannot be negative"),
                 false => "newcomm of a split is a null pointer".to_owned(),
             };
-            // A split starts with this collective.
             return Err(refuse(&mut comm, "split", reason));
         };
         let key = key.abs_diff(c_int::MIN) as usize;

@@ -67,11 +67,14 @@ pub(crate) fn attach(
 fn why_unused(group: &Group) -> Option<&'static str> {
     let rank = group.driver.rank();
     let may_offload = rank.peer_table().peers.iter().all(|peer| peer.may_offload);
+    let is_subgroup = group.config.job_shared.as_ref().is_some_and(|it| it.is_subgroup);
     match group.config.aggregation {
         Aggregation::Off => Some("RINGSPAN_AGGREGATION is off"),
         _ if rank.engine().topology().nodes() == 1 => Some("all ranks are on one node"),
-        Aggregation::Auto if !may_offload => Some("SHARP needs InfiniBand on every rank"),
-        _ => None,
+        Aggregation::Nodes(_) => None,
+        // A job that names SHARP tries it on any fabric, and gets the reason if that fails.
+        Aggregation::Sharp if !is_subgroup => None,
+        _ => (!may_offload).then_some("SHARP needs InfiniBand on every rank"),
     }
 }
 

@@ -162,8 +162,13 @@ impl Communicator {
 
     /// Sets how long a call may go without progress. [`Duration::MAX`] waits for live peers for ever.
     pub fn set_timeout(&mut self, timeout: Duration) {
-        self.config.timeout = timeout.max(Duration::from_nanos(1));
-        self.driver.lock().rank_mut().set_timeout(Timeout { time: timeout, is_overridden: true });
+        self.replace_timeout(Timeout { time: timeout, is_overridden: true });
+    }
+
+    pub(super) fn replace_timeout(&mut self, timeout: Timeout) {
+        // Later groups start from these settings, which allow no zero.
+        self.config.timeout = timeout.time.max(Duration::from_nanos(1));
+        self.driver.lock().rank_mut().set_timeout(timeout);
     }
 
     /// Sets what a call runs, on its own thread, while it waits for peers: after a few microseconds,

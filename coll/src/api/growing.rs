@@ -241,8 +241,7 @@ impl Communicator {
 
     /// Gives a new group its lasting timeout.
     fn settled(mut self, timeout: Timeout) -> Communicator {
-        self.config.timeout = timeout.time;
-        self.driver.lock().rank_mut().set_timeout(timeout);
+        self.replace_timeout(timeout);
         self
     }
 }

@@ -6,7 +6,9 @@ use bytemuck::Pod;
 
 use super::Communicator;
 use crate::call::{Input, Output, Request};
-use crate::error::{Error, Result};
+#[cfg(doc)]
+use crate::error::Error;
+use crate::error::Result;
 use crate::rank::{Senders, Waiting};
 
 impl Communicator {
@@ -106,8 +108,8 @@ impl Communicator {
     /// # Errors
     ///
     /// If `from` is out of range or is this rank. If no message waits, as for [`Communicator::check`]. A wait of the
-    /// communicator's timeout or more ends with [`Error::Lost`] once all the ranks that it waits for have left, which
-    /// harms nothing either.
+    /// communicator's timeout or more ends with [`Error::Lost`] once all the ranks that it waits for have left, or
+    /// with [`Error::Argument`] in a group of one. That harms nothing either.
     pub fn probe(&mut self, from: Option<usize>, wait: Duration) -> Result<Option<Waiting>> {
         let senders = from.map_or(Ok(Senders::Anybody), |from| self.sender("probe", from))?;
         self.driver.enter()?.probe(senders, Some(wait))
@@ -123,14 +125,14 @@ impl Communicator {
         self.driver.enter()?.probe(Senders::Nobody, Some(Duration::ZERO)).map(drop)
     }
 
-    fn sender(&self, call: &'static str, rank: usize) -> Result<Senders> {
+    fn sender(&mut self, call: &str, rank: usize) -> Result<Senders> {
         let (own, last) = (self.rank(), self.size() - 1);
         let peer = u32::try_from(rank).ok().filter(|_| rank <= last && rank != own);
         peer.map(Senders::One).ok_or_else(|| {
             let reason = format!(
                 "the source is {rank}, but must be one of ranks 0 to {last} other than {own}"
             );
-            Error::Argument { call, reason }
+            self.refuse(call, reason)
         })
     }
 }

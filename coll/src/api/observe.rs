@@ -66,7 +66,8 @@ impl PortSummary {
 
 impl Communicator {
     /// The number of the last collective that this rank has completed, or 0. Collectives count from
-    /// 1, refused ones included; `split` makes two, and send and receive none.
+    /// 1, refused ones included; `split` and `expose` make two each, and send and receive none. `grow` makes
+    /// one or more, as many on every rank.
     pub fn last_call(&self) -> u64 {
         self.driver.lock().rank().last_call()
     }

@@ -43,8 +43,8 @@ pub(crate) fn shrink(
     mailbox: Option<Mailbox>,
 ) -> Result<(Group, Lineage)> {
     let service = old.retire()?;
-    // What is idle would keep the old NICs open, and their memory locked.
-    config.commons.iter().for_each(|commons| commons.slots.clear());
+    // Idle slots would keep their memory locked on NICs that the new group may not use.
+    config.job_shared.iter().for_each(|job_shared| job_shared.slots.clear());
     let nics = Nics::open(config).unwrap_or_else(Nics::none);
     let (membership, lineage) = match service {
         Some(service) => {
@@ -143,15 +143,9 @@ impl Child {
         parts: (Option<Mailbox>, Nics),
     ) -> Result<Child> {
         let peer_table = Arc::clone(&subgroup.peer_table);
-        // SHARP is then tried only if every rank of the new group is on InfiniBand.
-        let aggregation = match &config.aggregation {
-            Aggregation::Sharp => Aggregation::Auto,
-            other => other.clone(),
-        };
         let (rank, size) = (subgroup.rank as usize, peer_table.peers.len());
-        let mut config =
-            Config { rank, size, aggregation, aggregation_is_optional: true, ..config.clone() };
-        config.commons.get_or_insert_default().is_subgroup = true;
+        let mut config = Config { rank, size, aggregation_is_optional: true, ..config.clone() };
+        config.job_shared.get_or_insert_default().is_subgroup = true;
         let needs_survey = parent.rank().transports().nics().next().is_none()
             && TransportPlan::choose(&peer_table, config.transport)
                 .is_ok_and(|plan| plan.verbs_nodes().is_some());

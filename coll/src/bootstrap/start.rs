@@ -49,7 +49,7 @@ pub(crate) fn connect(config: Config, listener: Option<TcpListener>) -> Result<G
     let info = PeerInfo {
         job_rank: own.rank,
         nearest_nics: nics.nearest(),
-        may_use_gpu: backend::may_use_gpu(config.gpu_direct_reach()),
+        may_use_gpu: backend::may_use_gpu(config.gpu_direct_here()),
         may_offload: nics.is_infiniband() || config.sharp_shim.is_some(),
         ..PeerInfo::new(mailbox.as_ref().map(Mailbox::identity), nics.gbps())
     };
@@ -109,12 +109,12 @@ pub(super) fn start(
         tracing::warn!("{what}; `ringspan doctor` names the ports");
     }
     let machine = plan.machine_of(own.rank);
-    // Groups that are split from this one keep the number, since they do not see all ranks of the host.
-    let cores = || std::thread::available_parallelism().map_or(1, usize::from);
-    let threads = *config.threads.get_or_insert_with(|| plan.threads(own.rank, cores()));
     let mailbox = mailbox.filter(|_| plan.neighbours(own.rank) > 0);
-    let commons = config.commons.get_or_insert_default();
-    let (shelf, helpers) = (commons.scratch.clone(), commons.helpers.clone());
+    let cores = || std::thread::available_parallelism().map_or(1, usize::from);
+    let choose_threads = || config.threads.unwrap_or_else(|| plan.threads(own.rank, cores()));
+    let job_shared = config.job_shared.get_or_insert_default();
+    let threads = *job_shared.threads.get_or_insert_with(choose_threads);
+    let (shelf, helpers) = (job_shared.scratch.clone(), job_shared.helpers.clone());
     let parts = plan.transports(own.rank, mailbox.clone(), nics, &config).and_then(|transports| {
         let scratch = Scratch::new(
             shelf,
@@ -139,7 +139,7 @@ pub(super) fn start(
         Error::system(error)
     })?;
     let table = Table::new(Arc::new(plan.topology()), own.reproducible, config.algorithm);
-    let backends = backend::all(Box::new(cpu), config.gpu_direct_reach());
+    let backends = backend::all(Box::new(cpu), config.gpu_direct_here());
     let engine = Engine::new(own.rank, table, backends, plan.may_use_gpus());
     let rank = Rank::new(own, peer_table, transports, engine, watch, 1);
     let mut driver = Driver::new(rank, service, origin, machine.is_crowded());

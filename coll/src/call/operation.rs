@@ -154,7 +154,24 @@ impl Purpose {
             "grow" => (Purpose::Grow, Collective::AllReduce),
             "send" => (Purpose::Send, Collective::SendRecv),
             "recv" => (Purpose::Recv, Collective::SendRecv),
+            "probe" => (Purpose::Probe, Collective::SendRecv),
+            "check" => (Purpose::Check, Collective::SendRecv),
             _ => (Purpose::Itself, collective.unwrap_or(Collective::Barrier)),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_method_is_found_by_its_name() {
+        for purpose in Purpose::ALL {
+            for name in Collective::ALL.map(|collective| purpose.name(collective)) {
+                let (purpose, collective) = Purpose::of_method(name);
+                assert_eq!(purpose.name(collective), name);
+            }
         }
     }
 }

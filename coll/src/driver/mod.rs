@@ -31,7 +31,7 @@ use crate::call::{Purpose, Request};
 use crate::engine::Progress;
 use crate::error::{Error, Result};
 use crate::failure::report;
-use crate::rank::{DRAIN_TIME, Patience, Rank, Senders, Waiting};
+use crate::rank::{DRAIN_TIME, ProbeWait, Rank, Senders, Waiting};
 
 /// Bounds the damage of a wake-up that a peer had no room to send.
 const LONGEST_SLEEP: Duration = Duration::from_millis(100);
@@ -177,12 +177,15 @@ impl Driver {
     ) -> Result<Option<Waiting>> {
         let deadline = |wait| self.origin.elapsed().saturating_add(wait);
         let patience = match wait {
-            None => Patience::OfReceive,
-            Some(Duration::ZERO) => Patience::Once,
+            None => ProbeWait::AsRecv,
+            Some(Duration::ZERO) => ProbeWait::Once,
             Some(wait) if wait < self.rank.watch().timeout().time => {
-                Patience::Until(deadline(wait))
+                ProbeWait::Until(deadline(wait))
             }
-            Some(wait) => Patience::Long(deadline(wait)),
+            Some(_) if self.rank.own().size == 1 => {
+                return Err(self.refuse("probe", "the group has no other rank to wait for".into()));
+            }
+            Some(wait) => ProbeWait::Long(deadline(wait)),
         };
         self.drive(|rank| rank.start_probe(senders, patience)).and_then(|()| self.rank.found())
     }
@@ -218,6 +221,7 @@ impl Driver {
                 progress @ (Progress::Done | Progress::Moved) => {
                     if idle_since.take().is_some() {
                         self.politeness.end_wait();
+                        self.cancel_sleep(&mut sleep_until);
                     }
                     if progress == Progress::Done {
                         return Ok(());
@@ -240,9 +244,15 @@ impl Driver {
                     continue;
                 }
             }
-            if sleep_until.take().is_some() {
-                self.rank.transports_mut().disarm();
-            }
+            self.cancel_sleep(&mut sleep_until);
+        }
+    }
+
+    /// Disarms the links if they have been armed for a sleep that is no longer needed.
+    #[inline(always)]
+    fn cancel_sleep(&mut self, sleep_until: &mut Option<Duration>) {
+        if sleep_until.take().is_some() {
+            self.rank.transports_mut().disarm();
         }
     }
 
@@ -373,7 +383,8 @@ impl Driver {
                 self.repairer.schedule(self.origin + next);
             }
         }
-        if self.abort.take() {
+        // An abort that comes during `shrink` is left for the election.
+        if !self.is_retired && self.abort.take() {
             self.rank.abort(Abort::Handle);
         }
         self.send_commands();
@@ -406,21 +417,21 @@ impl Driver {
 
     /// Ends this rank's part in its group, and gives up its control plane for the next group.
     pub(crate) fn retire(&mut self) -> Result<Option<Service>> {
-        if std::mem::replace(&mut self.is_retired, true) {
+        if self.is_retired {
             let reason = "it has been called on this communicator before".to_owned();
             return Err(Error::Argument { call: "shrink", reason });
         }
         self.exchange();
+        self.is_retired = true;
         self.rank.abort(Abort::Shrink);
         self.send_commands();
         let start = Instant::now();
-        while !self.rank.is_poisoned() && !self.rank.poll_drained() && start.elapsed() < DRAIN_TIME
+        while !self.rank.is_poisoned()
+            && !self.rank.poll_drained()
+            && !self.abort.is_requested()
+            && start.elapsed() < DRAIN_TIME
         {
             self.nap();
-            // An abort that comes from now on is left for the election.
-            if self.abort.is_requested() {
-                break;
-            }
             self.exchange();
         }
         self.uplinks.clear();

@@ -24,8 +24,8 @@ const LONGEST_TIME: Duration = Duration::from_millis(10);
 pub(super) struct Politeness {
     /// Spinning would keep another rank from running.
     is_crowded: bool,
-    /// How many more brief waits it takes.
-    doubt: u8,
+    /// How many more brief waits it takes before the rank counts as busy again.
+    brief_waits_needed: u8,
     /// The CPU time that was left to yield for when the thread had used `counted`.
     credit: Duration,
     counted: Duration,
@@ -46,7 +46,7 @@ impl Politeness {
     /// How many idle sweeps may come before a wait begins.
     #[inline]
     pub(super) fn spins(&self) -> u32 {
-        if self.is_crowded || self.doubt > 0 { 0 } else { SPINS }
+        if self.is_crowded || self.brief_waits_needed > 0 { 0 } else { SPINS }
     }
 
     /// Whether a wait that has lasted this long should yield once more, and not sleep.
@@ -56,7 +56,7 @@ impl Politeness {
 
     fn may_yield_at(&mut self, waited: Duration, cpu_time: impl Fn() -> Duration) -> bool {
         self.waited = waited;
-        let is_busy = self.doubt == 0;
+        let is_busy = self.brief_waits_needed == 0;
         if waited >= LONGEST_TIME || is_busy && waited < UNCOUNTED_TIME {
             return waited < LONGEST_TIME;
         }
@@ -76,8 +76,11 @@ impl Politeness {
     }
 
     fn end_wait_at(&mut self, cpu_time: impl Fn() -> Duration) {
-        self.doubt =
-            if self.waited < BRIEF_TIME { self.doubt.saturating_sub(1) } else { BRIEF_WAITS };
+        self.brief_waits_needed = if self.waited < BRIEF_TIME {
+            self.brief_waits_needed.saturating_sub(1)
+        } else {
+            BRIEF_WAITS
+        };
         if let Some(limit) = self.limit.take() {
             self.counted = cpu_time();
             self.credit = limit.saturating_sub(self.counted);

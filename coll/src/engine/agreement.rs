@@ -38,7 +38,7 @@ impl Agreement {
         self.on_devices = None;
     }
 
-    /// The table for calls on devices, if there has been a vote.
+    /// The table for calls on devices, once the trial has passed.
     pub(super) fn table(&self) -> Option<&Table> {
         self.on_devices.as_ref().filter(|_| self.has_passed_trial)
     }

@@ -209,7 +209,7 @@ impl Engine {
         self.is_on_devices = false;
         self.stats.calls += 1;
         // SAFETY: the caller's promise is passed on.
-        unsafe { self.lend_arrays(transports) };
+        unsafe { self.allow_registration(transports) };
         if self.agreement.is_some() && Agreement::is_needed_for(&self.call) {
             return self.propose(transports).map(|()| false);
         }
@@ -281,7 +281,7 @@ impl Engine {
             // The same addresses may be another region by now.
             self.memories.resolve(&self.call, transports);
             // SAFETY: the caller's promise is passed on.
-            unsafe { self.lend_arrays(transports) };
+            unsafe { self.allow_registration(transports) };
             self.is_fresh = true;
             self.window.rewind(seq);
         }
@@ -293,7 +293,7 @@ impl Engine {
     ///
     /// As for `start`.
     #[inline]
-    unsafe fn lend_arrays(&self, transports: &mut Transports) {
+    unsafe fn allow_registration(&self, transports: &mut Transports) {
         if !self.manner.is_queued {
             // SAFETY: a backend that works at once uses host memory, which the call borrows.
             unsafe {

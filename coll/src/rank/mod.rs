@@ -20,7 +20,7 @@ use ringspan_proto::{Lane, PeerTable, Signature, Tag};
 use self::flush::Flush;
 use self::probe::Prober;
 pub use self::probe::Waiting;
-pub(crate) use self::probe::{Patience, Senders};
+pub(crate) use self::probe::{ProbeWait, Senders};
 pub(crate) use self::trouble::DRAIN_TIME;
 use crate::call::{Call, Purpose, RankInfo, RepeatKey, Request};
 use crate::engine::{Engine, Fault, Progress, Refusal, Tags};

@@ -35,21 +35,21 @@ pub(crate) enum Senders {
 
 /// How long it looks.
 #[derive(Clone, Copy, PartialEq)]
-pub(crate) enum Patience {
+pub(crate) enum ProbeWait {
     Once,
     Until(Duration),
     /// As `Until`, but that is so far off that it ends with an error once all the senders have left.
     Long(Duration),
     /// As a receive from its one sender, whose first step it is.
-    OfReceive,
+    AsRecv,
 }
 
 #[derive(Default)]
 pub(super) struct Prober {
-    current: Option<(Senders, Patience)>,
+    current: Option<(Senders, ProbeWait)>,
     found: Option<Waiting>,
     /// Why the last probe has given up, which harms nothing.
-    desertion: Option<Cause>,
+    senders_gone: Option<Cause>,
     /// The control plane has been asked to follow the members.
     is_following: bool,
     /// The sender and the number of the last message that was found. The senders take turns from there.
@@ -66,23 +66,23 @@ impl Prober {
 
     /// The peer that it cannot go on without.
     pub(super) fn awaited(&self) -> Option<u32> {
-        let Some((Senders::One(peer), Patience::OfReceive)) = self.current else { return None };
+        let Some((Senders::One(peer), ProbeWait::AsRecv)) = self.current else { return None };
         Some(peer)
     }
 }
 
 impl Rank {
     /// Starts a probe, which is then driven as any call is.
-    pub(crate) fn start_probe(&mut self, senders: Senders, patience: Patience) -> Result<()> {
+    pub(crate) fn start_probe(&mut self, senders: Senders, patience: ProbeWait) -> Result<()> {
         if let Some(poison) = &self.poison {
             return Err(poison.clone());
         }
         (self.prober.current, self.prober.found) = (Some((senders, patience)), None);
         match (senders, patience) {
-            (Senders::One(peer), Patience::OfReceive) => {
+            (Senders::One(peer), ProbeWait::AsRecv) => {
                 self.enter(Purpose::Recv, self.next_recv(peer))
             }
-            (Senders::One(peer), Patience::Long(_)) => {
+            (Senders::One(peer), ProbeWait::Long(_)) => {
                 self.watch.command(Command::Follow(Some(peer)))
             }
             _ if !std::mem::replace(&mut self.prober.is_following, true) => {
@@ -95,7 +95,7 @@ impl Rank {
 
     /// What the last probe has found.
     pub(crate) fn found(&mut self) -> Result<Option<Waiting>> {
-        match self.prober.desertion.take() {
+        match self.prober.senders_gone.take() {
             Some(cause) => {
                 Err(report::explain_in(report::unnumbered("probe"), cause, Some(self.peer_table())))
             }
@@ -134,7 +134,7 @@ impl Rank {
                 return Progress::Idle;
             }
         }
-        if patience == Patience::OfReceive {
+        if patience == ProbeWait::AsRecv {
             if self.prober.found.is_none() {
                 return Progress::Idle;
             }
@@ -142,7 +142,7 @@ impl Rank {
             self.history.pop();
             self.watch.activity().toggle();
         } else if self.prober.found.is_none() {
-            if let Some(failure) = self.why_in_vain() {
+            if let Some(failure) = self.group_failure() {
                 self.enter_to_fail();
                 self.watch.fail_at_once(Failure {
                     call: failure.call.or(Some(self.watched.tag)),
@@ -150,9 +150,10 @@ impl Rank {
                 });
                 return Progress::Idle;
             }
-            self.prober.desertion =
-                matches!(patience, Patience::Long(_)).then(|| self.desertion(senders)).flatten();
-            if patience != Patience::Once && self.prober.desertion.is_none() {
+            self.prober.senders_gone = matches!(patience, ProbeWait::Long(_))
+                .then(|| self.senders_gone(senders))
+                .flatten();
+            if patience != ProbeWait::Once && self.prober.senders_gone.is_none() {
                 return Progress::Idle;
             }
         }
@@ -191,13 +192,13 @@ impl Rank {
     }
 
     /// The group's failure, or else a loss that makes one.
-    fn why_in_vain(&self) -> Option<Failure> {
+    fn group_failure(&self) -> Option<Failure> {
         let loss = || Some(Failure { call: None, ..self.watched.failure(self.watch.loss()?) });
         self.watch.verdict().cloned().or_else(loss)
     }
 
     /// How one of the senders has left, if all have.
-    fn desertion(&self, senders: Senders) -> Option<Cause> {
+    fn senders_gone(&self, senders: Senders) -> Option<Cause> {
         let mut peers = (0..self.own.size).filter(|rank| *rank != self.own.rank);
         let rank = match senders {
             Senders::One(peer) => peer,
@@ -216,20 +217,27 @@ impl Rank {
         }
     }
 
+    /// Makes a probe with a deadline of its own a call, so that a failure is not put down to the call before.
+    pub(super) fn abandon_probe(&mut self) {
+        if self.prober.current.is_some_and(|(_, patience)| patience != ProbeWait::AsRecv) {
+            self.enter_to_fail();
+        }
+    }
+
     /// For a probe that has a deadline of its own and has not failed, the time by which to look again.
     pub(super) fn handle_idle_probe(&mut self, now: Duration) -> Option<Duration> {
         let (_, patience) =
-            self.prober.current.as_mut().filter(|(_, it)| *it != Patience::OfReceive)?;
+            self.prober.current.as_mut().filter(|(_, it)| *it != ProbeWait::AsRecv)?;
         match *patience {
             _ if self.watch.is_halted() => {
                 self.enter_to_fail();
                 None
             }
-            Patience::Until(deadline) | Patience::Long(deadline) if now < deadline => {
+            ProbeWait::Until(deadline) | ProbeWait::Long(deadline) if now < deadline => {
                 Some(deadline)
             }
             _ => {
-                *patience = Patience::Once;
+                *patience = ProbeWait::Once;
                 Some(now)
             }
         }

@@ -220,6 +220,7 @@ impl Rank {
 
     /// Ends the current call at once, takes its buffers back and poisons the rank.
     pub(crate) fn abandon(&mut self, error: Error) {
+        self.abandon_probe();
         self.engine.abort(&mut self.transports);
         self.watch.activity().toggle();
         self.history.mark_last(Outcome::Failed);

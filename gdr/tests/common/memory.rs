@@ -4,13 +4,11 @@ use std::os::fd::AsRawFd;
 use std::{io, ptr, slice};
 
 use ringspan_gdr::Form::Plain;
-use ringspan_gdr::{Device, Dtype, Error, Export, Op, Origin, Reduction, Routes};
+use ringspan_gdr::{Device, Dtype, Error, Export, Op, Origin, Reduction};
 
 use super::{Peer, Rig, TIMEOUT};
 
 const GPU_PAGE_BYTES: u64 = 64 << 10;
-pub(crate) const ALL_ROUTES: Routes = Routes { dma_buf: true, peer_memory: true };
-
 pub(crate) fn memory_is_zeroed_aligned_and_out_of_the_hosts_reach(rig: &mut Rig) {
     for bytes in [0, 1, 4097, 1 << 20] {
         let memory = rig.device.alloc(bytes as u64).unwrap();
@@ -55,7 +53,7 @@ pub(crate) fn bad_arguments_are_errors(rig: &mut Rig) {
     }
     let at = memory.address();
     for (address, bytes) in [(at, 0), (at, 1 << 30), (at, u64::MAX), (0, 1), (u64::MAX, 2)] {
-        assert!(matches!(device.export(address, bytes, ALL_ROUTES), Err(Error::Invalid(_))));
+        assert!(matches!(device.export(address, bytes), Err(Error::Invalid(_))));
         assert!(matches!(device.share(address, bytes), Err(Error::Invalid(_))));
     }
     let handle = device.share(at, 100).unwrap();
@@ -73,17 +71,14 @@ pub(crate) fn bad_arguments_are_errors(rig: &mut Rig) {
 
 pub(crate) fn export_gives_a_route_or_a_reason(rig: &mut Rig) {
     let (memory, can) = (rig.device.alloc(1 << 20).unwrap(), rig.device.capabilities());
-    let export = |routes| rig.device.export(memory.address() + 77, 70_000, routes).unwrap();
     let reachable = can.gpudirect_rdma && (can.flush || can.ordered_for.is_some());
-    let best = export(ALL_ROUTES);
-    println!("{:?}: {can:?}, {best:?}, {:?}", rig.device, Routes::detect(true));
+    let best = rig.device.export(memory.address() + 77, 70_000).unwrap();
+    println!("{:?}: {can:?}, {best:?}", rig.device);
     match best {
         Export::DmaBuf { offset, .. } => assert!(reachable && can.dma_buf && offset == 77),
         Export::PeerMemory { .. } => assert!(reachable),
         Export::Unavailable { .. } => assert!(!reachable),
     }
-    let none = export(Routes { dma_buf: false, peer_memory: false });
-    assert!(matches!(none, Export::Unavailable { .. }));
 }
 
 pub(crate) fn another_process_works_on_shared_memory(rig: &mut Rig) {

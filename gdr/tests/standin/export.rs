@@ -5,9 +5,8 @@ use std::os::fd::AsRawFd;
 
 use cudarc::driver::sys;
 use ringspan_gdr::Form::Plain;
-use ringspan_gdr::{Device, Dtype, Error, Export, Op, Origin, Reduction, Routes, Scope};
+use ringspan_gdr::{Device, Dtype, Error, Export, Op, Origin, Reduction, Scope};
 
-use crate::common::memory::ALL_ROUTES;
 use crate::common::{Rig, TIMEOUT, as_framework};
 use crate::driver::{Kind, expect_misuse, foreign, get, nic_read, nic_write, set, set_up};
 
@@ -15,10 +14,11 @@ use crate::driver::{Kind, expect_misuse, foreign, get, nic_read, nic_write, set,
 fn a_nics_writes_are_reduced_after_a_flush_and_never_cross_the_host() {
     for dma_buf in [true, false] {
         let _turn = set_up();
+        set(c"dma_buf", dma_buf.into());
         let mut rig = Rig::new();
         let (memory, bytes) = (rig.device.alloc(20_000).unwrap(), rig.random(9000));
         let (inbox, outbox) = ((memory.address() + 77, Plain), (memory.address() + 9077, Plain));
-        let export = rig.device.export(inbox.0, 18_000, Routes { dma_buf, ..ALL_ROUTES }).unwrap();
+        let export = rig.device.export(inbox.0, 18_000).unwrap();
         let (fd, at) = match &export {
             Export::DmaBuf { fd, offset } if dma_buf => (fd.as_raw_fd(), *offset),
             Export::PeerMemory { .. } if !dma_buf => (-1, inbox.0),
@@ -74,7 +74,7 @@ fn another_device_needs_the_wider_flush() {
     let _turn = set_up();
     let (owner, peer) = (Rig::new().device, Device::open(1, TIMEOUT).unwrap());
     let memory = owner.alloc(8).unwrap();
-    owner.export(memory.address(), 8, ALL_ROUTES).unwrap();
+    owner.export(memory.address(), 8).unwrap();
     let mapping = peer.map(&owner.share(memory.address(), 8).unwrap()).unwrap();
     let read_after = |scope| {
         let mut bytes = [0; 8];
@@ -91,19 +91,18 @@ fn another_device_needs_the_wider_flush() {
 
 #[test]
 fn each_missing_capability_falls_back_with_its_reason() {
-    let cases: [(&CStr, _, _, _, _); 5] = [
-        (c"dma_buf", 0, true, "PeerMemory", "open kernel modules"),
-        (c"fail_dma_buf", 1, true, "PeerMemory", "CUDA_ERROR_OUT_OF_MEMORY"),
-        (c"dma_buf", 0, false, "Unavailable", "nvidia-peermem is not loaded"),
-        (c"gpudirect_rdma", 0, true, "Unavailable", "does not support GPUDirect"),
-        (c"flush", 0, true, "Unavailable", "nor can flush"),
+    let cases: [(&CStr, _, _, _); 4] = [
+        (c"dma_buf", 0, "PeerMemory", "open kernel modules"),
+        (c"fail_dma_buf", 1, "PeerMemory", "CUDA_ERROR_OUT_OF_MEMORY"),
+        (c"gpudirect_rdma", 0, "Unavailable", "does not support GPUDirect"),
+        (c"flush", 0, "Unavailable", "nor can flush"),
     ];
-    for (switch, value, peer_memory, route, reason) in cases {
+    for (switch, value, route, reason) in cases {
         let _turn = set_up();
         set(switch, value);
         let device = Rig::new().device;
-        let (memory, routes) = (device.alloc(64).unwrap(), Routes { peer_memory, ..ALL_ROUTES });
-        let export = format!("{:?}", device.export(memory.address(), 64, routes).unwrap());
+        let memory = device.alloc(64).unwrap();
+        let export = format!("{:?}", device.export(memory.address(), 64).unwrap());
         assert!(export.starts_with(route) && export.contains(reason), "{export}");
         assert_eq!(device.flush(Scope::Owner).is_err(), switch == c"flush");
     }
@@ -121,7 +120,7 @@ fn only_ordinary_memory_of_another_allocator_is_given_out() {
     for (kind, origin) in kinds {
         let at = foreign(1 << 18, kind);
         assert_eq!(device.locate(at + 5).unwrap().unwrap().origin, origin);
-        assert!(matches!(device.export(at, 64, ALL_ROUTES), Ok(Export::Unavailable { .. })));
+        assert!(matches!(device.export(at, 64), Ok(Export::Unavailable { .. })));
         assert!(matches!(device.share(at, 64), Err(Error::Invalid(_))));
         if origin == Origin::Other {
             assert_eq!(device.locate(at + (1 << 18)).unwrap(), None, "it is only reserved");
@@ -137,9 +136,9 @@ fn only_ordinary_memory_of_another_allocator_is_given_out() {
         expect_misuse();
     }
     let at = foreign(1 << 18, Kind::Ordinary);
-    assert!(matches!(device.export(at + 70_000, 64, ALL_ROUTES), Ok(Export::DmaBuf { .. })));
+    assert!(matches!(device.export(at + 70_000, 64), Ok(Export::DmaBuf { .. })));
     // The allocation starts in the middle of a page.
-    assert!(matches!(device.export(at, 64, ALL_ROUTES), Ok(Export::DmaBuf { offset: 256, .. })));
+    assert!(matches!(device.export(at, 64), Ok(Export::DmaBuf { offset: 256, .. })));
 }
 
 #[test]
@@ -148,7 +147,7 @@ fn a_dma_buf_does_not_follow_its_address_to_the_next_allocation() {
     let device = Rig::new().device;
     let first = device.alloc(64).unwrap();
     let at = first.address();
-    let Ok(Export::DmaBuf { fd, offset }) = device.export(at, 64, ALL_ROUTES) else { panic!() };
+    let Ok(Export::DmaBuf { fd, offset }) = device.export(at, 64) else { panic!() };
     drop(first);
     let second = device.alloc(64).unwrap();
     assert_eq!(second.address(), at);

@@ -9,7 +9,6 @@ use cudarc::driver::sys;
 use ringspan_gdr::Form::Plain;
 use ringspan_gdr::{Device, Dtype, Error, Op, Queue, Reduction};
 
-use crate::common::memory::ALL_ROUTES;
 use crate::common::{Peer, Rig, TIMEOUT, as_framework};
 use crate::driver::{expect_misuse, get, load, set, set_up};
 
@@ -60,7 +59,7 @@ fn nothing_waits_for_a_stuck_device_past_the_deadline() {
     // A full queue waits for its oldest ticket.
     assert!(matches!(submit(), Err(Error::Timeout { .. })));
     assert!(!queue.poll(tickets[0]).unwrap());
-    let export = device.export(exported.address(), 64, ALL_ROUTES);
+    let export = device.export(exported.address(), 64);
     assert!(matches!(export, Err(Error::Timeout { .. })), "{export:?}");
     let allocations = get(c"allocations");
     drop((memory, pinned, queue));

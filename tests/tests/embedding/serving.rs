@@ -177,3 +177,12 @@ fn a_receive_of_unknown_length_times_out_as_any_does_and_a_probe_can_be_aborted(
         });
     }
 }
+
+#[test]
+fn a_rank_that_is_alone_does_not_wait_for_ever() {
+    let mut comm = Communicator::local(1).unwrap().remove(0);
+    let error = comm.probe(None, Duration::MAX).unwrap_err();
+    assert_eq!(error.to_string(), "probe: the group has no other rank to wait for");
+    comm.barrier().unwrap();
+    assert_eq!(comm.last_call(), 1);
+}

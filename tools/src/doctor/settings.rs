@@ -76,7 +76,7 @@ pub(super) fn changed(config: &Config) -> BTreeMap<String, String> {
 }
 
 /// Those that must agree come first.
-fn values(config: &Config) -> [(&'static str, String); 15] {
+fn values(config: &Config) -> [(&'static str, String); 16] {
     fn text(value: Option<impl ToString>) -> String {
         value.map(|value| value.to_string()).unwrap_or_default()
     }
@@ -93,6 +93,7 @@ fn values(config: &Config) -> [(&'static str, String); 15] {
         ("RINGSPAN_DEVICE", config.device.clone()),
         ("RINGSPAN_IFNAME", config.ifname.clone()),
         ("RINGSPAN_GPU_DIRECT", u8::from(config.gpu_direct).to_string()),
+        ("RINGSPAN_TRUST_IOMMU", u8::from(config.trust_iommu).to_string()),
         ("RINGSPAN_QUEUE_PAIRS", config.queue_pairs.to_string()),
         ("RINGSPAN_SHARP_IN_PLACE", u8::from(config.sharp_in_place).to_string()),
         ("RINGSPAN_THREADS", text(config.threads)),

@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::ptr::null_mut;
 
 use anyhow::{Context, Result, bail};
-use ringspan_gdr::{DeviceMemory, Routes, Scope};
+use ringspan_gdr::{DeviceMemory, Scope};
 use ringspan_proto::memory::Export;
 use ringspan_verbs::{Access, MemoryRegion, ProtectionDomain};
 
@@ -90,10 +90,10 @@ impl Memory {
         access: Access,
         only_dma_buf: bool,
     ) -> Result<Memory> {
-        let (bytes, routes) = (2 * half, Routes::detect(pd.takes_dma_buf()));
+        let bytes = 2 * half;
         let memory = device.alloc(bytes as u64)?;
         let addr = memory.address();
-        let export = match device.export(addr, bytes as u64, routes)? {
+        let export = match device.export(addr, bytes as u64)? {
             ringspan_gdr::Export::DmaBuf { fd, offset } => Export::DmaBuf(fd, offset),
             ringspan_gdr::Export::PeerMemory { reason } => Export::Address(reason),
             ringspan_gdr::Export::Unavailable { reason } => bail!(reason),

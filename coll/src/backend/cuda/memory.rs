@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use ringspan_gdr::{Device, DeviceMemory, Mapping, Routes};
+use ringspan_gdr::{Device, DeviceMemory, Mapping};
 use ringspan_proto::limits::to_usize;
 use ringspan_proto::memory::{Export, GpuMemory, Mapper, Region, RegionGuard};
 
@@ -36,9 +36,7 @@ impl GpuMemory for Range {
     }
 
     fn export(&self) -> Result<Export, String> {
-        // The NIC is asked by trying.
-        let routes = Routes { dma_buf: true, peer_memory: true };
-        match self.device.export(self.start, self.bytes, routes).map_err(|it| it.to_string())? {
+        match self.device.export(self.start, self.bytes).map_err(|it| it.to_string())? {
             ringspan_gdr::Export::DmaBuf { fd, offset } => Ok(Export::DmaBuf(fd, offset)),
             ringspan_gdr::Export::PeerMemory { reason } => Ok(Export::Address(reason)),
             ringspan_gdr::Export::Unavailable { reason } => Err(reason),

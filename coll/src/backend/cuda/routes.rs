@@ -11,8 +11,6 @@ use ringspan_verbs::Locality;
 use super::device::Device;
 use crate::backend::GpuDirect;
 
-const SWITCHED_OFF: &str = "RINGSPAN_GPU_DIRECT is 0";
-
 /// What a trial on the workspace has shown.
 pub(super) struct Routes {
     /// `None` without a NIC.
@@ -52,10 +50,8 @@ fn check_reach(
     direct: GpuDirect,
     nics: impl IntoIterator<Item = (impl Display, Option<Distance>)>,
 ) -> Result<(), String> {
-    let farthest = match direct {
-        GpuDirect::Off => return Err(SWITCHED_OFF.to_owned()),
-        GpuDirect::Neighbours => return Err("NCCL_NET_GDR_LEVEL allows no NIC".to_owned()),
-        GpuDirect::Within(farthest) => farthest,
+    let GpuDirect::Within(farthest) = direct else {
+        return Err(direct.why_off().unwrap_or("NCCL_NET_GDR_LEVEL allows no NIC").to_owned());
     };
     match nics.into_iter().find(|(_, distance)| *distance > Some(farthest)) {
         Some((nic, Some(distance))) => Err(format!(
@@ -84,12 +80,14 @@ impl Routes {
                 .filter(|_| memory.is_pinned());
             Ok(Direct { way: way.ok_or("not every NIC can register GPU memory")?, scope })
         });
-        let why_unshared = if direct == GpuDirect::Off {
-            Some(SWITCHED_OFF)
-        } else {
-            (transports.has_neighbours() && !memory.is_shared())
-                .then_some("the driver has no IPC handles")
-        };
+        let lacks_handles = transports.has_neighbours() && !memory.is_shared();
+        let why_unshared =
+            direct.why_off().or(lacks_handles.then_some("the driver has no IPC handles"));
+        if let (GpuDirect::BehindIommu, Some(why)) = (direct, why_unshared)
+            && (nics.is_some() || transports.has_neighbours())
+        {
+            tracing::warn!("GPU memory goes through the host, since {why}");
+        }
         Routes { nics, why_unshared }
     }
 

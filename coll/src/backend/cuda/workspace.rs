@@ -74,7 +74,7 @@ impl Workspace {
             Some(pinned) => (&pinned.memory, pinned.pages.start()),
             None => (&memory, pointer(address(region.start()) + SCRATCH_BYTES + OUTBOUND_BYTES)),
         };
-        let mapper = (direct != GpuDirect::Off).then(|| device.mapper());
+        let mapper = direct.why_off().is_none().then(|| device.mapper());
         // SAFETY: these slots have no other use, and a rank's transports are dropped before its engine.
         unsafe {
             transports.attach_gpu(GpuAccess { mapper, landing: start, landing_memory: landing })

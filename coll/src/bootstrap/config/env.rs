@@ -83,6 +83,7 @@ fn settings(env: &Variables, rank: usize, size: usize) -> Result<Config> {
         traffic_class: inherited.number(env, nccl::TRAFFIC_CLASS, number, at_most(u8::MAX))?,
         gpu: env.get("RINGSPAN_GPU", number)?,
         gpu_direct: env.get("RINGSPAN_GPU_DIRECT", switch)?.unwrap_or(true),
+        trust_iommu: env.get("RINGSPAN_TRUST_IOMMU", switch)?.unwrap_or(false),
         inherited,
         ..defaults
     };

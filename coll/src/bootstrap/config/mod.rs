@@ -112,8 +112,11 @@ pub struct Config {
     /// default the one whose context is current on the thread, if any. It needs the `cuda` feature.
     pub gpu: Option<usize>,
     /// `RINGSPAN_GPU_DIRECT`: let NICs and other GPUs use GPU memory where they can, as by default. Turn
-    /// it off where an IOMMU or PCIe access control makes that slow or breaks it.
+    /// it off where PCIe access control makes that slow.
     pub gpu_direct: bool,
+    /// `RINGSPAN_TRUST_IOMMU`: let them do so even if an IOMMU translates the GPUs' addresses. On some
+    /// such hosts that corrupts data, so by default it goes through the host there.
+    pub trust_iommu: bool,
     /// Protect registered memory from `fork` on kernels that need it, which are those before
     /// Linux 5.12. There it affects every user of libibverbs in the process. It is on by default.
     pub fork_safe: bool,
@@ -127,15 +130,18 @@ pub struct Config {
     pub(crate) known_trees: aggregation::KnownTrees,
     pub(super) inherited: nccl::Inherited,
     /// Set in the settings of a group that has started, from which its subgroups take theirs.
-    pub(crate) commons: Option<Commons>,
+    pub(crate) job_shared: Option<JobShared>,
 }
 
 /// What the groups of a job share in one process.
 #[derive(Clone, Default)]
-pub(crate) struct Commons {
+pub(crate) struct JobShared {
     pub(crate) scratch: Shelf<cpu::Block>,
     pub(crate) helpers: Shelf<cpu::Helpers>,
     pub(crate) slots: Shelf<verbs::SlotMemory>,
+    /// The threads for a large call, as set or as chosen when the job started. Later groups keep the
+    /// number, since they do not see all ranks of the host.
+    pub(crate) threads: Option<usize>,
     /// This group comes from a split.
     pub(crate) is_subgroup: bool,
 }
@@ -172,13 +178,14 @@ impl Config {
             traffic_class: None,
             gpu: None,
             gpu_direct: true,
+            trust_iommu: false,
             fork_safe: true,
             #[cfg(feature = "sim")]
             simulated_devices: Vec::new(),
             #[cfg(feature = "sim")]
             simulated_spares: 0,
             launched: None,
-            commons: None,
+            job_shared: None,
             known_trees: Default::default(),
             inherited: nccl::Inherited::default(),
         }
@@ -226,7 +233,7 @@ impl Config {
             job_name,
             timeout,
             launched: None,
-            commons: None,
+            job_shared: None,
             known_trees,
             aggregation_is_optional: true,
             ..self.clone()
@@ -347,10 +354,17 @@ impl Config {
         if self.gpu_direct { self.inherited.gpu_direct.unwrap_or(usual) } else { GpuDirect::Off }
     }
 
+    /// As much of that reach as is safe on this host.
+    pub(crate) fn gpu_direct_here(&self) -> GpuDirect {
+        let reach = self.gpu_direct_reach();
+        if self.trust_iommu { reach } else { reach.unless_translated("/sys".as_ref()) }
+    }
+
     /// The settings of the verbs transport, for a rank or else an aggregation node.
     pub(crate) fn verbs_options(&self, rank: Option<u32>) -> verbs::Options {
         let defaults = verbs::Options::default();
-        let Commons { slots, is_subgroup, .. } = self.commons.clone().unwrap_or_default();
+        let JobShared { slots, is_subgroup, threads, .. } =
+            self.job_shared.clone().unwrap_or_default();
         verbs::Options {
             slots,
             is_subgroup,
@@ -363,7 +377,7 @@ impl Config {
             negotiates_ece: self.inherited.negotiates_ece.unwrap_or(defaults.negotiates_ece),
             link_timeout: self.link_timeout,
             keeping: self.keeping(),
-            threads: self.threads.unwrap_or(1),
+            threads: threads.or(self.threads).unwrap_or(1),
             has_neighbours: false,
         }
     }
@@ -422,6 +436,7 @@ impl fmt::Debug for Config {
             .field("port", &self.port_options())
             .field("gpu", &self.gpu)
             .field("gpu_direct", &self.gpu_direct)
+            .field("trust_iommu", &self.trust_iommu)
             .field("fork_safe", &self.fork_safe)
             .finish_non_exhaustive()
     }
