@@ -83,6 +83,18 @@ class Callbacks(unittest.TestCase):
             on_either_thread(rank, backwards)
 
     @in_group(2)
+    def test_a_wait_for_a_call_that_the_callback_holds_up_fails(self, rank):
+        gate = dist.new_group()
+        if rank == 1:
+            dist.barrier(gate)
+        first, second = [dist.all_reduce(torch.ones(1), async_op=True) for _ in range(2)]
+        if rank == 0:
+            waited = first.get_future().then(lambda _: second.wait())
+            dist.barrier(gate)
+            self.assertRaisesRegex(RuntimeError, "holds up", waited.wait)
+        second.wait()
+
+    @in_group(2)
     def test_a_wait_follows_the_future_but_not_its_callbacks(self, rank):
         def slow(future, result):
             time.sleep(0.1)

@@ -162,6 +162,7 @@ class Lane:
         with self._admitting:
             if self._is_closed:
                 return False
+            work.is_runner = self._thread.is_current
             self._pending.append(work)
             self._queue.put(_Queued(job, work, seconds, _order.next_place()))
         return True

@@ -1,7 +1,7 @@
 """The handle of one call."""
 
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any
 
@@ -15,6 +15,8 @@ from torch.futures import Future
 from .._errors import DeadlineError
 from ._disguise import untraced
 from ._tensors import storage_of
+
+HELD_UP = "a future's callback cannot wait for a queued call of its group, which it holds up"
 
 _making_futures = threading.RLock()
 # The works in PyTorch's register that are not over.
@@ -34,6 +36,8 @@ class Work(dist.Work):
     # Ends the call's span in the profiler's trace.
     _span: Future[None] | None = None
     _is_registered = False
+    # Once the call has been queued, says whether the current thread is the one that must end it.
+    is_runner: Callable[[], bool] | None = None
 
     def __init__(self, outputs: Sequence[Tensor]) -> None:
         super().__init__()
@@ -91,6 +95,8 @@ class Work(dist.Work):
     def wait(self, timeout: timedelta | None = None) -> bool:
         """Raises the call's error. After a `timeout` other than 0, the call itself goes on."""
         if not self._is_over:
+            if self.is_runner is not None and self.is_runner():
+                raise RuntimeError(HELD_UP)
             seconds = min(timeout.total_seconds(), threading.TIMEOUT_MAX) if timeout else 0
             if not self._block(seconds if seconds > 0 else None):
                 raise DeadlineError(f"wait: the call is still under way after {seconds:g} s")
