@@ -61,7 +61,8 @@ fn the_example_loses_a_rank_and_finishes_with_the_right_answer() {
 fn ranks_share_an_address_and_a_secret_that_are_new_for_each_job() {
     let secret_of_a_job = || {
         let script = "echo $R $RINGSPAN_SIZE $RINGSPAN_ADDR $RINGSPAN_SECRET";
-        let lines = start("--ranks 3", script).finish().sorted_lines();
+        let unset = |it: &mut std::process::Command| _ = it.env_remove("RINGSPAN_SECRET");
+        let lines = start_with("--ranks 3", script, unset).finish().sorted_lines();
         let shared = lines[0].strip_prefix("0 3 127.0.0.1:").unwrap();
         assert_eq!(lines, [0, 1, 2].map(|rank| format!("{rank} 3 127.0.0.1:{shared}")));
         shared.split_once(' ').unwrap().1.to_owned()

@@ -14,7 +14,7 @@ use litemap::LiteMap;
 use super::dial::{Callee, Dial, DialError, longest_pause};
 use super::interface::{Action, ConnectionId, Handle, Identity, Random};
 use super::message::{Intro, Message};
-use super::pending::{GRACE_TIME, HANDSHAKE_TIME, MAX_PENDING, may_evict};
+use super::pending::{GRACE_TIME, HANDSHAKE_TIME, may_evict, most_pending};
 use super::route::{Ends, Routes};
 use super::session::{Key, Received, Refusal, Session, frame, key};
 use crate::limits::control::{FRAME_BYTES, PEER_INFO_BYTES};
@@ -101,7 +101,7 @@ pub(super) struct Connections {
     next_id: ConnectionId,
     /// Dialled connections that are not open yet.
     dials: LiteMap<ConnectionId, Dial>,
-    /// Pending connections and when each was accepted, oldest first.
+    /// Pending connections that may yet be closed, and when each was accepted, oldest first.
     pending: VecDeque<(Duration, ConnectionId)>,
     actions: VecDeque<Action>,
 }
@@ -201,11 +201,11 @@ impl Connections {
 
     /// Whether another connection may be accepted now.
     pub(super) fn has_room(&self) -> bool {
-        self.pending.len() < MAX_PENDING || self.evictable().is_some()
+        self.pending.len() < most_pending(self.size) || self.evictable().is_some()
     }
 
     pub(super) fn accept(&mut self) -> ConnectionId {
-        if self.pending.len() >= MAX_PENDING {
+        if self.pending.len() >= most_pending(self.size) {
             self.evict();
         }
         let id = self.add(Role::Pending);
@@ -226,8 +226,13 @@ impl Connections {
         self.evictable().map(|id| self.close(id)).is_some()
     }
 
-    fn remove(&mut self, id: ConnectionId) -> Option<Connection> {
+    /// Lets a connection that has proved itself stay, however long it waits to be admitted.
+    pub(super) fn keep(&mut self, id: ConnectionId) {
         self.pending.retain(|(_, pending)| *pending != id);
+    }
+
+    fn remove(&mut self, id: ConnectionId) -> Option<Connection> {
+        self.keep(id);
         self.table.remove(&id)
     }
 
@@ -366,7 +371,7 @@ impl Connections {
         let Some(connection) = self.table.get_mut(&id) else { return false };
         connection.role = role;
         connection.session.admit(&self.key);
-        self.pending.retain(|(_, pending)| *pending != id);
+        self.keep(id);
         self.emit(id);
         true
     }

@@ -3,8 +3,6 @@
 
 use std::time::Duration;
 
-/// The most that a listener keeps. Further ones wait in the kernel's backlog, which costs no descriptor.
-pub(crate) const MAX_PENDING: usize = 32;
 /// How long an accepted connection may stay pending.
 pub(crate) const HANDSHAKE_TIME: Duration = Duration::from_secs(10);
 /// One that has greeted may be a member's, so it has at least this long before it gives way to another.
@@ -13,4 +11,10 @@ pub(crate) const GRACE_TIME: Duration = Duration::from_secs(1);
 /// Whether a pending connection of this age may be closed to make room for a new one.
 pub(crate) fn may_evict(is_greeted: bool, age: Duration) -> bool {
     !is_greeted || age >= GRACE_TIME
+}
+
+/// The most that a listener keeps if this many processes may dial it at once. Further ones wait in the
+/// kernel's backlog, which costs no descriptor.
+pub(crate) fn most_pending(diallers: u32) -> usize {
+    32 + diallers.min(512) as usize
 }

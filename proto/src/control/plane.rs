@@ -234,7 +234,10 @@ impl Control {
                 io.close(input.id);
             }
             (Purpose::Tree, Some(rendezvous)) => rendezvous.handle(io, input),
-            (_, Some(_)) => self.early_members.push(input),
+            (_, Some(_)) => {
+                io.keep(input.id);
+                self.early_members.push(input);
+            }
             (_, None) => self.groups.admit(io, input.id, rank, purpose),
         }
     }

@@ -12,12 +12,12 @@ use super::message::{FailureKind, Hello, Intro, Message, TreeFailure};
 use super::socket::Socket;
 use super::uplink::Uplink;
 use crate::control::net::{accept, prepare_listener};
-use crate::control::pending::{HANDSHAKE_TIME, MAX_PENDING, may_evict};
+use crate::control::pending::{HANDSHAKE_TIME, may_evict, most_pending};
 use crate::control::{Address, Received, key};
 use crate::error::During;
 use crate::fork::Private;
 use crate::limits::MAX_RANKS;
-use crate::limits::tree::MAX_TREES;
+use crate::limits::tree::{MAX_CHILDREN, MAX_TREES};
 use crate::transport::Transports;
 use crate::{Error, Peer};
 
@@ -113,10 +113,12 @@ impl<W: Worker> Hub<W> {
         for pending in std::mem::take(&mut self.pending) {
             self.poll_pending(pending, services);
         }
+        // A child has two sockets, and does not dial again if one is closed.
+        let most = most_pending(2 * MAX_CHILDREN);
         self.is_full = loop {
             let is_evictable = |it: &Pending| may_evict(it.socket.is_greeted(), it.since.elapsed());
             let evictable = self.pending.iter().position(is_evictable);
-            if self.pending.len() >= MAX_PENDING && evictable.is_none() {
+            if self.pending.len() >= most && evictable.is_none() {
                 break true;
             }
             match accept(&self.listener)
@@ -127,7 +129,7 @@ impl<W: Worker> Hub<W> {
                 }
                 Err(error) => break error.kind() != std::io::ErrorKind::WouldBlock,
             }
-            if let Some(oldest) = evictable.filter(|_| self.pending.len() > MAX_PENDING) {
+            if let Some(oldest) = evictable.filter(|_| self.pending.len() > most) {
                 self.pending.remove(oldest);
             }
         };

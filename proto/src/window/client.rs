@@ -195,7 +195,7 @@ impl Line<'_> {
 
     /// The inner error says why there is no queue pair, and leaves the socket usable.
     fn connect(self, stations: &mut Stations) -> io::Result<Result<Initiator, String>> {
-        let ports = Vec::from_iter(stations.nics.iter_mut().map(PortInfo::afresh));
+        let ports = Vec::from_iter(stations.nics.iter_mut().map(PortInfo::now));
         let target =
             match self.ask(wire::OFFER, &postcard::to_stdvec(&ports).map_err(io::Error::other)?)? {
                 Ok(answer) => postcard::from_bytes(&answer).map_err(|_| broken_protocol())?,

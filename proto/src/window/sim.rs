@@ -66,7 +66,7 @@ impl Visitor {
     pub fn connect(&mut self, [own, number]: [usize; 2], owner: &mut Owner) -> Result<()> {
         if !self.initiators.contains_key(&number) {
             let (gate, target) =
-                owner.targets.offer(self.stations.nics.iter().map(PortInfo::now).collect())?;
+                owner.targets.offer(self.stations.nics.iter_mut().map(PortInfo::now).collect())?;
             let (initiator, address) = Initiator::connect(&mut self.stations, &target)?;
             owner.gates.insert(own, gate.connect(&address.to_bytes())?);
             self.initiators.insert(number, initiator);

@@ -45,10 +45,24 @@ fn a_child_gets_errors_and_harms_nothing(rig: Rig) {
     });
 }
 
+/// How many shared mappings of this length the process has.
+fn mappings_of(bytes: usize) -> usize {
+    // SAFETY: the call touches no memory.
+    let page_bytes = usize::try_from(unsafe { libc::sysconf(libc::_SC_PAGESIZE) }).unwrap();
+    let address = |text| usize::from_str_radix(text, 16).unwrap();
+    let maps = std::fs::read_to_string("/proc/self/maps").unwrap();
+    let shared = maps.lines().filter(|line| line.contains("memfd:ringspan"));
+    let ranges = shared.filter_map(|line| line.split(' ').next()?.split_once('-'));
+    ranges
+        .filter(|(start, end)| address(end) - address(start) == bytes.next_multiple_of(page_bytes))
+        .count()
+}
+
 #[test]
 fn a_child_can_read_a_buffer_that_its_parent_has_dropped() {
     Rig::Shm.job(2).run(|mut comm| {
         let mut data = comm.alloc::<u32>(100_000).unwrap();
+        comm.all_reduce_in_place(&mut data, Op::Sum).unwrap();
         data.fill(7);
         let (mut reader, writer) = std::io::pipe().unwrap();
         let Some(child) = fork() else {
@@ -61,7 +75,12 @@ fn a_child_can_read_a_buffer_that_its_parent_has_dropped() {
         let mut status = -1;
         // SAFETY: the call writes one `int`.
         assert_eq!((unsafe { libc::waitpid(child, &raw mut status, 0) }, status), (child, 0));
-        comm.barrier().unwrap();
+
+        // The next buffer takes its place among those that the neighbour has mapped.
+        let mut next = comm.alloc::<u32>(200_000).unwrap();
+        comm.all_reduce_in_place(&mut next, Op::Sum).unwrap();
+        assert_eq!(mappings_of(400_000), 0);
+        assert_eq!(mappings_of(800_000), 2);
     });
 }
 

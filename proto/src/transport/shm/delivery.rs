@@ -4,6 +4,7 @@
 //! receiver's cache keeps the lines that it has read. So short messages are copied.
 
 use std::ops::Range;
+use std::sync::Arc;
 
 use crate::limits::shm::{LEND_BYTES, SLOT_BYTES};
 use crate::limits::{SHARED_COPY_BYTES, SHARED_COPY_READERS, gpu};
@@ -27,11 +28,11 @@ pub(super) enum Method<'a> {
     /// The sender copies them to slots.
     Slots,
     /// The receiver maps this region's file, and reads them there.
-    Mapped(&'a Region),
+    Mapped(&'a Arc<Region>),
     /// The receiver copies them from the sender's process, with cross-memory attach.
     CrossMemory,
     /// The receiver's GPU reads them in this region.
-    Gpu(&'a Region),
+    Gpu(&'a Arc<Region>),
 }
 
 impl<'a> Method<'a> {
@@ -47,7 +48,7 @@ impl<'a> Method<'a> {
         };
         // Plain memory is always copied. Pinning its pages makes cross-memory attach slower than two
         // copies through slots.
-        let region = transfer.memory.region.as_deref().filter(|_| transfer.bytes > longest_copy);
+        let region = transfer.memory.region.as_ref().filter(|_| transfer.bytes > longest_copy);
         let Some(region) = region else { return Method::Slots };
         if transfer.memory.on_gpu {
             Method::Gpu(region)

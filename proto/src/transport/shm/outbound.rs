@@ -1,8 +1,8 @@
 //! The sending end of a ring.
 
-use std::collections::VecDeque;
 use std::ops::Range;
 use std::os::fd::{AsFd, OwnedFd};
+use std::sync::{Arc, Weak};
 
 use super::delivery::Method;
 use super::mailbox::{Destination, GPU_REGION, Mailbox, REGION, RING};
@@ -29,7 +29,7 @@ pub(super) struct Outbound {
     /// Each ends when `consumed` reaches its number.
     loans: Loans,
     /// Regions that the peer has mapped, the most recently used last.
-    mapped_regions: VecDeque<u64>,
+    mapped_regions: Vec<(u64, Weak<Region>)>,
     slots: Slots,
     /// A bit for each cell that names a slot, until the slot given for it has been collected.
     slotted: u32,
@@ -54,7 +54,7 @@ impl Outbound {
             turn: FIRST_COUNT,
             consumed: FIRST_COUNT,
             loans: Loans::new(CELLS as usize),
-            mapped_regions: VecDeque::with_capacity(MAPPED_REGIONS),
+            mapped_regions: Vec::with_capacity(MAPPED_REGIONS),
             slots: Slots::new(),
             slotted: 0,
             is_ahead: false,
@@ -98,17 +98,17 @@ impl Outbound {
             self.peer_cannot_map_gpu |= answer == Some(Answer::Cannot);
             return Ok(answer.map(|answer| answer == Answer::Yes));
         }
-        let region = transfer.memory.region.as_deref().filter(|_| transfer.memory.is_shared());
-        let Some((region, exporter)) = region.and_then(|it| Some((it.id(), it.gpu()?))) else {
+        let region = transfer.memory.region.as_ref().filter(|_| transfer.memory.is_shared());
+        let Some((region, exporter)) = region.and_then(|it| Some((it, it.gpu()?))) else {
             return Ok(Some(false));
         };
         let destination = self.destination;
         let post = |forget| {
             let lease = exporter.lease().during("lend GPU memory")?;
-            mailbox.post(destination, GPU_REGION, [region, forget], lease.as_fd())
+            mailbox.post(destination, GPU_REGION, [region.id(), forget], lease.as_fd())
         };
         if self.has_room() && self.have_mapped(region, post)? {
-            self.ring.ask(self.turn, transfer.tag, region);
+            self.ring.ask(self.turn, transfer.tag, region.id());
             self.turn = self.turn.wrapping_add(1);
             self.is_asking = true;
         }
@@ -177,7 +177,7 @@ impl Outbound {
                     let file = region.file().expect("only a region with a file is mapped");
                     let post =
                         |forget| mailbox.post(destination, REGION, [region.id(), forget], file);
-                    if !self.have_mapped(region.id(), post)? {
+                    if !self.have_mapped(region, post)? {
                         break;
                     }
                     Content::Shared { region: region.id(), offset: offset_in(region) }
@@ -275,19 +275,24 @@ impl Outbound {
     }
 
     /// Sees to it that the peer has a region mapped. `post` is given the id of one to unmap.
-    fn have_mapped(&mut self, id: u64, post: impl FnOnce(u64) -> Result<bool>) -> Result<bool> {
-        if let Some(at) = self.mapped_regions.iter().rposition(|shared| *shared == id) {
-            self.mapped_regions.remove(at);
-        } else {
-            let full = self.mapped_regions.len() == MAPPED_REGIONS;
-            if !post(if full { self.mapped_regions[0] } else { 0 })? {
-                return Ok(false);
-            }
-            if full {
-                self.mapped_regions.pop_front();
-            }
+    fn have_mapped(
+        &mut self,
+        region: &Arc<Region>,
+        post: impl FnOnce(u64) -> Result<bool>,
+    ) -> Result<bool> {
+        let mapped = &mut self.mapped_regions;
+        if let Some(at) = mapped.iter().rposition(|(id, _)| *id == region.id()) {
+            mapped[at..].rotate_left(1);
+            return Ok(true);
         }
-        self.mapped_regions.push_back(id);
+        // One that has been dropped goes first, since the peer's mapping may be all that keeps its pages.
+        let dropped = mapped.iter().position(|(_, region)| region.strong_count() == 0);
+        let evicted = dropped.or((mapped.len() == MAPPED_REGIONS).then_some(0));
+        if !post(evicted.map_or(0, |at| mapped[at].0))? {
+            return Ok(false);
+        }
+        evicted.into_iter().for_each(|at| drop(mapped.remove(at)));
+        mapped.push((region.id(), Arc::downgrade(region)));
         Ok(true)
     }
 

@@ -52,13 +52,8 @@ impl PortInfo {
         }
     }
 
-    /// Describes a port as it is just now.
-    pub(crate) fn now(nic: &Nic) -> PortInfo {
-        PortInfo::of(nic, nic.check().is_ok())
-    }
-
-    /// The same, after reading its address again, which changes if the port has been down.
-    pub(crate) fn afresh(nic: &mut Nic) -> PortInfo {
+    /// Describes a port as it is just now. Its address changes if it has been down.
+    pub(crate) fn now(nic: &mut Nic) -> PortInfo {
         let is_up = nic.refresh().is_ok();
         PortInfo::of(nic, is_up)
     }
@@ -77,7 +72,7 @@ impl PortInfo {
 /// The likeliest pair of one of these NICs and one of a peer's ports, each by its place in its list.
 pub(crate) fn best_path(nics: &mut [Nic], mut peer: Vec<PortInfo>) -> Option<(usize, usize)> {
     peer.truncate(MAX_NICS);
-    let ends = Ends { own: nics.iter_mut().map(PortInfo::afresh).collect(), peer, is_first: true };
+    let ends = Ends { own: nics.iter_mut().map(PortInfo::now).collect(), peer, is_first: true };
     ends.likely().first().map(|path| (path.own, path.peer))
 }
 
