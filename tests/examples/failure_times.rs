@@ -172,7 +172,8 @@ fn main() -> ExitCode {
     let mut status = ExitCode::SUCCESS;
     for (rig, size) in rigs.iter().flat_map(|rig| sizes.iter().map(|size| (*rig, *size))) {
         let (links, target) = match rig {
-            Rig::Namespaces => ("shm,tcp".to_owned(), 30.0),
+            // An outage of up to 30 s must be ridden out, so no error can come sooner.
+            Rig::Namespaces => ("shm,tcp".to_owned(), 35.0),
             _ => (format!("{rig:?}").to_lowercase(), 1.0),
         };
         let measure = |_| match rig {
