@@ -152,10 +152,11 @@ class Work(dist.Work):
         self.wait()
 
     def is_completed(self) -> bool:
-        return self._is_over
+        # A thread that waits on the future may wake before its first callback has run.
+        return self._is_over or (self._future is not None and self._future.done())
 
     def is_success(self) -> bool:
-        return self._is_over and self._error is None
+        return self.is_completed() and self._error is None
 
     def exception(self) -> Exception | None:
         return self._error
